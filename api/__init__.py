@@ -1,0 +1,26 @@
+"""torchloom compiles PyTorch programs to fast native code: see `compile` and `lower`."""
+
+from typing import TYPE_CHECKING, Any
+
+from torchloom.errors import CompileError, InputError, TorchloomError
+
+if TYPE_CHECKING:
+    from torchloom.compiler import compile, lower
+    from torchloom.program import Program
+
+__all__ = ["CompileError", "InputError", "Program", "TorchloomError", "compile", "lower"]
+
+_HOMES = {"compile": "compiler", "lower": "compiler", "Program": "program"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use: running a program needs neither xDSL nor torch.
+    from importlib import import_module
+
+    if name not in _HOMES:
+        raise AttributeError(f"module 'torchloom' has no attribute '{name}'")
+    return getattr(import_module(f"torchloom.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

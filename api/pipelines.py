@@ -1,0 +1,76 @@
+"""The passes by name, and the pipelines from each level to the next."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
+
+from torchloom.lowering.expand import expand_loom_ops
+from torchloom.lowering.loops.bufferize import convert_linalg_to_loops
+from torchloom.lowering.torch_to_linalg import convert_torch_to_linalg
+from torchloom.passes.contract import check_contract
+from torchloom.passes.dead_code import eliminate_dead_code
+from torchloom.passes.decompose import decompose
+from torchloom.passes.fold_constants import fold_constants
+from torchloom.passes.fuse import fuse
+from torchloom.passes.plan_memory import plan_memory
+from torchloom.passes.refine_shapes import refine_shapes
+
+PASSES: dict[str, Callable[[ModuleOp], None]] = {
+    "torch-refine-shapes": refine_shapes,
+    "torch-decompose-complex-ops": decompose,
+    "torch-verify-backend-contract": check_contract,
+    "convert-torch-to-loom": convert_torch_to_linalg,
+    "loom-expand": expand_loom_ops,
+    "loom-fold-constants": fold_constants,
+    "loom-fuse": fuse,
+    "convert-linalg-to-loops": convert_linalg_to_loops,
+    "loom-plan-memory": plan_memory,
+    "dce": eliminate_dead_code,
+}
+
+
+class Pipeline(NamedTuple):
+    summary: str
+    steps: Sequence[str]
+
+
+TO_CONTRACT = "torch-lower-to-backend-contract"
+TO_LOOM = "torch-backend-to-loom-pipeline"
+TO_LINALG = "torch-backend-to-linalg-on-tensors-backend-pipeline"
+TO_LOOPS = "loom-to-loops-pipeline"
+
+PIPELINES = {
+    "torch-shape-refinement-pipeline": Pipeline(
+        "Infers ranks, sizes and dtypes, and updates function types.", ["torch-refine-shapes"]
+    ),
+    TO_CONTRACT: Pipeline(
+        "Brings a torch program into the form that the lowerings expect, or says why not.",
+        ["torch-refine-shapes", "torch-decompose-complex-ops", "dce", "torch-verify-backend-contract"],
+    ),
+    "convert-torch-to-linalg": Pipeline(
+        "Lowers torch ops to upstream linalg on tensors.",
+        ["torch-decompose-complex-ops", "convert-torch-to-loom", "loom-expand", "dce"],
+    ),
+    TO_LOOM: Pipeline(
+        "From any torch program to linalg with loom ops, with constants folded.",
+        [TO_CONTRACT, "convert-torch-to-loom", "dce", "loom-fold-constants", "dce"],
+    ),
+    TO_LINALG: Pipeline(
+        "From any torch program to upstream linalg on tensors.", [TO_LOOM, "loom-expand", "dce"]
+    ),
+    TO_LOOPS: Pipeline(
+        "From linalg, with or without loom ops, to the loops that the back ends run.",
+        ["loom-fuse", "convert-linalg-to-loops", "dce", "loom-plan-memory"],
+    ),
+}
+
+
+def passes_of(*names: str) -> Iterator[str]:
+    for name in names:
+        yield from passes_of(*PIPELINES[name].steps) if name in PIPELINES else [name]
+
+
+def run(module: ModuleOp, *names: str) -> None:
+    for name in passes_of(*names):
+        PASSES[name](module)

@@ -1,0 +1,91 @@
+"""Functions: finding the entry point, and the attributes of arguments and results."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from xdsl.dialects.builtin import ArrayAttr, DenseArrayBase, DictionaryAttr, ModuleOp, i64
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, Block, Region, SSAValue
+
+from torchloom.dialects.loom import ORDER
+from torchloom.errors import CompileError
+from torchloom.shape_lib.indices import Order
+
+Attributes = Mapping[str, Attribute]
+
+
+def functions(module: ModuleOp) -> list[FuncOp]:
+    return [op for op in module.ops if isinstance(op, FuncOp) and not op.is_declaration]
+
+
+def is_public(function: FuncOp) -> bool:
+    return function.sym_visibility is None or function.sym_visibility.data == "public"
+
+
+def entry_function(module: ModuleOp) -> FuncOp:
+    """`@main`, or else the only public function."""
+    public = {f.sym_name.data: f for f in functions(module) if is_public(f)}
+    if "main" not in public and len(public) != 1:
+        found = ", ".join(f"@{name}" for name in public) or "none"
+        raise CompileError(f"expected @main or a single public function, but found {found}")
+    return public.get("main") or public.popitem()[1]
+
+
+def returned(function: FuncOp) -> Sequence[SSAValue]:
+    terminator = function.body.block.last_op
+    assert terminator is not None
+    return tuple(terminator.operands)
+
+
+def argument_attributes(function: FuncOp) -> list[Attributes]:
+    return _unpack(function.arg_attrs, len(function.function_type.inputs))
+
+
+def result_attributes(function: FuncOp) -> list[Attributes]:
+    return _unpack(function.res_attrs, len(function.function_type.outputs))
+
+
+def _unpack(dictionaries: Iterable[DictionaryAttr] | None, count: int) -> list[Attributes]:
+    return [entry.data for entry in dictionaries] if dictionaries else [{}] * count
+
+
+def _pack(attributes: Sequence[Attributes]) -> ArrayAttr[DictionaryAttr] | None:
+    return ArrayAttr(map(DictionaryAttr, attributes)) if any(attributes) else None
+
+
+def create_function(
+    name: str,
+    body: Block,
+    arguments: Sequence[Attributes] = (),
+    results: Sequence[Attributes] = (),
+    visibility: str | None = None,
+) -> FuncOp:
+    """A function around a finished block, whose type follows from that block."""
+    assert body.last_op is not None
+    signature = (body.arg_types, body.last_op.operand_types)
+    return FuncOp(
+        name, signature, Region(body), visibility, arg_attrs=_pack(arguments), res_attrs=_pack(results)
+    )
+
+
+def replace_function(
+    old: FuncOp, body: Block, arguments: Sequence[Attributes], results: Sequence[Attributes]
+) -> FuncOp:
+    new = create_function(old.sym_name.data, body, arguments, results, None if is_public(old) else "private")
+    new.location = old.location
+    assert old.parent is not None
+    old.parent.insert_op_before(new, old)
+    old.detach()
+    return new
+
+
+def order_attribute(order: Order) -> dict[str, Attribute]:
+    return {} if list(order) == sorted(order) else {ORDER: DenseArrayBase.from_list(i64, order)}
+
+
+def order_of(attributes: Attributes, rank: int) -> Order:
+    if (attribute := attributes.get(ORDER)) is None:
+        return tuple(range(rank))
+    order = tuple(attribute.get_values()) if isinstance(attribute, DenseArrayBase) else ()
+    if sorted(order) != list(range(rank)):
+        raise CompileError(f"{ORDER} must list the {rank} axes, but is {attribute}")
+    return order

@@ -1,0 +1,267 @@
+"""Reads sizes and indices back out of linalg IR, as symbolic integers."""
+
+import operator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from xdsl.dialects import func, scf, tensor
+from xdsl.dialects.builtin import IndexType, IntegerAttr, TensorType, i1
+from xdsl.dialects.linalg.attrs import IteratorType
+from xdsl.dialects.linalg.ops import GenericOp
+from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.ir.affine import AffineBinaryOpExpr, AffineConstantExpr, AffineDimExpr, AffineExpr
+
+from torchloom.dialects.builtin_types import sizes_of
+from torchloom.dialects.locations import op_diagnostic
+from torchloom.dialects.upstream import integer_property, predicate_of
+from torchloom.errors import CompileError
+from torchloom.shape_lib import symbolic
+from torchloom.shape_lib.indices import Shape, replaced
+from torchloom.shape_lib.symbolic import Cond, Dim, Sym, Symbol, index_below, substitute
+
+_ON_INDICES: dict[str, Callable[..., Any]] = {
+    "arith.addi": operator.add,
+    "arith.subi": operator.sub,
+    "arith.muli": operator.mul,
+    "arith.divui": lambda a, b: a // b if b != 0 else 0,
+    "arith.floordivsi": lambda a, b: a // b if b != 0 else 0,
+    "arith.minsi": symbolic.minimum,
+    "arith.maxsi": symbolic.maximum,
+    "eq": symbolic.equal,
+    "sge": operator.ge,
+    "sgt": operator.gt,
+    "sle": operator.le,
+    "slt": operator.lt,
+}
+_ON_TRUTHS: dict[str, Callable[..., Any]] = {
+    "arith.andi": symbolic.all_of,
+    "arith.ori": symbolic.any_of,
+}
+_AFFINE: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Mod": operator.mod,
+    "FloorDiv": operator.floordiv,
+    "CeilDiv": symbolic.ceil_div,
+}
+
+
+def evaluate_symbolically(op: Operation, operands: Sequence[Any]) -> Any:
+    """The result of an op on indices and truth values; None if it has no symbolic form."""
+    if not all(isinstance(operand, int | Sym | Cond) for operand in operands):
+        return None
+    if op.name == "arith.constant":
+        value = op.properties["value"]
+        if not isinstance(value, IntegerAttr) or value.type not in (IndexType(), i1):
+            return None
+        return bool(value.value.data) if value.type == i1 else value.value.data
+    if not operands:
+        return None
+    if op.operands[-1].type == i1:
+        if op.name == "arith.xori" and operands[1] is True:
+            return symbolic.negate(operands[0])
+        function = _ON_TRUTHS.get(op.name)
+    elif op.name == "arith.select":
+        function = symbolic.choose
+    else:
+        function = _ON_INDICES.get(predicate_of(op) if op.name == "arith.cmpi" else op.name)
+    return function(*operands) if function else None
+
+
+def apply_map(results: Sequence[AffineExpr], index: Sequence[Dim]) -> Shape:
+    def evaluate(expression: AffineExpr) -> Dim:
+        if isinstance(expression, AffineDimExpr):
+            return index[expression.position]
+        if isinstance(expression, AffineConstantExpr):
+            return expression.value
+        if not isinstance(expression, AffineBinaryOpExpr):
+            raise CompileError("symbols in indexing maps are not supported")
+        return _AFFINE[expression.kind.name](evaluate(expression.lhs), evaluate(expression.rhs))
+
+    return tuple(map(evaluate, results))
+
+
+def is_tensor(value: SSAValue) -> bool:
+    return isinstance(value.type, TensorType)
+
+
+def producer(value: SSAValue) -> Operation | None:
+    return value.op if isinstance(value, OpResult) else None
+
+
+def captured(op: Operation) -> list[SSAValue]:
+    """The values from outside that `op` and its regions use."""
+    inner: set[SSAValue] = set()
+    used: dict[SSAValue, None] = {}
+    for nested in op.walk():
+        used.update((operand, None) for operand in nested.operands if operand not in inner)
+        inner.update(nested.results, *(b.args for region in nested.regions for b in region.blocks))
+    return list(used)
+
+
+def reduced_loops(op: Operation) -> list[int]:
+    iterators = op.iterator_types if isinstance(op, GenericOp) else ()
+    return [n for n, kind in enumerate(iterators) if kind.data == IteratorType.REDUCTION]
+
+
+class Read(NamedTuple):
+    tensor: SSAValue
+    index: Shape
+    is_conditional: bool = False
+
+
+class Indexing:
+    """The shapes of a function's tensors, and where its elementwise ops read.
+
+    `origins` has, for each symbol, the value that it stands for, or the argument and its axis.
+    """
+
+    def __init__(self, function: func.FuncOp) -> None:
+        self.origins: dict[Symbol, SSAValue | tuple[SSAValue, int]] = {}
+        self._values: dict[SSAValue, Any] = {}
+        self._shapes: dict[SSAValue, Shape] = {}
+        self._loops: dict[Operation, Shape] = {}
+        # In program order, so that a long chain of sizes does not recurse deeply.
+        for op in function.body.ops:
+            for result in op.results:
+                (self.shape if is_tensor(result) else self.value)(result)
+
+    def value(self, ssa: SSAValue) -> Any:
+        """A `Dim` for an index, perhaps a truth value for an `i1`, and otherwise None."""
+        if ssa not in self._values:
+            value = self._evaluate(ssa) if ssa.type in (IndexType(), i1) else None
+            if value is None and ssa.type == IndexType():
+                self.origins[value := Symbol("opaque", low=None)] = ssa
+            self._values[ssa] = value
+        return self._values[ssa]
+
+    def _evaluate(self, ssa: SSAValue) -> Any:
+        if (op := producer(ssa)) is None or op.regions:
+            return None
+        if op.name == "linalg.index":
+            owner = op.parent_op()
+            while owner is not None and not isinstance(owner, GenericOp):
+                owner = owner.parent_op()
+            assert owner is not None
+            return self.loop_index(owner)[integer_property(op, "dim")]
+        if op.name == "tensor.dim":
+            axis, shape = self.value(op.operands[1]), self.shape(op.operands[0])
+            if axis not in range(len(shape)):
+                raise CompileError(op_diagnostic(op, "needs a constant axis of its tensor"))
+            return shape[axis]
+        return evaluate_symbolically(op, [self.value(operand) for operand in op.operands])
+
+    def shape(self, value: SSAValue) -> Shape:
+        if value not in self._shapes:
+            sizes = zip(sizes_of(value.type), self._derive_shape(value))
+            self._shapes[value] = tuple(found if fixed is None else fixed for fixed, found in sizes)
+        return self._shapes[value]
+
+    def _derive_shape(self, value: SSAValue) -> Sequence[Dim]:
+        sizes, op = sizes_of(value.type), producer(value)
+        if None not in sizes:
+            return [size or 0 for size in sizes]
+        if op is None:
+            symbols = [Symbol("size") for _ in sizes]
+            self.origins.update({s: (value, n) for n, s in enumerate(symbols) if sizes[n] is None})
+            return symbols
+        if isinstance(op, tensor.EmptyOp):
+            dynamic = map(self.value, op.operands)
+            return [next(dynamic) if size is None else size for size in sizes]
+        if isinstance(op, tensor.ConcatOp):
+            axis, shapes = integer_property(op, "dim"), [self.shape(x) for x in op.operands]
+            return replaced(shapes[0], axis, symbolic.total(shape[axis] for shape in shapes))
+        position = op.results.index(value)
+        if isinstance(op, scf.ExecuteRegionOp):
+            return self.shape(yielded(op)[position])
+        if not hasattr(op, "outputs"):
+            raise CompileError(op_diagnostic(op, "is not supported"))
+        return self.shape(op.outputs[position])
+
+    def extents(self, op: GenericOp) -> Shape:
+        """How far each loop runs: as far as an axis that it indexes, of an output if possible."""
+        found: dict[AffineExpr, Dim] = {}
+        for operand, access in zip(op.operands, op.indexing_maps):
+            found.update(zip(access.data.results, self.shape(operand)))
+        try:
+            return tuple(found[AffineExpr.dimension(n)] for n in range(len(op.iterator_types)))
+        except KeyError:
+            raise CompileError(op_diagnostic(op, "has a loop that no operand spans")) from None
+
+    def loop_index(self, op: GenericOp) -> Shape:
+        if op not in self._loops:
+            self._loops[op] = tuple(map(index_below, self.extents(op)))
+        return self._loops[op]
+
+    def loops_at(self, op: GenericOp, index: Shape) -> Shape:
+        """The loop index that computes the result at `index`; reduced loops keep their symbol."""
+        results = op.indexing_maps.data[-1].data.results
+        loops = [r.position for r in results if isinstance(r, AffineDimExpr)]
+        everything = sorted(loops + reduced_loops(op)) == list(range(len(op.iterator_types)))
+        if len(loops) != len(results) or not everything:
+            raise CompileError(op_diagnostic(op, "must index its outputs by its parallel loops"))
+        given = dict(zip(loops, index))
+        return tuple(given.get(n, own) for n, own in enumerate(self.loop_index(op)))
+
+    def reads(self, op: Operation, index: Shape) -> Iterator[Read]:
+        """The elements that a generic or a concat needs for its result at `index`."""
+        if isinstance(op, tensor.ConcatOp):
+            axis = integer_property(op, "dim")
+            for piece in op.operands:
+                yield Read(piece, index, is_conditional=True)
+                index = replaced(index, axis, index[axis] - self.shape(piece)[axis])
+        if not isinstance(op, GenericOp):
+            return
+        loops = self.loops_at(op, index)
+        for operand, access, element in zip(op.operands, op.indexing_maps, op.body.block.args):
+            if is_tensor(operand) and element.first_use is not None:
+                yield Read(operand, apply_map(access.data.results, loops))
+        given = {own: at for own, at in zip(self.loop_index(op), loops) if isinstance(own, Symbol)}
+        for nested in op.body.walk():
+            if nested.name == "tensor.extract":
+                source, *position = nested.operands
+                at = tuple(substitute(self.value(i), given) for i in position)
+                yield Read(source, at, nested.parent is not op.body.block)
+
+    def sources(self, read: Read, through: Collection[Operation]) -> list[Read]:
+        """The reads that remain when the generics and concats in `through` are computed in place."""
+        pending, seen, found = [read], {read}, []
+        while pending:
+            read = pending.pop()
+            op = producer(read.tensor)
+            if op not in through or not isinstance(op, GenericOp | tensor.ConcatOp):
+                found.append(read)
+                continue
+            for inner in self.reads(op, read.index):
+                inner = inner._replace(is_conditional=inner.is_conditional or read.is_conditional)
+                if inner not in seen:
+                    seen.add(inner)
+                    pending.append(inner)
+        return found
+
+
+def yielded(op: Operation) -> Sequence[SSAValue]:
+    terminator = op.regions[0].block.last_op
+    assert terminator is not None
+    return tuple(terminator.operands)
+
+
+Crop = list[tuple[int | None, Dim]]
+"""For each axis of a tensor that is read: which axis of the reader follows it, and the offset."""
+
+
+def as_crop(read: Read, index: Shape, outer: Callable[[Symbol], bool]) -> Crop | None:
+    """Describes a read that takes one box of its tensor, each element once, in any axis order.
+
+    `index` is the reader's own; offsets may use only symbols that are `outer` to it.
+    """
+    crop: Crop = []
+    for position in read.index:
+        axes = [n for n, own in enumerate(index) if own in symbolic.symbols_of(position)]
+        offset = position - index[axes[0]] if axes else position
+        if not all(map(outer, symbolic.symbols_of(offset))):
+            return None
+        crop.append((axes[0] if axes else None, offset))
+    followers = sorted(axis for axis, _ in crop if axis is not None)
+    moving = [n for n, own in enumerate(index) if own != 0]
+    return crop if followers == moving and not read.is_conditional else None

@@ -1,0 +1,44 @@
+"""Kernels: groups of linalg ops that are computed together, with no memory between them.
+
+A kernel is an `scf.execute_region`. It holds elementwise ops, reductions and concats, around at
+most one anchor: a structured op whose schedule the others follow.
+"""
+
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, IndexType, i1
+from xdsl.dialects.linalg.ops import GenericOp
+from xdsl.ir import Operation
+
+from torchloom.dialects.indexing import is_tensor, reduced_loops
+
+_FREE = {
+    *(f"arith.{cast}" for cast in ("extf", "truncf", "extsi", "extui", "trunci", "index_cast")),
+    *(f"arith.{cast}" for cast in ("sitofp", "uitofp", "constant")),
+    "linalg.yield",
+    "tensor.extract",
+}
+
+
+def is_anchor(op: Operation | None) -> bool:
+    return op is not None and op.name.startswith("loom.")
+
+
+def is_uniform(op: Operation | None) -> bool:
+    """Whether `op` gives a tensor whose elements are all alike, and so needs no memory."""
+    if op is not None and op.name == "arith.constant":
+        value = op.properties["value"]
+        return isinstance(value, DenseIntOrFPElementsAttr) and len(value) == 1
+    return op is not None and op.name in ("tensor.empty", "linalg.fill")
+
+
+def is_cheap(op: Operation) -> bool:
+    """Whether `op` only moves or casts elements of one tensor, so that repeating it costs little."""
+    if not isinstance(op, GenericOp) or reduced_loops(op):
+        return False
+    body = list(op.body.walk())
+    sources = sum(map(is_tensor, op.inputs)) + sum(inner.name == "tensor.extract" for inner in body)
+    return sources <= 1 and all(inner.name in _FREE or _is_on_indices(inner) for inner in body)
+
+
+def _is_on_indices(op: Operation) -> bool:
+    types = (*op.operand_types, *op.result_types)
+    return bool(op.results) and not op.regions and all(t in (IndexType(), i1) for t in types)

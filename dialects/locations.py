@@ -1,0 +1,42 @@
+"""From an op to the place in the user's source that it came from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from xdsl.dialects.builtin import CallSiteLoc, FileLineColLoc, IntAttr, NameLoc, StringAttr
+from xdsl.ir import Attribute, Operation
+
+from torchloom.errors import CompileError, Diagnostic
+from torchloom.shape_lib.meta import ShapeError
+from torchloom.shape_lib.symbolic import NotConstantError
+
+
+def file_location(file: str, line: int, column: int = 0) -> FileLineColLoc:
+    return FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(column))
+
+
+def diagnostic(op: Operation, message: str) -> Diagnostic:
+    location: Attribute = op.location
+    while isinstance(location, NameLoc | CallSiteLoc):
+        location = location.location if isinstance(location, NameLoc) else location.callee
+    if isinstance(location, FileLineColLoc):
+        return Diagnostic(message, location.filename.data, location.line.data, location.column.data)
+    parent = op.parent_op()
+    return diagnostic(parent, message) if parent else Diagnostic(message)
+
+
+def op_diagnostic(op: Operation, message: str) -> Diagnostic:
+    return diagnostic(op, f"'{getattr(op, 'spelling', op.name)}' {message}")
+
+
+@contextmanager
+def blaming(op: Operation) -> Iterator[None]:
+    """Reports a fault that has no place yet as one of `op`."""
+    try:
+        yield
+    except (ShapeError, NotConstantError) as error:
+        name = getattr(op, "spelling", op.name)
+        raise CompileError(diagnostic(op, f"'{name}': {error}")) from None
+    except CompileError as error:
+        placed = (d if d.file else diagnostic(op, d.message) for d in error.diagnostics)
+        raise CompileError(*placed) from None

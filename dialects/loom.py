@@ -1,0 +1,135 @@
+"""The structured ops that linalg lacks, and the attributes that torchloom puts on upstream ops."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from xdsl.dialects.builtin import ArrayAttr, IndexType, StringAttr, TensorType
+from xdsl.ir import Data, Dialect, SSAValue
+from xdsl.irdl import (
+    AttrSizedOperandSegments,
+    IRDLOperation,
+    irdl_op_definition,
+    prop_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+ORDER = "torchloom.order"
+"""On an argument, a result or a torch op's input: its axes in memory, if not row-major."""
+UNSIGNED = "torchloom.unsigned"
+"""On an argument or a result whose signless `i8` is a uint8."""
+SCALAR = "torchloom.scalar"
+"""On an argument or a result whose 0-d tensor stands for a Python number."""
+THREADED = "torchloom.threaded"
+"""On an `scf.parallel` whose iterations are shared among threads."""
+
+
+class Axis(NamedTuple):
+    """How the taps of each output lie along dimension `dim` of the input.
+
+    With no `tables` they are a sliding window: tap k of output o is at
+    `o * stride - padding + k * dilation`, for k below `taps`, and counts if that is inside.
+    Otherwise the op has that many operands for this axis: see `Tables`.
+    """
+
+    dim: int
+    taps: int = 0
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+    tables: int = 0
+
+
+class Tables(NamedTuple):
+    """Tap k of output o is at `first[o] + k * dilation`. Neither `first` nor `last` decreases.
+
+    If the axis has a number of `taps`, each output has that many, clamped to `0 .. last[o]`.
+    Otherwise they end at `last[o]`, and there are at most `limit`.
+    """
+
+    limit: SSAValue
+    first: SSAValue
+    last: SSAValue
+    weights: SSAValue | None = None  # [output, tap]
+    shift: SSAValue | None = None  # fixed point: the sum is rounded, shifted and clamped to a byte
+
+
+@dataclass(frozen=True)
+class AxisAttr(Data[Axis]):
+    """`#loom.axis<dim = 3, taps = 3, padding = 1>`"""
+
+    name = "loom.axis"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Axis:
+        def parse_field() -> tuple[str, int]:
+            position, key = parser.pos, parser.parse_identifier()
+            if key not in Axis._fields:
+                parser.raise_error(f"an axis has no field '{key}'", position)
+            parser.parse_punctuation("=")
+            return key, parser.parse_integer(allow_negative=False)
+
+        fields = dict(parser.parse_comma_separated_list(parser.Delimiter.ANGLE, parse_field))
+        return Axis(**{"dim": 0, **fields})
+
+    def print_parameter(self, printer: Printer) -> None:
+        fields = self.data._asdict().items()
+        given = (f"{key} = {value}" for key, value in fields if value != Axis._field_defaults.get(key))
+        printer.print_string(f"<{', '.join(given)}>")
+
+
+@irdl_op_definition
+class SeparableOp(IRDLOperation):
+    """Reduces each output's taps along one axis after another: every filter and every pool.
+
+    `combiner` is `sum`, `max`, or `argmax`, which has a second input and result: the payload that
+    goes with the first maximum or the last NaN. Axes are listed outermost first and reduced last
+    to first; any order will do unless the op `is_ordered`.
+    """
+
+    name = "loom.separable"
+    inputs = var_operand_def(TensorType)
+    tables = var_operand_def(TensorType | IndexType)
+    outputs = var_operand_def(TensorType)
+    res = var_result_def(TensorType)
+    combiner = prop_def(StringAttr)
+    axes = prop_def(ArrayAttr[AxisAttr])
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    assembly_format = (
+        "$combiner $axes `ins` `(` $inputs `:` type($inputs) `)`"
+        " (`tables` `(` $tables^ `:` type($tables) `)`)?"
+        " `outs` `(` $outputs `:` type($outputs) `)` attr-dict `->` type($res)"
+    )
+
+    def axes_with_tables(self) -> list[tuple[Axis, Tables | None]]:
+        operands: Any = iter(self.tables)
+        return [
+            (axis, Tables(*(next(operands) for _ in range(axis.tables))) if axis.tables else None)
+            for axis in (attribute.data for attribute in self.axes)
+        ]
+
+    @property
+    def is_ordered(self) -> bool:
+        rounds = any(tables and tables.shift for _, tables in self.axes_with_tables())
+        return rounds or self.combiner.data == "argmax"
+
+    def verify_(self) -> None:
+        count = {"sum": 1, "max": 1, "argmax": 2}.get(self.combiner.data)
+        if count is None:
+            raise VerifyException(f"has no combiner {self.combiner}")
+        if len(self.inputs) != count or self.outputs.types != self.res.types or len(self.res) != count:
+            raise VerifyException(f"needs {count} of each: input, output, result like the output")
+        axes = [attribute.data for attribute in self.axes]
+        rank = getattr(self.inputs[0].type, "get_num_dims", int)()
+        dims = [axis.dim for axis in axes]
+        if not dims or dims != sorted(set(dims)) or dims[-1] >= rank:
+            raise VerifyException(f"needs increasing axes below rank {rank}")
+        counts = [axis.tables for axis in axes]
+        if sum(counts) != len(self.tables) or not set(counts) <= {0, 3, 4, 5}:
+            raise VerifyException("needs none, or 3 to 5, table operands for each axis")
+
+
+LOOM = Dialect("loom", [SeparableOp], [AxisAttr])

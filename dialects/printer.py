@@ -1,0 +1,30 @@
+"""IR as text."""
+
+from io import StringIO
+
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
+from xdsl.ir import Attribute, Operation
+from xdsl.printer import Printer
+
+from torchloom.dialects.builtin_types import array_of
+
+_LONGEST_LISTED = 100
+
+
+class _LoomPrinter(Printer):
+    def print_attribute(self, attribute: Attribute) -> None:
+        # xDSL would turn all of a weight's elements into Python numbers, and takes -0.0 for 0.0.
+        if not isinstance(attribute, DenseIntOrFPElementsAttr):
+            return super().print_attribute(attribute)
+        array = array_of(attribute)
+        data = array.tobytes()
+        is_splat = data == data[: array.itemsize] * array.size
+        if is_splat or (array.size <= _LONGEST_LISTED and (array != array.flat[0]).any()):
+            return super().print_attribute(attribute)
+        self.print_string(f'dense<"0x{data.hex().upper()}"> : {attribute.type}')
+
+
+def to_text(op: Operation, generic: bool = False) -> str:
+    stream = StringIO()
+    _LoomPrinter(stream, print_generic_format=generic).print_op(op)
+    return stream.getvalue() + "\n"

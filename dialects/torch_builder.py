@@ -1,0 +1,146 @@
+"""Builds torch-dialect ops from Python values: for importers, and for decompositions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+from xdsl.dialects.builtin import LocationAttr, StringAttr, TensorType, UnknownLoc
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from torchloom.dialects import torch_types as types
+from torchloom.dialects.builtin_types import dense, scalar_type
+from torchloom.dialects.schemas import SCHEMAS
+from torchloom.dialects.torch_ops import (
+    CONSTANT_OPS,
+    AssertOp,
+    ListConstructOp,
+    LiteralOp,
+    create_op,
+)
+from torchloom.dialects.torch_values import type_of
+from torchloom.shape_lib import dtypes
+from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.symbolic import Node, Real, Sym, Truth, from_terms
+
+
+@dataclass(frozen=True)
+class Traced(TensorMeta):
+    """A tensor in the IR, with what is known of it."""
+
+    ssa: SSAValue
+
+
+_INTEGER_TARGETS = {
+    "floordiv": "floordiv.int",
+    "min": "prim.min.int",
+    "max": "prim.max.int",
+    "trunc": "Int.float",
+    "less": "lt.float",
+    "not": "__not__",
+    "and": "__and__.bool",
+}
+
+
+class TorchBuilder:
+    """Symbolic numbers become the ops that compute them from the tensors and values in `sources`."""
+
+    def __init__(self, insert: Callable[[Operation], None]) -> None:
+        self._insert = insert
+        self.location: LocationAttr = UnknownLoc()
+        self.sources: dict[Node, SSAValue | tuple[SSAValue, int]] = {}
+        self._constants: dict[str, SSAValue] = {}
+
+    def add(self, op: Operation) -> Sequence[SSAValue]:
+        op.location = self.location
+        self._insert(op)
+        return op.results
+
+    def offer(self, value: Any, ssa: SSAValue) -> None:
+        """Notes that `ssa` holds `value`, or its sizes."""
+        if isinstance(value, Node):
+            self.sources.setdefault(value, ssa)
+        elif isinstance(value, TensorMeta):
+            for axis, size in enumerate(value.shape or ()):
+                if isinstance(size, Node):
+                    self.sources.setdefault(size, (ssa, axis))
+
+    def call(
+        self, target: str, *arguments: Any, results: Sequence[Attribute] | None = None
+    ) -> Sequence[SSAValue]:
+        schema = SCHEMAS[target]
+        operands = [self.operand(a, p.type) for a, p in zip(arguments, schema.parameters, strict=True)]
+        results = [types.from_schema(type_) for type_ in schema.results] if results is None else results
+        return self.add(create_op(target, operands, results))
+
+    def check(self, condition: Truth | SSAValue, message: str) -> None:
+        properties = {"message": StringAttr(message)}
+        self.add(AssertOp.create(operands=[self.operand(condition)], properties=properties))
+
+    def literal(self, array: NDArray[Any]) -> SSAValue:
+        dtype = dtypes.BY_NAME[array.dtype.name]
+        value = dense(array, TensorType(scalar_type(dtype, signed=True), array.shape))
+        result = type_of(TensorMeta(array.shape, dtype))
+        return self.add(LiteralOp.create(result_types=[result], properties={"value": value}))[0]
+
+    def operand(self, value: Any, schema_type: str = "t") -> SSAValue:
+        """`value` in the IR, as a parameter of `schema_type` takes it."""
+        schema_type = schema_type.removesuffix("?")
+        if isinstance(value, list | tuple):
+            return self._list(value, schema_type.removesuffix("[]"))
+        if isinstance(value, Traced | Node):
+            value = value.ssa if isinstance(value, Traced) else self._computed(value)
+        if isinstance(value, SSAValue):
+            needs_float = schema_type == "float" and value.type == types.INT
+            return self.call("Float.Scalar", value)[0] if needs_float else value
+        if isinstance(value, dtypes.DType):
+            value = value.code
+        convert = {"float": float, "bool": bool, "int": int}.get(schema_type)
+        value = convert(value) if convert and value is not None else value
+        return self._constant(value, "device" if schema_type == "Device" and value else None)
+
+    def _constant(self, value: bool | float | str | None, kind: str | None) -> SSAValue:
+        kind = kind or type(value).__name__
+        if (key := f"{kind} {value!r}") not in self._constants:
+            [ssa] = self.add(CONSTANT_OPS[kind].of(value))
+            hints = {"int": f"int{value}", "bool": str(value).lower(), "NoneType": "none"}
+            ssa.name_hint = hints.get(kind, kind)
+            self._constants[key] = ssa
+        return self._constants[key]
+
+    def _list(self, values: Sequence[Any], item_type: str) -> SSAValue:
+        items = [self.operand(value, item_type) for value in values]
+        element = types.from_schema(item_type) if item_type != "t" else items[0].type
+        list_type = types.ListType(element)
+        return self.add(ListConstructOp.create(operands=items, result_types=[list_type]))[0]
+
+    def _computed(self, node: Node) -> SSAValue:
+        source = self.sources.get(node)
+        if not isinstance(source, SSAValue):
+            target, *arguments = ("size.int", *source) if source else _spell(node)
+            source = self.sources[node] = self.call(target, *arguments)[0]
+        return source
+
+
+
+def _spell(node: Node) -> tuple[Any, ...]:
+    """The target and the arguments of one op that computes `node` from simpler values."""
+    if isinstance(node, Real):
+        if node.op in ("floor", "ceil"):
+            return "Float.Scalar", Sym.make("trunc", node)
+        name = {"float": "Float.Scalar", "roundeven": "round.float"}.get(node.op)
+        return name or f"{node.op}.float", *node.args
+    match node.op, node.args:
+        case "sum", [*others, last] if others:
+            return "add.int", from_terms(dict([last])), from_terms(dict(others))
+        case "sum", [((first, *factors), coefficient)]:
+            return "mul.int", first, from_terms({tuple(factors): coefficient})
+        case "trunc", [Real(op="floor" | "ceil") as rounded]:
+            return f"{rounded.op}.float", *rounded.args
+        case "choose", [condition, 1, 0]:
+            return "Int.bool", condition
+        case "choose", [condition, a, b]:
+            return "add.int", b, (a - b) * Sym.make("choose", condition, 1, 0)
+        case "ge" | "eq", [difference]:
+            return f"{node.op}.int", difference, 0
+    return _INTEGER_TARGETS[node.op], *node.args

@@ -1,0 +1,331 @@
+"""The operations of the torch dialect, in torch-mlir's syntax.
+
+All aten ops share one class and one syntax, and are told apart by `target`, the key to their schema,
+shape rule and lowering. An op without a schema still parses, so that it can be reported by name.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, ClassVar, Self
+
+from xdsl.dialects.builtin import (
+    DenseIntOrFPElementsAttr,
+    FloatAttr,
+    IntegerAttr,
+    StringAttr,
+    f64,
+    i1,
+    i64,
+)
+from xdsl.ir import Attribute, Dialect, Operation, OpTraits, SSAValue
+from xdsl.parser import Parser, UnresolvedOperand
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+from torchloom.dialects import torch_types as types
+from torchloom.dialects.builtin_types import dtype_of
+from torchloom.dialects.schemas import SCHEMAS
+from torchloom.shape_lib.meta import Ranked
+
+
+def _target_of(name: str) -> str:
+    return name.removeprefix("torch.").removeprefix("aten.")
+
+
+class TorchOp(Operation):
+    """`torch.aten.name %a, %b : A, B -> Result`"""
+
+    traits = OpTraits(tuple)
+    arity: ClassVar[tuple[int | None, int | None]] = (None, None)
+    payload: ClassVar[dict[str, type[Attribute]]] = {}
+
+    @property
+    def spelling(self) -> str:
+        """The op's name in diagnostics."""
+        return self.name
+
+    @property
+    def target(self) -> str:
+        return _target_of(self.spelling)
+
+    def attribute_arguments(self) -> list[Any]:
+        """What the op's rule takes after its operands."""
+        return []
+
+    def verify_(self) -> None:
+        schema = SCHEMAS.get(self.target)
+        counts = (len(schema.parameters), len(schema.results)) if schema else self.arity
+        for what, expected, values in zip(("operands", "results"), counts, (self.operands, self.results)):
+            if expected not in (None, len(values)):
+                raise VerifyException(f"expects {expected} {what}, but has {len(values)}")
+        for name, kind in self.payload.items():
+            if not isinstance(self.properties.get(name), kind):
+                raise VerifyException(f"needs a property '{name}' of kind {kind.name}")
+        if schema:
+            expectations = [*schema.parameters, *(("the result", type_) for type_ in schema.results)]
+            for (name, wanted), value in zip(expectations, (*self.operands, *self.results)):
+                if not types.fits(value.type, wanted):
+                    raise VerifyException(f"{name} must be {wanted}, but is {value.type}")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        operands, attributes = _parse_operands(parser), parser.parse_optional_attr_dict()
+        parser.parse_punctuation(":")
+        position = parser.pos
+        operand_types = _parse_types(parser) if operands else []
+        has_results = not operands or parser.parse_optional_punctuation("->")
+        return cls.create(
+            operands=parser.resolve_operands(operands, operand_types, position),
+            result_types=_parse_types(parser) if has_results else [],
+            attributes=attributes,
+        )
+
+    def print(self, printer: Printer) -> None:
+        self._print_operands(printer)
+        printer.print_list(self.operand_types, printer.print_attribute)
+        printer.print_string(" -> " if self.operands and self.results else "")
+        printer.print_list(self.result_types, printer.print_attribute)
+
+    def _print_operands(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_list(self.operands, printer.print_ssa_value)
+        printer.print_op_attributes(self.attributes)
+        printer.print_string(" : ")
+
+
+def _parse_operands(parser: Parser) -> list[UnresolvedOperand]:
+    operands = parser.parse_optional_undelimited_comma_separated_list(
+        parser.parse_optional_unresolved_operand, parser.parse_unresolved_operand
+    )
+    return operands or []
+
+
+def _parse_types(parser: Parser) -> Sequence[Attribute]:
+    return parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
+
+
+class ListConstructOp(TorchOp):
+    """`torch.prim.ListConstruct %a, %b : (A, B) -> List`"""
+
+    name = "torch.prim.ListConstruct"
+    arity = (None, 1)
+
+    def verify_(self) -> None:
+        super().verify_()
+        if not isinstance(result := self.results[0].type, types.ListType):
+            raise VerifyException(f"must make a list, not {result}")
+        for item in self.operand_types:
+            if not isinstance(result.data, (types.OptionalType, type(item))):
+                raise VerifyException(f"cannot put {item} in {result}")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        return _parse_functional_type(cls, parser, _parse_operands(parser), {})
+
+    def print(self, printer: Printer) -> None:
+        self._print_operands(printer)
+        printer.print_function_type(self.operand_types, self.result_types)
+
+
+class OperatorOp(TorchOp):
+    """`torch.operator "torch.aten.name"(%a, %b) : (A, B) -> Result`"""
+
+    name = "torch.operator"
+    payload: ClassVar = {"name": StringAttr}
+
+    @property
+    def spelling(self) -> str:
+        name = self.properties.get("name")
+        return name.data if isinstance(name, StringAttr) else self.name
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        name = StringAttr(parser.parse_str_literal())
+        return _parse_functional_type(cls, parser, parser.parse_op_args_list(), {"name": name})
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_string_literal(self.spelling)
+        printer.print_operands(self.operands)
+        printer.print_op_attributes(self.attributes)
+        printer.print_string(" : ")
+        printer.print_function_type(self.operand_types, self.result_types)
+
+
+def _parse_functional_type(
+    cls: Any, parser: Parser, operands: list[UnresolvedOperand], properties: dict[str, Attribute]
+) -> Any:
+    attributes = parser.parse_optional_attr_dict()
+    parser.parse_punctuation(":")
+    position, signature = parser.pos, parser.parse_function_type()
+    return cls.create(
+        operands=parser.resolve_operands(operands, signature.inputs.data, position),
+        result_types=signature.outputs.data,
+        properties=properties,
+        attributes=attributes,
+    )
+
+
+class CastOp(TorchOp):
+    """`torch.tensor_static_info_cast %a : A to B`"""
+
+    name = "torch.tensor_static_info_cast"
+    arity = (1, 1)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        operand = parser.parse_unresolved_operand()
+        parser.parse_punctuation(":")
+        source = parser.resolve_operand(operand, parser.parse_type())
+        parser.parse_keyword("to")
+        return cls.create(operands=[source], result_types=[parser.parse_type()])
+
+    def print(self, printer: Printer) -> None:
+        self._print_operands(printer)
+        printer.print_string(f"{self.operands[0].type} to {self.results[0].type}")
+
+
+class DerefineOp(CastOp):
+    name = "torch.derefine"
+
+
+class AssertOp(TorchOp):
+    """`torch.runtime.assert %condition, "message"`"""
+
+    name = "torch.runtime.assert"
+    arity = (1, 0)
+    payload: ClassVar = {"message": StringAttr}
+
+    def attribute_arguments(self) -> list[Any]:
+        return [python_value(self.properties["message"])]
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        condition = parser.parse_operand(types.BOOL)
+        parser.parse_punctuation(",")
+        message = StringAttr(parser.parse_str_literal())
+        return cls.create(operands=[condition], properties={"message": message})
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_ssa_value(self.operands[0])
+        printer.print_string(f", {self.properties['message']}")
+
+
+class LiteralOp(TorchOp):
+    """`torch.vtensor.literal(dense<1.0> : tensor<2xf32>) : !torch.vtensor<[2],f32>`"""
+
+    name = "torch.vtensor.literal"
+    arity = (0, 1)
+    payload: ClassVar = {"value": DenseIntOrFPElementsAttr}
+
+    @property
+    def value(self) -> DenseIntOrFPElementsAttr[Any]:
+        value = self.properties["value"]
+        assert isinstance(value, DenseIntOrFPElementsAttr)
+        return value
+
+    def attribute_arguments(self) -> list[Any]:
+        return [Ranked(self.value.get_shape(), dtype_of(self.value.type))]
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        with parser.in_parens():
+            value = parser.parse_attribute()
+        parser.parse_punctuation(":")
+        return cls.create(result_types=[parser.parse_type()], properties={"value": value})
+
+    def print(self, printer: Printer) -> None:
+        with printer.in_parens():
+            printer.print_attribute(self.value)
+        printer.print_string(f" : {self.results[0].type}")
+
+
+def python_value(attribute: Attribute) -> bool | int | float | str:
+    if isinstance(attribute, IntegerAttr):
+        return bool(attribute.value.data) if attribute.type == i1 else attribute.value.data
+    if isinstance(attribute, FloatAttr):
+        return attribute.value.data
+    assert isinstance(attribute, StringAttr)
+    return attribute.data
+
+
+class ConstantOp(TorchOp):
+    """`torch.constant.int 1`, and likewise `float`, `bool`, `str`, `device` and `none`."""
+
+    arity = (0, 1)
+    result_type: ClassVar[Attribute]
+
+    @classmethod
+    def of(cls, value: bool | int | float | str | None) -> Self:
+        properties: dict[str, Attribute] = {}
+        if isinstance(value, str):
+            properties["value"] = StringAttr(value)
+        elif cls.result_type == types.FLOAT and value is not None:
+            properties["value"] = FloatAttr(value, f64)
+        elif value is not None:
+            properties["value"] = IntegerAttr(int(value), i1 if isinstance(value, bool) else i64)
+        return cls.create(result_types=[cls.result_type], properties=properties)
+
+    def attribute_arguments(self) -> list[Any]:
+        return [python_value(self.properties[name]) for name in self.payload]
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        if cls.result_type == types.FLOAT:
+            position, number = parser.pos, parser.parse_number()
+            if parser.lexer.input.content.startswith("0x", position):
+                number = f64.unpack(int(number).to_bytes(8, "little"), 1)[0]
+            return cls.of(number)
+        if cls.result_type == types.INT:
+            return cls.of(parser.parse_integer(allow_boolean=False))
+        if cls.result_type == types.BOOL:
+            return cls.of(parser.parse_boolean())
+        return cls.of(parser.parse_str_literal() if cls.payload else None)
+
+    def print(self, printer: Printer) -> None:
+        for name in self.payload:
+            text = str(self.properties[name])
+            printer.print_string(" " + text.removesuffix(" : i64").removesuffix(" : f64"))
+
+
+def _constant_op(kind: str, result_type: Attribute, *attribute: type[Attribute]) -> type[ConstantOp]:
+    payload = dict(zip(["value"], attribute))
+    fields = {"name": f"torch.constant.{kind}", "result_type": result_type, "payload": payload}
+    return type(f"Constant{kind.title()}Op", (ConstantOp,), fields)
+
+
+CONSTANT_OPS = {
+    "int": _constant_op("int", types.INT, IntegerAttr),
+    "float": _constant_op("float", types.FLOAT, FloatAttr),
+    "bool": _constant_op("bool", types.BOOL, IntegerAttr),
+    "str": _constant_op("str", types.STR, StringAttr),
+    "device": _constant_op("device", types.DEVICE, StringAttr),
+    "NoneType": _constant_op("none", types.NONE),
+}
+
+
+@cache
+def op_class(name: str) -> type[TorchOp]:
+    """The class of the op with this full name, in the shared syntax."""
+    return type("AtenOp", (TorchOp,), {"name": name})
+
+
+def create_op(target: str, operands: Sequence[SSAValue], results: Sequence[Attribute]) -> TorchOp:
+    """An op by its target, spelled as torch-mlir would spell it."""
+    name = f"torch.{target}" if target.startswith(("prim.", "prims.")) else f"torch.aten.{target}"
+    if target in SCHEMAS and SCHEMAS[target].is_operator:
+        return create_operator(name, operands, results)
+    return op_class(name).create(operands=operands, result_types=results)
+
+
+def create_operator(name: str, operands: Sequence[SSAValue], results: Sequence[Attribute]) -> TorchOp:
+    properties = {"name": StringAttr(name)}
+    return OperatorOp.create(operands=operands, result_types=results, properties=properties)
+
+
+TORCH = Dialect(
+    "torch",
+    [ListConstructOp, OperatorOp, CastOp, DerefineOp, AssertOp, LiteralOp, *CONSTANT_OPS.values()],
+    types.TYPES,
+)

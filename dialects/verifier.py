@@ -1,0 +1,124 @@
+"""Verifies a module of any level: xDSL's checks, and those that it lacks."""
+
+from collections.abc import Callable, Sequence
+
+from xdsl.dialects import func, scf
+from xdsl.dialects.builtin import ShapedType
+from xdsl.dialects.linalg.ops import GenericOp
+from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.traits import IsolatedFromAbove, IsTerminator
+from xdsl.utils.exceptions import VerifyException
+
+from torchloom.dialects.builtin_types import sizes_of
+from torchloom.dialects.locations import blaming, op_diagnostic
+from torchloom.dialects.upstream import integer_property
+from torchloom.errors import CompileError
+
+
+def verify(op: Operation, visible: set[SSAValue] | None = None) -> None:
+    """Raises a `CompileError` at the first op that is malformed."""
+    if visible is None or (op.regions and op.has_trait(IsolatedFromAbove)):
+        visible = set()
+    try:
+        _expect(visible.issuperset(op.operands), "uses a value that is not defined before it")
+        for region in op.regions:
+            _expect(len(region.blocks) <= 1, "must have a single block in each region")
+            for block in region.blocks:
+                _verify_block(op, block.args, list(block.ops), visible)
+        with blaming(op):
+            op.verify_()
+        if check := _CHECKS.get(op.name):
+            check(op)
+    except VerifyException as error:
+        message = " ".join(str(error).split())
+        raise CompileError(op_diagnostic(op, f"op {message}")) from None
+
+
+def _verify_block(
+    parent: Operation, arguments: Sequence[SSAValue], ops: list[Operation], visible: set[SSAValue]
+) -> None:
+    visible.update(arguments)
+    for op in ops:
+        verify(op, visible)
+        visible.update(op.results)
+    visible.difference_update(arguments, *(op.results for op in ops))
+    if parent.name != "builtin.module":
+        _expect(bool(ops) and ops[-1].has_trait(IsTerminator), "must end with a terminator")
+
+
+def _expect(condition: bool, message: str) -> None:
+    if not condition:
+        raise VerifyException(message)
+
+
+def _expect_types(actual: Sequence[Attribute], expected: Sequence[Attribute], what: str) -> None:
+    if tuple(actual) != tuple(expected):
+        have, want = (", ".join(map(str, types)) for types in (actual, expected))
+        raise VerifyException(f"has {what} ({have}), but needs ({want})")
+
+
+def _element_types(values: Sequence[SSAValue]) -> list[Attribute]:
+    return [getattr(value.type, "element_type", value.type) for value in values]
+
+
+def _check_generic(op: Operation) -> None:
+    assert isinstance(op, GenericOp)
+    _expect_types(op.body.block.arg_types, _element_types(op.operands), "block arguments")
+    if op.results:
+        _expect_types(op.result_types, op.outputs.types, "results")
+    _expect(len(op.indexing_maps) == len(op.operands), "needs one indexing map for each operand")
+    for operand, attribute in zip(op.operands, op.indexing_maps):
+        shape = (attribute.data.num_dims, len(attribute.data.results))
+        fits = shape == (len(op.iterator_types), len(sizes_of(operand.type)))
+        _expect(fits, f"has an indexing map {attribute} that does not fit {operand.type}")
+
+
+def _check_linalg_yield(op: Operation) -> None:
+    if isinstance(parent := op.parent_op(), GenericOp):
+        _expect_types(op.operand_types, _element_types(parent.outputs), "operands")
+
+
+def _check_scf_yield(op: Operation) -> None:
+    parent = op.parent_op()
+    if isinstance(parent, scf.ForOp | scf.IfOp | scf.ExecuteRegionOp):
+        _expect_types(op.operand_types, parent.result_types, "operands")
+
+
+def _check_index(op: Operation) -> None:
+    parent = op.parent_op()
+    while parent is not None and not isinstance(parent, GenericOp):
+        parent = parent.parent_op()
+    loops = len(parent.iterator_types) if parent else 0
+    _expect(0 <= integer_property(op, "dim") < loops, f"must name one of {loops} enclosing loops")
+
+
+def _check_extract(op: Operation) -> None:
+    source, *index = op.operands
+    rank = len(sizes_of(source.type))
+    _expect(len(index) == rank, f"needs {rank} indices, but has {len(index)}")
+    _expect_types(op.result_types, _element_types([source]), "results")
+
+
+def _check_sizes(op: Operation) -> None:
+    dynamic = sizes_of(op.results[0].type).count(None)
+    _expect(isinstance(op.results[0].type, ShapedType), "must give a shaped type")
+    _expect(len(op.operands) == dynamic, f"needs {dynamic} sizes, but has {len(op.operands)}")
+
+
+def _check_function(op: Operation) -> None:
+    assert isinstance(op, func.FuncOp)
+    if not op.is_declaration:
+        last = op.body.block.last_op
+        _expect(isinstance(last, func.ReturnOp), "must end with a return")
+
+
+_CHECKS: dict[str, Callable[[Operation], None]] = {
+    "func.func": _check_function,
+    "linalg.generic": _check_generic,
+    "linalg.index": _check_index,
+    "linalg.yield": _check_linalg_yield,
+    "memref.alloc": _check_sizes,
+    "scf.yield": _check_scf_yield,
+    "tensor.empty": _check_sizes,
+    "tensor.extract": _check_extract,
+}

@@ -1,0 +1,1 @@
+"""From PyTorch programs and from MLIR text to IR."""

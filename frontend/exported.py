@@ -1,0 +1,242 @@
+"""Imports an `ExportedProgram` into the torch dialect."""
+
+import itertools
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.utils import _pytree as pytree
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, UnknownLoc
+from xdsl.ir import Attribute, Block, SSAValue
+
+from torchloom.dialects import torch_types as types
+from torchloom.dialects.functions import Attributes, create_function, order_attribute
+from torchloom.dialects.locations import file_location
+from torchloom.dialects.schemas import SCHEMAS
+from torchloom.dialects.torch_builder import TorchBuilder, Traced
+from torchloom.dialects.torch_ops import create_operator, op_class
+from torchloom.dialects.torch_values import any_value_of
+from torchloom.errors import CompileError, Diagnostic
+from torchloom.frontend import guards
+from torchloom.frontend.operators import IGNORED, SIZE_ARITHMETIC, target_of
+from torchloom.runtime.arrays import torch_tensors
+from torchloom.runtime.nesting import Calling, Leaf, leaf_names
+from torchloom.shape_lib import dtypes
+from torchloom.shape_lib.indices import Order
+from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.symbolic import NotConstantError, Symbol, product
+
+_FRAME = re.compile(r'File "(.*)", line (\d+), in')
+_ENUMS: dict[Any, int] = {
+    torch.strided: 0,
+    torch.contiguous_format: 0,
+    torch.preserve_format: 1,
+    torch.channels_last: 2,
+    torch.channels_last_3d: 3,
+}
+
+
+def import_exported(program: ExportedProgram) -> tuple[ModuleOp, Calling]:
+    return _Importer(program).run()
+
+
+def _dtype(dtype: torch.dtype) -> dtypes.DType:
+    if (found := dtypes.BY_NAME.get(str(dtype).removeprefix("torch."))) is None:
+        raise CompileError(f"{dtype} is not supported; these are: {', '.join(dtypes.BY_NAME)}")
+    return found
+
+
+def _type(example: Any) -> Attribute:
+    if isinstance(example, torch.Tensor):
+        sizes = tuple(size if isinstance(size, int) else None for size in example.shape)
+        return types.ValueTensorType(types.TensorInfo(sizes, _dtype(example.dtype)))
+    if isinstance(example, list | tuple):
+        return types.ListType(types.ANY_TENSOR)
+    if isinstance(example, bool | torch.SymBool):
+        return types.BOOL
+    if isinstance(example, int | torch.SymInt):
+        return types.INT
+    return types.NONE if example is None else types.FLOAT
+
+
+def _hint(size: Any) -> int:
+    """A size or a stride for the example inputs; one that depends on data is taken to be large."""
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr.xreplace(size.node.shape_env.backed_var_to_val)
+    return int(expression.xreplace(dict.fromkeys(expression.free_symbols, 1024)))
+
+
+def memory_order(x: Any, only_dense: bool = False) -> Order:
+    """The axes of a tensor from outermost to innermost, preferring PyTorch's named formats."""
+    if not isinstance(x, torch.Tensor):
+        return ()
+    sizes, strides, plain = list(map(_hint, x.shape)), list(map(_hint, x.stride())), tuple(range(x.dim()))
+    moving = sorted((axis for axis in plain if sizes[axis] > 1), key=lambda axis: -strides[axis])
+    steps = [*(strides[axis] for axis in moving), 1]
+    is_dense = all(steps[n] == steps[n + 1] * sizes[a] for n, a in enumerate(moving[1:])) and 1 in steps[-2:][:1]
+    if 0 in sizes or 0 in steps or (only_dense and not is_dense):
+        return plain
+    for order in (plain, (*plain[:1], *plain[2:], *plain[1:2])):
+        if [axis for axis in order if axis in moving] == moving:
+            return order
+    return (*(axis for axis in plain if axis not in moving), *moving)
+
+
+class _Importer:
+    def __init__(self, program: ExportedProgram) -> None:
+        self.program, self.block = program, Block()
+        self.b = TorchBuilder(self.block.add_op)
+        self.values: dict[fx.Node, Any] = {}
+        self.argument_attributes: list[Attributes] = []
+
+    def run(self) -> tuple[ModuleOp, Calling]:
+        parameters = self._inputs()
+        *body, output = (node for node in self.program.graph.nodes if node.op != "placeholder")
+        for node in body:
+            place = _FRAME.findall(node.meta.get("stack_trace") or "")[-1:]
+            where = [(file, int(line)) for file, line in place]
+            self.b.location = file_location(*where[0]) if where else UnknownLoc()
+            try:
+                self.values[node] = self._node(node)
+            except (CompileError, NotConstantError) as error:
+                raise CompileError(Diagnostic(str(error), *itertools.chain(*where))) from None
+        result, attributes = self._outputs(output.args[0])
+        function = create_function("main", self.block, self.argument_attributes, attributes)
+        return ModuleOp([function]), Calling(parameters, result)
+
+    def _inputs(self) -> dict[str, Any]:
+        program, positions = self.program, itertools.count()
+        nodes = program.graph.find_nodes(op="placeholder")
+        given = [(n, s) for n, s in zip(nodes, program.graph_signature.input_specs) if s.kind == InputKind.USER_INPUT]
+        leaves = [s.arg.value if isinstance(s.arg, ConstantArgument) else Leaf(next(positions)) for _, s in given]
+        args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+        declared = program.module_call_graph[0].signature.forward_arg_names  # type: ignore[union-attr]
+        parameters = dict(zip(declared or [f"arg{n}" for n in range(len(args))], args)) | kwargs
+        names, dynamic = leaf_names(parameters), []
+        for (node, _), leaf in zip(given, leaves):
+            self.values[node] = leaf
+            if isinstance(leaf, Leaf):
+                dynamic += self._argument(node, names[leaf.position])
+        inputs = guards.guard_names(program, [self.values[node] for node, _ in given])
+        checks = dict(guards.relation_guards(program, inputs)) | dict(guards.range_guards(program, dynamic))
+        for condition, message in reversed(checks.items()):
+            if condition is not True:
+                self.b.check(condition, message)
+        for node, spec in zip(nodes, program.graph_signature.input_specs):
+            if node not in self.values and node.users:
+                self.values[node] = self._weight({**program.state_dict, **program.constants}.get(spec.target or ""))
+        return parameters
+
+    def _argument(self, node: fx.Node, name: str) -> list[tuple[Symbol, Any]]:
+        """Adds a function argument, and pairs its dynamic sizes with export's forms of them."""
+        example = node.meta["val"]
+        if isinstance(example, torch.Tensor) and (not example.is_cpu or example.layout != torch.strided):
+            raise CompileError(f"{name} must be a dense tensor on the CPU, but is {example.layout} on {example.device}")
+        ssa = self.block.insert_arg(_type(example), len(self.block.args))
+        ssa.name_hint = f"arg{ssa.index}"
+        self.argument_attributes.append(order_attribute(memory_order(example)))
+        value = self.values[node] = self._known(ssa, name)
+        pairs = zip(value.dims, example.shape) if isinstance(value, TensorMeta) else [(value, example)]
+        return [(size, like.node.expr) for size, like in pairs if isinstance(size, Symbol)]
+
+    def _known(self, ssa: SSAValue, name: str = "?") -> Any:
+        """A tensor with its sizes, or a symbolic number, for the value in `ssa`."""
+        value = any_value_of(ssa.type, name)
+        self.b.offer(value, ssa)
+        return Traced(value.shape, value.dtype, ssa) if isinstance(value, TensorMeta) else value
+
+    def _weight(self, tensor: Any) -> Any:
+        if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
+            raise CompileError(f"the model holds a {type(tensor).__name__} without tensor data")
+        _dtype(tensor.dtype)
+        return self._known(self.b.literal(torch_tensors().to_numpy(tensor)))
+
+    def _outputs(self, outputs: Sequence[Any]) -> tuple[Any, list[Attributes]]:
+        leaves, operands, attributes = [], [], []
+        for output, spec in zip(outputs, self.program.graph_signature.output_specs):
+            if spec.kind != OutputKind.USER_OUTPUT:
+                changed = (spec.target or "").removeprefix("model.")
+                what = "input" if spec.kind == OutputKind.USER_INPUT_MUTATION else f"state '{changed}'"
+                advice = "work on a copy" if what == "input" else "is it in training mode? Call .eval()"
+                raise CompileError(f"the model modifies its {what}, which a program never does: {advice}")
+            value = self.values[output] if isinstance(output, fx.Node) else output
+            if value is None or isinstance(value, int | float | str):
+                leaves.append(value)
+                continue
+            leaves.append(Leaf(len(operands)))
+            operands.append(self.b.operand(value))
+            attributes.append(order_attribute(memory_order(output.meta.get("val"))))
+        self.b.add(func.ReturnOp(*operands))
+        return pytree.tree_unflatten(leaves, self.program.call_spec.out_spec), attributes
+
+    def _convert(self, argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            return self.values[argument]
+        if isinstance(argument, list | tuple):
+            return [self._convert(item) for item in argument]
+        if isinstance(argument, torch.dtype):
+            return _dtype(argument)
+        if isinstance(argument, complex):
+            raise CompileError("complex numbers are not supported")
+        if isinstance(argument, torch.layout | torch.memory_format):
+            return _ENUMS.get(argument, -1)
+        return str(argument) if isinstance(argument, torch.device) else argument
+
+    def _node(self, node: fx.Node) -> Any:
+        callee, target, args = node.target, target_of(node.target), self._convert(node.args)
+        if node.op != "call_function" or target in IGNORED:
+            return None
+        if callee is operator.getitem:
+            return args[0][args[1]]
+        if callee in SIZE_ARITHMETIC:
+            return SIZE_ARITHMETIC[callee](*args)
+        if target == "sym_size.int":
+            return args[0].dims[args[1]]
+        if target == "sym_numel":
+            return product(args[0].dims)
+        if target == "_assert_scalar":
+            message = re.sub(r"Runtime assertion failed for expression (.*) on node .*", r"the model requires \1", args[1])
+            return self.b.check(args[0], message)
+        if target == "_local_scalar_dense":
+            callee, target = torch.ops.aten.item.default, "item"
+        if target not in SCHEMAS:
+            return self._unsupported(node, target)
+        return self._call(node, callee, args)
+
+    def _call(self, node: fx.Node, callee: Any, args: list[Any]) -> Any:
+        parameters, target = callee._schema.arguments, target_of(callee)
+        args += [self._convert(node.kwargs.get(p.name, p.default_value)) for p in parameters[len(args) :]]
+        for n, parameter in enumerate(SCHEMAS[target].parameters):
+            if parameter.type == "Tensor" and not isinstance(args[n], Traced):
+                # Export passes a Python number for a tensor; the torch dialect has an overload.
+                target = target.replace(".Tensor", ".Scalar")
+            elif parameter.type.endswith("[]") and not isinstance(args[n], list):
+                args[n] = [args[n]]
+        example, count = node.meta.get("val"), len(SCHEMAS[target].results)
+        examples = example if count > 1 else [example] * count
+        results = self.b.call(target, *args, results=[_type(x) for x in examples])
+        if target.lstrip("_").startswith(("upsample", "as_strided")):
+            source = node.args[0].meta["val"]  # type: ignore[union-attr]
+            results[0].owner.attributes |= order_attribute(memory_order(source, only_dense=True))  # type: ignore[union-attr]
+        if SCHEMAS[target].results == ("Tensor[]",):
+            unpack = op_class("torch.prim.ListUnpack")
+            results = self.b.add(unpack.create(operands=results, result_types=[_type(x) for x in example]))
+        values = [self._known(result) for result in results]
+        return values if isinstance(example, list | tuple) else next(iter(values), None)
+
+    def _unsupported(self, node: fx.Node, target: str) -> Any:
+        """Keeps the op by name, so that one error can list all that is missing."""
+        example = node.meta.get("val")
+        examples = example if isinstance(example, list | tuple) else [example]
+        name = f"torch.{node.target}".removesuffix(".default") if hasattr(node.target, "_schema") else f"torch.{target}"
+        inputs = [self.values[x] for x in node.all_input_nodes]
+        operands = [x.ssa for x in inputs if isinstance(x, Traced)]
+        values = [self._known(x) for x in self.b.add(create_operator(name, operands, [_type(x) for x in examples]))]
+        return values if examples is example else values[0]

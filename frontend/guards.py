@@ -1,0 +1,130 @@
+"""What export assumed about dynamic sizes, as conditions that the program checks when called."""
+
+import ast
+import math
+import operator
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from torchloom.errors import CompileError
+from torchloom.frontend.operators import SIZE_ARITHMETIC
+from torchloom.shape_lib.meta import Requirement, TensorMeta
+from torchloom.shape_lib.symbolic import Dim, Symbol, all_of, equal
+
+_PYTHON_OPERATORS: dict[Any, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    ast.Not: torch.sym_not,
+    ast.And: operator.and_,
+    ast.Or: operator.or_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    "abs": operator.abs,
+    "round": round,
+    "int": torch.sym_int,
+    "float": torch.sym_float,
+    "sym_float": torch.sym_float,
+    "trunc": math.trunc,
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "sqrt": torch._sym_sqrt,  # type: ignore[attr-defined]
+    "_sym_sqrt": torch._sym_sqrt,  # type: ignore[attr-defined]
+}
+
+
+def range_guards(program: ExportedProgram, sizes: Sequence[tuple[Symbol, Any]]) -> Iterator[Requirement]:
+    """Ranges, and relations such as `2*k + 1`. `sizes` pairs each size with its SymPy form."""
+    roots: dict[Any, Dim] = {}
+    for size, expression in sorted(sizes, key=lambda pair: not pair[1].is_Symbol):
+        if (limits := program.range_constraints.get(expression)) is not None:
+            # Export gives 2 as the least size only because it never looks at 0 and 1.
+            if limits.lower.is_Integer and limits.lower > 2:
+                yield Requirement(size >= int(limits.lower), f"{size} must be at least {limits.lower}")
+            if limits.upper.is_Integer:
+                yield Requirement(size <= int(limits.upper), f"{size} must be at most {limits.upper}")
+        if len(expression.free_symbols) != 1 or not expression.is_polynomial():
+            continue  # One of `relation_guards` states it.
+        [root], coefficients = expression.free_symbols, sympy.Poly(expression).all_coeffs()
+        if len(coefficients) == 2:
+            scale, offset = map(int, coefficients)
+            expected = roots.setdefault(root, (size - offset) // scale) * scale + offset
+            rule = f"equal {expected}"
+            if size in getattr(expected, "symbols", ()):
+                rule = f"be a multiple of {scale}" + f" plus {offset}" * bool(offset)
+            yield Requirement(equal(size, expected), f"{size} must {rule}")
+
+
+def relation_guards(program: ExportedProgram, inputs: Mapping[str, Any]) -> Iterator[Requirement]:
+    """The branches that the model took on sizes. `inputs` has each value by export's name for it."""
+    for code in program._guards_code:
+        tree = ast.parse(code, mode="eval").body
+        # A guard on strides, or that a size is not 1, only chose the layout of a fake tensor.
+        if re.search(r"\.(stride|storage_offset)\(\)", code) or _excludes_one(tree):
+            continue
+        try:
+            condition = _evaluate(tree, inputs)
+        except (KeyError, IndexError, AttributeError) as error:
+            raise CompileError(f"cannot check what export assumed: {code}") from error
+        for name, value in inputs.items():
+            for axis, size in enumerate(value.dims if isinstance(value, TensorMeta) else ()):
+                code = code.replace(f"{name}.size()[{axis}]", str(size))
+        yield Requirement(condition, f"the model was captured assuming that {code}")
+
+
+def _excludes_one(tree: ast.expr) -> bool:
+    if not isinstance(tree, ast.Compare) or not isinstance(tree.ops[0], ast.NotEq):
+        return False
+    return "1" in (ast.unparse(tree.left), ast.unparse(tree.comparators[0]))
+
+
+def _evaluate(node: ast.expr, inputs: Mapping[str, Any]) -> Any:
+    def apply(kind: Any, *operands: ast.expr) -> Any:
+        return SIZE_ARITHMETIC[_PYTHON_OPERATORS[kind]](*(_evaluate(x, inputs) for x in operands))
+
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Subscript(ast.Call(ast.Attribute(tensor, "size")), ast.Constant(axis)):
+            return inputs[ast.unparse(tensor)].dims[axis]
+        case ast.BinOp(left, op, right):
+            return apply(type(op), left, right)
+        case ast.UnaryOp(op, operand):
+            return apply(type(op), operand)
+        case ast.BoolOp(op, operands):
+            return apply(type(op), *operands)
+        case ast.Compare(left, ops, others):
+            return all_of(*(apply(type(op), a, b) for op, a, b in zip(ops, [left, *others], others)))
+        case ast.Call(function, arguments):
+            return apply(ast.unparse(function).rpartition(".")[2], *arguments)
+    return inputs[ast.unparse(node)]
+
+
+def guard_names(program: ExportedProgram, leaves: Sequence[Any]) -> dict[str, Any]:
+    """Each input under every name that a guard may have for it."""
+    args, kwargs = pytree.tree_unflatten(range(len(leaves)), program.call_spec.in_spec)
+    declared = program.module_call_graph[0].signature.forward_arg_names or ()  # type: ignore[union-attr]
+    spellings: list[Any] = [{"flat_args": list(range(len(leaves)))}, dict(zip(declared, args)) | kwargs]
+    # The elements of `*args` are declared as `args_0`, `args_1` and so on.
+    starred = [n for n, name in enumerate(declared) if re.fullmatch(r".+_0", name)]
+    spellings += [{"args": args}, *({declared[n].removesuffix("_0"): args[n:]} for n in starred)]
+    spellings.append({"kwargs": kwargs})
+    paths = (entry for spelling in spellings for entry in pytree.tree_leaves_with_path(spelling))
+    return {f"L{pytree.keystr(path)}": leaves[position] for path, position in paths}

@@ -1,0 +1,125 @@
+"""Parses MLIR text of any level. Ops remember their place in it, and faults are diagnostics."""
+
+import re
+from bisect import bisect_right
+from pathlib import Path
+from typing import Any
+
+from xdsl.dialects.builtin import (
+    AnyFloat,
+    BytesAttr,
+    DenseIntOrFPElementsAttr,
+    LocationAttr,
+    ModuleOp,
+    UnknownLoc,
+)
+from xdsl.ir import Operation, SSAValue
+from xdsl.parser import AttrParser, Parser, UnresolvedOperand
+from xdsl.utils.exceptions import ParseError
+from xdsl.utils.mlir_lexer import MLIRTokenKind
+
+from torchloom.dialects.context import LoomContext
+from torchloom.dialects.locations import file_location
+from torchloom.dialects.verifier import verify
+from torchloom.errors import CompileError, Diagnostic
+
+_RESOURCE = re.compile(r'"?([\w$.-]+)"?\s*:\s*"0x([0-9A-Fa-f]*)"')
+_RESOURCE_HEADER_BYTES = 4  # A blob starts with its alignment.
+
+
+class _Element(AttrParser._TensorLiteralElement):
+    def to_type(self, parser: AttrParser, type: Any) -> Any:
+        # A hexadecimal number is a float's bits, which xDSL reads as its value.
+        if isinstance(type, AnyFloat) and self.span.text.startswith("0x"):
+            bits = self.to_int(parser).to_bytes(type.compile_time_size, "little")
+            return type.unpack(bits, 1)[0]
+        return super().to_type(parser, type)
+
+
+class _LoomParser(Parser):
+    def __init__(self, text: str, name: str) -> None:
+        # Resources are kept here: xDSL shares their names among all modules of the process.
+        body, _, metadata = re.split(r"(^\{-#|\Z)", text, maxsplit=1, flags=re.MULTILINE)
+        self._resources = dict(_RESOURCE.findall(metadata))
+        self._line_starts = [0, *(newline.end() for newline in re.finditer("\n", body))]
+        self._name = name
+        self._text = body
+
+    def parse(self) -> ModuleOp:
+        # xDSL's constructor already reads a token, and so may fail.
+        super().__init__(LoomContext(), self._text, self._name)
+        is_empty = self._current_token.kind == MLIRTokenKind.EOF
+        return ModuleOp([]) if is_empty else self.parse_module()
+
+    def diagnostic(self, position: int, message: str) -> Diagnostic:
+        line = bisect_right(self._line_starts, position)
+        return Diagnostic(message, self._name, line, position - self._line_starts[line - 1] + 1)
+
+    def parse_operation(self) -> Operation:
+        position = self.pos
+        op = super().parse_operation()
+        place = self.diagnostic(position, "")
+        op.location = file_location(self._name, place.line, place.column)
+        return op
+
+    def resolve_operand(self, operand: UnresolvedOperand, type: Any) -> SSAValue[Any]:
+        # No region here has several blocks, so nothing may be used before its definition.
+        if operand.operand_name not in self.ssa_values:
+            self.raise_error(f"use of undeclared value {operand.span.text}", operand.span)
+        return super().resolve_operand(operand, type)
+
+    def _parse_location(self) -> LocationAttr:
+        # An alias may be defined further down. Diagnostics point at the text itself anyway.
+        if self._parse_optional_token(MLIRTokenKind.HASH_IDENT):
+            return UnknownLoc()
+        return super()._parse_location()
+
+    def _parse_tensor_literal_element(self) -> AttrParser._TensorLiteralElement:
+        element = super()._parse_tensor_literal_element()
+        return _Element(element.is_negative, element.value, element.span)
+
+    def _parse_builtin_dense_resource_attr(self) -> Any:
+        with self.in_angle_brackets():
+            position, key = self.pos, self.expect(self.parse_optional_identifier_or_str_literal, "name")
+        self.parse_punctuation(":")
+        type_ = self._parse_dense_literal_type()
+        data = bytes.fromhex(self._resources.get(key, ""))[_RESOURCE_HEADER_BYTES:]
+        expected = type_.element_count() * type_.element_type.compile_time_size
+        if len(data) != expected:
+            self.raise_error(f"resource '{key}' has {len(data)} of {expected} bytes", position)
+        return DenseIntOrFPElementsAttr(type_, BytesAttr(data))
+
+
+def parse_text(text: str, name: str = "<text>") -> ModuleOp:
+    parser = _LoomParser(text, name)
+    try:
+        module = parser.parse()
+    except ParseError as error:
+        raise CompileError(parser.diagnostic(error.span.start, error.msg)) from None
+    except CompileError:
+        raise
+    except RecursionError:
+        raise CompileError(parser.diagnostic(parser.pos, "the text is nested too deeply")) from None
+    except Exception as error:  # xDSL's op parsers fail on bad text with exceptions of any kind.
+        reason = " ".join(str(error).split()) or "malformed operation"
+        raise CompileError(parser.diagnostic(parser.pos, reason)) from None
+    verify(module)
+    return module
+
+
+def decode(data: bytes, name: str) -> str:
+    if data.startswith(b"ML\xefR"):
+        advice = "this is MLIR bytecode; print it as text first, with mlir-opt or torch-mlir-opt"
+        raise CompileError(Diagnostic(advice, name, 1, 1))
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise CompileError(Diagnostic("the text is not UTF-8", name, line, 1)) from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode(path.read_bytes(), str(path))
+    except OSError as error:
+        raise CompileError(Diagnostic(f"cannot read it: {error.strerror}", str(path))) from None

@@ -1,0 +1,28 @@
+"""Tells the kinds of model apart, and imports each. torch is imported only for those that need it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from torchloom.errors import CompileError, Diagnostic
+from torchloom.frontend.mlir import parse_text, read_text
+from torchloom.runtime.nesting import Calling
+
+
+def import_model(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[ModuleOp, Calling | None]:
+    """The model's IR, and how its arguments and results nest if they are not just flat."""
+    if isinstance(model, str | os.PathLike):
+        model = Path(model)
+        if model.suffix.lower() not in (".mlir", ".pt2"):
+            shown = str(model) if len(str(model)) < 256 and "\n" not in str(model) else "the model"
+            raise CompileError(Diagnostic("expected the path of a .mlir or a .pt2 file", shown))
+        if model.suffix.lower() == ".mlir":
+            if dynamic_shapes is not None:
+                raise CompileError("dynamic_shapes does not apply to text; write '?' in its types")
+            return parse_text(read_text(model), str(model)), None
+    from torchloom.frontend.capture import capture
+    from torchloom.frontend.exported import import_exported
+
+    return import_exported(capture(model, example_inputs, dynamic_shapes))

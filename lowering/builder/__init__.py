@@ -1,0 +1,1 @@
+"""Builds arith, scf and vector IR from ordinary Python expressions."""

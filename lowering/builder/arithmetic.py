@@ -1,0 +1,279 @@
+"""Emits arithmetic on values, and turns symbolic integers into the ops that compute them."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import add, attrgetter, mul
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.arith import FastMathFlagsAttr
+from xdsl.dialects.builtin import DenseArrayBase, FloatAttr, IntegerAttr, i64
+from xdsl.dialects.vector import CombiningKindAttr, CombiningKindFlag
+from xdsl.ir import Attribute, Block, SSAValue
+
+from torchloom.dialects.builtin_types import (
+    INDEX,
+    dense,
+    dtype_of,
+    lanes_of,
+    scalar_type,
+    value_type,
+)
+from torchloom.dialects.upstream import OPS
+from torchloom.lowering.builder.scopes import Scopes
+from torchloom.lowering.builder.values import Number, Value
+from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from torchloom.shape_lib.symbolic import (
+    Cond,
+    Dim,
+    Node,
+    Real,
+    Sym,
+    Symbol,
+    bounds,
+    from_terms,
+    substitute,
+    symbols_of,
+    terms,
+)
+
+_DEPTH = attrgetter("depth")
+
+
+def fastmath(*flags: str) -> FastMathFlagsAttr:
+    return FastMathFlagsAttr([FastMathFlagsAttr.enum_type(flag) for flag in flags])
+
+
+def integer_type_for(*values: Dim) -> DType:
+    """int32 if all fit: twice as many of them make a vector."""
+    limits = [abs(limit) for value in values for limit in bounds(value)]
+    return INT32 if max(limits) < 2**31 else INT64
+
+
+class Arithmetic(Scopes):
+    """A symbol stands for a bound `Value` or for the lane; code that uses a lane is vector code."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__(block)
+        self._bound: dict[Symbol, tuple[int, int, Callable[[], Value]]] = {}
+        self._lanes: dict[int, Symbol] = {}
+
+    def wrap(self, ssa: SSAValue, dtype: DType | None = None, depth: int | None = None) -> Value:
+        depth = self.depth if depth is None else depth
+        return Value(self, ssa, dtype or dtype_of(ssa.type), lanes_of(ssa.type), depth)
+
+    def emit(
+        self,
+        name: str,
+        operands: Sequence[Value],
+        dtype: DType,
+        lanes: int = 1,
+        *,
+        depth: int | None = None,
+        **properties: Attribute,
+    ) -> Value:
+        """An op without effects, at `depth` or else as far out as it can go."""
+        inputs = [operand.ssa for operand in operands]
+
+        def make() -> Value:
+            at = self.outermost([operand.depth for operand in operands]) if depth is None else depth
+            result_types = [value_type(dtype, lanes)]
+            op = OPS[name].create(operands=inputs, result_types=result_types, properties=properties)
+            return Value(self, self.add(op, at).results[0], dtype, lanes, at)
+
+        return self.shared((name, dtype, lanes, *inputs, *properties.values()), make, _DEPTH)
+
+    def apply(
+        self, name: str, first: Value, *others: Number, result: DType | None = None, **properties: Any
+    ) -> Value:
+        """A lanewise op on operands of one dtype. 16-bit floats compute in float32."""
+        dtype = first.dtype
+        operands = [first, *(self.value(x, dtype) if not isinstance(x, Value) else x for x in others)]
+        if any(operand.dtype is not dtype for operand in operands):
+            raise TypeError(f"{name} on {[operand.dtype for operand in operands]}")
+        if name in ("arith.minimumf", "arith.maximumf"):
+            properties.setdefault("fastmath", fastmath("nsz"))
+        operands = self.aligned([operand.to(dtype.widened) for operand in operands])
+        computed = self.emit(name, operands, result or dtype.widened, operands[0].lanes, **properties)
+        return computed.to(result or dtype)
+
+    def multiply_add(self, a: Value, b: Number, c: Number) -> Value:
+        """`a * b + c`, in one instruction where the target has it. `math("fma")` insists on one."""
+        if not a.dtype.is_float:
+            return a * b + c
+        return self.apply("math.fma", a, b, c, fastmath=fastmath("afn"))
+
+    def select(self, condition: "Value | Cond | bool", a: Number, b: Number) -> Value:
+        """At least one of `a` and `b` is a `Value`."""
+        dtype = a.dtype if isinstance(a, Value) else b.dtype if isinstance(b, Value) else INT64
+        if isinstance(condition, bool):
+            return self.value(a if condition else b, dtype)
+        operands = self.aligned([self.value(condition, BOOL), self.value(a, dtype), self.value(b, dtype)])
+        return self.emit("arith.select", operands, dtype, operands[0].lanes)
+
+    # Vectors
+
+    def broadcast(self, value: Value, lanes: int) -> Value:
+        if value.lanes == lanes:
+            return value
+        assert value.lanes == 1, f"{value.lanes} lanes meet {lanes}"
+        return self.emit("vector.broadcast", [value], value.dtype, lanes)
+
+    def aligned(self, values: Sequence[Value]) -> list[Value]:
+        lanes = max(value.lanes for value in values)
+        return [self.broadcast(value, lanes) for value in values]
+
+    def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
+        mask = DenseArrayBase.from_list(i64, picks)
+        return self.emit("vector.shuffle", [a, b], a.dtype, len(picks), mask=mask)
+
+    def extract(self, value: Value, lane: int) -> Value:
+        if value.lanes == 1:
+            return value
+        position = DenseArrayBase.from_list(i64, [lane])
+        return self.emit("vector.extract", [value], value.dtype, static_position=position)
+
+    def all_lanes(self, condition: Value) -> Value:
+        return self._across_lanes(CombiningKindFlag.AND, condition)
+
+    def any_lane(self, condition: Value) -> Value:
+        return self._across_lanes(CombiningKindFlag.OR, condition)
+
+    def _across_lanes(self, kind: CombiningKindFlag, condition: Value) -> Value:
+        if condition.lanes == 1:
+            return condition
+        return self.emit("vector.reduction", [condition], BOOL, kind=CombiningKindAttr(kind))
+
+    # Symbols
+
+    def lane(self, lanes: int) -> Dim:
+        """Each lane's own number in a vector of `lanes`."""
+        if lanes > 1 and lanes not in self._lanes:
+            symbol = self._lanes[lanes] = Symbol("lane", 0, lanes - 1)
+            self.bind_lazily(symbol, lambda: self.constant(range(lanes), INT32), lanes, depth=0)
+        return self._lanes.get(lanes, 0)
+
+    def bind(self, symbol: Dim, value: Value) -> None:
+        self.bind_lazily(symbol, lambda: value, value.lanes, value.depth)
+
+    def bind_lazily(self, symbol: Dim, make: Callable[[], Value], lanes: int, depth: int) -> None:
+        if isinstance(symbol, Symbol):
+            self._bound[symbol] = (lanes, depth, make)
+
+    def is_bound(self, *values: object) -> bool:
+        return symbols_of(*values) <= self._bound.keys()
+
+    def lanes_in(self, *values: object) -> int:
+        return max((self._bound[symbol][0] for symbol in symbols_of(*values)), default=1)
+
+    def index(self, value: Value, low: int | None = None, high: Dim | None = None) -> Dim:
+        """An integer `value` as an index, which the caller knows to be within `low` and `high`."""
+
+        def make() -> Symbol:
+            narrow = value.dtype.bits < 64
+            least = int(value.dtype.lowest) if low is None and narrow else low
+            most = int(value.dtype.highest) if high is None and narrow else high
+            self.bind(symbol := Symbol("loaded", least, most), value)
+            return symbol
+
+        return self.shared(("index", value.ssa, low, high), make, lambda _: value.depth)
+
+    # Numbers
+
+    def constant(self, number: float | Sequence[float], dtype: DType) -> Value:
+        lanes = len(number) if isinstance(number, Sequence) else 1
+
+        def make() -> Value:
+            with np.errstate(over="ignore"):
+                exact = np.asarray(number)
+                if dtype.widened is not dtype:
+                    exact = exact.astype(FLOAT32.numpy)
+                array = exact.astype(dtype.numpy)
+            attribute: Attribute
+            if lanes > 1:
+                attribute = dense(array, value_type(dtype, lanes))
+            elif dtype.is_float:
+                attribute = FloatAttr(float(array.item()), scalar_type(dtype))
+            else:
+                attribute = IntegerAttr(int(array.item()), scalar_type(dtype))
+            return self.emit("arith.constant", [], dtype, lanes, depth=0, value=attribute)
+
+        return self.shared(("constant", repr(number), dtype), make, _DEPTH)
+
+    def value(self, x: Number, dtype: DType) -> Value:
+        """Any number, symbolic or not, as a `Value` of `dtype`."""
+        if isinstance(x, Value):
+            return x.to(dtype)
+        if not isinstance(x, Node):
+            return self.constant(x, dtype)
+        if not isinstance(x, Sym):
+            return self._computed(x, BOOL if isinstance(x, Cond) else FLOAT64).to(dtype)
+        if self.lanes_in(x) == 1:
+            return self._computed(x, INDEX).to(dtype)
+        return self._computed(x, integer_type_for(x)).to(dtype)
+
+    def _computed(self, node: Node, dtype: DType) -> Value:
+        def make() -> Value:
+            if isinstance(node, Symbol):
+                return self._bound[node][2]().to(dtype)
+            if isinstance(node, Real):
+                return self._real(node)
+            if isinstance(node, Cond):
+                return self._condition(node)
+            assert isinstance(node, Sym)
+            lanes = self.lanes_in(node)
+            if (lane := self._lanes.get(lanes)) is not None and node.symbols == {lane}:
+                numbers: list[Any] = [substitute(node, {lane: n}) for n in range(lanes)]
+                return self.constant(numbers, dtype)
+            return self._sum(node, dtype) if node.op == "sum" else self._integer(node).to(dtype)
+
+        return self.shared((node, dtype), make, _DEPTH)
+
+    def _sum(self, x: Sym, dtype: DType) -> Value:
+        """Adds the terms from the outermost in, so that partial sums leave the loops too."""
+
+        def depth(factors: Sequence[Sym]) -> float:
+            return max((self._bound[s][1] for s in symbols_of(*factors)), default=float("inf"))
+
+        coefficients = terms(x)
+        uniform = {m: c for m, c in coefficients.items() if self.lanes_in(*m) == 1}
+        parts = []
+        if dtype is not INDEX and uniform:
+            parts.append(self.value(from_terms(uniform), dtype))
+            coefficients = {m: c for m, c in coefficients.items() if m not in uniform}
+        for monomial in sorted(coefficients, key=depth):
+            factors = sorted(monomial, key=lambda factor: depth([factor]))
+            scale = [coefficients[monomial]] * (coefficients[monomial] != 1 or not factors)
+            parts.append(reduce(mul, (self.value(factor, dtype) for factor in (*scale, *factors))))
+        total: Value = reduce(add, parts)
+        return total
+
+    def _integers(self, *operands: Dim) -> list[Value]:
+        dtype = INDEX if self.lanes_in(*operands) == 1 else integer_type_for(*operands)
+        return [self.value(operand, dtype) for operand in operands]
+
+    def _integer(self, x: Sym) -> Value:
+        if x.op == "trunc":
+            return self.value(x.args[0], INT64)
+        if x.op == "choose":
+            dtype = INDEX if self.lanes_in(x) == 1 else integer_type_for(x)
+            return self.select(x.args[0], *(self.value(arg, dtype) for arg in x.args[1:]))
+        names = {"min": "arith.minsi", "max": "arith.maxsi", "floordiv": "arith.floordivsi"}
+        is_natural = x.op == "floordiv" and all(bounds(arg)[0] >= 0 for arg in x.args)
+        return self.apply("arith.divui" if is_natural else names[x.op], *self._integers(*x.args))
+
+    def _condition(self, condition: Cond) -> Value:
+        if condition.op in ("ge", "eq"):
+            offset = terms(condition.args[0]).get((), 0)
+            left, right = self._integers(condition.args[0] - offset, -offset)
+            return left >= right if condition.op == "ge" else left.eq(right)
+        a, *b = (self.value(arg, FLOAT64 if condition.op == "less" else BOOL) for arg in condition.args)
+        return ~a if condition.op == "not" else a & b[0] if condition.op == "and" else a < b[0]
+
+    def _real(self, x: Real) -> Value:
+        if x.op == "symbol":
+            return self._bound[x.args[0]][2]().to(FLOAT64)
+        first, *others = (self.value(arg, FLOAT64) for arg in x.args)
+        if others:
+            return self.apply(f"arith.{x.op}f", first, *others)
+        return first if x.op == "float" else first.math(x.op)

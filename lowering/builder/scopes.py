@@ -1,0 +1,64 @@
+"""Where a new op goes: equal ops are shared, and invariant ones leave the loops around them."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from xdsl.dialects.builtin import LocationAttr, UnknownLoc
+from xdsl.ir import Block, Operation
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Scope:
+    block: Block
+    is_branch: bool = False
+
+
+class Scopes:
+    """The blocks being built, outermost first. An op with regions is added once they are done."""
+
+    def __init__(self, block: Block) -> None:
+        self.stack = [Scope(block)]
+        self.location: LocationAttr = UnknownLoc()
+        self._known: dict[Hashable, tuple[int, Scope, Any]] = {}
+
+    @property
+    def depth(self) -> int:
+        return len(self.stack) - 1
+
+    @contextmanager
+    def entered(self, scope: Scope) -> Iterator[None]:
+        self.stack.append(scope)
+        try:
+            yield
+        finally:
+            self.stack.pop()
+
+    def add(self, op: Operation, depth: int = -1) -> Operation:
+        op.location = self.location
+        self.stack[depth].block.add_op(op)
+        return op
+
+    def outermost(self, needs: Sequence[int], guarded: bool = False) -> int:
+        """The depth for an op with operands at depths `needs`: outside every loop it can leave.
+
+        It stays in a branch unless that gets it out of a loop; a `guarded` op always stays.
+        """
+        branches = [depth for depth, scope in enumerate(self.stack) if guarded and scope.is_branch]
+        depth = max([0, *needs, *branches])
+        while depth < self.depth and self.stack[depth + 1].is_branch:
+            depth += 1
+        return depth
+
+    def shared(self, key: Hashable, make: Callable[[], T], depth_of: Callable[[T], int]) -> T:
+        """What `make` gave for this key before, if that is still in scope; else a new one."""
+        if (entry := self._known.get(key)) is not None:
+            depth, scope, known = entry
+            if depth <= self.depth and self.stack[depth] is scope:
+                return known  # type: ignore[no-any-return]
+        made = make()
+        self._known[key] = (depth_of(made), self.stack[depth_of(made)], made)
+        return made

@@ -1,0 +1,73 @@
+"""What a `loom.separable` means along one axis. Its expansion and its schedule both use this."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from torchloom.dialects.loom import Axis, Tables
+from torchloom.lowering.builder.control import Builder
+from torchloom.lowering.builder.values import Value
+from torchloom.shape_lib.dtypes import DType
+from torchloom.shape_lib.indices import Shape
+from torchloom.shape_lib.symbolic import Dim, ceil_div, clamp, maximum, minimum
+
+
+@dataclass(frozen=True)
+class AxisReduction:
+    b: Builder
+    combiner: str
+    axis: Axis
+    tables: Tables | None
+    before: Dim  # the input's size along the axis
+    after: Dim
+    read: Callable[[SSAValue, Shape], Value]
+
+    @property
+    def dim(self) -> int:
+        return self.axis.dim
+
+    def first(self, output: Dim) -> Dim:
+        """The first tap's position, which may be outside the input."""
+        if self.tables is None:
+            return output * self.axis.stride - self.axis.padding
+        return self.b.index(self.read(self.tables.first, (output,)), None if self.axis.taps else 0)
+
+    def last(self, output: Dim) -> Dim:
+        if self.tables is None:
+            return self.first(output) + (self.axis.taps - 1) * self.axis.dilation
+        return self.b.index(self.read(self.tables.last, (output,)))
+
+    def taps(self, output: Dim, padded: bool = False) -> tuple[Dim, Callable[[Dim], Dim]]:
+        """How many taps an output has, and where each is. A `padded` input has them all."""
+        first, last, step = self.first(output), self.last(output), self.axis.dilation
+        if self.tables and self.axis.taps:
+            return self.axis.taps, lambda k: clamp(first + k * step, 0, last)
+        if self.tables is None and not padded:
+            first += ceil_div(maximum(-first, 0), step) * step
+            last = minimum(last, self.before - 1)
+        return (last - first) // step + 1, lambda k: first + k * step
+
+    def identity(self, dtypes: Sequence[DType]) -> list[Value]:
+        """What the padding holds. A negative payload marks a maximum that has seen no tap."""
+        numbers = [0 if self.combiner == "sum" else dtypes[0].lowest, -1]
+        return [self.b.constant(number, dtype) for number, dtype in zip(numbers, dtypes)]
+
+    def combine(self, output: Dim, k: Dim, state: Sequence[Value], tap: Sequence[Value]) -> list[Value]:
+        if self.combiner == "max":
+            return [state[0].maximum(tap[0])]
+        if self.combiner == "argmax":
+            wins = (tap[0] > state[0]) | (state[1] < 0)
+            wins = wins | tap[0].is_nan() if tap[0].dtype.is_float else wins
+            return [self.b.select(wins, new, old) for new, old in zip(tap, state)]
+        if self.tables and self.tables.weights:
+            weight = self.read(self.tables.weights, (output, k))
+            return [self.b.multiply_add(tap[0], weight, state[0])]
+        return [state[0] + tap[0]]
+
+    def finish(self, state: Sequence[Value]) -> list[Value]:
+        if not (self.tables and self.tables.shift):
+            return list(state)
+        shift = self.read(self.tables.shift, ())
+        half = self.b.constant(1, shift.dtype) << (shift - 1)
+        return [((state[0] + half) >> shift).clamp(0, 255)]

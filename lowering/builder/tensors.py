@@ -1,0 +1,211 @@
+"""Builds linalg on tensors: a tensor is defined by a Python function of its index."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from xdsl.dialects import arith, tensor
+from xdsl.dialects.builtin import AffineMapAttr, ArrayAttr, IntegerAttr, StringAttr, i64
+from xdsl.dialects.linalg.attrs import IteratorTypeAttr
+from xdsl.dialects.linalg.ops import FillOp, GenericOp, YieldOp
+from xdsl.ir import Block, Region, SSAValue
+from xdsl.ir.affine import AffineExpr, AffineMap
+
+from torchloom.dialects.builtin_types import INDEX, dtype_of, scalar_type, tensor_type
+from torchloom.dialects.loom import Axis, AxisAttr, SeparableOp
+from torchloom.lowering.builder.control import Builder
+from torchloom.lowering.builder.scopes import Scope
+from torchloom.lowering.builder.values import Number, Value
+from torchloom.shape_lib.dtypes import BOOL, DType
+from torchloom.shape_lib.indices import Order, Shape, replaced
+from torchloom.shape_lib.meta import Ranked
+from torchloom.shape_lib.symbolic import Dim, index_below, total
+
+
+@dataclass(frozen=True)
+class Tensor(Ranked):
+    """A tensor in the IR. `x[i, j]` reads an element; the index must be inside."""
+
+    builder: "TensorBuilder"
+    ssa: SSAValue
+
+    def __getitem__(self, index: Dim | Sequence[Dim]) -> Value:
+        return self.builder.read(self, tuple(index) if isinstance(index, Sequence) else (index,))
+
+    def broadcast_at(self, index: Sequence[Dim]) -> Value:
+        """The element that broadcasting puts at `index` of a larger shape."""
+        own = index[len(index) - self.rank :]
+        return self[[0 if size == 1 else i for i, size in zip(own, self.shape)]]
+
+    def map(self, function: Callable[[Value], Value], dtype: DType | None = None) -> "Tensor":
+        like = Ranked(self.shape, dtype or self.dtype)
+        return self.builder.tabulate(like, lambda *index: function(self[index]))
+
+    def to(self, dtype: DType) -> "Tensor":
+        return self if dtype is self.dtype else self.map(lambda value: value, dtype)
+
+
+@dataclass(frozen=True)
+class Taps:
+    """One axis of a separable op: its output size, its description, and its tables if any."""
+
+    size: Dim
+    axis: Axis
+    limit: Dim = 0
+    tables: Sequence[Tensor] = ()
+
+
+@dataclass
+class _Generic:
+    scope: Scope
+    index: Shape
+    extents: Shape
+    inputs: dict[tuple[SSAValue, AffineMap], Value] = field(default_factory=dict)
+
+
+class TensorBuilder(Builder):
+    """Tensors are made at the top level only: the function that defines one makes no other."""
+
+    input_order: Order | None = None
+    """The memory order that eager saw for the input of the op being lowered, if not row-major."""
+
+    _generic: _Generic | None = None
+
+    def _tensor(self, ssa: SSAValue, like: Ranked) -> Tensor:
+        return Tensor(like.shape, like.dtype, self, ssa)
+
+    def empty(self, like: Ranked) -> Tensor:
+        def make() -> SSAValue:
+            sizes = [self.value(size, INDEX).ssa for size in like.shape if not isinstance(size, int)]
+            return self.add(tensor.EmptyOp(sizes, tensor_type(like.shape, like.dtype))).results[0]
+
+        assert self.depth == 0, "a tensor cannot be made inside another's definition"
+        return self._tensor(self.shared(("empty", like.shape, like.dtype), make, lambda _: 0), like)
+
+    def full(self, like: Ranked, number: Number) -> Tensor:
+        inputs, empty = [self.value(number, like.dtype).ssa], self.empty(like).ssa
+        return self._tensor(self.add(FillOp(inputs, [empty], [empty.type])).results[0], like)
+
+    def literal(self, value: Any, dtype: DType) -> Tensor:
+        """A constant tensor from a dense attribute."""
+        like = Ranked(value.get_shape(), dtype)
+        signless = type(value)(tensor_type(like.shape, dtype), value.data)
+        return self._tensor(self.add(arith.ConstantOp(signless)).results[0], like)
+
+    def tabulate(self, like: Ranked, element: Callable[..., Number]) -> Tensor:
+        """The tensor whose element at `index` is `element(*index)`, converted to its dtype."""
+        if 0 in like.shape:
+            return self.empty(like)
+        return self._add_generic([self.empty(like)], (), lambda index, _: [element(*index)])[0]
+
+    def reduce(
+        self, initial: Sequence[Tensor], extents: Sequence[Dim], step: Callable[..., Sequence[Number]]
+    ) -> list[Tensor]:
+        """Updates each element by `step(index, k, *elements)`, for every k within `extents` in turn.
+
+        The `initial` tensors have one shape and are usually made by `full`.
+        """
+        if 0 in (*initial[0].shape, *extents):
+            return list(initial)
+        return self._add_generic(initial, tuple(extents), step)
+
+    def sum(self, like: Ranked, extents: Sequence[Dim], term: Callable[[Shape, Shape], Value]) -> Tensor:
+        """The tensor whose element at `index` is the sum of `term(index, k)`."""
+        return self.reduce([self.full(like, 0)], extents, lambda i, k, sum_: [sum_ + term(i, k)])[0]
+
+    def _add_generic(
+        self, outputs: Sequence[Tensor], reduced: Shape, body: Callable[..., Sequence[Number]]
+    ) -> list[Tensor]:
+        rank, extents = outputs[0].rank, (*outputs[0].shape, *reduced)
+        block = Block(arg_types=[scalar_type(output.dtype) for output in outputs])
+        generic = self._generic = _Generic(Scope(block), tuple(map(index_below, extents)), extents)
+        with self.entered(generic.scope):
+            for loop, symbol in enumerate(generic.index):
+                emit = partial(self.emit, "linalg.index", [], INDEX, depth=1, dim=IntegerAttr(loop, i64))
+                self.bind_lazily(symbol, emit, 1, 1)
+            carried = [self.wrap(arg, x.dtype) for arg, x in zip(block.args, outputs) if reduced]
+            results = body(generic.index[:rank], generic.index[rank:], *carried)
+            self.add(YieldOp(*(self.value(r, x.dtype).ssa for r, x in zip(results, outputs))))
+        self._generic = None
+
+        def projection(loops: range) -> AffineMap:
+            return AffineMap(len(extents), 0, tuple(map(AffineExpr.dimension, loops)))
+
+        # Linalg takes each loop's extent from an operand, so one must span the reduced loops.
+        spanned = {result for _, access in generic.inputs for result in access.results}
+        inputs = list(generic.inputs)
+        if not spanned.issuperset((window := projection(range(rank, len(extents)))).results):
+            inputs.append((self.empty(Ranked(reduced, BOOL)).ssa, window))
+            block.insert_arg(scalar_type(BOOL), len(generic.inputs))
+        maps = [access for _, access in inputs] + [projection(range(rank))] * len(outputs)
+        op = GenericOp(
+            [ssa for ssa, _ in inputs],
+            [output.ssa for output in outputs],
+            Region(block),
+            [AffineMapAttr(access) for access in maps],
+            [IteratorTypeAttr.parallel()] * rank + [IteratorTypeAttr.reduction()] * len(reduced),
+            [output.ssa.type for output in outputs],
+        )
+        return [self._tensor(ssa, like) for ssa, like in zip(self.add(op).results, outputs)]
+
+    def read(self, x: Tensor, index: Shape) -> Value:
+        assert len(index) == x.rank, f"{len(index)} indices for rank {x.rank}"
+        generic = self._generic
+        if generic and (access := _whole_axes(generic, x, index)) and 0 not in x.shape:
+            if (x.ssa, access) not in generic.inputs:
+                argument = generic.scope.block.insert_arg(scalar_type(x.dtype), len(generic.inputs))
+                generic.inputs[x.ssa, access] = self.wrap(argument, x.dtype, depth=1)
+            return replace(generic.inputs[x.ssa, access], dtype=x.dtype)
+        operands = [Value(self, x.ssa, x.dtype, 1, 0), *(self.value(i, INDEX) for i in index)]
+        return self.emit("tensor.extract", operands, x.dtype, depth=self.depth)
+
+    def concat(self, pieces: Sequence[Tensor], axis: int) -> Tensor:
+        first = pieces[0]
+        shape = replaced(first.shape, axis, total(piece.shape[axis] for piece in pieces))
+        op = tensor.ConcatOp([piece.ssa for piece in pieces], axis, tensor_type(shape, first.dtype))
+        return self._tensor(self.add(op).results[0], Ranked(shape, first.dtype))
+
+    def separable(self, combiner: str, inputs: Sequence[Tensor], axes: Sequence[Taps]) -> list[Tensor]:
+        """A `loom.separable`; see there."""
+        shape = inputs[0].shape
+        tables: list[SSAValue] = []
+        attributes = []
+        for taps in axes:
+            shape = replaced(shape, taps.axis.dim, taps.size)
+            operands = [table.ssa for table in taps.tables]
+            operands = operands and [self.value(taps.limit, INDEX).ssa, *operands]
+            attributes.append(AxisAttr(taps.axis._replace(tables=len(operands))))
+            tables += operands
+        outputs = [self.empty(Ranked(shape, x.dtype)) for x in inputs]
+        op = SeparableOp(
+            operands=[[x.ssa for x in inputs], tables, [x.ssa for x in outputs]],
+            result_types=[[x.ssa.type for x in outputs]],
+            properties={"combiner": StringAttr(combiner), "axes": ArrayAttr(attributes)},
+        )
+        return [self._tensor(ssa, like) for ssa, like in zip(self.add(op).results, outputs)]
+
+    def bind_size(self, symbol: Dim, ssa: SSAValue, axis: int) -> None:
+        """Makes `symbol` stand for a size of an existing tensor."""
+        operands = [Value(self, ssa, INDEX, 1, 0), self.constant(axis, INDEX)]
+        self.bind_lazily(symbol, partial(self.emit, "tensor.dim", operands, INDEX, depth=0), 1, 0)
+
+    def adopt(self, ssa: SSAValue, shape: Shape) -> Tensor:
+        """A tensor that this builder did not make."""
+        return Tensor(shape, dtype_of(ssa.type), self, ssa)
+
+
+def _whole_axes(generic: _Generic, x: Tensor, index: Shape) -> AffineMap | None:
+    """The indexing map of a read that linalg can express: each axis is a whole loop, or one wide."""
+    loops = {pair: loop for loop, pair in enumerate(zip(generic.index, generic.extents))}
+    if any(pair not in loops and pair != (0, 1) for pair in zip(index, x.shape)):
+        return None
+    aligned = len(generic.index) - x.rank
+
+    def result(axis: int, pair: tuple[Dim, Dim]) -> AffineExpr:
+        if pair != (0, 1):
+            return AffineExpr.dimension(loops[pair])
+        is_loop = aligned == 0 and generic.extents[axis] == 1
+        return AffineExpr.dimension(axis) if is_loop else AffineExpr.constant(0)
+
+    return AffineMap(len(generic.index), 0, tuple(map(result, range(x.rank), zip(index, x.shape))))

@@ -1,0 +1,10 @@
+"""Lowerings from the torch dialect to linalg on tensors, one module for each family of ops.
+
+A lowering takes the builder, what the op's shape rule returned, and then the op's arguments in
+schema order. The rule has checked them. Of several results, an unused one after the first is None.
+"""
+
+from torchloom.shape_lib.registry import Registry, import_families
+
+lowers = Registry()
+import_families(__name__)

@@ -1,0 +1,108 @@
+"""Resizing. Nearest modes look pixels up; every other mode is a tap table for each axis."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
+from torchloom.lowering.builder.values import Value
+from torchloom.lowering.linalg import lowers
+from torchloom.lowering.linalg import tap_tables as tables
+from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType
+from torchloom.shape_lib.meta import Ranked
+from torchloom.shape_lib.rules.resize import OVERLOADS, Resize, ResizedAxis, resized_axes
+from torchloom.shape_lib.symbolic import Dim, Truth, all_of, any_of, equal, surely
+
+_ANTIALIASING = {"bilinear": tables.TRIANGLE, "bicubic": tables.SOFT_CUBIC, "lanczos": tables.LANCZOS}
+
+
+def resize(kind: Resize, b: TensorBuilder, result: Ranked, x: Tensor, *arguments: Any) -> Tensor:
+    axes = resized_axes(kind, x.shape, *arguments)
+    by_pixel = _eager_goes_by_pixel(b, x, axes)
+    if kind.copies:
+        lookups = [_nearest(b, kind, axis, x.dtype, by_pixel) for axis in axes]
+        return b.tabulate(result, lambda n, c, *o: x[n, c, *(f(i) for f, i in zip(lookups, o))])
+    if kind.antialias or x.dtype is UINT8:
+        axes = [axis for axis in axes if axis.before != axis.after]
+    if not axes:
+        return x
+    taps = [_taps(b, kind, axis, x.dtype, by_pixel) for axis in axes]
+    [mixed] = b.separable("sum", [x.to(INT32 if x.dtype is UINT8 else x.dtype.widened)], taps)
+    return mixed.to(x.dtype)
+
+
+def _eager_goes_by_pixel(b: TensorBuilder, x: Tensor, axes: Sequence[ResizedAxis]) -> Truth:
+    """Whether eager uses its channels-last kernels, which round differently from the general one."""
+    is_channels_last = len(axes) > 1 and b.input_order == (0, *range(2, x.rank), 1)
+    is_small = len(axes) == 2 and axes[0].after + axes[1].after <= 128
+    return any_of(is_small, all_of(is_channels_last, x.shape[1] >= 4))
+
+
+def _taps(b: TensorBuilder, kind: Resize, axis: ResizedAxis, dtype: DType, by_pixel: Truth) -> Taps:
+    weight_type = FLOAT64 if dtype is UINT8 else dtype.widened
+    if kind.antialias:
+        taps = tables.antialiased(b, _ANTIALIASING[kind.mode], axis, weight_type)
+        return tables.fixed_point(b, taps) if dtype is UINT8 else taps
+    is_cubic = kind.mode == "bicubic"
+    kernel = tables.CUBIC if is_cubic else tables.TRIANGLE
+    taps = tables.interpolating(b, kernel, axis, weight_type, dtype is UINT8 or not is_cubic)
+    if dtype is UINT8:
+        return tables.fixed_point(b, tables.merged_at_edges(b, taps))
+    if dtype is weight_type:
+        return taps
+    first, last, exact = taps.tables
+
+    def stored(weight: Value) -> Value:
+        return weight.to(dtype).to(weight_type)
+
+    def weight(o: Dim, k: Dim) -> Value:
+        """Eager's general kernel keeps its weights in the 16-bit type."""
+        if is_cubic:
+            return stored(exact[o, k])
+        second = stored(exact[o, 1])
+        return b.select(by_pixel, exact[o, k], b.select(equal(k, 0), stored(1 - second), second))
+
+    return replace(taps, tables=[first, last, b.tabulate(exact, weight)])
+
+
+def _nearest(
+    b: TensorBuilder, kind: Resize, axis: ResizedAxis, dtype: DType, by_pixel: Truth
+) -> Callable[[Dim], Dim]:
+    """Which input pixel each output along `axis` copies."""
+    centred = kind.mode == "nearest-exact"
+    if exact := _without_rounding(axis, centred):
+        return exact
+    precise = FLOAT64 if dtype is FLOAT64 else FLOAT32
+
+    def source(output: Dim) -> Value:
+        position = b.value(output, FLOAT32)
+        quick = tables.step(b, axis, FLOAT32) * (position + 0.5 if centred else position)
+        if centred:
+            general = tables.coordinate(b, axis, output, precise).maximum(0) + 0.5
+            return tables.pixel_at(b.select(by_pixel, quick, general.to(FLOAT32)), axis)
+        general = tables.step(b, axis, precise) * b.value(output, precise)
+        pixel = tables.pixel_at(b.select(by_pixel, quick, general.to(FLOAT32)), axis)
+        for factor in (1, 2):
+            shortcut = all_of(by_pixel, equal(axis.after, factor * axis.before))
+            pixel = b.select(shortcut, output // factor, pixel)
+        return pixel
+
+    table = b.tabulate(Ranked((axis.after,), INT32), source)
+    return lambda output: b.index(table[output], 0, axis.before - 1)
+
+
+def _without_rounding(axis: ResizedAxis, centred: bool) -> Callable[[Dim], Dim] | None:
+    """For a power of two, float32 is exact and the lookup is integer arithmetic: no gather."""
+    if surely(axis.before + axis.after >= 2**22):
+        return None
+    for factor in (2**power for power in range(6)):
+        if axis.after == axis.before * factor and axis.scale in (None, factor):
+            return lambda output: output // factor
+        divides = axis.scale is None and axis.before == axis.after * factor
+        if divides or (axis.scale == 1 / factor and axis.after == axis.before // factor):
+            return lambda output: output * factor + factor // 2 * centred
+    return None
+
+
+lowers.update({name: partial(resize, kind) for name, kind in OVERLOADS.items()})

@@ -1,0 +1,170 @@
+"""Tap tables for resizing: which inputs each output mixes, and by what weights.
+
+The tables are ordinary tensors, so they fold to constants when sizes are static and are computed
+by the program when they are not. Coordinates use PyTorch's types and roundings, fused multiply-add
+included: computing them more exactly moves pixels.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from operator import add
+from typing import NamedTuple
+
+from torchloom.dialects.loom import Axis
+from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
+from torchloom.lowering.builder.values import Value
+from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64, INT32, DType
+from torchloom.shape_lib.meta import Ranked
+from torchloom.shape_lib.rules.resize import ResizedAxis
+from torchloom.shape_lib.symbolic import Dim, equal, maximum, minimum, real, trunc
+
+
+class Filter(NamedTuple):
+    radius: int
+    weight: Callable[[Value], Value]  # of a distance, which is not negative
+
+
+def _triangle(d: Value) -> Value:
+    return (1 - d).maximum(0)
+
+
+def _cubic(a: float, d: Value) -> Value:
+    near, far = (d * (a + 2) - (a + 3)) * d * d + 1, ((d * a - 5 * a) * d + 8 * a) * d - 4 * a
+    return d.builder.select(d < 1, near, d.builder.select(d < 2, far, 0))
+
+
+def _lanczos(d: Value) -> Value:
+    def sinc(x: Value) -> Value:
+        return d.builder.select(x.eq(0), 1, (x * math.pi).math("sin") / (x * math.pi))
+
+    return d.builder.select(d < 3, sinc(d) * sinc(d / 3), 0)
+
+
+TRIANGLE = Filter(1, _triangle)
+CUBIC = Filter(2, partial(_cubic, -0.75))
+SOFT_CUBIC = Filter(2, partial(_cubic, -0.5))
+LANCZOS = Filter(3, _lanczos)
+
+
+def step(b: TensorBuilder, axis: ResizedAxis, dtype: DType) -> Value:
+    """How far apart two neighbouring outputs are in the input."""
+    if axis.align_corners:
+        ratio = b.value(axis.before - 1, dtype) / b.value(maximum(axis.after - 1, 1), dtype)
+        return b.select(axis.after > 1, ratio, 0)
+    if axis.scale is not None:
+        return b.value(real("div", 1.0, axis.scale), dtype)
+    return b.value(axis.before, dtype) / b.value(axis.after, dtype)
+
+
+def coordinate(b: TensorBuilder, axis: ResizedAxis, output: Dim, dtype: DType) -> Value:
+    """Where an output lies in the input."""
+    position = b.value(output, dtype)
+    if axis.align_corners:
+        return step(b, axis, dtype) * position
+    return step(b, axis, dtype).math("fma", position + 0.5, -0.5)
+
+
+def pixel_at(x: Value, axis: ResizedAxis) -> Value:
+    """The input pixel at or before coordinate `x`, which PyTorch floors as a float32."""
+    floor = x.to(FLOAT32).math("floor").clamp(-1, 2**31 - 128)
+    return floor.to(INT32).minimum(axis.before - 1)
+
+
+def _positions(b: TensorBuilder, axis: ResizedAxis, position: Callable[[Dim], Value]) -> Tensor:
+    return b.tabulate(Ranked((axis.after,), INT32), position)
+
+
+def interpolating(
+    b: TensorBuilder, kernel: Filter, axis: ResizedAxis, dtype: DType, may_skip: bool
+) -> Taps:
+    """A fixed number of taps around each output; those past an edge read the edge.
+
+    If the size does not change and the axis `may_skip`, the scale is ignored.
+    """
+    radius = kernel.radius
+    unchanged = may_skip and equal(axis.before, axis.after)
+
+    def located(output: Dim) -> tuple[Value, Value]:
+        x = coordinate(b, axis, output, dtype)
+        x = b.select(unchanged, output, x.maximum(0) if radius == 1 else x)
+        pixel = pixel_at(x, axis)
+        return pixel, (x - pixel.to(dtype)).clamp(0, 1)
+
+    def weight(output: Dim, k: Dim) -> Value:
+        fraction = located(output)[1]
+        if radius == 1:
+            return b.select(equal(k, 0), 1 - fraction, fraction)
+        return kernel.weight(abs(b.value(k + 1 - radius, dtype) - fraction))
+
+    def last(output: Dim) -> Value:
+        reach = (located(output)[0] + radius).minimum(axis.before - 1)
+        return b.select(unchanged, output, reach)
+
+    tables = [
+        _positions(b, axis, lambda output: located(output)[0] + (1 - radius)),
+        _positions(b, axis, last),
+        b.tabulate(Ranked((axis.after, 2 * radius), dtype), weight),
+    ]
+    return Taps(axis.after, Axis(axis.dim, taps=2 * radius), 2 * radius, tables)
+
+
+def antialiased(b: TensorBuilder, kernel: Filter, axis: ResizedAxis, dtype: DType) -> Taps:
+    """The filter, stretched to cover the inputs between outputs, and cut off at the edges."""
+    ratio = real("div", axis.before, maximum(axis.after - int(axis.align_corners), 1))
+    ratio = ratio if axis.scale is None or axis.align_corners else real("div", 1.0, axis.scale)
+    diameter = 2 * kernel.radius
+    limit = minimum(maximum(trunc(real("mul", ratio, diameter)), diameter) + 2, axis.before)
+    unchanged = equal(axis.before, axis.after)
+    stretch = step(b, axis, dtype).maximum(1)
+
+    def centre(output: Dim) -> Value:
+        return step(b, axis, dtype) * (b.value(output, dtype) + 0.5)
+
+    def edge(output: Dim, side: int) -> Value:
+        x = (centre(output) + stretch * (side * kernel.radius)).to(FLOAT64) + 0.5
+        return x.clamp(0, axis.before).to(INT32)
+
+    first = _positions(b, axis, lambda o: b.select(unchanged, o, edge(o, -1)))
+    last = _positions(b, axis, lambda o: b.select(unchanged, o, edge(o, 1).minimum(first[o] + limit) - 1))
+
+    def weight(output: Dim, k: Dim) -> Value:
+        distance = abs(((first[output] + k).to(dtype) - centre(output) + 0.5) * (1 / stretch))
+        share = b.select(unchanged, 1, kernel.weight(distance))
+        return b.select(first[output] + k <= last[output], share, 0)
+
+    raw = b.tabulate(Ranked((axis.after, limit), dtype), weight)
+    total = b.sum(Ranked((axis.after,), dtype), [limit], lambda o, k: raw[*o, *k])
+    weights = b.tabulate(raw, lambda o, k: raw[o, k] / b.select(total[o].eq(0), 1, total[o]))
+    return Taps(axis.after, Axis(axis.dim), limit, [first, last, weights])
+
+
+def merged_at_edges(b: TensorBuilder, taps: Taps) -> Taps:
+    """The same filter with one tap for each pixel: those that read the same edge are added up."""
+    first, last, weights = taps.tables
+    start = first.map(lambda position: position.maximum(0))
+
+    def weight(o: Dim, k: Dim) -> Value:
+        lands = [(first[o] + j).clamp(0, last[o]).eq(start[o] + k) for j in range(taps.axis.taps)]
+        return reduce(add, (b.select(here, weights[o, j], 0) for j, here in enumerate(lands)))
+
+    return Taps(taps.size, taps.axis, taps.limit, [start, last, b.tabulate(weights, weight)])
+
+
+def fixed_point(b: TensorBuilder, taps: Taps) -> Taps:
+    """Weights as PyTorch rounds them for uint8: to the most bits at which all fit an int16."""
+    first, last, weights = taps.tables
+    [largest] = b.reduce(
+        [b.full(Ranked((), FLOAT64), 0)], weights.shape, lambda _, k, most: [most.maximum(weights[k])]
+    )
+
+    def bits(most: Value) -> Value:
+        return reduce(add, ((most * 2.0**p + 0.5 < 2**15).to(INT32) for p in range(1, 23)))
+
+    shift = largest.map(bits, INT32)
+
+    def rounded(weight: Value) -> Value:
+        scaled = weight * (b.constant(1, INT32) << shift[()]).to(FLOAT64)
+        return b.select(scaled < 0, scaled - 0.5, scaled + 0.5)
+
+    return Taps(taps.size, taps.axis, taps.limit, [first, last, weights.map(rounded, INT32), shift])

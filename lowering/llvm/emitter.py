@@ -1,0 +1,301 @@
+"""Emits a module of loops as LLVM IR: functions, control flow, threads and buffers.
+
+Every function takes the frame (`runtime/abi.py`) first. One that fails sets the frame's status and
+returns, and so does its caller.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from xdsl.dialects import func, memref, scf
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from torchloom.dialects.builtin_types import array_of, dtype_of, sizes_of
+from torchloom.dialects.functions import entry_function, functions, returned
+from torchloom.dialects.indexing import captured, producer
+from torchloom.dialects.locations import blaming, op_diagnostic
+from torchloom.dialects.loom import THREADED
+from torchloom.errors import CompileError
+from torchloom.lowering.llvm.instructions import Writer, emits
+from torchloom.lowering.llvm.writer import I1, I64, POINTER, VOID, Operand, Type, literal, llvm_type
+from torchloom.lowering.target import Target
+from torchloom.runtime import abi
+
+_FRAME = Operand(POINTER, "%frame")
+_ALIGNMENT = 64
+# LLVM's own unrolling suits scalar loops; ours are vector loops, often of two or three turns.
+_LONGEST_UNROLLED = 8
+_LARGEST_UNROLLED = 256  # ops
+
+
+def emit_llvm(module: ModuleOp, target: Target) -> tuple[str, abi.FrameLayout]:
+    emitter = _ModuleEmitter(module, target)
+    return emitter.text(), emitter.layout()
+
+
+class _ModuleEmitter:
+    def __init__(self, module: ModuleOp, target: Target) -> None:
+        self.target, self.entry = target, entry_function(module)
+        self.declarations: dict[str, str] = {}
+        self.definitions: list[str] = []
+        self.metadata: list[str] = []
+        self.messages: list[str] = []
+        self.words = abi.HEADER_WORDS
+        self.slots: dict[SSAValue, int] = {x: self.new_slot(x) for x in self.entry.args}
+        self.scratch = self.new_slot()
+        self.constants = {
+            op.sym_name.data: abi.Constant(self.new_slot(), array_of(op.initial_value))
+            for op in module.ops
+            if isinstance(op, memref.GlobalOp) and isinstance(op.initial_value, DenseIntOrFPElementsAttr)
+        }
+        outputs = returned(self.entry)
+        if len(set(outputs)) < len(outputs) or not all(isinstance(x.owner, memref.AllocOp) for x in outputs):
+            raise CompileError(op_diagnostic(self.entry, "must return buffers that it allocates"))
+        self.slots |= {x: self.new_slot(x) for x in outputs}
+        callees = [f for f in functions(module) if f is not self.entry and not f.function_type.outputs]
+        self.names = {f.sym_name.data: f'@"{_identifier(f.sym_name.data)}.{n}"' for n, f in enumerate(callees)}
+        _FunctionEmitter(self).entry(self.entry)
+        for function in callees:
+            _FunctionEmitter(self).callee(self.names[function.sym_name.data], function.body.block)
+
+    def new_slot(self, like: SSAValue | None = None) -> int:
+        slot = self.words
+        self.words += abi.SIZES + (len(sizes_of(like.type)) if like else 0)
+        return slot
+
+    def loop_hint(self, hint: str) -> str:
+        name = f"!{len(self.metadata)}"
+        self.metadata.append(f'{name} = distinct !{{{name}, !{{!"llvm.loop.unroll.{hint}"}}}}')
+        return name
+
+    def text(self) -> str:
+        width = self.target.vector_bytes * 8
+        attributes = f'attributes #0 = {{ nounwind "prefer-vector-width"="{width}" }}'
+        trailer = "\n".join([*self.declarations.values(), attributes, *self.metadata])
+        return "\n\n".join([f'target triple = "{self.target.triple}"', *self.definitions, trailer]) + "\n"
+
+    def layout(self) -> abi.FrameLayout:
+        inputs, outputs = (tuple(self.slots[x] for x in xs) for xs in (self.entry.args, returned(self.entry)))
+        return abi.FrameLayout(self.words, inputs, outputs, tuple(self.constants.values()), tuple(self.messages))
+
+
+def _identifier(name: str) -> str:
+    return "".join(c if c.isascii() and c.isalnum() else "_" for c in name)
+
+
+def _parameters(operands: Sequence[Operand]) -> str:
+    # Buffers that a function gets under different names never overlap, unless it only reads them.
+    return ", ".join(f"ptr noalias {x.text}" if x.type == POINTER else str(x) for x in operands)
+
+
+def _constant(x: SSAValue) -> int | None:
+    op: Any = producer(x)
+    return op.value.value.data if op is not None and op.name == "arith.constant" else None
+
+
+class _FunctionEmitter:
+    def __init__(self, module: _ModuleEmitter) -> None:
+        self.module, self.w = module, Writer(module.declarations, module.target)
+        self.values: dict[SSAValue, Operand] = {}
+        self.free_slots: list[int] = []
+        self.name = f"@{abi.ENTRY}"
+
+    def entry(self, function: func.FuncOp) -> None:
+        for x in function.args:
+            self.values[x] = self._word(self.module.slots[x], POINTER)
+        self._block(function.body.block)
+        self._finish(f"void {self.name}({_FRAME}) #0")
+
+    def callee(self, name: str, body: Block) -> None:
+        self.name = name
+        self.values = {x: Operand(llvm_type(x.type), f"%a{x.index}") for x in body.args}
+        parameters = _parameters(list(self.values.values()))
+        self._block(body)
+        self._finish(f"internal void {name}({_FRAME}{', ' * bool(parameters)}{parameters}) noinline #0")
+
+    def _finish(self, header: str) -> None:
+        self.w.do("ret void")
+        self.module.definitions.append(self.w.definition(header))
+
+    def _block(self, block: Block) -> list[Operand]:
+        *body, terminator = block.ops
+        for op in body:
+            operands = [self.values[x] for x in op.operands]
+            if op.name in emits and not op.regions:
+                try:
+                    results: Any = [emits[op.name](self.w, op, *operands)]
+                except CompileError:
+                    with blaming(op):
+                        raise
+            elif method := getattr(self, "_" + op.name.replace(".", "_"), None):
+                results = method(op, *operands) or []
+            else:
+                raise CompileError(op_diagnostic(op, "is not supported in loops"))
+            self.values.update(zip(op.results, results))
+        return [self.values[x] for x in terminator.operands]
+
+    # The frame
+
+    def _word(self, index: int, type_: Type = I64) -> Operand:
+        return self.w.let(type_, f"load {type_}, {self.w.offset(_FRAME, 'i64', index)}")
+
+    def _set_word(self, index: int, value: Operand) -> None:
+        self.w.do(f"store atomic {value}, {self.w.offset(_FRAME, 'i64', index)} monotonic, align 8")
+
+    def _fail_if(self, condition: Operand, status: int | None) -> None:
+        with self.w.rarely(condition):
+            if status is not None:
+                self._set_word(abi.STATUS, literal(I64, status))
+            self.w.do("ret void")
+
+    def _cf_assert(self, op: Any, holds: Operand) -> None:
+        self.module.messages.append(op.msg.data)
+        self._fail_if(self.w.binary("xor", holds, 1), len(self.module.messages))
+
+    def _func_call(self, op: func.CallOp, *arguments: Operand) -> None:
+        if (name := self.module.names.get(op.callee.string_value())) is None:
+            raise CompileError(op_diagnostic(op, "must call a function without results"))
+        self.w.call(VOID, name, _FRAME, *arguments)
+        self._fail_if(self.w.binary("icmp ne", self._word(abi.STATUS), 0), None)
+
+    # Buffers
+
+    def _sizes(self, op: Operation) -> list[Operand]:
+        dynamic = (self.values[x] for x in op.operands)
+        return [next(dynamic) if n is None else literal(I64, n) for n in sizes_of(op.results[0].type)]
+
+    def _bytes(self, op: Operation) -> Operand:
+        def multiply(a: Operand, b: Operand) -> Operand:
+            # Saturates, so that an absurd size is refused and does not wrap around.
+            return self.w.intrinsic("smul.fix.sat", a, b, literal(Type("i32"), 0))
+
+        return reduce(multiply, self._sizes(op), literal(I64, dtype_of(op.results[0].type).size))
+
+    def _reserve(self, slot: int, size: Operand) -> Operand:
+        w = self.w
+        with w.rarely(w.binary("icmp sgt", size, self._word(slot + abi.CAPACITY))):
+            grown = w.call(I1, self._word(abi.GROW, POINTER).text, _FRAME, literal(I64, slot), size)
+            self._fail_if(w.binary("xor", grown, 1), abi.OUT_OF_MEMORY)
+        return self._word(slot + abi.ADDRESS, POINTER)
+
+    def _memref_alloc(self, op: Operation, *sizes: Operand) -> list[Operand]:
+        slots, [x] = self.module.slots, op.results
+        if x in self.values:  # scratch, placed by the threaded loop around it
+            return [self.values[x]]
+        if x in slots:
+            for axis, size in enumerate(self._sizes(op)):
+                self._set_word(slots[x] + abi.SIZES + axis, size)
+        else:
+            slots[x] = self.free_slots.pop() if self.free_slots else self.module.new_slot()
+        return [self._reserve(slots[x], self._bytes(op))]
+
+    def _memref_dealloc(self, op: Operation, buffer: Operand) -> None:
+        self.free_slots.append(self.module.slots[op.operands[0]])
+
+    def _memref_get_global(self, op: memref.GetGlobalOp) -> list[Operand]:
+        if (constant := self.module.constants.get(op.name_.string_value())) is None:
+            raise CompileError(op_diagnostic(op, "must name a constant"))
+        return [self._word(constant.slot, POINTER)]
+
+    def _memref_dim(self, op: Operation, *operands: Operand) -> list[Operand]:
+        source, axis = op.operands[0], _constant(op.operands[1])
+        if source not in self.module.entry.args or axis not in range(len(sizes_of(source.type))):
+            raise CompileError(op_diagnostic(op, "must name an axis of an argument"))
+        return [self._word(self.module.slots[source] + abi.SIZES + (axis or 0))]
+
+    # Control flow
+
+    def _scf_if(self, op: scf.IfOp, condition: Operand) -> list[Operand]:
+        w, sides = self.w, []
+        labels, end = [self.w.fresh("then"), self.w.fresh("else")], self.w.fresh("end")
+        w.do(f"br {condition}, label %{labels[0]}, label %{labels[1]}")
+        for label, region in zip(labels, op.regions):
+            w.start(label)
+            sides.append([(x, w.block) for x in self._block(region.block)] if region.blocks else [])
+            w.do(f"br label %{end}")
+        w.start(end)
+        return [w.let(a.type, f"phi {a.type} [{a.text}, %{p}], [{b.text}, %{q}]") for (a, p), (b, q) in zip(*sides)]
+
+    def _scf_for(self, op: Operation, low: Operand, high: Operand, step: Operand, *initial: Operand) -> list[Operand]:
+        w, body = self.w, op.regions[0].block
+        before, head, inside, end = w.block, w.fresh("head"), w.fresh("body"), w.fresh("end")
+        w.do(f"br label %{head}")
+        w.start(head)
+        carried = [Operand(x.type, w.fresh()) for x in (low, *initial)]
+        phis = len(w.lines)
+        self.values.update(zip(body.args, carried))
+        w.do(f"br {w.binary('icmp slt', carried[0], high)}, label %{inside}, label %{end}")
+        w.start(inside)
+        results = self._block(body)
+        following = [w.binary("add nsw", carried[0], step), *results]
+        w.lines[phis:phis] = [
+            f"  {x.text} = phi {x.type} [{first.text}, %{before}], [{then.text}, %{w.block}]"
+            for x, first, then in zip(carried, (low, *initial), following)
+        ]
+        w.do(f"br label %{head}, !llvm.loop {self.module.loop_hint(_unrolling(op))}")
+        w.start(end)
+        return carried[1:]
+
+    def _scf_parallel(self, op: Operation, *bounds: Operand) -> None:
+        if len(bounds) != 3 or op.results:
+            raise CompileError(op_diagnostic(op, "must have one variable and no reductions"))
+        if THREADED not in op.attributes:
+            self._scf_for(op, *bounds)
+        elif [_constant(x) for x in op.operands[::2]] != [0, 1]:
+            raise CompileError(op_diagnostic(op, "must count from 0 by 1 to be threaded"))
+        else:
+            self._launch(op, bounds[1])
+
+    def _launch(self, op: Operation, count: Operand) -> None:
+        """Runs the loop as a task on the thread pool. Each thread gets its own scratch buffers."""
+        w, allocs = self.w, [inner for inner in op.walk() if isinstance(inner, memref.AllocOp)]
+        shared = captured(op)
+        if any(size not in shared for alloc in allocs for size in alloc.operands):
+            raise CompileError(op_diagnostic(op, "must size its buffers before it starts"))
+        threads, offsets = w.intrinsic("smin", self._word(abi.THREADS), count), [literal(I64, 0)]
+        for alloc in allocs:
+            padded = w.intrinsic("sadd.sat", self._bytes(alloc), literal(I64, _ALIGNMENT - 1))
+            offsets.append(w.intrinsic("sadd.sat", offsets[-1], w.binary("and", padded, -_ALIGNMENT)))
+        total = w.intrinsic("smul.fix.sat", offsets[-1], threads, literal(Type("i32"), 0))
+        scratch = self._reserve(self.module.scratch, total) if allocs else Operand(POINTER, "null")
+        passed = [x for x in shared if self.values[x].text.startswith("%")]
+        fields = [_FRAME, scratch, *offsets, *(self.values[x] for x in passed)]
+        record = Type(f"{{{', '.join(str(x.type) for x in fields)}}}")
+        w.lines.insert(1, f"  {(environment := Operand(POINTER, w.fresh())).text} = alloca {record}")
+        for n, x in enumerate(fields):
+            w.do(f"store {x}, {w.let(POINTER, f'getelementptr {record}, {environment}, i32 0, i32 {n}')}")
+        name = f'@"{self.name.strip(chr(34) + "@")}.{w.fresh("task")}'
+        body = _FunctionEmitter(self.module)
+        body.values = {x: self.values[x] for x in shared if x not in passed}
+        body._task_body(f'{name}.body"', op, [*(alloc.memref for alloc in allocs), *passed])
+        _FunctionEmitter(self.module)._task(f'{name}"', f'{name}.body"', record, fields, len(allocs))
+        pool = self._word(abi.PARALLEL_FOR, POINTER).text
+        w.call(VOID, pool, Operand(POINTER, f'{name}"'), environment, count, threads)
+
+    def _task_body(self, name: str, op: Operation, parameters: Sequence[SSAValue]) -> None:
+        self.name, limits = name, [Operand(I64, "%begin"), Operand(I64, "%end")]
+        self.values |= {x: Operand(llvm_type(x.type), f"%a{n}") for n, x in enumerate(parameters)}
+        header = _parameters([*limits, *(self.values[x] for x in parameters)])
+        self._scf_for(op, limits[0], limits[1], literal(I64, 1))
+        self._finish(f"internal void {name}({_FRAME}, {header}) noinline #0")
+
+    def _task(self, name: str, body: str, record: Type, fields: Sequence[Operand], buffers: int) -> None:
+        """Unpacks the environment into arguments, where LLVM can be told that they do not alias."""
+        w = self.w
+        frame, scratch, *rest = (
+            w.let(x.type, f"load {x.type}, {w.let(POINTER, f'getelementptr {record}, ptr %shared, i32 0, i32 {n}')}")
+            for n, x in enumerate(fields)
+        )
+        own = w.offset(scratch, "i8", w.binary("mul", rest[buffers], Operand(I64, "%thread")))
+        arguments = [*(w.offset(own, "i8", offset) for offset in rest[:buffers]), *rest[buffers + 1 :]]
+        w.call(VOID, body, frame, Operand(I64, "%begin"), Operand(I64, "%end"), *arguments)
+        self._finish(f"internal void {name}(ptr %shared, i64 %begin, i64 %end, i64 %thread) #0")
+
+
+def _unrolling(op: Operation) -> str:
+    turns = _constant(op.operands[1])
+    if turns is None or turns > _LONGEST_UNROLLED or THREADED in op.attributes:
+        return "disable"
+    return "full" if turns * sum(1 for _ in op.walk()) <= _LARGEST_UNROLLED else "disable"

@@ -1,0 +1,260 @@
+"""The ops without regions or allocation, each as a few LLVM instructions."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
+from xdsl.ir import Operation
+
+from torchloom.dialects.builtin_types import array_of, dtype_of, sizes_of
+from torchloom.dialects.upstream import predicate_of
+from torchloom.errors import CompileError
+from torchloom.lowering.llvm import floats
+from torchloom.lowering.llvm.writer import (
+    FunctionWriter,
+    Operand,
+    Type,
+    element_name,
+    literal,
+    literal_of,
+    llvm_type,
+)
+from torchloom.lowering.target import Target
+from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64
+from torchloom.shape_lib.registry import Registry
+
+emits = Registry()
+"""Each entry takes a `Writer`, the op and its operands, and gives its result if it has one."""
+
+
+class Writer(FunctionWriter):
+    def __init__(self, declarations: dict[str, str], target: Target) -> None:
+        super().__init__(declarations)
+        self.target = target
+
+
+def _table(function: Callable[..., Operand], dialect: str, **names: str) -> None:
+    emits.update({f"{dialect}.{name}": partial(function, how) for name, how in names.items()})
+
+
+def _result(op: Operation) -> Type:
+    return llvm_type(op.results[0].type)
+
+
+def _flags(op: Operation) -> set[str]:
+    return {flag.value for flag in getattr(op.properties.get("fastmath"), "data", ())}
+
+
+@emits("arith.constant")
+def constant(w: Writer, op: Any) -> Operand:
+    if isinstance(op.value, DenseIntOrFPElementsAttr):
+        return literal_of(_result(op), array_of(op.value))
+    return literal_of(_result(op), np.array(op.value.value.data).astype(dtype_of(op.result.type).numpy))
+
+
+_table(
+    lambda opcode, w, op, a, b: w.binary(opcode, a, b),
+    "arith",
+    **{f"{name}f": f"f{name}" for name in ("add", "sub", "mul", "div", "rem")},
+    **{f"{name}i": name for name in ("add", "sub", "mul", "and", "or", "xor", "shl")},
+    shrsi="ashr",
+    shrui="lshr",
+)
+_table(
+    lambda name, w, op, *operands: w.intrinsic(name, *operands, flags="nsz " * ("nsz" in _flags(op))),
+    "arith",
+    **{f"{end}{sign}i": f"{sign}{end}" for end in ("min", "max") for sign in "su"},
+    **{f"{name}f": name for name in ("minimum", "maximum", "minnum", "maxnum")},
+)
+_table(
+    lambda name, w, op, *operands: w.intrinsic(name, *operands),
+    "math",
+    **{name: name for name in ("floor", "ceil", "round", "roundeven", "trunc", "sqrt", "copysign")},
+    absf="fabs",
+)
+
+
+def _library_call(name: str, w: Writer, op: Operation, *operands: Operand) -> Operand:
+    scalar = Type(operands[0].type.element)
+    name += "f" * (scalar.element == "float")
+    lanes = ([w.extract(x, lane) for x in operands] for lane in range(operands[0].type.lanes))
+    return w.assemble([w.external(scalar, name, *arguments) for arguments in lanes])
+
+
+_table(
+    _library_call,
+    "math",
+    **{name: name for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "atan2")},
+    **{f"{a}{name}{h}": f"{a}{name}{h}" for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")},
+    powf="pow",
+)
+
+
+@emits("math.fma")
+def fma(w: Writer, op: Operation, *operands: Operand) -> Operand:
+    return w.intrinsic("fmuladd" if "afn" in _flags(op) else "fma", *operands)
+
+
+@emits("math.absi")
+def absolute(w: Writer, op: Operation, x: Operand) -> Operand:
+    return w.intrinsic("smax", x, w.binary("sub", literal(x.type, 0), x))
+
+
+@emits("math.rsqrt")
+def reciprocal_root(w: Writer, op: Operation, x: Operand) -> Operand:
+    return w.binary("fdiv", literal(x.type, 1), w.intrinsic("sqrt", x))
+
+
+@emits("arith.negf")
+def negate(w: Writer, op: Operation, x: Operand) -> Operand:
+    return w.let(x.type, f"fneg {x}")
+
+
+def _divide(opcode: str, w: Writer, op: Operation, a: Operand, b: Operand) -> Operand:
+    """Never traps: a division may be hoisted out of the loop or branch that made it safe."""
+    traps = w.binary("icmp eq", b, 0)
+    if opcode.startswith("s"):
+        is_least = w.binary("icmp eq", a, dtype_of(op.results[0].type).lowest)
+        traps = w.binary("or", traps, w.binary("and", is_least, w.binary("icmp eq", b, -1)))
+    return w.binary(opcode, a, w.select(traps, literal(b.type, 1), b))
+
+
+_table(_divide, "arith", divsi="sdiv", divui="udiv", remsi="srem", remui="urem")
+
+
+@emits("arith.floordivsi")
+def floor_divide(w: Writer, op: Operation, a: Operand, b: Operand) -> Operand:
+    rest = _divide("srem", w, op, a, b)
+    rounded_up = w.binary("and", w.binary("icmp ne", rest, 0), w.binary("icmp slt", w.binary("xor", rest, b), 0))
+    return w.binary("sub", _divide("sdiv", w, op, a, b), w.cast("zext", rounded_up, a.type.element))
+
+
+@emits("arith.cmpi", "arith.cmpf")
+def compare(w: Writer, op: Operation, a: Operand, b: Operand) -> Operand:
+    return w.binary(f"{op.name[-1]}cmp {predicate_of(op)}", a, b)
+
+
+@emits("arith.select")
+def select(w: Writer, op: Operation, *operands: Operand) -> Operand:
+    return w.select(*operands)
+
+
+def _cast(opcode: str, w: Writer, op: Operation, x: Operand) -> Operand:
+    result = w.cast(opcode, x, _result(op).element)
+    # Out of range gives some number, as in C, and not poison.
+    return w.let(result.type, f"freeze {result}") if opcode.startswith("fpto") else result
+
+
+_table(_cast, "arith", extsi="sext", extui="zext", trunci="trunc")
+_table(_cast, "arith", **{name: name for name in ("sitofp", "uitofp", "fptosi", "fptoui", "bitcast")})
+
+
+@emits("arith.index_cast")
+def index_cast(w: Writer, op: Operation, x: Operand) -> Operand:
+    if x.type == _result(op):
+        return x
+    return w.cast("trunc" if x.type.element == "i64" else "sext", x, _result(op).element)
+
+
+@emits("arith.extf", "arith.truncf")
+def convert_float(w: Writer, op: Operation, x: Operand) -> Operand:
+    source, result = dtype_of(op.operands[0].type), dtype_of(op.results[0].type)
+    if source is not FLOAT32:
+        x = w.cast("fptrunc", x, "float") if source is FLOAT64 else floats.widen(w, x, source, w.target)
+    if result is not FLOAT32:
+        x = w.cast("fpext", x, "double") if result is FLOAT64 else floats.narrow(w, x, result, w.target)
+    return x
+
+
+# Vectors
+
+
+def _shuffle(w: Writer, a: Operand, b: Operand, picks: list[int]) -> Operand:
+    mask = literal_of(Type("i32", len(picks)), np.array(picks))
+    return w.let(Type(a.type.element, len(picks)), f"shufflevector {a}, {b}, {mask}")
+
+
+@emits("vector.broadcast")
+def broadcast(w: Writer, op: Operation, x: Operand) -> Operand:
+    type_ = _result(op)
+    first = w.let(type_, f"insertelement {type_} poison, {x}, i64 0")
+    return _shuffle(w, first, first, [0] * type_.lanes)
+
+
+@emits("vector.shuffle")
+def shuffle(w: Writer, op: Any, a: Operand, b: Operand) -> Operand:
+    return _shuffle(w, a, b, list(op.mask.get_values()))
+
+
+@emits("vector.extract")
+def extract(w: Writer, op: Any, x: Operand) -> Operand:
+    return w.extract(x, *op.static_position.get_values())
+
+
+@emits("vector.reduction")
+def reduction(w: Writer, op: Any, x: Operand) -> Operand:
+    return w.external(_result(op), f"llvm.vector.reduce.{op.kind.data.value}.{x.type.mangled}", x)
+
+
+# Memory. A bool takes a byte.
+
+
+def _address(w: Writer, op: Operation, position: int, base: Operand, *index: Operand) -> tuple[Operand, Type, int]:
+    """The pointer, the stored element type, and its alignment."""
+    type_ = op.operands[position].type
+    dtype, sizes = dtype_of(type_), sizes_of(type_)
+    if None in sizes[1:]:
+        raise CompileError(f"'{op.name}' needs all but the first size of {type_} to be static")
+    element = "i8" if dtype is BOOL else element_name(dtype)
+    for axis, i in enumerate(index):
+        stride = int(np.prod(sizes[axis + 1 :]))  # type: ignore[arg-type]
+        base = w.offset(base, element, i if stride == 1 else w.binary("mul", i, stride))
+    return base, Type(element), dtype.size
+
+
+def _from_memory(w: Writer, op: Operation, x: Operand) -> Operand:
+    return w.binary("icmp ne", x, 0) if _result(op).element == "i1" else x
+
+
+@emits("memref.load", "vector.load")
+def load(w: Writer, op: Operation, *place: Operand) -> Operand:
+    pointer, element, align = _address(w, op, 0, *place)
+    type_ = _result(op).of(element.element)
+    return _from_memory(w, op, w.let(type_, f"load {type_}, {pointer}, align {align}"))
+
+
+@emits("memref.store", "vector.store")
+def store(w: Writer, op: Operation, x: Operand, *place: Operand) -> None:
+    pointer, _, align = _address(w, op, 1, *place)
+    w.do(f"store {w.cast('zext', x, 'i8') if x.type.element == 'i1' else x}, {pointer}, align {align}")
+
+
+@emits("vector.gather")
+def gather(w: Writer, op: Operation, *operands: Operand) -> Operand:
+    """One load for each lane, which is as fast as the gather instructions of most processors."""
+    *place, offsets, mask, otherwise = operands
+    base, element, align = _address(w, op, 0, *place)
+
+    def load_lane(lane: int) -> Operand:
+        pointer = w.offset(base, element.element, w.extract(offsets, lane))
+        if mask != literal(mask.type, 1):
+            w.declarations["idle"] = "@idle = private constant i64 0"
+            pointer = w.select(w.extract(mask, lane), pointer, Operand(pointer.type, "@idle"))
+        return w.let(element, f"load {element}, {pointer}, align {align}")
+
+    loaded = w.assemble([load_lane(lane) for lane in range(offsets.type.lanes)])
+    return w.select(mask, _from_memory(w, op, loaded), otherwise)
+
+
+@emits("memref.view")
+def view(w: Writer, op: Operation, base: Operand, shift: Operand, *sizes: Operand) -> Operand:
+    return w.offset(base, "i8", shift)
+
+
+@emits("memref.reinterpret_cast")
+def reinterpret(w: Writer, op: Any, base: Operand, *sizes: Operand) -> Operand:
+    if op.static_offsets.get_values() != (0,) or op.static_strides.get_values() != (1,):
+        raise CompileError("'memref.reinterpret_cast' may only flatten")
+    return base

@@ -1,0 +1,146 @@
+"""Writes LLVM IR as text: types, constants, instructions and blocks."""
+
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from xdsl.dialects.builtin import MemRefType
+from xdsl.ir import Attribute
+
+from torchloom.dialects.builtin_types import dtype_of, lanes_of
+from torchloom.shape_lib.dtypes import DType
+
+_FLOATS = {32: "float", 64: "double"}
+_MANGLED = {"half": "f16", "float": "f32", "double": "f64"}
+
+
+class Type(NamedTuple):
+    element: str
+    lanes: int = 1
+
+    def __str__(self) -> str:
+        return self.element if self.lanes == 1 else f"<{self.lanes} x {self.element}>"
+
+    def of(self, element: str) -> "Type":
+        return Type(element, self.lanes)
+
+    @property
+    def mangled(self) -> str:
+        return f"v{self.lanes}" * (self.lanes > 1) + _MANGLED.get(self.element, self.element)
+
+
+I1, I32, I64, POINTER, VOID = map(Type, ("i1", "i32", "i64", "ptr", "void"))
+
+
+class Operand(NamedTuple):
+    type: Type
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+
+def element_name(dtype: DType) -> str:
+    """16-bit floats are only ever stored or converted, so they are integers to LLVM."""
+    return _FLOATS[dtype.bits] if dtype.is_float and dtype.bits > 16 else f"i{dtype.bits}"
+
+
+def llvm_type(type_: Attribute) -> Type:
+    if isinstance(type_, MemRefType):
+        return POINTER
+    return Type(element_name(dtype_of(type_)), lanes_of(type_))
+
+
+def literal(type_: Type, number: float) -> Operand:
+    """`number` in every lane."""
+    text = f"0x{struct.pack('>d', number).hex().upper()}" if type_.element in _MANGLED else str(int(number))
+    return Operand(type_, text if type_.lanes == 1 else f"splat ({type_.element} {text})")
+
+
+def literal_of(type_: Type, array: NDArray[Any]) -> Operand:
+    numbers = (array.view(np.int16) if type_.element == "i16" else array).ravel().tolist()
+    if len(set(map(repr, numbers))) == 1:
+        return literal(type_, numbers[0])
+    return Operand(type_, f"<{', '.join(str(literal(Type(type_.element), n)) for n in numbers)}>")
+
+
+class FunctionWriter:
+    """`declarations` is shared by the functions of a module."""
+
+    def __init__(self, declarations: dict[str, str]) -> None:
+        self.declarations = declarations
+        self.lines = ["entry:"]
+        self.block = "entry"
+        self._numbers = itertools.count()
+
+    def fresh(self, stem: str = "%v") -> str:
+        return f"{stem}{next(self._numbers)}"
+
+    def do(self, instruction: str) -> None:
+        self.lines.append(f"  {instruction}")
+
+    def let(self, type_: Type, instruction: str) -> Operand:
+        self.do(f"{(name := self.fresh())} = {instruction}")
+        return Operand(type_, name)
+
+    def start(self, block: str) -> None:
+        self.lines.append(f"{block}:")
+        self.block = block
+
+    def binary(self, opcode: str, a: Operand, b: Operand | float) -> Operand:
+        other = b if isinstance(b, Operand) else literal(a.type, b)
+        return self.let(a.type.of("i1") if "cmp" in opcode else a.type, f"{opcode} {a}, {other.text}")
+
+    def cast(self, opcode: str, x: Operand, element: str) -> Operand:
+        return self.let(x.type.of(element), f"{opcode} {x} to {x.type.of(element)}")
+
+    def select(self, condition: Operand, a: Operand, b: Operand) -> Operand:
+        return self.let(a.type, f"select {condition}, {a}, {b}")
+
+    def extract(self, x: Operand, lane: int) -> Operand:
+        return x if x.type.lanes == 1 else self.let(Type(x.type.element), f"extractelement {x}, i64 {lane}")
+
+    def assemble(self, lanes: Sequence[Operand]) -> Operand:
+        result = Operand(Type(lanes[0].type.element, len(lanes)), "poison")
+        for n, lane in enumerate(lanes):
+            result = lane if len(lanes) == 1 else self.let(result.type, f"insertelement {result}, {lane}, i64 {n}")
+        return result
+
+    def offset(self, pointer: Operand, element: str, by: Operand | int) -> Operand:
+        index = by if isinstance(by, Operand) else literal(I64, by)
+        return self.let(index.type.of("ptr"), f"getelementptr {element}, {pointer}, {index}")
+
+    def call(self, result: Type, callee: str, *arguments: Operand, flags: str = "") -> Operand:
+        instruction = f"call {flags}{result} {callee}({', '.join(map(str, arguments))})"
+        if result == VOID:
+            self.do(instruction)
+            return Operand(VOID, "")
+        return self.let(result, instruction)
+
+    def external(self, result: Type, name: str, *arguments: Operand, flags: str = "") -> Operand:
+        """Calls an intrinsic or a function of the C library."""
+        types = ", ".join(str(argument.type) for argument in arguments)
+        self.declarations[name] = f"declare {result} @{name}({types}) nounwind"
+        return self.call(result, f"@{name}", *arguments, flags=flags)
+
+    def intrinsic(self, name: str, *arguments: Operand, flags: str = "") -> Operand:
+        type_ = arguments[0].type
+        return self.external(type_, f"llvm.{name}.{type_.mangled}", *arguments, flags=flags)
+
+    @contextmanager
+    def rarely(self, condition: Operand) -> Iterator[None]:
+        """Runs the code within only if `condition` holds, which is not expected."""
+        rare, rest = self.fresh("rare"), self.fresh("rest")
+        self.do(f"br {condition}, label %{rare}, label %{rest}, !prof !{{!\"branch_weights\", i32 1, i32 999}}")
+        self.start(rare)
+        yield
+        if not self.lines[-1].startswith("  ret"):
+            self.do(f"br label %{rest}")
+        self.start(rest)
+
+    def definition(self, header: str) -> str:
+        return "\n".join([f"define {header} {{", *self.lines, "}"])

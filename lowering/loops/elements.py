@@ -1,0 +1,159 @@
+"""Computes single elements of tensors, or vectors of them, by running their defining bodies."""
+
+from collections import ChainMap
+from collections.abc import MutableMapping, Sequence
+from typing import Any
+
+from xdsl.dialects import scf, tensor
+from xdsl.dialects.builtin import StringAttr
+from xdsl.dialects.linalg.ops import GenericOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from torchloom.dialects.builtin_types import INDEX, array_of, dtype_of
+from torchloom.dialects.indexing import (
+    Indexing,
+    apply_map,
+    evaluate_symbolically,
+    is_tensor,
+    producer,
+    reduced_loops,
+)
+from torchloom.dialects.locations import op_diagnostic
+from torchloom.dialects.upstream import integer_property
+from torchloom.errors import CompileError
+from torchloom.lowering.builder.control import Builder
+from torchloom.lowering.builder.values import Value
+from torchloom.lowering.loops.memory import Buffer, load
+from torchloom.shape_lib.dtypes import INT64
+from torchloom.shape_lib.indices import Shape, replaced
+from torchloom.shape_lib.symbolic import Dim, total
+
+Scalars = MutableMapping[Any, Any]
+"""What each scalar of the linalg IR is now: a `Dim` for an index, else a `Value` or a truth."""
+
+_LOOPS = "loops"  # the key, among the scalars, of the enclosing generic's index
+
+
+class Elements:
+    """A tensor with a buffer is loaded, one in `given` is taken from there, any other computed."""
+
+    def __init__(
+        self, b: Builder, indexing: Indexing, buffers: dict[SSAValue, Buffer], scalars: Scalars
+    ) -> None:
+        self.b, self.indexing, self.buffers, self.scalars = b, indexing, buffers, scalars
+        self.given: dict[SSAValue, Value] = {}
+
+    def at(self, x: SSAValue, index: Shape) -> Value:
+        b, op = self.b, producer(x)
+        if x in self.given:
+            return self.given[x]
+        if 0 in self.indexing.shape(x) or isinstance(op, tensor.EmptyOp):
+            return b.constant(0, dtype_of(x.type))
+        if x in self.buffers:
+            buffer = self.buffers[x]
+            key = (buffer.storage.ssa, buffer.address(index))
+            return b.shared(key, lambda: load(b, buffer.storage, key[1]), lambda value: value.depth)
+        assert op is not None
+        computed = b.shared((op, index), lambda: self._compute(op, index), lambda _: b.depth)
+        return computed[op.results.index(x)]
+
+    def _compute(self, op: Any, index: Shape) -> list[Value]:
+        if op.name == "linalg.fill":
+            return [self._value(op.operands[0], self.scalars)]
+        if op.name == "arith.constant":
+            return [self.b.constant(array_of(op.value).item(), dtype_of(op.result.type))]
+        if isinstance(op, tensor.ConcatOp):
+            return [self._piece(list(op.operands), integer_property(op, "dim"), index)]
+        if not isinstance(op, GenericOp):
+            raise CompileError(op_diagnostic(op, "is not supported"))
+        return self._generic(op, index)
+
+    def _piece(self, pieces: Sequence[SSAValue], axis: int, index: Shape) -> Value:
+        if len(pieces) == 1:
+            return self.at(pieces[0], index)
+        front, back = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
+        border = total(self.indexing.shape(piece)[axis] for piece in front)
+        return self.b.when(
+            index[axis] < border,
+            lambda: self._piece(front, axis, index),
+            lambda: self._piece(back, axis, replaced(index, axis, index[axis] - border)),
+        )
+
+    def _generic(self, op: GenericOp, index: Shape) -> list[Value]:
+        b, block, extents = self.b, op.body.block, self.indexing.extents(op)
+        outputs = block.args[len(op.inputs) :]
+
+        def run(loops: Shape, reduced: Sequence[int], state: Sequence[Value]) -> list[Value]:
+            if reduced:
+                axis, *inner = reduced
+                return b.fold(extents[axis], state, lambda k, *s: run(replaced(loops, axis, k), inner, s))
+            scalars = ChainMap({_LOOPS: loops, **dict(zip(outputs, state))}, self.scalars)
+            for x, access, argument in zip(op.inputs, op.indexing_maps, block.args):
+                if argument.first_use is not None:
+                    at = apply_map(access.data.results, loops)
+                    scalars[argument] = self.at(x, at) if is_tensor(x) else self.scalars[x]
+            return self._run_block(block, scalars)
+
+        reduced = reduced_loops(op)
+        needs_initial = reduced or any(argument.first_use for argument in outputs)
+        initial = [self.at(x, index) for x in op.outputs if needs_initial]
+        lanes = max(b.lanes_in(*index), *(value.lanes for value in self.given.values()), 1)
+        return run(self.indexing.loops_at(op, index), reduced, [b.broadcast(v, lanes) for v in initial])
+
+    def _value(self, x: SSAValue, scalars: Scalars) -> Value:
+        dtype = dtype_of(x.type)
+        is_vector_index = dtype is INDEX and self.b.lanes_in(scalars[x]) > 1
+        return self.b.value(scalars[x], INT64 if is_vector_index else dtype)
+
+    def _run_block(self, block: Block, scalars: Scalars) -> list[Value]:
+        *body, terminator = block.ops
+        for op in body:
+            self.run(op, scalars)
+        return [self._value(x, scalars) for x in terminator.operands]
+
+    def run(self, op: Operation, scalars: Scalars) -> None:
+        """Emits one scalar op for the index at hand; with a lane in that, it becomes vector code."""
+        for result, value in zip(op.results, self._results(op, scalars)):
+            is_index = isinstance(value, Value) and dtype_of(result.type) is INDEX
+            scalars[result] = self.b.index(value) if is_index else value
+
+    def _results(self, op: Operation, scalars: Scalars) -> Sequence[Value | Dim]:
+        b = self.b
+        if op.name == "linalg.index":
+            return [scalars[_LOOPS][integer_property(op, "dim")]]
+        if op.name == "tensor.dim":
+            return [self.indexing.value(op.results[0])]
+        if op.name == "tensor.extract":
+            return [self.at(op.operands[0], tuple(scalars[i] for i in op.operands[1:]))]
+        operands = [scalars[x] for x in op.operands]
+        if (symbolic := evaluate_symbolically(op, operands)) is not None:
+            return [symbolic]
+        if isinstance(op, scf.IfOp):
+            then, otherwise = (
+                (lambda r=region: self._run_block(r.block, scalars) if r.blocks else [])
+                for region in op.regions
+            )
+            return b.branch(operands[0], then, otherwise)
+        if op.name == "cf.assert":
+            message = op.properties["msg"]
+            b.check(operands[0], message.data if isinstance(message, StringAttr) else "")
+            return []
+        if not op.name.startswith(("arith.", "math.")) or len(op.results) != 1:
+            raise CompileError(op_diagnostic(op, "is not supported here"))
+        dtype = dtype_of(op.results[0].type)
+        if op.name == "arith.index_cast":
+            return [operands[0] if dtype is INDEX else b.value(operands[0], dtype)]
+        if op.name == "arith.constant":
+            return [b.emit(op.name, [], dtype, depth=0, **op.properties)]
+        return [self._lanewise(op, [self._value(x, scalars) for x in op.operands])]
+
+    def _lanewise(self, op: Operation, values: list[Value]) -> Value:
+        b, dtype = self.b, dtype_of(op.results[0].type)
+        if any(value.lanes > 1 for value in values):
+            values = b.aligned([v.to(INT64) if v.dtype is INDEX else v for v in values])
+            dtype = INT64 if dtype is INDEX else dtype
+        is_arithmetic = not op.name.endswith(("extf", "bitcast", "select"))
+        if is_arithmetic and values[0].dtype.widened is not values[0].dtype:
+            values = [value.to(value.dtype.widened) for value in values]
+            return b.emit(op.name, values, dtype.widened, values[0].lanes, **op.properties).to(dtype)
+        return b.emit(op.name, values, dtype, values[0].lanes, **op.properties)

@@ -1,0 +1,205 @@
+"""Buffers, and the cheapest way to load or store a vector at any address."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+from xdsl.dialects import memref
+
+from torchloom.dialects.builtin_types import INDEX, memref_type
+from torchloom.dialects.upstream import OPS
+from torchloom.lowering.builder.arithmetic import integer_type_for
+from torchloom.lowering.builder.control import Builder
+from torchloom.lowering.builder.values import Value
+from torchloom.shape_lib.dtypes import BOOL, DType
+from torchloom.shape_lib.indices import Order, Shape, replaced, strides_of
+from torchloom.shape_lib.symbolic import (
+    Dim,
+    Sym,
+    Symbol,
+    Truth,
+    all_of,
+    equal,
+    from_terms,
+    product,
+    rebuild,
+    substitute,
+    surely,
+    symbols_of,
+    terms,
+    total,
+)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Where a tensor's elements are within `storage`, a memref of one dimension."""
+
+    storage: Value
+    shape: Shape
+    strides: Shape
+    order: Order
+    offset: Dim = 0
+
+    @classmethod
+    def dense(cls, storage: Value, shape: Shape, order: Order) -> "Buffer":
+        return cls(storage, shape, strides_of(shape, order), order)
+
+    def address(self, index: Sequence[Dim]) -> Dim:
+        return self.offset + total(i * stride for i, stride in zip(index, self.strides, strict=True))
+
+    def part(self, axis: int, start: Dim, size: Dim) -> "Buffer":
+        offset = self.offset + start * self.strides[axis]
+        return replace(self, shape=replaced(self.shape, axis, size), offset=offset)
+
+
+def as_storage(b: Builder, ssa: Any, dtype: DType) -> Value:
+    return Value(b, ssa, dtype, 1, b.depth)
+
+
+def allocate(b: Builder, shape: Sequence[Dim], dtype: DType) -> Value:
+    sizes = [b.value(size, INDEX).ssa for size in shape if not isinstance(size, int)]
+    return as_storage(b, b.add(memref.AllocOp(sizes, [], memref_type(shape, dtype))).results[0], dtype)
+
+
+def allocate_dense(b: Builder, shape: Shape, order: Order, dtype: DType) -> Buffer:
+    return Buffer.dense(allocate(b, [product(shape)], dtype), shape, order)
+
+
+def store(b: Builder, storage: Value, address: Dim, value: Value) -> None:
+    lanes = b.lanes_in(address)
+    value, addresses = b.broadcast(value, lanes), _per_lane(b, address, lanes)
+    is_contiguous = addresses == [addresses[0] + n for n in range(lanes)]
+    pieces = [value] if is_contiguous else [b.extract(value, n) for n in range(lanes)]
+    for piece, at in zip(pieces, addresses):
+        op = OPS["vector.store" if piece.lanes > 1 else "memref.store"]
+        b.add(op.create(operands=[piece.ssa, storage.ssa, b.value(at, INDEX).ssa]))
+
+
+def load(b: Builder, storage: Value, address: Dim) -> Value:
+    """Storage is never written between two loads of one address in a scope, so loads are shared."""
+    lanes = b.lanes_in(address)
+    if lanes == 1:
+        return _load_run(b, storage, address, 1)
+    straight, holds = _straightened(b, address, lanes)
+    runs = None if straight is None else _Runs(_per_lane(b, straight, lanes))
+    if runs is None or len(runs.starts) > max(lanes // 2, 2):
+        return _gather(b, storage, address)
+    fast: Any = holds
+    if b.mask is not None:
+        fast = b.all_lanes(b.mask) if holds is True else b.all_lanes(b.mask) & holds
+    return b.when(fast, lambda: runs.load(b, storage), lambda: _gather(b, storage, address))
+
+
+def _load_run(b: Builder, storage: Value, address: Dim, lanes: int) -> Value:
+    operands = [storage, b.value(address, INDEX)]
+    depth = b.outermost([operand.depth for operand in operands], guarded=True)
+    return b.emit("vector.load" if lanes > 1 else "memref.load", operands, storage.dtype, lanes, depth=depth)
+
+
+def _gather(b: Builder, storage: Value, address: Dim) -> Value:
+    lanes = b.lanes_in(address)
+    varying = from_terms({m: c for m, c in terms(address).items() if b.lanes_in(*m) > 1})
+    operands = [
+        storage,
+        b.value(address - varying, INDEX),
+        b.value(varying, integer_type_for(varying)),
+        b.constant([True] * lanes, BOOL) if b.mask is None else b.mask,
+        b.constant([0] * lanes, storage.dtype),
+    ]
+    return b.emit("vector.gather", operands, storage.dtype, lanes, depth=b.depth)
+
+
+def _per_lane(b: Builder, x: Dim, lanes: int) -> list[Dim]:
+    lane = b.lane(lanes)
+    if not isinstance(lane, Symbol):
+        return [x]
+    varying = from_terms({m: c for m, c in terms(x).items() if lane in symbols_of(*m)})
+    uniform = x - varying
+    return [uniform + substitute(varying, {lane: n}) for n in range(lanes)]
+
+
+class _Runs:
+    """Covers the lanes' addresses with contiguous loads that reach past none of them."""
+
+    def __init__(self, addresses: Sequence[Dim]) -> None:
+        places = [(address - (offset := terms(address).get((), 0)), offset) for address in addresses]
+        groups: dict[Dim, list[int]] = defaultdict(list)
+        for base, offset in places:
+            groups[base].append(offset)
+        self.width = min(len(addresses), *(max(g) - min(g) + 1 for g in groups.values()))
+        self.starts: list[Dim] = []
+        found: dict[tuple[Dim, int], int] = {}
+        for base, offsets in groups.items():
+            for offset in sorted(offsets):
+                if (base, offset) not in found:
+                    start = min(offset, max(offsets) - self.width + 1)
+                    for n in range(self.width):
+                        found.setdefault((base, start + n), len(self.starts) * self.width + n)
+                    self.starts.append(base + start)
+        self.picks = [found[place] for place in places]  # into all runs, laid end to end
+
+    def load(self, b: Builder, storage: Value) -> Value:
+        lanes = len(self.picks)
+        runs = [_load_run(b, storage, start, self.width) for start in self.starts]
+        if len(runs) == 1 and (self.width == 1 or self.picks == list(range(lanes))):
+            return runs[0]
+        width = max(self.width, 2)
+        runs = [b.broadcast(run, width) for run in runs]
+        places = [divmod(pick, self.width) for pick in self.picks]
+
+        def pair(n: int) -> Value:
+            picks = [run % 2 * width + at if run // 2 == n else 0 for run, at in places]
+            return b.shuffle(runs[2 * n], runs[min(2 * n + 1, len(runs) - 1)], picks)
+
+        def blend(result: Value, n: int) -> Value:
+            picks = [lane + lanes * (run // 2 == n) for lane, (run, _) in enumerate(places)]
+            return b.shuffle(result, pair(n), picks)
+
+        return reduce(blend, range(1, (len(runs) + 1) // 2), pair(0))
+
+
+def _straightened(b: Builder, address: Dim, lanes: int) -> tuple[Dim | None, Truth]:
+    """An address whose lanes lie in a fixed pattern, and when it is equal to `address`.
+
+    Most vectors of a reshaped or padded row cross no border: all lanes have the same quotient in
+    a division, and take the same side of a minimum. None if the lanes depend on data.
+    """
+    lane = b.lane(lanes)
+    if any(b.lanes_in(symbol) > 1 for symbol in symbols_of(address) - {lane}):
+        return None, False
+    conditions: list[Truth] = []
+
+    def extremes(x: Dim) -> tuple[Dim, Dim] | None:
+        first, *others = _per_lane(b, x, lanes)
+        steps = [step for step in (other - first for other in others) if isinstance(step, int)]
+        return (first + min(0, *steps), first + max(0, *steps)) if len(steps) == len(others) else None
+
+    def pace(x: Dim) -> tuple[bool, bool]:
+        first, *_, last = _per_lane(b, x, lanes)
+        return first != last, surely(last > first)
+
+    def straighten(x: Any) -> Any:
+        if lane not in symbols_of(x) or symbols_of(x) == {lane}:
+            return x
+        if x.op == "sum":
+            return rebuild(x, straighten)
+        if x.op in ("floordiv", "min", "max"):
+            left, right = map(straighten, x.args)
+            if x.op == "floordiv" and b.lanes_in(right) == 1 and (ends := extremes(left)):
+                may_fit = (ends[1] - ends[0] < right) is not False
+                conditions.append(may_fit and equal(ends[0] // right, ends[1] // right))
+                return ends[0] // right
+            if x.op != "floordiv" and (ends := extremes(left - right)):
+                # Expect the side that moves with the lanes, or rises: the other is the border.
+                is_left = pace(left) >= pace(right)
+                conditions.append(ends[1] <= 0 if is_left == (x.op == "min") else ends[0] >= 0)
+                return left if is_left else right
+        conditions.append(False)
+        return 0
+
+    straight = straighten(address) if isinstance(address, Sym) else address
+    holds = all_of(*conditions)
+    return (None if holds is False else straight), holds

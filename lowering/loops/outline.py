@@ -1,0 +1,130 @@
+"""Turns a kernel into a function over flat buffers. Equal kernels share one function."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import IndexType
+from xdsl.ir import Block, Operation, SSAValue
+
+from torchloom.dialects.builtin_types import INDEX
+from torchloom.dialects.functions import create_function
+from torchloom.dialects.indexing import captured, is_tensor, producer
+from torchloom.dialects.kernels import is_uniform
+from torchloom.lowering.builder.control import Builder
+from torchloom.lowering.builder.values import Value
+from torchloom.lowering.loops import pointwise, separable
+from torchloom.lowering.loops.elements import Elements
+from torchloom.lowering.loops.kernel import Kernel, Scheduling
+from torchloom.lowering.loops.memory import Buffer, as_storage
+from torchloom.lowering.target import Target
+from torchloom.shape_lib.indices import Order
+from torchloom.shape_lib.symbolic import Symbol, all_of, symbols_of
+
+SCHEDULES: dict[str, Any] = {"loom.separable": separable}
+"""For each anchor, a module with `schedule` and `natural_order`."""
+
+
+def natural_order(kernel: Kernel, buffers: Mapping[SSAValue, Buffer]) -> Order:
+    """The layout that the kernel writes most cheaply."""
+    if kernel.anchor is None:
+        return kernel.source_order(kernel.results[0], buffers)
+    order: Order = SCHEDULES[kernel.anchor.name].natural_order(kernel, buffers)
+    return order
+
+
+class _Interface:
+    """All that a kernel takes from outside."""
+
+    def __init__(self, kernel: Kernel, caller: Elements, destinations: Sequence[Buffer]) -> None:
+        own = [result for op in kernel.ops for result in op.results]
+        used = [x for op in kernel.ops for x in captured(op)] + list(kernel.results)
+        outside = [x for x in dict.fromkeys(used) if x not in own]
+        self.buffers = {x: caller.buffers[x] for x in outside if x in caller.buffers}
+        self.uniform = [op for x in outside if x not in self.buffers and (op := producer(x)) and is_uniform(op)]
+        outside += [op.operands[0] for op in self.uniform if op.name == "linalg.fill"]
+        self.scalars = {x: caller.scalars[x] for x in outside if not is_tensor(x)}
+        self.tensors = [x for x in outside + own if is_tensor(x)]
+        buffers = [*self.buffers.values(), *destinations]
+        passed = [v for v in self.scalars.values() if isinstance(v, Value) and not _is_constant(v)]
+        self.values = list(dict.fromkeys([*(buffer.storage for buffer in buffers), *passed]))
+        sizes = [size for x in self.tensors for size in kernel.indexing.shape(x)]
+        sizes += [size for buffer in buffers for size in (*buffer.strides, buffer.offset)]
+        self.symbols = sorted(symbols_of(*sizes, *self.scalars.values()), key=lambda s: s.serial)
+        self.key = self._fingerprint(kernel, destinations)
+
+    def _fingerprint(self, kernel: Kernel, destinations: Sequence[Buffer]) -> Hashable:
+        def layout(buffer: Buffer) -> Hashable:
+            storage = buffer.storage
+            return self.values.index(storage), storage.ssa.type, buffer.strides, buffer.offset
+
+        def scalar(value: Any) -> Hashable:
+            if not isinstance(value, Value):
+                return value
+            return _describe(value.ssa.owner) if _is_constant(value) else self.values.index(value)
+
+        names: dict[SSAValue, Hashable] = {x: ("scalar", scalar(v)) for x, v in self.scalars.items()}
+        names |= {x: layout(buffer) for x, buffer in self.buffers.items()}
+        for op in self.uniform:
+            names[op.results[0]] = _describe(op), op.name == "linalg.fill" and names[op.operands[0]]
+        steps = []
+        for op in (nested for outer in kernel.ops for nested in outer.walk()):
+            steps.append((_describe(op), *(names[x] for x in op.operands)))
+            for x in (*op.results, *(x for r in op.regions for block in r.blocks for x in block.args)):
+                names[x] = len(names)
+        shapes = tuple(map(kernel.indexing.shape, self.tensors))
+        return tuple(steps), shapes, *map(names.get, kernel.results), *map(layout, destinations)
+
+
+def _is_constant(value: Value) -> bool:
+    return getattr(value.ssa.owner, "name", None) == "arith.constant"
+
+
+def _describe(op: Any) -> Hashable:
+    return op.name, tuple(op.properties.items()), tuple(op.result_types)
+
+
+class Outliner:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.functions: dict[Hashable, Operation] = {}
+
+    def call(self, kernel: Kernel, caller: Elements, destinations: Sequence[Buffer]) -> None:
+        if 0 in kernel.shape:
+            return
+        interface = _Interface(kernel, caller, destinations)
+        if interface.key not in self.functions:
+            self.functions[interface.key] = self._build(kernel, interface, destinations, caller.b)
+        sizes = [caller.b.value(symbol, INDEX) for symbol in interface.symbols]
+        name: Any = self.functions[interface.key].properties["sym_name"]
+        caller.b.add(func.CallOp(name.data, [value.ssa for value in interface.values + sizes], []))
+
+    def _build(
+        self, kernel: Kernel, interface: _Interface, destinations: Sequence[Buffer], caller: Builder
+    ) -> Operation:
+        types = [value.ssa.type for value in interface.values] + [IndexType()] * len(interface.symbols)
+        b = Builder(block := Block(arg_types=types))
+        b.location = caller.location
+        inside = {v: as_storage(b, x, v.dtype) for v, x in zip(interface.values, block.args)}
+        symbol: Symbol
+        for symbol, x in zip(interface.symbols, block.args[len(interface.values) :]):
+            b.bind(symbol, b.wrap(x))
+
+        def moved(buffer: Buffer) -> Buffer:
+            return replace(buffer, storage=inside[buffer.storage])
+
+        def scalar(value: Any) -> Any:
+            if isinstance(value, Value) and _is_constant(value):
+                return b.emit("arith.constant", [], value.dtype, **value.ssa.owner.properties)  # type: ignore[union-attr]
+            return inside.get(value, value)
+
+        buffers = {x: moved(buffer) for x, buffer in interface.buffers.items()}
+        scalars = {x: scalar(value) for x, value in interface.scalars.items()}
+        elements = Elements(b, kernel.indexing, buffers, scalars)
+        scheduling = Scheduling(kernel, b, elements, list(map(moved, destinations)), self.target)
+        schedule = SCHEDULES[kernel.anchor.name].schedule if kernel.anchor else pointwise.schedule
+        b.branch(all_of(*(size > 0 for size in kernel.shape)), lambda: schedule(scheduling))
+        b.add(func.ReturnOp())
+        kind = kernel.anchor.name.removeprefix("loom.") if kernel.anchor else "pointwise"
+        return create_function(f"{kind}_{len(self.functions)}", block, visibility="private")

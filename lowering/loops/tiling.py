@@ -1,0 +1,157 @@
+"""Loop nests over boxes: tiles for the threads, and vectors within a tile."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from torchloom.lowering.builder.control import Builder
+from torchloom.shape_lib.indices import Shape, replaced, unravel
+from torchloom.shape_lib.symbolic import Dim, ceil_div, clamp, minimum, product, surely, terms
+
+# A tile of this many elements stays in the cache, and takes longer than waking a thread does.
+TILE_ELEMENTS = 16384
+# Up to this many trailing elements, such as a pixel's channels, ride along in every vector.
+LONGEST_TAIL = 4
+
+
+class Span(NamedTuple):
+    """`size` indices from `start`. No tile's size exceeds `limit`, which all tiles share."""
+
+    start: Dim
+    size: Dim
+    limit: Dim
+
+    @classmethod
+    def of(cls, size: Dim, start: Dim = 0) -> "Span":
+        return cls(start, size, size)
+
+    @property
+    def last(self) -> Dim:
+        return self.start + self.size - 1
+
+
+Box = Sequence[Span]
+
+
+def round_up(x: Dim, multiple: int) -> Dim:
+    return ceil_div(x, multiple) * multiple
+
+
+def _common_factor(*values: Dim) -> int:
+    return math.gcd(*(c for value in values for c in terms(value).values())) or 1
+
+
+def _overlapping(n: Dim, size: Dim, extent: Dim) -> Dim:
+    """Where piece `n` starts if the last one steps back to fit. What divides both stays visible."""
+    unit = _common_factor(size, extent)
+    return unit * minimum(n * (size // unit), (extent - size) // unit)
+
+
+class Tiling(NamedTuple):
+    """One axis, cut into `count` tiles. With `overlap` all are full; else the last is short."""
+
+    whole: Span
+    size: Dim
+    count: Dim
+    overlap: bool
+
+    @classmethod
+    def of(cls, whole: Span, wanted: Dim, multiple: int = 1, overlap: bool = False) -> "Tiling":
+        if surely(whole.size <= wanted):
+            return cls(whole, whole.size, 1, overlap)
+        unit = _common_factor(multiple, whole.size)
+        even = ceil_div(whole.size, ceil_div(whole.size, clamp(wanted, 1, whole.size)))
+        size = unit * minimum(round_up(even, multiple) // unit, whole.size // unit)
+        return cls(whole, size, ceil_div(whole.size, size), overlap)
+
+    def tile(self, n: Dim) -> Span:
+        if self.overlap or self.count == 1:
+            return Span.of(self.size, self.whole.start + _overlapping(n, self.size, self.whole.size))
+        size = minimum(self.size, self.whole.size - n * self.size)
+        return Span(self.whole.start + n * self.size, size, self.size)
+
+
+def tiles(b: Builder, tilings: Sequence[Tiling], order: Sequence[int]) -> Iterator[list[Span]]:
+    """The threaded loop over all tiles, with the axes in `order` from slowest to fastest."""
+    counts = [tilings[axis].count for axis in order]
+    for item in b.each(product(counts), threaded=True):
+        numbers = dict(zip(order, unravel(item, counts)))
+        yield [tiling.tile(numbers.get(axis, 0)) for axis, tiling in enumerate(tilings)]
+
+
+def split_run(
+    sizes: Sequence[Dim], order: Sequence[int], barred: Collection[int] = (), long: Collection[int] = ()
+) -> tuple[int | None, list[int]]:
+    """The axis that vectors run along, and the short ones within it. `long` axes are never short."""
+    axes = [axis for axis in order if (sizes[axis] != 1 or axis in long) and axis not in barred]
+    tail: list[int] = []
+    while len(axes) > 1 and axes[-1] not in long:
+        is_adjacent = not any(axis in barred for axis in order[order.index(axes[-2]) :])
+        if not (is_adjacent and surely(product(sizes[a] for a in (axes[-1], *tail)) <= LONGEST_TAIL)):
+            break
+        tail.insert(0, axes.pop())
+    return (axes[-1] if axes else None), tail
+
+
+def sweep(
+    b: Builder,
+    box: Box,
+    order: Sequence[int],
+    body: Callable[[Shape], None],
+    lanes: int,
+    registers: int = 1,
+    barred: Collection[int] = (),
+) -> None:
+    """Runs `body` on vectors of indices that cover `box`, some twice, and never leave it.
+
+    A vector fills up to `registers` of `lanes` each. It runs along no axis that is `barred`.
+    """
+    sizes = [span.size for span in box]
+    run, tail = split_run(sizes, order, barred)
+    tail_sizes = [sizes[axis] for axis in tail]
+    depth = product(tail_sizes)
+    assert isinstance(depth, int)
+
+    def strip(index: Shape, start: Dim, length: int) -> None:
+        assert run is not None
+        lane = b.lane(length * depth)
+        for axis, at in zip((run, *tail), (start + lane // depth, *unravel(lane % depth, tail_sizes))):
+            index = replaced(index, axis, box[axis].start + at)
+        body(index)
+
+    def nest(index: Shape, axes: Sequence[int]) -> None:
+        if axes:
+            for i in b.each(sizes[axes[0]]):
+                nest(replaced(index, axes[0], box[axes[0]].start + i), axes[1:])
+        elif run is None:
+            body(index)
+        else:
+            widest = lanes * max(registers // depth, 1)
+            _strips(b, sizes[run], lanes, widest, lambda start, length: strip(index, start, length))
+
+    if 0 not in sizes:
+        nest(tuple(span.start for span in box), [a for a in order if a != run and a not in tail])
+
+
+def _strips(b: Builder, size: Dim, lanes: int, widest: int, strip: Callable[[Dim, int], None]) -> None:
+    """Covers `size` with strips. The last steps back over the others instead of needing a mask."""
+    if isinstance(size, int) and (size <= widest or widest > lanes):
+        for n in b.each(size // widest):
+            strip(n * widest, widest)
+        if rest := min(-(-(size % widest) // lanes) * lanes, size):
+            strip(size - rest, rest)
+        return
+    done = size // widest * widest if widest > lanes else 0
+    for n in b.each(done // widest):
+        strip(n * widest, widest)
+
+    def finish(width: int, done: Dim) -> None:
+        def fitting() -> None:
+            for n in b.each(ceil_div(size - done, width)):
+                strip(_overlapping(done // width + n, width, size), width)
+
+        if width == 1:
+            return fitting()
+        b.branch(size >= width, fitting, lambda: finish(4 if width > 4 else 1, 0))
+
+    finish(lanes, done)

@@ -1,0 +1,33 @@
+"""Removes ops whose results nothing uses."""
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation
+
+from torchloom.dialects.functions import functions
+from torchloom.dialects.schemas import SCHEMAS
+from torchloom.dialects.torch_ops import TorchOp
+
+_EFFECTS = {"cf.assert", "func.call", "memref.store", "vector.store"}
+
+
+def eliminate_dead_code(module: ModuleOp) -> None:
+    """Removes ops that have no effect and whose results are unused."""
+    for function in functions(module):
+        _clean(function.body.block)
+
+
+def _clean(block: Block) -> None:
+    for op in reversed(block.ops):
+        if op.results and all(result.first_use is None for result in op.results) and _is_pure(op):
+            block.erase_op(op)
+            continue
+        for region in op.regions:
+            for inner in region.blocks:
+                _clean(inner)
+
+
+def _is_pure(op: Operation) -> bool:
+    if isinstance(op, TorchOp):
+        # An op that we do not know might write to its operands.
+        return op.target in SCHEMAS or not op.spelling.startswith("torch.aten.")
+    return not any(nested.name in _EFFECTS for nested in op.walk())

@@ -1,0 +1,82 @@
+"""Decomposition: `aten.t` becomes `aten.permute`, `aten.stack` becomes `aten.cat`, and so on."""
+
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+
+from torchloom.dialects.functions import functions
+from torchloom.dialects.locations import blaming
+from torchloom.dialects.torch_builder import TorchBuilder, Traced
+from torchloom.dialects.torch_ops import TorchOp
+from torchloom.dialects.torch_values import type_of
+from torchloom.passes.decompositions import decomposes
+from torchloom.passes.inference import Inference, infer, is_known
+from torchloom.shape_lib.meta import TensorMeta, deferred_requirements
+
+
+def decompose(module: ModuleOp) -> None:
+    """Rewrites ops that have no lowering of their own into ops that do."""
+    for function in functions(module):
+        _Decomposer(function).run()
+
+
+class _Decomposer:
+    def __init__(self, function: FuncOp) -> None:
+        self.function, self.known = function, Inference(function)
+        self.current: Operation = function
+        self.builder = TorchBuilder(lambda op: function.body.block.insert_op_before(op, self.current))
+
+    def run(self) -> None:
+        for argument in self.function.body.block.args:
+            self._record(argument, self.known[argument])
+        for op in list(self.function.body.ops):
+            if not isinstance(op, TorchOp):
+                continue
+            self.current, self.builder.location = op, op.location
+            if op.target in decomposes and self._is_ready(op):
+                self._replace(op)
+            else:
+                for result, value in zip(op.results, self.known.visit(op)):
+                    self._record(result, value)
+        self.function.update_function_type()
+
+    def _is_ready(self, op: TorchOp) -> bool:
+        """Whether enough is known. If not the op stays, and the contract check reports it."""
+        arguments = self.known.arguments(op)
+        flat = [x for a in arguments for x in (a if isinstance(a, list) else [a])]
+        tensors = [x for x in flat if isinstance(x, TensorMeta)]
+        return is_known(arguments) and all(None not in (x.shape, x.dtype) for x in tensors)
+
+    def _record(self, ssa: SSAValue, value: Any) -> Any:
+        self.builder.offer(value, ssa)
+        if isinstance(value, TensorMeta):
+            value = Traced(value.shape, value.dtype, ssa)
+        self.known[ssa] = value
+        return value
+
+    def _replace(self, op: TorchOp) -> None:
+        with blaming(op):
+            result = self._apply(op.target, *self.known.arguments(op))
+        values = result if isinstance(result, tuple) else [result]
+        for old, value in zip(op.results, values):
+            new = self.builder.operand(value)
+            self.known[new] = value
+            old.replace_all_uses_with(new)
+        self.function.body.block.erase_op(op)
+
+    def _apply(self, target: str, *arguments: Any) -> Any:
+        with deferred_requirements() as requirements:
+            if target in decomposes:
+                result = decomposes[target](self._apply, *arguments)
+            else:
+                result, requirements = infer(target, *arguments), []  # The op checks for itself.
+        for condition, message in requirements:
+            self.builder.check(condition, f"{target}: {message}")
+        if target in decomposes:
+            return result
+        values = result if isinstance(result, tuple) else (result,)
+        ssas = self.builder.call(target, *arguments, results=[type_of(value) for value in values])
+        traced = tuple(map(self._record, ssas, values))
+        return traced if isinstance(result, tuple) else traced[0]

@@ -1,0 +1,34 @@
+"""Copies and conversions. Tensors are values here, so only a change of dtype is left of them."""
+
+from typing import Any
+
+from torchloom.passes.decompositions import Ops, decomposes
+from torchloom.shape_lib.meta import TensorMeta, require
+from torchloom.shape_lib.symbolic import Dim
+
+
+def converted(ops: Ops, x: TensorMeta, dtype: Any) -> Any:
+    return ops("_to_copy", x, dtype, None, None, None, False, None)
+
+
+@decomposes("clone", "contiguous", "alias", "detach", "lift_fresh_copy")
+def same(ops: Ops, x: TensorMeta, memory_format: Dim | None = None) -> TensorMeta:
+    return x
+
+
+@decomposes("to.dtype")
+def to_dtype(ops: Ops, x: TensorMeta, dtype: Dim, *options: object) -> Any:
+    return converted(ops, x, dtype)
+
+
+@decomposes("to.device")
+def to_device(ops: Ops, x: TensorMeta, device: str | None, dtype: Dim | None, *options: object) -> Any:
+    require(device in (None, "cpu"), f"device must be the CPU, but is '{device}'")
+    return converted(ops, x, dtype)
+
+
+@decomposes("to.dtype_layout")
+def to_dtype_layout(
+    ops: Ops, x: TensorMeta, dtype: Dim | None, layout: Dim | None, device: str | None, *options: object
+) -> Any:
+    return to_device(ops, x, device, dtype)

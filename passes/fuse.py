@@ -1,0 +1,221 @@
+"""Groups linalg ops into kernels, so that fewer tensors ever reach memory.
+
+Working back from the results, an op joins its reader's kernel if that computes no element twice.
+Views and casts join every reader. A resize or a pool joins the one kernel that reads a box of it,
+and then computes just that box.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from xdsl.dialects import func, scf, tensor
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.linalg.ops import GenericOp
+from xdsl.ir import Block, Operation, Region, SSAValue
+
+from torchloom.dialects.builtin_types import dtype_of
+from torchloom.dialects.functions import functions
+from torchloom.dialects.indexing import (
+    Crop,
+    Indexing,
+    Read,
+    as_crop,
+    captured,
+    is_tensor,
+    producer,
+    reduced_loops,
+)
+from torchloom.dialects.kernels import is_anchor, is_cheap
+from torchloom.dialects.loom import SeparableOp
+from torchloom.shape_lib.indices import Shape
+from torchloom.shape_lib.symbolic import Symbol, index_below, product, surely, terms
+
+# Generating a kernel recurses through its ops.
+_DEEPEST_KERNEL = 24
+
+
+@dataclass(eq=False)
+class _Kernel:
+    roots: list[Operation]
+    index: Shape
+    ops: list[Operation] = field(default_factory=list)  # last first
+    has_anchor: bool = False
+
+
+class _Demand(NamedTuple):
+    """A kernel's wish for an element. `once`: it will ask for no element twice."""
+
+    kernel: _Kernel
+    reader: Operation
+    read: Read
+    once: bool
+    depth: int
+
+
+def fuse(module: ModuleOp) -> None:
+    """Groups linalg ops into kernels (scf.execute_region) that keep nothing in memory."""
+    for function in functions(module):
+        _Fusion(function).run()
+
+
+class _Fusion:
+    def __init__(self, function: func.FuncOp) -> None:
+        self.indexing = Indexing(function)
+        self.ops = list(function.body.ops)
+        self.position = {op: n for n, op in enumerate(self.ops)}
+        self.demands: dict[SSAValue, list[_Demand]] = defaultdict(list)
+        self.stored: set[SSAValue] = set()
+        self.kernels: list[_Kernel] = []
+        self.after_anchor: set[Operation] = set()
+        for op in self.ops:
+            if is_anchor(op) or self._follows_anchor(op):
+                self.after_anchor.add(op)
+
+    def run(self) -> None:
+        for op in reversed(self.ops):
+            if not (is_anchor(op) or isinstance(op, GenericOp | tensor.ConcatOp)) or not op.results:
+                self.stored.update(captured(op))
+                continue
+            demands = [demand for result in op.results for demand in self.demands[result]]
+            if is_anchor(op):
+                self._place_anchor(op, demands)
+            elif self.stored.isdisjoint(op.results) and self._may_inline(op, demands):
+                for demand in {(d.kernel, d.read.index): d for d in demands}.values():
+                    self._join(op, demand)
+            elif isinstance(op, tensor.ConcatOp):
+                self.stored.update(op.operands)  # Each piece is written straight into place.
+            else:
+                self._join(op, self._new_kernel(op))
+        self._rewrite()
+
+    def _own_index(self, op: Operation) -> Shape:
+        return tuple(map(index_below, self.indexing.shape(op.results[0])))
+
+    def _new_kernel(self, root: Operation) -> _Demand:
+        self.kernels.append(kernel := _Kernel([root], self._own_index(root)))
+        return _Demand(kernel, root, Read(root.results[0], kernel.index), True, 0)
+
+    def _crop(self, read: Read, index: Shape) -> Crop | None:
+        def is_outer(symbol: Symbol) -> bool:
+            origin = self.indexing.origins.get(symbol)
+            return isinstance(origin, tuple) or (origin is not None and origin.owner in self.position)
+
+        return as_crop(read, index, is_outer)
+
+    def _follows_anchor(self, op: Operation) -> bool:
+        if not isinstance(op, GenericOp) or not op.results or reduced_loops(op):
+            return False
+        index = self._own_index(op)
+        return any(
+            producer(read.tensor) in self.after_anchor and self._crop(read, index) is not None
+            for read in self.indexing.reads(op, index)
+        )
+
+    def _may_inline(self, op: Operation, demands: list[_Demand]) -> bool:
+        if any(demand.depth >= _DEEPEST_KERNEL for demand in demands):
+            return False
+        if op in self.after_anchor and not self._only_moves(op):
+            # It is better done on the anchor's results, while they are in registers.
+            if any(is_anchor(d.reader) or d.kernel.roots[0] not in self.after_anchor for d in demands):
+                return False
+        if is_cheap(op):
+            return True
+        if isinstance(op, tensor.ConcatOp):
+            pieces = map(producer, op.operands)
+            if all(piece in self.after_anchor or piece is None for piece in pieces):
+                return False
+        if reduced_loops(op) and any(demand.kernel.has_anchor for demand in demands):
+            return False
+        return len({(d.kernel, d.read.index) for d in demands}) <= 1 and all(d.once for d in demands)
+
+    def _only_moves(self, op: Operation) -> bool:
+        size = dtype_of(op.results[0].type).size
+        return is_cheap(op) and all(dtype_of(x.type).size <= size for x in captured(op) if is_tensor(x))
+
+    def _join(self, op: Operation, demand: _Demand) -> None:
+        kernel = demand.kernel
+        if op not in kernel.ops:
+            kernel.ops.append(op)
+        own_reads = self.indexing.reads(op, self._own_index(op))
+        for read, own in zip(self.indexing.reads(op, demand.read.index), own_reads):
+            read = read._replace(is_conditional=read.is_conditional or demand.read.is_conditional)
+            once = demand.once and self._reads_once(op, own)
+            self.demands[read.tensor].append(_Demand(kernel, op, read, once, demand.depth + 1))
+
+    def _reads_once(self, op: Operation, read: Read) -> bool:
+        if not isinstance(op, GenericOp):
+            return True
+        extents = self.indexing.extents(op)
+        count, available = product(extents), product(self.indexing.shape(read.tensor))
+        if surely(count <= available):
+            return True
+        if surely(count > available) and not read.is_conditional:
+            return False
+        # Sizes do not tell, so ask whether every loop moves the read by whole steps.
+        steps = {f for i in read.index for term in terms(i) for f in term if isinstance(f, Symbol)}
+        loops = [extent for extent in extents if extent != 1]
+        return len(steps - self.indexing.origins.keys()) >= len(loops)
+
+    def _place_anchor(self, op: Operation, demands: list[_Demand]) -> None:
+        kernel = self._take_readers(op, demands) or self._new_kernel(op).kernel
+        kernel.ops.append(op)
+        kernel.has_anchor = True
+        fused = op.inputs if isinstance(op, SeparableOp) else ()
+        self.stored.update(operand for operand in op.operands if operand not in fused)
+        for operand in fused:
+            read = Read(operand, tuple(map(index_below, self.indexing.shape(operand))))
+            self.demands[operand].append(_Demand(kernel, op, read, True, _DEEPEST_KERNEL // 2))
+
+    def _take_readers(self, anchor: Operation, demands: list[_Demand]) -> _Kernel | None:
+        """The kernels that read `anchor`, made into one, if all read the same box and no more."""
+        readers = list(dict.fromkeys(demand.kernel for demand in demands))
+        if not self.stored.isdisjoint(anchor.results) or not 0 < len(readers) <= len(anchor.results):
+            return None
+        if any(k.has_anchor or any(map(reduced_loops, k.ops)) for k in readers):
+            return None
+        crops = [self._crop(demand.read, demand.kernel.index) for demand in demands]
+        shapes = {self.indexing.shape(kernel.roots[0].results[0]) for kernel in readers}
+        if crops[0] is None or crops.count(crops[0]) < len(crops) or len(shapes) > 1:
+            return None
+        last, *others = sorted(readers, key=lambda kernel: -self.position[kernel.roots[0]])
+        # The merged kernel runs where the last one did; what came between must not need the others.
+        for other in others:
+            between = self.ops[self.position[other.roots[0]] : self.position[last.roots[0]] + 1]
+            if any(x.owner is other.roots[0] for op in between for x in captured(op)):
+                return None
+        for other in others:
+            self.kernels.remove(other)
+            last.roots += other.roots
+            last.ops += [op for op in other.ops if op not in last.ops]
+            for pending in self.demands.values():
+                pending[:] = [d._replace(kernel=last) if d.kernel is other else d for d in pending]
+        return last
+
+    def _rewrite(self) -> None:
+        """Moves each kernel's ops into a region. An op that kernels share is copied to each."""
+        sharers = Counter(op for kernel in self.kernels for op in kernel.ops)
+        for kernel in self.kernels:
+            results = [r for root in kernel.roots for r in root.results if r.first_use is not None]
+            region = scf.ExecuteRegionOp([r.type for r in results], Region(block := Block()))
+            region.location = kernel.roots[0].location
+            assert kernel.roots[0].parent is not None
+            kernel.roots[0].parent.insert_op_after(region, kernel.roots[0])
+            for old, new in zip(results, region.results):
+                old.replace_all_uses_with(new)
+            copies: dict[SSAValue, SSAValue] = {}
+            for op in sorted(kernel.ops, key=self.position.__getitem__):
+                block.add_op(_moved(op, copies) if sharers[op] == 1 else op.clone(copies))
+            block.add_op(scf.YieldOp(*results))
+        for op in reversed(self.ops):
+            is_fusible = isinstance(op, GenericOp | tensor.ConcatOp) and sharers[op] != 1
+            if is_fusible and op.results and all(r.first_use is None for r in op.results):
+                op.detach()
+                op.erase()
+
+
+def _moved(op: Operation, copies: dict[SSAValue, SSAValue]) -> Operation:
+    op.detach()
+    for nested in op.walk() if copies else ():
+        nested.operands = [copies.get(operand, operand) for operand in nested.operands]
+    return op

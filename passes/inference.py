@@ -1,0 +1,49 @@
+"""Runs shape rules over a function of the torch dialect."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from torchloom.dialects.locations import blaming
+from torchloom.dialects.torch_ops import TorchOp
+from torchloom.dialects.torch_values import UNKNOWN, any_value_of, results_of
+from torchloom.passes.decompositions import decomposes
+from torchloom.shape_lib.dtypes import DType
+from torchloom.shape_lib.meta import UnknownRankError
+from torchloom.shape_lib.rules import RULES
+from torchloom.shape_lib.symbolic import NotConstantError
+
+
+def infer(target: str, *arguments: Any) -> Any:
+    """An op's result by its rule, or by the rules of the ops that it decomposes into."""
+    if target in RULES:
+        return RULES[target](*(a.code if isinstance(a, DType) else a for a in arguments))
+    return decomposes[target](infer, *arguments)
+
+
+def is_known(value: Any) -> bool:
+    return all(map(is_known, value)) if isinstance(value, list) else value is not UNKNOWN
+
+
+class Inference(dict[SSAValue, Any]):
+    """What is known of each value of a function, found as its ops are visited in order."""
+
+    def __init__(self, function: FuncOp) -> None:
+        super().__init__({x: any_value_of(x.type, f"arg{x.index}") for x in function.body.block.args})
+
+    def arguments(self, op: TorchOp) -> list[Any]:
+        return [self[x] if x in self else UNKNOWN for x in op.operands] + op.attribute_arguments()
+
+    def visit(self, op: TorchOp) -> Sequence[Any]:
+        arguments, result = self.arguments(op), UNKNOWN
+        with blaming(op):
+            if (op.target in RULES or op.target in decomposes) and is_known(arguments):
+                try:
+                    result = infer(op.target, *arguments)
+                except (UnknownRankError, NotConstantError):
+                    result = UNKNOWN
+            values = results_of(op, result)
+        self.update(zip(op.results, values))
+        return values

@@ -1,0 +1,25 @@
+"""Shape refinement: `!torch.vtensor<*,f32>` becomes `!torch.vtensor<[1,64,8,8],f32>`."""
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.rewriter import Rewriter
+
+from torchloom.dialects.functions import functions
+from torchloom.dialects.torch_ops import TorchOp
+from torchloom.dialects.torch_types import ValueTensorType
+from torchloom.dialects.torch_values import type_of
+from torchloom.passes.inference import Inference
+from torchloom.shape_lib.meta import TensorMeta
+
+
+def refine_shapes(module: ModuleOp) -> None:
+    """Checks each op's arguments, and puts all that is known of a tensor into its type."""
+    for function in functions(module):
+        known = Inference(function)
+        for op in list(function.body.ops):
+            if not isinstance(op, TorchOp):
+                continue
+            for result, value in zip(op.results, known.visit(op)):
+                is_tensor = isinstance(value, TensorMeta) and isinstance(result.type, ValueTensorType)
+                if is_tensor and type_of(value) != result.type:
+                    known[Rewriter.replace_value_with_new_type(result, type_of(value))] = value
+        function.update_function_type()

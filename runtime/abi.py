@@ -1,0 +1,41 @@
+"""How generated code is called: `void main(int64_t *frame)`.
+
+The frame is an array of words. A header is followed by one slot for each buffer: its address, its
+capacity in bytes, and its sizes in memory order. The caller fills in the inputs and constants.
+Before the code uses any other slot it writes the sizes, and calls `GROW` if the capacity is short.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+ENTRY = "main"
+
+# The header
+PARALLEL_FOR = 0  # void (*)(task, void *environment, int64_t count, int64_t threads)
+THREADS = 1
+GROW = 2  # bool (*)(int64_t *frame, int64_t slot, int64_t bytes)
+STATUS = 3  # 0, OUT_OF_MEMORY, or one more than the index of a message
+HEADER_WORDS = 4
+
+OUT_OF_MEMORY = -1
+
+# A slot
+ADDRESS, CAPACITY, SIZES = 0, 1, 2
+
+
+class Constant(NamedTuple):
+    slot: int
+    data: NDArray[Any]
+
+
+@dataclass(frozen=True)
+class FrameLayout:
+    """Slots are given by the index of their first word."""
+
+    words: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    constants: tuple[Constant, ...]
+    messages: tuple[str, ...]

@@ -1,0 +1,100 @@
+"""The two kinds of tensor that a program accepts: NumPy's arrays, and torch's tensors."""
+
+import math
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchloom.errors import InputError
+from torchloom.runtime.memory import RECYCLED_BYTES, Recycler
+from torchloom.runtime.signature import TensorSpec, describe
+from torchloom.shape_lib import dtypes
+
+
+def _mismatch(spec: TensorSpec, given: str) -> InputError:
+    return InputError(f"expected {spec} for {spec.name}, but got {given}")
+
+
+class NumpyArrays:
+    def dense(self, x: Any, spec: TensorSpec) -> tuple[Any, int]:
+        """`x`, checked and if need be copied into the layout of `spec`; and its address."""
+        if x.dtype.newbyteorder("=") != spec.dtype.numpy or not spec.accepts(x.shape):
+            raise _mismatch(spec, describe(x.dtype, x.shape))
+        laid_out = np.require(x.transpose(spec.order), spec.dtype.numpy, "CAE")
+        return laid_out.transpose(spec.axes), laid_out.ctypes.data
+
+    def new(self, spec: TensorSpec, shape: Sequence[int], recycler: Recycler) -> tuple[Any, int]:
+        memory, address = recycler.take(math.prod(shape) * spec.dtype.size)
+        laid_out = memory.view(spec.dtype.numpy).reshape([shape[axis] for axis in spec.order])
+        return laid_out.transpose(spec.axes), address
+
+    def to_numpy(self, x: Any) -> NDArray[Any]:
+        return np.asarray(x)
+
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        return array
+
+
+class TorchTensors(NumpyArrays):
+    def __init__(self) -> None:
+        self.torch: Any = sys.modules["torch"]
+        self.dtypes = {dtype: getattr(self.torch, dtype.name) for dtype in dtypes.ALL}
+
+    def dense(self, x: Any, spec: TensorSpec) -> tuple[Any, int]:
+        if not x.is_cpu or x.layout is not self.torch.strided or x.is_nested:
+            kind = "nested" if x.is_nested else str(x.layout).removeprefix("torch.")
+            raise _mismatch(spec, f"a {kind} tensor on {x.device}; pass a dense one on the CPU")
+        shape = x.shape
+        if x.dtype is not self.dtypes[spec.dtype] or not spec.accepts(shape):
+            raise _mismatch(spec, describe(x.dtype, shape))
+        if x.is_neg() or not (x.is_contiguous() if spec.is_row_major else x.permute(spec.order).is_contiguous()):
+            x = x.detach().resolve_neg().permute(spec.order).contiguous().permute(spec.axes)
+        try:
+            address = x.data_ptr()
+        except RuntimeError:
+            address = 0
+        if not address and x.numel():
+            raise _mismatch(spec, f"a {type(x).__name__} that holds no data")
+        return x, address
+
+    def new(self, spec: TensorSpec, shape: Sequence[int], recycler: Recycler) -> tuple[Any, int]:
+        size, dtype = math.prod(shape) * spec.dtype.size, self.dtypes[spec.dtype]
+        if size < RECYCLED_BYTES:
+            x = self.torch.empty_strided(shape, spec.strides(shape), dtype=dtype, device="cpu")
+            return x, x.data_ptr()
+        memory, address = recycler.take(size)
+        return self.torch.frombuffer(memory, dtype=dtype).as_strided_(shape, spec.strides(shape)), address
+
+    def to_numpy(self, x: Any) -> NDArray[Any]:
+        if x.dtype is self.torch.bfloat16:
+            return self.to_numpy(x.detach().view(self.torch.int16)).view(dtypes.BFLOAT16.numpy)
+        return np.asarray(x.numpy(force=True))
+
+    def from_numpy(self, array: NDArray[Any]) -> Any:
+        if array.dtype == dtypes.BFLOAT16.numpy:
+            return self.torch.from_numpy(array.view(np.int16)).view(self.torch.bfloat16)
+        return self.torch.from_numpy(array)
+
+
+NUMPY = NumpyArrays()
+torch_tensors = cache(TorchTensors)
+
+
+def kind_of(x: object, spec: TensorSpec) -> NumpyArrays:
+    if isinstance(x, np.ndarray):
+        return NUMPY
+    # Whoever passes a tensor has imported torch; we never do.
+    if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
+        return torch_tensors()
+    raise _mismatch(spec, f"{type(x).__name__}, which is neither a tensor nor a NumPy array")
+
+
+def scalar_array(x: object, spec: TensorSpec) -> NDArray[Any]:
+    accepted = {"bool": "b", "int": "iu", "float": "iuf"}[spec.dtype.kind]
+    if not np.isscalar(x) or np.asarray(x).dtype.kind not in accepted:
+        raise _mismatch(spec, type(x).__name__)
+    return np.asarray(x, spec.dtype.numpy)

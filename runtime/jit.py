@@ -1,0 +1,59 @@
+"""LLVM IR to machine code, and machine code into this process."""
+
+import itertools
+import threading
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from torchloom.errors import CompileError
+
+_library_numbers = itertools.count()
+_linking = threading.Lock()
+
+
+@cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def _machine(triple: str, cpu: str, features: frozenset[str]) -> Any:
+    _initialize()
+    listed = ",".join(f"+{feature}" for feature in sorted(features))
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(cpu, listed, opt=2, reloc="pic", codemodel="small")
+
+
+def compile_object(text: str, triple: str, cpu: str, features: frozenset[str]) -> bytes:
+    machine = _machine(triple, cpu, features)
+    # A context keeps every constant that it has seen, so each module gets its own.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = triple, str(machine.target_data)
+        module.verify()
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False
+        passes = llvm.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(module, passes)
+        code: bytes = machine.emit_object(module)
+    return code
+
+
+@cache
+def _linker() -> Any:
+    _initialize()
+    return llvm.create_lljit_compiler()
+
+
+class Library:
+    """Loaded code. It is freed with this object, which must therefore outlive any call."""
+
+    def __init__(self, code: bytes, symbol: str) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        with _linking:
+            try:
+                self._tracker = builder.export_symbol(symbol).link(_linker(), f"loom{next(_library_numbers)}")
+            except RuntimeError as error:
+                raise CompileError(f"cannot load the generated code: {error}") from None
+        self.address: int = self._tracker[symbol]

@@ -1,0 +1,61 @@
+"""Memory for results and workspaces."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchloom.errors import InputError
+
+_ALIGNMENT = 64
+# From this size the system hands out fresh pages, and faulting them in costs more than most kernels.
+RECYCLED_BYTES = 1 << 16
+
+
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    try:
+        block = np.empty(size + _ALIGNMENT, np.uint8)
+    except (MemoryError, ValueError, OverflowError):
+        raise InputError(f"the call needs a buffer of {size:,} bytes, which is not to be had") from None
+    start = -block.ctypes.data % _ALIGNMENT
+    return block[start : start + size]
+
+
+class _Block:
+    def __init__(self, size: int) -> None:
+        self.size, self.memory = size, aligned_bytes(size)
+        self.address: int = self.memory.ctypes.data
+
+
+class _Lease:
+    """The base of an array. When the array and all its views are gone, the memory goes back."""
+
+    def __init__(self, block: _Block, size: int, spare: deque[_Block]) -> None:
+        self._block, self._spare = block, spare
+        self.__array_interface__: dict[str, Any] = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (block.address, False),
+        }
+
+    def __del__(self) -> None:
+        self._spare.append(self._block)
+
+
+class Recycler:
+    """Hands out the memory for one result of a program, and keeps a little of what is dropped."""
+
+    def __init__(self) -> None:
+        # In `y = program(x)` the old y is dropped after the new one is made, so two take turns.
+        self._spare: deque[_Block] = deque(maxlen=2)
+
+    def take(self, size: int) -> tuple[NDArray[np.uint8], int]:
+        """`size` bytes, and their address."""
+        try:
+            while not size <= (block := self._spare.pop()).size <= 2 * size:
+                pass
+        except IndexError:
+            block = _Block(size)
+        return np.asarray(_Lease(block, size, self._spare)), block.address

@@ -1,0 +1,61 @@
+"""What a program takes and gives, as a flat list of tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torchloom.shape_lib.dtypes import DType
+from torchloom.shape_lib.indices import Order
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A dense tensor with its axes in `order`. None is a dynamic size."""
+
+    name: str
+    dtype: DType
+    sizes: tuple[int | None, ...]
+    order: Order
+    is_scalar: bool = False  # a Python number to the caller
+
+    @cached_property
+    def is_static(self) -> bool:
+        return None not in self.sizes
+
+    @cached_property
+    def is_row_major(self) -> bool:
+        return list(self.order) == sorted(self.order)
+
+    @cached_property
+    def axes(self) -> Order:
+        """The transposition from memory order back to the tensor's own."""
+        return tuple(self.order.index(axis) for axis in range(len(self.order)))
+
+    def accepts(self, shape: Sequence[int]) -> bool:
+        if shape == self.sizes:
+            return True
+        fits = (size in (None, given) for size, given in zip(self.sizes, shape))
+        return len(shape) == len(self.sizes) and all(fits)
+
+    def strides(self, shape: Sequence[Any]) -> tuple[int, ...]:
+        strides, step = [1] * len(shape), 1
+        for axis in reversed(self.order):
+            strides[axis] = step
+            step *= shape[axis] or 1
+        return tuple(strides)
+
+    def __str__(self) -> str:
+        if self.is_scalar:
+            return f"a Python {self.dtype.kind}"
+        return describe(self.dtype, ["?" if size is None else size for size in self.sizes])
+
+
+def describe(dtype: object, shape: Sequence[object]) -> str:
+    return f"{str(dtype).removeprefix('torch.')}[{', '.join(map(str, shape))}]"
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]

@@ -1,0 +1,1 @@
+"""Shape and dtype transfer functions, and the symbolic integers they compute with."""

@@ -1,0 +1,95 @@
+"""Average and max pools, with sliding or adaptive windows."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torchloom.shape_lib import dtypes
+from torchloom.shape_lib.indices import Shape
+from torchloom.shape_lib.meta import TensorMeta, require, require_at_least, rule
+from torchloom.shape_lib.symbolic import Dim, equal, negate
+from torchloom.shape_lib.windows import Window, pooled_sizes, read_windows
+
+
+def _split_spatial(x: TensorMeta, rank: int) -> tuple[Shape, Shape]:
+    """The batch and channel sizes, and the spatial ones. The batch axis is optional."""
+    shape = x.with_rank(rank + 1, rank + 2)
+    for size in shape[-rank:]:
+        require(size >= 1, f"a pooled dimension is empty in an input of shape {list(shape)}")
+    return shape[:-rank], shape[-rank:]
+
+
+def _pool(x: TensorMeta, windows: Sequence[Window]) -> TensorMeta:
+    for window in windows:
+        for padding in (window.before, window.after):
+            require(
+                padding <= window.size // 2,
+                f"padding must be at most half of kernel_size {[w.size for w in windows]},"
+                f" but is {[w.before for w in windows]}",
+            )
+    if x.shape is None:
+        return x
+    leading, sizes = _split_spatial(x, len(windows))
+    require(leading[-1] >= 1, f"only the batch may be empty, but input has shape {list(x.shape)}")
+    return TensorMeta((*leading, *pooled_sizes(sizes, windows)), x.dtype)
+
+
+def average_pool(
+    rank: int,
+    x: TensorMeta,
+    kernel_size: Sequence[Dim],
+    stride: Sequence[Dim],
+    padding: Sequence[Dim],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: Dim | None = None,
+) -> TensorMeta:
+    x.require_dtype(*dtypes.FLOATS, dtypes.INT64)
+    if divisor_override is not None:
+        require(negate(equal(divisor_override, 0)), "divisor_override must not be 0")
+    windows = read_windows(rank, kernel_size, stride, padding, ceil_mode=ceil_mode)
+    result = _pool(x, windows)
+    if rank == 3 and x.shape is not None:  # Here alone, padding does not make up for a small input.
+        for size, window in zip(x.shape[-rank:], windows):
+            too_small = f"kernel_size {list(kernel_size)} exceeds an input of {list(x.shape[-3:])}"
+            require(size >= window.size, too_small)
+    return result
+
+
+def max_pool(rank: int, x: TensorMeta, *window: Any) -> TensorMeta:
+    x.require_dtype(*dtypes.FLOATS, *dtypes.INTEGERS)
+    return _pool(x, read_windows(rank, *window))
+
+
+def adaptive_pool(rank: int, x: TensorMeta, output_size: Sequence[Dim]) -> TensorMeta:
+    x.require_dtype(*dtypes.FLOATS)
+    require(
+        len(output_size) == rank,
+        f"output_size must have {rank} entries, but is {list(output_size)}",
+    )
+    require_at_least(output_size, 0, "output_size")
+    if x.shape is None:
+        return x
+    return TensorMeta((*_split_spatial(x, rank)[0], *output_size), x.dtype)
+
+
+def _with_indices(values: TensorMeta) -> tuple[TensorMeta, TensorMeta]:
+    return values, TensorMeta(values.shape, dtypes.INT64)
+
+
+def max_pool_with_indices(*arguments: Any) -> tuple[TensorMeta, TensorMeta]:
+    return _with_indices(max_pool(*arguments))
+
+
+def adaptive_max_pool(*arguments: Any) -> tuple[TensorMeta, TensorMeta]:
+    return _with_indices(adaptive_pool(*arguments))
+
+
+for _rank in (1, 2, 3):
+    rule[f"avg_pool{_rank}d"] = partial(average_pool, _rank)
+    rule[f"max_pool{_rank}d"] = partial(max_pool, _rank)
+    rule[f"max_pool{_rank}d_with_indices"] = partial(max_pool_with_indices, _rank)
+    rule[f"adaptive_avg_pool{_rank}d"] = partial(adaptive_pool, _rank)
+    rule[f"adaptive_max_pool{_rank}d"] = partial(adaptive_max_pool, _rank)
+for _rank in (2, 3):
+    rule[f"_adaptive_avg_pool{_rank}d"] = partial(adaptive_pool, _rank)

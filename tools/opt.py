@@ -1,0 +1,128 @@
+"""torchloom-opt: parses MLIR text, runs passes on it, and prints it."""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from torchloom.dialects.printer import to_text
+from torchloom.dialects.verifier import verify
+from torchloom.errors import CompileError, Diagnostic
+from torchloom.frontend.mlir import decode, parse_text, read_text
+from torchloom.pipelines import PASSES, PIPELINES, passes_of
+from torchloom.tools.expectations import mismatches
+
+_SEPARATOR = "// -----"
+_ANCHORS = ("builtin.module", "func.func", "any")
+
+
+def parse_pipeline(text: str) -> list[str]:
+    """The passes of `builtin.module(a,func.func(b))`. Each runs on every function anyway."""
+    names, depth = [], 0
+    for name, opens, other in re.findall(r"([\w.-]+)\s*(\()?|(\S)", text):
+        depth += bool(opens) - (other == ")")
+        if other == "{":
+            raise argparse.ArgumentTypeError("no pass takes options")
+        if other not in ("", ",", ")") or depth < 0:
+            raise argparse.ArgumentTypeError(f"unexpected '{other}' in '{text}'")
+        if opens and name not in _ANCHORS:
+            raise argparse.ArgumentTypeError(f"cannot run passes on '{name}'")
+        if name and not opens:
+            if name not in PASSES and name not in PIPELINES:
+                raise argparse.ArgumentTypeError(f"'{name}' is not a pass; see --help")
+            names.append(name)
+    if depth:
+        raise argparse.ArgumentTypeError(f"a '(' is not closed in '{text}'")
+    return names
+
+
+def _argument_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "torchloom-opt",
+        "%(prog)s [FILE] [-o OUT] [OPTIONS] [PASSES]",
+        "Parses MLIR text, runs passes on it in the order given, and prints it.",
+        "Options take one dash or two.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("file", nargs="?", default="-", metavar="FILE", help="default: standard input")
+    parser.add_argument("-o", "--o", default="-", metavar="OUT", help="default: standard output")
+    parser.add_argument(
+        "--pass-pipeline",
+        dest="passes",
+        action="extend",
+        type=parse_pipeline,
+        default=[],
+        metavar="TEXT",
+        help="passes as text: 'builtin.module(func.func(a,b))'",
+    )
+    for flag, summary in {
+        "--split-input-file": f"treat the parts between '{_SEPARATOR}' lines separately",
+        "--verify-diagnostics": "succeed if the errors are those that 'expected-error' comments name",
+        "--mlir-print-ir-after-all": "print the IR to standard error after each pass",
+        "--mlir-print-op-generic": "print ops in the generic form",
+    }.items():
+        parser.add_argument(flag, action="store_true", help=summary)
+    groups = {
+        "passes": {name: function.__doc__ for name, function in PASSES.items()},
+        "pipelines": {name: pipeline.summary for name, pipeline in PIPELINES.items()},
+    }
+    for title, entries in groups.items():
+        group = parser.add_argument_group(title)
+        for name, help_ in entries.items():
+            group.add_argument(f"--{name}", dest="passes", action="append_const", const=name, help=help_)
+    return parser
+
+
+def _parts(text: str, split: bool) -> Iterator[str]:
+    """Each part, moved down to its own line numbers."""
+    lines_before = 0
+    for part in re.split(rf"^{_SEPARATOR}(?!-).*$", text, flags=re.MULTILINE) if split else [text]:
+        yield "\n" * lines_before + part
+        lines_before += part.count("\n")
+
+
+def _transform(text: str, name: str, options: argparse.Namespace) -> str:
+    module = parse_text(text, name)
+    for step in passes_of(*options.passes):
+        PASSES[step](module)
+        verify(module)
+        if options.mlir_print_ir_after_all:
+            print(f"{_SEPARATOR}// IR Dump After {step} //----- //", file=sys.stderr)
+            print(to_text(module, options.mlir_print_op_generic), file=sys.stderr)
+    return to_text(module, options.mlir_print_op_generic)
+
+
+def _run(options: argparse.Namespace) -> list[Diagnostic]:
+    name = "<stdin>" if options.file == "-" else options.file
+    text = decode(sys.stdin.buffer.read(), name) if options.file == "-" else read_text(Path(name))
+    outputs, faults = [], []
+    for part in _parts(text, options.split_input_file):
+        try:
+            outputs.append(_transform(part, name, options))
+            errors = []
+        except CompileError as error:
+            outputs.append("")
+            errors = [d if d.file else Diagnostic(d.message, name, 1, 1) for d in error.diagnostics]
+        faults += mismatches(part, name, errors) if options.verify_diagnostics else errors
+    result = f"\n{_SEPARATOR}\n".join(outputs)
+    if options.o == "-":
+        sys.stdout.write(result)
+    elif not faults:  # A failure leaves the file as it was.
+        try:
+            Path(options.o).write_text(result, encoding="utf-8")
+        except OSError as error:
+            faults.append(Diagnostic(f"cannot write it: {error.strerror}", options.o))
+    return faults
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = sys.argv[1:] if arguments is None else arguments
+    options = _argument_parser().parse_args([re.sub(r"^-(?=[a-z][\w-])", "--", a) for a in given])
+    try:
+        faults = _run(options)
+    except CompileError as error:
+        faults = error.diagnostics
+    for fault in faults:
+        print(fault, file=sys.stderr)
+    return 1 if faults else 0
