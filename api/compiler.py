@@ -59,7 +59,9 @@ def compile(
     return build_program(module, calling, backend, threads)
 
 
-def lower(model: Any, example_inputs: Any = None, *, to: str = "linalg", dynamic_shapes: Any = None) -> str:
+def lower(
+    model: Any, example_inputs: Any = None, *, to: str = "linalg", dynamic_shapes: Any = None
+) -> str:
     """The text of a model at one level: "torch", "linalg", "loops" or "llvm". See `compile`."""
     _check_choice("to", to, LEVELS)
     module, _ = _import(model, example_inputs, dynamic_shapes)
@@ -69,10 +71,14 @@ def lower(model: Any, example_inputs: Any = None, *, to: str = "linalg", dynamic
 
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise CompileError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
+        raise CompileError(
+            f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}"
+        )
 
 
-def _import(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[ModuleOp, Calling | None]:
+def _import(
+    model: Any, example_inputs: Any, dynamic_shapes: Any
+) -> tuple[ModuleOp, Calling | None]:
     module, calling = import_model(model, example_inputs, dynamic_shapes)
     entry = entry_function(module)
     for function in functions(module):
@@ -85,7 +91,9 @@ def _import(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Modul
 def _level_of(module: ModuleOp) -> str:
     entry = entry_function(module)
     types = [*entry.function_type.inputs, *entry.function_type.outputs]
-    if any(isinstance(op, TorchOp) for op in entry.walk()) or any("torch." in t.name for t in types):
+    if any(isinstance(op, TorchOp) for op in entry.walk()) or any(
+        "torch." in t.name for t in types
+    ):
         return "torch"
     return "linalg" if any(isinstance(type_, TensorType) for type_ in types) else "loops"
 

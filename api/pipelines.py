@@ -46,7 +46,12 @@ PIPELINES = {
     ),
     TO_CONTRACT: Pipeline(
         "Brings a torch program into the form that the lowerings expect, or says why not.",
-        ["torch-refine-shapes", "torch-decompose-complex-ops", "dce", "torch-verify-backend-contract"],
+        [
+            "torch-refine-shapes",
+            "torch-decompose-complex-ops",
+            "dce",
+            "torch-verify-backend-contract",
+        ],
     ),
     "convert-torch-to-linalg": Pipeline(
         "Lowers torch ops to upstream linalg on tensors.",

@@ -25,7 +25,9 @@ class Program:
     def __init__(self, executable: Executable, calling: Calling) -> None:
         self._executable, self._calling = executable, calling
         self._inputs, outputs = executable.signature.inputs, executable.signature.outputs
-        self._is_flat = list(calling.parameters.values()) == list(map(Leaf, range(len(self._inputs))))
+        self._is_flat = list(calling.parameters.values()) == list(
+            map(Leaf, range(len(self._inputs)))
+        )
         self._scalars = [n for n, spec in enumerate(outputs) if spec.is_scalar]
         self._takes_tensors = not all(spec.is_scalar for spec in self._inputs)
 
@@ -54,4 +56,5 @@ class Program:
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self._inputs)
-        return f"<torchloom.Program ({inputs}) -> {', '.join(map(str, self._executable.signature.outputs))}>"
+        outputs = ", ".join(map(str, self._executable.signature.outputs))
+        return f"<torchloom.Program ({inputs}) -> {outputs}>"

@@ -63,14 +63,21 @@ def create_function(
     assert body.last_op is not None
     signature = (body.arg_types, body.last_op.operand_types)
     return FuncOp(
-        name, signature, Region(body), visibility, arg_attrs=_pack(arguments), res_attrs=_pack(results)
+        name,
+        signature,
+        Region(body),
+        visibility,
+        arg_attrs=_pack(arguments),
+        res_attrs=_pack(results),
     )
 
 
 def replace_function(
     old: FuncOp, body: Block, arguments: Sequence[Attributes], results: Sequence[Attributes]
 ) -> FuncOp:
-    new = create_function(old.sym_name.data, body, arguments, results, None if is_public(old) else "private")
+    new = create_function(
+        old.sym_name.data, body, arguments, results, None if is_public(old) else "private"
+    )
     new.location = old.location
     assert old.parent is not None
     old.parent.insert_op_before(new, old)

@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from xdsl.dialects import func, scf, tensor
 from xdsl.dialects.builtin import IndexType, IntegerAttr, TensorType, i1
@@ -104,7 +105,8 @@ def reduced_loops(op: Operation) -> list[int]:
     return [n for n, kind in enumerate(iterators) if kind.data == IteratorType.REDUCTION]
 
 
-class Read(NamedTuple):
+@dataclass(frozen=True)
+class Read:
     tensor: SSAValue
     index: Shape
     is_conditional: bool = False
@@ -224,7 +226,7 @@ class Indexing:
                 yield Read(source, at, nested.parent is not op.body.block)
 
     def sources(self, read: Read, through: Collection[Operation]) -> list[Read]:
-        """The reads that remain when the generics and concats in `through` are computed in place."""
+        """The reads that remain once the generics and concats in `through` are inlined."""
         pending, seen, found = [read], {read}, []
         while pending:
             read = pending.pop()
@@ -233,7 +235,7 @@ class Indexing:
                 found.append(read)
                 continue
             for inner in self.reads(op, read.index):
-                inner = inner._replace(is_conditional=inner.is_conditional or read.is_conditional)
+                inner = replace(inner, is_conditional=inner.is_conditional or read.is_conditional)
                 if inner not in seen:
                     seen.add(inner)
                     pending.append(inner)

@@ -31,7 +31,7 @@ def is_uniform(op: Operation | None) -> bool:
 
 
 def is_cheap(op: Operation) -> bool:
-    """Whether `op` only moves or casts elements of one tensor, so that repeating it costs little."""
+    """Whether `op` only moves or casts elements of one tensor, and so is cheap to repeat."""
     if not isinstance(op, GenericOp) or reduced_loops(op):
         return False
     body = list(op.body.walk())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from xdsl.dialects.builtin import ArrayAttr, IndexType, StringAttr, TensorType
+from xdsl.dialects.builtin import ArrayAttr, StringAttr, TensorType
 from xdsl.ir import Data, Dialect, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
@@ -77,7 +77,9 @@ class AxisAttr(Data[Axis]):
 
     def print_parameter(self, printer: Printer) -> None:
         fields = self.data._asdict().items()
-        given = (f"{key} = {value}" for key, value in fields if value != Axis._field_defaults.get(key))
+        given = (
+            f"{key} = {value}" for key, value in fields if value != Axis._field_defaults.get(key)
+        )
         printer.print_string(f"<{', '.join(given)}>")
 
 
@@ -92,7 +94,7 @@ class SeparableOp(IRDLOperation):
 
     name = "loom.separable"
     inputs = var_operand_def(TensorType)
-    tables = var_operand_def(TensorType | IndexType)
+    tables = var_operand_def()
     outputs = var_operand_def(TensorType)
     res = var_result_def(TensorType)
     combiner = prop_def(StringAttr)
@@ -120,7 +122,11 @@ class SeparableOp(IRDLOperation):
         count = {"sum": 1, "max": 1, "argmax": 2}.get(self.combiner.data)
         if count is None:
             raise VerifyException(f"has no combiner {self.combiner}")
-        if len(self.inputs) != count or self.outputs.types != self.res.types or len(self.res) != count:
+        if (
+            len(self.inputs) != count
+            or self.outputs.types != self.res.types
+            or len(self.res) != count
+        ):
             raise VerifyException(f"needs {count} of each: input, output, result like the output")
         axes = [attribute.data for attribute in self.axes]
         rank = getattr(self.inputs[0].type, "get_num_dims", int)()

@@ -43,7 +43,7 @@ _INTEGER_TARGETS = {
 
 
 class TorchBuilder:
-    """Symbolic numbers become the ops that compute them from the tensors and values in `sources`."""
+    """Symbolic numbers become the ops that compute them from what is in `sources`."""
 
     def __init__(self, insert: Callable[[Operation], None]) -> None:
         self._insert = insert
@@ -69,8 +69,12 @@ class TorchBuilder:
         self, target: str, *arguments: Any, results: Sequence[Attribute] | None = None
     ) -> Sequence[SSAValue]:
         schema = SCHEMAS[target]
-        operands = [self.operand(a, p.type) for a, p in zip(arguments, schema.parameters, strict=True)]
-        results = [types.from_schema(type_) for type_ in schema.results] if results is None else results
+        operands = [
+            self.operand(a, p.type) for a, p in zip(arguments, schema.parameters, strict=True)
+        ]
+        results = (
+            [types.from_schema(type_) for type_ in schema.results] if results is None else results
+        )
         return self.add(create_op(target, operands, results))
 
     def check(self, condition: Truth | SSAValue, message: str) -> None:
@@ -120,7 +124,6 @@ class TorchBuilder:
             target, *arguments = ("size.int", *source) if source else _spell(node)
             source = self.sources[node] = self.call(target, *arguments)[0]
         return source
-
 
 
 def _spell(node: Node) -> tuple[Any, ...]:

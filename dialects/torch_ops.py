@@ -1,12 +1,12 @@
 """The operations of the torch dialect, in torch-mlir's syntax.
 
-All aten ops share one class and one syntax, and are told apart by `target`, the key to their schema,
-shape rule and lowering. An op without a schema still parses, so that it can be reported by name.
+All aten ops share one syntax, and are told apart by `target`, the key to their schema, shape rule
+and lowering. An op without a schema still parses, so that it can be reported by name.
 """
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from xdsl.dialects.builtin import (
     DenseIntOrFPElementsAttr,
@@ -26,6 +26,8 @@ from torchloom.dialects import torch_types as types
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.shape_lib.meta import Ranked
+
+Op = TypeVar("Op", bound=Operation)
 
 
 def _target_of(name: str) -> str:
@@ -55,14 +57,19 @@ class TorchOp(Operation):
     def verify_(self) -> None:
         schema = SCHEMAS.get(self.target)
         counts = (len(schema.parameters), len(schema.results)) if schema else self.arity
-        for what, expected, values in zip(("operands", "results"), counts, (self.operands, self.results)):
+        for what, expected, values in zip(
+            ("operands", "results"), counts, (self.operands, self.results)
+        ):
             if expected not in (None, len(values)):
                 raise VerifyException(f"expects {expected} {what}, but has {len(values)}")
         for name, kind in self.payload.items():
             if not isinstance(self.properties.get(name), kind):
                 raise VerifyException(f"needs a property '{name}' of kind {kind.name}")
         if schema:
-            expectations = [*schema.parameters, *(("the result", type_) for type_ in schema.results)]
+            expectations = [
+                *schema.parameters,
+                *(("the result", type_) for type_ in schema.results),
+            ]
             for (name, wanted), value in zip(expectations, (*self.operands, *self.results)):
                 if not types.fits(value.type, wanted):
                     raise VerifyException(f"{name} must be {wanted}, but is {value.type}")
@@ -153,8 +160,11 @@ class OperatorOp(TorchOp):
 
 
 def _parse_functional_type(
-    cls: Any, parser: Parser, operands: list[UnresolvedOperand], properties: dict[str, Attribute]
-) -> Any:
+    cls: type[Op],
+    parser: Parser,
+    operands: list[UnresolvedOperand],
+    properties: dict[str, Attribute],
+) -> Op:
     attributes = parser.parse_optional_attr_dict()
     parser.parse_punctuation(":")
     position, signature = parser.pos, parser.parse_function_type()
@@ -289,7 +299,9 @@ class ConstantOp(TorchOp):
             printer.print_string(" " + text.removesuffix(" : i64").removesuffix(" : f64"))
 
 
-def _constant_op(kind: str, result_type: Attribute, *attribute: type[Attribute]) -> type[ConstantOp]:
+def _constant_op(
+    kind: str, result_type: Attribute, *attribute: type[Attribute]
+) -> type[ConstantOp]:
     payload = dict(zip(["value"], attribute))
     fields = {"name": f"torch.constant.{kind}", "result_type": result_type, "payload": payload}
     return type(f"Constant{kind.title()}Op", (ConstantOp,), fields)
@@ -319,7 +331,9 @@ def create_op(target: str, operands: Sequence[SSAValue], results: Sequence[Attri
     return op_class(name).create(operands=operands, result_types=results)
 
 
-def create_operator(name: str, operands: Sequence[SSAValue], results: Sequence[Attribute]) -> TorchOp:
+def create_operator(
+    name: str, operands: Sequence[SSAValue], results: Sequence[Attribute]
+) -> TorchOp:
     properties = {"name": StringAttr(name)}
     return OperatorOp.create(operands=operands, result_types=results, properties=properties)
 

@@ -34,7 +34,7 @@ class ValueTensorType(Data[TensorInfo], TypeAttribute):
             sizes = tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parse_size))
         parser.parse_punctuation(",")
         position = parser.pos
-        dtype = parser.parse_identifier(" as the element type")
+        dtype = parser.parse_identifier(context_msg=" as the element type")
         if dtype != "unk" and dtype not in dtypes.BY_MLIR:
             known = ", ".join(dtypes.BY_MLIR)
             parser.raise_error(f"element type '{dtype}' is not one of {known}", position)
@@ -58,7 +58,11 @@ class _Container(Data[Attribute], TypeAttribute):
             if (spelled_out := parser.parse_optional_type()) and spelled_out.name in _BY_NAME:
                 return spelled_out
             position = parser.pos
-            name = "none" if spelled_out else parser.parse_identifier(" as the element type")
+            name = (
+                "none"
+                if spelled_out
+                else parser.parse_identifier(context_msg=" as the element type")
+            )
             if f"torch.{name}" not in _BY_NAME:
                 parser.raise_error(f"'{name}' is not a torch type", position)
             inner = _BY_NAME[f"torch.{name}"]

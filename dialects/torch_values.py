@@ -45,8 +45,8 @@ def any_value_of(type_: Attribute, name: str = "?") -> Any:
 
 def type_of(value: Any) -> Attribute:
     if isinstance(value, TensorMeta):
-        sizes = value.shape and tuple(s if isinstance(s, int) else None for s in value.shape)
-        return ValueTensorType(TensorInfo(sizes, value.dtype))
+        known = tuple(size if isinstance(size, int) else None for size in value.shape or ())
+        return ValueTensorType(TensorInfo(None if value.shape is None else known, value.dtype))
     if isinstance(value, list | tuple):
         items = [types.ANY_TENSOR if isinstance(v, TensorMeta) else type_of(v) for v in value]
         if types.NONE in items:

@@ -175,8 +175,8 @@ class _GatherOp(IRDLOperation):
     pass_thru = operand_def(VectorType)
     result = result_def(VectorType)
     assembly_format = (
-        "$base `[` $indices `]` ` ` `[` $offsets `]` `,` $mask `,` $pass_thru attr-dict `:` type($base)"
-        " `,` type($offsets) `,` type($mask) `,` type($pass_thru) `into` type($result)"
+        "$base `[` $indices `]` ` ` `[` $offsets `]` `,` $mask `,` $pass_thru attr-dict `:`"
+        " type($base) `,` type($offsets) `,` type($mask) `,` type($pass_thru) `into` type($result)"
     )
 
 

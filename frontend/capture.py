@@ -51,7 +51,9 @@ def _load(path: Path) -> ExportedProgram:
         with path.open("rb") as file:
             return torch.export.load(file)
     except Exception as error:
-        reason = error.strerror if isinstance(error, OSError) else "not a program from torch.export.save"
+        reason = (
+            error.strerror if isinstance(error, OSError) else "not a program from torch.export.save"
+        )
         raise CompileError(Diagnostic(f"cannot read it: {reason}", str(path))) from error
 
 
@@ -78,11 +80,16 @@ class _SourceLines(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         mode = get_proxy_mode()
-        if mode is not None and (place := _users_frame(traceback.walk_stack(inspect.currentframe()))):
+        if mode is not None and (
+            place := _users_frame(traceback.walk_stack(inspect.currentframe()))
+        ):
             for node in reversed(mode.tracer.graph.nodes):
                 if node.op == "placeholder" or node.meta.get("is_placed"):
                     break
-                node.meta |= {"is_placed": True, "stack_trace": 'File "{}", line {}, in'.format(*place)}
+                node.meta |= {
+                    "is_placed": True,
+                    "stack_trace": 'File "{}", line {}, in'.format(*place),
+                }
         return result
 
 
@@ -116,8 +123,10 @@ def _export(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
     if isinstance(dynamic_shapes, list | tuple):
         dynamic_shapes = (tuple(dynamic_shapes),)
     with torch.no_grad():
-        program = torch.export.export(_Traced(model), args, dynamic_shapes=dynamic_shapes, strict=False)
-    program.module_call_graph[0].signature.forward_arg_names = names  # type: ignore[union-attr]
+        program = torch.export.export(
+            _Traced(model), args, dynamic_shapes=dynamic_shapes, strict=False
+        )
+    program.module_call_graph[0].signature.forward_arg_names = names
     return program
 
 
@@ -132,15 +141,22 @@ def _by_position(dynamic_shapes: dict[str, Any], names: list[str]) -> list[Any]:
     if unknown := [name for name in dynamic_shapes if name not in names]:
         if len(unknown) > 1 or not isinstance(rest := dynamic_shapes[unknown[0]], tuple):
             raise CompileError(f"dynamic_shapes names {unknown}, but the parameters are {names}")
-        return [*(dynamic_shapes.get(name) for name in names[: len(names) - len(rest)]), *rest]  # *args
+        return [
+            *(dynamic_shapes.get(name) for name in names[: len(names) - len(rest)]),
+            *rest,
+        ]  # *args
     return [dynamic_shapes.get(name) for name in names]
 
 
 def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
     """Has PyTorch remove mutation, and decompose the ops that we lack; ours stay whole."""
-    if all(is_importable(node.target) for node in program.graph.nodes if node.op == "call_function"):
+    if all(
+        is_importable(node.target) for node in program.graph.nodes if node.op == "call_function"
+    ):
         return program
     table = torch.export.default_decompositions().materialize()
-    decomposed = program.run_decompositions({op: f for op, f in table.items() if target_of(op) not in SCHEMAS})
+    decomposed: ExportedProgram = program.run_decompositions(
+        {op: f for op, f in table.items() if target_of(op) not in SCHEMAS}
+    )
     decomposed._guards_code = program._guards_code
     return decomposed

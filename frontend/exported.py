@@ -77,10 +77,17 @@ def memory_order(x: Any, only_dense: bool = False) -> Order:
     """The axes of a tensor from outermost to innermost, preferring PyTorch's named formats."""
     if not isinstance(x, torch.Tensor):
         return ()
-    sizes, strides, plain = list(map(_hint, x.shape)), list(map(_hint, x.stride())), tuple(range(x.dim()))
+    sizes, strides, plain = (
+        list(map(_hint, x.shape)),
+        list(map(_hint, x.stride())),
+        tuple(range(x.dim())),
+    )
     moving = sorted((axis for axis in plain if sizes[axis] > 1), key=lambda axis: -strides[axis])
     steps = [*(strides[axis] for axis in moving), 1]
-    is_dense = all(steps[n] == steps[n + 1] * sizes[a] for n, a in enumerate(moving[1:])) and 1 in steps[-2:][:1]
+    is_dense = (
+        all(steps[n] == steps[n + 1] * sizes[a] for n, a in enumerate(moving[1:]))
+        and 1 in steps[-2:][:1]
+    )
     if 0 in sizes or 0 in steps or (only_dense and not is_dense):
         return plain
     for order in (plain, (*plain[:1], *plain[2:], *plain[1:2])):
@@ -101,12 +108,12 @@ class _Importer:
         *body, output = (node for node in self.program.graph.nodes if node.op != "placeholder")
         for node in body:
             place = _FRAME.findall(node.meta.get("stack_trace") or "")[-1:]
-            where = [(file, int(line)) for file, line in place]
-            self.b.location = file_location(*where[0]) if where else UnknownLoc()
+            where = (place[0][0], int(place[0][1])) if place else None
+            self.b.location = file_location(*where) if where else UnknownLoc()
             try:
                 self.values[node] = self._node(node)
             except (CompileError, NotConstantError) as error:
-                raise CompileError(Diagnostic(str(error), *itertools.chain(*where))) from None
+                raise CompileError(Diagnostic(str(error), *where or ())) from None
         result, attributes = self._outputs(output.args[0])
         function = create_function("main", self.block, self.argument_attributes, attributes)
         return ModuleOp([function]), Calling(parameters, result)
@@ -114,36 +121,55 @@ class _Importer:
     def _inputs(self) -> dict[str, Any]:
         program, positions = self.program, itertools.count()
         nodes = program.graph.find_nodes(op="placeholder")
-        given = [(n, s) for n, s in zip(nodes, program.graph_signature.input_specs) if s.kind == InputKind.USER_INPUT]
-        leaves = [s.arg.value if isinstance(s.arg, ConstantArgument) else Leaf(next(positions)) for _, s in given]
+        given = [
+            (n, s)
+            for n, s in zip(nodes, program.graph_signature.input_specs)
+            if s.kind == InputKind.USER_INPUT
+        ]
+        leaves = [
+            s.arg.value if isinstance(s.arg, ConstantArgument) else Leaf(next(positions))
+            for _, s in given
+        ]
         args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
-        declared = program.module_call_graph[0].signature.forward_arg_names  # type: ignore[union-attr]
-        parameters = dict(zip(declared or [f"arg{n}" for n in range(len(args))], args)) | kwargs
+        declared = program.module_call_graph[0].signature.forward_arg_names
+        parameters: dict[str, Any] = (
+            dict(zip(declared or [f"arg{n}" for n in range(len(args))], args)) | kwargs
+        )
         names, dynamic = leaf_names(parameters), []
         for (node, _), leaf in zip(given, leaves):
             self.values[node] = leaf
             if isinstance(leaf, Leaf):
                 dynamic += self._argument(node, names[leaf.position])
         inputs = guards.guard_names(program, [self.values[node] for node, _ in given])
-        checks = dict(guards.relation_guards(program, inputs)) | dict(guards.range_guards(program, dynamic))
+        checks = dict(guards.relation_guards(program, dynamic, inputs)) | dict(
+            guards.range_guards(program, dynamic)
+        )
         for condition, message in reversed(checks.items()):
             if condition is not True:
                 self.b.check(condition, message)
         for node, spec in zip(nodes, program.graph_signature.input_specs):
             if node not in self.values and node.users:
-                self.values[node] = self._weight({**program.state_dict, **program.constants}.get(spec.target or ""))
+                self.values[node] = self._weight(
+                    {**program.state_dict, **program.constants}.get(spec.target or "")
+                )
         return parameters
 
     def _argument(self, node: fx.Node, name: str) -> list[tuple[Symbol, Any]]:
         """Adds a function argument, and pairs its dynamic sizes with export's forms of them."""
         example = node.meta["val"]
-        if isinstance(example, torch.Tensor) and (not example.is_cpu or example.layout != torch.strided):
-            raise CompileError(f"{name} must be a dense tensor on the CPU, but is {example.layout} on {example.device}")
+        if isinstance(example, torch.Tensor) and (
+            not example.is_cpu or example.layout != torch.strided
+        ):
+            raise CompileError(
+                f"{name} must be dense and on the CPU, but is {example.layout} on {example.device}"
+            )
         ssa = self.block.insert_arg(_type(example), len(self.block.args))
         ssa.name_hint = f"arg{ssa.index}"
         self.argument_attributes.append(order_attribute(memory_order(example)))
         value = self.values[node] = self._known(ssa, name)
-        pairs = zip(value.dims, example.shape) if isinstance(value, TensorMeta) else [(value, example)]
+        pairs = (
+            zip(value.dims, example.shape) if isinstance(value, TensorMeta) else [(value, example)]
+        )
         return [(size, like.node.expr) for size, like in pairs if isinstance(size, Symbol)]
 
     def _known(self, ssa: SSAValue, name: str = "?") -> Any:
@@ -159,13 +185,21 @@ class _Importer:
         return self._known(self.b.literal(torch_tensors().to_numpy(tensor)))
 
     def _outputs(self, outputs: Sequence[Any]) -> tuple[Any, list[Attributes]]:
-        leaves, operands, attributes = [], [], []
+        leaves: list[Any] = []
+        operands: list[SSAValue] = []
+        attributes: list[Attributes] = []
         for output, spec in zip(outputs, self.program.graph_signature.output_specs):
             if spec.kind != OutputKind.USER_OUTPUT:
                 changed = (spec.target or "").removeprefix("model.")
-                what = "input" if spec.kind == OutputKind.USER_INPUT_MUTATION else f"state '{changed}'"
-                advice = "work on a copy" if what == "input" else "is it in training mode? Call .eval()"
-                raise CompileError(f"the model modifies its {what}, which a program never does: {advice}")
+                what = (
+                    "input" if spec.kind == OutputKind.USER_INPUT_MUTATION else f"state '{changed}'"
+                )
+                advice = (
+                    "work on a copy" if what == "input" else "is it in training mode? Call .eval()"
+                )
+                raise CompileError(
+                    f"the model modifies its {what}, which a program never does: {advice}"
+                )
             value = self.values[output] if isinstance(output, fx.Node) else output
             if value is None or isinstance(value, int | float | str):
                 leaves.append(value)
@@ -202,7 +236,11 @@ class _Importer:
         if target == "sym_numel":
             return product(args[0].dims)
         if target == "_assert_scalar":
-            message = re.sub(r"Runtime assertion failed for expression (.*) on node .*", r"the model requires \1", args[1])
+            message = re.sub(
+                r"Runtime assertion failed for expression (.*) on node .*",
+                r"the model requires \1",
+                args[1],
+            )
             return self.b.check(args[0], message)
         if target == "_local_scalar_dense":
             callee, target = torch.ops.aten.item.default, "item"
@@ -212,14 +250,17 @@ class _Importer:
 
     def _call(self, node: fx.Node, callee: Any, args: list[Any]) -> Any:
         parameters, target = callee._schema.arguments, target_of(callee)
-        args += [self._convert(node.kwargs.get(p.name, p.default_value)) for p in parameters[len(args) :]]
+        args += [
+            self._convert(node.kwargs.get(p.name, p.default_value)) for p in parameters[len(args) :]
+        ]
         for n, parameter in enumerate(SCHEMAS[target].parameters):
             if parameter.type == "Tensor" and not isinstance(args[n], Traced):
                 # Export passes a Python number for a tensor; the torch dialect has an overload.
                 target = target.replace(".Tensor", ".Scalar")
             elif parameter.type.endswith("[]") and not isinstance(args[n], list):
                 args[n] = [args[n]]
-        example, count = node.meta.get("val"), len(SCHEMAS[target].results)
+        example: Any = node.meta.get("val")
+        count = len(SCHEMAS[target].results)
         examples = example if count > 1 else [example] * count
         results = self.b.call(target, *args, results=[_type(x) for x in examples])
         if target.lstrip("_").startswith(("upsample", "as_strided")):
@@ -227,7 +268,9 @@ class _Importer:
             results[0].owner.attributes |= order_attribute(memory_order(source, only_dense=True))  # type: ignore[union-attr]
         if SCHEMAS[target].results == ("Tensor[]",):
             unpack = op_class("torch.prim.ListUnpack")
-            results = self.b.add(unpack.create(operands=results, result_types=[_type(x) for x in example]))
+            results = self.b.add(
+                unpack.create(operands=results, result_types=[_type(x) for x in example])
+            )
         values = [self._known(result) for result in results]
         return values if isinstance(example, list | tuple) else next(iter(values), None)
 
@@ -235,8 +278,15 @@ class _Importer:
         """Keeps the op by name, so that one error can list all that is missing."""
         example = node.meta.get("val")
         examples = example if isinstance(example, list | tuple) else [example]
-        name = f"torch.{node.target}".removesuffix(".default") if hasattr(node.target, "_schema") else f"torch.{target}"
+        name = (
+            f"torch.{node.target}".removesuffix(".default")
+            if hasattr(node.target, "_schema")
+            else f"torch.{target}"
+        )
         inputs = [self.values[x] for x in node.all_input_nodes]
         operands = [x.ssa for x in inputs if isinstance(x, Traced)]
-        values = [self._known(x) for x in self.b.add(create_operator(name, operands, [_type(x) for x in examples]))]
+        values = [
+            self._known(x)
+            for x in self.b.add(create_operator(name, operands, [_type(x) for x in examples]))
+        ]
         return values if examples is example else values[0]

@@ -9,13 +9,20 @@ from typing import Any
 
 import sympy
 import torch
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.printers import PythonPrinter
 
 from torchloom.errors import CompileError
 from torchloom.frontend.operators import SIZE_ARITHMETIC
 from torchloom.shape_lib.meta import Requirement, TensorMeta
-from torchloom.shape_lib.symbolic import Dim, Symbol, all_of, equal
+from torchloom.shape_lib.symbolic import Dim, Symbol, all_of, equal, symbols_of
+
+# Where guards come from that say nothing of the model. An op that stays whole means the same at
+# every size and has our own checks; one that PyTorch decomposed may have taken a branch.
+_OPERATOR_CODE = re.compile(r"/torch/_")
+_LAYOUT_CODE = re.compile(r"/torch/(_prims|_subclasses|_meta)|in _reshape_view_helper")
 
 _PYTHON_OPERATORS: dict[Any, Any] = {
     ast.Add: operator.add,
@@ -37,6 +44,8 @@ _PYTHON_OPERATORS: dict[Any, Any] = {
     ast.GtE: operator.ge,
     "min": torch.sym_min,
     "max": torch.sym_max,
+    "sym_min": torch.sym_min,
+    "sym_max": torch.sym_max,
     "abs": operator.abs,
     "round": round,
     "int": torch.sym_int,
@@ -50,43 +59,71 @@ _PYTHON_OPERATORS: dict[Any, Any] = {
 }
 
 
-def range_guards(program: ExportedProgram, sizes: Sequence[tuple[Symbol, Any]]) -> Iterator[Requirement]:
-    """Ranges, and relations such as `2*k + 1`. `sizes` pairs each size with its SymPy form."""
+def _roots(sizes: Sequence[tuple[Symbol, Any]]) -> dict[Any, Dim]:
+    """Export's symbols in terms of the inputs' sizes, which may be such as `2*k + 1`."""
     roots: dict[Any, Dim] = {}
     for size, expression in sorted(sizes, key=lambda pair: not pair[1].is_Symbol):
+        if len(expression.free_symbols) == 1 and expression.is_polynomial():
+            [root], (scale, *rest) = expression.free_symbols, sympy.Poly(expression).all_coeffs()
+            if len(rest) == 1:
+                roots.setdefault(root, (size - int(rest[0])) // int(scale))
+    return roots
+
+
+def range_guards(
+    program: ExportedProgram, sizes: Sequence[tuple[Symbol, Any]]
+) -> Iterator[Requirement]:
+    """Each size's range, and its relation to others. `sizes` pairs each with its SymPy form."""
+    roots = {str(root): size for root, size in _roots(sizes).items()}
+    for size, expression in sizes:
         if (limits := program.range_constraints.get(expression)) is not None:
             # Export gives 2 as the least size only because it never looks at 0 and 1.
             if limits.lower.is_Integer and limits.lower > 2:
-                yield Requirement(size >= int(limits.lower), f"{size} must be at least {limits.lower}")
+                yield Requirement(
+                    size >= int(limits.lower), f"{size} must be at least {limits.lower}"
+                )
             if limits.upper.is_Integer:
-                yield Requirement(size <= int(limits.upper), f"{size} must be at most {limits.upper}")
-        if len(expression.free_symbols) != 1 or not expression.is_polynomial():
-            continue  # One of `relation_guards` states it.
-        [root], coefficients = expression.free_symbols, sympy.Poly(expression).all_coeffs()
-        if len(coefficients) == 2:
-            scale, offset = map(int, coefficients)
-            expected = roots.setdefault(root, (size - offset) // scale) * scale + offset
-            rule = f"equal {expected}"
-            if size in getattr(expected, "symbols", ()):
-                rule = f"be a multiple of {scale}" + f" plus {offset}" * bool(offset)
-            yield Requirement(equal(size, expected), f"{size} must {rule}")
+                yield Requirement(
+                    size <= int(limits.upper), f"{size} must be at most {limits.upper}"
+                )
+        code = PythonPrinter().doprint(expression)
+        expected = _evaluate(ast.parse(code, mode="eval").body, roots)
+        form = re.sub(r"\bs\d+\b", "k", code)
+        rule = f"be {form} for some k" if size in symbols_of(expected) else f"equal {expected}"
+        yield Requirement(equal(size, expected), f"{size} must {rule}")
 
 
-def relation_guards(program: ExportedProgram, inputs: Mapping[str, Any]) -> Iterator[Requirement]:
-    """The branches that the model took on sizes. `inputs` has each value by export's name for it."""
-    for code in program._guards_code:
+def relation_guards(
+    program: ExportedProgram, sizes: Sequence[tuple[Symbol, Any]], inputs: Mapping[str, Any]
+) -> Iterator[Requirement]:
+    """The branches that the model took on sizes. `inputs` has values by export's names."""
+    known = {**inputs, **{str(root): size for root, size in _roots(sizes).items()}}
+    for code in _guard_codes(program):
         tree = ast.parse(code, mode="eval").body
         # A guard on strides, or that a size is not 1, only chose the layout of a fake tensor.
         if re.search(r"\.(stride|storage_offset)\(\)", code) or _excludes_one(tree):
             continue
         try:
-            condition = _evaluate(tree, inputs)
+            condition = _evaluate(tree, known)
         except (KeyError, IndexError, AttributeError) as error:
             raise CompileError(f"cannot check what export assumed: {code}") from error
         for name, value in inputs.items():
             for axis, size in enumerate(value.dims if isinstance(value, TensorMeta) else ()):
                 code = code.replace(f"{name}.size()[{axis}]", str(size))
+        code = re.sub(r"\bs\d+\b", lambda match: str(known.get(match[0], match[0])), code)
         yield Requirement(condition, f"the model was captured assuming that {code}")
+
+
+def _guard_codes(program: ExportedProgram) -> list[str]:
+    """Python expressions. Where export still knows who asked, its own bookkeeping is left out."""
+    fake_mode = detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
+    shapes = fake_mode and fake_mode.shape_env
+    if not shapes or not shapes.guards:
+        return list(program._guards_code)
+    is_decomposed = any("original_aten" in node.meta for node in program.graph.nodes)
+    ignored = _LAYOUT_CODE if is_decomposed else _OPERATOR_CODE
+    kept = (guard for guard in shapes.guards if not ignored.search(str(guard.sloc.framework_loc)))
+    return [PythonPrinter().doprint(shapes.replace(guard.expr)) for guard in kept]
 
 
 def _excludes_one(tree: ast.expr) -> bool:
@@ -111,7 +148,9 @@ def _evaluate(node: ast.expr, inputs: Mapping[str, Any]) -> Any:
         case ast.BoolOp(op, operands):
             return apply(type(op), *operands)
         case ast.Compare(left, ops, others):
-            return all_of(*(apply(type(op), a, b) for op, a, b in zip(ops, [left, *others], others)))
+            return all_of(
+                *(apply(type(op), a, b) for op, a, b in zip(ops, [left, *others], others))
+            )
         case ast.Call(function, arguments):
             return apply(ast.unparse(function).rpartition(".")[2], *arguments)
     return inputs[ast.unparse(node)]
@@ -120,8 +159,11 @@ def _evaluate(node: ast.expr, inputs: Mapping[str, Any]) -> Any:
 def guard_names(program: ExportedProgram, leaves: Sequence[Any]) -> dict[str, Any]:
     """Each input under every name that a guard may have for it."""
     args, kwargs = pytree.tree_unflatten(range(len(leaves)), program.call_spec.in_spec)
-    declared = program.module_call_graph[0].signature.forward_arg_names or ()  # type: ignore[union-attr]
-    spellings: list[Any] = [{"flat_args": list(range(len(leaves)))}, dict(zip(declared, args)) | kwargs]
+    declared = program.module_call_graph[0].signature.forward_arg_names or ()
+    spellings: list[Any] = [
+        {"flat_args": list(range(len(leaves)))},
+        dict(zip(declared, args)) | kwargs,
+    ]
     # The elements of `*args` are declared as `args_0`, `args_1` and so on.
     starred = [n for n, name in enumerate(declared) if re.fullmatch(r".+_0", name)]
     spellings += [{"args": args}, *({declared[n].removesuffix("_0"): args[n:]} for n in starred)]

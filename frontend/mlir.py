@@ -68,6 +68,16 @@ class _LoomParser(Parser):
             self.raise_error(f"use of undeclared value {operand.span.text}", operand.span)
         return super().resolve_operand(operand, type)
 
+    def parse_comma_separated_list(self, delimiter: Any, parse: Any, context_msg: str = "") -> Any:
+        # The results of a linalg.generic are in parentheses if there are several. xDSL prints them
+        # so, but reads that as the start of a function type.
+        is_generic = (
+            self._parser_state.dialect_stack[-1:] == ["linalg"] and parse == self.parse_attribute
+        )
+        if is_generic and self._current_token.kind == MLIRTokenKind.L_PAREN:
+            delimiter = self.Delimiter.PAREN
+        return super().parse_comma_separated_list(delimiter, parse, context_msg)
+
     def _parse_location(self) -> LocationAttr:
         # An alias may be defined further down. Diagnostics point at the text itself anyway.
         if self._parse_optional_token(MLIRTokenKind.HASH_IDENT):
@@ -80,7 +90,10 @@ class _LoomParser(Parser):
 
     def _parse_builtin_dense_resource_attr(self) -> Any:
         with self.in_angle_brackets():
-            position, key = self.pos, self.expect(self.parse_optional_identifier_or_str_literal, "name")
+            position, key = (
+                self.pos,
+                self.expect(self.parse_optional_identifier_or_str_literal, "name"),
+            )
         self.parse_punctuation(":")
         type_ = self._parse_dense_literal_type()
         data = bytes.fromhex(self._resources.get(key, ""))[_RESOURCE_HEADER_BYTES:]

@@ -10,7 +10,17 @@ import torch
 
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.shape_lib import symbolic
-from torchloom.shape_lib.symbolic import Cond, Real, all_of, any_of, equal, less, negate, real, trunc
+from torchloom.shape_lib.symbolic import (
+    Cond,
+    Real,
+    all_of,
+    any_of,
+    equal,
+    less,
+    negate,
+    real,
+    trunc,
+)
 
 
 def _is_float(*values: Any) -> bool:
@@ -39,8 +49,10 @@ def _equal(a: Any, b: Any) -> Any:
     return equal(_number(a), _number(b))
 
 
-def _rounding(name: str) -> Callable[[Any], Any]:
-    return lambda x: trunc(real(name, x)) if _is_float(x) else x
+def _rounded(name: str, x: Any, digits: int | None = None) -> Any:
+    if digits is not None:
+        return real("div", real(name, real("mul", x, 10.0**digits)), 10.0**digits)
+    return trunc(real(name, x)) if _is_float(x) else x
 
 
 def _extreme(of_integers: Callable[[Any, Any], Any], prefers_less: bool, *values: Any) -> Any:
@@ -80,10 +92,10 @@ SIZE_ARITHMETIC: dict[Any, Callable[..., Any]] = {
     operator.ge: lambda a, b: negate(less(a, b)),
     operator.and_: all_of,
     operator.or_: any_of,
-    math.floor: _rounding("floor"),
-    math.ceil: _rounding("ceil"),
+    math.floor: partial(_rounded, "floor"),
+    math.ceil: partial(_rounded, "ceil"),
     math.trunc: trunc,
-    round: _rounding("roundeven"),
+    round: partial(_rounded, "roundeven"),
     torch.sym_int: lambda x: trunc(_number(x)),
     torch.sym_float: partial(real, "float"),
     torch.sym_not: negate,

@@ -1,4 +1,4 @@
-"""Tells the kinds of model apart, and imports each. torch is imported only for those that need it."""
+"""Imports each kind of model. torch is imported only for the kinds that need it."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,9 @@ from torchloom.frontend.mlir import parse_text, read_text
 from torchloom.runtime.nesting import Calling
 
 
-def import_model(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[ModuleOp, Calling | None]:
+def import_model(
+    model: Any, example_inputs: Any, dynamic_shapes: Any
+) -> tuple[ModuleOp, Calling | None]:
     """The model's IR, and how its arguments and results nest if they are not just flat."""
     if isinstance(model, str | os.PathLike):
         model = Path(model)

@@ -86,7 +86,9 @@ def separable(context: Expansion, op: SeparableOp) -> Sequence[Tensor]:
 
         identity = reduction.identity([x.dtype for x in inputs])
         initial = [b.full(Ranked(shape, value.dtype), value) for value in identity]
-        state = b.reduce(initial, [context.indexing.value(tables.limit) if tables else axis.taps], step)
+        state = b.reduce(
+            initial, [context.indexing.value(tables.limit) if tables else axis.taps], step
+        )
         if tables and tables.shift:
             state = [state[0].map(lambda value: reduction.finish([value])[0])]
     return state

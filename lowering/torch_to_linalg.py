@@ -110,15 +110,22 @@ class _FunctionLowering:
             inferred = RULES[op.target](*arguments)
             results = [_ranked(result) for result in results_of(op, inferred)]
         for condition, message in requirements:
-            b.check(condition, message if op.target == "runtime.assert" else f"{op.target}: {message}")
+            b.check(
+                condition, message if op.target == "runtime.assert" else f"{op.target}: {message}"
+            )
         if isinstance(op, LiteralOp):
             return [b.literal(op.value, dtype_of(op.value.type))]
         if op.target not in lowers:  # It only computes with sizes, or passes tensors on.
             return list(inferred) if isinstance(inferred, tuple) else [inferred]
         if all(isinstance(result, Ranked) and 0 in result.shape for result in results):
             return [b.empty(result) for result in results]
-        b.input_order = order_of(op.attributes, arguments[0].rank) if ORDER in op.attributes else None
+        b.input_order = (
+            order_of(op.attributes, arguments[0].rank) if ORDER in op.attributes else None
+        )
         if len(results) == 1:
             return [lowers[op.target](b, results[0], *arguments)]
-        used = [x if n == 0 or old.first_use else None for n, (x, old) in enumerate(zip(results, op.results))]
+        used = [
+            x if n == 0 or old.first_use else None
+            for n, (x, old) in enumerate(zip(results, op.results))
+        ]
         return list(lowers[op.target](b, tuple(used), *arguments))

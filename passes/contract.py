@@ -27,7 +27,9 @@ def check_contract(module: ModuleOp) -> None:
             faults += _check_type(function, argument, f"argument {argument.index}", True)
         for op in function.body.ops if not faults else ():
             for result in op.results:
-                faults += _check_type(op, result, f"the result of '{op.name}'", result in returned(function))
+                faults += _check_type(
+                    op, result, f"the result of '{op.name}'", result in returned(function)
+                )
             if isinstance(op, TorchOp) and op.target not in RULES and not faults:
                 faults.append(op_diagnostic(op, "must be decomposed first"))
     if faults:
@@ -41,7 +43,9 @@ def _is_supported(op: Operation) -> bool:
 def _check_type(op: Operation, value: SSAValue, what: str, in_signature: bool) -> list[Diagnostic]:
     if isinstance(value.type, types.ValueTensorType):
         unknown = [name for name, fact in zip(("rank", "dtype"), value.type.data) if fact is None]
-        return [diagnostic(op, f"the {name} of {what} is unknown: {value.type}") for name in unknown]
+        return [
+            diagnostic(op, f"the {name} of {what} is unknown: {value.type}") for name in unknown
+        ]
     if in_signature and value.type not in _SIGNATURE_SCALARS:
         return [diagnostic(op, f"{what} must be a tensor or a number, but is {value.type}")]
     return []

@@ -26,7 +26,9 @@ class _Decomposer:
     def __init__(self, function: FuncOp) -> None:
         self.function, self.known = function, Inference(function)
         self.current: Operation = function
-        self.builder = TorchBuilder(lambda op: function.body.block.insert_op_before(op, self.current))
+        self.builder = TorchBuilder(
+            lambda op: function.body.block.insert_op_before(op, self.current)
+        )
 
     def run(self) -> None:
         for argument in self.function.body.block.args:

@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 
 from torchloom.dialects.builtin_types import dense, dtype_of, sizes_of
 from torchloom.dialects.functions import functions
-from torchloom.dialects.indexing import captured, is_tensor
+from torchloom.dialects.indexing import captured, is_tensor, producer
 from torchloom.dialects.kernels import is_cheap, is_uniform
 from torchloom.errors import InputError
 from torchloom.runtime.interpreter import Interpreter
@@ -38,7 +38,7 @@ def _is_worth_folding(op: Operation, sources: list[SSAValue]) -> bool:
         return False
     if is_uniform(op) or op.name == "arith.constant":
         return True
-    stored = sum(_count(x) for x in sources if is_tensor(x) and not is_uniform(x.owner))  # type: ignore[arg-type]
+    stored = sum(_count(x) for x in sources if is_tensor(x) and not is_uniform(producer(x)))
     allowed = _LARGEST_TRIVIAL if isinstance(op, GenericOp) and is_cheap(op) else _LARGEST_COMPUTED
     return _count(op.results[0]) <= max(stored, allowed)
 
@@ -52,7 +52,9 @@ def _fold(function: FuncOp, interpreter: Interpreter) -> None:
         sources = captured(op)
         if all(x in known for x in sources) and _is_worth_folding(op, sources):
             try:
-                known.update(zip(op.results, interpreter.evaluate(op, {x: known[x] for x in sources})))
+                known.update(
+                    zip(op.results, interpreter.evaluate(op, {x: known[x] for x in sources}))
+                )
             except InputError:
                 continue  # The program reports it if it ever gets there.
             if op.name != "arith.constant" and not is_uniform(op):
@@ -60,7 +62,9 @@ def _fold(function: FuncOp, interpreter: Interpreter) -> None:
     for op in reversed(computed):
         for result in op.results:
             if result.first_use is not None:
-                function.body.block.insert_op_before(constant := _constant(result, known[result]), op)
+                function.body.block.insert_op_before(
+                    constant := _constant(result, known[result]), op
+                )
                 constant.location = op.location
                 result.replace_all_uses_with(constant.result)
         function.body.block.erase_op(op)
@@ -72,4 +76,6 @@ def _constant(like: SSAValue, array: Any) -> arith.ConstantOp:
     type_: Any = like.type
     number = array.item()
     is_float = dtype_of(type_).is_float
-    return arith.ConstantOp(FloatAttr(float(number), type_) if is_float else IntegerAttr(int(number), type_))
+    return arith.ConstantOp(
+        FloatAttr(float(number), type_) if is_float else IntegerAttr(int(number), type_)
+    )

@@ -6,7 +6,7 @@ and then computes just that box.
 """
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from xdsl.dialects import func, scf, tensor
@@ -99,7 +99,9 @@ class _Fusion:
     def _crop(self, read: Read, index: Shape) -> Crop | None:
         def is_outer(symbol: Symbol) -> bool:
             origin = self.indexing.origins.get(symbol)
-            return isinstance(origin, tuple) or (origin is not None and origin.owner in self.position)
+            return isinstance(origin, tuple) or (
+                origin is not None and origin.owner in self.position
+            )
 
         return as_crop(read, index, is_outer)
 
@@ -115,10 +117,12 @@ class _Fusion:
     def _may_inline(self, op: Operation, demands: list[_Demand]) -> bool:
         if any(demand.depth >= _DEEPEST_KERNEL for demand in demands):
             return False
-        if op in self.after_anchor and not self._only_moves(op):
-            # It is better done on the anchor's results, while they are in registers.
-            if any(is_anchor(d.reader) or d.kernel.roots[0] not in self.after_anchor for d in demands):
-                return False
+        # What follows an anchor is better done on its results, while they are in registers.
+        leaves = any(
+            is_anchor(d.reader) or d.kernel.roots[0] not in self.after_anchor for d in demands
+        )
+        if op in self.after_anchor and leaves and not self._only_moves(op):
+            return False
         if is_cheap(op):
             return True
         if isinstance(op, tensor.ConcatOp):
@@ -127,11 +131,15 @@ class _Fusion:
                 return False
         if reduced_loops(op) and any(demand.kernel.has_anchor for demand in demands):
             return False
-        return len({(d.kernel, d.read.index) for d in demands}) <= 1 and all(d.once for d in demands)
+        return len({(d.kernel, d.read.index) for d in demands}) <= 1 and all(
+            d.once for d in demands
+        )
 
     def _only_moves(self, op: Operation) -> bool:
         size = dtype_of(op.results[0].type).size
-        return is_cheap(op) and all(dtype_of(x.type).size <= size for x in captured(op) if is_tensor(x))
+        return is_cheap(op) and all(
+            dtype_of(x.type).size <= size for x in captured(op) if is_tensor(x)
+        )
 
     def _join(self, op: Operation, demand: _Demand) -> None:
         kernel = demand.kernel
@@ -139,7 +147,7 @@ class _Fusion:
             kernel.ops.append(op)
         own_reads = self.indexing.reads(op, self._own_index(op))
         for read, own in zip(self.indexing.reads(op, demand.read.index), own_reads):
-            read = read._replace(is_conditional=read.is_conditional or demand.read.is_conditional)
+            read = replace(read, is_conditional=read.is_conditional or demand.read.is_conditional)
             once = demand.once and self._reads_once(op, own)
             self.demands[read.tensor].append(_Demand(kernel, op, read, once, demand.depth + 1))
 
@@ -170,7 +178,9 @@ class _Fusion:
     def _take_readers(self, anchor: Operation, demands: list[_Demand]) -> _Kernel | None:
         """The kernels that read `anchor`, made into one, if all read the same box and no more."""
         readers = list(dict.fromkeys(demand.kernel for demand in demands))
-        if not self.stored.isdisjoint(anchor.results) or not 0 < len(readers) <= len(anchor.results):
+        if not self.stored.isdisjoint(anchor.results) or not 0 < len(readers) <= len(
+            anchor.results
+        ):
             return None
         if any(k.has_anchor or any(map(reduced_loops, k.ops)) for k in readers):
             return None

@@ -31,10 +31,12 @@ class Inference(dict[SSAValue, Any]):
     """What is known of each value of a function, found as its ops are visited in order."""
 
     def __init__(self, function: FuncOp) -> None:
-        super().__init__({x: any_value_of(x.type, f"arg{x.index}") for x in function.body.block.args})
+        super().__init__(
+            {x: any_value_of(x.type, f"arg{x.index}") for x in function.body.block.args}
+        )
 
     def arguments(self, op: TorchOp) -> list[Any]:
-        return [self[x] if x in self else UNKNOWN for x in op.operands] + op.attribute_arguments()
+        return [self.get(x, UNKNOWN) for x in op.operands] + op.attribute_arguments()
 
     def visit(self, op: TorchOp) -> Sequence[Any]:
         arguments, result = self.arguments(op), UNKNOWN

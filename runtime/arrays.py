@@ -24,7 +24,7 @@ class NumpyArrays:
         """`x`, checked and if need be copied into the layout of `spec`; and its address."""
         if x.dtype.newbyteorder("=") != spec.dtype.numpy or not spec.accepts(x.shape):
             raise _mismatch(spec, describe(x.dtype, x.shape))
-        laid_out = np.require(x.transpose(spec.order), spec.dtype.numpy, "CAE")
+        laid_out = np.require(x.transpose(spec.order), spec.dtype.numpy, ["C", "A", "E"])
         return laid_out.transpose(spec.axes), laid_out.ctypes.data
 
     def new(self, spec: TensorSpec, shape: Sequence[int], recycler: Recycler) -> tuple[Any, int]:
@@ -51,7 +51,9 @@ class TorchTensors(NumpyArrays):
         shape = x.shape
         if x.dtype is not self.dtypes[spec.dtype] or not spec.accepts(shape):
             raise _mismatch(spec, describe(x.dtype, shape))
-        if x.is_neg() or not (x.is_contiguous() if spec.is_row_major else x.permute(spec.order).is_contiguous()):
+        if x.is_neg() or not (
+            x.is_contiguous() if spec.is_row_major else x.permute(spec.order).is_contiguous()
+        ):
             x = x.detach().resolve_neg().permute(spec.order).contiguous().permute(spec.axes)
         try:
             address = x.data_ptr()
@@ -67,7 +69,9 @@ class TorchTensors(NumpyArrays):
             x = self.torch.empty_strided(shape, spec.strides(shape), dtype=dtype, device="cpu")
             return x, x.data_ptr()
         memory, address = recycler.take(size)
-        return self.torch.frombuffer(memory, dtype=dtype).as_strided_(shape, spec.strides(shape)), address
+        return self.torch.frombuffer(memory, dtype=dtype).as_strided_(
+            shape, spec.strides(shape)
+        ), address
 
     def to_numpy(self, x: Any) -> NDArray[Any]:
         if x.dtype is self.torch.bfloat16:

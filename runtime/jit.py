@@ -43,7 +43,8 @@ def compile_object(text: str, triple: str, cpu: str, features: frozenset[str]) -
 @cache
 def _linker() -> Any:
     _initialize()
-    return llvm.create_lljit_compiler()
+    # JITLink keeps code and data close together, as the small code model needs.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 class Library:
@@ -53,7 +54,9 @@ class Library:
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         with _linking:
             try:
-                self._tracker = builder.export_symbol(symbol).link(_linker(), f"loom{next(_library_numbers)}")
+                self._tracker = builder.export_symbol(symbol).link(
+                    _linker(), f"loom{next(_library_numbers)}"
+                )
             except RuntimeError as error:
                 raise CompileError(f"cannot load the generated code: {error}") from None
         self.address: int = self._tracker[symbol]

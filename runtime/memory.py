@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torchloom.errors import InputError
 
 _ALIGNMENT = 64
-# From this size the system hands out fresh pages, and faulting them in costs more than most kernels.
+# From this size the system hands out fresh pages, whose faults cost more than most kernels.
 RECYCLED_BYTES = 1 << 16
 
 
@@ -17,7 +17,9 @@ def aligned_bytes(size: int) -> NDArray[np.uint8]:
     try:
         block = np.empty(size + _ALIGNMENT, np.uint8)
     except (MemoryError, ValueError, OverflowError):
-        raise InputError(f"the call needs a buffer of {size:,} bytes, which is not to be had") from None
+        raise InputError(
+            f"the call needs a buffer of {size:,} bytes, which is not to be had"
+        ) from None
     start = -block.ctypes.data % _ALIGNMENT
     return block[start : start + size]
 

@@ -19,7 +19,6 @@ _UNLIMITED = 2**63 - 1
 _running: dict[int, "_Workspace"] = {}
 
 
-@_Grow
 def _grow(frame: int, slot: int, size: int) -> bool:
     workspace = _running[frame]
     try:
@@ -29,8 +28,13 @@ def _grow(frame: int, slot: int, size: int) -> bool:
     return workspace.failure is None
 
 
+_GROW = _Grow(_grow)
+
+
 class NativeExecutable:
-    def __init__(self, code: bytes, layout: abi.FrameLayout, signature: Signature, threads: int) -> None:
+    def __init__(
+        self, code: bytes, layout: abi.FrameLayout, signature: Signature, threads: int
+    ) -> None:
         self.layout, self.signature, self.threads = layout, signature, threads
         self._library = Library(code, abi.ENTRY)
         self._entry = _Entry(self._library.address)
@@ -52,7 +56,9 @@ class NativeExecutable:
 class _Workspace:
     """The frame and the intermediate memory of one call at a time."""
 
-    def __init__(self, layout: abi.FrameLayout, signature: Signature, threads: int, recyclers: list[Recycler]) -> None:
+    def __init__(
+        self, layout: abi.FrameLayout, signature: Signature, threads: int, recyclers: list[Recycler]
+    ) -> None:
         self.messages = layout.messages
         self.inputs = list(zip(layout.inputs, signature.inputs))
         self.outputs = dict(zip(layout.outputs, zip(signature.outputs, recyclers)))
@@ -63,7 +69,7 @@ class _Workspace:
         self.frame = frame = (ctypes.c_int64 * layout.words)()
         self.address = ctypes.addressof(frame)
         frame[abi.PARALLEL_FOR], frame[abi.THREADS] = parallel_for_address(), threads
-        frame[abi.GROW] = ctypes.cast(_grow, ctypes.c_void_p).value
+        frame[abi.GROW] = ctypes.cast(_GROW, ctypes.c_void_p).value or 0
         for slot, data in layout.constants:
             frame[slot] = data.ctypes.data
         for slot in self.outputs:
@@ -96,7 +102,9 @@ class _Workspace:
     def grow(self, slot: int, size: int) -> None:
         frame = self.frame
         if slot in self.outputs:
-            self._make_result(slot, [frame[slot + abi.SIZES + n] for n in self.outputs[slot][0].axes])
+            self._make_result(
+                slot, [frame[slot + abi.SIZES + n] for n in self.outputs[slot][0].axes]
+            )
             return
         frame[slot + abi.CAPACITY], self.memory[slot] = 0, None
         self.memory[slot] = memory = aligned_bytes(size)

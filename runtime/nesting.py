@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 from torchloom.errors import InputError
@@ -32,9 +32,12 @@ def fill(template: Any, leaves: Sequence[Any]) -> Any:
     filled = {key: fill(child, leaves) for key, child in children.items()}
     if isinstance(template, list | tuple):
         return getattr(template, "_make", type(template))(list(filled.values()))
-    result = copy.copy(template)
+    result: Any = copy.copy(template)
     for key, child in filled.items():
-        (type(result).__setitem__ if isinstance(result, Mapping) else object.__setattr__)(result, key, child)
+        if isinstance(result, MutableMapping):
+            result[key] = child
+        else:
+            object.__setattr__(result, key, child)  # A dataclass may be frozen.
     return result
 
 
@@ -46,8 +49,12 @@ def collect(template: Any, given: Any, leaves: list[Any], name: str) -> None:
     expected, actual = _children(template), _children(given)
     if expected is None:
         if not isinstance(given, type(template) | int | float) or given != template:
-            shown = repr(given) if isinstance(given, int | float | str | None) else type(given).__name__
-            raise InputError(f"expected {template!r} for {name}, as when compiling, but got {shown}")
+            shown = (
+                repr(given) if isinstance(given, int | float | str | None) else type(given).__name__
+            )
+            raise InputError(
+                f"expected {template!r} for {name}, as when compiling, but got {shown}"
+            )
     elif actual is None or actual.keys() != expected.keys():
         raise InputError(f"expected {_describe(template)} for {name}, but got {_describe(given)}")
     else:
@@ -59,7 +66,11 @@ def _describe(node: Any) -> str:
     kind, children = type(node).__name__, _children(node)
     if children is None:
         return kind
-    return f"a {kind} of {len(children)}" if isinstance(node, list | tuple) else f"a {kind} with {list(children)}"
+    return (
+        f"a {kind} of {len(children)}"
+        if isinstance(node, list | tuple)
+        else f"a {kind} with {list(children)}"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +91,9 @@ class Calling:
         if total != len(self.parameters) or given.keys() != self.parameters.keys():
             names, wanted = ", ".join(self.parameters), len(self.parameters)
             named = f" (by name: {', '.join(kwargs)})" if kwargs else ""
-            raise InputError(f"expected {wanted} argument{'s' * (wanted != 1)} ({names}), but got {total}{named}")
+            raise InputError(
+                f"expected {wanted} argument{'s' * (wanted != 1)} ({names}), but got {total}{named}"
+            )
         leaves: list[Any] = [None] * count
         for name, template in self.parameters.items():
             collect(template, given[name], leaves, name)

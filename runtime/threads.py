@@ -21,13 +21,19 @@ def pool_source(triple: str) -> str:
     name, argument = _SPIN_HINTS.get(triple.partition("-")[0], ("llvm.donothing", ""))
     relax = f"define internal void @relax() {{\n  call void @{name}({argument})\n  ret void\n}}\n"
     declaration = f"declare void @{name}({argument.partition(' ')[0]})\n"
-    return files("torchloom.runtime").joinpath("thread_pool.ll").read_text("utf-8") + relax + declaration
+    return (
+        files("torchloom.runtime").joinpath("thread_pool.ll").read_text("utf-8")
+        + relax
+        + declaration
+    )
 
 
 @cache
 def _pool() -> Library:
     triple = llvm.get_process_triple()
-    return Library(compile_object(pool_source(triple), triple, "", frozenset()), "torchloom_parallel_for")
+    return Library(
+        compile_object(pool_source(triple), triple, "", frozenset()), "torchloom_parallel_for"
+    )
 
 
 def parallel_for_address() -> int:

@@ -94,7 +94,9 @@ class Case:
         exported = capture(self.function, self.inputs, self.dynamic)
         for backend in self.backends:
             is_plain = backend == "linalg"
-            program = as_linalg(exported) if is_plain else torchloom.compile(exported, backend=backend)
+            program = (
+                as_linalg(exported) if is_plain else torchloom.compile(exported, backend=backend)
+            )
             for inputs in (self.inputs, *self.also):
                 before = [x.clone() for x in tensors_of(inputs)]
                 with torch.no_grad():

@@ -1,4 +1,4 @@
-"""`--verify-diagnostics`: matches errors with the `// expected-error {{...}}` comments of the input."""
+"""`--verify-diagnostics`: matches errors with the input's `expected-error` comments."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -37,7 +37,9 @@ def mismatches(text: str, name: str, actual: Sequence[Diagnostic]) -> Iterator[D
         try:
             hits = [d for d in unmatched if d.line == place and re.search(pattern, d.message)]
         except re.error as error:
-            yield Diagnostic(f"invalid regular expression: {error}", name, number, match.start() + 1)
+            yield Diagnostic(
+                f"invalid regular expression: {error}", name, number, match.start() + 1
+            )
             continue
         if hits and match["kind"] == "error":
             unmatched.remove(hits[0])

@@ -3,7 +3,7 @@
 import argparse
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from torchloom.dialects.printer import to_text
@@ -45,7 +45,9 @@ def _argument_parser() -> argparse.ArgumentParser:
         "Options take one dash or two.",
         allow_abbrev=False,
     )
-    parser.add_argument("file", nargs="?", default="-", metavar="FILE", help="default: standard input")
+    parser.add_argument(
+        "file", nargs="?", default="-", metavar="FILE", help="default: standard input"
+    )
     parser.add_argument("-o", "--o", default="-", metavar="OUT", help="default: standard output")
     parser.add_argument(
         "--pass-pipeline",
@@ -58,19 +60,21 @@ def _argument_parser() -> argparse.ArgumentParser:
     )
     for flag, summary in {
         "--split-input-file": f"treat the parts between '{_SEPARATOR}' lines separately",
-        "--verify-diagnostics": "succeed if the errors are those that 'expected-error' comments name",
+        "--verify-diagnostics": "expect the errors that 'expected-error' comments name",
         "--mlir-print-ir-after-all": "print the IR to standard error after each pass",
         "--mlir-print-op-generic": "print ops in the generic form",
     }.items():
         parser.add_argument(flag, action="store_true", help=summary)
-    groups = {
+    groups: dict[str, Mapping[str, str | None]] = {
         "passes": {name: function.__doc__ for name, function in PASSES.items()},
         "pipelines": {name: pipeline.summary for name, pipeline in PIPELINES.items()},
     }
     for title, entries in groups.items():
         group = parser.add_argument_group(title)
         for name, help_ in entries.items():
-            group.add_argument(f"--{name}", dest="passes", action="append_const", const=name, help=help_)
+            group.add_argument(
+                f"--{name}", dest="passes", action="append_const", const=name, help=help_
+            )
     return parser
 
 
@@ -96,7 +100,8 @@ def _transform(text: str, name: str, options: argparse.Namespace) -> str:
 def _run(options: argparse.Namespace) -> list[Diagnostic]:
     name = "<stdin>" if options.file == "-" else options.file
     text = decode(sys.stdin.buffer.read(), name) if options.file == "-" else read_text(Path(name))
-    outputs, faults = [], []
+    outputs: list[str] = []
+    faults: list[Diagnostic] = []
     for part in _parts(text, options.split_input_file):
         try:
             outputs.append(_transform(part, name, options))

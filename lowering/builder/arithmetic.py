@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from operator import add, attrgetter, mul
+from operator import add, mul
 from typing import Any
 
 import numpy as np
 from xdsl.dialects.arith import FastMathFlagsAttr
 from xdsl.dialects.builtin import DenseArrayBase, FloatAttr, IntegerAttr, i64
+from xdsl.dialects.utils import FastMathFlag
 from xdsl.dialects.vector import CombiningKindAttr, CombiningKindFlag
 from xdsl.ir import Attribute, Block, SSAValue
 
@@ -37,11 +38,13 @@ from torchloom.shape_lib.symbolic import (
     terms,
 )
 
-_DEPTH = attrgetter("depth")
+
+def _depth(value: Value) -> int:
+    return value.depth
 
 
 def fastmath(*flags: str) -> FastMathFlagsAttr:
-    return FastMathFlagsAttr([FastMathFlagsAttr.enum_type(flag) for flag in flags])
+    return FastMathFlagsAttr([FastMathFlag(flag) for flag in flags])
 
 
 def integer_type_for(*values: Dim) -> DType:
@@ -70,7 +73,7 @@ class Arithmetic(Scopes):
         lanes: int = 1,
         *,
         depth: int | None = None,
-        **properties: Attribute,
+        **properties: Any,
     ) -> Value:
         """An op without effects, at `depth` or else as far out as it can go."""
         inputs = [operand.ssa for operand in operands]
@@ -81,20 +84,30 @@ class Arithmetic(Scopes):
             op = OPS[name].create(operands=inputs, result_types=result_types, properties=properties)
             return Value(self, self.add(op, at).results[0], dtype, lanes, at)
 
-        return self.shared((name, dtype, lanes, *inputs, *properties.values()), make, _DEPTH)
+        return self.shared((name, dtype, lanes, *inputs, *properties.values()), make, _depth)
 
     def apply(
-        self, name: str, first: Value, *others: Number, result: DType | None = None, **properties: Any
+        self,
+        name: str,
+        first: Value,
+        *others: Number,
+        result: DType | None = None,
+        **properties: Any,
     ) -> Value:
         """A lanewise op on operands of one dtype. 16-bit floats compute in float32."""
         dtype = first.dtype
-        operands = [first, *(self.value(x, dtype) if not isinstance(x, Value) else x for x in others)]
+        operands = [
+            first,
+            *(self.value(x, dtype) if not isinstance(x, Value) else x for x in others),
+        ]
         if any(operand.dtype is not dtype for operand in operands):
             raise TypeError(f"{name} on {[operand.dtype for operand in operands]}")
         if name in ("arith.minimumf", "arith.maximumf"):
             properties.setdefault("fastmath", fastmath("nsz"))
         operands = self.aligned([operand.to(dtype.widened) for operand in operands])
-        computed = self.emit(name, operands, result or dtype.widened, operands[0].lanes, **properties)
+        computed = self.emit(
+            name, operands, result or dtype.widened, operands[0].lanes, **properties
+        )
         return computed.to(result or dtype)
 
     def multiply_add(self, a: Value, b: Number, c: Number) -> Value:
@@ -108,7 +121,9 @@ class Arithmetic(Scopes):
         dtype = a.dtype if isinstance(a, Value) else b.dtype if isinstance(b, Value) else INT64
         if isinstance(condition, bool):
             return self.value(a if condition else b, dtype)
-        operands = self.aligned([self.value(condition, BOOL), self.value(a, dtype), self.value(b, dtype)])
+        operands = self.aligned(
+            [self.value(condition, BOOL), self.value(a, dtype), self.value(b, dtype)]
+        )
         return self.emit("arith.select", operands, dtype, operands[0].lanes)
 
     # Vectors
@@ -198,7 +213,7 @@ class Arithmetic(Scopes):
                 attribute = IntegerAttr(int(array.item()), scalar_type(dtype))
             return self.emit("arith.constant", [], dtype, lanes, depth=0, value=attribute)
 
-        return self.shared(("constant", repr(number), dtype), make, _DEPTH)
+        return self.shared(("constant", repr(number), dtype), make, _depth)
 
     def value(self, x: Number, dtype: DType) -> Value:
         """Any number, symbolic or not, as a `Value` of `dtype`."""
@@ -227,7 +242,7 @@ class Arithmetic(Scopes):
                 return self.constant(numbers, dtype)
             return self._sum(node, dtype) if node.op == "sum" else self._integer(node).to(dtype)
 
-        return self.shared((node, dtype), make, _DEPTH)
+        return self.shared((node, dtype), make, _depth)
 
     def _sum(self, x: Sym, dtype: DType) -> Value:
         """Adds the terms from the outermost in, so that partial sums leave the loops too."""
@@ -244,7 +259,8 @@ class Arithmetic(Scopes):
         for monomial in sorted(coefficients, key=depth):
             factors = sorted(monomial, key=lambda factor: depth([factor]))
             scale = [coefficients[monomial]] * (coefficients[monomial] != 1 or not factors)
-            parts.append(reduce(mul, (self.value(factor, dtype) for factor in (*scale, *factors))))
+            operands: list[Dim] = [*scale, *factors]
+            parts.append(reduce(mul, (self.value(operand, dtype) for operand in operands)))
         total: Value = reduce(add, parts)
         return total
 
@@ -267,7 +283,9 @@ class Arithmetic(Scopes):
             offset = terms(condition.args[0]).get((), 0)
             left, right = self._integers(condition.args[0] - offset, -offset)
             return left >= right if condition.op == "ge" else left.eq(right)
-        a, *b = (self.value(arg, FLOAT64 if condition.op == "less" else BOOL) for arg in condition.args)
+        a, *b = (
+            self.value(arg, FLOAT64 if condition.op == "less" else BOOL) for arg in condition.args
+        )
         return ~a if condition.op == "not" else a & b[0] if condition.op == "and" else a < b[0]
 
     def _real(self, x: Real) -> Value:

@@ -54,7 +54,9 @@ class Builder(Arithmetic):
             return list(step(0, *initial) if count == 1 else initial)
         scope, index, limits = self._loop_scope(count, *initial)
         with self.entered(scope):
-            carried = [self.wrap(arg, like.dtype) for arg, like in zip(scope.block.args[1:], initial)]
+            carried = [
+                self.wrap(arg, like.dtype) for arg, like in zip(scope.block.args[1:], initial)
+            ]
             results = zip(step(index, *carried), initial, strict=True)
             self.add(scf.YieldOp(*(self.broadcast(new, old.lanes).ssa for new, old in results)))
         low, high, stride = (limit.ssa for limit in limits)
@@ -101,8 +103,8 @@ class Builder(Arithmetic):
             with self.entered(scope):
                 self.add(scf.YieldOp(*(self.broadcast(v, n).ssa for v, n in zip(values, lanes))))
         types = [value_type(value.dtype, n) for value, n in zip(taken, lanes)]
-        regions = (Region(scope.block) for scope in scopes)
-        branch = self.add(scf.IfOp(test.ssa, types, *regions))
+        first, second = (Region(scope.block) for scope in scopes)
+        branch = self.add(scf.IfOp(test.ssa, types, first, second))
         return [self.wrap(result, like.dtype) for result, like in zip(branch.results, taken)]
 
     def check(self, condition: Condition, message: str) -> None:

@@ -53,7 +53,9 @@ class AxisReduction:
         numbers = [0 if self.combiner == "sum" else dtypes[0].lowest, -1]
         return [self.b.constant(number, dtype) for number, dtype in zip(numbers, dtypes)]
 
-    def combine(self, output: Dim, k: Dim, state: Sequence[Value], tap: Sequence[Value]) -> list[Value]:
+    def combine(
+        self, output: Dim, k: Dim, state: Sequence[Value], tap: Sequence[Value]
+    ) -> list[Value]:
         if self.combiner == "max":
             return [state[0].maximum(tap[0])]
         if self.combiner == "argmax":

@@ -77,7 +77,9 @@ class TensorBuilder(Builder):
 
     def empty(self, like: Ranked) -> Tensor:
         def make() -> SSAValue:
-            sizes = [self.value(size, INDEX).ssa for size in like.shape if not isinstance(size, int)]
+            sizes = [
+                self.value(size, INDEX).ssa for size in like.shape if not isinstance(size, int)
+            ]
             return self.add(tensor.EmptyOp(sizes, tensor_type(like.shape, like.dtype))).results[0]
 
         assert self.depth == 0, "a tensor cannot be made inside another's definition"
@@ -100,9 +102,12 @@ class TensorBuilder(Builder):
         return self._add_generic([self.empty(like)], (), lambda index, _: [element(*index)])[0]
 
     def reduce(
-        self, initial: Sequence[Tensor], extents: Sequence[Dim], step: Callable[..., Sequence[Number]]
+        self,
+        initial: Sequence[Tensor],
+        extents: Sequence[Dim],
+        step: Callable[..., Sequence[Number]],
     ) -> list[Tensor]:
-        """Updates each element by `step(index, k, *elements)`, for every k within `extents` in turn.
+        """Updates each element by `step(index, k, *elements)`, for each k in `extents` in turn.
 
         The `initial` tensors have one shape and are usually made by `full`.
         """
@@ -110,7 +115,9 @@ class TensorBuilder(Builder):
             return list(initial)
         return self._add_generic(initial, tuple(extents), step)
 
-    def sum(self, like: Ranked, extents: Sequence[Dim], term: Callable[[Shape, Shape], Value]) -> Tensor:
+    def sum(
+        self, like: Ranked, extents: Sequence[Dim], term: Callable[[Shape, Shape], Value]
+    ) -> Tensor:
         """The tensor whose element at `index` is the sum of `term(index, k)`."""
         return self.reduce([self.full(like, 0)], extents, lambda i, k, sum_: [sum_ + term(i, k)])[0]
 
@@ -122,7 +129,9 @@ class TensorBuilder(Builder):
         generic = self._generic = _Generic(Scope(block), tuple(map(index_below, extents)), extents)
         with self.entered(generic.scope):
             for loop, symbol in enumerate(generic.index):
-                emit = partial(self.emit, "linalg.index", [], INDEX, depth=1, dim=IntegerAttr(loop, i64))
+                emit = partial(
+                    self.emit, "linalg.index", [], INDEX, depth=1, dim=IntegerAttr(loop, i64)
+                )
                 self.bind_lazily(symbol, emit, 1, 1)
             carried = [self.wrap(arg, x.dtype) for arg, x in zip(block.args, outputs) if reduced]
             results = body(generic.index[:rank], generic.index[rank:], *carried)
@@ -166,7 +175,9 @@ class TensorBuilder(Builder):
         op = tensor.ConcatOp([piece.ssa for piece in pieces], axis, tensor_type(shape, first.dtype))
         return self._tensor(self.add(op).results[0], Ranked(shape, first.dtype))
 
-    def separable(self, combiner: str, inputs: Sequence[Tensor], axes: Sequence[Taps]) -> list[Tensor]:
+    def separable(
+        self, combiner: str, inputs: Sequence[Tensor], axes: Sequence[Taps]
+    ) -> list[Tensor]:
         """A `loom.separable`; see there."""
         shape = inputs[0].shape
         tables: list[SSAValue] = []
@@ -196,7 +207,7 @@ class TensorBuilder(Builder):
 
 
 def _whole_axes(generic: _Generic, x: Tensor, index: Shape) -> AffineMap | None:
-    """The indexing map of a read that linalg can express: each axis is a whole loop, or one wide."""
+    """The indexing map of a read in which each axis is a whole loop, or one wide."""
     loops = {pair: loop for loop, pair in enumerate(zip(generic.index, generic.extents))}
     if any(pair not in loops and pair != (0, 1) for pair in zip(index, x.shape)):
         return None

@@ -11,7 +11,9 @@ from torchloom.lowering.linalg import lowers
 from torchloom.shape_lib.meta import Ranked
 
 
-def pointwise(function: Callable[..., Value], b: TensorBuilder, result: Ranked, *operands: Any) -> Tensor:
+def pointwise(
+    function: Callable[..., Value], b: TensorBuilder, result: Ranked, *operands: Any
+) -> Tensor:
     """Applies `function` in the result's type, or in float32 for a 16-bit one, and rounds once."""
     dtype = result.dtype
 
@@ -23,7 +25,9 @@ def pointwise(function: Callable[..., Value], b: TensorBuilder, result: Ranked, 
     return b.tabulate(result, lambda *index: function(*(element(x, index) for x in operands)))
 
 
-def scaled_sum(sign: Callable[..., Value], b: TensorBuilder, result: Ranked, *operands: Any) -> Tensor:
+def scaled_sum(
+    sign: Callable[..., Value], b: TensorBuilder, result: Ranked, *operands: Any
+) -> Tensor:
     x, other, alpha = operands
     if alpha == 1:
         return pointwise(sign, b, result, x, other)

@@ -17,6 +17,8 @@ def read_padded(x: Tensor, index: Sequence[Dim], fill: Number = 0) -> Value:
 
 
 @lowers("constant_pad_nd")
-def constant_pad(b: TensorBuilder, result: Ranked, x: Tensor, pad: Sequence[Dim], value: Number) -> Tensor:
+def constant_pad(
+    b: TensorBuilder, result: Ranked, x: Tensor, pad: Sequence[Dim], value: Number
+) -> Tensor:
     shifts = [before for before, _ in margins(x.rank, pad)]
     return b.tabulate(result, lambda *i: read_padded(x, [n - s for n, s in zip(i, shifts)], value))

@@ -60,7 +60,11 @@ def adaptive(b: TensorBuilder, x: Ranked, result: Ranked, rank: int) -> list[Tap
 
 
 def average(
-    b: TensorBuilder, result: Ranked, x: Tensor, taps: Sequence[Taps], counts: Sequence[Callable[[Dim], Dim]]
+    b: TensorBuilder,
+    result: Ranked,
+    x: Tensor,
+    taps: Sequence[Taps],
+    counts: Sequence[Callable[[Dim], Dim]],
 ) -> Tensor:
     """Sums the taps, and divides by the product of each axis's count."""
     dtype = x.dtype.widened
@@ -68,7 +72,9 @@ def average(
     divisors = [b.tabulate(Ranked((axis.size,), dtype), count) for axis, count in zip(taps, counts)]
 
     def element(*index: Dim) -> Any:
-        return sums[index] / reduce(mul, (d[index[axis.axis.dim]] for d, axis in zip(divisors, taps)))
+        return sums[index] / reduce(
+            mul, (d[index[axis.axis.dim]] for d, axis in zip(divisors, taps))
+        )
 
     return b.tabulate(result, element)
 
@@ -87,16 +93,22 @@ def average_pool(
 ) -> Tensor:
     def count(size: Dim, window: Window, output: Dim) -> Dim:
         low, high = (-window.before, size + window.after) if count_include_pad else (0, size)
-        return minimum(window.position(output, window.size), high) - maximum(window.position(output), low)
+        return minimum(window.position(output, window.size), high) - maximum(
+            window.position(output), low
+        )
 
     windows = read_windows(rank, kernel_size, stride, padding, ceil_mode=ceil_mode)
-    counts: list[Callable[[Dim], Dim]] = [partial(count, *pair) for pair in zip(x.shape[-rank:], windows)]
+    counts: list[Callable[[Dim], Dim]] = [
+        partial(count, *pair) for pair in zip(x.shape[-rank:], windows)
+    ]
     if divisor_override is not None:
         counts = [lambda _: divisor_override]
     return average(b, result, x, sliding(b, x, result, windows), counts)
 
 
-def adaptive_average_pool(rank: int, b: TensorBuilder, result: Ranked, x: Tensor, _: object) -> Tensor:
+def adaptive_average_pool(
+    rank: int, b: TensorBuilder, result: Ranked, x: Tensor, _: object
+) -> Tensor:
     def count(before: Dim, after: Dim, output: Dim) -> Dim:
         return ceil_div((output + 1) * before, after) - output * before // after
 
@@ -104,7 +116,9 @@ def adaptive_average_pool(rank: int, b: TensorBuilder, result: Ranked, x: Tensor
     return average(b, result, x, adaptive(b, x, result, rank), counts)
 
 
-def largest(b: TensorBuilder, results: Results, x: Tensor, taps: Sequence[Taps]) -> tuple[Tensor, Tensor | None]:
+def largest(
+    b: TensorBuilder, results: Results, x: Tensor, taps: Sequence[Taps]
+) -> tuple[Tensor, Tensor | None]:
     """The maximum of the taps, and if wanted its offset within one channel."""
     values = x.to(INT16 if x.dtype is UINT8 else x.dtype.widened)
     if results[1] is None:
@@ -113,7 +127,9 @@ def largest(b: TensorBuilder, results: Results, x: Tensor, taps: Sequence[Taps])
         sizes = x.shape[-len(taps) :]
         # Offsets travel beside the values, so they are narrow unless they are known not to fit.
         dtype = INT64 if surely(product(sizes) >= 2**31) else INT32
-        b.check(product(sizes) <= int(dtype.highest), "a channel is too large for a dynamic max pool")
+        b.check(
+            product(sizes) <= int(dtype.highest), "a channel is too large for a dynamic max pool"
+        )
         own = b.tabulate(Ranked(x.shape, dtype), lambda *i: ravel(i[-len(taps) :], sizes))
         best, offsets = b.separable("argmax", [values, own], taps)
         offsets = offsets.to(INT64)

@@ -14,7 +14,11 @@ from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.rules.resize import OVERLOADS, Resize, ResizedAxis, resized_axes
 from torchloom.shape_lib.symbolic import Dim, Truth, all_of, any_of, equal, surely
 
-_ANTIALIASING = {"bilinear": tables.TRIANGLE, "bicubic": tables.SOFT_CUBIC, "lanczos": tables.LANCZOS}
+_ANTIALIASING = {
+    "bilinear": tables.TRIANGLE,
+    "bicubic": tables.SOFT_CUBIC,
+    "lanczos": tables.LANCZOS,
+}
 
 
 def resize(kind: Resize, b: TensorBuilder, result: Ranked, x: Tensor, *arguments: Any) -> Tensor:
@@ -33,7 +37,7 @@ def resize(kind: Resize, b: TensorBuilder, result: Ranked, x: Tensor, *arguments
 
 
 def _eager_goes_by_pixel(b: TensorBuilder, x: Tensor, axes: Sequence[ResizedAxis]) -> Truth:
-    """Whether eager uses its channels-last kernels, which round differently from the general one."""
+    """Whether eager uses its channels-last kernels, which round unlike the general one."""
     is_channels_last = len(axes) > 1 and b.input_order == (0, *range(2, x.rank), 1)
     is_small = len(axes) == 2 and axes[0].after + axes[1].after <= 128
     return any_of(is_small, all_of(is_channels_last, x.shape[1] >= 4))

@@ -126,7 +126,9 @@ def antialiased(b: TensorBuilder, kernel: Filter, axis: ResizedAxis, dtype: DTyp
         return x.clamp(0, axis.before).to(INT32)
 
     first = _positions(b, axis, lambda o: b.select(unchanged, o, edge(o, -1)))
-    last = _positions(b, axis, lambda o: b.select(unchanged, o, edge(o, 1).minimum(first[o] + limit) - 1))
+    last = _positions(
+        b, axis, lambda o: b.select(unchanged, o, edge(o, 1).minimum(first[o] + limit) - 1)
+    )
 
     def weight(output: Dim, k: Dim) -> Value:
         distance = abs(((first[output] + k).to(dtype) - centre(output) + 0.5) * (1 / stretch))
@@ -155,7 +157,9 @@ def fixed_point(b: TensorBuilder, taps: Taps) -> Taps:
     """Weights as PyTorch rounds them for uint8: to the most bits at which all fit an int16."""
     first, last, weights = taps.tables
     [largest] = b.reduce(
-        [b.full(Ranked((), FLOAT64), 0)], weights.shape, lambda _, k, most: [most.maximum(weights[k])]
+        [b.full(Ranked((), FLOAT64), 0)],
+        weights.shape,
+        lambda _, k, most: [most.maximum(weights[k])],
     )
 
     def bits(most: Value) -> Value:

@@ -48,7 +48,13 @@ def expand(b: TensorBuilder, result: Ranked, x: Tensor, *arguments: object) -> T
 
 @lowers("slice.Tensor")
 def slice_(
-    b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, start: Dim | None, end: Dim | None, step: Dim
+    b: TensorBuilder,
+    result: Ranked,
+    x: Tensor,
+    dim: Dim,
+    start: Dim | None,
+    end: Dim | None,
+    step: Dim,
 ) -> Tensor:
     axis, first, _ = resolve_slice(x.shape, dim, start, end, step)
     return b.tabulate(result, lambda *i: x[replaced(i, axis, first + i[axis] * step)])

@@ -48,14 +48,21 @@ class _ModuleEmitter:
         self.constants = {
             op.sym_name.data: abi.Constant(self.new_slot(), array_of(op.initial_value))
             for op in module.ops
-            if isinstance(op, memref.GlobalOp) and isinstance(op.initial_value, DenseIntOrFPElementsAttr)
+            if isinstance(op, memref.GlobalOp)
+            and isinstance(op.initial_value, DenseIntOrFPElementsAttr)
         }
         outputs = returned(self.entry)
-        if len(set(outputs)) < len(outputs) or not all(isinstance(x.owner, memref.AllocOp) for x in outputs):
+        if len(set(outputs)) < len(outputs) or not all(
+            isinstance(x.owner, memref.AllocOp) for x in outputs
+        ):
             raise CompileError(op_diagnostic(self.entry, "must return buffers that it allocates"))
         self.slots |= {x: self.new_slot(x) for x in outputs}
-        callees = [f for f in functions(module) if f is not self.entry and not f.function_type.outputs]
-        self.names = {f.sym_name.data: f'@"{_identifier(f.sym_name.data)}.{n}"' for n, f in enumerate(callees)}
+        callees = [
+            f for f in functions(module) if f is not self.entry and not f.function_type.outputs
+        ]
+        self.names = {
+            f.sym_name.data: f'@"{_identifier(f.sym_name.data)}.{n}"' for n, f in enumerate(callees)
+        }
         _FunctionEmitter(self).entry(self.entry)
         for function in callees:
             _FunctionEmitter(self).callee(self.names[function.sym_name.data], function.body.block)
@@ -74,11 +81,18 @@ class _ModuleEmitter:
         width = self.target.vector_bytes * 8
         attributes = f'attributes #0 = {{ nounwind "prefer-vector-width"="{width}" }}'
         trailer = "\n".join([*self.declarations.values(), attributes, *self.metadata])
-        return "\n\n".join([f'target triple = "{self.target.triple}"', *self.definitions, trailer]) + "\n"
+        return (
+            "\n\n".join([f'target triple = "{self.target.triple}"', *self.definitions, trailer])
+            + "\n"
+        )
 
     def layout(self) -> abi.FrameLayout:
-        inputs, outputs = (tuple(self.slots[x] for x in xs) for xs in (self.entry.args, returned(self.entry)))
-        return abi.FrameLayout(self.words, inputs, outputs, tuple(self.constants.values()), tuple(self.messages))
+        inputs, outputs = (
+            tuple(self.slots[x] for x in xs) for xs in (self.entry.args, returned(self.entry))
+        )
+        return abi.FrameLayout(
+            self.words, inputs, outputs, tuple(self.constants.values()), tuple(self.messages)
+        )
 
 
 def _identifier(name: str) -> str:
@@ -113,7 +127,9 @@ class _FunctionEmitter:
         self.values = {x: Operand(llvm_type(x.type), f"%a{x.index}") for x in body.args}
         parameters = _parameters(list(self.values.values()))
         self._block(body)
-        self._finish(f"internal void {name}({_FRAME}{', ' * bool(parameters)}{parameters}) noinline #0")
+        self._finish(
+            f"internal void {name}({_FRAME}{', ' * bool(parameters)}{parameters}) noinline #0"
+        )
 
     def _finish(self, header: str) -> None:
         self.w.do("ret void")
@@ -164,7 +180,9 @@ class _FunctionEmitter:
 
     def _sizes(self, op: Operation) -> list[Operand]:
         dynamic = (self.values[x] for x in op.operands)
-        return [next(dynamic) if n is None else literal(I64, n) for n in sizes_of(op.results[0].type)]
+        return [
+            next(dynamic) if n is None else literal(I64, n) for n in sizes_of(op.results[0].type)
+        ]
 
     def _bytes(self, op: Operation) -> Operand:
         def multiply(a: Operand, b: Operand) -> Operand:
@@ -216,9 +234,14 @@ class _FunctionEmitter:
             sides.append([(x, w.block) for x in self._block(region.block)] if region.blocks else [])
             w.do(f"br label %{end}")
         w.start(end)
-        return [w.let(a.type, f"phi {a.type} [{a.text}, %{p}], [{b.text}, %{q}]") for (a, p), (b, q) in zip(*sides)]
+        return [
+            w.let(a.type, f"phi {a.type} [{a.text}, %{p}], [{b.text}, %{q}]")
+            for (a, p), (b, q) in zip(*sides)
+        ]
 
-    def _scf_for(self, op: Operation, low: Operand, high: Operand, step: Operand, *initial: Operand) -> list[Operand]:
+    def _scf_for(
+        self, op: Operation, low: Operand, high: Operand, step: Operand, *initial: Operand
+    ) -> list[Operand]:
         w, body = self.w, op.regions[0].block
         before, head, inside, end = w.block, w.fresh("head"), w.fresh("body"), w.fresh("end")
         w.do(f"br label %{head}")
@@ -257,20 +280,26 @@ class _FunctionEmitter:
         threads, offsets = w.intrinsic("smin", self._word(abi.THREADS), count), [literal(I64, 0)]
         for alloc in allocs:
             padded = w.intrinsic("sadd.sat", self._bytes(alloc), literal(I64, _ALIGNMENT - 1))
-            offsets.append(w.intrinsic("sadd.sat", offsets[-1], w.binary("and", padded, -_ALIGNMENT)))
+            offsets.append(
+                w.intrinsic("sadd.sat", offsets[-1], w.binary("and", padded, -_ALIGNMENT))
+            )
         total = w.intrinsic("smul.fix.sat", offsets[-1], threads, literal(Type("i32"), 0))
         scratch = self._reserve(self.module.scratch, total) if allocs else Operand(POINTER, "null")
         passed = [x for x in shared if self.values[x].text.startswith("%")]
         fields = [_FRAME, scratch, *offsets, *(self.values[x] for x in passed)]
         record = Type(f"{{{', '.join(str(x.type) for x in fields)}}}")
-        w.lines.insert(1, f"  {(environment := Operand(POINTER, w.fresh())).text} = alloca {record}")
+        w.lines.insert(
+            1, f"  {(environment := Operand(POINTER, w.fresh())).text} = alloca {record}"
+        )
         for n, x in enumerate(fields):
-            w.do(f"store {x}, {w.let(POINTER, f'getelementptr {record}, {environment}, i32 0, i32 {n}')}")
+            w.do(f"store {x}, {w.field(record, environment, n)}")
         name = f'@"{self.name.strip(chr(34) + "@")}.{w.fresh("task")}'
         body = _FunctionEmitter(self.module)
         body.values = {x: self.values[x] for x in shared if x not in passed}
         body._task_body(f'{name}.body"', op, [*(alloc.memref for alloc in allocs), *passed])
-        _FunctionEmitter(self.module)._task(f'{name}"', f'{name}.body"', record, fields, len(allocs))
+        _FunctionEmitter(self.module)._task(
+            f'{name}"', f'{name}.body"', record, fields, len(allocs)
+        )
         pool = self._word(abi.PARALLEL_FOR, POINTER).text
         w.call(VOID, pool, Operand(POINTER, f'{name}"'), environment, count, threads)
 
@@ -281,15 +310,23 @@ class _FunctionEmitter:
         self._scf_for(op, limits[0], limits[1], literal(I64, 1))
         self._finish(f"internal void {name}({_FRAME}, {header}) noinline #0")
 
-    def _task(self, name: str, body: str, record: Type, fields: Sequence[Operand], buffers: int) -> None:
+    def _task(
+        self, name: str, body: str, record: Type, fields: Sequence[Operand], buffers: int
+    ) -> None:
         """Unpacks the environment into arguments, where LLVM can be told that they do not alias."""
-        w = self.w
+        w, environment = self.w, Operand(POINTER, "%shared")
         frame, scratch, *rest = (
-            w.let(x.type, f"load {x.type}, {w.let(POINTER, f'getelementptr {record}, ptr %shared, i32 0, i32 {n}')}")
+            w.let(
+                x.type,
+                f"load {x.type}, {w.field(record, environment, n)}",
+            )
             for n, x in enumerate(fields)
         )
         own = w.offset(scratch, "i8", w.binary("mul", rest[buffers], Operand(I64, "%thread")))
-        arguments = [*(w.offset(own, "i8", offset) for offset in rest[:buffers]), *rest[buffers + 1 :]]
+        arguments = [
+            *(w.offset(own, "i8", offset) for offset in rest[:buffers]),
+            *rest[buffers + 1 :],
+        ]
         w.call(VOID, body, frame, Operand(I64, "%begin"), Operand(I64, "%end"), *arguments)
         self._finish(f"internal void {name}(ptr %shared, i64 %begin, i64 %end, i64 %thread) #0")
 

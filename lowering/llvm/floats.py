@@ -16,8 +16,12 @@ def widen(w: FunctionWriter, x: Operand, dtype: DType, target: Target) -> Operan
         return w.cast("bitcast", w.binary("shl", bits, 16), "float")
     # In a float32's fields the number is 2**112 too small, subnormal or not.
     fields = w.binary("shl", w.binary("and", bits, 0x7FFF), 13)
-    finite = w.cast("bitcast", w.binary("fmul", w.cast("bitcast", fields, "float"), 2.0**112), "i32")
-    magnitude = w.select(w.binary("icmp uge", fields, 0x7C00 << 13), w.binary("or", fields, 0xFF << 23), finite)
+    finite = w.cast(
+        "bitcast", w.binary("fmul", w.cast("bitcast", fields, "float"), 2.0**112), "i32"
+    )
+    magnitude = w.select(
+        w.binary("icmp uge", fields, 0x7C00 << 13), w.binary("or", fields, 0xFF << 23), finite
+    )
     sign = w.binary("shl", w.binary("and", bits, 0x8000), 16)
     return w.cast("bitcast", w.binary("or", magnitude, sign), "float")
 
@@ -28,9 +32,13 @@ def narrow(w: FunctionWriter, x: Operand, dtype: DType, target: Target) -> Opera
         return w.cast("bitcast", w.cast("fptrunc", x, "half"), "i16")
     bits, is_nan = w.cast("bitcast", x, "i32"), w.binary("fcmp uno", x, x)
     if dtype is BFLOAT16:
-        return w.cast("trunc", w.select(is_nan, literal(bits.type, 0x7FC0), _rounded(w, bits, 16)), "i16")
+        return w.cast(
+            "trunc", w.select(is_nan, literal(bits.type, 0x7FC0), _rounded(w, bits, 16)), "i16"
+        )
     magnitude = w.binary("and", bits, _SIGNLESS)
-    normal = w.intrinsic("umin", _rounded(w, w.binary("sub", magnitude, 112 << 23), 13), literal(bits.type, 0x7C00))
+    normal = w.intrinsic(
+        "umin", _rounded(w, w.binary("sub", magnitude, 112 << 23), 13), literal(bits.type, 0x7C00)
+    )
     # Adding a half makes the processor round to a subnormal's last place.
     shifted = w.binary("fadd", w.cast("bitcast", magnitude, "float"), 0.5)
     subnormal = w.binary("sub", w.cast("bitcast", shifted, "i32"), 126 << 23)
@@ -42,4 +50,6 @@ def narrow(w: FunctionWriter, x: Operand, dtype: DType, target: Target) -> Opera
 
 def _rounded(w: FunctionWriter, bits: Operand, dropped: int) -> Operand:
     is_odd = w.binary("and", w.binary("lshr", bits, dropped), 1)
-    return w.binary("lshr", w.binary("add", w.binary("add", bits, (1 << dropped - 1) - 1), is_odd), dropped)
+    return w.binary(
+        "lshr", w.binary("add", w.binary("add", bits, (1 << dropped - 1) - 1), is_odd), dropped
+    )

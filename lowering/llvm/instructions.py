@@ -51,7 +51,9 @@ def _flags(op: Operation) -> set[str]:
 def constant(w: Writer, op: Any) -> Operand:
     if isinstance(op.value, DenseIntOrFPElementsAttr):
         return literal_of(_result(op), array_of(op.value))
-    return literal_of(_result(op), np.array(op.value.value.data).astype(dtype_of(op.result.type).numpy))
+    return literal_of(
+        _result(op), np.array(op.value.value.data).astype(dtype_of(op.result.type).numpy)
+    )
 
 
 _table(
@@ -63,7 +65,9 @@ _table(
     shrui="lshr",
 )
 _table(
-    lambda name, w, op, *operands: w.intrinsic(name, *operands, flags="nsz " * ("nsz" in _flags(op))),
+    lambda name, w, op, *operands: w.intrinsic(
+        name, *operands, flags="nsz " * ("nsz" in _flags(op))
+    ),
     "arith",
     **{f"{end}{sign}i": f"{sign}{end}" for end in ("min", "max") for sign in "su"},
     **{f"{name}f": name for name in ("minimum", "maximum", "minnum", "maxnum")},
@@ -86,8 +90,16 @@ def _library_call(name: str, w: Writer, op: Operation, *operands: Operand) -> Op
 _table(
     _library_call,
     "math",
-    **{name: name for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "atan2")},
-    **{f"{a}{name}{h}": f"{a}{name}{h}" for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")},
+    **{
+        name: name
+        for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "atan2")
+    },
+    **{
+        f"{a}{name}{h}": f"{a}{name}{h}"
+        for name in ("sin", "cos", "tan")
+        for a in ("", "a")
+        for h in ("", "h")
+    },
     powf="pow",
 )
 
@@ -127,7 +139,9 @@ _table(_divide, "arith", divsi="sdiv", divui="udiv", remsi="srem", remui="urem")
 @emits("arith.floordivsi")
 def floor_divide(w: Writer, op: Operation, a: Operand, b: Operand) -> Operand:
     rest = _divide("srem", w, op, a, b)
-    rounded_up = w.binary("and", w.binary("icmp ne", rest, 0), w.binary("icmp slt", w.binary("xor", rest, b), 0))
+    rounded_up = w.binary(
+        "and", w.binary("icmp ne", rest, 0), w.binary("icmp slt", w.binary("xor", rest, b), 0)
+    )
     return w.binary("sub", _divide("sdiv", w, op, a, b), w.cast("zext", rounded_up, a.type.element))
 
 
@@ -148,7 +162,9 @@ def _cast(opcode: str, w: Writer, op: Operation, x: Operand) -> Operand:
 
 
 _table(_cast, "arith", extsi="sext", extui="zext", trunci="trunc")
-_table(_cast, "arith", **{name: name for name in ("sitofp", "uitofp", "fptosi", "fptoui", "bitcast")})
+_table(
+    _cast, "arith", **{name: name for name in ("sitofp", "uitofp", "fptosi", "fptoui", "bitcast")}
+)
 
 
 @emits("arith.index_cast")
@@ -162,9 +178,17 @@ def index_cast(w: Writer, op: Operation, x: Operand) -> Operand:
 def convert_float(w: Writer, op: Operation, x: Operand) -> Operand:
     source, result = dtype_of(op.operands[0].type), dtype_of(op.results[0].type)
     if source is not FLOAT32:
-        x = w.cast("fptrunc", x, "float") if source is FLOAT64 else floats.widen(w, x, source, w.target)
+        x = (
+            w.cast("fptrunc", x, "float")
+            if source is FLOAT64
+            else floats.widen(w, x, source, w.target)
+        )
     if result is not FLOAT32:
-        x = w.cast("fpext", x, "double") if result is FLOAT64 else floats.narrow(w, x, result, w.target)
+        x = (
+            w.cast("fpext", x, "double")
+            if result is FLOAT64
+            else floats.narrow(w, x, result, w.target)
+        )
     return x
 
 
@@ -201,7 +225,9 @@ def reduction(w: Writer, op: Any, x: Operand) -> Operand:
 # Memory. A bool takes a byte.
 
 
-def _address(w: Writer, op: Operation, position: int, base: Operand, *index: Operand) -> tuple[Operand, Type, int]:
+def _address(
+    w: Writer, op: Operation, position: int, base: Operand, *index: Operand
+) -> tuple[Operand, Type, int]:
     """The pointer, the stored element type, and its alignment."""
     type_ = op.operands[position].type
     dtype, sizes = dtype_of(type_), sizes_of(type_)
@@ -228,7 +254,8 @@ def load(w: Writer, op: Operation, *place: Operand) -> Operand:
 @emits("memref.store", "vector.store")
 def store(w: Writer, op: Operation, x: Operand, *place: Operand) -> None:
     pointer, _, align = _address(w, op, 1, *place)
-    w.do(f"store {w.cast('zext', x, 'i8') if x.type.element == 'i1' else x}, {pointer}, align {align}")
+    stored = w.cast("zext", x, "i8") if x.type.element == "i1" else x
+    w.do(f"store {stored}, {pointer}, align {align}")
 
 
 @emits("vector.gather")

@@ -15,6 +15,7 @@ from torchloom.dialects.builtin_types import dtype_of, lanes_of
 from torchloom.shape_lib.dtypes import DType
 
 _FLOATS = {32: "float", 64: "double"}
+_UNLIKELY = '!{!"branch_weights", i32 1, i32 999}'
 _MANGLED = {"half": "f16", "float": "f32", "double": "f64"}
 
 
@@ -57,7 +58,11 @@ def llvm_type(type_: Attribute) -> Type:
 
 def literal(type_: Type, number: float) -> Operand:
     """`number` in every lane."""
-    text = f"0x{struct.pack('>d', number).hex().upper()}" if type_.element in _MANGLED else str(int(number))
+    text = (
+        f"0x{struct.pack('>d', number).hex().upper()}"
+        if type_.element in _MANGLED
+        else str(int(number))
+    )
     return Operand(type_, text if type_.lanes == 1 else f"splat ({type_.element} {text})")
 
 
@@ -93,7 +98,9 @@ class FunctionWriter:
 
     def binary(self, opcode: str, a: Operand, b: Operand | float) -> Operand:
         other = b if isinstance(b, Operand) else literal(a.type, b)
-        return self.let(a.type.of("i1") if "cmp" in opcode else a.type, f"{opcode} {a}, {other.text}")
+        return self.let(
+            a.type.of("i1") if "cmp" in opcode else a.type, f"{opcode} {a}, {other.text}"
+        )
 
     def cast(self, opcode: str, x: Operand, element: str) -> Operand:
         return self.let(x.type.of(element), f"{opcode} {x} to {x.type.of(element)}")
@@ -102,17 +109,28 @@ class FunctionWriter:
         return self.let(a.type, f"select {condition}, {a}, {b}")
 
     def extract(self, x: Operand, lane: int) -> Operand:
-        return x if x.type.lanes == 1 else self.let(Type(x.type.element), f"extractelement {x}, i64 {lane}")
+        return (
+            x
+            if x.type.lanes == 1
+            else self.let(Type(x.type.element), f"extractelement {x}, i64 {lane}")
+        )
 
     def assemble(self, lanes: Sequence[Operand]) -> Operand:
         result = Operand(Type(lanes[0].type.element, len(lanes)), "poison")
         for n, lane in enumerate(lanes):
-            result = lane if len(lanes) == 1 else self.let(result.type, f"insertelement {result}, {lane}, i64 {n}")
+            result = (
+                lane
+                if len(lanes) == 1
+                else self.let(result.type, f"insertelement {result}, {lane}, i64 {n}")
+            )
         return result
 
     def offset(self, pointer: Operand, element: str, by: Operand | int) -> Operand:
         index = by if isinstance(by, Operand) else literal(I64, by)
         return self.let(index.type.of("ptr"), f"getelementptr {element}, {pointer}, {index}")
+
+    def field(self, record: Type, pointer: Operand, n: int) -> Operand:
+        return self.let(POINTER, f"getelementptr {record}, {pointer}, i32 0, i32 {n}")
 
     def call(self, result: Type, callee: str, *arguments: Operand, flags: str = "") -> Operand:
         instruction = f"call {flags}{result} {callee}({', '.join(map(str, arguments))})"
@@ -135,7 +153,7 @@ class FunctionWriter:
     def rarely(self, condition: Operand) -> Iterator[None]:
         """Runs the code within only if `condition` holds, which is not expected."""
         rare, rest = self.fresh("rare"), self.fresh("rest")
-        self.do(f"br {condition}, label %{rare}, label %{rest}, !prof !{{!\"branch_weights\", i32 1, i32 999}}")
+        self.do(f"br {condition}, label %{rare}, label %{rest}, !prof {_UNLIKELY}")
         self.start(rare)
         yield
         if not self.lines[-1].startswith("  ret"):

@@ -5,6 +5,7 @@ A piece of a concat, or a result, is computed straight into its place.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from xdsl.dialects import arith, func, memref, scf, tensor
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
@@ -43,13 +44,17 @@ def convert_linalg_to_loops(module: ModuleOp, target: Target | None = None) -> N
         if any(is_tensor(x) for x in (*function.body.block.args, *returned(function))):
             with blaming(function):
                 _Bufferizer(function, outliner, constants).run()
-        elif leftover := next((op for op in function.walk() if op.dialect_name() == "linalg"), None):
+        elif leftover := next(
+            (op for op in function.walk() if op.dialect_name() == "linalg"), None
+        ):
             raise CompileError(op_diagnostic(leftover, "must be on tensors, not on memrefs"))
     module.body.block.add_ops([*outliner.functions.values(), *constants])
 
 
 class _Bufferizer:
-    def __init__(self, function: func.FuncOp, outliner: Outliner, constants: list[Operation]) -> None:
+    def __init__(
+        self, function: func.FuncOp, outliner: Outliner, constants: list[Operation]
+    ) -> None:
         self.function, self.outliner, self.constants = function, outliner, constants
         self.indexing, self.block = Indexing(function), Block()
         self.b = Builder(self.block)
@@ -71,7 +76,9 @@ class _Bufferizer:
         for op in function.body.ops:
             self.b.location = op.location
             self._convert(op)
-        replace_function(function, self.block, argument_attributes(function), result_attributes(function))
+        replace_function(
+            function, self.block, argument_attributes(function), result_attributes(function)
+        )
 
     def _argument(self, x: SSAValue, order: Order) -> None:
         b, shape, dtype = self.b, self.indexing.shape(x), dtype_of(x.type)
@@ -79,7 +86,9 @@ class _Bufferizer:
         memory = as_storage(b, self.block.insert_arg(type_, len(self.block.args)), dtype)
         for position, axis in enumerate(order):
             if not isinstance(shape[axis], int):
-                b.bind(shape[axis], b.emit("memref.dim", [memory, b.constant(position, INDEX)], INDEX))
+                b.bind(
+                    shape[axis], b.emit("memref.dim", [memory, b.constant(position, INDEX)], INDEX)
+                )
         self.buffers[x] = self._flattened(memory, shape, order)
 
     def _flattened(self, memory: Value, shape: Shape, order: Order) -> Buffer:
@@ -121,11 +130,13 @@ class _Bufferizer:
                     self.b.bind(known, self.b.value(scalars[result], INDEX))
                 scalars[result] = known
 
-    def _constant(self, op: arith.ConstantOp) -> None:
+    def _constant(self, op: Any) -> None:
         shape, dtype = self.indexing.shape(op.result), dtype_of(op.result.type)
         name, type_ = f"constant_{len(self.constants)}", memref_type([product(shape)], dtype)
-        flat = type(op.value)(tensor_type([product(shape)], dtype), op.value.data)  # type: ignore[attr-defined,arg-type]
-        self.constants.append(memref.GlobalOp.get(StringAttr(name), type_, flat, constant=UnitAttr()))
+        flat = type(op.value)(tensor_type([product(shape)], dtype), op.value.data)
+        self.constants.append(
+            memref.GlobalOp.get(StringAttr(name), type_, flat, constant=UnitAttr())
+        )
         storage = as_storage(self.b, self.b.add(memref.GetGlobalOp(name, type_)).results[0], dtype)
         self.buffers[op.result] = Buffer.dense(storage, shape, tuple(range(len(shape))))
 
@@ -141,7 +152,7 @@ class _Bufferizer:
             self.outliner.call(Kernel(self.indexing, [], [x]), self.elements, [destination])
 
     def _home(self, x: SSAValue, order: Order) -> Buffer:
-        """Where `x` is to be computed: in a result, in a concat, or in new memory of that `order`."""
+        """Where `x` is computed: in a result, in a concat, or in new memory of that `order`."""
         if x not in self.homes:
             results: Sequence[SSAValue] = returned(self.function)
             concat, n = self.pieces.get(x, (None, 0))
@@ -150,7 +161,9 @@ class _Bufferizer:
             elif concat and self.b.is_bound(*self.indexing.shape(concat.result)):
                 self.homes[x] = self._part(concat, n, order)
             else:
-                self.homes[x] = allocate_dense(self.b, self.indexing.shape(x), order, dtype_of(x.type))
+                self.homes[x] = allocate_dense(
+                    self.b, self.indexing.shape(x), order, dtype_of(x.type)
+                )
         return self.homes[x]
 
     def _part(self, concat: tensor.ConcatOp, n: int, order: Order) -> Buffer:

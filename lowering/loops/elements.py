@@ -86,7 +86,9 @@ class Elements:
         def run(loops: Shape, reduced: Sequence[int], state: Sequence[Value]) -> list[Value]:
             if reduced:
                 axis, *inner = reduced
-                return b.fold(extents[axis], state, lambda k, *s: run(replaced(loops, axis, k), inner, s))
+                return b.fold(
+                    extents[axis], state, lambda k, *s: run(replaced(loops, axis, k), inner, s)
+                )
             scalars = ChainMap({_LOOPS: loops, **dict(zip(outputs, state))}, self.scalars)
             for x, access, argument in zip(op.inputs, op.indexing_maps, block.args):
                 if argument.first_use is not None:
@@ -98,7 +100,9 @@ class Elements:
         needs_initial = reduced or any(argument.first_use for argument in outputs)
         initial = [self.at(x, index) for x in op.outputs if needs_initial]
         lanes = max(b.lanes_in(*index), *(value.lanes for value in self.given.values()), 1)
-        return run(self.indexing.loops_at(op, index), reduced, [b.broadcast(v, lanes) for v in initial])
+        return run(
+            self.indexing.loops_at(op, index), reduced, [b.broadcast(v, lanes) for v in initial]
+        )
 
     def _value(self, x: SSAValue, scalars: Scalars) -> Value:
         dtype = dtype_of(x.type)
@@ -112,12 +116,13 @@ class Elements:
         return [self._value(x, scalars) for x in terminator.operands]
 
     def run(self, op: Operation, scalars: Scalars) -> None:
-        """Emits one scalar op for the index at hand; with a lane in that, it becomes vector code."""
+        """Emits one scalar op for the index at hand, as vector code if that has a lane."""
         for result, value in zip(op.results, self._results(op, scalars)):
-            is_index = isinstance(value, Value) and dtype_of(result.type) is INDEX
-            scalars[result] = self.b.index(value) if is_index else value
+            if isinstance(value, Value) and dtype_of(result.type) is INDEX:
+                value = self.b.index(value)
+            scalars[result] = value
 
-    def _results(self, op: Operation, scalars: Scalars) -> Sequence[Value | Dim]:
+    def _results(self, op: Any, scalars: Scalars) -> Sequence[Value | Dim]:
         b = self.b
         if op.name == "linalg.index":
             return [scalars[_LOOPS][integer_property(op, "dim")]]
@@ -147,7 +152,7 @@ class Elements:
             return [b.emit(op.name, [], dtype, depth=0, **op.properties)]
         return [self._lanewise(op, [self._value(x, scalars) for x in op.operands])]
 
-    def _lanewise(self, op: Operation, values: list[Value]) -> Value:
+    def _lanewise(self, op: Any, values: list[Value]) -> Value:
         b, dtype = self.b, dtype_of(op.results[0].type)
         if any(value.lanes > 1 for value in values):
             values = b.aligned([v.to(INT64) if v.dtype is INDEX else v for v in values])
@@ -155,5 +160,7 @@ class Elements:
         is_arithmetic = not op.name.endswith(("extf", "bitcast", "select"))
         if is_arithmetic and values[0].dtype.widened is not values[0].dtype:
             values = [value.to(value.dtype.widened) for value in values]
-            return b.emit(op.name, values, dtype.widened, values[0].lanes, **op.properties).to(dtype)
+            return b.emit(op.name, values, dtype.widened, values[0].lanes, **op.properties).to(
+                dtype
+            )
         return b.emit(op.name, values, dtype, values[0].lanes, **op.properties)

@@ -61,7 +61,9 @@ class Kernel:
         order = buffers[main.tensor].order
         places = []
         for axis, own in enumerate(index):
-            followed = [n for n, source in enumerate(order) if own in symbols_of(main.index[source])]
+            followed = [
+                n for n, source in enumerate(order) if own in symbols_of(main.index[source])
+            ]
             if not followed and own != 0 and len(order) != len(index):
                 return tuple(range(len(index)))
             guess = order.index(axis) if len(order) == len(index) and own != 0 else -1
@@ -92,7 +94,9 @@ class Scheduling:
 
     def anchor_box(self) -> list[Span]:
         shape = self.kernel.shape
-        return [Span.of(1 if axis is None else shape[axis], start) for axis, start in self.kernel.crop]
+        return [
+            Span.of(1 if axis is None else shape[axis], start) for axis, start in self.kernel.crop
+        ]
 
     def anchor_order(self) -> Order:
         """The anchor's axes as they lie in the destination."""

@@ -48,7 +48,9 @@ class Buffer:
         return cls(storage, shape, strides_of(shape, order), order)
 
     def address(self, index: Sequence[Dim]) -> Dim:
-        return self.offset + total(i * stride for i, stride in zip(index, self.strides, strict=True))
+        return self.offset + total(
+            i * stride for i, stride in zip(index, self.strides, strict=True)
+        )
 
     def part(self, axis: int, start: Dim, size: Dim) -> "Buffer":
         offset = self.offset + start * self.strides[axis]
@@ -61,7 +63,9 @@ def as_storage(b: Builder, ssa: Any, dtype: DType) -> Value:
 
 def allocate(b: Builder, shape: Sequence[Dim], dtype: DType) -> Value:
     sizes = [b.value(size, INDEX).ssa for size in shape if not isinstance(size, int)]
-    return as_storage(b, b.add(memref.AllocOp(sizes, [], memref_type(shape, dtype))).results[0], dtype)
+    return as_storage(
+        b, b.add(memref.AllocOp(sizes, [], memref_type(shape, dtype))).results[0], dtype
+    )
 
 
 def allocate_dense(b: Builder, shape: Shape, order: Order, dtype: DType) -> Buffer:
@@ -96,7 +100,9 @@ def load(b: Builder, storage: Value, address: Dim) -> Value:
 def _load_run(b: Builder, storage: Value, address: Dim, lanes: int) -> Value:
     operands = [storage, b.value(address, INDEX)]
     depth = b.outermost([operand.depth for operand in operands], guarded=True)
-    return b.emit("vector.load" if lanes > 1 else "memref.load", operands, storage.dtype, lanes, depth=depth)
+    return b.emit(
+        "vector.load" if lanes > 1 else "memref.load", operands, storage.dtype, lanes, depth=depth
+    )
 
 
 def _gather(b: Builder, storage: Value, address: Dim) -> Value:
@@ -125,7 +131,9 @@ class _Runs:
     """Covers the lanes' addresses with contiguous loads that reach past none of them."""
 
     def __init__(self, addresses: Sequence[Dim]) -> None:
-        places = [(address - (offset := terms(address).get((), 0)), offset) for address in addresses]
+        places = [
+            (address - (offset := terms(address).get((), 0)), offset) for address in addresses
+        ]
         groups: dict[Dim, list[int]] = defaultdict(list)
         for base, offset in places:
             groups[base].append(offset)
@@ -175,7 +183,9 @@ def _straightened(b: Builder, address: Dim, lanes: int) -> tuple[Dim | None, Tru
     def extremes(x: Dim) -> tuple[Dim, Dim] | None:
         first, *others = _per_lane(b, x, lanes)
         steps = [step for step in (other - first for other in others) if isinstance(step, int)]
-        return (first + min(0, *steps), first + max(0, *steps)) if len(steps) == len(others) else None
+        return (
+            (first + min(0, *steps), first + max(0, *steps)) if len(steps) == len(others) else None
+        )
 
     def pace(x: Dim) -> tuple[bool, bool]:
         first, *_, last = _per_lane(b, x, lanes)

@@ -42,7 +42,9 @@ class _Interface:
         used = [x for op in kernel.ops for x in captured(op)] + list(kernel.results)
         outside = [x for x in dict.fromkeys(used) if x not in own]
         self.buffers = {x: caller.buffers[x] for x in outside if x in caller.buffers}
-        self.uniform = [op for x in outside if x not in self.buffers and (op := producer(x)) and is_uniform(op)]
+        self.uniform = [
+            op for x in outside if x not in self.buffers and (op := producer(x)) and is_uniform(op)
+        ]
         outside += [op.operands[0] for op in self.uniform if op.name == "linalg.fill"]
         self.scalars = {x: caller.scalars[x] for x in outside if not is_tensor(x)}
         self.tensors = [x for x in outside + own if is_tensor(x)]
@@ -61,17 +63,22 @@ class _Interface:
 
         def scalar(value: Any) -> Hashable:
             if not isinstance(value, Value):
-                return value
+                return ("size", value)
             return _describe(value.ssa.owner) if _is_constant(value) else self.values.index(value)
 
-        names: dict[SSAValue, Hashable] = {x: ("scalar", scalar(v)) for x, v in self.scalars.items()}
+        names: dict[SSAValue, Hashable] = {
+            x: ("scalar", scalar(v)) for x, v in self.scalars.items()
+        }
         names |= {x: layout(buffer) for x, buffer in self.buffers.items()}
         for op in self.uniform:
             names[op.results[0]] = _describe(op), op.name == "linalg.fill" and names[op.operands[0]]
         steps = []
         for op in (nested for outer in kernel.ops for nested in outer.walk()):
             steps.append((_describe(op), *(names[x] for x in op.operands)))
-            for x in (*op.results, *(x for r in op.regions for block in r.blocks for x in block.args)):
+            for x in (
+                *op.results,
+                *(x for r in op.regions for block in r.blocks for x in block.args),
+            ):
                 names[x] = len(names)
         shapes = tuple(map(kernel.indexing.shape, self.tensors))
         return tuple(steps), shapes, *map(names.get, kernel.results), *map(layout, destinations)
@@ -103,7 +110,9 @@ class Outliner:
     def _build(
         self, kernel: Kernel, interface: _Interface, destinations: Sequence[Buffer], caller: Builder
     ) -> Operation:
-        types = [value.ssa.type for value in interface.values] + [IndexType()] * len(interface.symbols)
+        types = [value.ssa.type for value in interface.values] + [IndexType()] * len(
+            interface.symbols
+        )
         b = Builder(block := Block(arg_types=types))
         b.location = caller.location
         inside = {v: as_storage(b, x, v.dtype) for v, x in zip(interface.values, block.args)}

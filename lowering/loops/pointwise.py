@@ -62,9 +62,13 @@ def _is_linear(s: Scheduling, groups: Sequence[Sequence[int]]) -> bool:
     merged = [index_below(product(s.kernel.shape[axis] for axis in group)) for group in groups]
     index, buffers = _split(s, groups, merged), s.elements.buffers
     reads = [read for result in s.kernel.results for read in s.kernel.sources(result, index)]
-    addresses = [buffers[read.tensor].address(read.index) for read in reads if read.tensor in buffers]
+    addresses = [
+        buffers[read.tensor].address(read.index) for read in reads if read.tensor in buffers
+    ]
     if not addresses or any(read.is_conditional for read in reads):
         return False
     addresses += [destination.address(index) for destination in s.destinations]
-    factors = (factor for address in addresses for monomial in terms(address) for factor in monomial)
+    factors = (
+        factor for address in addresses for monomial in terms(address) for factor in monomial
+    )
     return all(factor is merged[-1] or merged[-1] not in symbols_of(factor) for factor in factors)

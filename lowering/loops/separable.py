@@ -72,14 +72,22 @@ class _Separable:
         before, after = (s.kernel.indexing.shape(x) for x in (op.inputs[0], op.outputs[0]))
         self.reductions = {
             axis.dim: AxisReduction(
-                s.b, op.combiner.data, axis, tables, before[axis.dim], after[axis.dim], s.elements.at
+                s.b,
+                op.combiner.data,
+                axis,
+                tables,
+                before[axis.dim],
+                after[axis.dim],
+                s.elements.at,
             )
             for axis, tables in op.axes_with_tables()
         }
         self.wanted = s.anchor_box()
         self.order = s.kernel.source_order(op.inputs[0], s.elements.buffers)
         self.order = self._with_resized_units(self.order, before)
-        row, self.tail = split_run([span.size for span in self.wanted], self.order, long=self.reductions)
+        row, self.tail = split_run(
+            [span.size for span in self.wanted], self.order, long=self.reductions
+        )
         assert row is not None
         self.row = row
 
@@ -89,7 +97,9 @@ class _Separable:
         axes = [dim for dim in order if dim not in units]
         for dim in units:
             earlier = [axes.index(other) for other in self.reductions if other < dim]
-            later = [axes.index(other) for other in self.reductions if other > dim and other in axes]
+            later = [
+                axes.index(other) for other in self.reductions if other > dim and other in axes
+            ]
             axes.insert(max(earlier) + 1 if earlier else min(later, default=len(axes)), dim)
         return tuple(axes)
 
@@ -101,7 +111,9 @@ class _Separable:
         shrinks = product(r.after for r in inward[:-1]) <= product(r.before for r in inward[:-1])
         if all(r.tables is None for r in inward):
             shrinks = True
-        self.b.branch(shrinks, lambda: self._run_passes(inward), lambda: self._run_passes(inward[::-1]))
+        self.b.branch(
+            shrinks, lambda: self._run_passes(inward), lambda: self._run_passes(inward[::-1])
+        )
 
     def _run_passes(self, passes: Sequence[AxisReduction]) -> None:
         tilings = self._tilings(passes)
@@ -192,25 +204,35 @@ class _Separable:
 
         stage: Stage = source
         order, final_order = self.order, self.s.anchor_order()
-        barred: list[int] = []  # the axis that `stage` still reduces, if vectors cannot run along it
+        barred: list[
+            int
+        ] = []  # the axis that `stage` still reduces, if vectors cannot run along it
         is_stored = not self._has_costly_input()
         for r in passes:
             if r.dim == self.row and not self._slides(r):
                 rows = self._fill(self._scratch(box, order, self.band), stage, box, barred)
                 box[r.dim] = outputs[r.dim]
-                if split_run([span.size for span in outputs], final_order, long=[r.dim]) == (r.dim, []):
+                if split_run([span.size for span in outputs], final_order, long=[r.dim]) == (
+                    r.dim,
+                    [],
+                ):
                     order = (*(dim for dim in order if dim != r.dim), r.dim)
                 stage, barred, is_stored = self._reader(self._across(r, rows, box, order)), [], True
                 continue
             if self._slides(r) and self._overhangs(r):
-                stage = self._reader(self._fill(self._padded(r, outputs, box, order), stage, box, barred))
+                stage = self._reader(
+                    self._fill(self._padded(r, outputs, box, order), stage, box, barred)
+                )
             elif not is_stored:
                 stage = self._reader(self._fill(self._scratch(box, order), stage, box, barred))
             box[r.dim] = outputs[r.dim]
             stage, is_stored = partial(self._reduced, r, stage), False
             barred = [] if self._slides(r) else [r.dim]
         if split_run([span.size for span in box], final_order, long=barred)[0] in barred:
-            stage, barred = self._reader(self._fill(self._scratch(box, order), stage, box, barred)), []
+            stage, barred = (
+                self._reader(self._fill(self._scratch(box, order), stage, box, barred)),
+                [],
+            )
 
         def write(index: Shape) -> None:
             self.s.finish(index, stage(index))
@@ -219,7 +241,9 @@ class _Separable:
 
     def _reduced(self, r: AxisReduction, stage: Stage, index: Shape) -> list[Value]:
         output = index[r.dim]
-        count, position = r.taps(output, self._slides(r) or (not r.tables and not self._overhangs(r)))
+        count, position = r.taps(
+            output, self._slides(r) or (not r.tables and not self._overhangs(r))
+        )
 
         def step(k: Dim, *state: Value) -> list[Value]:
             return r.combine(output, k, state, stage(replaced(index, r.dim, position(k))))
@@ -237,7 +261,9 @@ class _Separable:
         pitch = round_up(product(limits[axis] for axis in order[split:]), self.lanes)
         rows = round_up(product(limits[axis] for axis in order[:split]), band)
         outer, inner = strides_of(limits, order[:split]), strides_of(limits, order[split:])
-        strides = tuple(outer[a] * pitch if a in order[:split] else inner[a] for a in range(len(box)))
+        strides = tuple(
+            outer[a] * pitch if a in order[:split] else inner[a] for a in range(len(box))
+        )
         offset = -total(span.start * stride for span, stride in zip(box, strides))
         storages = (allocate(self.b, [rows * pitch], dtype) for dtype in self.dtypes)
         return [Buffer(storage, (rows, pitch), strides, order, offset) for storage in storages]
@@ -255,7 +281,9 @@ class _Separable:
                 store(b, x.storage, n * self.lanes + b.lane(self.lanes), value)
         return buffers
 
-    def _fill(self, buffers: list[Buffer], stage: Stage, box: Box, barred: Sequence[int]) -> list[Buffer]:
+    def _fill(
+        self, buffers: list[Buffer], stage: Stage, box: Box, barred: Sequence[int]
+    ) -> list[Buffer]:
         def write(index: Shape) -> None:
             for x, value in zip(buffers, stage(index)):
                 store(self.b, x.storage, x.address(index), value)
@@ -263,7 +291,9 @@ class _Separable:
         sweep(self.b, box, buffers[0].order, write, self.lanes, _REGISTERS, barred)
         return buffers
 
-    def _across(self, r: AxisReduction, rows: Sequence[Buffer], box: Box, order: Order) -> list[Buffer]:
+    def _across(
+        self, r: AxisReduction, rows: Sequence[Buffer], box: Box, order: Order
+    ) -> list[Buffer]:
         """Reduces along the rows, a band of them at a time, with one row in each lane."""
         b, band, lane = self.b, self.band, self.b.lane(self.band)
         results = self._scratch(box, order, band)
@@ -288,7 +318,10 @@ class _Separable:
 
             for output in b.each(box[self.row].size):
                 for element in b.each(product(tail_sizes)):
-                    offsets = {self.row: output, **dict(zip(self.tail, unravel(element, tail_sizes)))}
+                    offsets = {
+                        self.row: output,
+                        **dict(zip(self.tail, unravel(element, tail_sizes))),
+                    }
                     index = tuple(span.start + offsets.get(a, 0) for a, span in enumerate(box))
                     for x, value in zip(reduced, self._reduced(r, column_at, (*index, lane))):
                         store(b, x.storage, x.address((results[0].address(index), lane)), value)

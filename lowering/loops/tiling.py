@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchloom.lowering.builder.control import Builder
@@ -47,7 +48,8 @@ def _overlapping(n: Dim, size: Dim, extent: Dim) -> Dim:
     return unit * minimum(n * (size // unit), (extent - size) // unit)
 
 
-class Tiling(NamedTuple):
+@dataclass(frozen=True)
+class Tiling:
     """One axis, cut into `count` tiles. With `overlap` all are full; else the last is short."""
 
     whole: Span
@@ -66,7 +68,9 @@ class Tiling(NamedTuple):
 
     def tile(self, n: Dim) -> Span:
         if self.overlap or self.count == 1:
-            return Span.of(self.size, self.whole.start + _overlapping(n, self.size, self.whole.size))
+            return Span.of(
+                self.size, self.whole.start + _overlapping(n, self.size, self.whole.size)
+            )
         size = minimum(self.size, self.whole.size - n * self.size)
         return Span(self.whole.start + n * self.size, size, self.size)
 
@@ -80,14 +84,19 @@ def tiles(b: Builder, tilings: Sequence[Tiling], order: Sequence[int]) -> Iterat
 
 
 def split_run(
-    sizes: Sequence[Dim], order: Sequence[int], barred: Collection[int] = (), long: Collection[int] = ()
+    sizes: Sequence[Dim],
+    order: Sequence[int],
+    barred: Collection[int] = (),
+    long: Collection[int] = (),
 ) -> tuple[int | None, list[int]]:
-    """The axis that vectors run along, and the short ones within it. `long` axes are never short."""
+    """The axis that vectors run along, and the short ones within it; none of `long` is short."""
     axes = [axis for axis in order if (sizes[axis] != 1 or axis in long) and axis not in barred]
     tail: list[int] = []
     while len(axes) > 1 and axes[-1] not in long:
         is_adjacent = not any(axis in barred for axis in order[order.index(axes[-2]) :])
-        if not (is_adjacent and surely(product(sizes[a] for a in (axes[-1], *tail)) <= LONGEST_TAIL)):
+        if not (
+            is_adjacent and surely(product(sizes[a] for a in (axes[-1], *tail)) <= LONGEST_TAIL)
+        ):
             break
         tail.insert(0, axes.pop())
     return (axes[-1] if axes else None), tail
@@ -115,7 +124,9 @@ def sweep(
     def strip(index: Shape, start: Dim, length: int) -> None:
         assert run is not None
         lane = b.lane(length * depth)
-        for axis, at in zip((run, *tail), (start + lane // depth, *unravel(lane % depth, tail_sizes))):
+        for axis, at in zip(
+            (run, *tail), (start + lane // depth, *unravel(lane % depth, tail_sizes))
+        ):
             index = replaced(index, axis, box[axis].start + at)
         body(index)
 
@@ -133,7 +144,9 @@ def sweep(
         nest(tuple(span.start for span in box), [a for a in order if a != run and a not in tail])
 
 
-def _strips(b: Builder, size: Dim, lanes: int, widest: int, strip: Callable[[Dim, int], None]) -> None:
+def _strips(
+    b: Builder, size: Dim, lanes: int, widest: int, strip: Callable[[Dim, int], None]
+) -> None:
     """Covers `size` with strips. The last steps back over the others instead of needing a mask."""
     if isinstance(size, int) and (size <= widest or widest > lanes):
         for n in b.each(size // widest):

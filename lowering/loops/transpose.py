@@ -11,13 +11,18 @@ from torchloom.shape_lib.symbolic import Dim, ceil_div
 _GROUP_BYTES = 16
 
 
-def transpose(b: Builder, source: Buffer, destination: Buffer, rows: Dim, columns: Dim, lanes: int) -> None:
+def transpose(
+    b: Builder, source: Buffer, destination: Buffer, rows: Dim, columns: Dim, lanes: int
+) -> None:
     """Both matrices must have room for `rows` and `columns` rounded up to `lanes`."""
     lane = b.lane(lanes)
     for i in b.each(ceil_div(rows, lanes)):
         for j in b.each(ceil_div(columns, lanes)):
             row, column = i * lanes, j * lanes
-            square = [load(b, source.storage, source.address((row + n, column + lane))) for n in range(lanes)]
+            square = [
+                load(b, source.storage, source.address((row + n, column + lane)))
+                for n in range(lanes)
+            ]
             for n, vector in enumerate(transposed(b, square)):
                 store(b, destination.storage, destination.address((column + n, row + lane)), vector)
 
@@ -27,12 +32,21 @@ def transposed(b: Builder, square: Sequence[Value]) -> list[Value]:
     group = min(_GROUP_BYTES // rows[0].dtype.size, size)
 
     def interleave(upper: int) -> list[int]:
-        return [n // group * group + upper * group // 2 + n % group // 2 + n % 2 * size for n in range(size)]
+        return [
+            n // group * group + upper * group // 2 + n % group // 2 + n % 2 * size
+            for n in range(size)
+        ]
 
     for _ in range(group.bit_length() - 1):
         starts = (n // group * group + n % group // 2 for n in range(size))
-        rows = [b.shuffle(rows[i], rows[i + group // 2], interleave(n % 2)) for n, i in enumerate(starts)]
+        rows = [
+            b.shuffle(rows[i], rows[i + group // 2], interleave(n % 2))
+            for n, i in enumerate(starts)
+        ]
     for span in (group << step for step in range((size // group).bit_length() - 1)):
         picks = [(n & ~span) + size * bool(n & span) for n in range(size)]
-        rows = [b.shuffle(rows[n & ~span], rows[n | span], [p + (n & span) for p in picks]) for n in range(size)]
+        rows = [
+            b.shuffle(rows[n & ~span], rows[n | span], [p + (n & span) for p in picks])
+            for n in range(size)
+        ]
     return rows

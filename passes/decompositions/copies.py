@@ -22,13 +22,20 @@ def to_dtype(ops: Ops, x: TensorMeta, dtype: Dim, *options: object) -> Any:
 
 
 @decomposes("to.device")
-def to_device(ops: Ops, x: TensorMeta, device: str | None, dtype: Dim | None, *options: object) -> Any:
+def to_device(
+    ops: Ops, x: TensorMeta, device: str | None, dtype: Dim | None, *options: object
+) -> Any:
     require(device in (None, "cpu"), f"device must be the CPU, but is '{device}'")
     return converted(ops, x, dtype)
 
 
 @decomposes("to.dtype_layout")
 def to_dtype_layout(
-    ops: Ops, x: TensorMeta, dtype: Dim | None, layout: Dim | None, device: str | None, *options: object
+    ops: Ops,
+    x: TensorMeta,
+    dtype: Dim | None,
+    layout: Dim | None,
+    device: str | None,
+    *options: object,
 ) -> Any:
     return to_device(ops, x, device, dtype)

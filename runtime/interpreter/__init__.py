@@ -4,4 +4,11 @@ from torchloom.runtime.interpreter import arithmetic, loops, tensors
 from torchloom.runtime.interpreter.core import Interpreter, InterpreterError
 from torchloom.runtime.interpreter.executable import InterpretedExecutable
 
-__all__ = ["InterpretedExecutable", "Interpreter", "InterpreterError", "arithmetic", "loops", "tensors"]
+__all__ = [
+    "InterpretedExecutable",
+    "Interpreter",
+    "InterpreterError",
+    "arithmetic",
+    "loops",
+    "tensors",
+]

@@ -32,19 +32,23 @@ def _split(x: Array) -> tuple[Array, Array]:
     return high, x - high
 
 
-def _fma(a: Array, b: Array, c: Array) -> Array:
+def _fma(a: Array, b: Array, c: Array) -> Any:
     """NumPy has none. A float32 product is exact in float64; a float64 one is, as a sum of two."""
     if a.dtype != np.float64:
         return (a.astype(np.float64) * b + c).astype(a.dtype)
     product, (a1, a2), (b1, b2) = a * b, _split(a), _split(b)
     total = product + c
     part = total - product
-    error = ((a1 * b1 - product) + a1 * b2 + a2 * b1 + a2 * b2) + ((product - (total - part)) + (c - part))
+    error = ((a1 * b1 - product) + a1 * b2 + a2 * b1 + a2 * b2) + (
+        (product - (total - part)) + (c - part)
+    )
     return np.where(np.isfinite(error), total + error, total)
 
 
 _SAME_NAME = "floor ceil trunc sqrt copysign exp exp2 expm1 log log2 log10 log1p"
-_TRIGONOMETRIC = [f"{a}{name}{h}" for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")]
+_TRIGONOMETRIC = [
+    f"{a}{name}{h}" for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")
+]
 _LANEWISE: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(("arith.addf", "arith.addi"), np.add),
     **dict.fromkeys(("arith.subf", "arith.subi"), np.subtract),
@@ -52,7 +56,10 @@ _LANEWISE: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(("arith.minimumf", "arith.minsi"), np.minimum),
     **dict.fromkeys(("arith.maximumf", "arith.maxsi"), np.maximum),
     **dict.fromkeys(("math.absf", "math.absi"), np.abs),
-    **{f"math.{name}": getattr(np, name) for name in (*_SAME_NAME.split(), *_TRIGONOMETRIC, "atan2")},
+    **{
+        f"math.{name}": getattr(np, name)
+        for name in (*_SAME_NAME.split(), *_TRIGONOMETRIC, "atan2")
+    },
     "arith.divf": np.divide,
     "arith.remf": np.fmod,
     "arith.negf": np.negative,
@@ -73,16 +80,20 @@ _LANEWISE: dict[str, Callable[..., Array]] = {
     "arith.remui": _as_unsigned(lambda a, b: a % _divisor(b)),
     "arith.select": np.where,
     "math.roundeven": np.rint,
-    "math.round": lambda x: np.where(np.abs(x - np.trunc(x)) >= 0.5, np.trunc(x) + np.sign(x), np.trunc(x)),
+    "math.round": lambda x: np.where(
+        np.abs(x - np.trunc(x)) >= 0.5, np.trunc(x) + np.sign(x), np.trunc(x)
+    ),
     "math.rsqrt": lambda x: 1 / np.sqrt(x),
     "math.powf": np.power,
-    "math.erf": lambda x: np.frompyfunc(math.erf, 1, 1)(x).astype(x.dtype),
+    "math.erf": lambda x: np.vectorize(math.erf, [x.dtype])(x),
     "math.fma": _fma,
     "vector.broadcast": lambda x: x,
 }
 
 
-def _lanewise(function: Callable[..., Array], frame: Frame, op: Operation, *operands: Array) -> Array:
+def _lanewise(
+    function: Callable[..., Array], frame: Frame, op: Operation, *operands: Array
+) -> Array:
     return function(*operands)
 
 
@@ -146,17 +157,19 @@ def _all_lanes(x: Array, op: Operation, rows: int | None = None) -> Array:
 
 
 @executes("vector.shuffle")
-def shuffle(frame: Frame, op: Any, a: Array, b: Array) -> Array:
+def shuffle(frame: Frame, op: Any, a: Array, b: Array) -> Any:
     rows = max(len(a), len(b))
     both = np.concatenate([_all_lanes(a, op, rows), _all_lanes(b, op, rows)], axis=1)
     return both.take(op.mask.get_values(), axis=1)
 
 
 @executes("vector.extract")
-def extract(frame: Frame, op: Any, x: Array) -> Array:
+def extract(frame: Frame, op: Any, x: Array) -> Any:
     return _all_lanes(x, op).take(op.static_position.get_values(), axis=1)
 
 
 @executes("vector.reduction")
 def reduction(frame: Frame, op: Any, x: Array) -> Any:
-    return {"and": np.bitwise_and, "or": np.bitwise_or}[op.kind.data.value].reduce(x, 1, keepdims=True)
+    return {"and": np.bitwise_and, "or": np.bitwise_or}[op.kind.data.value].reduce(
+        x, 1, keepdims=True
+    )

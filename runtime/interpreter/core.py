@@ -40,9 +40,15 @@ class Shaped:
 
 
 class Frame:
-    """The values of one region. `origin` tells for each row which row of the parent it continues."""
+    """The values of one region. `origin` has, for each row, the parent's row that it continues."""
 
-    def __init__(self, interpreter: "Interpreter", rows: int, parent: "Frame | None" = None, origin: Array | None = None) -> None:
+    def __init__(
+        self,
+        interpreter: "Interpreter",
+        rows: int,
+        parent: "Frame | None" = None,
+        origin: Array | None = None,
+    ) -> None:
         self.interpreter, self.rows, self.parent, self.origin = interpreter, rows, parent, origin
         self.values: dict[Any, Any] = {}
 
@@ -57,7 +63,9 @@ class Frame:
 
     def select_rows(self, value: Any) -> Any:
         if isinstance(value, Shaped):
-            return value if value.base is None else replace(value, base=self.select_rows(value.base))
+            return (
+                value if value.base is None else replace(value, base=self.select_rows(value.base))
+            )
         return value if len(value) == 1 else value.take(self.origin, axis=0)
 
     def run(self, block: Block, arguments: Sequence[Any] = ()) -> list[Any]:
@@ -95,7 +103,9 @@ class Interpreter:
     def steps(self, block: Block) -> tuple[list[Step], tuple[SSAValue, ...]]:
         if block not in self._steps:
             *body, terminator = block.ops
-            steps: list[Step] = [(_handler(op), op, tuple(op.operands), tuple(op.results)) for op in body]
+            steps: list[Step] = [
+                (_handler(op), op, tuple(op.operands), tuple(op.results)) for op in body
+            ]
             self._steps[block] = steps, tuple(terminator.operands)
         return self._steps[block]
 
@@ -111,7 +121,9 @@ class Interpreter:
 
     def _frame(self, known: Mapping[SSAValue, Array]) -> Frame:
         frame = Frame(self, 1)
-        frame.values = {x: Shaped(a) if _is_shaped(x) else a.reshape(1, -1) for x, a in known.items()}
+        frame.values = {
+            x: Shaped(a) if _is_shaped(x) else a.reshape(1, -1) for x, a in known.items()
+        }
         return frame
 
 

@@ -51,7 +51,9 @@ def _turns(op: Operation, low: Array, high: Array, step: Array) -> Array:
 
 
 @executes("scf.for")
-def sequential(frame: Frame, op: Operation, low: Array, high: Array, step: Array, *initial: Any) -> list[Any]:
+def sequential(
+    frame: Frame, op: Operation, low: Array, high: Array, step: Array, *initial: Any
+) -> list[Any]:
     body, carried, turns = op.regions[0].block, list(initial), _turns(op, low, high, step)
     for turn in range(turns.min()):
         carried = frame.run(body, [low + turn * step, *carried])
@@ -118,7 +120,9 @@ def allocate(frame: Frame, op: Operation, *sizes: Array) -> Shaped:
     if frame.rows == 1:
         return Shaped(uninitialized(op, shape))
     size = math.prod(shape)
-    return Shaped(uninitialized(op, [frame.rows * size]), np.arange(frame.rows)[:, None] * size, size)
+    return Shaped(
+        uninitialized(op, [frame.rows * size]), np.arange(frame.rows)[:, None] * size, size
+    )
 
 
 @executes("memref.dealloc")
@@ -176,7 +180,9 @@ def load(frame: Frame, op: Operation, buffer: Shaped, *index: Array) -> Array:
 def store(frame: Frame, op: Operation, x: Array, buffer: Shaped, *index: Array) -> list[Any]:
     if not buffer.data.flags.writeable:
         raise InterpreterError(op, "writes to an input or a constant")
-    positions, x = np.broadcast_arrays(_positions(op, buffer, index, lanes_of(op.operands[0].type)), x)
+    positions, x = np.broadcast_arrays(
+        _positions(op, buffer, index, lanes_of(op.operands[0].type)), x
+    )
     buffer.data.reshape(-1)[positions] = x
     return []
 
@@ -186,4 +192,8 @@ def gather(frame: Frame, op: Operation, buffer: Shaped, start: Array, *operands:
     offsets, mask, otherwise = operands
     if not mask.any():
         return otherwise
-    return np.where(mask, buffer.data.take(_positions(op, buffer, (np.where(mask, start + offsets, 0),))), otherwise)
+    return np.where(
+        mask,
+        buffer.data.take(_positions(op, buffer, (np.where(mask, start + offsets, 0),))),
+        otherwise,
+    )

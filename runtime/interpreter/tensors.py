@@ -20,7 +20,9 @@ _ROWS = 1 << 16
 
 @executes("tensor.empty")
 def empty(frame: Frame, op: Operation, *sizes: Array) -> Shaped:
-    return Shaped(np.broadcast_to(np.zeros((), dtype_of(op.results[0].type).numpy), shape_of(op, *sizes)))
+    return Shaped(
+        np.broadcast_to(np.zeros((), dtype_of(op.results[0].type).numpy), shape_of(op, *sizes))
+    )
 
 
 @executes("linalg.fill")
@@ -43,7 +45,9 @@ def _extents(op: GenericOp, operands: tuple[Any, ...]) -> list[int]:
     for x, access in zip(operands, op.indexing_maps):
         for result, size in zip(access.data.results, x.data.shape if isinstance(x, Shaped) else ()):
             if result.used_dims() and found.setdefault(result, size) != size:
-                raise InterpreterError(op, f"has a loop {result} of both {found[result]} and {size}")
+                raise InterpreterError(
+                    op, f"has a loop {result} of both {found[result]} and {size}"
+                )
     return [found[AffineExpr.dimension(n)] for n in range(len(op.iterator_types))]
 
 
@@ -72,7 +76,9 @@ def generic(frame: Frame, op: GenericOp, *operands: Any) -> list[Shaped]:
             loops |= {loop: np.full((1, 1), k) for loop, k in zip(reduced, turn)}
             rows.values |= {("loop", loop): i for loop, i in loops.items()}
             elements = [
-                load(rows, op, x, *at(access, loops)) if isinstance(x, Shaped) and element.first_use else x
+                load(rows, op, x, *at(access, loops))
+                if isinstance(x, Shaped) and element.first_use
+                else x
                 for x, access, element in zip(inputs, maps, block.args)
             ]
             state = rows.run(block, elements + state)

@@ -8,7 +8,10 @@ from torchloom.shape_lib.windows import Window, pooled_sizes, read_windows
 
 
 def patch_windows(
-    kernel_size: Sequence[Dim], dilation: Sequence[Dim], padding: Sequence[Dim], stride: Sequence[Dim]
+    kernel_size: Sequence[Dim],
+    dilation: Sequence[Dim],
+    padding: Sequence[Dim],
+    stride: Sequence[Dim],
 ) -> list[Window]:
     return read_windows(2, kernel_size, stride, padding, dilation)
 

@@ -63,7 +63,7 @@ def resized_axes(
             (output_size is None) != (scales[0] is None),
             "exactly one of output_size and scale_factors must be given",
         )
-        scales = scales[0]
+        scales = list(scales[0])
         output_size = scaled_sizes(shape[2:], scales)
     require(
         len(output_size) == kind.rank,

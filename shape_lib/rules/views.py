@@ -46,7 +46,10 @@ def reshape(x: TensorMeta, size: Sequence[Dim]) -> TensorMeta:
 
 @shape_rule("flatten.using_ints")
 def flatten(shape: Shape, start_dim: Dim, end_dim: Dim) -> Shape:
-    start, end = axis_of(start_dim, len(shape), "start_dim"), axis_of(end_dim, len(shape), "end_dim")
+    start, end = (
+        axis_of(start_dim, len(shape), "start_dim"),
+        axis_of(end_dim, len(shape), "end_dim"),
+    )
     require(start <= end, f"start_dim {start_dim} comes after end_dim {end_dim}")
     return (*shape[:start], product(shape[start : end + 1]), *shape[end + 1 :])
 
@@ -71,7 +74,9 @@ def squeeze(shape: Shape, dims: Dim | Sequence[Dim] | None = None) -> Shape:
     axes = {axis_of(dim, len(shape)) for dim in named}
     for axis, size in enumerate(shape):
         if axis in axes and size != 1:
-            require(negate(equal(size, 1)), f"a size of 1 in dimension {axis} would change the rank")
+            require(
+                negate(equal(size, 1)), f"a size of 1 in dimension {axis} would change the rank"
+            )
     return tuple(size for axis, size in enumerate(shape) if axis not in axes or size != 1)
 
 

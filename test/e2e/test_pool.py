@@ -36,27 +36,41 @@ AVERAGE = {
 MAXIMUM = {
     "strided": case(biggest(3, 2, 1), randn(2, 3, 14, 40), exact=True),
     "all_negative": case(biggest(3, 1, 1), -randn(1, 2, 6, 9).abs(), exact=True),
-    "zero_pad_is_not_pool_pad": case(lambda x: biggest(2)(F.pad(x, (1, 1))), -1 - randn(1, 1, 4, 4).abs()),
+    "zero_pad_is_not_pool_pad": case(
+        lambda x: biggest(2)(F.pad(x, (1, 1))), -1 - randn(1, 1, 4, 4).abs()
+    ),
     "dilated": case(biggest(3, 1, 1, 2), randn(1, 2, 9, 21), exact=True),
     "holes": case(located(2), with_holes(randn(1, 2, 8, 12)), exact=True),
     "holes_no_indices": case(biggest(3, 1, 1), with_holes(randn(1, 2, 8, 12)), exact=True),
-    "ties": case(located(3, 2, 1, ceil_mode=True), integers(1, 2, 10, 21, high=3).float(), exact=True),
+    "ties": case(
+        located(3, 2, 1, ceil_mode=True), integers(1, 2, 10, 21, high=3).float(), exact=True
+    ),
     "window_misses_all": case(located(2, 1, 1, 3), randn(1, 1, 2, 2), exact=True),
     "only_indices": case(lambda x: located(2)(x)[1], randn(1, 2, 6, 12)),
     "channels_last": case(located(3, 2, 1), channels_last(randn(1, 12, 7, 8)), exact=True),
     "float16": case(located(2), randn(1, 2, 6, 20).half(), exact=True),
     "uint8": case(biggest(3, 2, 1), integers(1, 2, 9, 40)),
     "int32": case(located(2), integers(1, 2, 4, 12, low=-9, dtype=torch.int32)),
-    "1d": case(lambda x: F.max_pool1d(x, 3, 2, 1, return_indices=True), randn(2, 3, 30), exact=True),
-    "3d": case(lambda x: F.max_pool3d(x, 2, return_indices=True), with_holes(randn(1, 2, 4, 6, 11)), exact=True),
+    "1d": case(
+        lambda x: F.max_pool1d(x, 3, 2, 1, return_indices=True), randn(2, 3, 30), exact=True
+    ),
+    "3d": case(
+        lambda x: F.max_pool3d(x, 2, return_indices=True),
+        with_holes(randn(1, 2, 4, 6, 11)),
+        exact=True,
+    ),
 }
 
 ADAPTIVE = {
     "uneven": case(lambda x: F.adaptive_avg_pool2d(x, (6, 5)), randn(1, 20, 13, 17)),
     "global": case(lambda x: F.adaptive_avg_pool2d(x, 1), randn(2, 21, 7, 7)),
-    "global_channels_last": case(lambda x: F.adaptive_avg_pool2d(x, 1), channels_last(randn(2, 21, 7, 7))),
+    "global_channels_last": case(
+        lambda x: F.adaptive_avg_pool2d(x, 1), channels_last(randn(2, 21, 7, 7))
+    ),
     "enlarging": case(lambda x: F.adaptive_avg_pool1d(x, 11), randn(2, 3, 4)),
-    "keeps_an_axis": case(lambda x: F.adaptive_max_pool2d(x, (None, 3), True), with_holes(randn(2, 5, 10))),
+    "keeps_an_axis": case(
+        lambda x: F.adaptive_max_pool2d(x, (None, 3), True), with_holes(randn(2, 5, 10))
+    ),
     "to_nothing": case(lambda x: F.adaptive_avg_pool2d(x, (0, 2)), randn(1, 2, 4, 4)),
     "3d": case(lambda x: F.adaptive_max_pool3d(x, (2, 3, 4), True), randn(1, 2, 5, 7, 9)),
     "area": case(lambda x: F.interpolate(x, scale_factor=0.4, mode="area"), randn(1, 2, 13, 31)),

@@ -27,9 +27,15 @@ NEAREST = {
     "float_rounding": case(resize(22, mode="nearest"), randn(1, 2, 26), exact=True),
     "float_rounding_exact": case(resize(23, mode="nearest-exact"), randn(1, 2, 14), exact=True),
     "fused_multiply_add": case(resize(41, mode="nearest-exact"), randn(1, 1, 2), exact=True),
-    "small_kernel_shortcut": case(resize(scale=2.05, mode="nearest"), randn(1, 1, 10, 10), exact=True),
-    "large_kernel_has_none": case(resize(scale=2.05, mode="nearest"), randn(1, 1, 60, 10), exact=True),
-    "channels_last_shortcut": case(resize(scale=2.05, mode="nearest"), channels_last(randn(1, 4, 60, 10)), exact=True),
+    "small_kernel_shortcut": case(
+        resize(scale=2.05, mode="nearest"), randn(1, 1, 10, 10), exact=True
+    ),
+    "large_kernel_has_none": case(
+        resize(scale=2.05, mode="nearest"), randn(1, 1, 60, 10), exact=True
+    ),
+    "channels_last_shortcut": case(
+        resize(scale=2.05, mode="nearest"), channels_last(randn(1, 4, 60, 10)), exact=True
+    ),
     "scale_leaves_size": case(resize(scale=1.15, mode="nearest"), randn(1, 2, 6, 6), exact=True),
     "volume": case(resize((3, 7, 9), mode="nearest"), randn(1, 2, 4, 5, 6).double(), exact=True),
     "full_hd_row": case(resize((2, 224), mode="nearest"), randn(1, 1, 3, 1920), exact=True),
@@ -50,29 +56,42 @@ FILTERED = {
     "bicubic": case(resize(scale=1.7, mode="bicubic"), randn(1, 2, 9, 12)),
     "bicubic_same_size": case(resize(scale=1.1, mode="bicubic"), randn(1, 2, 5, 5)),
     "trilinear": case(resize(scale=(1.5, 0.7, 2), mode="trilinear"), randn(1, 2, 4, 9, 6)),
-    "trilinear_channels_last": case(resize((3, 4, 9), mode="trilinear"), channels_last(randn(1, 9, 5, 6, 7))),
+    "trilinear_channels_last": case(
+        resize((3, 4, 9), mode="trilinear"), channels_last(randn(1, 9, 5, 6, 7))
+    ),
     "channels_last": case(resize((13, 6)), channels_last(randn(2, 19, 8, 9))),
     "interleaved": case(resize((13, 21)), channels_last(randn(2, 3, 8, 30))),
     "hwc": case(lambda x: smooth((13, 21))(x.permute(2, 0, 1)[None]), randn(30, 41, 3)),
     "float64": case(resize((11, 4), mode="bicubic"), randn(1, 2, 7, 9).double()),
     "float16": case(resize((70, 90)), randn(1, 2, 17, 19).half()),
     "bfloat16": case(resize((9, 30), mode="bicubic"), randn(1, 2, 17, 19).bfloat16()),
-    "plain_overload": case(lambda x: aten.upsample_bilinear2d(x, [8, 9], False, 1.7, None), randn(1, 2, 5, 6)),
+    "plain_overload": case(
+        lambda x: aten.upsample_bilinear2d(x, [8, 9], False, 1.7, None), randn(1, 2, 5, 6)
+    ),
     "empty_batch": case(resize((4, 4)), randn(0, 2, 3, 3)),
     "cropped": case(lambda x: resize((40, 50))(x)[:, 1:, 7:30, 11:40] * 2, randn(1, 3, 13, 70)),
-    "into_cat": case(lambda x, y: torch.cat([y, resize((9, 9))(x)], 1), randn(2, 2, 4, 5), randn(2, 1, 9, 9)),
+    "into_cat": case(
+        lambda x, y: torch.cat([y, resize((9, 9))(x)], 1), randn(2, 2, 4, 5), randn(2, 1, 9, 9)
+    ),
     "costly_input": case(lambda x: resize((9, 20))(x * x + 1), randn(1, 2, 14, 15)),
 }
 
 ANTIALIASED = {
-    **{mode: case(smooth((9, 14), mode=mode), randn(1, 2, 31, 40)) for mode in ("bilinear", "bicubic", "lanczos")},
+    **{
+        mode: case(smooth((9, 14), mode=mode), randn(1, 2, 31, 40))
+        for mode in ("bilinear", "bicubic", "lanczos")
+    },
     "up": case(smooth(scale=2.3, mode="bicubic"), randn(1, 2, 7, 9)),
     "corners": case(smooth((4, 7), mode="bicubic", align_corners=True), randn(1, 2, 15, 12)),
     "hole_stays_local": case(smooth((5, 5)), with_holes(randn(1, 2, 8, 8))),
     "one_axis": case(smooth((8, 3)), with_holes(randn(1, 2, 8, 8))),
     "steep": case(smooth((2, 3)), randn(1, 1, 200, 300)),
-    "bfloat16": case(smooth((5, 7)), randn(1, 2, 12, 19).bfloat16(), reference=in_float32(smooth((5, 7)))),
-    "width_of_one": case(smooth((4, 1)), randn(1, 1, 8, 3), reference=lambda x: smooth((1, 4))(x.mT).mT),
+    "bfloat16": case(
+        smooth((5, 7)), randn(1, 2, 12, 19).bfloat16(), reference=in_float32(smooth((5, 7)))
+    ),
+    "width_of_one": case(
+        smooth((4, 1)), randn(1, 1, 8, 3), reference=lambda x: smooth((1, 4))(x.mT).mT
+    ),
 }
 
 UINT8 = {
@@ -82,7 +101,9 @@ UINT8 = {
     "corners": case(resize((9, 14), align_corners=True), integers(1, 5, 20, 17)),
     "one_axis": case(resize((20, 9), mode="bicubic"), integers(1, 3, 20, 17)),
     **{
-        f"antialiased_{mode}": case(smooth((11, 23), mode=mode), channels_last(integers(1, 3, 57, 70)))
+        f"antialiased_{mode}": case(
+            smooth((11, 23), mode=mode), channels_last(integers(1, 3, 57, 70))
+        )
         for mode in ("bilinear", "bicubic", "lanczos")
     },
     "many_channels": case(smooth((5, 6)), channels_last(integers(1, 9, 14, 17))),
@@ -117,8 +138,15 @@ DYNAMIC = {
     "uint8_plain": at_any_size(resize((12, 12), mode="bicubic"), integers),
     "channels_last": at_any_size(resize((9, 33)), lambda *shape: channels_last(randn(*shape))),
     "short_side": at_any_size(short_side_to_12, integers),
-    "float_arithmetic": at_any_size(lambda x: resize((int(x.shape[2] * 0.9), round(x.shape[3] / 1.5)))(x)),
-    "batch": case(resize((5, 9)), randn(2, 3, 4, 4), dynamic=({0: Dim("n")},), also=[(randn(n, 3, 4, 4),) for n in (0, 1, 5)]),
+    "float_arithmetic": at_any_size(
+        lambda x: resize((torch.sym_int(x.shape[2] * 0.9), round(x.shape[3] / 1.5)))(x)
+    ),
+    "batch": case(
+        resize((5, 9)),
+        randn(2, 3, 4, 4),
+        dynamic=({0: Dim("n")},),
+        also=[(randn(n, 3, 4, 4),) for n in (0, 1, 5)],
+    ),
     "like_another": case(
         lambda x, y: resize(y.shape[2:])(x) + y,
         randn(1, 2, 4, 5),
