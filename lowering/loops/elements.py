@@ -24,7 +24,8 @@ from torchloom.errors import CompileError
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.memory import Buffer, load
-from torchloom.shape_lib.dtypes import INT64
+from torchloom.lowering.loops.vector_math import APPROXIMATIONS
+from torchloom.shape_lib.dtypes import FLOAT32, INT64
 from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.symbolic import Dim, total
 
@@ -157,10 +158,12 @@ class Elements:
         if any(value.lanes > 1 for value in values):
             values = b.aligned([v.to(INT64) if v.dtype is INDEX else v for v in values])
             dtype = INT64 if dtype is INDEX else dtype
-        is_arithmetic = not op.name.endswith(("extf", "bitcast", "select"))
-        if is_arithmetic and values[0].dtype.widened is not values[0].dtype:
+        if not op.name.endswith(("extf", "bitcast", "select")):
             values = [value.to(value.dtype.widened) for value in values]
-            return b.emit(op.name, values, dtype.widened, values[0].lanes, **op.properties).to(
-                dtype
-            )
-        return b.emit(op.name, values, dtype, values[0].lanes, **op.properties)
+        if op.name in APPROXIMATIONS and values[0].dtype is FLOAT32:
+            return APPROXIMATIONS[op.name](*values).to(dtype)
+        is_widened = (
+            values[0].dtype is not dtype_of(op.operands[0].type) and values[0].dtype.is_float
+        )
+        computed = dtype.widened if is_widened else dtype
+        return b.emit(op.name, values, computed, values[0].lanes, **op.properties).to(dtype)

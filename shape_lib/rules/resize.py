@@ -57,13 +57,14 @@ def resized_axes(
     kind: Resize, shape: Shape, output_size: Sequence[Dim] | None, *rest: Any
 ) -> list[ResizedAxis]:
     """Reads the arguments of either overload: `.vec` has a list of scales, the other one each."""
+    scales: list[Any]
     align_corners, *scales = (False, *rest) if kind.copies else rest
     if output_size is None or isinstance(scales[0], list):
         require(
             (output_size is None) != (scales[0] is None),
             "exactly one of output_size and scale_factors must be given",
         )
-        scales = list(scales[0])
+        scales = scales[0]
         output_size = scaled_sizes(shape[2:], scales)
     require(
         len(output_size) == kind.rank,
