@@ -176,9 +176,9 @@ class Indexing:
         position = op.results.index(value)
         if isinstance(op, scf.ExecuteRegionOp):
             return self.shape(yielded(op)[position])
-        if not hasattr(op, "outputs"):
+        if op.dialect_name() not in ("linalg", "loom"):
             raise CompileError(op_diagnostic(op, "is not supported"))
-        return self.shape(op.outputs[position])
+        return self.shape(op.operands[position - len(op.results)])  # Its outputs come last.
 
     def extents(self, op: GenericOp) -> Shape:
         """How far each loop runs: as far as an axis that it indexes, of an output if possible."""

@@ -9,6 +9,7 @@ from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation
 
 from torchloom.dialects.indexing import is_tensor, reduced_loops
+from torchloom.dialects.loom import AnchorOp
 
 _FREE = {
     *(f"arith.{cast}" for cast in ("extf", "truncf", "extsi", "extui", "trunci", "index_cast")),
@@ -19,7 +20,7 @@ _FREE = {
 
 
 def is_anchor(op: Operation | None) -> bool:
-    return op is not None and op.name.startswith("loom.")
+    return isinstance(op, AnchorOp)
 
 
 def is_uniform(op: Operation | None) -> bool:

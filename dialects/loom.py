@@ -1,21 +1,27 @@
 """The structured ops that linalg lacks, and the attributes that torchloom puts on upstream ops."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from xdsl.dialects.builtin import ArrayAttr, StringAttr, TensorType
+from xdsl.dialects.builtin import ArrayAttr, StringAttr, TensorType, UnitAttr
 from xdsl.ir import Data, Dialect, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
     IRDLOperation,
     irdl_op_definition,
+    operand_def,
+    opt_prop_def,
     prop_def,
+    result_def,
     var_operand_def,
     var_result_def,
 )
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
+
+from torchloom.dialects.builtin_types import sizes_of
 
 ORDER = "torchloom.order"
 """On an argument, a result or a torch op's input: its axes in memory, if not row-major."""
@@ -83,8 +89,20 @@ class AxisAttr(Data[Axis]):
         printer.print_string(f"<{', '.join(given)}>")
 
 
+class AnchorOp(IRDLOperation):
+    """An op with a schedule of its own, which the elementwise ops around it can join."""
+
+    TAKES_READERS: ClassVar[bool] = True
+    """Whether its schedule can compute a box of its results and pass each element on."""
+
+    @property
+    def streamed(self) -> Sequence[SSAValue]:
+        """The operands whose elements it can compute as it goes. The others are in memory."""
+        raise NotImplementedError
+
+
 @irdl_op_definition
-class SeparableOp(IRDLOperation):
+class SeparableOp(AnchorOp):
     """Reduces each output's taps along one axis after another: every filter and every pool.
 
     `combiner` is `sum`, `max`, or `argmax`, which has a second input and result: the payload that
@@ -105,6 +123,10 @@ class SeparableOp(IRDLOperation):
         " (`tables` `(` $tables^ `:` type($tables) `)`)?"
         " `outs` `(` $outputs `:` type($outputs) `)` attr-dict `->` type($res)"
     )
+
+    @property
+    def streamed(self) -> Sequence[SSAValue]:
+        return self.inputs
 
     def axes_with_tables(self) -> list[tuple[Axis, Tables | None]]:
         operands: Any = iter(self.tables)
@@ -129,7 +151,7 @@ class SeparableOp(IRDLOperation):
         ):
             raise VerifyException(f"needs {count} of each: input, output, result like the output")
         axes = [attribute.data for attribute in self.axes]
-        rank = getattr(self.inputs[0].type, "get_num_dims", int)()
+        rank = len(sizes_of(self.inputs[0].type))
         dims = [axis.dim for axis in axes]
         if not dims or dims != sorted(set(dims)) or dims[-1] >= rank:
             raise VerifyException(f"needs increasing axes below rank {rank}")
@@ -138,4 +160,79 @@ class SeparableOp(IRDLOperation):
             raise VerifyException("needs none, or 3 to 5, table operands for each axis")
 
 
-LOOM = Dialect("loom", [SeparableOp], [AxisAttr])
+@irdl_op_definition
+class ConvolutionOp(AnchorOp):
+    """Every convolution and matrix product: sliding windows along `axes`, summed over channels.
+
+    The channels are the dimension before the first axis, and the dimensions before that are the
+    batch. `weights` are [*batch or ones, group, block, *taps, channel, filter], with the filters of
+    each group in blocks, the last filled with zeros. A `depthwise` op has one filter for each
+    channel, and weights [*taps, channel].
+    """
+
+    name = "loom.convolution"
+    input = operand_def(TensorType)
+    weights = operand_def(TensorType)
+    output = operand_def(TensorType)
+    result = result_def(TensorType)
+    axes = prop_def(ArrayAttr[AxisAttr])
+    depthwise = opt_prop_def(UnitAttr)
+    assembly_format = (
+        "(`depthwise` $depthwise^)? $axes `ins` `(` $input `,` $weights `:` type($input) `,`"
+        " type($weights) `)` `outs` `(` $output `:` type($output) `)` attr-dict `->` type($result)"
+    )
+
+    @property
+    def streamed(self) -> Sequence[SSAValue]:
+        return [self.input]
+
+    @property
+    def windows(self) -> list[Axis]:
+        return [attribute.data for attribute in self.axes]
+
+    @property
+    def channel_dim(self) -> int:
+        return len(sizes_of(self.input.type)) - len(self.axes) - 1
+
+    def verify_(self) -> None:
+        rank, count = len(sizes_of(self.input.type)), len(self.axes)
+        if count >= rank or [axis.dim for axis in self.windows] != list(range(rank - count, rank)):
+            raise VerifyException("needs an axis for each dimension after the channels")
+        _verify_ranks(self, rank, count + 1 if self.depthwise else rank + 3, rank)
+
+
+@irdl_op_definition
+class ScatterOp(AnchorOp):
+    """`output`, with each `updates[b, n]` in turn combined into `[b, positions[b, n]]`."""
+
+    name = "loom.scatter"
+    TAKES_READERS: ClassVar[bool] = False
+    COMBINERS: ClassVar[tuple[str, ...]] = ("replace", "sum", "product", "max", "min")
+    updates = operand_def(TensorType)
+    positions = operand_def(TensorType)
+    output = operand_def(TensorType)
+    result = result_def(TensorType)
+    combiner = prop_def(StringAttr)
+    assembly_format = (
+        "$combiner `ins` `(` $updates `,` $positions `:` type($updates) `,` type($positions) `)`"
+        " `outs` `(` $output `:` type($output) `)` attr-dict `->` type($result)"
+    )
+
+    @property
+    def streamed(self) -> Sequence[SSAValue]:
+        return list(self.operands)
+
+    def verify_(self) -> None:
+        if self.combiner.data not in self.COMBINERS:
+            raise VerifyException(f"has no combiner {self.combiner}")
+        _verify_ranks(self, 2, 2, 2)
+
+
+def _verify_ranks(op: AnchorOp, *ranks: int) -> None:
+    if tuple(len(sizes_of(x.type)) for x in op.operands) != ranks:
+        raise VerifyException(f"needs operands of ranks {list(ranks)}")
+    if op.operands[-1].type != op.results[0].type:
+        raise VerifyException("needs a result like its output")
+
+
+LOOM = Dialect("loom", [SeparableOp, ConvolutionOp, ScatterOp], [AxisAttr])

@@ -8,13 +8,14 @@ from xdsl.ir import Block, Operation, SSAValue
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_anchor
-from torchloom.dialects.loom import SeparableOp
-from torchloom.lowering.builder.taps import AxisReduction
+from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp
+from torchloom.lowering.builder.taps import COMBINERS, AxisReduction
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.registry import Registry
+from torchloom.shape_lib.symbolic import all_of, within
 
 expands = Registry()
 
@@ -92,3 +93,46 @@ def separable(context: Expansion, op: SeparableOp) -> Sequence[Tensor]:
         if tables and tables.shift:
             state = [state[0].map(lambda value: reduction.finish([value])[0])]
     return state
+
+
+@expands("loom.convolution")
+def convolution(context: Expansion, op: ConvolutionOp) -> Sequence[Tensor]:
+    b, split = context.b, op.channel_dim
+    x, weights, like = map(context.tensor, op.operands)
+
+    def term(index: Shape, reduced: Shape) -> Value:
+        batch, filter_, (*taps, channel) = index[:split], index[split], reduced
+        if op.depthwise:
+            source, weight = filter_, weights[*taps, filter_]
+        else:
+            groups, block = weights.shape[split], weights.shape[-1]
+            group, own = (
+                filter_ // (like.shape[split] // groups),
+                filter_ % (like.shape[split] // groups),
+            )
+            source = group * weights.shape[-2] + channel
+            shared = [0 if size == 1 else i for i, size in zip(batch, weights.shape)]
+            weight = weights[*shared, group, own // block, *taps, channel, own % block]
+        at = [
+            index[a.dim] * a.stride - a.padding + k * a.dilation for a, k in zip(op.windows, taps)
+        ]
+        inside = all_of(*map(within, at, x.shape[split + 1 :]))
+        return (
+            b.when(inside, lambda: x[*batch, source, *at], lambda: b.constant(0, x.dtype)) * weight
+        )
+
+    channels = 1 if op.depthwise else weights.shape[-2]
+    return [b.sum(like, [*(axis.taps for axis in op.windows), channels], term)]
+
+
+@expands("loom.scatter")
+def scatter(context: Expansion, op: ScatterOp) -> Sequence[Tensor]:
+    """Linalg writes only where its loops are, so each element looks through all the updates."""
+    b, combine = context.b, COMBINERS[op.combiner.data]
+    updates, positions, output = map(context.tensor, op.operands)
+
+    def step(index: Shape, n: Shape, old: Value) -> list[Value]:
+        lands = positions[index[0], *n].eq(index[1])
+        return [b.select(lands, combine(old, updates[index[0], *n]), old)]
+
+    return b.reduce([output], updates.shape[1:], step)

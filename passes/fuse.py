@@ -27,7 +27,7 @@ from torchloom.dialects.indexing import (
     reduced_loops,
 )
 from torchloom.dialects.kernels import is_anchor, is_cheap
-from torchloom.dialects.loom import SeparableOp
+from torchloom.dialects.loom import AnchorOp
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.symbolic import Symbol, index_below, product, surely, terms
 
@@ -69,7 +69,7 @@ class _Fusion:
         self.kernels: list[_Kernel] = []
         self.after_anchor: set[Operation] = set()
         for op in self.ops:
-            if is_anchor(op) or self._follows_anchor(op):
+            if (isinstance(op, AnchorOp) and op.TAKES_READERS) or self._follows_anchor(op):
                 self.after_anchor.add(op)
 
     def run(self) -> None:
@@ -78,7 +78,7 @@ class _Fusion:
                 self.stored.update(captured(op))
                 continue
             demands = [demand for result in op.results for demand in self.demands[result]]
-            if is_anchor(op):
+            if isinstance(op, AnchorOp):
                 self._place_anchor(op, demands)
             elif self.stored.isdisjoint(op.results) and self._may_inline(op, demands):
                 for demand in {(d.kernel, d.read.index): d for d in demands}.values():
@@ -165,13 +165,13 @@ class _Fusion:
         loops = [extent for extent in extents if extent != 1]
         return len(steps - self.indexing.origins.keys()) >= len(loops)
 
-    def _place_anchor(self, op: Operation, demands: list[_Demand]) -> None:
-        kernel = self._take_readers(op, demands) or self._new_kernel(op).kernel
+    def _place_anchor(self, op: AnchorOp, demands: list[_Demand]) -> None:
+        taken = self._take_readers(op, demands) if op.TAKES_READERS else None
+        kernel = taken or self._new_kernel(op).kernel
         kernel.ops.append(op)
         kernel.has_anchor = True
-        fused = op.inputs if isinstance(op, SeparableOp) else ()
-        self.stored.update(operand for operand in op.operands if operand not in fused)
-        for operand in fused:
+        self.stored.update(operand for operand in op.operands if operand not in op.streamed)
+        for operand in op.streamed:
             read = Read(operand, tuple(map(index_below, self.indexing.shape(operand))))
             self.demands[operand].append(_Demand(kernel, op, read, True, _DEEPEST_KERNEL // 2))
 

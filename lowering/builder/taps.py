@@ -1,4 +1,4 @@
-"""What a `loom.separable` means along one axis. Its expansion and its schedule both use this."""
+"""What the loom ops mean for one element. Their expansions and their schedules both use this."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +11,14 @@ from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.symbolic import Dim, ceil_div, clamp, maximum, minimum
+
+COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
+    "replace": lambda old, new: new,
+    "sum": Value.__add__,
+    "product": Value.__mul__,
+    "max": Value.maximum,
+    "min": Value.minimum,
+}
 
 
 @dataclass(frozen=True)

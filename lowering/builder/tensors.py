@@ -6,18 +6,18 @@ from functools import partial
 from typing import Any
 
 from xdsl.dialects import arith, tensor
-from xdsl.dialects.builtin import AffineMapAttr, ArrayAttr, IntegerAttr, StringAttr, i64
+from xdsl.dialects.builtin import AffineMapAttr, ArrayAttr, IntegerAttr, StringAttr, UnitAttr, i64
 from xdsl.dialects.linalg.attrs import IteratorTypeAttr
 from xdsl.dialects.linalg.ops import FillOp, GenericOp, YieldOp
 from xdsl.ir import Block, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 
 from torchloom.dialects.builtin_types import INDEX, dtype_of, scalar_type, tensor_type
-from torchloom.dialects.loom import Axis, AxisAttr, SeparableOp
+from torchloom.dialects.loom import Axis, AxisAttr, ConvolutionOp, ScatterOp, SeparableOp
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.scopes import Scope
 from torchloom.lowering.builder.values import Number, Value
-from torchloom.shape_lib.dtypes import BOOL, DType
+from torchloom.shape_lib.dtypes import BOOL, INT16, DType
 from torchloom.shape_lib.indices import Order, Shape, replaced
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.symbolic import Dim, index_below, total
@@ -195,6 +195,43 @@ class TensorBuilder(Builder):
             properties={"combiner": StringAttr(combiner), "axes": ArrayAttr(attributes)},
         )
         return [self._tensor(ssa, like) for ssa, like in zip(self.add(op).results, outputs)]
+
+    def convolution(self, like: Ranked, x: Tensor, weights: Tensor, axes: Sequence[Axis]) -> Tensor:
+        """A `loom.convolution`; see there. The rank of `weights` tells if it is depthwise."""
+        output = self.empty(like).ssa
+        depthwise = UnitAttr() if weights.rank == len(axes) + 1 else None
+        op = ConvolutionOp(
+            operands=[x.ssa, weights.ssa, output],
+            result_types=[output.type],
+            properties={"axes": ArrayAttr(map(AxisAttr, axes)), "depthwise": depthwise},
+        )
+        return self._tensor(self.add(op).results[0], like)
+
+    def scatter(
+        self, combiner: str, destination: Tensor, updates: Tensor, positions: Tensor
+    ) -> Tensor:
+        """A `loom.scatter`; see there. A position outside `destination` is an `InputError`."""
+        if 0 in updates.shape:
+            return destination
+        size = destination.shape[1]
+
+        def checked(position: Value) -> Value:
+            self.check((position >= 0) & (position < size), f"an index is outside 0 to {size - 1}")
+            return position
+
+        # Signless integers compare as signed ones, so bytes are widened for that.
+        compares = combiner in ("max", "min") and destination.dtype.is_unsigned
+        dtype = INT16 if compares else destination.dtype
+        if dtype is BOOL and combiner == "sum":
+            return self.scatter("max", destination, updates, positions)
+        output = destination.to(dtype).ssa
+        op = ScatterOp(
+            operands=[updates.to(dtype).ssa, positions.map(checked).ssa, output],
+            result_types=[output.type],
+            properties={"combiner": StringAttr(combiner)},
+        )
+        result = self._tensor(self.add(op).results[0], Ranked(destination.shape, dtype))
+        return result.to(destination.dtype)
 
     def bind_size(self, symbol: Dim, ssa: SSAValue, axis: int) -> None:
         """Makes `symbol` stand for a size of an existing tensor."""

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from xdsl.dialects import scf, tensor
@@ -24,10 +25,11 @@ from torchloom.errors import CompileError
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.memory import Buffer, load
+from torchloom.lowering.loops.reductions import contiguous_loops, fold_in_lanes
 from torchloom.lowering.loops.vector_math import APPROXIMATIONS
 from torchloom.shape_lib.dtypes import FLOAT32, INT64
-from torchloom.shape_lib.indices import Shape, replaced
-from torchloom.shape_lib.symbolic import Dim, total
+from torchloom.shape_lib.indices import Shape, replaced, unravel
+from torchloom.shape_lib.symbolic import Dim, product, total
 
 Scalars = MutableMapping[Any, Any]
 """What each scalar of the linalg IR is now: a `Dim` for an index, else a `Value` or a truth."""
@@ -35,14 +37,17 @@ Scalars = MutableMapping[Any, Any]
 _LOOPS = "loops"  # the key, among the scalars, of the enclosing generic's index
 
 
+@dataclass
 class Elements:
     """A tensor with a buffer is loaded, one in `given` is taken from there, any other computed."""
 
-    def __init__(
-        self, b: Builder, indexing: Indexing, buffers: dict[SSAValue, Buffer], scalars: Scalars
-    ) -> None:
-        self.b, self.indexing, self.buffers, self.scalars = b, indexing, buffers, scalars
-        self.given: dict[SSAValue, Value] = {}
+    b: Builder
+    indexing: Indexing
+    buffers: dict[SSAValue, Buffer]
+    scalars: Scalars
+    inlined: Sequence[Operation] = ()
+    lanes: int = 4
+    given: dict[SSAValue, Value] = field(default_factory=dict)
 
     def at(self, x: SSAValue, index: Shape) -> Value:
         b, op = self.b, producer(x)
@@ -97,13 +102,23 @@ class Elements:
                     scalars[argument] = self.at(x, at) if is_tensor(x) else self.scalars[x]
             return self._run_block(block, scalars)
 
-        reduced = reduced_loops(op)
+        loops, reduced = self.indexing.loops_at(op, index), reduced_loops(op)
         needs_initial = reduced or any(argument.first_use for argument in outputs)
         initial = [self.at(x, index) for x in op.outputs if needs_initial]
         lanes = max(b.lanes_in(*index), *(value.lanes for value in self.given.values()), 1)
-        return run(
-            self.indexing.loops_at(op, index), reduced, [b.broadcast(v, lanes) for v in initial]
-        )
+        along = self.contiguous_loops(op) if lanes == 1 and b.mask is None else []
+        if not along:
+            return run(loops, reduced, [b.broadcast(value, lanes) for value in initial])
+        sizes, others = [extents[n] for n in along], [n for n in reduced if n not in along]
+
+        def step(position: Dim, state: Sequence[Value]) -> list[Value]:
+            at = dict(zip(along, unravel(position, sizes)))
+            return run(tuple(at.get(n, own) for n, own in enumerate(loops)), others, state)
+
+        return fold_in_lanes(b, op, product(sizes), self.lanes, initial, step)
+
+    def contiguous_loops(self, op: GenericOp) -> list[int]:
+        return contiguous_loops(op, self.indexing, self.inlined, self.buffers)
 
     def _value(self, x: SSAValue, scalars: Scalars) -> Value:
         dtype = dtype_of(x.type)

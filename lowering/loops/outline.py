@@ -14,7 +14,7 @@ from torchloom.dialects.indexing import captured, is_tensor, producer
 from torchloom.dialects.kernels import is_uniform
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
-from torchloom.lowering.loops import pointwise, separable
+from torchloom.lowering.loops import convolution, pointwise, scatter, separable
 from torchloom.lowering.loops.elements import Elements
 from torchloom.lowering.loops.kernel import Kernel, Scheduling
 from torchloom.lowering.loops.memory import Buffer, as_storage
@@ -22,7 +22,11 @@ from torchloom.lowering.target import Target
 from torchloom.shape_lib.indices import Order
 from torchloom.shape_lib.symbolic import Symbol, all_of, symbols_of
 
-SCHEDULES: dict[str, Any] = {"loom.separable": separable}
+SCHEDULES: dict[str, Any] = {
+    "loom.convolution": convolution,
+    "loom.scatter": scatter,
+    "loom.separable": separable,
+}
 """For each anchor, a module with `schedule` and `natural_order`."""
 
 
@@ -130,7 +134,7 @@ class Outliner:
 
         buffers = {x: moved(buffer) for x, buffer in interface.buffers.items()}
         scalars = {x: scalar(value) for x, value in interface.scalars.items()}
-        elements = Elements(b, kernel.indexing, buffers, scalars)
+        elements = Elements(b, kernel.indexing, buffers, scalars, kernel.ops, self.target.lanes(4))
         scheduling = Scheduling(kernel, b, elements, list(map(moved, destinations)), self.target)
         schedule = SCHEDULES[kernel.anchor.name].schedule if kernel.anchor else pointwise.schedule
         b.branch(all_of(*(size > 0 for size in kernel.shape)), lambda: schedule(scheduling))

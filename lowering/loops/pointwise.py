@@ -1,6 +1,7 @@
 """The schedule for kernels without an anchor: vectors along the destination's rows."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 from xdsl.dialects.linalg.ops import GenericOp
 
@@ -19,28 +20,32 @@ from torchloom.shape_lib.symbolic import (
 
 
 def schedule(s: Scheduling) -> None:
+    reductions = [op for op in s.kernel.ops if isinstance(op, GenericOp) and reduced_loops(op)]
+    # A reduction along memory fills the lanes itself; any other needs several vectors under way.
+    is_scalar = any(map(s.elements.contiguous_loops, reductions))
+    lanes, registers = 1 if is_scalar else s.target.lanes(4), 4 if reductions else 1
     groups = _merged_axes(s)
     sizes = [product(s.kernel.shape[axis] for axis in group) for group in groups]
-    order, lanes = range(len(groups)), s.target.lanes(4)
-    run, tail = split_run(sizes, order)
-    budget = TILE_ELEMENTS // _work_per_element(s)
+    order = range(len(groups))
+    run, tail = split_run(sizes, order, order if is_scalar else ())
+    budget = TILE_ELEMENTS // reduce(maximum, (_reduced_size(s, op) for op in reductions), 1)
     tilings: list[Tiling] = []
     for axis in reversed(order):
-        wanted = sizes[axis] if axis in tail else maximum(budget, lanes if axis == run else 1)
-        multiple = lanes if axis == run else 1
+        multiple = lanes * registers if axis == run else 1
+        wanted = sizes[axis] if axis in tail else maximum(budget, multiple)
         tilings.insert(0, Tiling.of(Span.of(sizes[axis]), wanted, multiple, overlap=axis == run))
         budget //= tilings[0].size
+
+    def write(merged: Shape) -> None:
+        s.write(_split(s, groups, merged))
+
     for box in tiles(s.b, tilings, order):
-        sweep(s.b, box, order, lambda merged: s.write(_split(s, groups, merged)), lanes)
+        sweep(s.b, box, order, write, lanes, registers, order if is_scalar else ())
 
 
-def _work_per_element(s: Scheduling) -> Dim:
-    work: Dim = 1
-    for op in s.kernel.ops:
-        if isinstance(op, GenericOp):
-            extents = s.kernel.indexing.extents(op)
-            work = maximum(work, product(extents[loop] for loop in reduced_loops(op)))
-    return work
+def _reduced_size(s: Scheduling, op: GenericOp) -> Dim:
+    extents = s.kernel.indexing.extents(op)
+    return product(extents[loop] for loop in reduced_loops(op))
 
 
 def _split(s: Scheduling, groups: Sequence[Sequence[int]], merged: Sequence[Dim]) -> Shape:

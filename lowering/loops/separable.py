@@ -23,6 +23,7 @@ from torchloom.lowering.loops.tiling import (
     Box,
     Span,
     Tiling,
+    clear,
     round_up,
     split_run,
     sweep,
@@ -277,8 +278,7 @@ class _Separable:
         wider[r.dim] = self._window(r, outputs[r.dim])
         buffers = self._scratch(wider, order)
         for x, value in zip(buffers, r.identity(self.dtypes)):
-            for n in b.each(product(x.shape) // self.lanes):
-                store(b, x.storage, n * self.lanes + b.lane(self.lanes), value)
+            clear(b, x, value, self.lanes)
         return buffers
 
     def _fill(

@@ -6,8 +6,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchloom.lowering.builder.control import Builder
-from torchloom.shape_lib.indices import Shape, replaced, unravel
-from torchloom.shape_lib.symbolic import Dim, ceil_div, clamp, minimum, product, surely, terms
+from torchloom.lowering.builder.values import Value
+from torchloom.lowering.loops.memory import Buffer, allocate, store
+from torchloom.shape_lib.dtypes import DType
+from torchloom.shape_lib.indices import Order, Shape, replaced, strides_of, unravel
+from torchloom.shape_lib.symbolic import (
+    Dim,
+    ceil_div,
+    clamp,
+    constant,
+    minimum,
+    product,
+    surely,
+    terms,
+    total,
+)
 
 # A tile of this many elements stays in the cache, and takes longer than waking a thread does.
 TILE_ELEMENTS = 16384
@@ -83,6 +96,19 @@ def tiles(b: Builder, tilings: Sequence[Tiling], order: Sequence[int]) -> Iterat
         yield [tiling.tile(numbers.get(axis, 0)) for axis, tiling in enumerate(tilings)]
 
 
+def scratch(b: Builder, box: Box, order: Order, dtype: DType, lanes: int) -> Buffer:
+    """Room for any tile's `box`, in whole vectors. It takes the indices that lie in this one."""
+    limits = tuple(span.limit for span in box)
+    strides, size = strides_of(limits, order), round_up(product(limits), lanes)
+    offset = -total(span.start * stride for span, stride in zip(box, strides))
+    return Buffer(allocate(b, [size], dtype), (size,), strides, order, offset)
+
+
+def clear(b: Builder, buffer: Buffer, value: Value, lanes: int) -> None:
+    for n in b.each(product(buffer.shape) // lanes):
+        store(b, buffer.storage, n * lanes + b.lane(lanes), value)
+
+
 def split_run(
     sizes: Sequence[Dim],
     order: Sequence[int],
@@ -94,9 +120,8 @@ def split_run(
     tail: list[int] = []
     while len(axes) > 1 and axes[-1] not in long:
         is_adjacent = not any(axis in barred for axis in order[order.index(axes[-2]) :])
-        if not (
-            is_adjacent and surely(product(sizes[a] for a in (axes[-1], *tail)) <= LONGEST_TAIL)
-        ):
+        depth = product(sizes[axis] for axis in (axes[-1], *tail))
+        if not (is_adjacent and isinstance(depth, int) and depth <= LONGEST_TAIL):
             break
         tail.insert(0, axes.pop())
     return (axes[-1] if axes else None), tail
@@ -118,8 +143,7 @@ def sweep(
     sizes = [span.size for span in box]
     run, tail = split_run(sizes, order, barred)
     tail_sizes = [sizes[axis] for axis in tail]
-    depth = product(tail_sizes)
-    assert isinstance(depth, int)
+    depth = constant(product(tail_sizes))
 
     def strip(index: Shape, start: Dim, length: int) -> None:
         assert run is not None

@@ -1,0 +1,109 @@
+"""Times torchloom against eager PyTorch and, if asked, against its peers, all in one run."""
+
+import argparse
+import re
+import statistics
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import contenders
+import torch
+from timing import median_times
+from torch.utils._pytree import tree_leaves
+from variations import VARIATIONS
+from workloads import KERNELS, MODELS
+
+GROUPS = {"kernels": KERNELS, "variations": VARIATIONS, "models": MODELS}
+
+
+def is_right(result: Any, expected: Any) -> bool:
+    """Loose enough for any sound order of arithmetic; the tests hold torchloom to much more."""
+    ours, theirs = [torch.as_tensor(x) for x in tree_leaves(result)], tree_leaves(expected)
+    if [x.shape for x in ours] != [x.shape for x in theirs]:
+        return False
+    for x, y in zip(ours, theirs):
+        slack = (
+            max(1e-3, torch.finfo(y.dtype).eps * 2) * y.abs().max() if y.is_floating_point() else 1
+        )
+        if ((x.double() - y.double()).abs() <= slack).double().mean() < 0.9:
+            return False
+    return True
+
+
+def megabytes(field: str) -> float:
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def measure(name: str, workload: Any, peers: list[str]) -> float:
+    """Prints one row, and gives our speed relative to the fastest correct other."""
+    torch.manual_seed(0)
+    module, inputs = workload()
+    expected, start = module(*inputs), time.perf_counter()
+    calls = {"torchloom": contenders.loom(module, inputs)}
+    compile_time, resident = time.perf_counter() - start, megabytes("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    result = calls["torchloom"]()
+    memory = megabytes("VmHWM") - resident
+    if not is_right(result, expected):
+        raise SystemExit(f"torchloom is wrong on {name}")
+    calls["eager"], cells = contenders.eager(module, inputs), {}
+    for peer in peers:
+        try:
+            call = contenders.PEERS[peer](module, inputs)
+            calls |= {peer: call} if is_right(call(), expected) else {}
+            cells[peer] = "wrong"
+        except ImportError:
+            cells[peer] = "absent"
+        except Exception:
+            cells[peer] = "fails"
+    times = median_times(calls)
+    cells |= {key: f"{seconds * 1e3:.3g}" for key, seconds in times.items()}
+    ratio = (
+        min(seconds for key, seconds in times.items() if key != "torchloom") / times["torchloom"]
+    )
+    row = [name, *(cells[key] for key in ("torchloom", "eager", *peers))]
+    print(
+        "|",
+        " | ".join([*row, f"{ratio:.2f}", f"{compile_time:.1f}", f"{memory:.0f}"]),
+        "|",
+        flush=True,
+    )
+    return ratio
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", help=f"rows, or the groups {', '.join(GROUPS)}; default: all"
+    )
+    parser.add_argument("--peers", nargs="*", choices=contenders.PEERS, help="without names: all")
+    options = parser.parse_args()
+    if unknown := set(options.names).difference(GROUPS, *GROUPS.values()):
+        parser.error(f"no such rows: {', '.join(unknown)}")
+    peers = [] if options.peers is None else options.peers or list(contenders.PEERS)
+    warnings.simplefilter("ignore")
+    torch.set_grad_enabled(False)
+    contenders.loom(torch.nn.ReLU(), (torch.ones(1),))  # The first compile pays for imports.
+    for group, rows in GROUPS.items():
+        chosen = [name for name in rows if not options.names or {name, group} & set(options.names)]
+        if chosen:
+            header = [
+                f"{group}, ms",
+                "torchloom",
+                "eager",
+                *peers,
+                "ratio",
+                "compile, s",
+                "call, MB",
+            ]
+            print("\n|", " | ".join(header), "|\n|" + "---|" * len(header))
+            ratios = [measure(name, rows[name], peers) for name in chosen]
+            print(
+                f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}."
+            )
+
+
+if __name__ == "__main__":
+    main()

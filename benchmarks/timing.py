@@ -1,0 +1,23 @@
+"""Times whole calls from Python. Contenders take turns, so that a drifting machine is fair to all."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+_ROUNDS = 3
+_TURN_SECONDS = 0.12
+_PAUSE_SECONDS = 0.15  # for the last contender's spinning threads to go idle
+
+
+def median_times(contenders: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Seconds for a call of each. Every call makes its results anew."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(_ROUNDS):
+        for name, call in contenders.items():
+            time.sleep(_PAUSE_SECONDS)
+            call()
+            end = time.perf_counter() + _TURN_SECONDS
+            while (start := time.perf_counter()) < end:
+                call()
+                samples[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times) for name, times in samples.items()}

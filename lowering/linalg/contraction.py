@@ -1,0 +1,184 @@
+"""Convolutions and matrix products, all as one `loom.convolution` over packed weights.
+
+Packing is an ordinary tensor expression, so constant weights are packed at compile time.
+"""
+
+from collections.abc import Callable, Sequence
+
+from torchloom.dialects.loom import Axis
+from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
+from torchloom.lowering.builder.values import Value
+from torchloom.lowering.linalg import lowers
+from torchloom.shape_lib.indices import Shape, ravel, replaced, unravel
+from torchloom.shape_lib.meta import Ranked
+from torchloom.shape_lib.rules.contraction import convolution_windows
+from torchloom.shape_lib.symbolic import (
+    Dim,
+    all_of,
+    ceil_div,
+    constant,
+    equal,
+    product,
+    surely,
+    within,
+)
+from torchloom.shape_lib.windows import Window
+
+# Filters in a block: a whole number of vectors on every target.
+_BLOCK, _SMALL_BLOCK = 16, 8
+
+
+def _contract(
+    b: TensorBuilder,
+    like: Ranked,
+    x: Tensor,
+    axes: Sequence[Axis],
+    weight: Callable[[Shape, Dim, Dim, Shape, Dim], Value],
+    batch: Shape,
+    groups: int = 1,
+) -> Tensor:
+    """`weight(batch, group, filter, taps, channel)` has the sizes `batch`, which may be ones."""
+    split, dtype = len(batch), x.dtype.widened
+    channels, filters = x.shape[split] // groups, like.shape[split] // groups
+    taps, like = [axis.taps for axis in axes], Ranked(like.shape, dtype)
+    if channels == 0:
+        return b.full(like, 0)
+    block = _SMALL_BLOCK if surely(filters <= _SMALL_BLOCK) else _BLOCK
+
+    def packed(*index: Dim) -> Value:
+        group, number, *tap, channel, lane = index[split:]
+        filter_ = number * block + lane
+        return b.when(
+            filter_ < filters,
+            lambda: weight(index[:split], group, filter_, tuple(tap), channel).to(dtype),
+            lambda: b.constant(0, dtype),
+        )
+
+    shape = (*batch, groups, ceil_div(filters, block), *taps, channels, block)
+    return b.convolution(like, x.to(dtype), b.tabulate(Ranked(shape, dtype), packed), axes)
+
+
+def _pointwise_axes(start: int, rank: int) -> list[Axis]:
+    return [Axis(dim, taps=1) for dim in range(start, rank)]
+
+
+def _forward(
+    b: TensorBuilder, like: Ranked, x: Tensor, w: Tensor, windows: Sequence[Window], groups: int
+) -> Tensor:
+    axes = [
+        Axis(dim, *map(constant, (window.size, window.stride, window.before, window.dilation)))
+        for dim, window in enumerate(windows, 2)
+    ]
+    for axis in [axis for axis in axes if (axis.taps, axis.padding) == (1, 0) and axis.stride > 1]:
+        # A single tap skips pixels, which then need not be fetched at all.
+        source, dim = x, axis.dim
+        picked = Ranked(replaced(x.shape, dim, like.shape[dim]), x.dtype)
+        x = b.tabulate(picked, lambda *i: source[replaced(i, dim, i[dim] * axis.stride)])
+        axes[dim - 2] = axis._replace(stride=1)
+    filters, dtype = like.shape[1] // groups, x.dtype.widened
+    if groups == 1 or w.shape[1] != 1 or not surely(filters < _SMALL_BLOCK):
+        return _contract(
+            b, like, x, axes, lambda _, g, f, k, c: w[g * filters + f, c, *k], (1,), groups
+        )
+    repeated = Ranked(replaced(x.shape, 1, like.shape[1]), dtype)
+    channels = b.tabulate(repeated, lambda n, c, *at: x[n, c // filters, *at])
+    weights = b.tabulate(
+        Ranked((*w.shape[2:], like.shape[1]), dtype), lambda *i: w[i[-1], 0, *i[:-1]]
+    )
+    return b.convolution(Ranked(like.shape, dtype), channels, weights, axes)
+
+
+def _transposed(
+    b: TensorBuilder, like: Ranked, x: Tensor, w: Tensor, windows: Sequence[Window], groups: int
+) -> Tensor:
+    """Each pixel's contribution through every tap, and then each output's sum of those."""
+    channels, filters, kernel = x.shape[1] // groups, w.shape[1], w.shape[2:]
+    taps = product(kernel)
+
+    def weight(_: Shape, group: Dim, number: Dim, __: Shape, channel: Dim) -> Value:
+        return w[group * channels + channel, number % filters, *unravel(number // filters, kernel)]
+
+    spread = Ranked(replaced(x.shape, 1, groups * taps * filters), x.dtype)
+    shares = _contract(b, spread, x, _pointwise_axes(2, x.rank), weight, (1,), groups)
+    # Without dilation only every stride-th tap can land on an output.
+    steps = [window.stride if window.dilation == 1 else 1 for window in windows]
+
+    def term(index: Shape, turn: Shape) -> Value:
+        n, filter_, *at = index
+        padded = [o + window.before for o, window in zip(at, windows)]
+        tap = [k * step + o % step for k, step, o in zip(turn, steps, padded)]
+        reach = [o - k * window.dilation for o, k, window in zip(padded, tap, windows)]
+        pixel = [r // window.stride for r, window in zip(reach, windows)]
+        lands = all_of(
+            *map(within, tap + pixel, kernel + x.shape[2:]),
+            *(equal(r % window.stride, 0) for r, window in zip(reach, windows)),
+        )
+        share = (filter_ // filters * taps + ravel(tap, kernel)) * filters + filter_ % filters
+        return b.when(lands, lambda: shares[n, share, *pixel], lambda: b.constant(0, shares.dtype))
+
+    return b.sum(Ranked(like.shape, shares.dtype), list(map(ceil_div, kernel, steps)), term)
+
+
+@lowers("convolution")
+def convolution(
+    b: TensorBuilder,
+    result: Ranked,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[Dim],
+    padding: Sequence[Dim],
+    dilation: Sequence[Dim],
+    transposed: bool,
+    output_padding: Sequence[Dim],
+    groups: Dim,
+) -> Tensor:
+    windows = convolution_windows(weight, stride, padding, dilation)
+    sums = (_transposed if transposed else _forward)(
+        b, result, x, weight, windows, constant(groups)
+    )
+    if bias is None:
+        return sums.to(result.dtype)
+    return b.tabulate(result, lambda *index: sums[index] + bias[index[1]].to(sums.dtype))
+
+
+def _product(b: TensorBuilder, like: Ranked, x: Tensor, y: Tensor) -> Callable[[Shape], Value]:
+    """The elements of `x @ y`, not yet rounded. The columns of `y` are the filters."""
+    has_columns = y.rank > 1
+    rows = like.shape[: like.rank - has_columns]
+    # The axes along which `y` changes are the batch; along the others, rows of `x` are pixels.
+    split = like.rank - 1 - (x.rank > 1) if y.rank > 2 else 0
+
+    def pixel(*index: Dim) -> Value:
+        return x.broadcast_at((*index[:split], *index[split + 1 :], index[split]))
+
+    def weight(batch: Shape, group: Dim, column: Dim, taps: Shape, channel: Dim) -> Value:
+        return y.broadcast_at((*batch, channel, column)) if has_columns else y[channel]
+
+    def with_channels(count: Dim) -> Ranked:
+        return Ranked((*rows[:split], count, *rows[split:]), x.dtype)
+
+    pixels = b.tabulate(with_channels(x.shape[-1]), pixel)
+    batch = (*[1] * (split - len(y.shape[:-2])), *y.shape[:-2])
+    columns = with_channels(y.shape[-1] if has_columns else 1)
+    sums = _contract(b, columns, pixels, _pointwise_axes(split + 1, pixels.rank), weight, batch)
+    return lambda i: sums[*i[:split], i[-1] if has_columns else 0, *i[split : len(rows)]]
+
+
+@lowers("matmul")
+def matmul(b: TensorBuilder, result: Ranked, x: Tensor, y: Tensor) -> Tensor:
+    element = _product(b, result, x, y)
+    return b.tabulate(result, lambda *index: element(index))
+
+
+@lowers("linear")
+def linear(
+    b: TensorBuilder, result: Ranked, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    turned = b.tabulate(
+        Ranked(weight.shape[::-1], weight.dtype), lambda *index: weight[index[::-1]]
+    )
+    element = _product(b, result, x, turned)
+    if bias is None:
+        return b.tabulate(result, lambda *index: element(index))
+    return b.tabulate(result, lambda *i: element(i) + bias.broadcast_at(i).to(bias.dtype.widened))

@@ -1,0 +1,145 @@
+"""The spellings of convolution and of the matrix product, and attention."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torchloom.passes.decompositions import Ops, decomposes
+from torchloom.passes.decompositions.copies import converted
+from torchloom.shape_lib.dtypes import BOOL
+from torchloom.shape_lib.meta import TensorMeta, per_axis, require, same_size
+from torchloom.shape_lib.symbolic import Dim, Float, equal, real
+
+Ints = Sequence[Dim]
+
+
+def _batched(ops: Ops, rank: int, x: TensorMeta, weight: TensorMeta, *arguments: Any) -> Any:
+    weight.with_rank(rank + 2, name="weight")
+    if len(x.with_rank(rank + 1, rank + 2)) == rank + 2:
+        return ops("convolution", x, weight, *arguments)
+    return ops("squeeze.dim", ops("convolution", ops("unsqueeze", x, 0), weight, *arguments), 0)
+
+
+def forward(
+    rank: int,
+    ops: Ops,
+    x: TensorMeta,
+    weight: TensorMeta,
+    bias: TensorMeta | None,
+    stride: Ints,
+    padding: Ints | str,
+    dilation: Ints,
+    groups: Dim,
+) -> Any:
+    if isinstance(padding, str):
+        require(padding in ("valid", "same"), f"padding must be 'valid' or 'same', not '{padding}'")
+        is_same = padding == "same"
+        require(
+            not is_same or set(stride) == {1}, f"padding 'same' needs stride 1, not {list(stride)}"
+        )
+        kernel = weight.with_rank(rank + 2, name="weight")[2:]
+        totals = [
+            (k - 1) * d * is_same for k, d in zip(kernel, per_axis(dilation, rank, "dilation"))
+        ]
+        padding = [total // 2 for total in totals]
+        if any(total % 2 != 0 for total in totals):
+            x = ops("constant_pad_nd", x, [n for total in totals[::-1] for n in (0, total % 2)], 0)
+    return _batched(ops, rank, x, weight, bias, stride, padding, dilation, False, [0], groups)
+
+
+def transposed(
+    rank: int,
+    ops: Ops,
+    x: TensorMeta,
+    weight: TensorMeta,
+    bias: TensorMeta | None,
+    stride: Ints,
+    padding: Ints,
+    output_padding: Ints,
+    groups: Dim,
+    dilation: Ints,
+) -> Any:
+    return _batched(
+        ops, rank, x, weight, bias, stride, padding, dilation, True, output_padding, groups
+    )
+
+
+for _rank in (1, 2, 3):
+    decomposes[f"conv{_rank}d"] = decomposes[f"conv{_rank}d.padding"] = partial(forward, _rank)
+    decomposes[f"conv_transpose{_rank}d" + ".input" * (_rank > 1)] = partial(transposed, _rank)
+
+
+@decomposes("_convolution")
+def traced_convolution(ops: Ops, *arguments: Any) -> Any:
+    return ops("convolution", *arguments[:9])  # The rest are cuDNN's settings.
+
+
+def product_of_ranks(first: int, second: int, ops: Ops, a: TensorMeta, b: TensorMeta) -> Any:
+    left, right = a.with_rank(first, name="self"), b.with_rank(second, name="the second matrix")
+    for ours, theirs in zip(left[:-2], right):
+        same_size(ours, theirs, f"the batch sizes {ours} and {theirs} must be equal")
+    return ops("matmul", a, b)
+
+
+for _name, _ranks in {"dot": (1, 1), "mv": (2, 1), "mm": (2, 2), "bmm": (3, 3)}.items():
+    decomposes[_name] = partial(product_of_ranks, *_ranks)
+
+
+def added_product(
+    name: str, ops: Ops, x: TensorMeta, a: TensorMeta, b: TensorMeta, beta: Float, alpha: Float
+) -> Any:
+    product = ops(name, a, b)
+    product = product if alpha == 1 else ops("mul.Scalar", product, alpha)
+    # With beta 0 not even a NaN in `x` counts.
+    return (
+        product
+        if beta == 0
+        else ops("add.Tensor", product, ops("expand", x, product.dims, False), beta)
+    )
+
+
+decomposes["addmm"], decomposes["baddbmm"] = (
+    partial(added_product, "mm"),
+    partial(added_product, "bmm"),
+)
+
+
+@decomposes("scaled_dot_product_attention")
+def attention(
+    ops: Ops,
+    query: TensorMeta,
+    key: TensorMeta,
+    value: TensorMeta,
+    mask: TensorMeta | None,
+    dropout_p: Float,
+    is_causal: bool,
+    scale: Float | None,
+    enable_gqa: bool,
+) -> Any:
+    require(dropout_p == 0, f"dropout_p is {dropout_p}, and random results cannot be compiled")
+    require(mask is None or not is_causal, "attn_mask and is_causal exclude each other")
+    dtype = query.dtype
+    require(key.dtype == value.dtype == dtype, "query, key and value must have one dtype")
+    query, key, value = (converted(ops, x, dtype and dtype.widened) for x in (query, key, value))
+    if enable_gqa:
+        key, value = (_with_heads(ops, x, query.dims[-3]) for x in (key, value))
+    scale = real("div", 1, real("sqrt", query.dims[-1])) if scale is None else scale
+    scores = ops("mul.Scalar", ops("matmul", query, ops("transpose.int", key, -2, -1)), scale)
+    if is_causal:
+        mask = ops("tril", ops("full", scores.dims[-2:], True, BOOL, None, None, None), 0)
+    if mask is not None and mask.dtype is BOOL:
+        scores = ops("masked_fill.Scalar", scores, ops("logical_not", mask), float("-inf"))
+    elif mask is not None:
+        scores = ops("add.Tensor", scores, mask, 1)
+    # A row that is masked out altogether attends to nothing.
+    weights = ops("softmax.int" if mask is None else "_safe_softmax", scores, -1, None)
+    return converted(ops, ops("matmul", weights, value), dtype)
+
+
+def _with_heads(ops: Ops, x: TensorMeta, heads: Dim) -> Any:
+    *batch, own, length, width = x.dims
+    require(equal(heads % own, 0), f"query's {heads} heads must be a multiple of {own}")
+    shared = ops(
+        "expand", ops("unsqueeze", x, -3), [*batch, own, heads // own, length, width], False
+    )
+    return ops("flatten.using_ints", shared, -4, -3)
