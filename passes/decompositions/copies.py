@@ -4,6 +4,7 @@ from typing import Any
 
 from torchloom.passes.decompositions import Ops, decomposes
 from torchloom.shape_lib.meta import TensorMeta, require
+from torchloom.shape_lib.rules.elementwise import known_dtype
 from torchloom.shape_lib.symbolic import Dim
 
 
@@ -16,7 +17,7 @@ def same(ops: Ops, x: TensorMeta, memory_format: Dim | None = None) -> TensorMet
     return x
 
 
-@decomposes("to.dtype")
+@decomposes("to.dtype", "prims.convert_element_type")
 def to_dtype(ops: Ops, x: TensorMeta, dtype: Dim, *options: object) -> Any:
     return converted(ops, x, dtype)
 
@@ -39,3 +40,13 @@ def to_dtype_layout(
     *options: object,
 ) -> Any:
     return to_device(ops, x, device, dtype)
+
+
+@decomposes("type_as", "to.other")
+def type_as(ops: Ops, x: TensorMeta, other: TensorMeta, *options: object) -> Any:
+    return converted(ops, x, known_dtype(other))
+
+
+@decomposes("copy")
+def copy(ops: Ops, x: TensorMeta, source: TensorMeta, non_blocking: bool) -> Any:
+    return ops("expand", type_as(ops, source, x), list(x.dims), False)

@@ -1,0 +1,58 @@
+"""Activation functions. Each is written to give eager's answer for NaN and the infinities."""
+
+import math
+
+from torchloom.lowering.builder.values import Value
+from torchloom.lowering.linalg.elementwise import clamp, pointwise, register, select
+
+
+def _over_logistic_denominator(numerator: Value | float, x: Value) -> Value:
+    """`numerator * sigmoid(x)`, with one division."""
+    return numerator / (1 + (-x).math("exp"))
+
+
+def _gelu(x: Value, approximate: str) -> Value:
+    if approximate == "none":
+        return x * 0.5 * (1 + (x * math.sqrt(0.5)).math("erf"))
+    # (1 + tanh(u)) / 2 is sigmoid(2 u).
+    return _over_logistic_denominator(x, x * (1 + 0.044715 * (x * x)) * math.sqrt(8 / math.pi))
+
+
+def _mish(x: Value) -> Value:
+    """`x * tanh(log(1 + e))` for `e = exp(x)`, which is rational in e. From 20 on it is x."""
+    e = x.minimum(20).math("exp")
+    return x * (e * (e + 2) / (e * (e + 2) + 2))
+
+
+def _elu(x: Value, alpha: Value, scale: Value, input_scale: Value) -> Value:
+    return select(x > 0, x * scale, (x * input_scale).math("expm1") * (alpha * scale))
+
+
+def _softplus(x: Value, beta: Value, threshold: Value) -> Value:
+    return select(x * beta > threshold, x, (x * beta).math("exp").math("log1p") / beta)
+
+
+def _leaky(x: Value, slope: Value) -> Value:
+    return select(x > 0, x, x * slope)
+
+
+register(
+    pointwise,
+    {
+        "relu": lambda x: x.maximum(0),
+        "hardtanh": clamp,
+        "threshold": lambda x, threshold, value: select(x <= threshold, value, x),
+        "hardshrink": lambda x, limit: select(abs(x) <= limit, 0, x),
+        "leaky_relu": _leaky,
+        "_prelu_kernel": _leaky,
+        "sigmoid": lambda x: _over_logistic_denominator(1, x),
+        "silu": lambda x: _over_logistic_denominator(x, x),
+        "log_sigmoid": lambda x: x.minimum(0) - (-abs(x)).math("exp").math("log1p"),
+        "hardsigmoid": lambda x: (x + 3).clamp(0, 6) / 6,
+        "hardswish": lambda x: x * (x + 3).clamp(0, 6) / 6,
+        "gelu": _gelu,
+        "mish": _mish,
+        "elu": _elu,
+        "softplus": _softplus,
+    },
+)

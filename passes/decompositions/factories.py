@@ -1,0 +1,80 @@
+"""Factories in terms of `full` and `arange`. What PyTorch leaves uninitialised is zero here."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torchloom.passes.decompositions import Ops, decomposes
+from torchloom.shape_lib.dtypes import FLOAT32, DType
+from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.rules.elementwise import Scalar, known_dtype
+from torchloom.shape_lib.symbolic import Dim
+
+
+def filled(ops: Ops, size: Sequence[Dim], value: Scalar, dtype: DType) -> Any:
+    return ops("full", list(size), value, dtype, None, None, None)
+
+
+def _full(default: DType, ops: Ops, size: Sequence[Dim], value: Scalar, *options: Any) -> Any:
+    dtype, layout, device, pin_memory, *_memory_format = options
+    dtype = default if dtype is None else dtype
+    return ops("full", list(size), value, dtype, layout, device, pin_memory)
+
+
+@decomposes("full_like")
+def full_like(ops: Ops, x: TensorMeta, value: Scalar, *options: Any) -> Any:
+    return _full(known_dtype(x), ops, x.dims, value, *options)
+
+
+@decomposes("new_full")
+def new_full(ops: Ops, x: TensorMeta, size: Sequence[Dim], value: Scalar, *options: Any) -> Any:
+    return _full(known_dtype(x), ops, size, value, *options)
+
+
+def _with_value(factory: Callable[..., Any], position: int, value: int) -> Callable[..., Any]:
+    return lambda ops, *arguments: factory(ops, *arguments[:position], value, *arguments[position:])
+
+
+for _name, _value in {"zeros": 0, "ones": 1, "empty": 0}.items():
+    _plain = "empty.memory_format" if _name == "empty" else _name
+    decomposes[_plain] = _with_value(partial(_full, FLOAT32), 1, _value)
+    decomposes[f"{_name}_like"] = _with_value(full_like, 1, _value)
+    decomposes[f"new_{_name}"] = _with_value(new_full, 2, _value)
+
+
+@decomposes("empty_strided", "empty_permuted")
+def empty_in_layout(ops: Ops, size: Sequence[Dim], layout: object, *options: Any) -> Any:
+    return _full(FLOAT32, ops, size, 0, *options)
+
+
+@decomposes("scalar_tensor")
+def scalar_tensor(ops: Ops, value: Scalar, *options: Any) -> Any:
+    return _full(FLOAT32, ops, [], value, *options)
+
+
+@decomposes("fill.Scalar", "fill.Tensor", "zero")
+def fill(ops: Ops, x: TensorMeta, value: TensorMeta | Scalar = 0) -> Any:
+    if not isinstance(value, TensorMeta):
+        return filled(ops, x.dims, value, known_dtype(x))
+    value.with_rank(0, name="value")
+    return ops("copy", x, value, False)
+
+
+@decomposes("arange")
+def arange_from_zero(ops: Ops, end: Scalar, *options: Any) -> Any:
+    return ops("arange.start_step", 0, end, 1, *options)
+
+
+@decomposes("arange.start")
+def arange_by_one(ops: Ops, start: Scalar, end: Scalar, *options: Any) -> Any:
+    return ops("arange.start_step", start, end, 1, *options)
+
+
+@decomposes("eye.m")
+def identity_matrix(ops: Ops, rows: Dim, columns: Dim, *options: Any) -> Any:
+    return ops("triu", ops("tril", ops("ones", [rows, columns], *options), 0), 0)
+
+
+@decomposes("eye")
+def square_identity_matrix(ops: Ops, size: Dim, *options: Any) -> Any:
+    return identity_matrix(ops, size, size, *options)
