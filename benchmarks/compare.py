@@ -100,8 +100,9 @@ def main() -> None:
             ]
             print("\n|", " | ".join(header), "|\n|" + "---|" * len(header))
             ratios = [measure(name, rows[name], peers) for name in chosen]
+            mean = statistics.geometric_mean(ratios)
             print(
-                f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}."
+                f"\nGeometric mean {mean:.2f}, least {min(ratios):.2f}."
             )
 
 

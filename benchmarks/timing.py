@@ -1,4 +1,4 @@
-"""Times whole calls from Python. Contenders take turns, so that a drifting machine is fair to all."""
+"""Times whole calls from Python. Contenders take turns, because a machine's speed drifts."""
 
 import statistics
 import time

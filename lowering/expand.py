@@ -77,10 +77,9 @@ def separable(context: Expansion, op: SeparableOp) -> Sequence[Tensor]:
 
         def step(index: Shape, tap: Shape, *carried: Value) -> list[Value]:
             output, (k,) = index[dim], tap
-            count, position = reduction.taps(output)
-            source = replaced(index, dim, position(k))
+            source = replaced(index, dim, reduction.position(output, k))
             return b.branch(
-                k < count,
+                reduction.exists(output, k),
                 lambda: reduction.combine(output, k, carried, [x[source] for x in inputs]),
                 lambda: list(carried),
             )

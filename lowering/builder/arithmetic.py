@@ -79,7 +79,7 @@ class Arithmetic(Scopes):
         inputs = [operand.ssa for operand in operands]
 
         def make() -> Value:
-            at = self.outermost([operand.depth for operand in operands]) if depth is None else depth
+            at = self.outermost([x.depth for x in operands], lanes) if depth is None else depth
             result_types = [value_type(dtype, lanes)]
             op = OPS[name].create(operands=inputs, result_types=result_types, properties=properties)
             return Value(self, self.add(op, at).results[0], dtype, lanes, at)

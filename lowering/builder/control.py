@@ -39,6 +39,7 @@ class Builder(Arithmetic):
             yield 0
             return
         scope, index, limits = self._loop_scope(count)
+        scope.is_task = threaded
         with self.entered(scope):
             yield 0 if count == 1 else index
             self.add(scf.ReduceOp())

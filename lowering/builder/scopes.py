@@ -15,6 +15,7 @@ T = TypeVar("T")
 class Scope:
     block: Block
     is_branch: bool = False
+    is_task: bool = False  # the body of a threaded loop
 
 
 class Scopes:
@@ -42,13 +43,18 @@ class Scopes:
         self.stack[depth].block.add_op(op)
         return op
 
-    def outermost(self, needs: Sequence[int], guarded: bool = False) -> int:
+    def outermost(self, needs: Sequence[int], lanes: int, guarded: bool = False) -> int:
         """The depth for an op with operands at depths `needs`: outside every loop it can leave.
 
         It stays in a branch unless that gets it out of a loop; a `guarded` op always stays.
+        A vector stays in its task, where it is cheaper to make than to be handed.
         """
-        branches = [depth for depth, scope in enumerate(self.stack) if guarded and scope.is_branch]
-        depth = max([0, *needs, *branches])
+        barriers = [
+            depth
+            for depth, scope in enumerate(self.stack)
+            if (guarded and scope.is_branch) or (lanes > 1 and scope.is_task)
+        ]
+        depth = max([0, *needs, *barriers])
         while depth < self.depth and self.stack[depth + 1].is_branch:
             depth += 1
         return depth

@@ -10,7 +10,7 @@ from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.indices import Shape
-from torchloom.shape_lib.symbolic import Dim, ceil_div, clamp, maximum, minimum
+from torchloom.shape_lib.symbolic import Dim, Truth, clamp, surely, within
 
 COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
     "replace": lambda old, new: new,
@@ -46,19 +46,27 @@ class AxisReduction:
             return self.first(output) + (self.axis.taps - 1) * self.axis.dilation
         return self.b.index(self.read(self.tables.last, (output,)))
 
-    def taps(self, output: Dim, padded: bool = False) -> tuple[Dim, Callable[[Dim], Dim]]:
-        """How many taps an output has, and where each is. A `padded` input has them all."""
-        first, last, step = self.first(output), self.last(output), self.axis.dilation
-        if self.tables and self.axis.taps:
-            return self.axis.taps, lambda k: clamp(first + k * step, 0, last)
-        if self.tables is None and not padded:
-            first += ceil_div(maximum(-first, 0), step) * step
-            last = minimum(last, self.before - 1)
-        return (last - first) // step + 1, lambda k: first + k * step
+    def count(self, output: Dim) -> Dim:
+        return self.axis.taps or (self.last(output) - self.first(output)) // self.axis.dilation + 1
+
+    def position(self, output: Dim, k: Dim) -> Dim:
+        """Where a tap is. Only those of a sliding window may be outside the input."""
+        position = self.first(output) + k * self.axis.dilation
+        return clamp(position, 0, self.last(output)) if self.tables and self.axis.taps else position
+
+    def exists(self, output: Dim, k: Dim) -> Truth:
+        if self.tables:
+            return k < self.count(output)
+        return not self.overhangs or within(self.position(output, k), self.before)
+
+    @property
+    def overhangs(self) -> bool:
+        """Whether some window of a sliding axis may reach outside the input."""
+        return not surely(self.first(0) >= 0, self.last(self.after - 1) < self.before)
 
     def identity(self, dtypes: Sequence[DType]) -> list[Value]:
         """What the padding holds. A negative payload marks a maximum that has seen no tap."""
-        numbers = [0 if self.combiner == "sum" else dtypes[0].lowest, -1]
+        numbers = [-0.0 if self.combiner == "sum" else dtypes[0].lowest, -1]
         return [self.b.constant(number, dtype) for number, dtype in zip(numbers, dtypes)]
 
     def combine(

@@ -99,7 +99,7 @@ def load(b: Builder, storage: Value, address: Dim) -> Value:
 
 def _load_run(b: Builder, storage: Value, address: Dim, lanes: int) -> Value:
     operands = [storage, b.value(address, INDEX)]
-    depth = b.outermost([operand.depth for operand in operands], guarded=True)
+    depth = b.outermost([operand.depth for operand in operands], lanes, guarded=True)
     return b.emit(
         "vector.load" if lanes > 1 else "memref.load", operands, storage.dtype, lanes, depth=depth
     )

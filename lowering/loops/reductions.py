@@ -1,4 +1,4 @@
-"""Reductions along memory: each lane reduces its own share, and the lanes are combined at the end."""
+"""Reductions along memory: each lane reduces its own share, and the lanes are combined last."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

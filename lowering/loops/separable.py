@@ -171,7 +171,7 @@ class _Separable:
     def _inputs(self, r: AxisReduction, outputs: Span, limit: Dim | None) -> Span:
         if limit is None:
             return Span.of(r.before)
-        if r.tables is None and not self._overhangs(r):
+        if r.tables is None and not r.overhangs:
             return self._window(r, outputs)
         return Span(*self._reach(r, outputs), limit)
 
@@ -181,9 +181,6 @@ class _Separable:
         return Span(r.first(outputs.start), size, limit)
 
     # Passes
-
-    def _overhangs(self, r: AxisReduction) -> bool:
-        return not surely(r.first(0) >= 0, r.last(r.after - 1) < r.before)
 
     def _slides(self, r: AxisReduction) -> bool:
         """Whether a pass along the rows takes its taps straight from them."""
@@ -220,7 +217,7 @@ class _Separable:
                     order = (*(dim for dim in order if dim != r.dim), r.dim)
                 stage, barred, is_stored = self._reader(self._across(r, rows, box, order)), [], True
                 continue
-            if self._slides(r) and self._overhangs(r):
+            if self._slides(r) and r.overhangs:
                 stage = self._reader(
                     self._fill(self._padded(r, outputs, box, order), stage, box, barred)
                 )
@@ -242,16 +239,18 @@ class _Separable:
 
     def _reduced(self, r: AxisReduction, stage: Stage, index: Shape) -> list[Value]:
         output = index[r.dim]
-        count, position = r.taps(
-            output, self._slides(r) or (not r.tables and not self._overhangs(r))
-        )
 
         def step(k: Dim, *state: Value) -> list[Value]:
-            return r.combine(output, k, state, stage(replaced(index, r.dim, position(k))))
+            source = replaced(index, r.dim, r.position(output, k))
+            return self.b.branch(
+                r.tables is not None or self._slides(r) or r.exists(output, k),
+                lambda: r.combine(output, k, state, stage(source)),
+                lambda: list(state),
+            )
 
         lanes = self.b.lanes_in(*index)
         initial = [self.b.broadcast(value, lanes) for value in r.identity(self.dtypes)]
-        return r.finish(self.b.fold(count, initial, step))
+        return r.finish(self.b.fold(r.count(output), initial, step))
 
     # Scratch memory
 
