@@ -1,13 +1,13 @@
 """Average and max pools, with sliding or adaptive windows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import TensorMeta, require, require_at_least, rule
-from torchloom.shape_lib.symbolic import Dim, equal, negate
+from torchloom.shape_lib.symbolic import Dim, Truth, all_of, any_of, equal, negate
 from torchloom.shape_lib.windows import Window, pooled_sizes, read_windows
 
 
@@ -61,7 +61,7 @@ def max_pool(rank: int, x: TensorMeta, *window: Any) -> TensorMeta:
     return _pool(x, read_windows(rank, *window))
 
 
-def adaptive_pool(rank: int, x: TensorMeta, output_size: Sequence[Dim]) -> TensorMeta:
+def _adaptive_pool(rank: int, x: TensorMeta, output_size: Sequence[Dim]) -> TensorMeta:
     x.require_dtype(*dtypes.FLOATS)
     require(
         len(output_size) == rank,
@@ -73,6 +73,19 @@ def adaptive_pool(rank: int, x: TensorMeta, output_size: Sequence[Dim]) -> Tenso
     return TensorMeta((*_split_spatial(x, rank)[0], *output_size), x.dtype)
 
 
+def _require_channels(x: TensorMeta, unless: Truth = False) -> None:
+    """Adaptive pools take axis 1 for the channels, even where there is no batch axis."""
+    if x.shape is not None:
+        message = f"only the batch may be empty, but input has shape {list(x.shape)}"
+        require(any_of(unless, x.shape[1] >= 1), message)
+
+
+def adaptive_average_pool(rank: int, x: TensorMeta, output_size: Sequence[Dim]) -> TensorMeta:
+    result = _adaptive_pool(rank, x, output_size)
+    _require_channels(x, unless=rank < 3 or all_of(*(equal(size, 1) for size in output_size)))
+    return result
+
+
 def _with_indices(values: TensorMeta) -> tuple[TensorMeta, TensorMeta]:
     return values, TensorMeta(values.shape, dtypes.INT64)
 
@@ -81,15 +94,24 @@ def max_pool_with_indices(*arguments: Any) -> tuple[TensorMeta, TensorMeta]:
     return _with_indices(max_pool(*arguments))
 
 
-def adaptive_max_pool(*arguments: Any) -> tuple[TensorMeta, TensorMeta]:
-    return _with_indices(adaptive_pool(*arguments))
+def adaptive_max_pool(
+    rank: int, x: TensorMeta, output_size: Sequence[Dim]
+) -> tuple[TensorMeta, TensorMeta]:
+    values = _adaptive_pool(rank, x, output_size)
+    _require_channels(x)
+    return _with_indices(values)
 
 
-for _rank in (1, 2, 3):
-    rule[f"avg_pool{_rank}d"] = partial(average_pool, _rank)
-    rule[f"max_pool{_rank}d"] = partial(max_pool, _rank)
-    rule[f"max_pool{_rank}d_with_indices"] = partial(max_pool_with_indices, _rank)
-    rule[f"adaptive_avg_pool{_rank}d"] = partial(adaptive_pool, _rank)
-    rule[f"adaptive_max_pool{_rank}d"] = partial(adaptive_max_pool, _rank)
+_RULES: dict[str, Callable[..., Any]] = {
+    "avg_pool{}d": average_pool,
+    "max_pool{}d": max_pool,
+    "max_pool{}d_with_indices": max_pool_with_indices,
+    "adaptive_avg_pool{}d": adaptive_average_pool,
+    "adaptive_max_pool{}d": adaptive_max_pool,
+}
+POOL_RANKS = {pattern.format(rank): rank for pattern in _RULES for rank in (1, 2, 3)}
+
+for _pattern, _rule in _RULES.items():
+    rule.update({_pattern.format(rank): partial(_rule, rank) for rank in (1, 2, 3)})
 for _rank in (2, 3):
-    rule[f"_adaptive_avg_pool{_rank}d"] = partial(adaptive_pool, _rank)
+    rule[f"_adaptive_avg_pool{_rank}d"] = rule[f"adaptive_avg_pool{_rank}d"]

@@ -1,5 +1,6 @@
 """The ops behind `F.interpolate`."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -50,6 +51,9 @@ def scaled_sizes(sizes: Shape, scales: Sequence[Float]) -> list[Dim]:
         len(scales) == len(sizes),
         f"scale_factors must have {len(sizes)} entries, but is {list(scales)}",
     )
+    for scale in scales:
+        message = f"scale_factors must be finite and not negative, but is {list(scales)}"
+        require(not isinstance(scale, float) or 0 <= scale < math.inf, message)
     return [trunc(real("mul", size, scale)) for size, scale in zip(sizes, scales)]
 
 
