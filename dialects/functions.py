@@ -6,6 +6,7 @@ from xdsl.dialects.builtin import ArrayAttr, DenseArrayBase, DictionaryAttr, Mod
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
+from torchloom.dialects.locations import diagnostic
 from torchloom.dialects.loom import ORDER
 from torchloom.errors import CompileError
 from torchloom.shape_lib.indices import Order
@@ -17,6 +18,12 @@ def functions(module: ModuleOp) -> list[FuncOp]:
     return [op for op in module.ops if isinstance(op, FuncOp) and not op.is_declaration]
 
 
+def has_torch(function: FuncOp) -> bool:
+    """Whether `function` is at the torch level."""
+    types = (*function.function_type.inputs, *function.function_type.outputs)
+    return any(x.name.startswith("torch.") for x in (*types, *function.body.ops))
+
+
 def is_public(function: FuncOp) -> bool:
     return function.sym_visibility is None or function.sym_visibility.data == "public"
 
@@ -26,7 +33,8 @@ def entry_function(module: ModuleOp) -> FuncOp:
     public = {f.sym_name.data: f for f in functions(module) if is_public(f)}
     if "main" not in public and len(public) != 1:
         found = ", ".join(f"@{name}" for name in public) or "none"
-        raise CompileError(f"expected @main or a single public function, but found {found}")
+        message = f"expected @main or a single public function, but found {found}"
+        raise CompileError(diagnostic(module, message))
     return public.get("main") or public.popitem()[1]
 
 

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any, ClassVar, Self, TypeVar
 
 from xdsl.dialects.builtin import (
+    AffineMapAttr,
     DenseIntOrFPElementsAttr,
     FloatAttr,
     IntegerAttr,
@@ -30,8 +31,11 @@ from torchloom.shape_lib.meta import Ranked
 Op = TypeVar("Op", bound=Operation)
 
 
-def _target_of(name: str) -> str:
-    return name.removeprefix("torch.").removeprefix("aten.")
+def _spelling_of(target: str) -> str:
+    return f"torch.{SCHEMAS[target].text.partition('(')[0].replace('::', '.')}"
+
+
+_TARGETS = {_spelling_of(target): target for target in SCHEMAS}
 
 
 class TorchOp(Operation):
@@ -48,13 +52,18 @@ class TorchOp(Operation):
 
     @property
     def target(self) -> str:
-        return _target_of(self.spelling)
+        """Empty for an op that we lack."""
+        if self.spelling == self.name and self.name in _OWN_SYNTAX:
+            return self.name.removeprefix("torch.")
+        return _TARGETS.get(self.spelling, "")
 
     def attribute_arguments(self) -> list[Any]:
         """What the op's rule takes after its operands."""
         return []
 
     def verify_(self) -> None:
+        if self.regions or self.successors:
+            raise VerifyException("is not supported with regions or successors")
         schema = SCHEMAS.get(self.target)
         counts = (len(schema.parameters), len(schema.results)) if schema else self.arity
         for what, expected, values in zip(
@@ -66,13 +75,10 @@ class TorchOp(Operation):
             if not isinstance(self.properties.get(name), kind):
                 raise VerifyException(f"needs a property '{name}' of kind {kind.name}")
         if schema:
-            expectations = [
-                *schema.parameters,
-                *(("the result", type_) for type_ in schema.results),
-            ]
-            for (name, wanted), value in zip(expectations, (*self.operands, *self.results)):
-                if not types.fits(value.type, wanted):
-                    raise VerifyException(f"{name} must be {wanted}, but is {value.type}")
+            for (name, wanted), operand in zip(schema.parameters, self.operands):
+                _expect_type(f"operand '{name}'", operand, wanted)
+            for wanted, result in zip(schema.results, self.results):
+                _expect_type("result", result, wanted)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -100,6 +106,11 @@ class TorchOp(Operation):
         printer.print_string(" : ")
 
 
+def _expect_type(what: str, value: SSAValue, schema_type: str) -> None:
+    if not types.fits(value.type, schema_type):
+        raise VerifyException(f"{what} must be {schema_type}, but is {value.type}")
+
+
 def _parse_operands(parser: Parser) -> list[UnresolvedOperand]:
     operands = parser.parse_optional_undelimited_comma_separated_list(
         parser.parse_optional_unresolved_operand, parser.parse_unresolved_operand
@@ -122,7 +133,7 @@ class ListConstructOp(TorchOp):
         if not isinstance(result := self.results[0].type, types.ListType):
             raise VerifyException(f"must make a list, not {result}")
         for item in self.operand_types:
-            if not isinstance(result.data, (types.OptionalType, type(item))):
+            if not types.is_kind_of(item, result.data):
                 raise VerifyException(f"cannot put {item} in {result}")
 
     @classmethod
@@ -132,6 +143,17 @@ class ListConstructOp(TorchOp):
     def print(self, printer: Printer) -> None:
         self._print_operands(printer)
         printer.print_function_type(self.operand_types, self.result_types)
+
+
+class ListUnpackOp(TorchOp):
+    """`torch.prim.ListUnpack %list : List -> A, B`"""
+
+    name = "torch.prim.ListUnpack"
+    arity = (1, None)
+
+    def verify_(self) -> None:
+        super().verify_()
+        _expect_type("operand", self.operands[0], "t[]")
 
 
 class OperatorOp(TorchOp):
@@ -182,6 +204,12 @@ class CastOp(TorchOp):
     name = "torch.tensor_static_info_cast"
     arity = (1, 1)
 
+    def verify_(self) -> None:
+        super().verify_()
+        source, result = self.operands[0].type, self.results[0].type
+        if not types.is_kind_of(source, result):
+            raise VerifyException(f"cannot cast {source} to {result}")
+
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         operand = parser.parse_unresolved_operand()
@@ -206,6 +234,10 @@ class AssertOp(TorchOp):
     arity = (1, 0)
     payload: ClassVar = {"message": StringAttr}
 
+    def verify_(self) -> None:
+        super().verify_()
+        _expect_type("operand", self.operands[0], "bool")
+
     def attribute_arguments(self) -> list[Any]:
         return [python_value(self.properties["message"])]
 
@@ -222,6 +254,64 @@ class AssertOp(TorchOp):
         printer.print_string(f", {self.properties['message']}")
 
 
+class SymbolicIntOp(TorchOp):
+    """`torch.symbolic_int "s0" {min_val = 2, max_val = 8} : !torch.int`
+
+    It and `BindShapeOp` record what `torch.export` knew. We ignore both: ops check their sizes.
+    """
+
+    name = "torch.symbolic_int"
+    arity = (0, 1)
+    payload: ClassVar = {"symbol_name": StringAttr, "min_val": IntegerAttr, "max_val": IntegerAttr}
+
+    def verify_(self) -> None:
+        super().verify_()
+        if not all(isinstance(use.operation, BindShapeOp) for use in self.results[0].uses):
+            raise VerifyException(f"may be used only by '{BindShapeOp.name}'")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        name, limits = StringAttr(parser.parse_str_literal()), parser.parse_optional_attr_dict()
+        parser.parse_punctuation(":")
+        properties = {"symbol_name": name, **limits}
+        return cls.create(result_types=[parser.parse_type()], properties=properties)
+
+    def print(self, printer: Printer) -> None:
+        name, low, high = (self.properties[key] for key in self.payload)
+        limits = f"min_val = {python_value(low)}, max_val = {python_value(high)}"
+        printer.print_string(f" {name} {{{limits}}} : {self.results[0].type}")
+
+
+class BindShapeOp(TorchOp):
+    """`torch.bind_symbolic_shape %x, [%s0], affine_map<()[s0] -> (s0, 3)> : Tensor`"""
+
+    name = "torch.bind_symbolic_shape"
+    arity = (None, 0)
+    payload: ClassVar = {"shape_expressions": AffineMapAttr}
+
+    def verify_(self) -> None:
+        super().verify_()
+        if not self.operands:
+            raise VerifyException("expects a tensor and its symbols")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        tensor, _ = parser.parse_unresolved_operand(), parser.parse_punctuation(",")
+        symbols = parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parser.parse_operand)
+        _, sizes = parser.parse_punctuation(","), parser.parse_attribute()
+        parser.parse_punctuation(":")
+        operands = [parser.resolve_operand(tensor, parser.parse_type()), *symbols]
+        return cls.create(operands=operands, properties={"shape_expressions": sizes})
+
+    def print(self, printer: Printer) -> None:
+        tensor, *symbols = self.operands
+        printer.print_string(" ")
+        printer.print_ssa_value(tensor)
+        printer.print_string(", [")
+        printer.print_list(symbols, printer.print_ssa_value)
+        printer.print_string(f"], {self.properties['shape_expressions']} : {tensor.type}")
+
+
 class LiteralOp(TorchOp):
     """`torch.vtensor.literal(dense<1.0> : tensor<2xf32>) : !torch.vtensor<[2],f32>`"""
 
@@ -234,6 +324,10 @@ class LiteralOp(TorchOp):
         value = self.properties["value"]
         assert isinstance(value, DenseIntOrFPElementsAttr)
         return value
+
+    def verify_(self) -> None:
+        super().verify_()
+        dtype_of(self.value.type)  # It rejects the element types that we lack.
 
     def attribute_arguments(self) -> list[Any]:
         return [Ranked(self.value.get_shape(), dtype_of(self.value.type))]
@@ -280,6 +374,14 @@ class ConstantOp(TorchOp):
     def attribute_arguments(self) -> list[Any]:
         return [python_value(self.properties[name]) for name in self.payload]
 
+    def verify_(self) -> None:
+        super().verify_()
+        if self.results[0].type != self.result_type:
+            raise VerifyException(f"must give {self.result_type}, not {self.results[0].type}")
+        for value in self.attribute_arguments():
+            if isinstance(value, bool) != (self.result_type == types.BOOL):
+                raise VerifyException(f"cannot have the value {self.properties['value']}")
+
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         if cls.result_type == types.FLOAT:
@@ -288,7 +390,10 @@ class ConstantOp(TorchOp):
                 number = f64.unpack(int(number).to_bytes(8, "little"), 1)[0]
             return cls.of(number)
         if cls.result_type == types.INT:
-            return cls.of(parser.parse_integer(allow_boolean=False))
+            position, number = parser.pos, parser.parse_integer(allow_boolean=False)
+            if not -(2**63) <= number < 2**63:
+                parser.raise_error(f"{number} does not fit in 64 bits", position)
+            return cls.of(number)
         if cls.result_type == types.BOOL:
             return cls.of(parser.parse_boolean())
         return cls.of(parser.parse_str_literal() if cls.payload else None)
@@ -317,16 +422,29 @@ CONSTANT_OPS = {
 }
 
 
+_OWN_SYNTAX: dict[str, type[TorchOp]] = {
+    op.name: op
+    for op in (
+        *(ListConstructOp, ListUnpackOp, OperatorOp, CastOp, DerefineOp, AssertOp, LiteralOp),
+        *(SymbolicIntOp, BindShapeOp, *CONSTANT_OPS.values()),
+    )
+}
+
+
+def is_known_op(name: str) -> bool:
+    return name in _TARGETS or name in _OWN_SYNTAX
+
+
 @cache
 def op_class(name: str) -> type[TorchOp]:
-    """The class of the op with this full name, in the shared syntax."""
-    return type("AtenOp", (TorchOp,), {"name": name})
+    """The class of the op with this full name."""
+    return _OWN_SYNTAX.get(name) or type("AtenOp", (TorchOp,), {"name": name})
 
 
 def create_op(target: str, operands: Sequence[SSAValue], results: Sequence[Attribute]) -> TorchOp:
     """An op by its target, spelled as torch-mlir would spell it."""
-    name = f"torch.{target}" if target.startswith(("prim.", "prims.")) else f"torch.aten.{target}"
-    if target in SCHEMAS and SCHEMAS[target].is_operator:
+    name = _spelling_of(target)
+    if SCHEMAS[target].is_operator:
         return create_operator(name, operands, results)
     return op_class(name).create(operands=operands, result_types=results)
 
@@ -338,8 +456,4 @@ def create_operator(
     return OperatorOp.create(operands=operands, result_types=results, properties=properties)
 
 
-TORCH = Dialect(
-    "torch",
-    [ListConstructOp, OperatorOp, CastOp, DerefineOp, AssertOp, LiteralOp, *CONSTANT_OPS.values()],
-    types.TYPES,
-)
+TORCH = Dialect("torch", list(_OWN_SYNTAX.values()), types.TYPES)

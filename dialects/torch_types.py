@@ -1,5 +1,6 @@
 """The types of the torch dialect, spelled as torch-mlir spells them."""
 
+from functools import cache
 from typing import ClassVar, NamedTuple
 
 from xdsl.ir import Attribute, Data, TypeAttribute
@@ -98,26 +99,31 @@ def _plain(name: str) -> _Plain:
 
 PLAIN = {name: _plain(name) for name in ("int", "float", "bool", "number", "str", "Device", "none")}
 INT, FLOAT, BOOL, NUMBER, STR, DEVICE, NONE = PLAIN.values()
+NUMBERS = (INT, FLOAT, BOOL)
 ANY_TENSOR = ValueTensorType(TensorInfo())
 
 TYPES: list[type[Attribute]] = [ValueTensorType, ListType, OptionalType, *map(type, PLAIN.values())]
 _BY_NAME = {type_.name: type_ for type_ in TYPES if issubclass(type_, Data)}
 
 
+def is_kind_of(type_: Attribute, general: Attribute) -> bool:
+    """Whether a value of `type_` may pass for one of `general`, whatever its sizes and dtype."""
+    if isinstance(general, OptionalType):
+        inner = type_.data if isinstance(type_, OptionalType) else type_
+        return inner == NONE or is_kind_of(inner, general.data)
+    if isinstance(general, ListType):
+        return isinstance(type_, ListType) and is_kind_of(type_.data, general.data)
+    return type(type_) is type(general) or (general == NUMBER and type_ in NUMBERS)
+
+
 def fits(type_: Attribute, schema_type: str) -> bool:
     """Whether a value of `type_` may be passed where a schema says `schema_type`."""
-    if schema_type.endswith("?"):
-        inner = type_.data if isinstance(type_, OptionalType) else type_
-        return inner == NONE or fits(inner, schema_type[:-1])
-    if schema_type.endswith("[]"):
-        return isinstance(type_, ListType) and fits(type_.data, schema_type[:-2])
-    if schema_type == "Scalar":
-        return type_ in (INT, FLOAT, BOOL, NUMBER)
-    if schema_type == "Tensor":
-        return isinstance(type_, ValueTensorType)
-    return schema_type == "t" or type_ == PLAIN.get(schema_type)
+    if schema_type in ("t", "t[]"):
+        return schema_type == "t" or isinstance(type_, ListType)
+    return is_kind_of(type_, from_schema(schema_type))
 
 
+@cache
 def from_schema(schema_type: str) -> Attribute:
     """The most general type that a schema's type stands for."""
     if schema_type.endswith("?"):

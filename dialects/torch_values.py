@@ -58,12 +58,15 @@ def type_of(value: Any) -> Attribute:
 def meet(inferred: Any, declared: Attribute) -> Any:
     """What is known of a result from its rule and from its type together."""
     known = any_value_of(declared)
-    if inferred is UNKNOWN or (inferred is None and known is not UNKNOWN):
+    if inferred is UNKNOWN or (inferred is None and not isinstance(declared, types.OptionalType)):
         return known
-    if not isinstance(known, TensorMeta):
+    if isinstance(inferred, list):
+        require(not isinstance(declared, ValueTensorType), f"gives a list, not {declared}")
         return inferred
     conflict = f"the result is declared as {declared}, but is {type_of(inferred)}"
-    require(isinstance(inferred, TensorMeta), conflict)
+    require(declared == types.DEVICE or types.is_kind_of(type_of(inferred), declared), conflict)
+    if not isinstance(known, TensorMeta):
+        return inferred
     require(len({inferred.dtype, known.dtype} - {None}) <= 1, conflict)
     shape = known.shape if inferred.shape is None else inferred.shape
     if inferred.shape is not None and known.shape is not None:

@@ -1,16 +1,19 @@
 """Verifies a module of any level: xDSL's checks, and those that it lacks."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from xdsl.dialects import func, scf
-from xdsl.dialects.builtin import ShapedType
+from xdsl.dialects.builtin import ShapedType, i8
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.traits import IsolatedFromAbove, IsTerminator
 from xdsl.utils.exceptions import VerifyException
 
 from torchloom.dialects.builtin_types import sizes_of
+from torchloom.dialects.functions import argument_attributes, result_attributes
 from torchloom.dialects.locations import blaming, op_diagnostic
+from torchloom.dialects.loom import SCALAR, UNSIGNED
 from torchloom.dialects.upstream import integer_property
 from torchloom.errors import CompileError
 
@@ -27,8 +30,8 @@ def verify(op: Operation, visible: set[SSAValue] | None = None) -> None:
                 _verify_block(op, block.args, list(block.ops), visible)
         with blaming(op):
             op.verify_()
-        if check := _CHECKS.get(op.name):
-            check(op)
+            if check := _CHECKS.get(op.name):
+                check(op)
     except VerifyException as error:
         message = " ".join(str(error).split())
         raise CompileError(op_diagnostic(op, f"op {message}")) from None
@@ -44,6 +47,13 @@ def _verify_block(
     visible.difference_update(arguments, *(op.results for op in ops))
     if parent.name != "builtin.module":
         _expect(bool(ops) and ops[-1].has_trait(IsTerminator), "must end with a terminator")
+
+
+def require_addressable(sizes: Sequence[object]) -> None:
+    """Offsets in bytes are 64-bit integers."""
+    if math.prod(size for size in sizes if isinstance(size, int) and size) >= 2**60:
+        shape = ", ".join(str(size) if isinstance(size, int) else "?" for size in sizes)
+        raise CompileError(f"a tensor of shape [{shape}] is too large")
 
 
 def _expect(condition: bool, message: str) -> None:
@@ -63,14 +73,8 @@ def _element_types(values: Sequence[SSAValue]) -> list[Attribute]:
 
 def _check_generic(op: Operation) -> None:
     assert isinstance(op, GenericOp)
-    _expect_types(op.body.block.arg_types, _element_types(op.operands), "block arguments")
     if op.results:
         _expect_types(op.result_types, op.outputs.types, "results")
-    _expect(len(op.indexing_maps) == len(op.operands), "needs one indexing map for each operand")
-    for operand, attribute in zip(op.operands, op.indexing_maps):
-        shape = (attribute.data.num_dims, len(attribute.data.results))
-        fits = shape == (len(op.iterator_types), len(sizes_of(operand.type)))
-        _expect(fits, f"has an indexing map {attribute} that does not fit {operand.type}")
 
 
 def _check_linalg_yield(op: Operation) -> None:
@@ -100,7 +104,8 @@ def _check_extract(op: Operation) -> None:
 
 
 def _check_sizes(op: Operation) -> None:
-    dynamic = sizes_of(op.results[0].type).count(None)
+    require_addressable(sizes := sizes_of(op.results[0].type))
+    dynamic = sizes.count(None)
     _expect(isinstance(op.results[0].type, ShapedType), "must give a shaped type")
     _expect(len(op.operands) == dynamic, f"needs {dynamic} sizes, but has {len(op.operands)}")
 
@@ -110,6 +115,13 @@ def _check_function(op: Operation) -> None:
     if not op.is_declaration:
         last = op.body.block.last_op
         _expect(isinstance(last, func.ReturnOp), "must end with a return")
+    types = (*op.function_type.inputs, *op.function_type.outputs)
+    for type_, marks in zip(types, (*argument_attributes(op), *result_attributes(op))):
+        require_addressable(sizes_of(type_))
+        is_number = isinstance(type_, ShapedType) and not sizes_of(type_)
+        is_byte = getattr(type_, "element_type", None) == i8
+        for mark, fits in ((SCALAR, is_number), (UNSIGNED, is_byte)):
+            _expect(fits or mark not in marks, f"cannot have {mark} on {type_}")
 
 
 _CHECKS: dict[str, Callable[[Operation], None]] = {

@@ -20,10 +20,12 @@ from xdsl.utils.mlir_lexer import MLIRTokenKind
 
 from torchloom.dialects.context import LoomContext
 from torchloom.dialects.locations import file_location
+from torchloom.dialects.torch_ops import is_known_op
 from torchloom.dialects.verifier import verify
 from torchloom.errors import CompileError, Diagnostic
 
 _RESOURCE = re.compile(r'"?([\w$.-]+)"?\s*:\s*"0x([0-9A-Fa-f]*)"')
+_TORCH_OP = re.compile(r'(?:%[^=\n]*=\s*)?"?(torch\.[\w.]+)')
 _RESOURCE_HEADER_BYTES = 4  # A blob starts with its alignment.
 
 
@@ -49,7 +51,10 @@ class _LoomParser(Parser):
         # xDSL's constructor already reads a token, and so may fail.
         super().__init__(LoomContext(), self._text, self._name)
         is_empty = self._current_token.kind == MLIRTokenKind.EOF
-        return ModuleOp([]) if is_empty else self.parse_module()
+        module = ModuleOp([]) if is_empty else self.parse_module()
+        if isinstance(module.location, UnknownLoc):
+            module.location = file_location(self._name, 1, 1)
+        return module
 
     def diagnostic(self, position: int, message: str) -> Diagnostic:
         line = bisect_right(self._line_starts, position)
@@ -57,7 +62,17 @@ class _LoomParser(Parser):
 
     def parse_operation(self) -> Operation:
         position = self.pos
-        op = super().parse_operation()
+        try:
+            op = super().parse_operation()
+        except ParseError:
+            # An op that we lack may have a syntax of its own, and then the text is not at fault.
+            if (head := _TORCH_OP.match(self._text, position)) and not is_known_op(head[1]):
+                message = f"'{head[1]}' is not supported"
+                raise CompileError(self.diagnostic(position, message)) from None
+            raise
+        # The generic form may list properties among the attributes.
+        for key in op.attributes.keys() & getattr(op, "payload", ()):
+            op.properties[key] = op.attributes.pop(key)
         place = self.diagnostic(position, "")
         op.location = file_location(self._name, place.line, place.column)
         return op
@@ -79,10 +94,14 @@ class _LoomParser(Parser):
         return super().parse_comma_separated_list(delimiter, parse, context_msg)
 
     def _parse_location(self) -> LocationAttr:
-        # An alias may be defined further down. Diagnostics point at the text itself anyway.
-        if self._parse_optional_token(MLIRTokenKind.HASH_IDENT):
-            return UnknownLoc()
-        return super()._parse_location()
+        # Skipped: xDSL lacks ranges and aliases defined later, and diagnostics point at the text.
+        depth = 0
+        while (token := self._current_token).kind != MLIRTokenKind.EOF:
+            depth += (token.kind == MLIRTokenKind.L_PAREN) - (token.kind == MLIRTokenKind.R_PAREN)
+            if depth < 0:
+                break
+            self._consume_token()
+        return UnknownLoc()
 
     def _parse_tensor_literal_element(self) -> AttrParser._TensorLiteralElement:
         element = super()._parse_tensor_literal_element()
@@ -108,7 +127,8 @@ def parse_text(text: str, name: str = "<text>") -> ModuleOp:
     try:
         module = parser.parse()
     except ParseError as error:
-        raise CompileError(parser.diagnostic(error.span.start, error.msg)) from None
+        message = error.msg.replace("is not registered", "is not supported")
+        raise CompileError(parser.diagnostic(error.span.start, message)) from None
     except CompileError:
         raise
     except RecursionError:

@@ -11,15 +11,19 @@ from torchloom.dialects.functions import (
     Attributes,
     argument_attributes,
     functions,
+    has_torch,
     order_of,
     replace_function,
     result_attributes,
     returned,
 )
-from torchloom.dialects.locations import blaming
+from torchloom.dialects.locations import blaming, op_diagnostic
 from torchloom.dialects.loom import ORDER, SCALAR, UNSIGNED
 from torchloom.dialects.torch_ops import LiteralOp, TorchOp
+from torchloom.dialects.torch_types import NUMBERS, ValueTensorType
 from torchloom.dialects.torch_values import any_value_of, results_of
+from torchloom.dialects.verifier import require_addressable
+from torchloom.errors import CompileError
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.linalg import lowers
 from torchloom.shape_lib.dtypes import FLOAT64, UINT8
@@ -31,21 +35,17 @@ from torchloom.shape_lib.symbolic import Symbol
 
 def convert_torch_to_linalg(module: ModuleOp) -> None:
     """Lowers torch ops to linalg on tensors, with loom ops for what linalg lacks."""
-    for function in functions(module):
-        if any(str(type_).startswith("!torch.") for type_ in _signature(function)):
-            _FunctionLowering(function).run()
-
-
-def _signature(function: func.FuncOp) -> list[Any]:
-    return [*function.function_type.inputs, *function.function_type.outputs]
+    for function in filter(has_torch, functions(module)):
+        _FunctionLowering(function).run()
 
 
 def _ranked(value: Any) -> Any:
-    if not isinstance(value, TensorMeta) or isinstance(value, Ranked):
+    if not isinstance(value, TensorMeta):
         return value
     if value.shape is None or value.dtype is None:
         raise ShapeError("ranks and dtypes must be known; refine shapes first")
-    return Ranked(value.shape, value.dtype)
+    require_addressable(value.shape)
+    return value if isinstance(value, Ranked) else Ranked(value.shape, value.dtype)
 
 
 def _as_tensor(value: Any) -> Ranked:
@@ -72,6 +72,9 @@ class _FunctionLowering:
         function, b = self.function, self.b
         b.location = function.location
         with blaming(function):
+            for type_ in (*function.function_type.inputs, *function.function_type.outputs):
+                if not isinstance(type_, ValueTensorType) and type_ not in NUMBERS:
+                    raise ShapeError(f"takes and gives only tensors and numbers, not {type_}")
             inputs = [self._argument(x, f"arg{x.index}") for x in function.body.block.args]
         for op in function.body.ops:
             b.location = op.location
@@ -101,10 +104,15 @@ class _FunctionLowering:
         self.values[old] = x if isinstance(value, Ranked) else lowers["item"](b, value, x)
         return self.values[old]
 
+    def _as_declared(self, x: Any, result: Any) -> Any:
+        if not isinstance(x, Tensor) or x.shape == result.shape:
+            return x
+        return self.b.tabulate(result, lambda *index: x[index])
+
     def _lower(self, op: TorchOp) -> list[Any]:
         b = self.b
         if op.target not in RULES:
-            raise ShapeError("has no lowering")
+            raise CompileError(op_diagnostic(op, "is not supported, or must be decomposed first"))
         arguments = [self.values[operand] for operand in op.operands] + op.attribute_arguments()
         with deferred_requirements() as requirements:
             inferred = RULES[op.target](*arguments)
@@ -116,7 +124,8 @@ class _FunctionLowering:
         if isinstance(op, LiteralOp):
             return [b.literal(op.value, dtype_of(op.value.type))]
         if op.target not in lowers:  # It only computes with sizes, or passes tensors on.
-            return list(inferred) if isinstance(inferred, tuple) else [inferred]
+            values = inferred if isinstance(inferred, tuple) else [inferred]
+            return [self._as_declared(x, result) for x, result in zip(values, results)]
         if all(isinstance(result, Ranked) and 0 in result.shape for result in results):
             return [b.empty(result) for result in results]
         b.input_order = (

@@ -4,25 +4,24 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from torchloom.dialects import torch_types as types
-from torchloom.dialects.functions import functions, returned
+from torchloom.dialects.functions import functions, has_torch, returned
 from torchloom.dialects.locations import diagnostic, op_diagnostic
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.errors import CompileError, Diagnostic
 from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.rules import RULES
 
-_SIGNATURE_SCALARS = (types.INT, types.FLOAT, types.BOOL)
-
 
 def check_contract(module: ModuleOp) -> None:
     """Reports every unsupported op, and every tensor whose rank or dtype is unknown."""
+    checked = list(filter(has_torch, functions(module)))
     faults = [
         op_diagnostic(op, "is not supported")
-        for function in functions(module)
+        for function in checked
         for op in function.body.ops
         if op.name != "func.return" and not _is_supported(op)
     ]
-    for function in functions(module) if not faults else ():
+    for function in checked if not faults else ():
         for argument in function.body.block.args:
             faults += _check_type(function, argument, f"argument {argument.index}", True)
         for op in function.body.ops if not faults else ():
@@ -46,6 +45,6 @@ def _check_type(op: Operation, value: SSAValue, what: str, in_signature: bool) -
         return [
             diagnostic(op, f"the {name} of {what} is unknown: {value.type}") for name in unknown
         ]
-    if in_signature and value.type not in _SIGNATURE_SCALARS:
+    if in_signature and value.type not in types.NUMBERS:
         return [diagnostic(op, f"{what} must be a tensor or a number, but is {value.type}")]
     return []

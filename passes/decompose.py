@@ -9,8 +9,8 @@ from xdsl.ir import Operation, SSAValue
 from torchloom.dialects.functions import functions
 from torchloom.dialects.locations import blaming
 from torchloom.dialects.torch_builder import TorchBuilder, Traced
-from torchloom.dialects.torch_ops import TorchOp
-from torchloom.dialects.torch_values import type_of
+from torchloom.dialects.torch_ops import CastOp, TorchOp
+from torchloom.dialects.torch_values import results_of, type_of
 from torchloom.passes.decompositions import decomposes
 from torchloom.passes.inference import Inference, infer, is_known
 from torchloom.shape_lib.meta import TensorMeta, deferred_requirements
@@ -61,10 +61,17 @@ class _Decomposer:
     def _replace(self, op: TorchOp) -> None:
         with blaming(op):
             result = self._apply(op.target, *self.known.arguments(op))
+            declared = results_of(op, result)
         values = result if isinstance(result, tuple) else [result]
-        for old, value in zip(op.results, values):
+        for old, value, claim in zip(op.results, values, declared):
             new = self.builder.operand(value)
             self.known[new] = value
+            if isinstance(claim, TensorMeta) and type_of(claim) != type_of(value):
+                # The text gave sizes that only the running program can confirm.
+                [new] = self.builder.add(
+                    CastOp.create(operands=[new], result_types=[type_of(claim)])
+                )
+                self._record(new, claim)
             old.replace_all_uses_with(new)
         self.function.body.block.erase_op(op)
 

@@ -39,8 +39,8 @@ class Inference(dict[SSAValue, Any]):
         return [self.get(x, UNKNOWN) for x in op.operands] + op.attribute_arguments()
 
     def visit(self, op: TorchOp) -> Sequence[Any]:
-        arguments, result = self.arguments(op), UNKNOWN
         with blaming(op):
+            arguments, result = self.arguments(op), UNKNOWN
             if (op.target in RULES or op.target in decomposes) and is_known(arguments):
                 try:
                     result = infer(op.target, *arguments)

@@ -22,7 +22,8 @@ def _mismatch(spec: TensorSpec, given: str) -> InputError:
 class NumpyArrays:
     def dense(self, x: Any, spec: TensorSpec) -> tuple[Any, int]:
         """`x`, checked and if need be copied into the layout of `spec`; and its address."""
-        if x.dtype.newbyteorder("=") != spec.dtype.numpy or not spec.accepts(x.shape):
+        dtype = x.dtype if x.dtype.isnative else x.dtype.newbyteorder()
+        if dtype != spec.dtype.numpy or not spec.accepts(x.shape):
             raise _mismatch(spec, describe(x.dtype, x.shape))
         laid_out = np.require(x.transpose(spec.order), spec.dtype.numpy, ["C", "A", "E"])
         return laid_out.transpose(spec.axes), laid_out.ctypes.data
@@ -99,6 +100,8 @@ def kind_of(x: object, spec: TensorSpec) -> NumpyArrays:
 
 def scalar_array(x: object, spec: TensorSpec) -> NDArray[Any]:
     accepted = {"bool": "b", "int": "iu", "float": "iuf"}[spec.dtype.kind]
+    if isinstance(x, int | np.integer) and not -(2**63) <= int(x) < 2**63:
+        raise _mismatch(spec, f"{x}, which does not fit in 64 bits")
     if not np.isscalar(x) or np.asarray(x).dtype.kind not in accepted:
         raise _mismatch(spec, type(x).__name__)
     return np.asarray(x, spec.dtype.numpy)

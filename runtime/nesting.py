@@ -48,7 +48,7 @@ def collect(template: Any, given: Any, leaves: list[Any], name: str) -> None:
         return
     expected, actual = _children(template), _children(given)
     if expected is None:
-        if not isinstance(given, type(template) | int | float) or given != template:
+        if not _is_same_constant(template, given):
             shown = (
                 repr(given) if isinstance(given, int | float | str | None) else type(given).__name__
             )
@@ -60,6 +60,15 @@ def collect(template: Any, given: Any, leaves: list[Any], name: str) -> None:
     else:
         for key, child in expected.items():
             collect(child, actual[key], leaves, f"{name}[{key!r}]")
+
+
+def _is_same_constant(template: Any, given: Any) -> bool:
+    # 1, 1.0 and True are equal, but promote a tensor to different dtypes.
+    if not isinstance(given, type(template)) or isinstance(given, bool) != isinstance(
+        template, bool
+    ):
+        return False
+    return float.hex(given) == template.hex() if isinstance(template, float) else given == template
 
 
 def _describe(node: Any) -> str:

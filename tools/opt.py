@@ -89,8 +89,13 @@ def _parts(text: str, split: bool) -> Iterator[str]:
 def _transform(text: str, name: str, options: argparse.Namespace) -> str:
     module = parse_text(text, name)
     for step in passes_of(*options.passes):
-        PASSES[step](module)
-        verify(module)
+        try:
+            PASSES[step](module)
+            verify(module)
+        except CompileError:
+            raise
+        except Exception as error:
+            raise CompileError(f"internal error in {step}; please report it: {error!r}") from error
         if options.mlir_print_ir_after_all:
             print(f"{_SEPARATOR}// IR Dump After {step} //----- //", file=sys.stderr)
             print(to_text(module, options.mlir_print_op_generic), file=sys.stderr)

@@ -1,0 +1,35 @@
+"""Ops that only state what a tensor is like, as torch-mlir's importer leaves them in its text."""
+
+from collections.abc import Sequence
+
+from torchloom.shape_lib.meta import TensorMeta, dtype_argument, require, rule, same_size
+from torchloom.shape_lib.symbolic import Dim, Symbol
+
+
+@rule("_assert_tensor_metadata")
+def assert_metadata(
+    x: TensorMeta,
+    size: Sequence[Dim] | None,
+    stride: Sequence[Dim] | None,
+    dtype: Dim | None,
+    *placement: object,
+) -> tuple[()]:
+    """A tensor here is a value: it has sizes and a dtype, but neither strides nor a device."""
+    if wanted := dtype_argument(dtype, None):
+        x.require_dtype(wanted)
+    if size is not None:
+        message = f"input must have shape {list(size)}, but has {list(x.dims)}"
+        require(x.rank == len(size), message)
+        for actual, expected in zip(x.dims, size):
+            same_size(actual, expected, message)
+    return ()
+
+
+@rule("symbolic_int")
+def symbolic_int() -> Dim:
+    return Symbol()
+
+
+@rule("bind_symbolic_shape")
+def bind_symbolic_shape(*operands: object) -> tuple[()]:
+    return ()
