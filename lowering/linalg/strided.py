@@ -1,0 +1,48 @@
+"""The index maps of `flip`, `unfold` and `as_strided`."""
+
+from collections.abc import Sequence
+
+from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
+from torchloom.lowering.builder.values import Value
+from torchloom.lowering.linalg import lowers
+from torchloom.shape_lib.indices import replaced, unravel
+from torchloom.shape_lib.meta import Ranked, axis_of
+from torchloom.shape_lib.symbolic import Dim, total
+
+
+@lowers("flip")
+def flip(b: TensorBuilder, result: Ranked, x: Tensor, dims: Sequence[Dim]) -> Tensor:
+    axes = {axis_of(dim, x.rank) for dim in dims}
+
+    def element(*index: Dim) -> Value:
+        return x[[x.shape[axis] - 1 - i if axis in axes else i for axis, i in enumerate(index)]]
+
+    return b.tabulate(result, element)
+
+
+@lowers("unfold")
+def unfold(b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, size: Dim, step: Dim) -> Tensor:
+    if x.rank == 0:
+        return b.tabulate(result, lambda _: x[()])
+    axis = axis_of(dim, x.rank)
+    return b.tabulate(result, lambda *i: x[replaced(i[:-1], axis, i[axis] * step + i[-1])])
+
+
+@lowers("as_strided")
+def as_strided(
+    b: TensorBuilder,
+    result: Ranked,
+    x: Tensor,
+    size: Sequence[Dim],
+    stride: Sequence[Dim],
+    offset: Dim | None,
+) -> Tensor:
+    order = b.input_order or range(x.rank)
+
+    def element(*index: Dim) -> Value:
+        position = total(i * step for i, step in zip(index, stride))
+        position += 0 if offset is None else offset
+        stored = unravel(position, [x.shape[axis] for axis in order])
+        return x[[stored[order.index(axis)] for axis in range(x.rank)]]
+
+    return b.tabulate(result, element)
