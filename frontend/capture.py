@@ -1,26 +1,26 @@
 """Turns any PyTorch model into an `ExportedProgram` of functional ops that we know."""
 
 import inspect
-import os
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import fx
+from torch._C import DispatchKey
 from torch.export import ExportedProgram
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.overrides import TorchFunctionMode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.errors import CompileError, Diagnostic, TorchloomError
-from torchloom.frontend.operators import is_importable, target_of
+from torchloom.frontend.aliases import remove_private_mutation
+from torchloom.frontend.operators import gives_recorded_dtype, is_importable, target_of
+from torchloom.frontend.tracing import DATA_DEPENDENT, TRAINING_ADVICE, TracedModel, users_frame
+from torchloom.frontend.vision import size_generic_torchvision
 from torchloom.runtime.arrays import torch_tensors
-
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<")
 
 
 def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
@@ -32,8 +32,13 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
         raise CompileError(f"the model must be {kinds}, but is {type(model).__name__}")
     if not is_exported and example_inputs is None:
         raise CompileError("example_inputs are needed to compile a module or a function")
+    # An exported program is finished: the caller's autocast applies only to what is traced here.
+    autocasts = torch.is_autocast_enabled("cpu") and not is_exported
     try:
-        with warnings.catch_warnings():
+        with (
+            warnings.catch_warnings(),
+            torch.autocast("cpu", enabled=autocasts, cache_enabled=False),
+        ):
             warnings.simplefilter("ignore", FutureWarning)
             if isinstance(model, Path):
                 model = _load(model)
@@ -57,76 +62,57 @@ def _load(path: Path) -> ExportedProgram:
         raise CompileError(Diagnostic(f"cannot read it: {reason}", str(path))) from error
 
 
-def _users_frame(frames: Iterable[tuple[Any, int]]) -> tuple[str, int] | None:
-    """The innermost of `frames`, which are given innermost first, that is the model's own code."""
-    for frame, line in frames:
-        if frame.f_code is _Traced.forward.__code__:
-            break
-        name = frame.f_code.co_filename
-        if name in ("<stdin>", "<string>") or not name.startswith(_LIBRARIES):
-            return name, line
-    return None
-
-
 def _explain(error: Exception) -> Diagnostic:
     reason = str(error).strip().partition("\n\n")[0]
-    place = _users_frame(reversed(list(traceback.walk_tb(error.__traceback__))))
-    return Diagnostic(f"cannot capture the model: {type(error).__name__}: {reason}", *place or ())
+    place = users_frame(reversed(list(traceback.walk_tb(error.__traceback__))))
+    fault = "cannot capture the model"
+    if isinstance(error, GuardOnDataDependentSymNode):
+        fault = f"{DATA_DEPENDENT}, or torch._check"
+    elif "is mutated in the forward method" in reason:
+        return Diagnostic(f"the model modifies a tensor that it refers to, {TRAINING_ADVICE}")
+    return Diagnostic(f"{fault}: {type(error).__name__}: {reason}", *place or ())
 
 
-class _SourceLines(TorchFunctionMode):
-    """Marks each new node with the user's line. Export itself records only `forward` methods."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        mode = get_proxy_mode()
-        if mode is not None and (
-            place := _users_frame(traceback.walk_stack(inspect.currentframe()))
-        ):
-            for node in reversed(mode.tracer.graph.nodes):
-                if node.op == "placeholder" or node.meta.get("is_placed"):
-                    break
-                node.meta |= {
-                    "is_placed": True,
-                    "stack_trace": 'File "{}", line {}, in'.format(*place),
-                }
-        return result
-
-
-class _Traced(torch.nn.Module):
-    """Any callable, as the module with positional parameters that export wants."""
-
-    def __init__(self, model: Callable[..., Any]) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, *args: Any) -> Any:
-        with _SourceLines():
-            return self.model(*args)
+def _parameters(model: Any) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(getattr(model, "forward", model)).parameters.values())
+    except (TypeError, ValueError):
+        return []
 
 
 def _parameter_names(model: Any, count: int) -> list[str]:
-    try:
-        parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
-    except (TypeError, ValueError):
-        return [f"arg{n}" for n in range(count)]
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = [p.name for p in _parameters(model) if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return [*names, *(f"arg{n}" for n in range(len(names), count))][:count]
 
 
+def _keywords(model: Any, example_inputs: Any) -> list[str]:
+    """A dict whose keys all name parameters holds keyword arguments; any other is one argument."""
+    if not isinstance(example_inputs, dict):
+        return []
+    named = (
+        p.name for p in _parameters(model) if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+    )
+    keywords = [name for name in named if name in example_inputs]
+    return keywords if len(keywords) == len(example_inputs) else []
+
+
 def _export(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    if keywords := _keywords(model, example_inputs):
+        example_inputs = [example_inputs[name] for name in keywords]
     args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
     args = pytree.tree_map(_as_example, args)
-    names = _parameter_names(model, len(args))
+    names = keywords or _parameter_names(model, len(args))
     if isinstance(dynamic_shapes, dict):
         dynamic_shapes = _by_position(dynamic_shapes, names)
     if isinstance(dynamic_shapes, list | tuple):
         dynamic_shapes = (tuple(dynamic_shapes),)
-    with torch.no_grad():
+    with torch.no_grad(), size_generic_torchvision():
         program = torch.export.export(
-            _Traced(model), args, dynamic_shapes=dynamic_shapes, strict=False
+            TracedModel(model, keywords), args, dynamic_shapes=dynamic_shapes, strict=False
         )
     program.module_call_graph[0].signature.forward_arg_names = names
+    remove_private_mutation(program.graph)
+    program.graph_module.recompile()
     return program
 
 
@@ -150,13 +136,28 @@ def _by_position(dynamic_shapes: dict[str, Any], names: list[str]) -> list[Any]:
 
 def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
     """Has PyTorch remove mutation, and decompose the ops that we lack; ours stay whole."""
-    if all(
-        is_importable(node.target) for node in program.graph.nodes if node.op == "call_function"
-    ):
+    graphs = (m.graph for m in program.graph_module.modules() if isinstance(m, fx.GraphModule))
+    calls = [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
+    # Autocast's conversions, too, enter the graph only when it is traced again.
+    autocasts = torch.is_autocast_enabled("cpu") or any(
+        target_of(node.target) == "wrap_with_autocast" for node in calls
+    )
+    if not autocasts and all(is_importable(node.target) for node in calls):
         return program
+    opened = {node.target for node in calls if autocasts and _converts_inside(node)}
     table = torch.export.default_decompositions().materialize()
     decomposed: ExportedProgram = program.run_decompositions(
-        {op: f for op, f in table.items() if target_of(op) not in SCHEMAS}
+        {op: f for op, f in table.items() if target_of(op) not in SCHEMAS or op in opened}
     )
     decomposed._guards_code = program._guards_code
     return decomposed
+
+
+def _converts_inside(node: fx.Node) -> bool:
+    """Whether autocast passes over this op but acts on those that it calls, as for `pad`."""
+    op: Any = node.target
+    if not isinstance(op, torch._ops.OpOverload) or op.has_kernel_for_dispatch_key(
+        DispatchKey.AutocastCPU
+    ):
+        return False
+    return not gives_recorded_dtype(op, node)

@@ -21,15 +21,18 @@ from torchloom.dialects.locations import file_location
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dialects.torch_builder import TorchBuilder, Traced
 from torchloom.dialects.torch_ops import create_operator, op_class
-from torchloom.dialects.torch_values import any_value_of
+from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.errors import CompileError, Diagnostic
 from torchloom.frontend import guards
-from torchloom.frontend.operators import IGNORED, SIZE_ARITHMETIC, target_of
+from torchloom.frontend.layouts import dense_order, memory_order
+from torchloom.frontend.operators import IGNORED, SIZE_ARITHMETIC, is_random, target_of
+from torchloom.frontend.tracing import TRAINING_ADVICE
 from torchloom.runtime.arrays import torch_tensors
 from torchloom.runtime.nesting import Calling, Leaf, leaf_names
 from torchloom.shape_lib import dtypes
-from torchloom.shape_lib.indices import Order
+from torchloom.shape_lib.indices import strides_of
 from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.rules.elementwise import scalar_dtype
 from torchloom.shape_lib.symbolic import NotConstantError, Symbol, product
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in')
@@ -65,35 +68,29 @@ def _type(example: Any) -> Attribute:
     return types.NONE if example is None else types.FLOAT
 
 
-def _hint(size: Any) -> int:
-    """A size or a stride for the example inputs; one that depends on data is taken to be large."""
-    if isinstance(size, int):
-        return size
-    expression = size.node.expr.xreplace(size.node.shape_env.backed_var_to_val)
-    return int(expression.xreplace(dict.fromkeys(expression.free_symbols, 1024)))
+def _input_example(node: fx.Node) -> Any:
+    return node.all_input_nodes[0].meta["val"]
 
 
-def memory_order(x: Any, only_dense: bool = False) -> Order:
-    """The axes of a tensor from outermost to innermost, preferring PyTorch's named formats."""
-    if not isinstance(x, torch.Tensor):
-        return ()
-    sizes, strides, plain = (
-        list(map(_hint, x.shape)),
-        list(map(_hint, x.stride())),
-        tuple(range(x.dim())),
-    )
-    moving = sorted((axis for axis in plain if sizes[axis] > 1), key=lambda axis: -strides[axis])
-    steps = [*(strides[axis] for axis in moving), 1]
-    is_dense = (
-        all(steps[n] == steps[n + 1] * sizes[a] for n, a in enumerate(moving[1:]))
-        and 1 in steps[-2:][:1]
-    )
-    if 0 in sizes or 0 in steps or (only_dense and not is_dense):
-        return plain
-    for order in (plain, (*plain[:1], *plain[2:], *plain[1:2])):
-        if [axis for axis in order if axis in moving] == moving:
-            return order
-    return (*(axis for axis in plain if axis not in moving), *moving)
+def _overload_for(target: str, args: Sequence[Any]) -> str:
+    """Export passes Python numbers for tensors, where the torch dialect may have an overload."""
+    other = SCHEMAS.get(target.replace(".Tensor", ".Scalar"))
+    if other is None or len(other.parameters) != len(args):
+        return target
+    fits = (isinstance(x, Traced) == (p.type == "Tensor") for x, p in zip(args, other.parameters))
+    return other.name if all(fits) else target
+
+
+def _offset_within(source: torch.Tensor, storage_offset: Any) -> Any:
+    """Where `as_strided` starts among its input's own elements, which are all that we keep."""
+    dense_order(source)
+    if storage_offset is None:
+        return None
+    if not isinstance(start := source.storage_offset(), int):
+        raise CompileError(
+            "storage_offset cannot be given for a view that starts at a dynamic place"
+        )
+    return storage_offset - start
 
 
 class _Importer:
@@ -189,17 +186,11 @@ class _Importer:
         operands: list[SSAValue] = []
         attributes: list[Attributes] = []
         for output, spec in zip(outputs, self.program.graph_signature.output_specs):
+            if spec.kind == OutputKind.USER_INPUT_MUTATION:
+                raise CompileError("the model modifies its input; have it work on a copy")
             if spec.kind != OutputKind.USER_OUTPUT:
                 changed = (spec.target or "").removeprefix("model.")
-                what = (
-                    "input" if spec.kind == OutputKind.USER_INPUT_MUTATION else f"state '{changed}'"
-                )
-                advice = (
-                    "work on a copy" if what == "input" else "is it in training mode? Call .eval()"
-                )
-                raise CompileError(
-                    f"the model modifies its {what}, which a program never does: {advice}"
-                )
+                raise CompileError(f"the model modifies its state '{changed}', {TRAINING_ADVICE}")
             value = self.values[output] if isinstance(output, fx.Node) else output
             if value is None or isinstance(value, int | float | str):
                 leaves.append(value)
@@ -233,6 +224,8 @@ class _Importer:
             return SIZE_ARITHMETIC[callee](*args)
         if target == "sym_size.int":
             return args[0].dims[args[1]]
+        if target == "sym_stride.int":
+            return strides_of(args[0].dims, dense_order(_input_example(node)))[args[1]]
         if target == "sym_numel":
             return product(args[0].dims)
         if target == "_assert_scalar":
@@ -244,6 +237,8 @@ class _Importer:
             return self.b.check(args[0], message)
         if target == "_local_scalar_dense":
             callee, target = torch.ops.aten.item.default, "item"
+        if target not in SCHEMAS and is_random(callee):
+            raise CompileError(f"the model draws random numbers ({target}), {TRAINING_ADVICE}")
         if target not in SCHEMAS:
             return self._unsupported(node, target)
         return self._call(node, callee, args)
@@ -253,18 +248,20 @@ class _Importer:
         args += [
             self._convert(node.kwargs.get(p.name, p.default_value)) for p in parameters[len(args) :]
         ]
+        target = _overload_for(target, args)
         for n, parameter in enumerate(SCHEMAS[target].parameters):
             if parameter.type == "Tensor" and not isinstance(args[n], Traced):
-                # Export passes a Python number for a tensor; the torch dialect has an overload.
-                target = target.replace(".Tensor", ".Scalar")
+                args[n] = self._number_as_tensor(node, args[n])
             elif parameter.type.endswith("[]") and not isinstance(args[n], list):
                 args[n] = [args[n]]
+        if target == "as_strided":
+            args[3] = _offset_within(_input_example(node), args[3])
         example: Any = node.meta.get("val")
         count = len(SCHEMAS[target].results)
         examples = example if count > 1 else [example] * count
         results = self.b.call(target, *args, results=[_type(x) for x in examples])
         if target.lstrip("_").startswith(("upsample", "as_strided")):
-            source = node.args[0].meta["val"]  # type: ignore[union-attr]
+            source = _input_example(node)
             results[0].owner.attributes |= order_attribute(memory_order(source, only_dense=True))  # type: ignore[union-attr]
         if SCHEMAS[target].results == ("Tensor[]",):
             unpack = op_class("torch.prim.ListUnpack")
@@ -273,6 +270,22 @@ class _Importer:
             )
         values = [self._known(result) for result in results]
         return values if isinstance(example, list | tuple) else next(iter(values), None)
+
+    def _number_as_tensor(self, node: fx.Node, number: Any) -> Any:
+        """A tensor without dimensions that takes part in type promotion as the number would."""
+        others = [x.meta["val"] for x in node.all_input_nodes]
+        like = next((x for x in others if isinstance(x, torch.Tensor)), node.meta["val"])
+        own = scalar_dtype(number)
+        dtype = _dtype(like.dtype)
+        if dtypes.KIND_ORDER[own.kind] > dtypes.KIND_ORDER[dtype.kind]:
+            dtype = own
+        elif like.dim() and like is not node.meta["val"]:
+            dtype = dtypes.FLOAT64 if own.is_float else own  # Unrounded; the other's dtype wins.
+        elif node.meta["val"].is_floating_point():
+            dtype = _dtype(node.meta["val"].dtype)
+        result = type_of(TensorMeta((), dtype))
+        [ssa] = self.b.call("scalar_tensor", number, dtype, None, None, None, results=[result])
+        return self._known(ssa)
 
     def _unsupported(self, node: fx.Node, target: str) -> Any:
         """Keeps the op by name, so that one error can list all that is missing."""

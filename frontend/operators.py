@@ -2,11 +2,14 @@
 
 import math
 import operator
+import re
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
 import torch
+from torch import fx
+from torch._guards import detect_fake_mode
 
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.shape_lib import symbolic
@@ -107,14 +110,14 @@ SIZE_ARITHMETIC: dict[Any, Callable[..., Any]] = {
 }
 
 # Ops that the importer handles itself, or that mean nothing once a program is exported.
-BUILT_IN = {"sym_size.int", "sym_numel", "_assert_scalar", "_local_scalar_dense"}
+BUILT_IN = {"sym_size.int", "sym_stride.int", "sym_numel", "_assert_scalar", "_local_scalar_dense"}
 IGNORED = {"_assert_tensor_metadata", "sym_constrain_range_for_size", "sym_constrain_range"}
 
 
 def target_of(callee: Any) -> str:
     """An op's name as `SCHEMAS` has it, whether or not it is there."""
     if isinstance(callee, torch._ops.OpOverload):
-        return str(callee).removeprefix("aten.").removesuffix(".default")
+        return re.sub(r"^(aten|torchloom)\.|\.default$", "", str(callee))
     return str(getattr(callee, "__name__", callee))
 
 
@@ -122,3 +125,17 @@ def is_importable(callee: Any) -> bool:
     if isinstance(callee, torch._ops.OpOverload):
         return target_of(callee) in SCHEMAS or target_of(callee) in BUILT_IN | IGNORED
     return callee is operator.getitem or callee in SIZE_ARITHMETIC
+
+
+def is_random(callee: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(callee, "tags", ())
+
+
+def gives_recorded_dtype(callee: Any, node: fx.Node) -> bool:
+    """Whether `callee`, on the arguments of `node` and without autocast, gives that node's dtype."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+    example, fake_mode = node.meta.get("val"), detect_fake_mode(args)
+    if not isinstance(example, torch.Tensor) or fake_mode is None:
+        return True
+    with fake_mode, torch.autocast("cpu", enabled=False):
+        return bool(callee(*args, **kwargs).dtype == example.dtype)

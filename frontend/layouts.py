@@ -1,0 +1,53 @@
+"""How eager lays a tensor out in memory, read from the example that export recorded."""
+
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from torchloom.errors import CompileError
+from torchloom.shape_lib.indices import Order
+
+
+def _hint(size: Any) -> int:
+    """A size or a stride for the example inputs; one that depends on data is taken to be large."""
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr.xreplace(size.node.shape_env.backed_var_to_val)
+    return int(expression.xreplace(dict.fromkeys(expression.free_symbols, 1024)))
+
+
+def memory_order(x: Any, only_dense: bool = False) -> Order:
+    """The axes of a tensor from outermost to innermost, preferring PyTorch's named formats."""
+    if not isinstance(x, torch.Tensor):
+        return ()
+    sizes, strides, plain = (
+        list(map(_hint, x.shape)),
+        list(map(_hint, x.stride())),
+        tuple(range(x.dim())),
+    )
+    moving = sorted((axis for axis in plain if sizes[axis] > 1), key=lambda axis: -strides[axis])
+    steps = [*(strides[axis] for axis in moving), 1]
+    is_dense = (
+        all(steps[n] == steps[n + 1] * sizes[a] for n, a in enumerate(moving[1:]))
+        and 1 in steps[-2:][:1]
+    )
+    if 0 in sizes or 0 in steps or (only_dense and not is_dense):
+        return plain
+    for order in (plain, (*plain[:1], *plain[2:], *plain[1:2])):
+        if [axis for axis in order if axis in moving] == moving:
+            return order
+    return (*(axis for axis in plain if axis not in moving), *moving)
+
+
+def dense_order(x: torch.Tensor) -> Order:
+    """As `memory_order`, for a use of the strides themselves: they must follow at every size."""
+    order, step = memory_order(x), 1
+    for axis in reversed(order if _hint(x.numel()) else ()):
+        size, stride = x.shape[axis], x.stride(axis)
+        if not (statically_known_true(size == 1) or statically_known_true(stride == step)):
+            raise CompileError(
+                "cannot use the strides of a tensor with gaps or overlaps; call .contiguous() first"
+            )
+        step *= size
+    return order

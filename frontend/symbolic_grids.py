@@ -1,0 +1,23 @@
+"""Keeps `affine_grid` dynamic, by a twin op as in `symbolic_pools`: export would fix its size."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+@torch.library.custom_op("torchloom::affine_grid_generator", mutates_args=())
+def _affine_grid(theta: torch.Tensor, size: Sequence[int], align_corners: bool) -> torch.Tensor:
+    return torch.affine_grid_generator(theta, size, align_corners)
+
+
+@_affine_grid.register_fake
+def _fake_grid(theta: torch.Tensor, size: Sequence[int], align_corners: bool) -> torch.Tensor:
+    return theta.new_empty((size[0], *size[2:], len(size) - 2))
+
+
+class SymbolicGrids(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        twin = _affine_grid if func is torch.affine_grid_generator else func
+        return twin(*args, **kwargs or {})
