@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import accumulate
 from operator import add, mul
 from typing import Any
 
@@ -147,6 +148,22 @@ class Arithmetic(Scopes):
             return value
         position = DenseArrayBase.from_list(i64, [lane])
         return self.emit("vector.extract", [value], value.dtype, static_position=position)
+
+    def part(self, value: Value, lanes: range) -> Value:
+        return (
+            self.shuffle(value, value, lanes) if len(lanes) > 1 else self.extract(value, lanes[0])
+        )
+
+    def concatenated(self, parts: Sequence[Value]) -> Value:
+        """One vector from the parts that halving it again and again would give."""
+        if len(parts) == 1:
+            return parts[0]
+        ends = list(accumulate(part.lanes for part in parts))
+        middle = ends.index(ends[-1] // 2) + 1
+        halves = [self.concatenated(parts[:middle]), self.concatenated(parts[middle:])]
+        if ends[-1] == 2:
+            return self.shuffle(self.broadcast(halves[0], 2), self.broadcast(halves[1], 2), [0, 2])
+        return self.shuffle(halves[0], halves[1], range(ends[-1]))
 
     def all_lanes(self, condition: Value) -> Value:
         return self._across_lanes(CombiningKindFlag.AND, condition)

@@ -12,7 +12,7 @@ from xdsl.dialects import func, memref, scf
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from torchloom.dialects.builtin_types import array_of, dtype_of, sizes_of
+from torchloom.dialects.builtin_types import array_of, dtype_of, lanes_of, sizes_of
 from torchloom.dialects.functions import entry_function, functions, returned
 from torchloom.dialects.indexing import captured, producer
 from torchloom.dialects.locations import blaming, op_diagnostic
@@ -27,7 +27,7 @@ _FRAME = Operand(POINTER, "%frame")
 _ALIGNMENT = 64
 # LLVM's own unrolling suits scalar loops; ours are vector loops, often of two or three turns.
 _LONGEST_UNROLLED = 8
-_LARGEST_UNROLLED = 256  # ops
+_LARGEST_UNROLLED = 192
 
 
 def emit_llvm(module: ModuleOp, target: Target) -> tuple[str, abi.FrameLayout]:
@@ -257,7 +257,8 @@ class _FunctionEmitter:
             f"  {x.text} = phi {x.type} [{first.text}, %{before}], [{then.text}, %{w.block}]"
             for x, first, then in zip(carried, (low, *initial), following)
         ]
-        w.do(f"br label %{head}, !llvm.loop {self.module.loop_hint(_unrolling(op))}")
+        hint = self.module.loop_hint("full" if _unrolled_size(op) else "disable")
+        w.do(f"br label %{head}, !llvm.loop {hint}")
         w.start(end)
         return carried[1:]
 
@@ -331,8 +332,16 @@ class _FunctionEmitter:
         self._finish(f"internal void {name}(ptr %shared, i64 %begin, i64 %end, i64 %thread) #0")
 
 
-def _unrolling(op: Operation) -> str:
-    turns = _constant(op.operands[1])
+def _unrolled_size(op: Operation) -> int | None:
+    """Roughly the instructions of a loop once it is unrolled; None if it had better stay a loop."""
+    turns = _constant(op.operands[1]) if isinstance(op, scf.ForOp | scf.ParallelOp) else None
     if turns is None or turns > _LONGEST_UNROLLED or THREADED in op.attributes:
-        return "disable"
-    return "full" if turns * sum(1 for _ in op.walk()) <= _LARGEST_UNROLLED else "disable"
+        return None
+    return size if (size := turns * _body_size(op)) <= _LARGEST_UNROLLED else None
+
+
+def _body_size(op: Operation) -> int:
+    if not op.regions:
+        return max((lanes_of(x.type) // 8 for x in op.results), default=0) or 1
+    inner = (inner for region in op.regions if region.blocks for inner in region.ops)
+    return sum(_unrolled_size(x) or _body_size(x) for x in inner)

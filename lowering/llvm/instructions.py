@@ -1,6 +1,6 @@
 """The ops without regions or allocation, each as a few LLVM instructions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 from xdsl.ir import Operation
 
-from torchloom.dialects.builtin_types import array_of, dtype_of, lanes_of, sizes_of
+from torchloom.dialects.builtin_types import array_of, dtype_of, sizes_of
 from torchloom.dialects.upstream import predicate_of
 from torchloom.errors import CompileError
 from torchloom.lowering.llvm import floats
@@ -195,14 +195,9 @@ def convert_float(w: Writer, op: Operation, x: Operand) -> Operand:
 # Vectors
 
 
-def _shuffle(w: Writer, a: Operand, b: Operand, picks: Sequence[int], lanes: int) -> Operand:
-    mask = literal_of(Type("i32", lanes), np.array(picks))
-    return w.let(Type(a.type.element, lanes), f"shufflevector {a}, {b}, {mask}")
-
-
-def _resized(w: Writer, x: Operand, lanes: int) -> Operand:
-    kept = range(min(lanes, x.type.lanes))
-    return x if x.type.lanes == lanes else _shuffle(w, x, x, kept, lanes)
+def _shuffle(w: Writer, a: Operand, b: Operand, picks: list[int]) -> Operand:
+    mask = literal_of(Type("i32", len(picks)), np.array(picks))
+    return w.let(Type(a.type.element, len(picks)), f"shufflevector {a}, {b}, {mask}")
 
 
 @emits("vector.broadcast")
@@ -211,14 +206,12 @@ def broadcast(w: Writer, op: Operation, x: Operand) -> Operand:
     if not x.text.startswith("%"):
         return Operand(type_, f"splat ({x})")
     first = w.let(type_, f"insertelement {type_} poison, {x}, i64 0")
-    return _shuffle(w, first, first, [0], type_.lanes)
+    return _shuffle(w, first, first, [0] * type_.lanes)
 
 
 @emits("vector.shuffle")
 def shuffle(w: Writer, op: Any, a: Operand, b: Operand) -> Operand:
-    length = lanes_of(op.v1.type)
-    picks = [n if n < length else n - length + a.type.lanes for n in op.mask.get_values()]
-    return _shuffle(w, a, b, picks, _result(op).lanes)
+    return _shuffle(w, a, b, list(op.mask.get_values()))
 
 
 @emits("vector.extract")
@@ -256,15 +249,13 @@ def _from_memory(w: Writer, op: Operation, x: Operand) -> Operand:
 @emits("memref.load", "vector.load")
 def load(w: Writer, op: Operation, *place: Operand) -> Operand:
     pointer, element, align = _address(w, op, 0, *place)
-    type_ = Type(element.element, lanes_of(op.results[0].type))
-    loaded = w.let(type_, f"load {type_}, {pointer}, align {align}")
-    return _from_memory(w, op, _resized(w, loaded, _result(op).lanes))
+    type_ = _result(op).of(element.element)
+    return _from_memory(w, op, w.let(type_, f"load {type_}, {pointer}, align {align}"))
 
 
 @emits("memref.store", "vector.store")
 def store(w: Writer, op: Operation, x: Operand, *place: Operand) -> None:
     pointer, _, align = _address(w, op, 1, *place)
-    x = _resized(w, x, lanes_of(op.operands[0].type))
     stored = w.cast("zext", x, "i8") if x.type.element == "i1" else x
     w.do(f"store {stored}, {pointer}, align {align}")
 
@@ -282,8 +273,7 @@ def gather(w: Writer, op: Operation, *operands: Operand) -> Operand:
             pointer = w.select(w.extract(mask, lane), pointer, Operand(pointer.type, "@idle"))
         return w.let(element, f"load {element}, {pointer}, align {align}")
 
-    lanes = [load_lane(lane) for lane in range(lanes_of(op.results[0].type))]
-    loaded = w.assemble(lanes + lanes[:1] * (offsets.type.lanes - len(lanes)))
+    loaded = w.assemble([load_lane(lane) for lane in range(offsets.type.lanes)])
     return w.select(mask, _from_memory(w, op, loaded), otherwise)
 
 

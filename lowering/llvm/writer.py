@@ -53,9 +53,7 @@ def element_name(dtype: DType) -> str:
 def llvm_type(type_: Attribute) -> Type:
     if isinstance(type_, MemRefType):
         return POINTER
-    # LLVM breaks a vector of any other length into scalars wherever it outlives a block. The
-    # extra lanes repeat the first, and are dropped when it is stored.
-    return Type(element_name(dtype_of(type_)), 1 << (lanes_of(type_) - 1).bit_length())
+    return Type(element_name(dtype_of(type_)), lanes_of(type_))
 
 
 def literal(type_: Type, number: float) -> Operand:
@@ -70,7 +68,6 @@ def literal(type_: Type, number: float) -> Operand:
 
 def literal_of(type_: Type, array: NDArray[Any]) -> Operand:
     numbers = (array.view(np.int16) if type_.element == "i16" else array).ravel().tolist()
-    numbers += numbers[:1] * (type_.lanes - len(numbers))
     if len(set(map(repr, numbers))) == 1:
         return literal(type_, numbers[0])
     return Operand(type_, f"<{', '.join(str(literal(Type(type_.element), n)) for n in numbers)}>")

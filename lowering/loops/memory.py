@@ -32,6 +32,8 @@ from torchloom.shape_lib.symbolic import (
     total,
 )
 
+_SHUFFLED_LANES = 8  # Longer shuffles are slow to compile, and come out worse.
+
 
 @dataclass(frozen=True)
 class Buffer:
@@ -75,11 +77,10 @@ def allocate_dense(b: Builder, shape: Shape, order: Order, dtype: DType) -> Buff
 def store(b: Builder, storage: Value, address: Dim, value: Value) -> None:
     lanes = b.lanes_in(address)
     value, addresses = b.broadcast(value, lanes), _per_lane(b, address, lanes)
-    is_contiguous = addresses == [addresses[0] + n for n in range(lanes)]
-    pieces = [value] if is_contiguous else [b.extract(value, n) for n in range(lanes)]
-    for piece, at in zip(pieces, addresses):
+    for part in _parts(addresses, range(lanes), longest=1):
+        piece = value if len(part) == lanes else b.part(value, part)
         op = OPS["vector.store" if piece.lanes > 1 else "memref.store"]
-        b.add(op.create(operands=[piece.ssa, storage.ssa, b.value(at, INDEX).ssa]))
+        b.add(op.create(operands=[piece.ssa, storage.ssa, b.value(addresses[part[0]], INDEX).ssa]))
 
 
 def load(b: Builder, storage: Value, address: Dim) -> Value:
@@ -88,13 +89,34 @@ def load(b: Builder, storage: Value, address: Dim) -> Value:
     if lanes == 1:
         return _load_run(b, storage, address, 1)
     straight, holds = _straightened(b, address, lanes)
-    runs = None if straight is None else _Runs(_per_lane(b, straight, lanes))
-    if runs is None or len(runs.starts) > max(lanes // 2, 2):
+    if straight is None:
+        return _gather(b, storage, address)
+    addresses = _per_lane(b, straight, lanes)
+    parts = [
+        _Runs(addresses[p.start : p.stop]) for p in _parts(addresses, range(lanes), _SHUFFLED_LANES)
+    ]
+    if sum(len(part.starts) for part in parts) > max(lanes // 2, 2):
         return _gather(b, storage, address)
     fast: Any = holds
     if b.mask is not None:
         fast = b.all_lanes(b.mask) if holds is True else b.all_lanes(b.mask) & holds
-    return b.when(fast, lambda: runs.load(b, storage), lambda: _gather(b, storage, address))
+    return b.when(
+        fast,
+        lambda: b.concatenated([part.load(b, storage) for part in parts]),
+        lambda: _gather(b, storage, address),
+    )
+
+
+def _parts(addresses: Sequence[Dim], lanes: range, longest: int) -> list[range]:
+    """Halves `lanes` until each part is adjacent in memory, or has at most `longest` lanes."""
+
+    def is_adjacent(part: range) -> bool:
+        return all(addresses[lane] == addresses[part[0]] + n for n, lane in enumerate(part))
+
+    halves = lanes[: len(lanes) // 2], lanes[len(lanes) // 2 :]
+    if is_adjacent(lanes) or (len(lanes) <= longest and not all(map(is_adjacent, halves))):
+        return [lanes]
+    return [part for half in halves for part in _parts(addresses, half, longest)]
 
 
 def _load_run(b: Builder, storage: Value, address: Dim, lanes: int) -> Value:
@@ -137,7 +159,8 @@ class _Runs:
         groups: dict[Dim, list[int]] = defaultdict(list)
         for base, offset in places:
             groups[base].append(offset)
-        self.width = min(len(addresses), *(max(g) - min(g) + 1 for g in groups.values()))
+        reach = min(len(addresses), *(max(g) - min(g) + 1 for g in groups.values()))
+        self.width = 1 << reach.bit_length() - 1
         self.starts: list[Dim] = []
         found: dict[tuple[Dim, int], int] = {}
         for base, offsets in groups.items():
@@ -153,7 +176,7 @@ class _Runs:
         lanes = len(self.picks)
         runs = [_load_run(b, storage, start, self.width) for start in self.starts]
         if len(runs) == 1 and (self.width == 1 or self.picks == list(range(lanes))):
-            return runs[0]
+            return b.broadcast(runs[0], lanes)
         width = max(self.width, 2)
         runs = [b.broadcast(run, width) for run in runs]
         places = [divmod(pick, self.width) for pick in self.picks]

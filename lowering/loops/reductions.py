@@ -112,8 +112,6 @@ def _combined(b: Builder, combiner: Any, x: Value, y: Value) -> Value:
 
 
 def _across_lanes(b: Builder, combiner: Operation, x: Value) -> Value:
-    while (half := x.lanes // 2) > 1:
-        x = _combined(
-            b, combiner, b.shuffle(x, x, range(half)), b.shuffle(x, x, range(half, 2 * half))
-        )
-    return _combined(b, combiner, b.extract(x, 0), b.extract(x, 1))
+    while (half := x.lanes // 2) > 0:
+        x = _combined(b, combiner, b.part(x, range(half)), b.part(x, range(half, 2 * half)))
+    return x

@@ -6,6 +6,7 @@ copy, or else transposes a band of rows, so that its taps are scalar too.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from xdsl.ir import SSAValue
@@ -208,14 +209,15 @@ class _Separable:
         is_stored = not self._has_costly_input()
         for r in passes:
             if r.dim == self.row and not self._slides(r):
-                rows = self._fill(self._scratch(box, order, self.band), stage, box, barred)
-                box[r.dim] = outputs[r.dim]
                 if split_run([span.size for span in outputs], final_order, long=[r.dim]) == (
                     r.dim,
                     [],
                 ):
                     order = (*(dim for dim in order if dim != r.dim), r.dim)
-                stage, barred, is_stored = self._reader(self._across(r, rows, box, order)), [], True
+                inputs, box[r.dim] = list(box), outputs[r.dim]
+                results = self._scratch(box, order, self.band)
+                self._across(r, stage, inputs, barred, results, outputs[r.dim])
+                stage, barred, is_stored = self._reader(results), [], True
                 continue
             if self._slides(r) and r.overhangs:
                 stage = self._reader(
@@ -291,39 +293,58 @@ class _Separable:
         return buffers
 
     def _across(
-        self, r: AxisReduction, rows: Sequence[Buffer], box: Box, order: Order
-    ) -> list[Buffer]:
+        self,
+        r: AxisReduction,
+        stage: Stage,
+        box: Box,
+        barred: Sequence[int],
+        results: Sequence[Buffer],
+        outputs: Span,
+    ) -> None:
         """Reduces along the rows, a band of them at a time, with one row in each lane."""
         b, band, lane = self.b, self.band, self.b.lane(self.band)
-        results = self._scratch(box, order, band)
-        outer = [axis for axis in order if axis != self.row and axis not in self.tail]
+        outer = self.order[: self.order.index(self.row)]
+        sizes, limits = [box[axis].size for axis in outer], [box[axis].limit for axis in outer]
+        count = ravel([size - 1 for size in sizes], limits) + 1
         tail_sizes = [box[axis].size for axis in self.tail]
-        row_count = ravel([box[a].size - 1 for a in outer], [box[a].limit for a in outer]) + 1
 
-        def band_of(x: Buffer, n: Dim) -> Buffer:
-            return Buffer(x.storage, x.shape, (x.shape[1], 1), (0, 1), n * band * x.shape[1])
+        def row_box(number: Dim) -> list[Span]:
+            at = dict(
+                zip(outer, map(minimum, unravel(number, limits), (size - 1 for size in sizes)))
+            )
+            return [
+                Span.of(1, s.start + at[axis]) if axis in at else s for axis, s in enumerate(box)
+            ]
+
+        def matrix(x: Buffer, first_row: Dim = 0) -> Buffer:
+            return Buffer(x.storage, x.shape, (x.shape[1], 1), (0, 1), first_row * x.shape[1])
 
         def turned(x: Buffer) -> Buffer:
             return allocate_dense(b, (x.shape[1], band), (0, 1), x.storage.dtype)
 
-        for n in b.each(ceil_div(row_count, band)):
+        for n in b.each(ceil_div(count, band)):
+            rows = self._scratch(row_box(0), self.order, band)
+            for row in b.each(minimum(count - n * band, band)):
+                one = row_box(n * band + row)
+                shift = total(
+                    (a.start - z.start) * s for a, z, s in zip(row_box(0), one, rows[0].strides)
+                )
+                places = [replace(x, offset=x.offset + shift + row * x.shape[1]) for x in rows]
+                self._fill(places, stage, one, barred)
             columns, reduced = list(map(turned, rows)), list(map(turned, results))
             for x, column in zip(rows, columns):
-                transpose(b, band_of(x, n), column, band, x.shape[1], self.lanes)
+                transpose(b, matrix(x), column, band, x.shape[1], self.lanes)
 
             def column_at(index: Shape) -> list[Value]:
                 position = rows[0].address(index[:-1])
                 return [load(b, x.storage, x.address((position, index[-1]))) for x in columns]
 
-            for output in b.each(box[self.row].size):
+            for output in b.each(outputs.size):
                 for element in b.each(product(tail_sizes)):
-                    offsets = {
-                        self.row: output,
-                        **dict(zip(self.tail, unravel(element, tail_sizes))),
-                    }
+                    offsets = dict(zip(self.tail, unravel(element, tail_sizes)))
                     index = tuple(span.start + offsets.get(a, 0) for a, span in enumerate(box))
+                    index = replaced(index, self.row, outputs.start + output)
                     for x, value in zip(reduced, self._reduced(r, column_at, (*index, lane))):
                         store(b, x.storage, x.address((results[0].address(index), lane)), value)
             for x, result in zip(reduced, results):
-                transpose(b, x, band_of(result, n), x.shape[0], band, self.lanes)
-        return results
+                transpose(b, x, matrix(result, n * band), x.shape[0], band, self.lanes)

@@ -147,7 +147,7 @@ def sweep(
 
     def strip(index: Shape, start: Dim, length: int) -> None:
         assert run is not None
-        lane = b.lane(length * depth)
+        lane = _covering_lanes(b, length * depth)
         for axis, at in zip(
             (run, *tail), (start + lane // depth, *unravel(lane % depth, tail_sizes))
         ):
@@ -168,6 +168,15 @@ def sweep(
         nest(tuple(span.start for span in box), [a for a in order if a != run and a not in tail])
 
 
+def _covering_lanes(b: Builder, count: int) -> Dim:
+    """Lanes that take every value below `count`. LLVM keeps only vectors of 2**n in registers."""
+    half = 1 << count.bit_length() - 1
+    if half == count:
+        return b.lane(count)
+    lane = b.lane(2 * half)
+    return lane % half + lane // half * (count - half)
+
+
 def _strips(
     b: Builder, size: Dim, lanes: int, widest: int, strip: Callable[[Dim, int], None]
 ) -> None:
@@ -175,7 +184,7 @@ def _strips(
     if isinstance(size, int) and (size <= widest or widest > lanes):
         for n in b.each(size // widest):
             strip(n * widest, widest)
-        if rest := min(-(-(size % widest) // lanes) * lanes, size):
+        if rest := min(constant(round_up(size % widest, lanes)), size):
             strip(size - rest, rest)
         return
     done = size // widest * widest if widest > lanes else 0
