@@ -422,13 +422,19 @@ CONSTANT_OPS = {
 }
 
 
-_OWN_SYNTAX: dict[str, type[TorchOp]] = {
-    op.name: op
-    for op in (
-        *(ListConstructOp, ListUnpackOp, OperatorOp, CastOp, DerefineOp, AssertOp, LiteralOp),
-        *(SymbolicIntOp, BindShapeOp, *CONSTANT_OPS.values()),
-    )
-}
+_CLASSES: list[type[TorchOp]] = [
+    AssertOp,
+    BindShapeOp,
+    CastOp,
+    DerefineOp,
+    ListConstructOp,
+    ListUnpackOp,
+    LiteralOp,
+    OperatorOp,
+    SymbolicIntOp,
+    *CONSTANT_OPS.values(),
+]
+_OWN_SYNTAX = {op.name: op for op in _CLASSES}
 
 
 def is_known_op(name: str) -> bool:
@@ -456,4 +462,4 @@ def create_operator(
     return OperatorOp.create(operands=operands, result_types=results, properties=properties)
 
 
-TORCH = Dialect("torch", list(_OWN_SYNTAX.values()), types.TYPES)
+TORCH = Dialect("torch", list(_CLASSES), types.TYPES)

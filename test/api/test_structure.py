@@ -1,0 +1,107 @@
+"""Which module may import which, and that each op has all of its parts."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from torchloom.dialects.schemas import SCHEMAS
+from torchloom.lowering.linalg import lowers
+from torchloom.passes.decompositions import decomposes
+from torchloom.shape_lib.rules import RULES
+
+ROOT = Path(__file__).parents[2]
+POOL = Path(__file__).parent / "inputs" / "inception_avg_pool.mlir"
+LAYERS = [
+    ["shape_lib"],
+    ["dialects"],
+    ["runtime"],
+    ["frontend", "passes", "lowering"],
+    ["api"],
+    ["tools"],
+]
+HEIGHTS = {folder: height for height, layer in enumerate(LAYERS) for folder in layer}
+
+
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", HEIGHTS)
+def test_imports_run_one_way(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        for name in imported_by(path):
+            package, part, *_ = [*name.split("."), ""]
+            if package == "torchloom" and part not in ("errors", folder):
+                home = part if part in HEIGHTS else "api"
+                assert home == folder or HEIGHTS[home] < HEIGHTS[folder], f"{path} imports {name}"
+
+
+def test_errors_import_nothing_of_ours():
+    assert not [name for name in imported_by(ROOT / "api" / "errors.py") if "torchloom" in name]
+
+
+def packages_loaded_by(code):
+    """Runs `code` where no program, such as a C compiler, can be found."""
+    script = f"{code}\nimport sys; print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script], env={"PATH": ""}, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return set(done.stdout.decode().splitlines()[-1].split())
+
+
+def test_text_compiles_and_runs_without_torch_or_a_c_compiler():
+    loaded = packages_loaded_by(f"""
+import numpy as np, torchloom
+from torchloom.tools.opt import main
+assert main([{str(POOL)!r}, "--convert-torch-to-linalg"]) == 0
+assert np.allclose(torchloom.compile({str(POOL)!r})(np.ones((32, 384, 25, 25), np.float32)), 1)
+""")
+    assert "xdsl" in loaded
+    assert "torch" not in loaded
+
+
+def test_running_native_code_needs_neither_torch_nor_xdsl():
+    loaded = packages_loaded_by("import torchloom.program, torchloom.runtime.native")
+    assert "numpy" in loaded
+    assert not loaded & {"torch", "xdsl"}
+
+
+def test_each_schema_is_pytorchs():
+    for schema in SCHEMAS.values():
+        name, _, overload = schema.text.partition("(")[0].partition(".")
+        theirs = torch._C._get_schema(name, overload)
+        assert schema.text == str(theirs)
+        assert [p.name for p in schema.parameters] == [a.name for a in theirs.arguments]
+        assert len(schema.results) == len(theirs.returns), schema.name
+
+
+def test_no_schema_is_listed_twice():
+    files = (ROOT / "dialects" / "schemas").glob("*.txt")
+    assert sum(len(file.read_text(encoding="utf-8").splitlines()) for file in files) == len(SCHEMAS)
+
+
+def test_each_op_has_a_decomposition_or_a_rule():
+    assert SCHEMAS.keys() - RULES.keys() == decomposes.keys()
+
+
+def test_each_rule_that_makes_tensors_has_a_lowering():
+    makes_tensors = {name for name, schema in SCHEMAS.items() if "Tensor" in schema.results}
+    assert makes_tensors & RULES.keys() <= lowers.keys()
+    assert lowers.keys() <= RULES.keys()
+
+
+def test_decompositions_name_only_ops_that_exist():
+    named = {
+        name
+        for path in (ROOT / "passes" / "decompositions").glob("*.py")
+        for name in re.findall(r'\bops\(\s*"([\w.]+)"', path.read_text(encoding="utf-8"))
+    }
+    assert "permute" in named
+    assert named - SCHEMAS.keys() == set()

@@ -1,0 +1,22 @@
+// RUN: torchloom-opt %s --mlir-print-op-generic -o %t
+// RUN: FileCheck %s --check-prefix GENERIC --input-file %t
+// RUN: torchloom-opt %t | FileCheck %s
+
+// GENERIC: "loom.separable"(%x, %out) <{
+// GENERIC-SAME: combiner = "max"
+
+// CHECK: func.func @window(%x: tensor<8x8xf32>, %out: tensor<4x6xf32>) -> tensor<4x6xf32> {
+func.func @window(%x: tensor<8x8xf32>, %out: tensor<4x6xf32>) -> tensor<4x6xf32> {
+  // CHECK: %y = loom.separable "max" [#loom.axis<dim = 0, taps = 3, stride = 2, padding = 1>, #loom.axis<dim = 1, taps = 2, dilation = 2>] ins(%x : tensor<8x8xf32>) outs(%out : tensor<4x6xf32>) -> tensor<4x6xf32>
+  %y = loom.separable "max" [#loom.axis<dim = 0, taps = 3, stride = 2, padding = 1>, #loom.axis<dim = 1, taps = 2, dilation = 2>] ins(%x : tensor<8x8xf32>) outs(%out : tensor<4x6xf32>) -> tensor<4x6xf32>
+  // CHECK: return %y : tensor<4x6xf32>
+  return %y : tensor<4x6xf32>
+}
+
+// CHECK: func.func @tables(%x: tensor<?xf32>, %limit: index, %first: tensor<4xi32>, %last: tensor<4xi32>, %weights: tensor<4x?xf32>, %out: tensor<4xf32>) -> tensor<4xf32> {
+func.func @tables(%x: tensor<?xf32>, %limit: index, %first: tensor<4xi32>, %last: tensor<4xi32>, %weights: tensor<4x?xf32>, %out: tensor<4xf32>) -> tensor<4xf32> {
+  // CHECK: %y = loom.separable "sum" [#loom.axis<dim = 0, tables = 4>] ins(%x : tensor<?xf32>) tables(%limit, %first, %last, %weights : index, tensor<4xi32>, tensor<4xi32>, tensor<4x?xf32>) outs(%out : tensor<4xf32>) -> tensor<4xf32>
+  %y = loom.separable "sum" [#loom.axis<dim = 0, tables = 4>] ins(%x : tensor<?xf32>) tables(%limit, %first, %last, %weights : index, tensor<4xi32>, tensor<4xi32>, tensor<4x?xf32>) outs(%out : tensor<4xf32>) -> tensor<4xf32>
+  // CHECK: return %y : tensor<4xf32>
+  return %y : tensor<4xf32>
+}

@@ -1,0 +1,63 @@
+"""Code for the first x86-64 processors: narrow vectors, no FMA, and no float16 instructions."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same, channels_last, integers, randn, with_holes
+
+from torchloom import pipelines
+from torchloom.compiler import build_program
+from torchloom.frontend.sources import import_model
+from torchloom.lowering.loops.bufferize import convert_linalg_to_loops
+from torchloom.lowering.target import Target, host
+
+pytestmark = pytest.mark.skipif(not host().is_x86, reason="runs x86-64 code")
+HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+
+
+def check(function, x, exact):
+    baseline = Target(host().triple, "x86-64", frozenset())
+    module, calling = import_model(function, (x,), None)
+    pipelines.run(module, pipelines.TO_LOOM)
+    for step in pipelines.passes_of(pipelines.TO_LOOPS):
+        run = pipelines.PASSES[step]
+        run(module, baseline) if run is convert_linalg_to_loops else run(module)
+    assert_same(build_program(module, calling, "native", target=baseline)(x), function(x), exact)
+
+
+def every_value(dtype):
+    return torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+
+
+@HALVES
+def test_every_half_widens_exactly(dtype):
+    check(lambda x: (x.float(), x.double()), every_value(dtype), exact=True)
+
+
+@HALVES
+@pytest.mark.parametrize("source", [torch.float32, torch.float64], ids=str)
+def test_narrowing_rounds_to_nearest_even(source, dtype):
+    values = every_value(dtype).to(source)
+    ties = values[1:] / 2 + values[:-1] / 2
+    extremes = torch.tensor([65519.9, 65520, 1e30, 3.4e38, 1e-30, 1e-45], dtype=source)
+    x = torch.cat([values, ties, ties * (1 + 2**-20), ties * (1 - 2**-20), extremes, -extremes])
+    check(lambda x: x.to(dtype), x, exact=True)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [randn(1, 3, 37, 45), randn(1, 3, 37, 45).half(), channels_last(integers(1, 3, 37, 45))],
+    ids=["float32", "float16", "uint8"],
+)
+def test_resize(x):
+    antialias = x.dtype is not torch.float16
+    check(
+        lambda x: F.interpolate(x, (20, 61), mode="bilinear", antialias=antialias), x, exact=False
+    )
+
+
+def test_pools_and_rounding():
+    def function(x):
+        return F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 1, 1), x.round()
+
+    check(function, with_holes(randn(2, 3, 19, 21)), exact=False)

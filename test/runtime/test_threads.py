@@ -1,0 +1,118 @@
+"""The thread pool: any number of threads, many callers, fork, and the GIL."""
+
+import multiprocessing
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same, randn
+
+import torchloom
+
+X = randn(4, 16, 128, 128)
+
+
+def blur(x):
+    return F.avg_pool2d(F.max_pool2d(x, 3, 1, 1), 3, 1, 1)
+
+
+@pytest.fixture(scope="module")
+def exported():
+    module = torch.nn.Sequential(torch.nn.MaxPool2d(3, 1, 1), torch.nn.AvgPool2d(3, 1, 1))
+    return torch.export.export(module, (X,))
+
+
+@pytest.fixture(scope="module")
+def program(exported):
+    return torchloom.compile(exported, threads=3)
+
+
+def in_a_fork(function):
+    """Whether `function` holds in a child, which starts with no thread but its own."""
+    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(not function()))
+    child.start()
+    child.join(120)
+    child.kill()
+    return child.exitcode == 0
+
+
+@pytest.mark.parametrize("threads", [None, 1, 7])
+def test_the_result_does_not_depend_on_the_threads(exported, program, threads):
+    result = torchloom.compile(exported, threads=threads)(X)
+    assert_same(result, blur(X))
+    assert torch.equal(result, program(X))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_threads_start_only_when_asked_for_and_worth_it(exported, program):
+    array = X.numpy()
+    alone = torchloom.compile(exported, threads=1)
+    small = torchloom.compile(blur, (X[:1, :1, :4, :4],), threads=3)
+
+    def threads_after(program, x):
+        program(x)
+        return len(os.listdir("/proc/self/task"))
+
+    assert in_a_fork(lambda: threads_after(alone, array) == 1)
+    assert in_a_fork(lambda: threads_after(small, array[:1, :1, :4, :4]) == 1)
+    assert in_a_fork(lambda: threads_after(program, array) == 3)
+
+
+def test_a_fork_after_use_leaves_both_sides_working(program):
+    array = X.numpy()
+    expected = program(array)
+    assert in_a_fork(lambda: np.array_equal(program(array), expected))
+    assert np.array_equal(program(array), expected)
+
+
+def test_callers_may_be_concurrent(program):
+    inputs = [randn(*X.shape, seed=seed) for seed in range(4)]
+    expected = list(map(program, inputs))
+    with ThreadPoolExecutor(4) as callers:
+        same = callers.map(
+            lambda n: torch.equal(program(inputs[n % 4]), expected[n % 4]), range(64)
+        )
+        assert all(same)
+
+
+def test_the_gil_is_released(tmp_path):
+    """The program polls its input, which only Python code that runs meanwhile can change."""
+    path = tmp_path / "poll.mlir"
+    path.write_text("""func.func @main(%x: memref<1xi64>, %at: memref<1xi64>) -> memref<1xi64> {
+        %zero = arith.constant 0 : index
+        %one = arith.constant 1 : index
+        %polls = arith.constant 20000000 : index
+        %start = memref.load %x[%zero] : memref<1xi64>
+        %nothing = arith.constant 0 : i64
+        %change, %last = scf.for %n = %zero to %polls step %one
+            iter_args(%sum = %nothing, %position = %zero) -> (i64, index) {
+            %now = memref.load %x[%position] : memref<1xi64>
+            %difference = arith.xori %now, %start : i64
+            %more = arith.ori %sum, %difference : i64
+            // Always 0, but LLVM cannot know, and so has to load again.
+            %link = memref.load %at[%position] : memref<1xi64>
+            %next = arith.index_cast %link : i64 to index
+            scf.yield %more, %next : i64, index
+        }
+        %result = memref.alloc() : memref<1xi64>
+        memref.store %change, %result[%zero] : memref<1xi64>
+        return %result : memref<1xi64>
+    }""")
+    poll, counter, stop = torchloom.compile(path), np.zeros(1, np.int64), threading.Event()
+
+    def count():
+        while not stop.is_set():
+            counter[0] += 1
+
+    counting = threading.Thread(target=count)
+    counting.start()
+    try:
+        assert any(poll(counter, np.zeros(1, np.int64))[0] for _ in range(100))
+    finally:
+        stop.set()
+        counting.join()

@@ -1,0 +1,65 @@
+"""What lit cannot say of torchloom-opt: exact exit codes, and every pass on every level."""
+
+from pathlib import Path
+
+import pytest
+
+import torchloom
+from torchloom.frontend.mlir import parse_text
+from torchloom.pipelines import PASSES, PIPELINES
+from torchloom.tools.opt import main
+
+NEAREST = Path(__file__).parents[1] / "api" / "inputs" / "nearest_tiny.mlir"
+
+
+@pytest.mark.parametrize("level", ["torch", "linalg", "loops"])
+def test_every_pass_takes_every_level(level, tmp_path, capsys):
+    path = tmp_path / "model.mlir"
+    path.write_text(torchloom.lower(NEAREST, to=level))
+    for name in (*PASSES, *PIPELINES):
+        assert main([str(path), f"--{name}", f"--{name}"]) == 0, name
+        assert "func.func @main" in str(parse_text(capsys.readouterr().out))
+
+
+def test_help_lists_every_pass(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--help"])
+    assert {f"--{name}" for name in (*PASSES, *PIPELINES)} <= set(capsys.readouterr().out.split())
+
+
+def test_a_failure_exits_with_1_and_keeps_the_output_file(tmp_path, capsys):
+    source, output = tmp_path / "bad.mlir", tmp_path / "out.mlir"
+    source.write_text("func.func @main( {")
+    output.write_text("as before")
+    assert main([str(source), "-o", str(output)]) == 1
+    assert capsys.readouterr().err.startswith(f"{source}:1:18: error: ")
+    assert output.read_text() == "as before"
+
+
+def test_files_that_cannot_be_opened_are_named(tmp_path, capsys):
+    missing = tmp_path / "missing" / "model.mlir"
+    assert main([str(missing)]) == main([str(NEAREST), "-o", str(missing)]) == 1
+    read, write = capsys.readouterr().err.splitlines()
+    assert read.startswith(f"{missing}: error: cannot read it")
+    assert write.startswith(f"{missing}: error: cannot write it")
+
+
+def test_a_crash_in_a_pass_is_a_diagnostic(monkeypatch, capsys):
+    monkeypatch.setitem(PASSES, "dce", lambda module: 1 / 0)
+    assert main([str(NEAREST), "--dce"]) == 1
+    assert capsys.readouterr().err.startswith(f"{NEAREST}:1:1: error: internal error in dce")
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "message"),
+    [
+        ("builtin.module(dce", "is not closed"),
+        ("builtin.module(dce))", "unexpected ')'"),
+        ("builtin.module(dce{depth=1})", "no pass takes options"),
+        ("gpu.module(dce)", "cannot run passes on 'gpu.module'"),
+    ],
+)
+def test_a_malformed_pipeline_is_explained(pipeline, message, capsys):
+    with pytest.raises(SystemExit):
+        main([f"--pass-pipeline={pipeline}"])
+    assert message in capsys.readouterr().err
