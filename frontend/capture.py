@@ -1,5 +1,6 @@
 """Turns any PyTorch model into an `ExportedProgram` of functional ops that we know."""
 
+import copy
 import inspect
 import traceback
 import warnings
@@ -8,16 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import fx
-from torch._C import DispatchKey
 from torch.export import ExportedProgram
+from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.errors import CompileError, Diagnostic, TorchloomError
 from torchloom.frontend.aliases import remove_private_mutation
-from torchloom.frontend.operators import gives_recorded_dtype, is_importable, target_of
+from torchloom.frontend.autocast import spell_out_inner_conversions, uses_autocast
+from torchloom.frontend.operators import is_importable, target_of
 from torchloom.frontend.tracing import DATA_DEPENDENT, TRAINING_ADVICE, TracedModel, users_frame
 from torchloom.frontend.vision import size_generic_torchvision
 from torchloom.runtime.arrays import torch_tensors
@@ -106,7 +107,9 @@ def _export(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
         dynamic_shapes = _by_position(dynamic_shapes, names)
     if isinstance(dynamic_shapes, list | tuple):
         dynamic_shapes = (tuple(dynamic_shapes),)
-    with torch.no_grad(), size_generic_torchvision():
+    # Otherwise export takes a dynamic size to be at least 2, and `if size == 1` leaves no guard.
+    any_size = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    with torch.no_grad(), any_size, size_generic_torchvision():
         program = torch.export.export(
             TracedModel(model, keywords), args, dynamic_shapes=dynamic_shapes, strict=False
         )
@@ -136,28 +139,17 @@ def _by_position(dynamic_shapes: dict[str, Any], names: list[str]) -> list[Any]:
 
 def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
     """Has PyTorch remove mutation, and decompose the ops that we lack; ours stay whole."""
-    graphs = (m.graph for m in program.graph_module.modules() if isinstance(m, fx.GraphModule))
-    calls = [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
-    # Autocast's conversions, too, enter the graph only when it is traced again.
-    autocasts = torch.is_autocast_enabled("cpu") or any(
-        target_of(node.target) == "wrap_with_autocast" for node in calls
-    )
-    if not autocasts and all(is_importable(node.target) for node in calls):
+    calls = (node.target for node in program.graph.nodes if node.op == "call_function")
+    if uses_autocast(program.graph_module):
+        spell_out_inner_conversions(program.graph_module)
+    elif all(map(is_importable, calls)):
         return program
-    opened = {node.target for node in calls if autocasts and _converts_inside(node)}
     table = torch.export.default_decompositions().materialize()
-    decomposed: ExportedProgram = program.run_decompositions(
-        {op: f for op, f in table.items() if target_of(op) not in SCHEMAS or op in opened}
+    # A retrace runs the guards, but cannot when they name the elements of `*args`.
+    unguarded = copy.copy(program)
+    unguarded._guards_code = []
+    decomposed: ExportedProgram = unguarded.run_decompositions(
+        {op: f for op, f in table.items() if target_of(op) not in SCHEMAS}
     )
     decomposed._guards_code = program._guards_code
     return decomposed
-
-
-def _converts_inside(node: fx.Node) -> bool:
-    """Whether autocast passes over this op but acts on those that it calls, as for `pad`."""
-    op: Any = node.target
-    if not isinstance(op, torch._ops.OpOverload) or op.has_kernel_for_dispatch_key(
-        DispatchKey.AutocastCPU
-    ):
-        return False
-    return not gives_recorded_dtype(op, node)

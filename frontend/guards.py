@@ -3,6 +3,7 @@
 import ast
 import math
 import operator
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from torchloom.shape_lib.symbolic import Dim, Symbol, all_of, equal, symbols_of
 
 # Where guards come from that say nothing of the model. An op that stays whole means the same at
 # every size and has our own checks; one that PyTorch decomposed may have taken a branch.
+_PYTORCH_CODE = re.compile(rf"/torch/|{re.escape(os.path.dirname(__file__))}/")
 _OPERATOR_CODE = re.compile(r"/torch/_")
 _LAYOUT_CODE = re.compile(r"/torch/(_prims|_subclasses|_meta)|in _reshape_view_helper")
 
@@ -100,9 +102,6 @@ def relation_guards(
     known = {**inputs, **{str(root): size for root, size in _roots(sizes).items()}}
     for code in _guard_codes(program):
         tree = ast.parse(code, mode="eval").body
-        # A guard on strides, or that a size is not 1, only chose the layout of a fake tensor.
-        if re.search(r"\.(stride|storage_offset)\(\)", code) or _excludes_one(tree):
-            continue
         try:
             condition = _evaluate(tree, known)
         except (KeyError, IndexError, AttributeError) as error:
@@ -119,17 +118,28 @@ def _guard_codes(program: ExportedProgram) -> list[str]:
     fake_mode = detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
     shapes = fake_mode and fake_mode.shape_env
     if not shapes or not shapes.guards:
-        return list(program._guards_code)
+        return [code for code in program._guards_code if not _only_chose_layout(code)]
     is_decomposed = any("original_aten" in node.meta for node in program.graph.nodes)
     ignored = _LAYOUT_CODE if is_decomposed else _OPERATOR_CODE
-    kept = (guard for guard in shapes.guards if not ignored.search(str(guard.sloc.framework_loc)))
-    return [PythonPrinter().doprint(shapes.replace(guard.expr)) for guard in kept]
+    codes = []
+    for guard in shapes.guards:
+        origin, code = (
+            str(guard.sloc.framework_loc),
+            PythonPrinter().doprint(shapes.replace(guard.expr)),
+        )
+        if not (
+            ignored.search(origin) or (_PYTORCH_CODE.search(origin) and _only_chose_layout(code))
+        ):
+            codes.append(code)
+    return codes
 
 
-def _excludes_one(tree: ast.expr) -> bool:
-    if not isinstance(tree, ast.Compare) or not isinstance(tree.ops[0], ast.NotEq):
-        return False
-    return "1" in (ast.unparse(tree.left), ast.unparse(tree.comparators[0]))
+def _only_chose_layout(code: str) -> bool:
+    """PyTorch asks about strides, and whether a size is 1, to lay out a fake tensor."""
+    match ast.parse(code, mode="eval").body:
+        case ast.Compare(left, [ast.NotEq()], [right]) if "1" in map(ast.unparse, (left, right)):
+            return True
+    return bool(re.search(r"\.(stride|storage_offset)\(\)", code))
 
 
 def _evaluate(node: ast.expr, inputs: Mapping[str, Any]) -> Any:

@@ -132,7 +132,7 @@ def is_random(callee: Any) -> bool:
 
 
 def gives_recorded_dtype(callee: Any, node: fx.Node) -> bool:
-    """Whether `callee`, on the arguments of `node` and without autocast, gives that node's dtype."""
+    """Whether `callee`, on the arguments of `node` without autocast, gives that node's dtype."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
     example, fake_mode = node.meta.get("val"), detect_fake_mode(args)
     if not isinstance(example, torch.Tensor) or fake_mode is None:

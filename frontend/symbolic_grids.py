@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 
@@ -17,7 +18,12 @@ def _fake_grid(theta: torch.Tensor, size: Sequence[int], align_corners: bool) ->
     return theta.new_empty((size[0], *size[2:], len(size) - 2))
 
 
+def _traced(theta: torch.Tensor, size: Sequence[int], align_corners: bool | None = None) -> Any:
+    if any(isinstance(extent, torch.SymInt) for extent in size):
+        return _affine_grid(theta, size, bool(align_corners))
+    return F.affine_grid(theta, list(size), align_corners)
+
+
 class SymbolicGrids(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        twin = _affine_grid if func is torch.affine_grid_generator else func
-        return twin(*args, **kwargs or {})
+        return (_traced if func is F.affine_grid else func)(*args, **kwargs or {})

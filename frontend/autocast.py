@@ -1,0 +1,40 @@
+"""Export records no conversions for `torch.autocast`: they appear when a graph is traced again."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchloom.frontend.operators import gives_recorded_dtype, target_of
+
+
+def uses_autocast(module: fx.GraphModule) -> bool:
+    regions = (node for node in _calls(module) if target_of(node.target) == "wrap_with_autocast")
+    return torch.is_autocast_enabled("cpu") or any(regions)
+
+
+def spell_out_inner_conversions(module: fx.GraphModule) -> None:
+    """Autocast passes over an op like `pad` but acts on those it calls, which a trace misses."""
+    for node in filter(_converts_inside, _calls(module)):
+        dtype = node.meta["val"].dtype
+        for source in node.all_input_nodes:
+            if isinstance(x := source.meta["val"], torch.Tensor) and x.is_floating_point():
+                with node.graph.inserting_before(node):
+                    converted = node.graph.call_function(torch.ops.aten.to.dtype, (source, dtype))
+                converted.meta = node.meta | {"val": x.to(dtype)}
+                node.replace_input_with(source, converted)
+        node.graph.owning_module.recompile()  # type: ignore[union-attr]
+
+
+def _calls(module: fx.GraphModule) -> list[fx.Node]:
+    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+    return [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
+
+
+def _converts_inside(node: fx.Node) -> bool:
+    op: Any = node.target
+    return (
+        isinstance(op, torch._ops.OpOverload)
+        and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.AutocastCPU)
+        and not gives_recorded_dtype(op, node)
+    )
