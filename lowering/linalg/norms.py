@@ -1,0 +1,126 @@
+"""Normalisation layers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
+from torchloom.lowering.builder.values import Value
+from torchloom.lowering.linalg import lowers
+from torchloom.lowering.linalg.reductions import Reduction, deviation, finished, square
+from torchloom.lowering.linalg.views import reshape
+from torchloom.shape_lib.indices import Shape
+from torchloom.shape_lib.meta import Ranked
+from torchloom.shape_lib.symbolic import Dim, Float
+
+Parameter: TypeAlias = Tensor | None
+Results: TypeAlias = Sequence[Any]
+
+
+def _reciprocal_deviation(variance: Tensor, eps: Float) -> Tensor:
+    wide = variance.dtype.widened
+    return variance.map(lambda value: (value.to(wide) + eps).math("rsqrt"), wide)
+
+
+def _affine(x: Value, weight: Parameter, bias: Parameter, index: Shape) -> Value:
+    x = x if weight is None else x * weight.broadcast_at(index).to(x.dtype)
+    return x if bias is None else x + bias.broadcast_at(index).to(x.dtype)
+
+
+def _by_channel(
+    x: Tensor, leading: Shape, statistics: Callable[..., tuple[Value, Value]], *affine: Parameter
+) -> Tensor:
+    """`x * scale + shift`, from the mean and the reciprocal deviation of each channel.
+
+    The scale and the shift are tensors of shape `leading`, [C] or [N, C], that can be folded.
+    """
+    b, like, (weight, bias) = x.builder, Ranked(leading, x.dtype.widened), affine
+    scale = b.tabulate(like, lambda *i: _affine(statistics(*i)[1].to(like.dtype), weight, None, i))
+    shift = b.tabulate(
+        like, lambda *i: _affine(-statistics(*i)[0].to(like.dtype) * scale[i], None, bias, i)
+    )
+    return b.tabulate(
+        x, lambda *i: x[i].to(like.dtype) * scale.broadcast_at(i[:2]) + shift.broadcast_at(i[:2])
+    )
+
+
+def _with_statistics(results: Results, output: Tensor, *statistics: Tensor) -> list[Tensor | None]:
+    return [output, *(like and finished(like, x) for like, x in zip(results[1:], statistics))]
+
+
+@lowers("native_batch_norm")
+def batch_norm(
+    b: TensorBuilder,
+    results: Results,
+    x: Tensor,
+    weight: Parameter,
+    bias: Parameter,
+    mean: Parameter,
+    variance: Parameter,
+    training: bool,
+    momentum: Float,
+    eps: Float,
+) -> list[Tensor | None]:
+    channels = Ranked(x.shape[1:2], x.dtype.widened)
+    if mean is None or variance is None:
+        moments = Reduction(x, [0, *range(2, x.rank)]).moments(x)
+        mean, variance = (reshape(b, channels, moment) for moment in moments)
+    reciprocal = _reciprocal_deviation(variance, eps)
+    output = _by_channel(x, channels.shape, lambda c: (mean[c], reciprocal[c]), weight, bias)
+    if training:
+        return _with_statistics(results, output, mean, reciprocal)
+    return [output, *(like and b.empty(like) for like in results[1:])]
+
+
+@lowers("native_group_norm")
+def group_norm(
+    b: TensorBuilder, results: Results, x: Tensor, weight: Parameter, bias: Parameter, *sizes: Any
+) -> list[Tensor | None]:
+    """Takes each channel's moments first: that suits any layout, and keeps the sums short."""
+    *_, groups, eps = sizes
+    width = x.shape[1] // groups
+    planes = x if x.rank > 2 else reshape(b, Ranked((*x.shape, 1), x.dtype), x)
+    grouped = Ranked((x.shape[0], groups, width), x.dtype.widened)
+    moments = Reduction(planes, range(2, planes.rank)).moments(planes)
+    means, variances = (reshape(b, grouped, moment) for moment in moments)
+    group = Reduction(means, 2)
+    mean = group.mean(x.dtype, means.__getitem__)
+    variance = group.mean(x.dtype, lambda i: variances[i] + square(deviation(means, mean, i)))
+    reciprocal = _reciprocal_deviation(variance, eps)
+
+    def statistics(n: Dim, c: Dim) -> tuple[Value, Value]:
+        return mean[n, c // width, 0], reciprocal[n, c // width, 0]
+
+    output = _by_channel(x, x.shape[:2], statistics, weight, bias)
+    return _with_statistics(results, output, mean, reciprocal)
+
+
+@lowers("native_layer_norm")
+def layer_norm(
+    b: TensorBuilder,
+    results: Results,
+    x: Tensor,
+    shape: Shape,
+    weight: Parameter,
+    bias: Parameter,
+    eps: Float,
+) -> list[Tensor | None]:
+    mean, variance = Reduction(x, range(-len(shape), 0)).moments(x)
+    reciprocal = _reciprocal_deviation(variance, eps)
+    output = b.tabulate(
+        x, lambda *i: _affine(deviation(x, mean, i) * reciprocal.broadcast_at(i), weight, bias, i)
+    )
+    return _with_statistics(results, output, mean, reciprocal)
+
+
+@lowers("rms_norm")
+def rms_norm(
+    b: TensorBuilder, result: Ranked, x: Tensor, shape: Shape, weight: Parameter, eps: Float | None
+) -> Tensor:
+    power = Reduction(x, range(-len(shape), 0)).mean(x.dtype, lambda index: square(x[index]))
+    eps = float(np.finfo(power.dtype.numpy).eps) if eps is None else eps
+    reciprocal = _reciprocal_deviation(power, eps)
+    return b.tabulate(
+        x, lambda *i: _affine(x[i].to(power.dtype) * reciprocal.broadcast_at(i), weight, None, i)
+    )

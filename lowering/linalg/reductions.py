@@ -1,0 +1,257 @@
+"""Reductions. Until the last step a reduced axis stays, one wide, so that results broadcast."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torchloom.lowering.builder.arithmetic import integer_type_for
+from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
+from torchloom.lowering.builder.values import Value
+from torchloom.lowering.linalg import lowers
+from torchloom.lowering.linalg.elementwise import pointwise, power, select
+from torchloom.lowering.linalg.padding import read_padded
+from torchloom.lowering.linalg.views import reshape
+from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from torchloom.shape_lib.indices import Shape, ravel, replaced
+from torchloom.shape_lib.meta import Ranked, axis_of
+from torchloom.shape_lib.rules.reductions import Dims, axes_of
+from torchloom.shape_lib.symbolic import Dim, ceil_div, minimum, product, surely
+
+Term = Callable[[Shape], Value]
+
+# Terms. The rounding errors of a longer float32 sum would outgrow those of eager's pairwise one.
+_LONGEST_FLOAT32_SUM = 2048
+
+# A running total takes a pass for each digit of its length, of this many terms.
+_SCAN_RADIX = 8
+_DYNAMIC_SCAN_PASSES = 5
+
+
+class Combiner(NamedTuple):
+    combine: Callable[[Value, Value], Value]
+    identity: Callable[[DType], float]
+
+
+SUM = Combiner(operator.add, lambda _: 0)
+PRODUCT = Combiner(operator.mul, lambda _: 1)
+MAX = Combiner(Value.maximum, lambda dtype: dtype.lowest)
+MIN = Combiner(Value.minimum, lambda dtype: dtype.highest)
+
+
+class Reduction:
+    """Some axes of a tensor's shape. A term is a function of an index into that shape."""
+
+    def __init__(self, x: Tensor, dims: Dims) -> None:
+        self.b, self.axes = x.builder, axes_of(dims, x.rank)
+        self.extents = [x.shape[axis] for axis in self.axes]
+        self.count = product(self.extents)
+        self.shape = tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape))
+
+    def over(self, initial: Sequence[Tensor], step: Callable[..., list[Value]]) -> list[Tensor]:
+        """Updates `initial` by `step(index, *states)` for each index in row-major order."""
+        if not self.axes:
+            return self.b.reduce(initial, [1], lambda index, _, *states: step(index, *states))
+
+        def merged(kept: Shape, reduced: Shape) -> Shape:
+            return tuple(dict(zip(self.axes, reduced)).get(axis, i) for axis, i in enumerate(kept))
+
+        return self.b.reduce(initial, self.extents, lambda i, k, *old: step(merged(i, k), *old))
+
+    def combined(self, combiner: Combiner, dtype: DType, term: Term) -> Tensor:
+        dtype = dtype.widened
+        if combiner is SUM and dtype is FLOAT32 and not surely(self.count <= _LONGEST_FLOAT32_SUM):
+            dtype = FLOAT64
+        initial = self.b.full(Ranked(self.shape, dtype), combiner.identity(dtype))
+        return self.over([initial], lambda i, old: [combiner.combine(old, term(i).to(dtype))])[0]
+
+    def mean(self, dtype: DType, term: Term) -> Tensor:
+        return self.combined(SUM, dtype, term).map(lambda sum_: sum_ / self.count, dtype.widened)
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the biased variance, in two passes: one alone would cancel digits."""
+        mean = self.mean(x.dtype, x.__getitem__)
+        return mean, self.mean(x.dtype, lambda i: square(deviation(x, mean, i)))
+
+
+def square(x: Value) -> Value:
+    wide = x.to(x.dtype.widened)
+    return wide * wide
+
+
+def deviation(x: Tensor, centre: Tensor, index: Shape) -> Value:
+    return x[index].to(centre.dtype) - centre.broadcast_at(index)
+
+
+def finished(result: Ranked, x: Tensor, finish: Callable[[Value], Value] | None = None) -> Tensor:
+    """Gives a reduced tensor the result's type, and drops the axes that are not to be kept."""
+    return reshape(x.builder, result, x.map(finish, result.dtype) if finish else x.to(result.dtype))
+
+
+def _combined(
+    combiner: Combiner, b: TensorBuilder, result: Ranked, x: Tensor, dims: Dims, *options: object
+) -> Tensor:
+    reduction = Reduction(x, dims)
+    return finished(
+        result, reduction.combined(combiner, result.dtype, x.to(result.dtype).__getitem__)
+    )
+
+
+def _truth(
+    combiner: Combiner, b: TensorBuilder, result: Ranked, x: Tensor, dims: Dims, keepdim: bool
+) -> Tensor:
+    truths = x.to(BOOL)
+    return truths.to(result.dtype) if dims == [] else _combined(combiner, b, result, truths, dims)
+
+
+@lowers("mean.dim")
+def mean(b: TensorBuilder, result: Ranked, x: Tensor, dims: Dims, *options: object) -> Tensor:
+    return finished(result, Reduction(x, dims).mean(result.dtype, x.__getitem__))
+
+
+def _first_extreme(combiner: Combiner, x: Tensor, dims: Dims) -> list[Tensor]:
+    """The extreme and its position among the reduced elements. The first tie or NaN wins."""
+    b, reduction, dtype = x.builder, Reduction(x, dims), x.dtype.widened
+    is_no_better = operator.le if combiner is MAX else operator.ge
+
+    def step(index: Shape, best: Value, position: Value) -> list[Value]:
+        value, own = x[index].to(dtype), [index[axis] for axis in reduction.axes]
+        stays = is_no_better(value, best) | best.is_nan()
+        return [
+            select(stays, best, value),
+            b.select(stays, position, ravel(own, reduction.extents)),
+        ]
+
+    best = b.full(Ranked(reduction.shape, dtype), combiner.identity(dtype))
+    position = b.full(Ranked(reduction.shape, integer_type_for(reduction.count)), 0)
+    return reduction.over([best, position], step)
+
+
+def _position_of_extreme(
+    combiner: Combiner, b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim | None, keepdim: bool
+) -> Tensor:
+    return finished(result, _first_extreme(combiner, x, dim)[1])
+
+
+def _extreme_and_position(
+    combiner: Combiner, b: TensorBuilder, results: Any, x: Tensor, dim: Dim, keepdim: bool
+) -> list[Tensor | None]:
+    if results[1] is None:
+        return [_combined(combiner, b, results[0], x, dim), None]
+    return list(map(finished, results, _first_extreme(combiner, x, dim)))
+
+
+def _spread_and_mean(
+    exponent: float, b: TensorBuilder, results: Any, x: Tensor, dims: Dims, *options: Any
+) -> list[Tensor | None]:
+    reduction, correction = Reduction(x, dims), 1 if options[0] is None else options[0]
+    mean, variance = reduction.moments(x)
+    count = b.value(reduction.count, variance.dtype)
+    unbiasing = count / (count - correction).maximum(0)
+    spread = finished(results[0], variance, lambda biased: power(biased * unbiasing, exponent))
+    return [spread, results[1] and finished(results[1], mean)]
+
+
+@lowers("linalg_vector_norm")
+def vector_norm(
+    b: TensorBuilder, result: Ranked, x: Tensor, order: float, dims: Dims, *options: object
+) -> Tensor:
+    dtype = result.dtype.widened
+    combiner = {math.inf: MAX, -math.inf: MIN}.get(order, SUM)
+    exponent = order if combiner is SUM and order else 1
+
+    def term(index: Shape) -> Value:
+        return power(abs(x[index].to(dtype)), exponent) if order else x[index].ne(0)
+
+    total = Reduction(x, dims).combined(combiner, dtype, term)
+    return finished(result, total, lambda sum_: power(sum_, 1 / exponent))
+
+
+# Softmax
+
+
+def _exponentials(x: Tensor, shift: Tensor, reduction: Reduction) -> tuple[Tensor, Tensor]:
+    """`exp(x - shift)`, and its sum."""
+    like = Ranked(x.shape, shift.dtype)
+    powers = x.builder.tabulate(like, lambda *index: deviation(x, shift, index).math("exp"))
+    return powers, reduction.combined(SUM, powers.dtype, powers.__getitem__)
+
+
+def _softmax(
+    is_safe: bool, b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, dtype: object
+) -> Tensor:
+    """Where all is minus infinity, the safe kind gives zeros and the other NaN."""
+    x, reduction = x.to(result.dtype), Reduction(x, dim)
+    largest = reduction.combined(MAX, x.dtype, x.__getitem__)
+    shift = largest.map(lambda top: select(top.eq(-math.inf), 0, top)) if is_safe else largest
+    powers, total = _exponentials(x, shift, reduction)
+    scale = total.map(lambda sum_: select(sum_.eq(0), 0, 1 / sum_), powers.dtype)
+    return pointwise(operator.mul, b, result, powers, scale, dtype=powers.dtype)
+
+
+@lowers("log_softmax.int")
+def log_softmax(b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, dtype: object) -> Tensor:
+    x, reduction = x.to(result.dtype), Reduction(x, dim)
+    largest = reduction.combined(MAX, x.dtype, x.__getitem__)
+    logarithm = _exponentials(x, largest, reduction)[1].to(largest.dtype)
+    logarithm = logarithm.map(lambda sum_: sum_.math("log"))
+    return b.tabulate(result, lambda *i: deviation(x, largest, i) - logarithm.broadcast_at(i))
+
+
+@lowers("logsumexp")
+def log_sum_exp(b: TensorBuilder, result: Ranked, x: Tensor, dims: Dims, keepdim: bool) -> Tensor:
+    reduction = Reduction(x, dims)
+    largest = reduction.combined(MAX, result.dtype, x.__getitem__)
+    shift = largest.map(lambda top: select(abs(top).eq(math.inf), 0, top))
+    total = _exponentials(x, shift, reduction)[1]
+    return finished(
+        result, pointwise(lambda sum_, top: sum_.math("log") + top, b, shift, total, shift)
+    )
+
+
+# Running totals
+
+
+def _scan(
+    combiner: Combiner, b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, dtype: object
+) -> Tensor:
+    """Each pass joins the totals of neighbouring runs of elements into those of longer runs."""
+    wide = FLOAT64 if result.dtype is FLOAT32 else result.dtype.widened  # as eager
+    totals, axis, run = x.to(result.dtype).to(wide), axis_of(dim, x.rank), 1
+    identity, length = combiner.identity(wide), x.shape[axis] if x.rank else 1
+    runs = ceil_div(length, run)
+    while runs != 1:
+        is_last = not isinstance(runs, int) and run == _SCAN_RADIX ** (_DYNAMIC_SCAN_PASSES - 1)
+
+        def step(index: Shape, k: Shape, total: Value) -> list[Value]:
+            earlier = replaced(index, axis, index[axis] - k[0] * run)
+            return [combiner.combine(total, read_padded(totals, earlier, identity))]
+
+        count = runs if is_last else minimum(runs, _SCAN_RADIX)
+        [totals] = b.reduce([b.full(totals, identity)], [count], step)
+        run *= _SCAN_RADIX
+        runs = 1 if is_last else ceil_div(length, run)
+    return totals.to(result.dtype)
+
+
+lowers.update(
+    {
+        "sum.dim_IntList": partial(_combined, SUM),
+        "prod.dim_int": partial(_combined, PRODUCT),
+        "amax": partial(_combined, MAX),
+        "amin": partial(_combined, MIN),
+        "any.dims": partial(_truth, MAX),
+        "all.dims": partial(_truth, PRODUCT),
+        "argmax": partial(_position_of_extreme, MAX),
+        "argmin": partial(_position_of_extreme, MIN),
+        "max.dim": partial(_extreme_and_position, MAX),
+        "min.dim": partial(_extreme_and_position, MIN),
+        "var_mean.correction": partial(_spread_and_mean, 1),
+        "std_mean.correction": partial(_spread_and_mean, 0.5),
+        "softmax.int": partial(_softmax, False),
+        "_safe_softmax": partial(_softmax, True),
+        "cumsum": partial(_scan, SUM),
+        "cumprod": partial(_scan, PRODUCT),
+    }
+)

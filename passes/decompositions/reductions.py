@@ -1,0 +1,53 @@
+"""The overloads of each reduction, in terms of its most general one."""
+
+from typing import Any
+
+from torchloom.passes.decompositions import Ops, decomposes
+from torchloom.shape_lib.dtypes import FLOAT32
+from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.symbolic import Dim
+
+decomposes.update(
+    {
+        "sum": lambda ops, x, dtype: ops("sum.dim_IntList", x, None, False, dtype),
+        "mean": lambda ops, x, dtype: ops("mean.dim", x, None, False, dtype),
+        "max": lambda ops, x: ops("amax", x, [], False),
+        "min": lambda ops, x: ops("amin", x, [], False),
+        "any": lambda ops, x: ops("any.dims", x, None, False),
+        "all": lambda ops, x: ops("all.dims", x, None, False),
+        "any.dim": lambda ops, x, dim, keepdim: ops("any.dims", x, [dim], keepdim),
+        "all.dim": lambda ops, x, dim, keepdim: ops("all.dims", x, [dim], keepdim),
+        "_softmax": lambda ops, x, dim, widen: ops("softmax.int", x, dim, _float32_if(widen)),
+        "_log_softmax": lambda ops, x, dim, widen: ops(
+            "log_softmax.int", x, dim, _float32_if(widen)
+        ),
+    }
+)
+
+
+def _float32_if(half_to_float: bool) -> Dim | None:
+    return FLOAT32.code if half_to_float else None
+
+
+@decomposes("prod")
+def product(ops: Ops, x: TensorMeta, dtype: Dim | None) -> Any:
+    return ops("prod.dim_int", ops("flatten.using_ints", x, 0, -1), 0, False, dtype)
+
+
+def _add_overloads_of_spread(name: str, general: str) -> None:
+    def corrected(ops: Ops, *arguments: Any) -> Any:
+        results = ops(general, *arguments)
+        return results if name.endswith("_mean") else results[0]
+
+    def along(ops: Ops, x: TensorMeta, dims: Any, unbiased: bool, keepdim: bool) -> Any:
+        return corrected(ops, x, dims, int(unbiased), keepdim)
+
+    decomposes[name] = lambda ops, x, unbiased: along(ops, x, None, unbiased, False)
+    decomposes[f"{name}.dim"] = along
+    if general != f"{name}.correction":
+        decomposes[f"{name}.correction"] = corrected
+
+
+for _spread in ("var", "std"):
+    _add_overloads_of_spread(_spread, f"{_spread}_mean.correction")
+    _add_overloads_of_spread(f"{_spread}_mean", f"{_spread}_mean.correction")
