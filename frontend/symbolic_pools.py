@@ -6,6 +6,8 @@ takes symbolic integers and never branches on one. The importer reads it as the 
 """
 
 import inspect
+import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,12 +15,15 @@ from typing import Any
 import torch
 from torch._prims_common import suggest_memory_format
 from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils import _pytree as pytree
 
-from torchloom.dialects.schemas import SCHEMAS
+from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.rules import RULES
 from torchloom.shape_lib.rules.pool import POOL_RANKS
-from torchloom.shape_lib.windows import Window
+from torchloom.shape_lib.symbolic import Dim, Sym, Symbol
 
 _LIBRARY = torch.library.Library("torchloom", "FRAGMENT")
+_OPERATORS: dict[str, Callable[..., Any]] = {"floordiv": operator.floordiv, "min": torch.sym_min}
 _FLOAT32_UNDER_AUTOCAST = ("avg_pool3d", "max_pool3d", "adaptive_max_pool3d")
 
 
@@ -33,7 +38,7 @@ class SymbolicPools(TorchFunctionMode):
                     return redispatch_function(func, types, args, kwargs)
         elif (name := name.removesuffix(".default")) in POOL_RANKS:
             arguments = _bound(name, args, kwargs)
-            if _would_specialize(name, arguments):
+            if _needs_twin(name, arguments):
                 return getattr(torch.ops.torchloom, name)(**arguments)
         return func(*args, **kwargs)
 
@@ -50,44 +55,40 @@ def _bound(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def _would_specialize(name: str, arguments: dict[str, Any]) -> bool:
-    def is_dynamic(value: Any) -> bool:
-        items = value if isinstance(value, list | tuple) else [value]
-        return any(isinstance(item, torch.SymInt) for item in items)
-
-    if name == "max_pool1d" or arguments.get("ceil_mode"):
-        if is_dynamic(getattr(arguments["input"], "shape", ())[-POOL_RANKS[name] :]):
-            return True
-    takes_symbols = name in ("adaptive_avg_pool2d", "adaptive_avg_pool3d")
-    return not takes_symbols and any(map(is_dynamic, arguments.values()))
+def _needs_twin(name: str, arguments: dict[str, Any]) -> bool:
+    if name == "max_pool1d":  # Traced as it is, it also gets another layout than in eager.
+        return True
+    if name in ("adaptive_avg_pool2d", "adaptive_avg_pool3d"):  # These take symbols already.
+        return False
+    sizes = arguments["input"].shape[-POOL_RANKS[name] :] if arguments.get("ceil_mode") else ()
+    return pytree.tree_any_only(torch.SymInt, lambda _: True, [*sizes, *arguments.values()])
 
 
-def _pooled_size(size: Any, window: Window) -> Any:
-    """`windows.pooled_size`, in PyTorch's symbolic integers."""
-    span = size + 2 * window.before - window.extent
-    if not window.ceil_mode:
-        return span // window.stride + 1
-    last_start = torch.sym_min(span + window.stride, size + window.before) - 1
-    return last_start // window.stride + 1
+def _fake_results(name: str, x: torch.Tensor, *args: Any) -> Any:
+    """Tensors of the sizes that the op's shape rule gives, in the layout that eager gives."""
+    values: dict[Sym, torch.SymInt] = {}
 
+    def to_ours(size: torch.SymInt) -> Sym:
+        values[symbol := Symbol(str(size))] = size
+        return symbol
 
-def _fake_results(name: str, *args: Any) -> Any:
-    """Tensors of the right sizes and layout. The shape rule checks the arguments later."""
-    arguments, rank = _bound(name, args, {}), POOL_RANKS[name]
-    x, sizes = arguments["input"], arguments.get("output_size")
-    if sizes is None:
-        kernel, padding = arguments["kernel_size"], arguments["padding"]
-        lists = kernel, arguments["stride"] or kernel, padding, padding
-        columns = zip(*(items * rank for items in (*lists, arguments.get("dilation", [1]))))
-        windows = (Window(*column, arguments["ceil_mode"]) for column in columns)
-        sizes = list(map(_pooled_size, x.shape[-rank:], windows))
+    def to_torch(size: Dim) -> Any:
+        if isinstance(size, int):
+            return size
+        if size.op == "sum":
+            return sum(math.prod(map(to_torch, factors), start=c) for factors, c in size.args)
+        return values[size] if size in values else _OPERATORS[size.op](*map(to_torch, size.args))
+
+    _, *arguments = _bound(name, (x, *args), {}).values()
+    shape, arguments = pytree.tree_map_only(torch.SymInt, to_ours, (tuple(x.shape), arguments))
+    result, *indices = pytree.tree_leaves(RULES[name](TensorMeta(shape, None), *arguments))
+    rank = POOL_RANKS[name]
     keeps_layout = x.dim() == rank + 2 and (rank == 2 or name.startswith("max_pool3d"))
     layout = suggest_memory_format(x) if keeps_layout else torch.contiguous_format
-    empty: Callable[..., torch.Tensor] = partial(
-        torch.empty, (*x.shape[:-rank], *sizes), device=x.device, memory_format=layout
+    y = torch.empty(
+        [*map(to_torch, result.shape)], dtype=x.dtype, device=x.device, memory_format=layout
     )
-    values = empty(dtype=x.dtype)
-    return (values, empty(dtype=torch.int64)) if len(SCHEMAS[name].results) == 2 else values
+    return (y, torch.empty_like(y, dtype=torch.int64)) if indices else y
 
 
 for _name in POOL_RANKS:

@@ -29,8 +29,14 @@ def _triangle(d: Value) -> Value:
     return (1 - d).maximum(0)
 
 
-def _cubic(a: float, d: Value) -> Value:
-    near, far = (d * (a + 2) - (a + 3)) * d * d + 1, ((d * a - 5 * a) * d + 8 * a) * d - 4 * a
+def _cubic(a: float, d: Value, fuses_last_step: bool) -> Value:
+    """Rounded as in PyTorch: near a root, that decides the sign that an infinite pixel gets."""
+
+    def last_step(x: Value, constant: float) -> Value:
+        return x.math("fma", d, constant) if fuses_last_step else x * d + constant
+
+    near = last_step(d.math("fma", a + 2, -(a + 3)) * d, 1)
+    far = last_step(d.math("fma", a, -5 * a).math("fma", d, 8 * a), -4 * a)
     return d.builder.select(d < 1, near, d.builder.select(d < 2, far, 0))
 
 
@@ -42,8 +48,8 @@ def _lanczos(d: Value) -> Value:
 
 
 TRIANGLE = Filter(1, _triangle)
-CUBIC = Filter(2, partial(_cubic, -0.75))
-SOFT_CUBIC = Filter(2, partial(_cubic, -0.5))
+CUBIC = Filter(2, partial(_cubic, -0.75, fuses_last_step=False))
+SOFT_CUBIC = Filter(2, partial(_cubic, -0.5, fuses_last_step=True))
 LANCZOS = Filter(3, _lanczos)
 
 

@@ -34,7 +34,7 @@ def interpolate(
     kind = Resize(mode, rank, bool(antialias))
     suffix = " with antialias" if antialias else ""
     require(kind in names, f"mode '{mode}'{suffix} does not resize {rank} dimensions")
-    if kind.copies or mode == "area":
+    if kind.copies or mode in ("area", "lanczos"):
         # torch-mlir's ONNX path passes False where PyTorch insists on None.
         require(not align_corners, f"align_corners does not apply to mode '{mode}'")
     if mode == "area":

@@ -1,8 +1,14 @@
 from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
+from eager_faults import corrected
 from harness import ANY_SIZE, case, channels_last, checked, integers, randn, with_holes
+
+import torchloom
+
+aten = torch.ops.aten
 
 
 def avg(*args, **options):
@@ -76,6 +82,28 @@ ADAPTIVE = {
     "area": case(lambda x: F.interpolate(x, scale_factor=0.4, mode="area"), randn(1, 2, 13, 31)),
 }
 
+POWER = {
+    "1d": case(lambda x: F.lp_pool1d(x, 3, 4, 3, ceil_mode=True), randn(2, 2, 21)),
+    "2d": case(lambda x: F.lp_pool2d(x, 2, (2, 3)), randn(2, 6, 19)),
+    "3d": case(lambda x: F.lp_pool3d(x, 1.5, 2), randn(1, 2, 4, 5, 9).abs()),
+    "infinite": case(lambda x: F.lp_pool2d(x, float("inf"), 2), randn(1, 2, 6, 9), exact=True),
+}
+
+ARGUMENTS = {
+    "empty_stride": case(lambda x: aten.max_pool2d(x, [2, 3], []), randn(1, 2, 6, 9)),
+    "one_for_all_axes": case(lambda x: aten.max_pool3d(x, [3], [2], [1], [2]), randn(2, 6, 5, 9)),
+    "unbatched_1d": case(lambda x: aten.avg_pool1d(x, [2], []), randn(2, 9)),
+    "1d_result_is_contiguous": case(lambda x: F.max_pool1d(x, 2), channels_last(randn(2, 5, 9))),
+    "private_adaptive": case(lambda x: aten._adaptive_avg_pool3d(x, [2, 1, 3]), randn(2, 3, 4, 5)),
+    "empty_batch": case(lambda x: (avg(2)(x), located(2)(x)), randn(0, 2, 4, 4)),
+    "no_channels": case(lambda x: F.adaptive_avg_pool2d(x, 2), randn(2, 0, 4, 4)),
+    "float16_3d": case(
+        cube := partial(F.avg_pool3d, kernel_size=2),
+        randn(1, 2, 4, 4, 9).half(),
+        reference=corrected(cube),
+    ),
+}
+
 
 def at_any_size(function, **options):
     others = [(randn(1, 2, *size),) for size in ((11, 7), (5, 70), (4, 4))]
@@ -88,9 +116,29 @@ DYNAMIC = {
     "maximum": at_any_size(located(3, 2, 1), exact=True),
     "adaptive": at_any_size(lambda x: F.adaptive_avg_pool2d(x, 4)),
     "adaptive_maximum": at_any_size(lambda x: F.adaptive_max_pool2d(x, 3, True), exact=True),
+    "last_window_dropped": at_any_size(located(2, 2, 1, ceil_mode=True), exact=True),
+    "kernel_is_the_image": at_any_size(lambda x: F.avg_pool2d(x, x.shape[2:])),
+    "kernel_from_size": at_any_size(lambda x: located((x.shape[2] // 2, 3), 2, 1)(x), exact=True),
+    "padding_from_size": at_any_size(
+        lambda x: avg((x.shape[2] // 2, 2), 2, (x.shape[2] // 4, 1), count_include_pad=False)(x)
+    ),
+    "output_from_size": at_any_size(lambda x: F.adaptive_max_pool2d(x, (x.shape[2] // 2, 3))),
+    "maximum_1d": at_any_size(lambda x: F.max_pool1d(x[0, 0], 2), exact=True),
+    "area_1d": at_any_size(lambda x: F.interpolate(x[0], scale_factor=0.6, mode="area")),
 }
+
+
+def test_a_dilation_from_a_dynamic_size_is_refused():
+    def model(x):
+        return F.max_pool2d(x, 2, dilation=x.shape[2] // 3)
+
+    with pytest.raises(torchloom.CompileError, match="must be a constant"):
+        torchloom.compile(model, randn(1, 2, 9, 9), dynamic_shapes=(ANY_SIZE,))
+
 
 test_average = checked(AVERAGE)
 test_maximum = checked(MAXIMUM)
 test_adaptive = checked(ADAPTIVE)
+test_power = checked(POWER)
+test_arguments = checked(ARGUMENTS)
 test_dynamic = checked(DYNAMIC)

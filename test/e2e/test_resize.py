@@ -1,9 +1,13 @@
+import json
 from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
-from harness import ANY_SIZE, case, channels_last, checked, integers, randn, with_holes
+from harness import ANY_SIZE, assert_same, case, channels_last, checked, integers, randn, with_holes
 from torch.export import Dim
+
+import torchloom
 
 aten = torch.ops.aten
 
@@ -54,6 +58,10 @@ FILTERED = {
     "same_size_spreads_nan": case(resize((6, 9)), with_holes(randn(1, 2, 6, 9))),
     "recomputed_scale": case(resize(scale=1.3, recompute_scale_factor=True), randn(1, 2, 7, 9)),
     "bicubic": case(resize(scale=1.7, mode="bicubic"), randn(1, 2, 9, 12)),
+    "sign_of_infinity": case(
+        resize((1, 4305), mode="bicubic", align_corners=True),
+        randn(1, 1, 1, 2100).index_fill(3, torch.arange(0, 2100, 5), float("inf")),
+    ),
     "bicubic_same_size": case(resize(scale=1.1, mode="bicubic"), randn(1, 2, 5, 5)),
     "trilinear": case(resize(scale=(1.5, 0.7, 2), mode="trilinear"), randn(1, 2, 4, 9, 6)),
     "trilinear_channels_last": case(
@@ -65,9 +73,6 @@ FILTERED = {
     "float64": case(resize((11, 4), mode="bicubic"), randn(1, 2, 7, 9).double()),
     "float16": case(resize((70, 90)), randn(1, 2, 17, 19).half()),
     "bfloat16": case(resize((9, 30), mode="bicubic"), randn(1, 2, 17, 19).bfloat16()),
-    "plain_overload": case(
-        lambda x: aten.upsample_bilinear2d(x, [8, 9], False, 1.7, None), randn(1, 2, 5, 6)
-    ),
     "empty_batch": case(resize((4, 4)), randn(0, 2, 3, 3)),
     "cropped": case(lambda x: resize((40, 50))(x)[:, 1:, 7:30, 11:40] * 2, randn(1, 3, 13, 70)),
     "into_cat": case(
@@ -108,6 +113,86 @@ UINT8 = {
     },
     "many_channels": case(smooth((5, 6)), channels_last(integers(1, 9, 14, 17))),
 }
+
+
+def plain(name, *options):
+    """The overload that takes the size and the scales at once; here they disagree."""
+    rank = int(name.removesuffix("_aa")[-2])
+    arguments = [7, 4, 9][-rank:], *options, *[1.7, None, 0.8][-rank:]
+    return case(lambda x: getattr(aten, name).default(x, *arguments), randn(1, 2, *[5] * rank))
+
+
+PLAIN_OVERLOADS = {
+    "nearest": plain("upsample_nearest3d"),
+    "nearest_exact": plain("_upsample_nearest_exact1d"),
+    "linear": plain("upsample_linear1d", False),
+    "bilinear": plain("upsample_bilinear2d", False),
+    "trilinear": plain("upsample_trilinear3d", True),
+    "bicubic": plain("upsample_bicubic2d", False),
+    "antialiased": plain("_upsample_bicubic2d_aa", False),
+}
+
+
+def interpolate_text(shape, size, scales, mode, corners, recompute, antialias):
+    """`aten.__interpolate` with these arguments, as torch-mlir prints it."""
+    lines = []
+
+    def operand(value):
+        if isinstance(value, list):
+            names, types = zip(*map(operand, value))
+            type_ = f"!torch.list<{type(value[0]).__name__}>"
+            text = f"torch.prim.ListConstruct {', '.join(names)} : ({', '.join(types)}) -> {type_}"
+        elif value is None:
+            text, type_ = "torch.constant.none", "!torch.none"
+        else:
+            kind = type(value).__name__
+            text, type_ = f"torch.constant.{kind} {json.dumps(value)}", f"!torch.{kind}"
+        lines.append(f"%{len(lines)} = {text}")
+        return f"%{len(lines) - 1}", type_
+
+    names, types = zip(*map(operand, (size, scales, mode, corners, recompute, antialias)))
+    x, y = f"!torch.vtensor<{list(shape)},f32>", "!torch.vtensor<*,f32>"
+    op = f"torch.aten.__interpolate.size_list_scale_list %x, {', '.join(names)}"
+    lines += [f"%y = {op} : {x}, {', '.join(types)} -> {y}", f"return %y : {y}"]
+    return "\n".join([f"func.func @main(%x: {x}) -> {y} {{", *lines, "}"])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ([9], None, "linear", True, None, False),
+        (None, [1.3, 2.05], "nearest", None, None, False),
+        (None, [1.3], "nearest-exact", None, True, False),
+        (None, [1.3, 0.7], "bilinear", None, True, False),
+        ([3, 4], None, "bicubic", False, None, True),
+        ([3, 4], None, "lanczos", None, False, True),
+        (None, [0.7, 1.5, 2.0], "trilinear", False, False, False),
+        (None, [0.5, 0.7], "area", None, None, False),
+    ],
+    ids=lambda arguments: arguments[2],
+)
+def test_interpolate_from_text(arguments, tmp_path):
+    x, path = randn(1, 2, *[7] * len(arguments[0] or arguments[1])), tmp_path / "resize.mlir"
+    path.write_text(interpolate_text(x.shape, *arguments))
+    assert_same(torchloom.compile(path)(x), F.interpolate(x, *arguments))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((None, None, "nearest", None, None, False), "exactly one of size and scale_factor"),
+        (([3], None, "linear", None, None, False), "must have 3 dimensions"),
+        (([3, 3], None, "linear", None, None, False), "'linear' does not resize 2 dimensions"),
+        (([3, 3], None, "nearest", True, None, False), "align_corners does not apply"),
+        (([3, 3], None, "bilinear", None, True, False), "recompute_scale_factor needs"),
+        (([3, 3], None, "lanczos", True, None, True), "align_corners does not apply"),
+    ],
+)
+def test_interpolate_from_text_refuses(arguments, message, tmp_path):
+    path = tmp_path / "resize.mlir"
+    path.write_text(interpolate_text((1, 2, 7, 7), *arguments))
+    with pytest.raises(torchloom.CompileError, match=message):
+        torchloom.compile(path)
 
 
 def short_side_to_12(x):
@@ -167,4 +252,5 @@ test_nearest = checked(NEAREST)
 test_filtered = checked(FILTERED)
 test_antialiased = checked(ANTIALIASED)
 test_uint8 = checked(UINT8)
+test_plain_overloads = checked(PLAIN_OVERLOADS)
 test_dynamic = checked(DYNAMIC)
