@@ -47,12 +47,13 @@ def remove_private_mutation(graph: fx.Graph) -> None:
 
 def _functional_form(node: fx.Node) -> Any:
     """The op of ours that returns what `node` writes, if there is one."""
-    namespace, name, overload = str(node.target).split(".")
+    in_place: Any = node.target
+    namespace, name, overload = str(in_place).split(".")
     name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")
     functional: Any = getattr(getattr(torch.ops.aten, name, None), overload, None)
     if namespace != "aten" or not is_importable(functional):
         return None
-    ours, theirs = ([str(p.type) for p in op._schema.arguments] for op in (functional, node.target))
+    ours, theirs = ([str(p.type) for p in op._schema.arguments] for op in (functional, in_place))
     if ours != theirs:
         return None
     # In place, the result is converted to the first argument's dtype.

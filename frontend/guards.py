@@ -118,7 +118,10 @@ def _guard_codes(program: ExportedProgram) -> list[str]:
     fake_mode = detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
     shapes = fake_mode and fake_mode.shape_env
     if not shapes or not shapes.guards:
-        return [code for code in program._guards_code if not _only_chose_layout(code)]
+        # A file has lost the origins. There `> 1` is kept, as it may be the model's own question.
+        return [
+            c for c in program._guards_code if not _only_chose_layout(c) or re.search("[<>]", c)
+        ]
     is_decomposed = any("original_aten" in node.meta for node in program.graph.nodes)
     ignored = _LAYOUT_CODE if is_decomposed else _OPERATOR_CODE
     codes = []
@@ -135,11 +138,10 @@ def _guard_codes(program: ExportedProgram) -> list[str]:
 
 
 def _only_chose_layout(code: str) -> bool:
-    """PyTorch asks about strides, and whether a size is 1, to lay out a fake tensor."""
-    match ast.parse(code, mode="eval").body:
-        case ast.Compare(left, [ast.NotEq()], [right]) if "1" in map(ast.unparse, (left, right)):
-            return True
-    return bool(re.search(r"\.(stride|storage_offset)\(\)", code))
+    """PyTorch asks about strides, and whether a size exceeds 1, to lay out a fake tensor."""
+    is_comparison = isinstance(ast.parse(code, mode="eval").body, ast.Compare)
+    exceeds_one = is_comparison and re.search(r"^1 (<|!=) |^2 <= | (>|!=) 1$| >= 2$", code)
+    return bool(exceeds_one or re.search(r"\.(stride|storage_offset)\(\)", code))
 
 
 def _evaluate(node: ast.expr, inputs: Mapping[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 
 from torchloom.dialects.schemas import SCHEMAS
@@ -137,5 +138,6 @@ def gives_recorded_dtype(callee: Any, node: fx.Node) -> bool:
     example, fake_mode = node.meta.get("val"), detect_fake_mode(args)
     if not isinstance(example, torch.Tensor) or fake_mode is None:
         return True
-    with fake_mode, torch.autocast("cpu", enabled=False):
+    # PyTorch's C++ kernels would fix dynamic sizes; its Python ones are what export traced.
+    with fake_mode, enable_python_dispatcher(), torch.autocast("cpu", enabled=False):
         return bool(callee(*args, **kwargs).dtype == example.dtype)

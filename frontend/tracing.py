@@ -59,7 +59,7 @@ class _ConstantReads(TorchFunctionMode):
     """Gives Python the real values of constant tensors, which export treats as unknown data."""
 
     def __init__(self, constants: Constants) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.constants = constants
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

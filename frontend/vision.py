@@ -29,7 +29,7 @@ class _ChangedInt(_Changed, int):
     __hash__ = int.__hash__
 
 
-class _ChangedSymInt(_Changed, torch.SymInt):
+class _ChangedSymInt(_Changed, torch.SymInt):  # type: ignore[misc]
     __hash__ = torch.SymInt.__hash__
 
 
