@@ -1,16 +1,17 @@
-"""torchloom compiles PyTorch programs to fast native code: see `compile` and `lower`."""
+"""torchloom compiles PyTorch programs to fast native code: see `compile`, `lower` and `check`."""
 
 from typing import TYPE_CHECKING, Any
 
 from torchloom.errors import CompileError, InputError, TorchloomError
 
 if TYPE_CHECKING:
+    from torchloom.checker import check
     from torchloom.compiler import compile, lower
     from torchloom.program import Program
 
-__all__ = ["CompileError", "InputError", "Program", "TorchloomError", "compile", "lower"]
+__all__ = ["CompileError", "InputError", "Program", "TorchloomError", "check", "compile", "lower"]
 
-_HOMES = {"compile": "compiler", "lower": "compiler", "Program": "program"}
+_HOMES = {"check": "checker", "compile": "compiler", "lower": "compiler", "Program": "program"}
 
 
 def __getattr__(name: str) -> Any:

@@ -25,6 +25,7 @@ from torchloom.frontend.sources import import_model
 from torchloom.lowering.llvm.emitter import emit_llvm
 from torchloom.lowering.target import Target, host
 from torchloom.program import Executable, Program
+from torchloom.progress import Announce, progress
 from torchloom.runtime.interpreter import InterpretedExecutable
 from torchloom.runtime.jit import compile_object
 from torchloom.runtime.native import NativeExecutable
@@ -54,9 +55,10 @@ def compile(
     _check_choice("backend", backend, BACKENDS)
     if threads is not None and (type(threads) is not int or not 1 <= threads <= 4096):
         raise CompileError(f"threads must be None or an integer from 1 to 4096, but is {threads!r}")
-    module, calling = _import(model, example_inputs, dynamic_shapes)
-    _lower(module, "loops")
-    return build_program(module, calling, backend, threads)
+    with progress() as announce:
+        module, calling = _lowered(model, example_inputs, dynamic_shapes, "loops", announce)
+        announce("generating code")
+        return build_program(module, calling, backend, threads)
 
 
 def lower(
@@ -64,8 +66,8 @@ def lower(
 ) -> str:
     """The text of a model at one level: "torch", "linalg", "loops" or "llvm". See `compile`."""
     _check_choice("to", to, LEVELS)
-    module, _ = _import(model, example_inputs, dynamic_shapes)
-    _lower(module, to)
+    with progress() as announce:
+        module, _ = _lowered(model, example_inputs, dynamic_shapes, to, announce)
     return emit_llvm(module, host())[0] if to == "llvm" else to_text(module)
 
 
@@ -76,7 +78,7 @@ def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
         )
 
 
-def _import(
+def import_entry(
     model: Any, example_inputs: Any, dynamic_shapes: Any
 ) -> tuple[ModuleOp, Calling | None]:
     module, calling = import_model(model, example_inputs, dynamic_shapes)
@@ -88,7 +90,7 @@ def _import(
     return module, calling
 
 
-def _level_of(module: ModuleOp) -> str:
+def level_of(module: ModuleOp) -> str:
     entry = entry_function(module)
     types = [*entry.function_type.inputs, *entry.function_type.outputs]
     if any(isinstance(op, TorchOp) for op in entry.walk()) or any(
@@ -98,16 +100,21 @@ def _level_of(module: ModuleOp) -> str:
     return "linalg" if any(isinstance(type_, TensorType) for type_ in types) else "loops"
 
 
-def _lower(module: ModuleOp, to: str) -> None:
-    level = _level_of(module)
+def _lowered(
+    model: Any, example_inputs: Any, dynamic_shapes: Any, to: str, announce: Announce
+) -> tuple[ModuleOp, Calling | None]:
+    announce("importing")
+    module, calling = import_entry(model, example_inputs, dynamic_shapes)
+    level = level_of(module)
     if LEVELS.index(to) < LEVELS.index(level):
         raise CompileError(f"the program is at the {level} level already, which is below {to}")
-    if to == "torch":
-        pipelines.run(module, "torch-refine-shapes")
-    elif level != "loops":
-        pipelines.run(module, *[pipelines.TO_LOOM] * (level == "torch"))
-        pipelines.run(module, *(["loom-expand", "dce"] if to == "linalg" else [pipelines.TO_LOOPS]))
+    rest = {"torch": [], "linalg": ["loom-expand", "dce"]}.get(to, [pipelines.TO_LOOPS])
+    first = ["torch-refine-shapes" if to == "torch" else pipelines.TO_LOOM] * (level == "torch")
+    for name in pipelines.passes_of(*first, *rest * (level != "loops")):
+        announce(name)
+        pipelines.PASSES[name](module)
     verify(module)
+    return module, calling
 
 
 def build_program(

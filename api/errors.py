@@ -35,3 +35,14 @@ class CompileError(TorchloomError):
 
 class InputError(TorchloomError):
     """The arguments of a call do not fit the compiled program."""
+
+
+class MismatchError(TorchloomError):
+    """`check` found results that differ from eager PyTorch's, first after the pass `stage`."""
+
+    def __init__(self, stage: str, diagnostic: Diagnostic) -> None:
+        super().__init__(stage, diagnostic)
+        self.stage, self.diagnostic = stage, diagnostic
+
+    def __str__(self) -> str:
+        return str(self.diagnostic)

@@ -8,11 +8,15 @@ from xdsl.dialects.builtin import ModuleOp
 from torchloom.lowering.expand import expand_loom_ops
 from torchloom.lowering.loops.bufferize import convert_linalg_to_loops
 from torchloom.lowering.torch_to_linalg import convert_torch_to_linalg
+from torchloom.passes.canonicalize import canonicalize
+from torchloom.passes.common_subexpressions import eliminate_common_subexpressions
 from torchloom.passes.contract import check_contract
 from torchloom.passes.dead_code import eliminate_dead_code
 from torchloom.passes.decompose import decompose
+from torchloom.passes.fold_batch_norm import fold_batch_norm
 from torchloom.passes.fold_constants import fold_constants
 from torchloom.passes.fuse import fuse
+from torchloom.passes.keep_order import keep_order_before_rounding
 from torchloom.passes.plan_memory import plan_memory
 from torchloom.passes.refine_shapes import refine_shapes
 
@@ -20,12 +24,16 @@ PASSES: dict[str, Callable[[ModuleOp], None]] = {
     "torch-refine-shapes": refine_shapes,
     "torch-decompose-complex-ops": decompose,
     "torch-verify-backend-contract": check_contract,
+    "canonicalize": canonicalize,
+    "torch-fold-batch-norm": fold_batch_norm,
     "convert-torch-to-loom": convert_torch_to_linalg,
     "loom-expand": expand_loom_ops,
     "loom-fold-constants": fold_constants,
+    "loom-keep-order": keep_order_before_rounding,
     "loom-fuse": fuse,
     "convert-linalg-to-loops": convert_linalg_to_loops,
     "loom-plan-memory": plan_memory,
+    "cse": eliminate_common_subexpressions,
     "dce": eliminate_dead_code,
 }
 
@@ -59,7 +67,11 @@ PIPELINES = {
     ),
     TO_LOOM: Pipeline(
         "From any torch program to linalg with loom ops, with constants folded.",
-        [TO_CONTRACT, "convert-torch-to-loom", "dce", "loom-fold-constants", "dce"],
+        [
+            TO_CONTRACT,
+            *("canonicalize", "cse", "torch-fold-batch-norm", "dce"),
+            *("convert-torch-to-loom", "dce", "loom-fold-constants", "dce", "loom-keep-order"),
+        ],
     ),
     TO_LINALG: Pipeline(
         "From any torch program to upstream linalg on tensors.", [TO_LOOM, "loom-expand", "dce"]

@@ -90,6 +90,11 @@ def producer(value: SSAValue) -> Operation | None:
     return value.op if isinstance(value, OpResult) else None
 
 
+def is_empty(value: SSAValue) -> bool:
+    """Whether a tensor is there only for its shape."""
+    return isinstance(producer(value), tensor.EmptyOp)
+
+
 def captured(op: Operation) -> list[SSAValue]:
     """The values from outside that `op` and its regions use."""
     inner: set[SSAValue] = set()
@@ -216,7 +221,7 @@ class Indexing:
             return
         loops = self.loops_at(op, index)
         for operand, access, element in zip(op.operands, op.indexing_maps, op.body.block.args):
-            if is_tensor(operand) and element.first_use is not None:
+            if is_tensor(operand) and (element.first_use or not is_empty(operand)):
                 yield Read(operand, apply_map(access.data.results, loops))
         given = {own: at for own, at in zip(self.loop_index(op), loops) if isinstance(own, Symbol)}
         for nested in op.body.walk():

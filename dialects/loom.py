@@ -107,7 +107,8 @@ class SeparableOp(AnchorOp):
 
     `combiner` is `sum`, `max`, or `argmax`, which has a second input and result: the payload that
     goes with the first maximum or the last NaN. Axes are listed outermost first and reduced last
-    to first; any order will do unless the op `is_ordered`.
+    to first; any order will do unless the op `is_ordered`. One that is marked `ordered` also rounds
+    each step of a sum as PyTorch does.
     """
 
     name = "loom.separable"
@@ -117,9 +118,10 @@ class SeparableOp(AnchorOp):
     res = var_result_def(TensorType)
     combiner = prop_def(StringAttr)
     axes = prop_def(ArrayAttr[AxisAttr])
+    ordered = opt_prop_def(UnitAttr)
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
     assembly_format = (
-        "$combiner $axes `ins` `(` $inputs `:` type($inputs) `)`"
+        "(`ordered` $ordered^)? $combiner $axes `ins` `(` $inputs `:` type($inputs) `)`"
         " (`tables` `(` $tables^ `:` type($tables) `)`)?"
         " `outs` `(` $outputs `:` type($outputs) `)` attr-dict `->` type($res)"
     )
@@ -138,7 +140,7 @@ class SeparableOp(AnchorOp):
     @property
     def is_ordered(self) -> bool:
         rounds = any(tables and tables.shift for _, tables in self.axes_with_tables())
-        return rounds or self.combiner.data == "argmax"
+        return rounds or self.ordered is not None or self.combiner.data == "argmax"
 
     def verify_(self) -> None:
         count = {"sum": 1, "max": 1, "argmax": 2}.get(self.combiner.data)

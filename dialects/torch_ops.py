@@ -5,6 +5,7 @@ and lowering. An op without a schema still parses, so that it can be reported by
 """
 
 from collections.abc import Sequence
+from collections.abc import Set as AbstractSet
 from functools import cache
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -21,12 +22,14 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Dialect, Operation, OpTraits, SSAValue
 from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.printer import Printer
+from xdsl.traits import EffectInstance, MemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.shape_lib.meta import Ranked
+from torchloom.shape_lib.rules import RULES
 
 Op = TypeVar("Op", bound=Operation)
 
@@ -38,10 +41,20 @@ def _spelling_of(target: str) -> str:
 _TARGETS = {_spelling_of(target): target for target in SCHEMAS}
 
 
+class _KnownOpsArePure(MemoryEffect):
+    """An op that we do not know might write to its operands, and one without results checks."""
+
+    @classmethod
+    def get_effects(cls, op: Operation) -> AbstractSet[EffectInstance] | None:
+        assert isinstance(op, TorchOp)
+        is_known = op.target in SCHEMAS or op.target in RULES
+        return frozenset() if is_known and op.results else None
+
+
 class TorchOp(Operation):
     """`torch.aten.name %a, %b : A, B -> Result`"""
 
-    traits = OpTraits(tuple)
+    traits = OpTraits(lambda: (_KnownOpsArePure(),))
     arity: ClassVar[tuple[int | None, int | None]] = (None, None)
     payload: ClassVar[dict[str, type[Attribute]]] = {}
 

@@ -1,6 +1,6 @@
 """The plain meaning of the loom ops, in upstream linalg: what other compilers can take."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
@@ -20,10 +20,10 @@ from torchloom.shape_lib.symbolic import all_of, within
 expands = Registry()
 
 
-def expand_loom_ops(module: ModuleOp) -> None:
+def expand_loom_ops(module: ModuleOp, keep: Container[str] = ()) -> None:
     """Rewrites loom ops into linalg.generic, so that only upstream dialects are left."""
     for function in functions(module):
-        if anchors := [op for op in function.walk() if is_anchor(op)]:
+        if anchors := [op for op in function.walk() if is_anchor(op) and op.name not in keep]:
             indexing = Indexing(function)
             # Shapes are looked up by the old values, so these stay until all is built.
             expansions = [Expansion(indexing).of(op) for op in anchors]
@@ -73,6 +73,7 @@ def separable(context: Expansion, op: SeparableOp) -> Sequence[Tensor]:
             inputs[0].shape[dim],
             shape[dim],
             lambda table, index: context.tensor(table)[index],
+            op.ordered is not None,
         )
 
         def step(index: Shape, tap: Shape, *carried: Value) -> list[Value]:

@@ -2,9 +2,9 @@
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
+from xdsl.traits import is_side_effect_free
 
 from torchloom.dialects.functions import functions
-from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dialects.torch_ops import TorchOp
 
 _EFFECTS = {"cf.assert", "func.call", "memref.store", "vector.store"}
@@ -28,6 +28,5 @@ def _clean(block: Block) -> None:
 
 def _is_pure(op: Operation) -> bool:
     if isinstance(op, TorchOp):
-        # An op that we do not know might write to its operands.
-        return op.target in SCHEMAS or not op.spelling.startswith("torch.aten.")
+        return is_side_effect_free(op)
     return not any(nested.name in _EFFECTS for nested in op.walk())

@@ -10,7 +10,7 @@ from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.indices import Shape
-from torchloom.shape_lib.symbolic import Dim, Truth, clamp, surely, within
+from torchloom.shape_lib.symbolic import Dim, Truth, choose, clamp, surely, within
 
 COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
     "replace": lambda old, new: new,
@@ -30,6 +30,7 @@ class AxisReduction:
     before: Dim  # the input's size along the axis
     after: Dim
     read: Callable[[SSAValue, Shape], Value]
+    as_eager: bool  # whether each step must round as in PyTorch's AVX2 kernels
 
     @property
     def dim(self) -> int:
@@ -49,9 +50,15 @@ class AxisReduction:
     def count(self, output: Dim) -> Dim:
         return self.axis.taps or (self.last(output) - self.first(output)) // self.axis.dilation + 1
 
+    def _tap(self, k: Dim) -> Dim:
+        """Which tap comes k-th. With a fixed number of them, PyTorch starts from the second."""
+        return (
+            choose(k < 2, 1 - k, k) if self.as_eager and self.tables and self.axis.taps > 1 else k
+        )
+
     def position(self, output: Dim, k: Dim) -> Dim:
         """Where a tap is. Only those of a sliding window may be outside the input."""
-        position = self.first(output) + k * self.axis.dilation
+        position = self.first(output) + self._tap(k) * self.axis.dilation
         return clamp(position, 0, self.last(output)) if self.tables and self.axis.taps else position
 
     def exists(self, output: Dim, k: Dim) -> Truth:
@@ -79,8 +86,16 @@ class AxisReduction:
             wins = wins | tap[0].is_nan() if tap[0].dtype.is_float else wins
             return [self.b.select(wins, new, old) for new, old in zip(tap, state)]
         if self.tables and self.tables.weights:
-            weight = self.read(self.tables.weights, (output, k))
-            return [self.b.multiply_add(tap[0], weight, state[0])]
+            weight = self.read(self.tables.weights, (output, self._tap(k)))
+            # After its first tap PyTorch takes four at a time, and fuses only those left over.
+            in_fours = (
+                self.as_eager and not self.axis.taps and k <= (self.count(output) - 1) // 4 * 4
+            )
+            return self.b.branch(
+                in_fours,
+                lambda: [state[0] + tap[0] * weight],
+                lambda: [self.b.multiply_add(tap[0], weight, state[0])],
+            )
         return [state[0] + tap[0]]
 
     def finish(self, state: Sequence[Value]) -> list[Value]:

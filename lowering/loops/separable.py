@@ -81,6 +81,7 @@ class _Separable:
                 before[axis.dim],
                 after[axis.dim],
                 s.elements.at,
+                op.ordered is not None,
             )
             for axis, tables in op.axes_with_tables()
         }

@@ -1,4 +1,4 @@
-"""The linalg and tensor ops."""
+"""The ops on tensors."""
 
 import itertools
 import math
@@ -11,6 +11,7 @@ from xdsl.ir.affine import AffineExpr
 
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.indexing import apply_map, reduced_loops
+from torchloom.dialects.loom import ConvolutionOp
 from torchloom.dialects.upstream import integer_property
 from torchloom.runtime.interpreter.core import Array, Frame, InterpreterError, Shaped, executes
 from torchloom.runtime.interpreter.loops import load, shape_of
@@ -85,3 +86,28 @@ def generic(frame: Frame, op: GenericOp, *operands: Any) -> list[Shaped]:
         for x, home, value in zip(outputs, homes, state):
             x.data[tuple(home)] = value if home else value.item()
     return outputs
+
+
+@executes("loom.convolution")
+def convolution(
+    frame: Frame, op: ConvolutionOp, x: Shaped, weights: Shaped, like: Shaped
+) -> Shaped:
+    """One matrix product for each tap: expanded, a network would take the interpreter minutes."""
+    split, windows, sizes = op.channel_dim, op.windows, like.data.shape
+    margins = [(0, 0)] * (split + 1) + [(axis.padding, axis.padding) for axis in windows]
+    padded, total = np.pad(x.data, margins), np.zeros(sizes, like.data.dtype)
+    for taps in itertools.product(*(range(axis.taps) for axis in windows)):
+        starts = (k * axis.dilation for k, axis in zip(taps, windows))
+        picks = (slice(s, s + sizes[a.dim] * a.stride, a.stride) for s, a in zip(starts, windows))
+        pixels = padded[..., *picks]
+        if op.depthwise:
+            total += pixels * weights.data[taps].reshape(-1, *[1] * len(windows))
+            continue
+        packed = weights.data[..., *taps, :, :].swapaxes(-1, -2)
+        *batch, groups, blocks, block, channels = packed.shape
+        filters = packed.reshape(*batch, groups, blocks * block, channels)[
+            ..., : sizes[split] // groups, :
+        ]
+        columns = pixels.reshape(*sizes[:split], groups, channels, math.prod(sizes[split + 1 :]))
+        total += (filters @ columns).reshape(sizes)
+    return Shaped(total)

@@ -1,0 +1,176 @@
+"""`check`: finds the pass, and the line of the model, where results part from eager PyTorch's."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+
+from torchloom import pipelines
+from torchloom.compiler import build_program, import_entry, level_of
+from torchloom.dialects.functions import entry_function, returned
+from torchloom.dialects.locations import diagnostic
+from torchloom.dialects.printer import to_text
+from torchloom.dialects.torch_types import ValueTensorType
+from torchloom.dialects.verifier import verify
+from torchloom.errors import CompileError, MismatchError, TorchloomError
+from torchloom.frontend.eager import run_eagerly
+from torchloom.lowering.expand import expand_loom_ops
+from torchloom.lowering.torch_to_linalg import convert_torch_to_linalg
+from torchloom.passes.decompose import decompose
+from torchloom.passes.refine_shapes import refine_shapes
+from torchloom.progress import progress
+from torchloom.runtime.arrays import torch_tensors
+from torchloom.runtime.nesting import Calling, Leaf
+
+_IMPORT, _NATIVE = "import and plain lowering", "native code"
+
+# Shares of a result's largest value. They allow for the rounding of a whole network.
+_TOLERANCES = {
+    torch.float64: 1e-9,
+    torch.float32: 1e-4,
+    torch.float16: 2**-7,
+    torch.bfloat16: 2**-4,
+}
+
+
+def check(model: Any, inputs: Any, *, dynamic_shapes: Any = None) -> str:
+    """Runs `model` on `inputs` in the interpreter after each pass, and then as native code.
+
+    Gives a report of the stages if all agree with eager PyTorch. Otherwise raises a
+    `TorchloomError` that names the first stage and the first source line that do not.
+    """
+    args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+    args = pytree.tree_map_only(np.ndarray, lambda x: torch_tensors().from_numpy(x.copy()), args)
+    with progress() as announce, torch.no_grad():
+        module, calling = import_entry(model, args, dynamic_shapes)
+        if level_of(module) != "torch":
+            raise CompileError("only a torch program can be compared with eager PyTorch")
+        pipelines.run(module.clone(), pipelines.TO_CONTRACT)  # to report what cannot be compiled
+        function = entry_function(module)
+        leaves = calling.flatten(args, {}, len(function.args)) if calling else list(args)
+        expected = _expected(model, args, calling) or [
+            run_eagerly(function, leaves)[x] for x in returned(function)
+        ]
+        report = []
+        for stage, snapshot in _stages(module):
+            announce(f"checking {stage}")
+            if fault := _fault(stage, snapshot, leaves, expected):
+                culprit = _culprit(module, stage, leaves)
+                place = diagnostic(culprit, f"'{getattr(culprit, 'spelling', culprit.name)}'")
+                raise MismatchError(
+                    stage,
+                    place._replace(
+                        message=f"{place.message} first differs from eager after {stage}: {fault}"
+                    ),
+                )
+            report.append(f"{stage}: equal to eager")
+    return "\n".join(report)
+
+
+def _expected(model: Any, args: Sequence[Any], calling: Calling | None) -> list[Any] | None:
+    """The results of the model itself, if it can be called."""
+    if calling is None or not (callable(model) or isinstance(model, ExportedProgram)):
+        return None
+    results = (model.module() if isinstance(model, ExportedProgram) else model)(*args)
+    pairs = zip(pytree.tree_leaves(calling.result), pytree.tree_leaves(results))
+    return [result for template, result in pairs if isinstance(template, Leaf)]
+
+
+def _stages(module: ModuleOp) -> Iterator[tuple[str, ModuleOp | TorchloomError]]:
+    """The program after each pass that changes what would run, in a form that can run."""
+    module, last = module.clone(), ""
+    for stage in (_IMPORT, *pipelines.passes_of(pipelines.TO_LOOM, pipelines.TO_LOOPS)):
+        try:
+            if stage != _IMPORT:
+                pipelines.PASSES[stage](module)
+            verify(module)
+            snapshot = _runnable(module.clone())
+        except CompileError as error:
+            yield stage, error
+            return
+        if (text := to_text(snapshot)) != last:
+            yield stage, snapshot
+        last = text
+    yield _NATIVE, module
+
+
+def _runnable(module: ModuleOp) -> ModuleOp:
+    if level_of(module) == "torch":
+        for step in (refine_shapes, decompose, convert_torch_to_linalg):
+            step(module)
+    expand_loom_ops(module, keep=["loom.convolution"])
+    return module
+
+
+def _fault(
+    stage: str, program: ModuleOp | TorchloomError, inputs: Sequence[Any], expected: Sequence[Any]
+) -> str | None:
+    if isinstance(program, TorchloomError):
+        return str(program)
+    try:
+        results = build_program(program, None, "native" if stage == _NATIVE else "interpreter")(
+            *inputs
+        )
+    except TorchloomError as error:
+        return str(error)
+    results = [] if results is None else pytree.tree_leaves(results)
+    if len(results) != len(expected):
+        return f"there are {len(results)} results instead of {len(expected)}"
+    faults = (_difference(*map(torch.as_tensor, pair)) for pair in zip(results, expected))
+    return next((f"result {n} {fault}" for n, fault in enumerate(faults) if fault), None)
+
+
+def _difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return f"is {actual.dtype} {list(actual.shape)} instead of {expected.dtype} {list(expected.shape)}"
+    largest = expected.double().nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+    slack = _TOLERANCES.get(expected.dtype, 0) * largest
+    wrong = ~torch.isclose(actual, expected, rtol=0, atol=slack, equal_nan=True)
+    if not wrong.any():
+        return None
+    at = tuple(wrong.nonzero()[0].tolist())
+    first = f"{actual[at].item():.7g} instead of {expected[at].item():.7g} at {list(at)}"
+    return f"has {int(wrong.sum())} of {wrong.numel()} elements wrong, the first being {first}"
+
+
+def _culprit(module: ModuleOp, stage: str, inputs: Sequence[Any]) -> Operation:
+    """The earliest op such that the program, cut off after it, is wrong by `stage`."""
+    function = entry_function(module)
+    ops, values = list(function.body.ops), run_eagerly(function, inputs)
+    cuts = [n for n, op in enumerate(ops) if op.operands and any(map(_is_tensor, op.results))]
+
+    def is_wrong(cut: int) -> bool:
+        later = set(ops[cut + 1 :])
+        alive = [
+            x
+            for op in ops[: cut + 1]
+            for x in op.results
+            if op.operands and _is_tensor(x) and any(use.operation in later for use in x.uses)
+        ]
+        stages = list(_stages(_cut(module, cut, alive)))
+        name, program = next((s for s in stages if s[0] == stage), stages[-1])
+        return _fault(name, program, inputs, [values[x] for x in alive]) is not None
+
+    return ops[cuts[min(bisect_left(cuts, True, key=is_wrong), len(cuts) - 1)]] if cuts else ops[-1]
+
+
+def _is_tensor(x: SSAValue) -> bool:
+    return isinstance(x.type, ValueTensorType)
+
+
+def _cut(module: ModuleOp, last: int, results: Sequence[SSAValue]) -> ModuleOp:
+    copies: dict[SSAValue, SSAValue] = {}
+    function = entry_function(module := module.clone(copies))
+    for op in reversed(list(function.body.ops)[last + 1 :]):
+        function.body.block.erase_op(op)
+    function.body.block.add_op(func.ReturnOp(*(copies[x] for x in results)))
+    function.res_attrs = None
+    function.update_function_type()
+    return module

@@ -1,0 +1,164 @@
+"""The back end for `torch.compile(model, backend="torchloom")`. What we lack runs in eager."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import Dim
+from torch.fx.passes.split_module import split_module
+from torch.utils import _pytree as pytree
+
+from torchloom.compiler import compile
+from torchloom.errors import CompileError, InputError
+from torchloom.frontend.capture import capture
+from torchloom.frontend.operators import is_importable, target_of
+from torchloom.shape_lib import dtypes
+
+Graph = Callable[..., Any]
+
+_MOST_VARIANTS = 8  # of one graph, for sizes that no earlier one takes
+
+
+def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Graph:
+    examples = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
+    compiled = _Compiled(graph, tuple(map(_dynamic_axes, examples)))
+
+    def run(*inputs: Any) -> Any:
+        needs_gradients = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
+        if not (needs_gradients and torch.is_grad_enabled()):
+            return compiled(*inputs)
+        if compiled.prepare(inputs):
+            return _Recomputed.apply(compiled, *inputs)
+        return graph(*inputs)
+
+    return run
+
+
+def _dynamic_axes(example: Any) -> Any:
+    if isinstance(example, torch.Tensor):
+        return {
+            n: Dim.AUTO for n, size in enumerate(example.shape) if isinstance(size, torch.SymInt)
+        }
+    return Dim.AUTO if isinstance(example, torch.SymInt) else None
+
+
+class _Recomputed(torch.autograd.Function):
+    """The forward pass is ours. A backward pass first repeats it in eager, to get its graph."""
+
+    @staticmethod
+    def forward(context: Any, compiled: "_Compiled", *inputs: Any) -> Any:
+        context.graph = compiled.graph
+        context.numbers = [None if isinstance(x, torch.Tensor) else x for x in inputs]
+        context.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in inputs))
+        context.autocast = {
+            "enabled": torch.is_autocast_enabled("cpu"),
+            "dtype": torch.get_autocast_dtype("cpu"),
+        }
+        context.set_materialize_grads(False)
+        return tuple(compiled(*inputs))
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        is_higher_order = torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast("cpu", **context.autocast):
+            # Views, so that one input that was computed from another is not differentiated twice.
+            inputs = [
+                n if x is None else x.view_as(x)
+                for x, n in zip(context.saved_tensors, context.numbers)
+            ]
+            pairs = [
+                (y, g)
+                for y, g in zip(context.graph(*inputs), gradients)
+                if g is not None and y.requires_grad
+            ]
+        wanted = list(itertools.compress(inputs, context.needs_input_grad[1:]))
+        outputs, weights = [y for y, _ in pairs], [g for _, g in pairs]
+        found = iter(
+            torch.autograd.grad(
+                outputs, wanted, weights, allow_unused=True, create_graph=is_higher_order
+            )
+            if pairs
+            else ()
+        )
+        return None, *(
+            next(found, None) if needed else None for needed in context.needs_input_grad[1:]
+        )
+
+
+class _Compiled:
+    """A graph, compiled when it is first called, and again for inputs that no program takes."""
+
+    def __init__(
+        self, graph: fx.GraphModule, dynamic_shapes: Any = None, is_part: bool = False
+    ) -> None:
+        self.graph, self.dynamic_shapes, self.is_part = graph, dynamic_shapes, is_part
+        self.programs: list[Graph] = []
+        self.mixed: Graph | None = None
+
+    def __call__(self, *inputs: Any) -> Any:
+        for program in self.programs:
+            with suppress(InputError):
+                return program(*inputs)
+        if self.mixed is None and len(self.programs) < _MOST_VARIANTS and self._compile(inputs):
+            with suppress(InputError):  # Eager raises the error that the caller knows.
+                return self.programs[-1](*inputs)
+        return (self.mixed or self.graph)(*inputs)
+
+    def prepare(self, inputs: Sequence[Any]) -> bool:
+        """Whether the whole graph compiles, which also means that it has no effects."""
+        return bool(self.programs) or (self.mixed is None and self._compile(inputs))
+
+    def _compile(self, inputs: Sequence[Any]) -> bool:
+        try:
+            self.programs.append(
+                compile(self.graph, tuple(inputs), dynamic_shapes=self.dynamic_shapes)
+            )
+        except CompileError as error:
+            self.mixed, lacking = (self.graph, []) if self.is_part else self._split(inputs)
+            what = (
+                f"these ops run in eager: {', '.join(lacking)}"
+                if lacking
+                else f"a graph runs in eager: {error}"
+            )
+            warnings.warn(f"torchloom: {what}", stacklevel=1)
+        return self.mixed is None
+
+    def _split(self, inputs: Sequence[Any]) -> tuple[Graph, list[str]]:
+        """The graph with each run of ops that we have compiled, and the names of the others."""
+        try:
+            program = capture(self.graph, tuple(inputs), self.dynamic_shapes)
+        except CompileError:
+            return self.graph, []
+        whole = program.module(check_guards=False)
+        calls = [node for node in whole.graph.nodes if node.op == "call_function"]
+        lacking = sorted({target_of(node.target) for node in calls if not _is_ours(node)})
+        # Our results never alias, so a graph that writes in place cannot be cut into parts.
+        if not lacking or any(
+            getattr(getattr(n.target, "_schema", None), "is_mutable", False) for n in calls
+        ):
+            return self.graph, []
+        runs = [(is_ours, list(run)) for is_ours, run in itertools.groupby(calls, _is_ours)]
+        part_of = {node: number for number, (_, run) in enumerate(runs) for node in run}
+        whole.graph.set_codegen(fx.graph.CodeGen())
+        split = split_module(
+            whole, whole, lambda node: part_of.get(node, 0), keep_original_order=True
+        )
+        for number, (is_ours, _) in enumerate(runs):
+            if is_ours:
+                part = getattr(split, f"submod_{number}")
+                delattr(split, f"submod_{number}")
+                setattr(split, f"submod_{number}", _Compiled(part, is_part=True))
+        return split, lacking
+
+
+def _is_ours(node: fx.Node) -> bool:
+    if target_of(node.target) == "getitem":
+        return _is_ours(node.all_input_nodes[0])
+    values = pytree.tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+    tensors = [x for x in values if isinstance(x, torch.Tensor)]
+    known = all(str(x.dtype).removeprefix("torch.") in dtypes.BY_NAME and x.is_cpu for x in tensors)
+    return known and is_importable(node.target)

@@ -1,0 +1,72 @@
+"""Folds an eval-mode batch norm into the weights and the bias of the convolution before it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from torchloom.dialects.builtin_types import array_of
+from torchloom.dialects.indexing import producer
+from torchloom.dialects.torch_builder import TorchBuilder
+from torchloom.dialects.torch_ops import ConstantOp, LiteralOp, TorchOp
+from torchloom.dialects.torch_values import UNKNOWN
+
+
+def fold_batch_norm(module: ModuleOp) -> None:
+    """Turns a convolution and the batch norm after it, both with constant weights, into one."""
+    for op in list(module.walk()):
+        if _is(op, "native_batch_norm") and _is(
+            convolution := producer(op.operands[0]), "convolution"
+        ):
+            assert convolution is not None
+            _fold(convolution, op)
+
+
+def _is(op: Operation | None, target: str) -> bool:
+    return isinstance(op, TorchOp) and op.target == target
+
+
+def _constant(x: SSAValue) -> Any:
+    if isinstance(op := producer(x), LiteralOp):
+        return array_of(op.value)
+    return next(iter(op.attribute_arguments()), None) if isinstance(op, ConstantOp) else UNKNOWN
+
+
+def _fold(convolution: Operation, norm: Operation) -> None:
+    constants = [
+        _constant(x)
+        for x in (*convolution.operands[1:3], convolution.operands[6], *norm.operands[1:])
+    ]
+    weight, bias, transposed, gain, shift, mean, variance, training, _, eps = constants
+    # Another reader needs the convolution as it is. 16-bit weights would be rounded a second time.
+    is_private = convolution.results[0].has_one_use() and not any(
+        r.first_use for r in norm.results[1:]
+    )
+    if (
+        not is_private
+        or any(c is UNKNOWN for c in constants)
+        or transposed
+        or training
+        or weight.itemsize < 4
+    ):
+        return
+
+    def exact(x: NDArray[Any] | None, default: float) -> Any:
+        return default if x is None else x.astype(np.float64)
+
+    with np.errstate(all="ignore"):
+        scale = exact(gain, 1) / np.sqrt(exact(variance, 1) + eps)
+        folded_bias = (exact(bias, 0) - exact(mean, 0)) * scale + exact(shift, 0)
+    if not np.isfinite(scale).all():  # A sum of infinities is not an infinite sum.
+        return
+    builder = TorchBuilder(lambda op: Rewriter.insert_op(op, InsertPoint.before(convolution)))
+    builder.location = convolution.location
+    for position, array in enumerate(
+        (weight * scale.reshape(-1, *[1] * (weight.ndim - 1)), folded_bias), 1
+    ):
+        convolution.operands[position] = builder.literal(array.astype(weight.dtype))
+    norm.results[0].replace_all_uses_with(convolution.results[0])
+    Rewriter.erase_op(norm)
