@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
+from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
 from torchloom.shape_lib.indices import Shape, ravel, replaced, unravel
 from torchloom.shape_lib.meta import Ranked, axis_of
 from torchloom.shape_lib.rules.views import joined, permutation, resolve_slice, wrapped
-from torchloom.shape_lib.symbolic import Dim, product
+from torchloom.shape_lib.symbolic import Dim, all_of, equal, maximum, product, within
 
 
 def _matching_runs(a: Shape, b: Shape) -> Iterator[tuple[slice, slice]]:
@@ -77,3 +78,64 @@ def cat(b: TensorBuilder, result: Ranked, tensors: Sequence[Tensor], dim: Dim) -
 
     pieces = [piece(tensors[n]) for n in joined(tensors) if tensors[n].shape[axis] != 0]
     return pieces[0] if len(pieces) == 1 else b.concat(pieces, axis)
+
+
+@lowers("roll")
+def roll(
+    b: TensorBuilder, result: Ranked, x: Tensor, shifts: Sequence[Dim], dims: Sequence[Dim]
+) -> Tensor:
+    if not dims:
+        flat = reshape(b, Ranked((product(x.shape),), x.dtype), x)
+        return reshape(b, result, roll(b, flat, flat, shifts, [0]))
+
+    def element(*index: Dim) -> Value:
+        for shift, axis in zip(shifts, (axis_of(dim, x.rank) for dim in dims)):
+            index = replaced(index, axis, (index[axis] + -shift % x.shape[axis]) % x.shape[axis])
+        return x[index]
+
+    return b.tabulate(result, element)
+
+
+@lowers("tril")
+def lower_triangle(b: TensorBuilder, result: Ranked, x: Tensor, diagonal: Dim) -> Tensor:
+    return b.tabulate(result, lambda *i: b.select(i[-1] - i[-2] <= diagonal, x[i], 0))
+
+
+@lowers("triu")
+def upper_triangle(b: TensorBuilder, result: Ranked, x: Tensor, diagonal: Dim) -> Tensor:
+    return b.tabulate(result, lambda *i: b.select(i[-1] - i[-2] >= diagonal, x[i], 0))
+
+
+@lowers("diagonal")
+def diagonal(
+    b: TensorBuilder, result: Ranked, x: Tensor, offset: Dim, dim1: Dim, dim2: Dim
+) -> Tensor:
+    starts = {axis_of(dim1, x.rank): maximum(-offset, 0), axis_of(dim2, x.rank): maximum(offset, 0)}
+
+    def element(*index: Dim) -> Value:
+        others = iter(index)
+        return x[[starts[a] + index[-1] if a in starts else next(others) for a in range(x.rank)]]
+
+    return b.tabulate(result, element)
+
+
+@lowers("slice_scatter")
+def slice_scatter(
+    b: TensorBuilder,
+    result: Ranked,
+    x: Tensor,
+    source: Tensor,
+    dim: Dim,
+    start: Dim | None,
+    end: Dim | None,
+    step: Dim,
+) -> Tensor:
+    axis, first, length = resolve_slice(x.shape, dim, start, end, step)
+
+    def element(*index: Dim) -> Value:
+        offset = index[axis] - first
+        inside = all_of(within(offset, length * step), equal(offset % step, 0))
+        own = replaced(index, axis, offset // step)
+        return b.when(inside, lambda: source[own].to(x.dtype), lambda: x[index])
+
+    return x if length == 0 else b.tabulate(result, element)

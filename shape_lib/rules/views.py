@@ -22,6 +22,7 @@ from torchloom.shape_lib.symbolic import (
     clamp,
     equal,
     maximum,
+    minimum,
     negate,
     product,
     total,
@@ -163,3 +164,37 @@ def cat(tensors: Sequence[TensorMeta], dim: Dim) -> TensorMeta:
         fits = all_of(*map(equal, replaced(piece, axis, 0), replaced(shape, axis, 0)))
         require(fits, f"{list(shapes[0])} and {list(piece)} may differ only in dimension {axis}")
     return TensorMeta(shape, result_dtype(*tensors))
+
+
+@shape_rule("roll")
+def roll(shape: Shape, shifts: Sequence[Dim], dims: Sequence[Dim]) -> Shape:
+    paired = len(shifts) == max(len(dims), 1)
+    require(paired, f"shifts {list(shifts)} must have one entry for each of dims {list(dims)}")
+    for dim in dims:
+        require(bool(shape), "a tensor without dimensions has none to roll along")
+        axis_of(dim, len(shape), "dims")
+    return shape
+
+
+@shape_rule("tril", "triu")
+def triangle(shape: Shape, diagonal: Dim) -> Shape:
+    require(len(shape) >= 2, f"input must have at least 2 dimensions, but has shape {list(shape)}")
+    return shape
+
+
+@shape_rule("diagonal")
+def diagonal(shape: Shape, offset: Dim, dim1: Dim, dim2: Dim) -> Shape:
+    rows, columns = axis_of(dim1, len(shape), "dim1"), axis_of(dim2, len(shape), "dim2")
+    require(rows != columns, f"dim1 and dim2 must differ, but both are {rows}")
+    length = minimum(shape[rows] - maximum(-offset, 0), shape[columns] - maximum(offset, 0))
+    return *(n for axis, n in enumerate(shape) if axis not in (rows, columns)), maximum(length, 0)
+
+
+@shape_rule("slice_scatter")
+def slice_scatter(
+    shape: Shape, source: TensorMeta, dim: Dim, start: Dim | None, end: Dim | None, step: Dim
+) -> Shape:
+    part, own = slice_(shape, dim, start, end, step), source.with_rank(len(shape), name="src")
+    fits = all_of(*map(equal, own, part))
+    require(fits, f"src must have shape {list(part)}, but has {list(own)}")
+    return shape

@@ -1,0 +1,184 @@
+"""Gathers and scatters. A position that comes from data is checked, and clamped before any use."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
+from torchloom.lowering.builder.values import Number, Value
+from torchloom.lowering.linalg import lowers
+from torchloom.lowering.linalg.elementwise import floor_divide, pointwise, select
+from torchloom.lowering.linalg.reductions import MAX, MIN, PRODUCT, SUM
+from torchloom.lowering.linalg.views import reshape
+from torchloom.shape_lib.dtypes import INT32, INT64
+from torchloom.shape_lib.indices import Shape, ravel, replaced
+from torchloom.shape_lib.meta import Ranked, axis_of
+from torchloom.shape_lib.rules.indexing import at_least_1d, masked_axes, selection
+from torchloom.shape_lib.symbolic import Dim, product
+
+Indices = Sequence[Tensor | None]
+Place = Callable[[Shape], Shape]
+"""From an index among the selected elements to that element's index in the whole tensor."""
+
+
+def _position(value: Value, size: Dim, wraps: bool = False) -> Dim:
+    b, value = value.builder, value.to(INT64)
+    value = select(value < 0, value + size, value) if wraps else value
+    b.check((value >= 0) & (value < size), f"an index is out of range for a size of {size}")
+    return b.index(value.minimum(size - 1).maximum(0), 0, size - 1)
+
+
+def _shaped(x: Tensor, shape: Shape) -> Tensor:
+    return reshape(x.builder, Ranked(shape, x.dtype), x)
+
+
+def _with_axis(*tensors: Tensor) -> list[Tensor]:
+    return [_shaped(x, at_least_1d(x)) for x in tensors]
+
+
+def _along(x: Tensor, axis: int, index: Tensor) -> Place:
+    return lambda i: replaced(i, axis, _position(index[i], x.shape[axis]))
+
+
+def _selected(x: Tensor, indices: Indices) -> Place:
+    block = selection(x, indices).block
+
+    def place(i: Shape) -> Shape:
+        others = iter((*i[: block.start], *i[block.stop :]))
+        return tuple(
+            _position(index.broadcast_at(i[block]), size, wraps=True) if index else next(others)
+            for size, index in zip(x.shape, [*indices, *[None] * x.rank])
+        )
+
+    return place
+
+
+@lowers("index_select")
+def index_select(b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, index: Tensor) -> Tensor:
+    (x, index), axis = _with_axis(x, index), axis_of(dim, x.rank)
+
+    def element(*at: Dim) -> Value:
+        i = at or (0,)
+        return x[replaced(i, axis, _position(index[i[axis]], x.shape[axis]))]
+
+    return b.tabulate(result, element)
+
+
+@lowers("gather")
+def gather(
+    b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, index: Tensor, sparse_grad: bool
+) -> Tensor:
+    x, index = _with_axis(x, index)
+    place = _along(x, axis_of(dim, x.rank), index)
+    return b.tabulate(result, lambda *i: x[place(i or (0,))])
+
+
+@lowers("index.Tensor")
+def index(b: TensorBuilder, result: Ranked, x: Tensor, indices: Indices) -> Tensor:
+    place = _selected(x, indices)
+    return b.tabulate(result, lambda *i: x[place(i)])
+
+
+class _Scatter:
+    """Updates of `shape`, each with a place in `x`. The first `batch` axes are those of `x`."""
+
+    def __init__(self, x: Tensor, shape: Shape, place: Place, batch: int) -> None:
+        self.b, self.shape, self.batch = x.builder, shape, batch
+        self.positions = self.b.tabulate(
+            Ranked(shape, INT64), lambda *i: ravel(place(i)[batch:], x.shape[batch:])
+        )
+
+    def _rows(self, x: Tensor) -> Tensor:
+        return _shaped(x, (product(x.shape[: self.batch]), product(x.shape[self.batch :])))
+
+    def apply(self, combiner: str, x: Tensor, update: Callable[[Shape], Number]) -> Tensor:
+        """The result is in the type that arithmetic runs in, unless elements are only replaced."""
+        x = x if combiner == "replace" else x.to(x.dtype.widened)
+        updates = self.b.tabulate(Ranked(self.shape, x.dtype), lambda *index: update(index))
+        operands = map(self._rows, (x, updates, self.positions))
+        return _shaped(self.b.scatter(combiner, *operands), x.shape)
+
+
+def _scatter_along(x: Tensor, dim: Dim, index: Tensor) -> _Scatter:
+    axis = axis_of(dim, x.rank)
+    batch = next(n for n in range(axis + 1) if n == axis or index.shape[n] != x.shape[n])
+    return _Scatter(x, index.shape, _along(x, axis, index), batch)
+
+
+@lowers("scatter.src")
+def scatter(
+    b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, index: Tensor, source: Tensor
+) -> Tensor:
+    x, index, source = _with_axis(x, index, source)
+    updated = _scatter_along(x, dim, index).apply("replace", x, source.__getitem__)
+    return _shaped(updated, result.shape)
+
+
+_COMBINERS = {
+    "sum": ("sum", SUM),
+    "mean": ("sum", SUM),
+    "prod": ("product", PRODUCT),
+    "amax": ("max", MAX),
+    "amin": ("min", MIN),
+}
+
+
+@lowers("scatter_reduce.two")
+def scatter_reduce(
+    b: TensorBuilder,
+    result: Ranked,
+    x: Tensor,
+    dim: Dim,
+    index: Tensor,
+    source: Tensor,
+    how: str,
+    include_self: bool,
+) -> Tensor:
+    x, index, source = _with_axis(x, index, source)
+    updates, (name, combiner) = _scatter_along(x, dim, index), _COMBINERS[how]
+    if not include_self:
+        x = updates.apply("replace", x, lambda _: combiner.identity(result.dtype))
+    x = updates.apply(name, x, source.__getitem__)
+    if how == "mean":
+        counts = updates.apply("sum", b.full(Ranked(x.shape, INT32), include_self), lambda _: 1)
+        divide = Value.__truediv__ if x.dtype.is_float else floor_divide
+        x = pointwise(divide, b, x, x, counts.map(lambda count: count.maximum(1)))
+    return _shaped(x.to(result.dtype), result.shape)
+
+
+@lowers("index_put")
+def index_put(
+    b: TensorBuilder, result: Ranked, x: Tensor, indices: Indices, values: Tensor, accumulate: bool
+) -> Tensor:
+    if axes := masked_axes(indices, values):
+        mask = next(filter(None, indices))
+
+        def element(*i: Dim) -> Value:
+            value = values[(0,) * values.rank]
+            return select(mask[i[axes]], x[i] + value if accumulate else value, x[i])
+
+        return b.tabulate(result, element)
+    _, shape, block = selection(x, indices)
+    updates = _Scatter(x, shape, _selected(x, indices), block.start)
+    return updates.apply("sum" if accumulate else "replace", x, values.broadcast_at).to(x.dtype)
+
+
+@lowers("sort.stable")
+def sort(
+    b: TensorBuilder, results: Any, x: Tensor, stable: bool | None, dim: Dim, descending: bool
+) -> list[Tensor]:
+    """An element goes to the number of those that precede it: quadratic, but without a branch."""
+    [x], axis = _with_axis(x), axis_of(dim, x.rank)
+
+    def is_less(low: Value, high: Value) -> Value:
+        low, high = (high, low) if descending else (low, high)
+        return ~((low >= high) | low.is_nan())  # NaN is the greatest.
+
+    def precedes(i: Shape, k: Shape) -> Value:
+        own, other = x[i], x[replaced(i, axis, k[0])]
+        return b.select(k[0] < i[axis], ~is_less(own, other), is_less(other, own)).to(INT32)
+
+    ranks = b.sum(Ranked(x.shape, INT32), [x.shape[axis]], precedes)
+    moves = _scatter_along(x, axis, ranks)
+    values = moves.apply("replace", x, x.__getitem__)
+    order = moves.apply("replace", b.full(Ranked(x.shape, INT64), 0), lambda i: i[axis])
+    return [_shaped(tensor, results[0].shape) for tensor in (values, order)]

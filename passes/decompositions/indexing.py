@@ -1,0 +1,68 @@
+"""Lookups in terms of `index_select`, updates in terms of scatters, and selections of `sort`."""
+
+from typing import Any
+
+from torchloom.passes.decompositions import Ops, decomposes
+from torchloom.passes.decompositions.factories import filled
+from torchloom.shape_lib.meta import TensorMeta, axis_of, require
+from torchloom.shape_lib.rules.elementwise import Scalar, known_dtype
+from torchloom.shape_lib.rules.indexing import index_select
+from torchloom.shape_lib.symbolic import Dim, all_of, equal, product, within
+
+
+@decomposes("embedding")
+def embedding(ops: Ops, weight: TensorMeta, indices: TensorMeta, *for_gradients: object) -> Any:
+    width = weight.with_rank(2, name="weight")[1]
+    rows = ops("index_select", weight, 0, ops("view", indices, [product(indices.dims)]))
+    return ops("view", rows, [*indices.dims, width])
+
+
+@decomposes("scatter.value")
+def scatter_number(ops: Ops, x: TensorMeta, dim: Dim, index: TensorMeta, value: Scalar) -> Any:
+    return ops("scatter.src", x, dim, index, filled(ops, index.dims, value, known_dtype(x)))
+
+
+@decomposes("scatter_add")
+def scatter_add(ops: Ops, x: TensorMeta, dim: Dim, index: TensorMeta, source: TensorMeta) -> Any:
+    return ops("scatter_reduce.two", x, dim, index, source, "sum", True)
+
+
+def _spread(ops: Ops, x: TensorMeta, dim: Dim, index: TensorMeta, source: TensorMeta) -> Any:
+    """An index of whole slices along `dim`, as an index for each element of `source`."""
+    shape, axis = index_select(x, dim, index).dims, axis_of(dim, x.rank)
+    fits = source.rank == x.rank and all_of(*map(equal, source.dims, shape))
+    require(fits, f"source must have shape {list(shape)}, but has {list(source.dims)}")
+    column = ops("view", index, [size if n == axis else 1 for n, size in enumerate(shape)])
+    return ops("expand", column, list(source.dims), False)
+
+
+@decomposes("index_add")
+def index_add(
+    ops: Ops, x: TensorMeta, dim: Dim, index: TensorMeta, source: TensorMeta, alpha: Scalar
+) -> Any:
+    if alpha != 1:
+        source = ops("mul.Tensor", source, filled(ops, [], alpha, known_dtype(source)))
+    return scatter_add(ops, x, dim, _spread(ops, x, dim, index, source), source)
+
+
+@decomposes("index_copy")
+def index_copy(ops: Ops, x: TensorMeta, dim: Dim, index: TensorMeta, source: TensorMeta) -> Any:
+    return ops("scatter.src", x, dim, _spread(ops, x, dim, index, source), source)
+
+
+@decomposes("sort")
+def sort(ops: Ops, x: TensorMeta, dim: Dim, descending: bool) -> Any:
+    return ops("sort.stable", x, True, dim, descending)
+
+
+@decomposes("argsort")
+def argsort(ops: Ops, x: TensorMeta, dim: Dim, descending: bool) -> Any:
+    return sort(ops, x, dim, descending)[1]
+
+
+@decomposes("topk")
+def top(ops: Ops, x: TensorMeta, k: Dim, dim: Dim, largest: bool, in_order: bool) -> Any:
+    size = x.dims[axis_of(dim, x.rank)] if x.rank else 1
+    require(within(k, size + 1), f"k must be from 0 to {size}, but is {k}")
+    results = sort(ops, x, dim, largest)
+    return tuple(ops("narrow", result, dim, 0, k) for result in results) if x.rank else results
