@@ -1,0 +1,20 @@
+import numpy as np
+import pytest
+import torch
+
+import torchloom
+
+# Every 4099th float32, so some of each exponent and sign, and the values at which cases change.
+SPREAD = np.arange(0, 2**32, 4099, dtype=np.uint32).view(np.float32)
+EDGES = [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 88.72283, 88.72284, -103.97, -103.98, 1e-45]
+X = torch.from_numpy(np.concatenate([SPREAD, np.array(EDGES, np.float32)]))
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1", "tanh", "erf", "log", "log1p"])
+def test_within_three_units_in_the_last_place(name):
+    function = getattr(torch, name)
+    actual, exact = torchloom.compile(lambda x: function(x), (X,))(X), function(X.double())
+    finite = exact.float().isfinite()
+    torch.testing.assert_close(actual[~finite], exact.float()[~finite], equal_nan=True)
+    unit = np.spacing(exact[finite].float().abs().clamp(max=3e38).numpy())
+    assert ((actual - exact)[finite].abs().numpy() / unit).max() <= 3
