@@ -1,6 +1,6 @@
 """Normalisation layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,11 +8,11 @@ import numpy as np
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
-from torchloom.lowering.linalg.reductions import Reduction, deviation, finished, square
+from torchloom.lowering.linalg.reductions import Reduction, Term, deviation, finished, square
 from torchloom.lowering.linalg.views import reshape
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import Ranked
-from torchloom.shape_lib.symbolic import Dim, Float
+from torchloom.shape_lib.symbolic import Float
 
 Parameter: TypeAlias = Tensor | None
 Results: TypeAlias = Sequence[Any]
@@ -29,17 +29,20 @@ def _affine(x: Value, weight: Parameter, bias: Parameter, index: Shape) -> Value
 
 
 def _by_channel(
-    x: Tensor, leading: Shape, statistics: Callable[..., tuple[Value, Value]], *affine: Parameter
+    x: Tensor,
+    leading: Shape,
+    mean: Term,
+    reciprocal: Term,
+    weight: Parameter,
+    bias: Parameter,
 ) -> Tensor:
     """`x * scale + shift`, from the mean and the reciprocal deviation of each channel.
 
     The scale and the shift are tensors of shape `leading`, [C] or [N, C], that can be folded.
     """
-    b, like, (weight, bias) = x.builder, Ranked(leading, x.dtype.widened), affine
-    scale = b.tabulate(like, lambda *i: _affine(statistics(*i)[1].to(like.dtype), weight, None, i))
-    shift = b.tabulate(
-        like, lambda *i: _affine(-statistics(*i)[0].to(like.dtype) * scale[i], None, bias, i)
-    )
+    b, like = x.builder, Ranked(leading, x.dtype.widened)
+    scale = b.tabulate(like, lambda *i: _affine(reciprocal(i).to(like.dtype), weight, None, i))
+    shift = b.tabulate(like, lambda *i: _affine(-mean(i).to(like.dtype) * scale[i], None, bias, i))
     return b.tabulate(
         x, lambda *i: x[i].to(like.dtype) * scale.broadcast_at(i[:2]) + shift.broadcast_at(i[:2])
     )
@@ -67,7 +70,7 @@ def batch_norm(
         moments = Reduction(x, [0, *range(2, x.rank)]).moments(x)
         mean, variance = (reshape(b, channels, moment) for moment in moments)
     reciprocal = _reciprocal_deviation(variance, eps)
-    output = _by_channel(x, channels.shape, lambda c: (mean[c], reciprocal[c]), weight, bias)
+    output = _by_channel(x, channels.shape, mean.__getitem__, reciprocal.__getitem__, weight, bias)
     if training:
         return _with_statistics(results, output, mean, reciprocal)
     return [output, *(like and b.empty(like) for like in results[1:])]
@@ -89,10 +92,10 @@ def group_norm(
     variance = group.mean(x.dtype, lambda i: variances[i] + square(deviation(means, mean, i)))
     reciprocal = _reciprocal_deviation(variance, eps)
 
-    def statistics(n: Dim, c: Dim) -> tuple[Value, Value]:
-        return mean[n, c // width, 0], reciprocal[n, c // width, 0]
+    def of_channel(statistic: Tensor) -> Term:
+        return lambda index: statistic[index[0], index[1] // width, 0]
 
-    output = _by_channel(x, x.shape[:2], statistics, weight, bias)
+    output = _by_channel(x, x.shape[:2], of_channel(mean), of_channel(reciprocal), weight, bias)
     return _with_statistics(results, output, mean, reciprocal)
 
 

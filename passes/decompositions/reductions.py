@@ -40,7 +40,7 @@ def _add_overloads_of_spread(name: str, general: str) -> None:
         return results if name.endswith("_mean") else results[0]
 
     def along(ops: Ops, x: TensorMeta, dims: Any, unbiased: bool, keepdim: bool) -> Any:
-        return corrected(ops, x, dims, int(unbiased), keepdim)
+        return corrected(ops, x, dims, 1 if unbiased else 0, keepdim)
 
     decomposes[name] = lambda ops, x, unbiased: along(ops, x, None, unbiased, False)
     decomposes[f"{name}.dim"] = along

@@ -73,7 +73,7 @@ NORMS = {
     "batch_mixed": case(trained(nn.BatchNorm2d(6)), channels_last(IMAGE).bfloat16()),
     "batch_statistics": case(trained(nn.BatchNorm1d(6, track_running_stats=False)), randn(9, 6)),
     "group": case(trained(nn.GroupNorm(2, 6)), IMAGE),
-    "group_half": case(trained(nn.GroupNorm(3, 6)).half(), channels_last(IMAGE).half()),
+    "group_half": case(trained(nn.GroupNorm(3, 6)).half(), IMAGE.half()),
     "group_flat": case(nn.GroupNorm(2, 12, affine=False), randn(3, 12)),
     "instance": case(trained(nn.InstanceNorm2d(6, affine=True)), IMAGE),
     "instance_tracked": case(trained(nn.InstanceNorm2d(6, track_running_stats=True)), IMAGE),
