@@ -59,7 +59,7 @@ class _ConstantReads(TorchFunctionMode):
     """Gives Python the real values of constant tensors, which export treats as unknown data."""
 
     def __init__(self, constants: Constants) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.constants = constants
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -89,7 +89,7 @@ class TracedModel(torch.nn.Module):
         return dict([*self.named_parameters(), *self.named_buffers()])
 
     def forward(self, *args: Any) -> Any:
-        mode, real = get_proxy_mode(), self.real_state()
+        mode, real = get_proxy_mode(), self.real_state()  # type: ignore[no-untyped-call]
         assert mode is not None
         state = ((x, real[name]) for name, x in self._state().items() if name in real)
         reads = _ConstantReads(Constants(mode.tracer, state))
