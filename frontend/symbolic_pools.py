@@ -1,6 +1,6 @@
 """Keeps pools dynamic where export would fix a size at the example's.
 
-It does so for a kernel or an output size that comes from a dynamic size, for `ceil_mode`, and for
+It would for a kernel or an output size that comes from a dynamic size, for `ceil_mode`, and for
 `max_pool1d`. Such a call is traced as a twin of the aten op, `torchloom::avg_pool2d` say, which
 takes symbolic integers and never branches on one. The importer reads it as the op itself.
 """
@@ -17,7 +17,7 @@ from torch._prims_common import suggest_memory_format
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils import _pytree as pytree
 
-from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.meta import ShapeError, TensorMeta
 from torchloom.shape_lib.rules import RULES
 from torchloom.shape_lib.rules.pool import POOL_RANKS
 from torchloom.shape_lib.symbolic import Dim, Sym, Symbol
@@ -48,7 +48,8 @@ def _bound(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     arguments = {}
     for n, parameter in enumerate(getattr(torch.ops.aten, name).default._schema.arguments):
         key = parameter.name if n else "input"
-        value = args[n] if n < len(args) else kwargs.get(key, parameter.default_value)
+        named = kwargs.get(key, kwargs.get(parameter.name, parameter.default_value))
+        value = args[n] if n < len(args) else named
         if isinstance(parameter.type, torch.ListType) and not isinstance(value, list | tuple):
             value = [] if value is None else [value] * POOL_RANKS[name]
         arguments[key] = list(value) if isinstance(value, tuple) else value
@@ -81,7 +82,10 @@ def _fake_results(name: str, x: torch.Tensor, *args: Any) -> Any:
 
     _, *arguments = _bound(name, (x, *args), {}).values()
     shape, arguments = pytree.tree_map_only(torch.SymInt, to_ours, (tuple(x.shape), arguments))
-    result, *indices = pytree.tree_leaves(RULES[name](TensorMeta(shape, None), *arguments))
+    try:
+        result, *indices = pytree.tree_leaves(RULES[name](TensorMeta(shape, None), *arguments))
+    except ShapeError as error:  # Raised anew, so that the user's line is blamed, not the rule's.
+        raise ValueError(f"{name}: {error}") from None
     rank = POOL_RANKS[name]
     keeps_layout = x.dim() == rank + 2 and (rank == 2 or name.startswith("max_pool3d"))
     layout = suggest_memory_format(x) if keeps_layout else torch.contiguous_format

@@ -136,6 +136,11 @@ def test_a_dilation_from_a_dynamic_size_is_refused():
         torchloom.compile(model, randn(1, 2, 9, 9), dynamic_shapes=(ANY_SIZE,))
 
 
+def test_a_bad_argument_is_blamed_on_the_users_line():
+    with pytest.raises(torchloom.CompileError, match=r"test_pool.py.*stride .* \[0\]"):
+        torchloom.compile(lambda x: F.max_pool1d(x, 2, 0), randn(1, 2, 9))
+
+
 test_average = checked(AVERAGE)
 test_maximum = checked(MAXIMUM)
 test_adaptive = checked(ADAPTIVE)

@@ -44,7 +44,7 @@ def stored(x, layout):
     """`x` with the same sizes, and its channels moved in memory."""
     if layout == "contiguous":
         return x
-    if layout == "hwc" and len(x) == 1:  # Its batch stride makes eager take it for contiguous.
+    if layout == "hwc":  # Its batch stride makes eager take it for contiguous.
         return x[0].movedim(0, -1).contiguous().movedim(-1, 0)[None]
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
@@ -151,7 +151,7 @@ def trials(draw, call, rank, dtypes):
         call,
         shapes,
         draw(st.sampled_from(dtypes)),
-        draw(st.sampled_from(["contiguous", "channels_last", "hwc"])),
+        draw(st.sampled_from(["contiguous", "channels_last", *["hwc"] * (shapes[0][0] == 1)])),
         draw(st.booleans()),
         draw(st.just("alone") | st.sampled_from(list(CONTEXTS))),
     )
