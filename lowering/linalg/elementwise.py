@@ -4,9 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-
-import ml_dtypes
+from typing import Any, cast
 
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
@@ -15,7 +13,7 @@ from torchloom.lowering.linalg import lowers
 from torchloom.shape_lib.dtypes import BOOL, DType
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import Ranked
-from torchloom.shape_lib.rules.elementwise import result_dtype
+from torchloom.shape_lib.rules.elementwise import largest_finite, result_dtype
 
 Function = Callable[..., Value]
 
@@ -100,7 +98,7 @@ def _shifted(shift: Function, x: Value, count: Value) -> Value:
 
 def _divisor(x: Value) -> Value:
     if not x.dtype.is_float:
-        x.builder.check(x.ne(0), "integer division by zero")
+        cast(TensorBuilder, x.builder).check(x.ne(0), "integer division by zero")
     return x
 
 
@@ -262,7 +260,7 @@ def where(b: TensorBuilder, result: Ranked, condition: Tensor, *sides: Any) -> T
 def nan_to_num(b: TensorBuilder, result: Ranked, x: Tensor, *given: Any) -> Tensor:
     if not x.dtype.is_float:
         return x
-    largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
+    largest = largest_finite(x.dtype)
     nan, high, low = (d if n is None else n for n, d in zip(given, (0.0, largest, -largest)))
     return x.map(
         lambda v: select(

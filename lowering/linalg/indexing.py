@@ -20,8 +20,8 @@ Place = Callable[[Shape], Shape]
 """From an index among the selected elements to that element's index in the whole tensor."""
 
 
-def _position(value: Value, size: Dim, wraps: bool = False) -> Dim:
-    b, value = value.builder, value.to(INT64)
+def _position(b: TensorBuilder, value: Value, size: Dim, wraps: bool = False) -> Dim:
+    value = value.to(INT64)
     value = select(value < 0, value + size, value) if wraps else value
     b.check((value >= 0) & (value < size), f"an index is out of range for a size of {size}")
     return b.index(value.minimum(size - 1).maximum(0), 0, size - 1)
@@ -36,7 +36,7 @@ def _with_axis(*tensors: Tensor) -> list[Tensor]:
 
 
 def _along(x: Tensor, axis: int, index: Tensor) -> Place:
-    return lambda i: replaced(i, axis, _position(index[i], x.shape[axis]))
+    return lambda i: replaced(i, axis, _position(x.builder, index[i], x.shape[axis]))
 
 
 def _selected(x: Tensor, indices: Indices) -> Place:
@@ -45,7 +45,9 @@ def _selected(x: Tensor, indices: Indices) -> Place:
     def place(i: Shape) -> Shape:
         others = iter((*i[: block.start], *i[block.stop :]))
         return tuple(
-            _position(index.broadcast_at(i[block]), size, wraps=True) if index else next(others)
+            _position(x.builder, index.broadcast_at(i[block]), size, wraps=True)
+            if index
+            else next(others)
             for size, index in zip(x.shape, [*indices, *[None] * x.rank])
         )
 
@@ -58,7 +60,7 @@ def index_select(b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, index: T
 
     def element(*at: Dim) -> Value:
         i = at or (0,)
-        return x[replaced(i, axis, _position(index[i[axis]], x.shape[axis]))]
+        return x[replaced(i, axis, _position(x.builder, index[i[axis]], x.shape[axis]))]
 
     return b.tabulate(result, element)
 

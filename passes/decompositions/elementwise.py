@@ -6,7 +6,7 @@ from typing import Any
 from torchloom.passes.decompositions import Ops, decomposes
 from torchloom.passes.decompositions.copies import converted
 from torchloom.passes.decompositions.factories import filled
-from torchloom.shape_lib.dtypes import BOOL
+from torchloom.shape_lib.dtypes import BOOL, FLOATS
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require
 from torchloom.shape_lib.rules.elementwise import Scalar, known_dtype
 from torchloom.shape_lib.symbolic import Dim, Float, equal, real
@@ -70,6 +70,7 @@ def prelu(ops: Ops, x: TensorMeta, weight: TensorMeta) -> Any:
 
 @decomposes("glu")
 def gated_linear_unit(ops: Ops, x: TensorMeta, dim: Dim) -> Any:
+    x.require_dtype(*FLOATS)
     require(x.rank > 0, "a tensor without dimensions cannot be halved")
     size, wide = x.dims[axis_of(dim, x.rank)], converted(ops, x, known_dtype(x).widened)
     require(equal(size % 2, 0), f"dimension {dim} must have an even size, but has {size}")
@@ -87,3 +88,9 @@ def dropout(ops: Ops, x: TensorMeta, p: Float, train: bool) -> TensorMeta:
 @decomposes("native_dropout")
 def dropout_with_mask(ops: Ops, x: TensorMeta, p: Float, train: bool | None) -> Any:
     return dropout(ops, x, p, train is not False), filled(ops, x.dims, True, BOOL)
+
+
+@decomposes("_assert_async", "_assert_async.msg")
+def assertion(ops: Ops, x: TensorMeta, message: str = "the value must not be zero") -> tuple[()]:
+    require(ops("item", converted(ops, x, BOOL)), message)
+    return ()

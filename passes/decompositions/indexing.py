@@ -4,8 +4,9 @@ from typing import Any
 
 from torchloom.passes.decompositions import Ops, decomposes
 from torchloom.passes.decompositions.factories import filled
+from torchloom.shape_lib.dtypes import BOOL
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require
-from torchloom.shape_lib.rules.elementwise import Scalar, known_dtype
+from torchloom.shape_lib.rules.elementwise import Scalar, known_dtype, predicate, require_same_dtype
 from torchloom.shape_lib.rules.indexing import index_select
 from torchloom.shape_lib.symbolic import Dim, all_of, equal, product, within
 
@@ -48,6 +49,18 @@ def index_add(
 @decomposes("index_copy")
 def index_copy(ops: Ops, x: TensorMeta, dim: Dim, index: TensorMeta, source: TensorMeta) -> Any:
     return ops("scatter.src", x, dim, _spread(ops, x, dim, index, source), source)
+
+
+@decomposes("masked_scatter")
+def masked_scatter(ops: Ops, x: TensorMeta, mask: TensorMeta, source: TensorMeta) -> Any:
+    mask.require_dtype(BOOL, name="mask")
+    require_same_dtype(x, source, "source")
+    shape = list(predicate(x, mask).dims)
+    flat_mask = ops("flatten.using_ints", ops("expand", mask, shape, False), 0, -1)
+    # Counts start at one, so the elements before the first that is set read the padding.
+    padded = ops("constant_pad_nd", ops("flatten.using_ints", source, 0, -1), [1, 0], 0)
+    taken = ops("index_select", padded, 0, ops("cumsum", flat_mask, 0, None))
+    return ops("where.self", mask, ops("view", taken, shape), x)
 
 
 @decomposes("sort")

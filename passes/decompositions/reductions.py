@@ -4,8 +4,8 @@ from typing import Any
 
 from torchloom.passes.decompositions import Ops, decomposes
 from torchloom.shape_lib.dtypes import FLOAT32
-from torchloom.shape_lib.meta import TensorMeta
-from torchloom.shape_lib.symbolic import Dim
+from torchloom.shape_lib.meta import TensorMeta, require, same_size
+from torchloom.shape_lib.symbolic import Dim, Float
 
 decomposes.update(
     {
@@ -32,6 +32,15 @@ def _float32_if(half_to_float: bool) -> Dim | None:
 @decomposes("prod")
 def product(ops: Ops, x: TensorMeta, dtype: Dim | None) -> Any:
     return ops("prod.dim_int", ops("flatten.using_ints", x, 0, -1), 0, False, dtype)
+
+
+@decomposes("_cdist_forward", "cdist")
+def distances(ops: Ops, a: TensorMeta, b: TensorMeta, p: Float, compute_mode: Dim | None) -> Any:
+    require(min(a.rank, b.rank) >= 2, "x1 and x2 must have at least 2 dimensions")
+    require(not isinstance(p, float) or p >= 0, f"p must not be negative, but is {p}")
+    same_size(a.dims[-1], b.dims[-1], "x1 and x2 must have equally many columns")
+    differences = ops("sub.Tensor", ops("unsqueeze", a, -2), ops("unsqueeze", b, -3), 1)
+    return ops("linalg_vector_norm", differences, p, [-1], False, None)
 
 
 def _add_overloads_of_spread(name: str, general: str) -> None:

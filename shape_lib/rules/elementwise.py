@@ -69,12 +69,16 @@ def known_dtype(x: TensorMeta) -> DType:
     return x.dtype
 
 
+def largest_finite(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
+
+
 def require_fits(number: Operand, dtype: DType | None, name: str) -> None:
     """Rejects a number that overflows `dtype`. Negative ones may wrap into an unsigned type."""
     if dtype is None or dtype is BOOL or not isinstance(number, int | float):
         return
     if dtype.is_float:
-        fits = not math.isfinite(number) or abs(number) <= float(ml_dtypes.finfo(dtype.numpy).max)
+        fits = not math.isfinite(number) or abs(number) <= largest_finite(dtype)
     else:
         wraps = dtype.is_unsigned and isinstance(number, int)
         fits = (-dtype.highest if wraps else dtype.lowest) <= number <= dtype.highest
@@ -151,11 +155,20 @@ def prelu(x: TensorMeta, weight: TensorMeta) -> TensorMeta:
     return of_floats(promoted(x, weight))
 
 
-@rule("hardtanh", "threshold")
+@rule("threshold")
 def with_levels(x: TensorMeta, *levels: Scalar) -> TensorMeta:
     for level in levels:
         require_fits(level, x.dtype and x.dtype.widened, "a level")
     return numeric(x)
+
+
+@rule("hardtanh")
+def hardtanh(x: TensorMeta, low: Scalar, high: Scalar) -> TensorMeta:
+    wraps = x.dtype is dtypes.UINT8 and any(
+        isinstance(n, int | float) and n < 0 for n in (low, high)
+    )
+    require(not wraps, f"the limits of a uint8 must not be negative, but are {low} and {high}")
+    return with_levels(x, low, high)
 
 
 @rule("nan_to_num")
@@ -209,7 +222,7 @@ def lerp(x: TensorMeta, end: TensorMeta, weight: Operand) -> TensorMeta:
 @rule("clamp", "clamp.Tensor")
 def clamp(x: TensorMeta, low: Operand, high: Operand) -> TensorMeta:
     require(low is not None or high is not None, "min and max must not both be None")
-    result = promoted(x, low, high)
+    result = numeric(x, low, high)
     require_fits(low, result.dtype, "min")
     require_fits(high, result.dtype, "max")
     return result

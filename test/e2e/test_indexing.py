@@ -70,6 +70,7 @@ INDEXING = {
     ),
     "scatter_reduce": case(reductions, X[0], positions(5, 9)),
     "scatter_reduce_integers": case(reductions, positions(5, 9, low=-9).int(), positions(3, 9)),
+    "masked_scatter": case(lambda x: x.masked_scatter(x[0] > 0, x[1:] * 2), X),
     "index_add": case(lambda x, i: x.index_add(1, i, x, alpha=2), X.half(), positions(5)),
     "sort": case(
         lambda x: (*x.sort(stable=True), *x.sort(dim=0, descending=True, stable=True)),
@@ -102,3 +103,10 @@ def test_an_index_out_of_range_is_an_input_error(function, outside, backend):
 def test_selecting_by_mask_is_refused():
     with pytest.raises(torchloom.CompileError, match="boolean mask"):
         torchloom.compile(lambda x: x[x > 0], (X,))
+
+
+def test_an_assertion_on_data_is_checked_when_the_program_runs():
+    program = torchloom.compile(lambda i: F.one_hot(i, 4), (positions(11),))
+    assert program(positions(11)).equal(F.one_hot(positions(11), 4))
+    with pytest.raises(torchloom.InputError, match=r"(?i)class values"):
+        program(positions(11) + 4)

@@ -51,6 +51,7 @@ REDUCTIONS = {
     "truth": case(lambda x: (x.any(), x.all(0), (x > 1).any(1), x.float().all((0, 1))), TIES),
     "spreads": case(spreads, X),
     "norms": case(lambda x: [x.norm(p, 1) for p in (0, 1, 2, 2.5, -1, math.inf, -math.inf)], X),
+    "distances": case(lambda x: (torch.cdist(x, x[0]), torch.cdist(x, -x, 1)), X),
     "softmax": case(softmaxes, 30 * X),
     "softmax_widens": case(lambda x: (x.softmax(1), x.softmax(1, torch.float64)), X.half()),
     "softmax_masked": case(lambda x: (*softmaxes(x), aten._safe_softmax(x, 1)), MASKED),
