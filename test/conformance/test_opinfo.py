@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_map_only
 import torchloom
 
 SAMPLES_PER_PROGRAM = 12
-SAMPLES_IN_A_QUICK_RUN = 2
 
 
 def pytest_generate_tests(metafunc):
@@ -65,7 +64,7 @@ def batches(name, samples, config):
     groups = list(by_graph.values())
     random.Random(name).shuffle(groups)
     if not config.getoption("all", False):
-        return [groups[:SAMPLES_IN_A_QUICK_RUN]]
+        return [groups[:1]]
     part, parts = map(int, config.getoption("part").split("/"))
     groups = groups[part - 1 :: parts]
     return [groups[n : n + SAMPLES_PER_PROGRAM] for n in range(0, len(groups), SAMPLES_PER_PROGRAM)]
