@@ -19,6 +19,7 @@ from torchloom.passes.fuse import fuse
 from torchloom.passes.keep_order import keep_order_before_rounding
 from torchloom.passes.plan_memory import plan_memory
 from torchloom.passes.refine_shapes import refine_shapes
+from torchloom.passes.winograd import prepare_winograd
 
 PASSES: dict[str, Callable[[ModuleOp], None]] = {
     "torch-refine-shapes": refine_shapes,
@@ -30,6 +31,7 @@ PASSES: dict[str, Callable[[ModuleOp], None]] = {
     "loom-expand": expand_loom_ops,
     "loom-fold-constants": fold_constants,
     "loom-keep-order": keep_order_before_rounding,
+    "loom-winograd": prepare_winograd,
     "loom-fuse": fuse,
     "convert-linalg-to-loops": convert_linalg_to_loops,
     "loom-plan-memory": plan_memory,
@@ -78,7 +80,7 @@ PIPELINES = {
     ),
     TO_LOOPS: Pipeline(
         "From linalg, with or without loom ops, to the loops that the back ends run.",
-        ["loom-fuse", "convert-linalg-to-loops", "dce", "loom-plan-memory"],
+        ["loom-winograd", "loom-fuse", "convert-linalg-to-loops", "dce", "loom-plan-memory"],
     ),
 }
 

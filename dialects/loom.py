@@ -11,6 +11,7 @@ from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
     operand_def,
+    opt_operand_def,
     opt_prop_def,
     prop_def,
     result_def,
@@ -169,19 +170,22 @@ class ConvolutionOp(AnchorOp):
     The channels are the dimension before the first axis, and the dimensions before that are the
     batch. `weights` are [*batch or ones, group, block, *taps, channel, filter], with the filters of
     each group in blocks, the last filled with zeros. A `depthwise` op has one filter for each
-    channel, and weights [*taps, channel].
+    channel, and weights [*taps, channel]. `winograd`, if given, is the same weights transformed, as
+    [block, row, column, channel, filter].
     """
 
     name = "loom.convolution"
     input = operand_def(TensorType)
     weights = operand_def(TensorType)
+    winograd = opt_operand_def(TensorType)
     output = operand_def(TensorType)
     result = result_def(TensorType)
     axes = prop_def(ArrayAttr[AxisAttr])
     depthwise = opt_prop_def(UnitAttr)
     assembly_format = (
         "(`depthwise` $depthwise^)? $axes `ins` `(` $input `,` $weights `:` type($input) `,`"
-        " type($weights) `)` `outs` `(` $output `:` type($output) `)` attr-dict `->` type($result)"
+        " type($weights) `)` (`winograd` `(` $winograd^ `:` type($winograd) `)`)?"
+        " `outs` `(` $output `:` type($output) `)` attr-dict `->` type($result)"
     )
 
     @property
@@ -200,7 +204,8 @@ class ConvolutionOp(AnchorOp):
         rank, count = len(sizes_of(self.input.type)), len(self.axes)
         if count >= rank or [axis.dim for axis in self.windows] != list(range(rank - count, rank)):
             raise VerifyException("needs an axis for each dimension after the channels")
-        _verify_ranks(self, rank, count + 1 if self.depthwise else rank + 3, rank)
+        weights = count + 1 if self.depthwise else rank + 3
+        _verify_ranks(self, rank, weights, *[5] * (self.winograd is not None), rank)
 
 
 @irdl_op_definition

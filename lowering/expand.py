@@ -98,7 +98,7 @@ def separable(context: Expansion, op: SeparableOp) -> Sequence[Tensor]:
 @expands("loom.convolution")
 def convolution(context: Expansion, op: ConvolutionOp) -> Sequence[Tensor]:
     b, split = context.b, op.channel_dim
-    x, weights, like = map(context.tensor, op.operands)
+    x, weights, like = map(context.tensor, (op.input, op.weights, op.output))
 
     def term(index: Shape, reduced: Shape) -> Value:
         batch, filter_, (*taps, channel) = index[:split], index[split], reduced

@@ -201,7 +201,7 @@ class TensorBuilder(Builder):
         output = self.empty(like).ssa
         depthwise = UnitAttr() if weights.rank == len(axes) + 1 else None
         op = ConvolutionOp(
-            operands=[x.ssa, weights.ssa, output],
+            operands=[x.ssa, weights.ssa, None, output],
             result_types=[output.type],
             properties={"axes": ArrayAttr(map(AxisAttr, axes)), "depthwise": depthwise},
         )

@@ -30,7 +30,8 @@ from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.elements import Elements
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Buffer, allocate, allocate_dense, as_storage
-from torchloom.lowering.loops.outline import Outliner, natural_order
+from torchloom.lowering.loops.outline import Outliner
+from torchloom.lowering.loops.schedules import natural_order
 from torchloom.lowering.target import Target, host
 from torchloom.shape_lib.indices import Order, Shape
 from torchloom.shape_lib.symbolic import Dim, product

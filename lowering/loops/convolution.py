@@ -5,15 +5,13 @@ copy absorbs every layout, cast and fused op, so the inner loop is always the sa
 times one block of filters, with all sums in registers.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-
-from xdsl.ir import SSAValue
 
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.loom import Axis, ConvolutionOp
 from torchloom.lowering.builder.values import Value
-from torchloom.lowering.loops.kernel import Kernel, Scheduling
+from torchloom.lowering.loops.kernel import Scheduling
 from torchloom.lowering.loops.memory import Buffer, allocate, load, store
 from torchloom.lowering.loops.tiling import (
     Box,
@@ -39,6 +37,8 @@ from torchloom.shape_lib.symbolic import (
     total,
 )
 
+Summing = Callable[[Buffer, Span], None]
+"""Fills a buffer with a tile's sums for some blocks of filters."""
 Step = Callable[[Shape, Sequence[Value]], list[Value]]
 
 _INPUT_ELEMENTS = 1 << 15  # of a tile, which stays in the second-level cache beside the weights
@@ -50,28 +50,21 @@ _FEW_TILES = 16
 _DEPTHWISE_CHANNELS = 64
 
 
-def _channels_last(op: ConvolutionOp) -> Order:
+def channels_last(op: ConvolutionOp) -> Order:
     split = op.channel_dim
     return (*range(split), *(axis.dim for axis in op.windows), split)
 
 
-def natural_order(kernel: Kernel, buffers: Mapping[SSAValue, Buffer]) -> Order:
-    assert isinstance(kernel.anchor, ConvolutionOp)
-    return kernel.result_order(_channels_last(kernel.anchor))
-
-
-def schedule(s: Scheduling) -> None:
-    op = s.kernel.anchor
-    assert isinstance(op, ConvolutionOp)
-    (_Depthwise if op.depthwise else _Dense)(s, op).run()
-
-
 class _Convolution:
+    unit = 1  # Tiles are computed in squares of this many pixels, even past the edge.
+
     def __init__(self, s: Scheduling, op: ConvolutionOp) -> None:
         self.s, self.b, self.op = s, s.b, op
         self.dtype, self.lanes = dtype_of(op.input.type), s.target.lanes(4)
-        self.before, self.weights, self.after = map(s.kernel.indexing.shape, op.operands)
-        self.channel, self.order, self.wanted = op.channel_dim, _channels_last(op), s.anchor_box()
+        self.before, self.weights, self.after = map(
+            s.kernel.indexing.shape, (op.input, op.weights, op.output)
+        )
+        self.channel, self.order, self.wanted = op.channel_dim, channels_last(op), s.anchor_box()
 
     def pixel_tilings(self, channels: Dim, fixed: Sequence[int] = ()) -> list[Tiling]:
         """Tiles of whole rows where those fit. A tile is one wide along the `fixed` axes."""
@@ -97,7 +90,7 @@ class _Convolution:
                 (n - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1 for n in (size, limit)
             ]
             window[axis.dim] = inside[axis.dim] = span = Span(_position(axis, start, 0), *reach)
-            last = _position(axis, self.after[axis.dim] - 1, axis.taps - 1)
+            last = _position(axis, self.after[axis.dim] + self.unit - 2, axis.taps - 1)
             if axis.padding or not surely(last < self.before[axis.dim]):
                 first, end = maximum(span.start, 0), minimum(span.last + 1, self.before[axis.dim])
                 inside[axis.dim] = Span(first, maximum(end - first, 0), span.limit)
@@ -106,12 +99,7 @@ class _Convolution:
             clear(self.b, buffer, self.b.constant(0, self.dtype), self.lanes)
 
         def copy(index: Shape) -> None:
-            store(
-                self.b,
-                buffer.storage,
-                buffer.address(index),
-                self.s.elements.at(self.op.input, index),
-            )
+            buffer.store(self.b, index, self.s.elements.at(self.op.input, index))
 
         sweep(self.b, inside, self.order, copy, self.lanes)
         return buffer
@@ -134,7 +122,7 @@ def _position(axis: Axis, output: Dim, tap: Dim) -> Dim:
     return output * axis.stride - axis.padding + tap * axis.dilation
 
 
-class _Depthwise(_Convolution):
+class DepthwiseConvolution(_Convolution):
     def run(self) -> None:
         b, s = self.b, self.s
         channels = Tiling.of(
@@ -147,7 +135,7 @@ class _Depthwise(_Convolution):
 
             def write(index: Shape) -> None:
                 def step(taps: Shape, sums: Sequence[Value]) -> list[Value]:
-                    pixel = load(b, x.storage, x.address(self.source_index(index, taps)))
+                    pixel = x.load(b, self.source_index(index, taps))
                     weight = s.elements.at(self.op.weights, (*taps, index[self.channel]))
                     return [b.multiply_add(pixel, weight, sums[0])]
 
@@ -156,19 +144,27 @@ class _Depthwise(_Convolution):
             sweep(b, box, self.order, write, self.lanes, registers=4)
 
 
-class _Dense(_Convolution):
+class DenseConvolution(_Convolution):
+    def __init__(self, s: Scheduling, op: ConvolutionOp) -> None:
+        super().__init__(s, op)
+        self.block = constant(self.weights[-1])
+        registers = -(-self.block * self.dtype.size // s.target.vector_bytes)
+        self.most_rows = max(min((s.target.registers - 2) // registers - 1, _MOST_ROWS), 1)
+
+    def rows_for(self, pixels: Dim) -> int:
+        """How many pixels to keep in registers: nearly all that fit, with the fewest left idle."""
+        most = self.most_rows
+        if not isinstance(pixels, int) or pixels <= most:
+            return pixels if isinstance(pixels, int) else most
+        return min(range(most, most * 2 // 3, -1), key=lambda n: -(-pixels // n) * (n + 0.3))
+
     def run(self) -> None:
         b, split = self.b, self.channel
         groups, blocks, channels = self.weights[split], self.weights[split + 1], self.weights[-2]
-        self.block, filters = constant(self.weights[-1]), self.after[split] // groups
-        tilings = self.pixel_tilings(
-            channels, [dim for dim in range(split) if self.weights[dim] != 1]
-        )
+        filters = self.after[split] // groups
+        tilings = self.pixel_tilings(channels, [d for d in range(split) if self.weights[d] != 1])
         pixel_tiles = [tilings[dim] for dim in self.order[:-1]]
         pixels = product(tiling.size for tiling in pixel_tiles)
-        registers = -(-self.block * self.dtype.size // self.s.target.vector_bytes)
-        self.rows = min((self.s.target.registers - 2) // registers - 1, _MOST_ROWS)
-        self.rows = max(min(self.rows, pixels) if isinstance(pixels, int) else self.rows, 1)
         shares = minimum(
             ceil_div(_FEW_TILES, groups * product(tiling.count for tiling in pixel_tiles)),
             ceil_div(maximum(pixels, 32) * product(self.weights[split + 1 :]), _ITEM_WORK),
@@ -176,28 +172,41 @@ class _Dense(_Convolution):
         tilings[split] = Tiling.of(Span.of(blocks), ceil_div(blocks, shares))
         order = (len(tilings), *self.order)
         for *box, (group, *_) in tiles(b, [*tilings, Tiling.of(Span.of(groups), 1)], order):
-            x = self.packed(box, Span.of(channels, group * channels))
-            starts = self._pixel_addresses(x, box, group * channels)
+            computed = [
+                Span(s.start, *(round_up(n, self.unit) for n in s[1:])) for s in box[split + 1 :]
+            ]
+            computed = box[: split + 1] + computed
+            x = self.packed(computed, Span.of(channels, group * channels))
+            sum_blocks = self.summing(x, computed, group)
             at_once = minimum(_FILTERS_AT_ONCE // self.block, box[split].limit)
             for n in b.each(ceil_div(box[split].size, at_once)):
                 first = box[split].start + n * at_once
                 count = minimum(at_once, box[split].last + 1 - first)
-                sums = self._sums(x, starts, box, group, Span(first, count, at_once))
+                sums = self._room_for_sums(computed, at_once * self.block)
+                sum_blocks(sums, Span(first, count, at_once))
                 # Only the filters that exist, and that the rest of the kernel wants.
                 begin = group * filters + first * self.block
                 end = group * filters + minimum((first + count) * self.block, filters)
                 self._finish(replace(sums, offset=sums.offset - begin), box, begin, end)
 
-    def _pixel_count(self, box: Box) -> tuple[Dim, Dim]:
-        """How many pixels the tile has, and how many there must be room for."""
+    def _pixel_count(self, box: Box) -> tuple[Dim, int, Dim]:
+        """How many pixels the tile has, how many go at once, and how many need room."""
         spans = [box[dim] for dim in self.order[:-1]]
-        return product(s.size for s in spans), round_up(product(s.limit for s in spans), self.rows)
+        rows = self.rows_for(most := product(span.limit for span in spans))
+        return product(span.size for span in spans), rows, round_up(most, rows)
+
+    def _room_for_sums(self, box: Box, width: Dim) -> Buffer:
+        sizes = replaced([span.size for span in box], self.channel, width)
+        strides = strides_of(sizes, self.order)
+        offset = -total(box[dim].start * strides[dim] for dim in self.order[:-1])
+        storage = allocate(self.b, [self._pixel_count(box)[2] * width], self.dtype)
+        return Buffer(storage, sizes, strides, self.order, offset)
 
     def _pixel_addresses(self, x: Buffer, box: Box, channel: Dim) -> Value:
         """Where in `x` each pixel's window starts. The last pixel fills up the last registers."""
-        b, (count, room) = self.b, self._pixel_count(box)
+        b, (count, rows, room) = self.b, self._pixel_count(box)
         table, dims = allocate(b, [room], INT64), self.order[:-1]
-        for pixel in b.each(round_up(count, self.rows)):
+        for pixel in b.each(round_up(count, rows)):
             offsets = dict(
                 zip(dims, unravel(minimum(pixel, count - 1), [box[dim].size for dim in dims]))
             )
@@ -208,41 +217,57 @@ class _Dense(_Convolution):
             store(b, table, pixel, b.value(address, INT64))
         return table
 
-    def _sums(self, x: Buffer, starts: Value, box: Box, group: Dim, blocks: Span) -> Buffer:
-        b, block, (count, room) = self.b, self.block, self._pixel_count(box)
-        width, lane = blocks.limit * block, b.lane(block)
-        sums = allocate(b, [room * width], self.dtype)
+    def multiplied(
+        self,
+        weights: Callable[[Dim], Value],
+        inputs: Callable[[Dim], list[Value]],
+        initial: Sequence[Value],
+    ) -> list[Value]:
+        """The inner loop: over the channels, each row's input times a block of weights."""
+
+        def step(channel: Dim, *sums: Value) -> list[Value]:
+            block = weights(channel)
+            return [self.b.multiply_add(block, *pair) for pair in zip(inputs(channel), sums)]
+
+        return self.b.fold(self.weights[-2], initial, step)
+
+    def summing(self, x: Buffer, box: Box, group: Dim) -> Summing:
+        b, lane, (count, rows, _) = self.b, self.b.lane(self.block), self._pixel_count(box)
+        starts = self._pixel_addresses(x, box, group * self.weights[-2])
         batch = [
             0 if size == 1 else span.start for span, size in zip(box, self.weights[: self.channel])
         ]
-        for n in b.each(blocks.size):
-            for tile in b.each(ceil_div(count, self.rows)):
-                pixels = [tile * self.rows + row for row in range(self.rows)]
-                origins = [b.index(load(b, starts, pixel)) for pixel in pixels]
 
-                def step(taps: Shape, initial: Sequence[Value]) -> list[Value]:
-                    shift = total(
-                        k * a.dilation * x.strides[a.dim] for a, k in zip(self.op.windows, taps)
-                    )
+        def sum_pixels(pixels: Sequence[Dim], block: Dim) -> list[Value]:
+            origins = [b.index(load(b, starts, pixel)) for pixel in pixels]
 
-                    def multiply_add(channel: Dim, *partial: Value) -> list[Value]:
-                        at = (*batch, group, blocks.start + n, *taps, channel, lane)
-                        weights = self.s.elements.at(self.op.weights, at)
-                        inputs = (
-                            load(b, x.storage, origin + shift + channel) for origin in origins
+            def step(taps: Shape, initial: Sequence[Value]) -> list[Value]:
+                shift = total(
+                    k * a.dilation * x.strides[a.dim] for a, k in zip(self.op.windows, taps)
+                )
+                return self.multiplied(
+                    lambda c: self.s.elements.at(
+                        self.op.weights, (*batch, group, block, *taps, c, lane)
+                    ),
+                    lambda c: [load(b, x.storage, origin + shift + c) for origin in origins],
+                    initial,
+                )
+
+            return self.over_taps([self.zeros(self.block)] * rows, step)
+
+        def sum_blocks(sums: Buffer, blocks: Span) -> None:
+            for n in b.each(blocks.size):
+                for tile in b.each(ceil_div(count, rows)):
+                    pixels = [tile * rows + row for row in range(rows)]
+                    for pixel, value in zip(pixels, sum_pixels(pixels, blocks.start + n)):
+                        store(
+                            b,
+                            sums.storage,
+                            pixel * sums.shape[self.channel] + n * self.block + lane,
+                            value,
                         )
-                        return [b.multiply_add(weights, *pair) for pair in zip(inputs, partial)]
 
-                    return b.fold(self.weights[-2], initial, multiply_add)
-
-                for pixel, value in zip(
-                    pixels, self.over_taps([self.zeros(block)] * self.rows, step)
-                ):
-                    store(b, sums, pixel * width + n * block + lane, value)
-        sizes = replaced([span.size for span in box], self.channel, width)
-        strides = strides_of(sizes, self.order)
-        offset = -total(box[dim].start * strides[dim] for dim in self.order[:-1])
-        return Buffer(sums, sizes, strides, self.order, offset)
+        return sum_blocks
 
     def _finish(self, sums: Buffer, box: Box, begin: Dim, end: Dim) -> None:
         wanted, box = self.wanted[self.channel], list(box)
@@ -251,6 +276,6 @@ class _Dense(_Convolution):
         box[self.channel] = Span(begin, maximum(end - begin, 0), sums.shape[self.channel])
 
         def write(index: Shape) -> None:
-            self.s.finish(index, [load(self.b, sums.storage, sums.address(index))])
+            self.s.finish(index, [sums.load(self.b, index)])
 
         sweep(self.b, box, self.s.anchor_order(), write, self.lanes)

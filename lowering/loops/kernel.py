@@ -11,7 +11,7 @@ from torchloom.dialects.kernels import is_anchor
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.elements import Elements
-from torchloom.lowering.loops.memory import Buffer, store
+from torchloom.lowering.loops.memory import Buffer
 from torchloom.lowering.loops.tiling import Span
 from torchloom.lowering.target import Target
 from torchloom.shape_lib.indices import Order, Shape
@@ -90,7 +90,7 @@ class Scheduling:
         """Computes and stores the kernel's results at `index`."""
         values = [self.elements.at(result, index) for result in self.kernel.results]
         for destination, value in zip(self.destinations, values):
-            store(self.b, destination.storage, destination.address(index), value)
+            destination.store(self.b, index, value)
 
     def anchor_box(self) -> list[Span]:
         shape = self.kernel.shape

@@ -54,6 +54,12 @@ class Buffer:
             i * stride for i, stride in zip(index, self.strides, strict=True)
         )
 
+    def load(self, b: Builder, index: Sequence[Dim]) -> Value:
+        return load(b, self.storage, self.address(index))
+
+    def store(self, b: Builder, index: Sequence[Dim], value: Value) -> None:
+        store(b, self.storage, self.address(index), value)
+
     def part(self, axis: int, start: Dim, size: Dim) -> "Buffer":
         offset = self.offset + start * self.strides[axis]
         return replace(self, shape=replaced(self.shape, axis, size), offset=offset)

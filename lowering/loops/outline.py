@@ -1,6 +1,6 @@
 """Turns a kernel into a function over flat buffers. Equal kernels share one function."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,28 +14,12 @@ from torchloom.dialects.indexing import captured, is_tensor, producer
 from torchloom.dialects.kernels import is_uniform
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
-from torchloom.lowering.loops import convolution, pointwise, scatter, separable
 from torchloom.lowering.loops.elements import Elements
 from torchloom.lowering.loops.kernel import Kernel, Scheduling
 from torchloom.lowering.loops.memory import Buffer, as_storage
+from torchloom.lowering.loops.schedules import schedule
 from torchloom.lowering.target import Target
-from torchloom.shape_lib.indices import Order
 from torchloom.shape_lib.symbolic import Symbol, all_of, symbols_of
-
-SCHEDULES: dict[str, Any] = {
-    "loom.convolution": convolution,
-    "loom.scatter": scatter,
-    "loom.separable": separable,
-}
-"""For each anchor, a module with `schedule` and `natural_order`."""
-
-
-def natural_order(kernel: Kernel, buffers: Mapping[SSAValue, Buffer]) -> Order:
-    """The layout that the kernel writes most cheaply."""
-    if kernel.anchor is None:
-        return kernel.source_order(kernel.results[0], buffers)
-    order: Order = SCHEDULES[kernel.anchor.name].natural_order(kernel, buffers)
-    return order
 
 
 class _Interface:
@@ -136,7 +120,6 @@ class Outliner:
         scalars = {x: scalar(value) for x, value in interface.scalars.items()}
         elements = Elements(b, kernel.indexing, buffers, scalars, kernel.ops, self.target.lanes(4))
         scheduling = Scheduling(kernel, b, elements, list(map(moved, destinations)), self.target)
-        schedule = SCHEDULES[kernel.anchor.name].schedule if kernel.anchor else pointwise.schedule
         b.branch(all_of(*(size > 0 for size in kernel.shape)), lambda: schedule(scheduling))
         b.add(func.ReturnOp())
         kind = kernel.anchor.name.removeprefix("loom.") if kernel.anchor else "pointwise"

@@ -5,11 +5,9 @@ needs nothing special. A pass along the rows themselves either slides a small wi
 copy, or else transposes a band of rows, so that its taps are scalar too.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-
-from xdsl.ir import SSAValue
 
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.indexing import captured, producer
@@ -17,8 +15,8 @@ from torchloom.dialects.kernels import is_cheap
 from torchloom.dialects.loom import SeparableOp
 from torchloom.lowering.builder.taps import AxisReduction
 from torchloom.lowering.builder.values import Value
-from torchloom.lowering.loops.kernel import Kernel, Scheduling
-from torchloom.lowering.loops.memory import Buffer, allocate, allocate_dense, load, store
+from torchloom.lowering.loops.kernel import Scheduling
+from torchloom.lowering.loops.memory import Buffer, allocate, allocate_dense
 from torchloom.lowering.loops.tiling import (
     TILE_ELEMENTS,
     Box,
@@ -54,19 +52,8 @@ _LONGEST_SLIDE = 4  # Beyond this stride, picking a window's taps out of a row c
 _WIDEST_SLIDE = 16
 
 
-def natural_order(kernel: Kernel, buffers: Mapping[SSAValue, Buffer]) -> Order:
-    assert isinstance(kernel.anchor, SeparableOp)
-    return kernel.result_order(kernel.source_order(kernel.anchor.inputs[0], buffers))
-
-
-def schedule(s: Scheduling) -> None:
-    _Separable(s).run()
-
-
-class _Separable:
-    def __init__(self, s: Scheduling) -> None:
-        op = s.kernel.anchor
-        assert isinstance(op, SeparableOp)
+class SeparableSchedule:
+    def __init__(self, s: Scheduling, op: SeparableOp) -> None:
         self.s, self.b, self.op = s, s.b, op
         self.dtypes = [dtype_of(x.type) for x in op.inputs]
         self.lanes = s.target.lanes(4)
@@ -272,7 +259,7 @@ class _Separable:
         return [Buffer(storage, (rows, pitch), strides, order, offset) for storage in storages]
 
     def _reader(self, buffers: Sequence[Buffer]) -> Stage:
-        return lambda index: [load(self.b, x.storage, x.address(index)) for x in buffers]
+        return lambda index: [x.load(self.b, index) for x in buffers]
 
     def _padded(self, r: AxisReduction, outputs: Box, box: Box, order: Order) -> list[Buffer]:
         """Scratch with room for the padding of `r`, which it holds already."""
@@ -288,7 +275,7 @@ class _Separable:
     ) -> list[Buffer]:
         def write(index: Shape) -> None:
             for x, value in zip(buffers, stage(index)):
-                store(self.b, x.storage, x.address(index), value)
+                x.store(self.b, index, value)
 
         sweep(self.b, box, buffers[0].order, write, self.lanes, _REGISTERS, barred)
         return buffers
@@ -338,7 +325,7 @@ class _Separable:
 
             def column_at(index: Shape) -> list[Value]:
                 position = rows[0].address(index[:-1])
-                return [load(b, x.storage, x.address((position, index[-1]))) for x in columns]
+                return [x.load(b, (position, index[-1])) for x in columns]
 
             for output in b.each(outputs.size):
                 for element in b.each(product(tail_sizes)):
@@ -346,6 +333,6 @@ class _Separable:
                     index = tuple(span.start + offsets.get(a, 0) for a, span in enumerate(box))
                     index = replaced(index, self.row, outputs.start + output)
                     for x, value in zip(reduced, self._reduced(r, column_at, (*index, lane))):
-                        store(b, x.storage, x.address((results[0].address(index), lane)), value)
+                        x.store(b, (results[0].address(index), lane), value)
             for x, result in zip(reduced, results):
                 transpose(b, x, matrix(result, n * band), x.shape[0], band, self.lanes)

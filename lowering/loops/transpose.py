@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
-from torchloom.lowering.loops.memory import Buffer, load, store
+from torchloom.lowering.loops.memory import Buffer
 from torchloom.shape_lib.symbolic import Dim, ceil_div
 
 # Processors interleave cheaply within this many bytes of a register, and swap such parts whole.
@@ -19,12 +19,9 @@ def transpose(
     for i in b.each(ceil_div(rows, lanes)):
         for j in b.each(ceil_div(columns, lanes)):
             row, column = i * lanes, j * lanes
-            square = [
-                load(b, source.storage, source.address((row + n, column + lane)))
-                for n in range(lanes)
-            ]
+            square = [source.load(b, (row + n, column + lane)) for n in range(lanes)]
             for n, vector in enumerate(transposed(b, square)):
-                store(b, destination.storage, destination.address((column + n, row + lane)), vector)
+                destination.store(b, (column + n, row + lane), vector)
 
 
 def transposed(b: Builder, square: Sequence[Value]) -> list[Value]:

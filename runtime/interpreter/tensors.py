@@ -90,12 +90,12 @@ def generic(frame: Frame, op: GenericOp, *operands: Any) -> list[Shaped]:
 
 @executes("loom.convolution")
 def convolution(
-    frame: Frame, op: ConvolutionOp, x: Shaped, weights: Shaped, like: Shaped
+    frame: Frame, op: ConvolutionOp, x: Shaped, weights: Shaped, *rest: Shaped
 ) -> Shaped:
     """One matrix product for each tap: expanded, a network would take the interpreter minutes."""
-    split, windows, sizes = op.channel_dim, op.windows, like.data.shape
+    split, windows, sizes = op.channel_dim, op.windows, rest[-1].data.shape
     margins = [(0, 0)] * (split + 1) + [(axis.padding, axis.padding) for axis in windows]
-    padded, total = np.pad(x.data, margins), np.zeros(sizes, like.data.dtype)
+    padded, total = np.pad(x.data, margins), np.zeros(sizes, x.data.dtype)
     for taps in itertools.product(*(range(axis.taps) for axis in windows)):
         starts = (k * axis.dilation for k, axis in zip(taps, windows))
         picks = (slice(s, s + sizes[a.dim] * a.stride, a.stride) for s, a in zip(starts, windows))

@@ -37,6 +37,12 @@ CONVOLUTIONS = {
     "unbatched": conv(randn(2, 6, 7), (3, 2, 3, 3), padding="valid"),
     "cropped": conv(randn(1, 3, 9, 9), (40, 3, 3, 3), then=lambda y: y[:, 7:30, 2:, 1:-1] + 1),
     "holes": conv(with_holes(randn(1, 2, 9, 9)), (3, 2, 3, 3), padding=1),
+    "winograd": conv(randn(2, 36, 23, 30), (70, 36, 3, 3), bias=70, padding=1),
+    "winograd_small_tiles": conv(randn(1, 96, 12, 12), (96, 96, 3, 3)),
+    "winograd_cropped": conv(
+        randn(1, 32, 26, 26), (32, 32, 3, 3), then=lambda y: y[:, 3:, 1:, 2:-1]
+    ),
+    "winograd_holes": conv(with_holes(randn(1, 32, 24, 24)), (32, 32, 3, 3), padding=1),
     "1d": conv(randn(2, 4, 30), (5, 4, 5), F.conv1d, stride=2, padding=2),
     "3d": conv(randn(1, 2, 4, 6, 7), (9, 2, 2, 3, 3), F.conv3d, padding=1),
     "float64": conv(randn(1, 3, 6, 6).double(), (18, 3, 3, 3), bias=18),
