@@ -1,9 +1,9 @@
 """Reads sizes and indices back out of linalg IR, as symbolic integers."""
 
 import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from xdsl.dialects import func, scf, tensor
 from xdsl.dialects.builtin import IndexType, IntegerAttr, TensorType, i1
@@ -128,6 +128,7 @@ class Indexing:
         self._values: dict[SSAValue, Any] = {}
         self._shapes: dict[SSAValue, Shape] = {}
         self._loops: dict[Operation, Shape] = {}
+        self._top_level = set(function.body.ops)
         # In program order, so that a long chain of sizes does not recurse deeply.
         for op in function.body.ops:
             for result in op.results:
@@ -184,6 +185,11 @@ class Indexing:
         if op.dialect_name() not in ("linalg", "loom"):
             raise CompileError(op_diagnostic(op, "is not supported"))
         return self.shape(op.operands[position - len(op.results)])  # Its outputs come last.
+
+    def is_size(self, symbol: Symbol) -> bool:
+        """Whether `symbol` is fixed for the whole call, unlike an index or a loaded number."""
+        origin = self.origins.get(symbol)
+        return isinstance(origin, tuple) or (origin is not None and origin.owner in self._top_level)
 
     def extents(self, op: GenericOp) -> Shape:
         """How far each loop runs: as far as an axis that it indexes, of an output if possible."""
@@ -253,22 +259,31 @@ def yielded(op: Operation) -> Sequence[SSAValue]:
     return tuple(terminator.operands)
 
 
-Crop = list[tuple[int | None, Dim]]
-"""For each axis of a tensor that is read: which axis of the reader follows it, and the offset."""
+class Cut(NamedTuple):
+    """The part of one axis of a tensor that a reader takes."""
+
+    follower: int | None  # the reader's axis that moves along it, if any
+    start: Dim
+    is_reduced: bool = False  # whether each element of the reader takes any part of it
 
 
-def as_crop(read: Read, index: Shape, outer: Callable[[Symbol], bool]) -> Crop | None:
-    """Describes a read that takes one box of its tensor, each element once, in any axis order.
+def as_crop(
+    read: Read, index: Shape, is_outer: Callable[[Symbol], bool], reducible: Container[int] = ()
+) -> list[Cut] | None:
+    """Describes a read that takes one box of its tensor, in any axis order.
 
-    `index` is the reader's own; offsets may use only symbols that are `outer` to it.
+    `index` is the reader's own. The box's start may depend only on symbols that are outer to it.
     """
-    crop: Crop = []
-    for position in read.index:
+    crop = []
+    for dim, position in enumerate(read.index):
         axes = [n for n, own in enumerate(index) if own in symbolic.symbols_of(position)]
-        offset = position - index[axes[0]] if axes else position
-        if not all(map(outer, symbolic.symbols_of(offset))):
+        start = position - index[axes[0]] if axes else position
+        if all(map(is_outer, symbolic.symbols_of(start))):
+            crop.append(Cut(axes[0] if axes else None, start))
+        elif dim in reducible and not axes:
+            crop.append(Cut(None, 0, is_reduced=True))
+        else:
             return None
-        crop.append((axes[0] if axes else None, offset))
-    followers = sorted(axis for axis, _ in crop if axis is not None)
+    followers = sorted(cut.follower for cut in crop if cut.follower is not None)
     moving = [n for n, own in enumerate(index) if own != 0]
     return crop if followers == moving and not read.is_conditional else None

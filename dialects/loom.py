@@ -1,5 +1,6 @@
 """The structured ops that linalg lacks, and the attributes that torchloom puts on upstream ops."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -32,6 +33,9 @@ SCALAR = "torchloom.scalar"
 """On an argument or a result whose 0-d tensor stands for a Python number."""
 THREADED = "torchloom.threaded"
 """On an `scf.parallel` whose iterations are shared among threads."""
+
+
+_MOST_REDUCED = 256  # A tile holds all of a reduced axis, and must still fit in the cache.
 
 
 class Axis(NamedTuple):
@@ -101,6 +105,11 @@ class AnchorOp(IRDLOperation):
         """The operands whose elements it can compute as it goes. The others are in memory."""
         raise NotImplementedError
 
+    @property
+    def reducible(self) -> Sequence[int]:
+        """The axes of its results that a reader in the same kernel may reduce over."""
+        return ()
+
 
 @irdl_op_definition
 class SeparableOp(AnchorOp):
@@ -130,6 +139,14 @@ class SeparableOp(AnchorOp):
     @property
     def streamed(self) -> Sequence[SSAValue]:
         return self.inputs
+
+    @property
+    def reducible(self) -> Sequence[int]:
+        own = [axis.data.dim for axis in self.axes]
+        sizes = enumerate(sizes_of(self.res[0].type))
+        return [
+            dim for dim, size in sizes if dim not in own and (size or math.inf) <= _MOST_REDUCED
+        ]
 
     def axes_with_tables(self) -> list[tuple[Axis, Tables | None]]:
         operands: Any = iter(self.tables)

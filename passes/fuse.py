@@ -17,7 +17,6 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import (
-    Crop,
     Indexing,
     Read,
     as_crop,
@@ -96,22 +95,16 @@ class _Fusion:
         self.kernels.append(kernel := _Kernel([root], self._own_index(root)))
         return _Demand(kernel, root, Read(root.results[0], kernel.index), True, 0)
 
-    def _crop(self, read: Read, index: Shape) -> Crop | None:
-        def is_outer(symbol: Symbol) -> bool:
-            origin = self.indexing.origins.get(symbol)
-            return isinstance(origin, tuple) or (
-                origin is not None and origin.owner in self.position
-            )
-
-        return as_crop(read, index, is_outer)
-
     def _follows_anchor(self, op: Operation) -> bool:
-        if not isinstance(op, GenericOp) or not op.results or reduced_loops(op):
+        if not isinstance(op, GenericOp) or not op.results:
             return False
         index = self._own_index(op)
+        is_size = self.indexing.is_size
         return any(
-            producer(read.tensor) in self.after_anchor and self._crop(read, index) is not None
+            source in self.after_anchor
+            and as_crop(read, index, is_size, getattr(source, "reducible", ())) is not None
             for read in self.indexing.reads(op, index)
+            for source in [producer(read.tensor)]
         )
 
     def _may_inline(self, op: Operation, demands: list[_Demand]) -> bool:
@@ -175,16 +168,19 @@ class _Fusion:
             read = Read(operand, tuple(map(index_below, self.indexing.shape(operand))))
             self.demands[operand].append(_Demand(kernel, op, read, True, _DEEPEST_KERNEL // 2))
 
-    def _take_readers(self, anchor: Operation, demands: list[_Demand]) -> _Kernel | None:
+    def _take_readers(self, anchor: AnchorOp, demands: list[_Demand]) -> _Kernel | None:
         """The kernels that read `anchor`, made into one, if all read the same box and no more."""
         readers = list(dict.fromkeys(demand.kernel for demand in demands))
         if not self.stored.isdisjoint(anchor.results) or not 0 < len(readers) <= len(
             anchor.results
         ):
             return None
-        if any(k.has_anchor or any(map(reduced_loops, k.ops)) for k in readers):
+        if any(kernel.has_anchor for kernel in readers):
             return None
-        crops = [self._crop(demand.read, demand.kernel.index) for demand in demands]
+        crops = [
+            as_crop(d.read, d.kernel.index, self.indexing.is_size, anchor.reducible)
+            for d in demands
+        ]
         shapes = {self.indexing.shape(kernel.roots[0].results[0]) for kernel in readers}
         if crops[0] is None or crops.count(crops[0]) < len(crops) or len(shapes) > 1:
             return None

@@ -133,15 +133,15 @@ class DepthwiseConvolution(_Convolution):
         for box in tiles(b, tilings, self.order):
             x = self.packed(box, box[self.channel])
 
-            def write(index: Shape) -> None:
+            def sum_taps(index: Shape) -> list[Value]:
                 def step(taps: Shape, sums: Sequence[Value]) -> list[Value]:
                     pixel = x.load(b, self.source_index(index, taps))
                     weight = s.elements.at(self.op.weights, (*taps, index[self.channel]))
                     return [b.multiply_add(pixel, weight, sums[0])]
 
-                s.finish(index, self.over_taps([self.zeros(b.lanes_in(*index))], step))
+                return self.over_taps([self.zeros(b.lanes_in(*index))], step)
 
-            sweep(b, box, self.order, write, self.lanes, registers=4)
+            s.finish(box, sum_taps, registers=4)
 
 
 class DenseConvolution(_Convolution):
@@ -274,8 +274,4 @@ class DenseConvolution(_Convolution):
         if wanted.size != self.after[self.channel]:
             begin, end = maximum(begin, wanted.start), minimum(end, wanted.last + 1)
         box[self.channel] = Span(begin, maximum(end - begin, 0), sums.shape[self.channel])
-
-        def write(index: Shape) -> None:
-            self.s.finish(index, [sums.load(self.b, index)])
-
-        sweep(self.b, box, self.s.anchor_order(), write, self.lanes)
+        self.s.finish(box, lambda index: [sums.load(self.b, index)])

@@ -1,7 +1,7 @@
 """Computes single elements of tensors, or vectors of them, by running their defining bodies."""
 
 from collections import ChainMap
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,12 +34,15 @@ from torchloom.shape_lib.symbolic import Dim, product, total
 Scalars = MutableMapping[Any, Any]
 """What each scalar of the linalg IR is now: a `Dim` for an index, else a `Value` or a truth."""
 
+Stage = Callable[[Shape], list[Value]]
+"""The elements of one or more tensors at an index."""
+
 _LOOPS = "loops"  # the key, among the scalars, of the enclosing generic's index
 
 
 @dataclass
 class Elements:
-    """A tensor with a buffer is loaded, one in `given` is taken from there, any other computed."""
+    """A tensor with a buffer is loaded, any other computed: an anchor's as `given` says."""
 
     b: Builder
     indexing: Indexing
@@ -47,12 +50,10 @@ class Elements:
     scalars: Scalars
     inlined: Sequence[Operation] = ()
     lanes: int = 4
-    given: dict[SSAValue, Value] = field(default_factory=dict)
+    given: dict[Operation, Stage] = field(default_factory=dict)
 
     def at(self, x: SSAValue, index: Shape) -> Value:
         b, op = self.b, producer(x)
-        if x in self.given:
-            return self.given[x]
         if 0 in self.indexing.shape(x) or isinstance(op, tensor.EmptyOp):
             return b.constant(0, dtype_of(x.type))
         if x in self.buffers:
@@ -64,6 +65,8 @@ class Elements:
         return computed[op.results.index(x)]
 
     def _compute(self, op: Any, index: Shape) -> list[Value]:
+        if op in self.given:
+            return self.given[op](index)
         if op.name == "linalg.fill":
             return [self._value(op.operands[0], self.scalars)]
         if op.name == "arith.constant":
@@ -105,7 +108,7 @@ class Elements:
         loops, reduced = self.indexing.loops_at(op, index), reduced_loops(op)
         needs_initial = reduced or any(argument.first_use for argument in outputs)
         initial = [self.at(x, index) for x in op.outputs if needs_initial]
-        lanes = max(b.lanes_in(*index), *(value.lanes for value in self.given.values()), 1)
+        lanes = b.lanes_in(*index)
         along = self.contiguous_loops(op) if lanes == 1 and b.mask is None else []
         if not along:
             return run(loops, reduced, [b.broadcast(value, lanes) for value in initial])

@@ -1,18 +1,17 @@
 """One kernel on its way to loops: what a schedule is given."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from xdsl.ir import Operation, SSAValue
 
-from torchloom.dialects.indexing import Crop, Indexing, Read, as_crop, producer
-from torchloom.dialects.kernels import is_anchor
+from torchloom.dialects.indexing import Cut, Indexing, Read, as_crop, producer
+from torchloom.dialects.loom import AnchorOp
 from torchloom.lowering.builder.control import Builder
-from torchloom.lowering.builder.values import Value
-from torchloom.lowering.loops.elements import Elements
+from torchloom.lowering.loops.elements import Elements, Stage
 from torchloom.lowering.loops.memory import Buffer
-from torchloom.lowering.loops.tiling import Span
+from torchloom.lowering.loops.tiling import Box, Span, sweep
 from torchloom.lowering.target import Target
 from torchloom.shape_lib.indices import Order, Shape
 from torchloom.shape_lib.symbolic import index_below, symbols_of
@@ -31,8 +30,8 @@ class Kernel:
         return self.indexing.shape(self.results[0])
 
     @cached_property
-    def anchor(self) -> Operation | None:
-        return next(filter(is_anchor, self.ops), None)
+    def anchor(self) -> AnchorOp | None:
+        return next((op for op in self.ops if isinstance(op, AnchorOp)), None)
 
     @cached_property
     def index(self) -> Shape:
@@ -43,11 +42,12 @@ class Kernel:
         return self.indexing.sources(Read(x, index), self.ops)
 
     @cached_property
-    def crop(self) -> Crop:
+    def crop(self) -> list[Cut]:
         """Which box of the anchor's results is needed, and how the results' axes map to it."""
         reads = self.sources(self.results[0], self.index)
         read = next(read for read in reads if producer(read.tensor) is self.anchor)
-        crop = as_crop(read, self.index, lambda symbol: symbol not in self.index)
+        assert self.anchor is not None
+        crop = as_crop(read, self.index, self.indexing.is_size, self.anchor.reducible)
         assert crop is not None
         return crop
 
@@ -93,21 +93,31 @@ class Scheduling:
             destination.store(self.b, index, value)
 
     def anchor_box(self) -> list[Span]:
-        shape = self.kernel.shape
+        kernel = self.kernel
+        assert kernel.anchor is not None
+        whole = kernel.indexing.shape(kernel.anchor.results[0])
         return [
-            Span.of(1 if axis is None else shape[axis], start) for axis, start in self.kernel.crop
+            Span.of(kernel.shape[axis] if axis is not None else size if is_reduced else 1, start)
+            for (axis, start, is_reduced), size in zip(kernel.crop, whole)
         ]
 
     def anchor_order(self) -> Order:
         """The anchor's axes as they lie in the destination."""
         order, crop = self.destinations[0].order, self.kernel.crop
-        places = [-1 if axis is None else order.index(axis) for axis, _ in crop]
+        places = [-1 if cut.follower is None else order.index(cut.follower) for cut in crop]
         return tuple(sorted(range(len(crop)), key=places.__getitem__))
 
-    def finish(self, index: Shape, values: Sequence[Value]) -> None:
-        """Takes the anchor's results at its `index` through the rest of the kernel."""
+    def finish(
+        self, box: Box, stage: Stage, registers: int = 1, barred: Collection[int] = ()
+    ) -> None:
+        """Runs the rest of the kernel on a `box` of the anchor's results, which `stage` gives."""
+        crop, rank = self.kernel.crop, len(self.kernel.shape)
         assert self.kernel.anchor is not None
-        own = {axis: at - start for at, (axis, start) in zip(index, self.kernel.crop)}
-        self.elements.given = dict(zip(self.kernel.anchor.results, values))
-        self.write(tuple(own.get(axis, 0) for axis in range(len(self.kernel.shape))))
-        self.elements.given = {}
+        self.elements.given = {self.kernel.anchor: stage}
+
+        def write(index: Shape) -> None:
+            own = {cut.follower: at - cut.start for at, cut in zip(index, crop)}
+            self.write(tuple(own.get(axis, 0) for axis in range(rank)))
+
+        box = [Span.of(1) if cut.is_reduced else span for span, cut in zip(box, crop)]
+        sweep(self.b, box, self.anchor_order(), write, self.target.lanes(4), registers, barred)

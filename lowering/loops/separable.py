@@ -5,7 +5,7 @@ needs nothing special. A pass along the rows themselves either slides a small wi
 copy, or else transposes a band of rows, so that its taps are scalar too.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +15,7 @@ from torchloom.dialects.kernels import is_cheap
 from torchloom.dialects.loom import SeparableOp
 from torchloom.lowering.builder.taps import AxisReduction
 from torchloom.lowering.builder.values import Value
+from torchloom.lowering.loops.elements import Stage
 from torchloom.lowering.loops.kernel import Scheduling
 from torchloom.lowering.loops.memory import Buffer, allocate, allocate_dense
 from torchloom.lowering.loops.tiling import (
@@ -41,9 +42,6 @@ from torchloom.shape_lib.symbolic import (
     surely,
     total,
 )
-
-Stage = Callable[[Shape], list[Value]]
-"""The values, after some of the passes, at an index."""
 
 _ROW_ELEMENTS = 2048  # of a tile: long enough for the prefetcher, short enough for the cache
 _REGISTERS = 4  # that a pass fills at once, to spread the cost of looking up a tap
@@ -121,12 +119,19 @@ class SeparableSchedule:
         depth = product(self.wanted[axis].size for axis in self.tail)
         if along := self.reductions.get(self.row):
             depth *= ceil_div(along.before, along.after)
-        wanted = maximum(_ROW_ELEMENTS // depth, self.lanes)
-        tilings[self.row] = Tiling.of(self.wanted[self.row], wanted, self.lanes, overlap=True)
+        whole = [dim for dim, cut in enumerate(self.s.kernel.crop) if cut.is_reduced]
+        depth *= product(
+            self.wanted[dim].size for dim in whole if dim not in (self.row, *self.tail)
+        )
+        if self.row not in whole:
+            wanted = maximum(_ROW_ELEMENTS // depth, self.lanes * (_REGISTERS if whole else 1))
+            tilings[self.row] = Tiling.of(self.wanted[self.row], wanted, self.lanes, overlap=True)
         rows = round_up(maximum(TILE_ELEMENTS // (tilings[self.row].size * depth), 1), self.band)
         multiple = self.band if along and not self._slides(along) else 1
         for dim in reversed(self.order[: self.order.index(self.row)]):
             span, r = self.wanted[dim], self.reductions.get(dim)
+            if dim in whole:
+                continue
             if r is None or r is passes[0]:
                 tilings[dim] = Tiling.of(span, rows, multiple)
                 rows //= tilings[dim].size
@@ -222,10 +227,7 @@ class SeparableSchedule:
                 [],
             )
 
-        def write(index: Shape) -> None:
-            self.s.finish(index, stage(index))
-
-        sweep(self.b, box, final_order, write, self.lanes, _REGISTERS, barred)
+        self.s.finish(box, stage, _REGISTERS, barred)
 
     def _reduced(self, r: AxisReduction, stage: Stage, index: Shape) -> list[Value]:
         output = index[r.dim]

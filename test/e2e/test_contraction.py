@@ -43,6 +43,7 @@ CONVOLUTIONS = {
         randn(1, 32, 26, 26), (32, 32, 3, 3), then=lambda y: y[:, 3:, 1:, 2:-1]
     ),
     "winograd_holes": conv(with_holes(randn(1, 32, 24, 24)), (32, 32, 3, 3), padding=1),
+    "reduced_afterwards": conv(randn(1, 3, 6, 9), (5, 3, 3, 3), then=lambda y: y - y.amax(1, True)),
     "1d": conv(randn(2, 4, 30), (5, 4, 5), F.conv1d, stride=2, padding=2),
     "3d": conv(randn(1, 2, 4, 6, 7), (9, 2, 2, 3, 3), F.conv3d, padding=1),
     "float64": conv(randn(1, 3, 6, 6).double(), (18, 3, 3, 3), bias=18),

@@ -1,0 +1,60 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import ANY_SIZE, case, channels_last, checked, integers, randn, with_holes
+
+import torchloom
+
+
+def up(x):
+    return F.interpolate(x, (21, 45), mode="bilinear")
+
+
+def as_bytes(mode, size, antialias):
+    """What torchvision's first transforms do to a uint8 image."""
+    return lambda x: (
+        F.interpolate(x.float(), size, mode=mode, antialias=antialias).clamp(0, 255).round().byte()
+    )
+
+
+ONE_KERNEL = {
+    "argmax": case(lambda x: up(x).argmax(1), with_holes(randn(2, 5, 6, 11))),
+    "argmax_channels_last": case(lambda x: up(x).argmax(1), channels_last(randn(1, 19, 6, 11))),
+    "argmax_of_pixels": case(lambda x: up(x).argmax(1), channels_last(randn(1, 3, 6, 11))),
+    "grey_after_pool": case(lambda x: F.max_pool2d(x, 3, 2, 1).mean(1), randn(2, 3, 9, 40)),
+    "cast_crop_normalize": case(
+        lambda x: (up(x.permute(2, 0, 1)[None].float())[..., 2:9, 5:] - 9) / 3, integers(30, 50, 3)
+    ),
+    "add": case(lambda x, y: up(x) + y, randn(1, 2, 6, 11), randn(1, 2, 21, 45)),
+    "elementwise_diamond": case(lambda x: (x * x.sigmoid()).t() + 1, randn(9, 20)),
+}
+
+ROUNDED = {
+    f"{mode}_{size}_{antialias}": case(as_bytes(mode, size, antialias), integers(1, 2, 120, 300))
+    for mode, size, antialias in [
+        ("bilinear", (40, 100), True),
+        ("bicubic", (48, 75), True),
+        ("bilinear", (80, 200), False),
+        ("bicubic", (160, 200), False),
+    ]
+}
+ROUNDED["any_size"] = case(
+    as_bytes("bilinear", (40, 50), True),
+    integers(1, 2, 50, 60),
+    dynamic=(ANY_SIZE,),
+    also=[(integers(1, 2, 240, 300),)],
+)
+
+test_fused = checked(ONE_KERNEL)
+test_ties_round_as_in_eager = checked(ROUNDED)
+
+
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_nothing_in_between_reaches_memory(name):
+    text = torchloom.lower(ONE_KERNEL[name].function, ONE_KERNEL[name].inputs, to="loops")
+    assert text.count("func.call") == 1
+
+
+def test_pieces_are_computed_inside_their_concatenation():
+    text = torchloom.lower(lambda x: torch.cat([up(x), up(-x)], 1), randn(2, 2, 6, 11), to="loops")
+    assert (text.count("func.call"), text.count("memref.view")) == (2, 0)
