@@ -28,6 +28,7 @@ from torchloom.passes.refine_shapes import refine_shapes
 from torchloom.progress import progress
 from torchloom.runtime.arrays import torch_tensors
 from torchloom.runtime.nesting import Calling, Leaf
+from torchloom.runtime.signature import describe
 
 _IMPORT, _NATIVE = "import and plain lowering", "native code"
 
@@ -129,7 +130,8 @@ def _fault(
 
 def _difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
-        return f"is {actual.dtype} {list(actual.shape)} instead of {expected.dtype} {list(expected.shape)}"
+        ours, theirs = (describe(x.dtype, x.shape) for x in (actual, expected))
+        return f"is {ours} instead of {theirs}"
     largest = expected.double().nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
     slack = _TOLERANCES.get(expected.dtype, 0) * largest
     wrong = ~torch.isclose(actual, expected, rtol=0, atol=slack, equal_nan=True)

@@ -64,7 +64,7 @@ class _Decomposer:
             declared = results_of(op, result)
         values = result if isinstance(result, tuple) else [result]
         for old, value, claim in zip(op.results, values, declared):
-            new = self.builder.operand(value)
+            new = self.builder.operand(value, "Tensor[]" if value == [] else "t")
             self.known[new] = value
             if isinstance(claim, TensorMeta) and type_of(claim) != type_of(value):
                 # The text gave sizes that only the running program can confirm.
