@@ -3,8 +3,10 @@
 from typing import Any
 
 from torchloom.passes.decompositions import Ops, decomposes
-from torchloom.shape_lib.dtypes import FLOAT32
+from torchloom.passes.decompositions.factories import filled
+from torchloom.shape_lib.dtypes import FLOAT32, INT64
 from torchloom.shape_lib.meta import TensorMeta, require, same_size
+from torchloom.shape_lib.rules.elementwise import known_dtype
 from torchloom.shape_lib.symbolic import Dim, Float
 
 decomposes.update(
@@ -41,6 +43,18 @@ def distances(ops: Ops, a: TensorMeta, b: TensorMeta, p: Float, compute_mode: Di
     same_size(a.dims[-1], b.dims[-1], "x1 and x2 must have equally many columns")
     differences = ops("sub.Tensor", ops("unsqueeze", a, -2), ops("unsqueeze", b, -3), 1)
     return ops("linalg_vector_norm", differences, p, [-1], False, None)
+
+
+@decomposes("_pdist_forward", "pdist")
+def distances_between_rows(ops: Ops, x: TensorMeta, p: Float) -> Any:
+    rows = x.with_rank(2)[0]
+    count = rows * (rows - 1) // 2
+    upper = ops("view", ops("triu", filled(ops, [rows, rows], 1, INT64), 1), [rows * rows])
+    # The upper triangle is numbered from one; all the rest lands in place zero, which is cut off.
+    places = ops("mul.Tensor", ops("cumsum", upper, 0, None), upper)
+    pairs = ops("view", distances(ops, x, x, p, None), [rows * rows])
+    packed = ops("scatter.src", filled(ops, [count + 1], 0, known_dtype(x)), 0, places, pairs)
+    return ops("narrow", packed, 0, 1, count)
 
 
 def _add_overloads_of_spread(name: str, general: str) -> None:
