@@ -33,7 +33,7 @@ from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.indices import strides_of
 from torchloom.shape_lib.meta import TensorMeta
 from torchloom.shape_lib.rules.elementwise import scalar_dtype
-from torchloom.shape_lib.symbolic import NotConstantError, Symbol, product
+from torchloom.shape_lib.symbolic import Dim, NotConstantError, Symbol, all_of, product, symbols_of
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in')
 _ENUMS: dict[Any, int] = {
@@ -257,6 +257,10 @@ class _Importer:
         if target == "as_strided":
             args[3] = _offset_within(_input_example(node), args[3])
         example: Any = node.meta.get("val")
+        if target == "split.Tensor":
+            size = args[0].dims[args[2]]
+            if symbols_of(size, args[1]):
+                target, args[1] = "split_with_sizes", self._pieces(size, args[1], len(example))
         count = len(SCHEMAS[target].results)
         examples = example if count > 1 else [example] * count
         results = self.b.call(target, *args, results=[_type(x) for x in examples])
@@ -270,6 +274,13 @@ class _Importer:
             )
         values = [self._known(result) for result in results]
         return values if isinstance(example, list | tuple) else next(iter(values), None)
+
+    def _pieces(self, size: Dim, length: Dim, count: int) -> list[Dim]:
+        """The sizes of a dynamic `split`, which must give as many pieces as in the example."""
+        last = size - length * (count - 1)
+        message = f"the model was captured assuming that {size} splits into {count} of {length}"
+        self.b.check(all_of(last <= length, count == 1 or last > 0), message)
+        return [*[length] * (count - 1), last]
 
     def _number_as_tensor(self, node: fx.Node, number: Any) -> Any:
         """A tensor without dimensions that takes part in type promotion as the number would."""

@@ -3,10 +3,17 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.overrides import TorchFunctionMode
 
 from torchloom.errors import CompileError
 from torchloom.shape_lib.indices import Order
+
+_CHANNELS_LAST: dict[Order, torch.memory_format] = {
+    (0, 2, 3, 1): torch.channels_last,
+    (0, 2, 3, 4, 1): torch.channels_last_3d,
+}
 
 
 def _hint(size: Any) -> int:
@@ -51,3 +58,15 @@ def dense_order(x: torch.Tensor) -> Order:
             )
         step *= size
     return order
+
+
+class EagerLayouts(TorchFunctionMode):
+    """Has `group_norm` keep channels last, as it does in eager but not on export's fake tensors."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func is F.group_norm or func is torch.group_norm:
+            source = args[0] if args else kwargs["input"]
+            if memory_format := _CHANNELS_LAST.get(memory_order(source)):
+                return result.clone(memory_format=memory_format)
+        return result

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchloom.errors import CompileError, Diagnostic
 from torchloom.frontend.constants import Constants
+from torchloom.frontend.layouts import EagerLayouts
 from torchloom.frontend.symbolic_grids import SymbolicGrids
 from torchloom.frontend.symbolic_pools import SymbolicPools
 
@@ -93,7 +94,7 @@ class TracedModel(torch.nn.Module):
         assert mode is not None
         state = ((x, real[name]) for name, x in self._state().items() if name in real)
         reads = _ConstantReads(Constants(mode.tracer, state))
-        with _SourceLines(), reads, SymbolicGrids(), SymbolicPools():
+        with _SourceLines(), reads, EagerLayouts(), SymbolicGrids(), SymbolicPools():
             return (
                 self.model(**dict(zip(self.keywords, args))) if self.keywords else self.model(*args)
             )

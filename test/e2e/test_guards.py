@@ -36,6 +36,7 @@ GUARDS = {
     "derived": (apart, (2 * N + 1, N), [(7, 3), (11, 5)], [(8, 3), (7, 4)]),
     "multiple": (apart, (3 * N, ANY), [(9, 3), (30, 4)], [(10, 3)]),
     "inferred_equality": (torch.add, (ANY, ANY), [(6, 6), (9, 9)], [(6, 7)]),
+    "split": (lambda x, y: x.split(4), (ANY, ANY), [(10, 3), (11, 3), (12, 3)], [(8, 3), (13, 3)]),
     "branch": (
         lambda x, y: x if x.shape[0] > y.shape[0] else y,
         (ANY, ANY),

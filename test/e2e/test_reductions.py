@@ -52,6 +52,9 @@ REDUCTIONS = {
     "spreads": case(spreads, X),
     "norms": case(lambda x: [x.norm(p, 1) for p in (0, 1, 2, 2.5, -1, math.inf, -math.inf)], X),
     "distances": case(lambda x: (torch.cdist(x, x[0]), torch.cdist(x, -x, 1)), X),
+    "distances_between_rows": case(
+        lambda x: (F.pdist(x), F.pdist(x, 1), F.pdist(x[:1])), randn(7, 5)
+    ),
     "softmax": case(softmaxes, 30 * X),
     "softmax_widens": case(lambda x: (x.softmax(1), x.softmax(1, torch.float64)), X.half()),
     "softmax_masked": case(lambda x: (*softmaxes(x), aten._safe_softmax(x, 1)), MASKED),
@@ -90,6 +93,9 @@ NORMS = {
         ),
         IMAGE,
         WEIGHT,
+    ),
+    "group_keeps_channels_last": case(
+        lambda x: F.group_norm(x, 2), channels_last(randn(2, 6, 5, 7))
     ),
     "dynamic": at_any_size(lambda x: (F.group_norm(x, 2), F.layer_norm(x, x.shape[2:]))),
 }
