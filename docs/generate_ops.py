@@ -1,0 +1,113 @@
+"""Writes `ops.md`, the table of supported ops, from the code: python docs/generate_ops.py"""
+
+import re
+from collections.abc import Iterable
+from importlib.resources import files
+from itertools import groupby
+from pathlib import Path
+
+import torch
+
+from torchloom.dialects.schemas import SCHEMAS
+from torchloom.frontend.operators import is_importable, is_random, target_of
+from torchloom.passes.decompositions import decomposes
+
+PAGE = Path(__file__).with_name("ops.md")
+
+TEMPLATE = """\
+# Supported ops
+
+`python docs/generate_ops.py` generates this page from the code, and a test keeps it current.
+
+torchloom takes {count} ATen overloads whole. A *lowered* op has a shape rule and a lowering of its
+own (those on sizes and numbers need only the rule). A *decomposed* op is rewritten into others.
+Overloads are in brackets, unless there is only the default one.
+
+| Family | Lowered | Decomposed |
+|---|---|---|
+{families}
+
+## Other ops
+
+When a model has an op that is not listed, PyTorch's decomposition table rewrites it at import.
+That traces the model a second time, and may fix a dynamic size. So does an in-place op whose old
+value is still visible, such as a write through a view. One `CompileError` lists whatever is left,
+each op with its source line.
+
+## Core ATen
+
+Of the {core} overloads that PyTorch {version} tags as Core ATen, torchloom takes {taken} itself.
+PyTorch's table has entries for {tabled}.
+The rest have no direct support and no entry:
+
+| Reason | Ops |
+|---|---|
+{gaps}
+"""
+
+REASONS = {
+    "Backward pass: gradients are out of scope": lambda op: "_backward" in op.name(),
+    "Random: the result could not equal eager's": is_random,
+    "The result's size depends on data": lambda op: torch.Tag.dynamic_output_shape in op.tags,
+    "FFT: there are no complex numbers": lambda op: "fft" in op.name(),
+    "Writes to an argument: import replaces it by a functional op": lambda op: (
+        op._schema.is_mutable
+    ),
+    "Asks about storage, which a tensor here does not have": lambda op: "storage" in op.name(),
+    "Not implemented": lambda op: True,
+}
+
+
+def listed(names: Iterable[str]) -> str:
+    """`add.Scalar` and `add.Tensor` as "`add` (Scalar, Tensor)"."""
+    parts = sorted(re.findall(r"^((?:prims?\.)?\w+)\.?(.*)$", "\n".join(names), re.MULTILINE))
+    entries = []
+    for name, group in groupby(parts, key=lambda part: part[0]):
+        overloads = ", ".join(overload or "default" for _, overload in group)
+        entries.append(f"`{name}`" + f" ({overloads})" * (overloads != "default"))
+    return ", ".join(entries)
+
+
+def family_rows() -> Iterable[str]:
+    for file in sorted(files("torchloom.dialects.schemas").iterdir(), key=lambda file: file.name):
+        if file.name.endswith(".txt"):
+            text = file.read_text(encoding="utf-8")
+            names = {name for name, schema in SCHEMAS.items() if schema.text in text}
+            lowered, decomposed = (
+                listed(names - decomposes.keys()),
+                listed(names & decomposes.keys()),
+            )
+            yield f"| {file.name.removesuffix('.txt')} | {lowered} | {decomposed} |"
+
+
+def core_ops() -> list[torch._ops.OpOverload]:
+    names = (n for n in torch._C._dispatch_get_all_op_names() if n.startswith("aten::"))
+    parts = (name.removeprefix("aten::").partition(".") for name in names)
+    ops = (getattr(getattr(torch.ops.aten, name), tail or "default") for name, _, tail in parts)
+    return [op for op in ops if torch.Tag.core in op.tags]
+
+
+def gap_rows(missing: set[torch._ops.OpOverload]) -> Iterable[str]:
+    for reason, applies in REASONS.items():
+        if found := set(filter(applies, missing)):
+            missing = missing - found
+            yield f"| {reason} | {listed(map(target_of, found))} |"
+
+
+def page() -> str:
+    core = core_ops()
+    others = {op for op in core if not is_importable(op)}
+    tabled = others & torch.export.default_decompositions().materialize().keys()
+    return TEMPLATE.format(
+        count=len(SCHEMAS),
+        families="\n".join(family_rows()),
+        version=".".join(torch.__version__.split(".")[:2]),
+        core=len(core),
+        taken=len(core) - len(others),
+        tabled=listed(map(target_of, tabled)),
+        gaps="\n".join(gap_rows(others - tabled)),
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
