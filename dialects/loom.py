@@ -65,7 +65,8 @@ class Tables(NamedTuple):
     first: SSAValue
     last: SSAValue
     weights: SSAValue | None = None  # [output, tap]
-    shift: SSAValue | None = None  # fixed point: the sum is rounded, shifted and clamped to a byte
+    # Fixed point: inputs are bytes, weights fit 16 bits, and the sum is shifted back to a byte.
+    shift: SSAValue | None = None
 
 
 @dataclass(frozen=True)

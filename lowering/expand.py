@@ -9,7 +9,7 @@ from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_anchor
 from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp
-from torchloom.lowering.builder.taps import COMBINERS, AxisReduction
+from torchloom.lowering.builder.taps import COMBINERS, axis_reductions
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.indices import Shape, replaced
@@ -62,19 +62,10 @@ class Expansion:
 @expands("loom.separable")
 def separable(context: Expansion, op: SeparableOp) -> Sequence[Tensor]:
     b, state = context.b, [context.tensor(x) for x in op.inputs]
-    for axis, tables in reversed(op.axes_with_tables()):
-        inputs, dim = state, axis.dim
-        shape = replaced(inputs[0].shape, dim, context.tensor(op.outputs[0]).shape[dim])
-        reduction = AxisReduction(
-            b,
-            op.combiner.data,
-            axis,
-            tables,
-            inputs[0].shape[dim],
-            shape[dim],
-            lambda table, index: context.tensor(table)[index],
-            op.ordered is not None,
-        )
+    reductions = axis_reductions(b, op, context.indexing, lambda x, i: context.tensor(x)[i])
+    for reduction in reversed(list(reductions)):
+        inputs, dim, tables = state, reduction.dim, reduction.tables
+        shape = replaced(inputs[0].shape, dim, reduction.after)
 
         def step(index: Shape, tap: Shape, *carried: Value) -> list[Value]:
             output, (k,) = index[dim], tap
@@ -87,9 +78,7 @@ def separable(context: Expansion, op: SeparableOp) -> Sequence[Tensor]:
 
         identity = reduction.identity([x.dtype for x in inputs])
         initial = [b.full(Ranked(shape, value.dtype), value) for value in identity]
-        state = b.reduce(
-            initial, [context.indexing.value(tables.limit) if tables else axis.taps], step
-        )
+        state = b.reduce(initial, [reduction.limit], step)
         if tables and tables.shift:
             state = [state[0].map(lambda value: reduction.finish([value])[0])]
     return state

@@ -28,7 +28,7 @@ class NumpyArrays:
         laid_out = np.require(x.transpose(spec.order), spec.dtype.numpy, ["C", "A", "E"])
         return laid_out.transpose(spec.axes), laid_out.ctypes.data
 
-    def new(self, spec: TensorSpec, shape: Sequence[int], recycler: Recycler) -> tuple[Any, int]:
+    def new(self, spec: TensorSpec, shape: Sequence[Any], recycler: Recycler) -> tuple[Any, int]:
         memory, address = recycler.take(math.prod(shape) * spec.dtype.size)
         laid_out = memory.view(spec.dtype.numpy).reshape([shape[axis] for axis in spec.order])
         return laid_out.transpose(spec.axes), address
@@ -43,18 +43,19 @@ class NumpyArrays:
 class TorchTensors(NumpyArrays):
     def __init__(self) -> None:
         self.torch: Any = sys.modules["torch"]
+        self.strided = self.torch.strided
         self.dtypes = {dtype: getattr(self.torch, dtype.name) for dtype in dtypes.ALL}
 
     def dense(self, x: Any, spec: TensorSpec) -> tuple[Any, int]:
-        if not x.is_cpu or x.layout is not self.torch.strided or x.is_nested:
+        if not x.is_cpu or x.layout is not self.strided or x.is_nested:
             kind = "nested" if x.is_nested else str(x.layout).removeprefix("torch.")
             raise _mismatch(spec, f"a {kind} tensor on {x.device}; pass a dense one on the CPU")
         shape = x.shape
-        if x.dtype is not self.dtypes[spec.dtype] or not spec.accepts(shape):
-            raise _mismatch(spec, describe(x.dtype, shape))
-        if x.is_neg() or not (
-            x.is_contiguous() if spec.is_row_major else x.permute(spec.order).is_contiguous()
+        if x.dtype is not self.dtypes[spec.dtype] or not (
+            shape == spec.sizes or spec.accepts(shape)
         ):
+            raise _mismatch(spec, describe(x.dtype, shape))
+        if x.is_neg() or not (x if spec.is_row_major else x.permute(spec.order)).is_contiguous():
             x = x.detach().resolve_neg().permute(spec.order).contiguous().permute(spec.axes)
         try:
             address = x.data_ptr()
@@ -64,15 +65,21 @@ class TorchTensors(NumpyArrays):
             raise _mismatch(spec, f"a {type(x).__name__} that holds no data")
         return x, address
 
-    def new(self, spec: TensorSpec, shape: Sequence[int], recycler: Recycler) -> tuple[Any, int]:
-        size, dtype = math.prod(shape) * spec.dtype.size, self.dtypes[spec.dtype]
-        if size < RECYCLED_BYTES:
-            x = self.torch.empty_strided(shape, spec.strides(shape), dtype=dtype, device="cpu")
-            return x, x.data_ptr()
-        memory, address = recycler.take(size)
-        return self.torch.frombuffer(memory, dtype=dtype).as_strided_(
-            shape, spec.strides(shape)
-        ), address
+    def new(self, spec: TensorSpec, shape: Sequence[Any], recycler: Recycler) -> tuple[Any, int]:
+        if (like := recycler.template) is None:
+            size, dtype = math.prod(shape) * spec.dtype.size, self.dtypes[spec.dtype]
+            strides = spec.strides(shape)
+            if size >= RECYCLED_BYTES:
+                memory, address = recycler.take(size)
+                return self.torch.frombuffer(memory, dtype=dtype).as_strided_(
+                    shape, strides
+                ), address
+            like = self.torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            if not spec.is_static:
+                return like, like.data_ptr()
+            recycler.template = like
+        x = self.torch.empty_like(like)
+        return x, x.data_ptr()
 
     def to_numpy(self, x: Any) -> NDArray[Any]:
         if x.dtype is self.torch.bfloat16:
@@ -89,12 +96,17 @@ NUMPY = NumpyArrays()
 torch_tensors = cache(TorchTensors)
 
 
+_KINDS: dict[type, NumpyArrays] = {np.ndarray: NUMPY}
+
+
 def kind_of(x: object, spec: TensorSpec) -> NumpyArrays:
+    if kind := _KINDS.get(type(x)):
+        return kind
     if isinstance(x, np.ndarray):
         return NUMPY
     # Whoever passes a tensor has imported torch; we never do.
     if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
-        return torch_tensors()
+        return _KINDS.setdefault(sys.modules["torch"].Tensor, torch_tensors())
     raise _mismatch(spec, f"{type(x).__name__}, which is neither a tensor nor a NumPy array")
 
 

@@ -33,8 +33,6 @@ class TensorSpec:
         return tuple(self.order.index(axis) for axis in range(len(self.order)))
 
     def accepts(self, shape: Sequence[int]) -> bool:
-        if shape == self.sizes:
-            return True
         fits = (size in (None, given) for size, given in zip(self.sizes, shape))
         return len(shape) == len(self.sizes) and all(fits)
 

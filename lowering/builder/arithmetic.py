@@ -149,6 +149,13 @@ class Arithmetic(Scopes):
         position = DenseArrayBase.from_list(i64, [lane])
         return self.emit("vector.extract", [value], value.dtype, static_position=position)
 
+    def reinterpreted(self, vector: Value, dtype: DType) -> Value:
+        """The same bytes, as more or fewer lanes of another type."""
+        lanes = vector.lanes * vector.dtype.size // dtype.size
+        return (
+            vector if vector.dtype is dtype else self.emit("vector.bitcast", [vector], dtype, lanes)
+        )
+
     def part(self, value: Value, lanes: range) -> Value:
         return (
             self.shuffle(value, value, lanes) if len(lanes) > 1 else self.extract(value, lanes[0])

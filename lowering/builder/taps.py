@@ -1,15 +1,16 @@
 """What the loom ops mean for one element. Their expansions and their schedules both use this."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
-from torchloom.dialects.loom import Axis, Tables
+from torchloom.dialects.indexing import Indexing
+from torchloom.dialects.loom import Axis, SeparableOp, Tables
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import DType
-from torchloom.shape_lib.indices import Shape
+from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.symbolic import Dim, Truth, choose, clamp, surely, within
 
 COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
@@ -29,6 +30,7 @@ class AxisReduction:
     tables: Tables | None
     before: Dim  # the input's size along the axis
     after: Dim
+    limit: Dim  # the most taps that an output has
     read: Callable[[SSAValue, Shape], Value]
     as_eager: bool  # whether each step must round as in PyTorch's AVX2 kernels
 
@@ -76,6 +78,10 @@ class AxisReduction:
         numbers = [-0.0 if self.combiner == "sum" else dtypes[0].lowest, -1]
         return [self.b.constant(number, dtype) for number, dtype in zip(numbers, dtypes)]
 
+    def weight(self, output: Dim, k: Dim) -> Value:
+        assert self.tables and self.tables.weights
+        return self.read(self.tables.weights, (output, k))
+
     def combine(
         self, output: Dim, k: Dim, state: Sequence[Value], tap: Sequence[Value]
     ) -> list[Value]:
@@ -86,7 +92,7 @@ class AxisReduction:
             wins = wins | tap[0].is_nan() if tap[0].dtype.is_float else wins
             return [self.b.select(wins, new, old) for new, old in zip(tap, state)]
         if self.tables and self.tables.weights:
-            weight = self.read(self.tables.weights, (output, self._tap(k)))
+            weight = self.weight(output, self._tap(k))
             # After its first tap PyTorch takes four at a time, and fuses only those left over.
             in_fours = (
                 self.as_eager and not self.axis.taps and k <= (self.count(output) - 1) // 4 * 4
@@ -104,3 +110,35 @@ class AxisReduction:
         shift = self.read(self.tables.shift, ())
         half = self.b.constant(1, shift.dtype) << (shift - 1)
         return [((state[0] + half) >> shift).clamp(0, 255)]
+
+    def reduced(
+        self,
+        source: Callable[[Shape], list[Value]],
+        index: Shape,
+        dtypes: Sequence[DType],
+        lanes: int,
+        is_padded: bool = False,
+    ) -> list[Value]:
+        """The output at `index`, by a loop over its taps. A padded source has all of them."""
+        b, output = self.b, index[self.dim]
+
+        def step(k: Dim, *state: Value) -> list[Value]:
+            position = replaced(index, self.dim, self.position(output, k))
+            return b.branch(
+                self.tables is not None or is_padded or self.exists(output, k),
+                lambda: self.combine(output, k, state, source(position)),
+                lambda: list(state),
+            )
+
+        initial = [b.broadcast(value, lanes) for value in self.identity(dtypes)]
+        return self.finish(b.fold(self.count(output), initial, step))
+
+
+def axis_reductions(
+    b: Builder, op: SeparableOp, indexing: Indexing, read: Callable[[SSAValue, Shape], Value]
+) -> Iterator[AxisReduction]:
+    before, after = indexing.shape(op.inputs[0]), indexing.shape(op.outputs[0])
+    for axis, tables in op.axes_with_tables():
+        limit = indexing.value(tables.limit) if tables else axis.taps
+        sizes = before[axis.dim], after[axis.dim], limit
+        yield AxisReduction(b, op.combiner.data, axis, tables, *sizes, read, op.ordered is not None)

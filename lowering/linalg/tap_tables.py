@@ -15,6 +15,7 @@ from torchloom.dialects.loom import Axis
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64, INT32, DType
+from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.rules.resize import ResizedAxis
 from torchloom.shape_lib.symbolic import Dim, equal, maximum, minimum, real, trunc
@@ -142,7 +143,12 @@ def antialiased(b: TensorBuilder, kernel: Filter, axis: ResizedAxis, dtype: DTyp
         return b.select(first[output] + k <= last[output], share, 0)
 
     raw = b.tabulate(Ranked((axis.after, limit), dtype), weight)
-    total = b.sum(Ranked((axis.after,), dtype), [limit], lambda o, k: raw[*o, *k])
+
+    def add_tap(o: Shape, k: Shape, total: Value) -> list[Value]:
+        """A conditional step is never reordered, and the weights must be eager's to the bit."""
+        return [b.select(first[o] + k[0] <= last[o], total + raw[*o, *k], total)]
+
+    [total] = b.reduce([b.full(Ranked((axis.after,), dtype), 0)], [limit], add_tap)
     weights = b.tabulate(raw, lambda o, k: raw[o, k] / b.select(total[o].eq(0), 1, total[o]))
     return Taps(axis.after, Axis(axis.dim), limit, [first, last, weights])
 

@@ -214,6 +214,11 @@ def shuffle(w: Writer, op: Any, a: Operand, b: Operand) -> Operand:
     return _shuffle(w, a, b, list(op.mask.get_values()))
 
 
+@emits("vector.bitcast")
+def reinterpret_lanes(w: Writer, op: Operation, x: Operand) -> Operand:
+    return w.let(_result(op), f"bitcast {x} to {_result(op)}")
+
+
 @emits("vector.extract")
 def extract(w: Writer, op: Any, x: Operand) -> Operand:
     return w.extract(x, *op.static_position.get_values())

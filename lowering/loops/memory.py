@@ -32,8 +32,6 @@ from torchloom.shape_lib.symbolic import (
     total,
 )
 
-_SHUFFLED_LANES = 8  # Longer shuffles are slow to compile, and come out worse.
-
 
 @dataclass(frozen=True)
 class Buffer:
@@ -97,10 +95,9 @@ def load(b: Builder, storage: Value, address: Dim) -> Value:
     straight, holds = _straightened(b, address, lanes)
     if straight is None:
         return _gather(b, storage, address)
-    addresses = _per_lane(b, straight, lanes)
-    parts = [
-        _Runs(addresses[p.start : p.stop]) for p in _parts(addresses, range(lanes), _SHUFFLED_LANES)
-    ]
+    # Longer shuffles are slow to compile, and come out worse.
+    addresses, longest = _per_lane(b, straight, lanes), max(8, 16 // storage.dtype.size)
+    parts = [_Runs(addresses[p.start : p.stop]) for p in _parts(addresses, range(lanes), longest)]
     if sum(len(part.starts) for part in parts) > max(lanes // 2, 2):
         return _gather(b, storage, address)
     fast: Any = holds

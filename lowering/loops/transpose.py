@@ -14,14 +14,19 @@ _GROUP_BYTES = 16
 def transpose(
     b: Builder, source: Buffer, destination: Buffer, rows: Dim, columns: Dim, lanes: int
 ) -> None:
-    """Both matrices must have room for `rows` and `columns` rounded up to `lanes`."""
-    lane = b.lane(lanes)
+    """Both matrices must have room for `rows` and `columns` rounded up to `lanes`.
+
+    If the source's elements are narrower than the destination's, several of them count as one.
+    """
+    dtype = destination.storage.dtype
+    packed = dtype.size // source.storage.dtype.size
     for i in b.each(ceil_div(rows, lanes)):
         for j in b.each(ceil_div(columns, lanes)):
             row, column = i * lanes, j * lanes
-            square = [source.load(b, (row + n, column + lane)) for n in range(lanes)]
+            run = column * packed + b.lane(lanes * packed)
+            square = [b.reinterpreted(source.load(b, (row + n, run)), dtype) for n in range(lanes)]
             for n, vector in enumerate(transposed(b, square)):
-                destination.store(b, (column + n, row + lane), vector)
+                destination.store(b, (column + n, row + b.lane(lanes)), vector)
 
 
 def transposed(b: Builder, square: Sequence[Value]) -> list[Value]:

@@ -163,6 +163,11 @@ def shuffle(frame: Frame, op: Any, a: Array, b: Array) -> Any:
     return both.take(op.mask.get_values(), axis=1)
 
 
+@executes("vector.bitcast")
+def reinterpret_lanes(frame: Frame, op: Operation, x: Array) -> Array:
+    return bitcast(frame, op, np.ascontiguousarray(_all_lanes(x, op)))
+
+
 @executes("vector.extract")
 def extract(frame: Frame, op: Any, x: Array) -> Any:
     return _all_lanes(x, op).take(op.static_position.get_values(), axis=1)

@@ -1,0 +1,60 @@
+"""How a program's time changes with dynamic sizes, with ten times the pixels, and with threads."""
+
+import tracemalloc
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from timing import median_times
+from torch.export import Dim
+from variations import VARIATIONS
+from workloads import KERNELS, MODELS, Lambda
+
+import torchloom
+
+ROWS = KERNELS | VARIATIONS | MODELS
+# These hold one resize or pool.
+DYNAMIC = [name for name in KERNELS | VARIATIONS if name not in ("imagenet_input", "vlm_patches") and "into" not in name]
+COMPUTE_BOUND = ["antialias_uint8", "bilinear_argmax", "bicubic_up", "grid_sample", *MODELS]
+GROWING = {
+    "antialias": lambda x: F.interpolate(x, scale_factor=0.7, mode="bicubic", antialias=True),
+    "bilinear": lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"),
+    "max_pool": lambda x: F.max_pool2d(x, 3, 2, 1),
+    "convolution": torch.nn.Sequential(torch.nn.Conv2d(3, 16, 3), torch.nn.Conv2d(16, 3, 3)),
+}
+
+
+def ratio(first: partial, second: partial) -> float:
+    times = median_times({"first": first, "second": second})
+    return times["second"] / times["first"]
+
+
+def call(module: torch.nn.Module, inputs: tuple, **options: object) -> partial:
+    return partial(torchloom.compile(module, inputs, **options), *inputs)
+
+
+def peak_bytes(first_call: partial) -> int:
+    tracemalloc.start()
+    first_call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+print("Time with a dynamic batch and image size, over the static time:")
+for name in DYNAMIC:
+    module, inputs = ROWS[name]()
+    axes = [{axis: Dim.AUTO for axis in range(x.dim()) if axis != 1 and x.shape[axis] > 2} for x in inputs]
+    print(f"  {name}: {ratio(call(module, inputs), call(module, inputs, dynamic_shapes=axes)):.2f}", flush=True)
+
+print("At ten times the pixels:")
+for name, function in GROWING.items():
+    module = function if isinstance(function, torch.nn.Module) else Lambda(function)
+    small, large = (call(module, (torch.rand(1, 3, *size),)) for size in ((1200, 1600), (3795, 5060)))
+    memory = peak_bytes(large) / peak_bytes(small)
+    print(f"  {name}: {ratio(small, large):.1f}x the time, {memory:.1f}x the memory", flush=True)
+
+print("Speed with two threads, over one:")
+for name in COMPUTE_BOUND:
+    module, inputs = ROWS[name]()
+    print(f"  {name}: {ratio(call(module, inputs, threads=2), call(module, inputs, threads=1)):.2f}", flush=True)

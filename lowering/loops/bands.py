@@ -1,0 +1,197 @@
+"""A separable op's pass along the rows in memory, by transposing a band of rows at a time.
+
+With one row in each lane, an output's taps are whole vectors at scalar positions, whatever the
+filter. `ByteBands` does the same for uint8 without widening the pixels first.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torchloom.dialects.builtin_types import INDEX
+from torchloom.lowering.builder.control import Builder
+from torchloom.lowering.builder.taps import AxisReduction
+from torchloom.lowering.builder.values import Value
+from torchloom.lowering.loops.elements import Stage
+from torchloom.lowering.loops.memory import Buffer, allocate, allocate_dense
+from torchloom.lowering.loops.tiling import Box, Span, round_up, sweep
+from torchloom.lowering.loops.transpose import transpose
+from torchloom.shape_lib.dtypes import INT8, INT16, INT32, DType
+from torchloom.shape_lib.indices import Order, Shape, ravel, replaced, strides_of, unravel
+from torchloom.shape_lib.symbolic import Dim, ceil_div, minimum, product, total, within
+
+REGISTERS = 4  # that a pass fills at once, to spread the cost of looking up a tap
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A tile seen as a matrix, whose rows run along the axis `row` and the short `tail` within."""
+
+    b: Builder
+    row: int
+    tail: Sequence[int]
+    dtypes: Sequence[DType]
+    lanes: int
+
+    def scratch(self, box: Box, order: Order, band: int = 1) -> list[Buffer]:
+        """Room for `box`. Rows start on a vector, and come in whole bands."""
+        split = min(order.index(axis) for axis in (self.row, *self.tail))
+        outer, limits = order[:split], [span.limit for span in box]
+        pitch = round_up(product(limits[axis] for axis in order[split:]), self.lanes)
+        rows = round_up(product(limits[axis] for axis in outer), band)
+        between, inside = strides_of(limits, outer), strides_of(limits, order[split:])
+        strides = tuple(between[a] * pitch if a in outer else inside[a] for a in range(len(box)))
+        offset = -total(span.start * stride for span, stride in zip(box, strides))
+        storages = (allocate(self.b, [rows * pitch], dtype) for dtype in self.dtypes)
+        return [Buffer(storage, (rows, pitch), strides, order, offset) for storage in storages]
+
+    def fill(
+        self, buffers: Sequence[Buffer], stage: Stage, box: Box, barred: Sequence[int]
+    ) -> None:
+        def write(index: Shape) -> None:
+            for x, value in zip(buffers, stage(index)):
+                x.store(self.b, index, value.to(x.storage.dtype))
+
+        registers = REGISTERS if self.dtypes[0] is not INT8 else 1
+        sweep(self.b, box, buffers[0].order, write, self.lanes, registers, barred)
+
+    def innermost(self, order: Order) -> Order:
+        """`order` with the tail outside the row: planes, where it had pixels."""
+        return (*(axis for axis in order if axis != self.row), self.row)
+
+
+def _matrix(x: Buffer, first_row: Dim = 0) -> Buffer:
+    return Buffer(x.storage, x.shape, (x.shape[1], 1), (0, 1), first_row * x.shape[1])
+
+
+class Bands:
+    registers = 2
+
+    def __init__(self, rows: Rows, r: AxisReduction, box: Box, order: Order, outputs: Span) -> None:
+        self.b, self.rows, self.r = rows.b, rows, r
+        self.box, self.order, self.outputs = box, order, outputs
+        self.band = self.registers * rows.lanes
+
+    def run(self, stage: Stage, barred: Sequence[int], results: Sequence[Buffer]) -> None:
+        """Reduces `box` of `stage` into `results`, which have the same rows."""
+        b, box, band, rows = self.b, self.box, self.band, self.rows
+        outer = self.order[: self.order.index(rows.row)]
+        lasts, limits = [box[axis].size - 1 for axis in outer], [box[axis].limit for axis in outer]
+        count, tail_sizes = ravel(lasts, limits) + 1, [box[axis].size for axis in rows.tail]
+
+        def row_box(number: Dim) -> list[Span]:
+            at = dict(zip(outer, map(minimum, unravel(number, limits), lasts)))
+            return [Span.of(1, s.start + at[a]) if a in at else s for a, s in enumerate(box)]
+
+        for n in b.each(ceil_div(count, band)):
+            layout, inputs = self.room(row_box(0))
+            for row in b.each(minimum(count - n * band, band)):
+                one = row_box(n * band + row)
+                shift = inputs[0].address([s.start for s in one]) - row * inputs[0].shape[1]
+                layout.fill(
+                    [replace(x, offset=x.offset - shift) for x in inputs], stage, one, barred
+                )
+            reduce_at = self.transposed(inputs)
+            reduced = [self.columns(x.shape[1], x.storage.dtype) for x in results]
+            for output in b.each(self.outputs.size):
+                for element in b.each(product(tail_sizes)):
+                    offsets = dict(zip(rows.tail, unravel(element, tail_sizes)))
+                    index = tuple(span.start + offsets.get(a, 0) for a, span in enumerate(box))
+                    index = replaced(index, rows.row, self.outputs.start + output)
+                    for x, value in zip(reduced, reduce_at(index)):
+                        x.store(b, (results[0].address(index), b.lane(band)), value)
+            for x, result in zip(reduced, results):
+                transpose(b, x, _matrix(result, n * band), x.shape[0], band, rows.lanes)
+
+    def columns(self, count: Dim, dtype: DType) -> Buffer:
+        return allocate_dense(self.b, (count, self.band), (0, 1), dtype)
+
+    def room(self, first_row: Box) -> tuple[Rows, list[Buffer]]:
+        """Scratch for a band of input rows, and how it is filled."""
+        return self.rows, self.rows.scratch(first_row, self.order, self.band)
+
+    def transposed(self, inputs: Sequence[Buffer]) -> Stage:
+        """Transposes a band, and gives the outputs of all its rows at an index of the first."""
+        b, columns = self.b, [self.columns(x.shape[1], x.storage.dtype) for x in inputs]
+        for x, column in zip(inputs, columns):
+            transpose(b, _matrix(x), column, self.band, x.shape[1], self.rows.lanes)
+
+        def tap(index: Shape) -> list[Value]:
+            return [x.load(b, (inputs[0].address(index), b.lane(self.band))) for x in columns]
+
+        return lambda index: self.r.reduced(tap, index, self.rows.dtypes, self.band)
+
+
+class ByteBands(Bands):
+    """Four neighbouring pixels of a channel travel as one word, and are multiplied in pairs.
+
+    Some of a word may lie outside an output's window: integer weights of zero make that harmless.
+    """
+
+    registers = 4
+
+    def __init__(self, rows: Rows, r: AxisReduction, box: Box, order: Order, outputs: Span) -> None:
+        super().__init__(rows, r, box, order, outputs)
+        b = self.b
+        self.weights = allocate_dense(
+            b, (outputs.size, (r.limit + 2) // 4 + 1, 2), (0, 1, 2), INT32
+        )
+        for n in b.each(outputs.size):
+            first, last = self._ends(outputs.start + n)
+            for word in b.each(last // 4 - first // 4 + 1):
+                weights = [
+                    self._weight(outputs.start + n, 4 * word + k - first % 4, last - first + 1)
+                    for k in range(4)
+                ]
+                for odd in (0, 1):
+                    self.weights.store(
+                        b, (n, word, odd), (weights[odd] & 0xFFFF) | (weights[odd + 2] << 16)
+                    )
+
+    def _ends(self, output: Dim) -> tuple[Dim, Dim]:
+        """Where an output's first and last taps are within the tile."""
+        start, r = self.box[self.r.dim].start, self.r
+        first, last = (
+            self.b.value(end - start, INDEX) for end in (r.first(output), r.last(output))
+        )
+        return self.b.index(first, 0), self.b.index(last, 0)
+
+    def _weight(self, output: Dim, k: Dim, count: Dim) -> Value:
+        return self.b.when(
+            within(k, count), lambda: self.r.weight(output, k), lambda: self.b.constant(0, INT32)
+        )
+
+    def room(self, first_row: Box) -> tuple[Rows, list[Buffer]]:
+        layout, box = replace(self.rows, dtypes=[INT8], lanes=4 * self.rows.lanes), list(first_row)
+        box[self.r.dim] = box[self.r.dim]._replace(limit=round_up(box[self.r.dim].limit, 4))
+        return layout, layout.scratch(box, layout.innermost(self.order), self.band)
+
+    def transposed(self, inputs: Sequence[Buffer]) -> Stage:
+        b, [x], dim = self.b, inputs, self.r.dim
+        words = self.columns(x.shape[1] // 4, INT32)
+        transpose(b, _matrix(x), words, self.band, words.shape[0], self.rows.lanes)
+
+        def reduce_at(index: Shape) -> list[Value]:
+            first, last = self._ends(index[dim])
+            plane = x.address(replaced(index, dim, self.box[dim].start)) // 4
+
+            def add_word(n: Dim, total: Value) -> list[Value]:
+                pairs = b.reinterpreted(
+                    words.load(b, (plane + first // 4 + n, b.lane(self.band))), INT16
+                )
+                for odd, pixels in enumerate((pairs & 0xFF, (pairs >> 8) & 0xFF)):
+                    weights = self.weights.load(b, (index[dim] - self.outputs.start, n, odd))
+                    total += _dot_of_pairs(
+                        b, pixels, b.reinterpreted(b.broadcast(weights, self.band), INT16)
+                    )
+                return [total]
+
+            zeros = b.broadcast(b.constant(0, INT32), self.band)
+            return self.r.finish(b.fold(last // 4 - first // 4 + 1, [zeros], add_word))
+
+        return reduce_at
+
+
+def _dot_of_pairs(b: Builder, x: Value, y: Value) -> Value:
+    """One instruction on x86, which LLVM finds in this form."""
+    products = x.to(INT32) * y.to(INT32)
+    return b.part(products, range(0, x.lanes, 2)) + b.part(products, range(1, x.lanes, 2))
