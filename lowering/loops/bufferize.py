@@ -5,6 +5,7 @@ A piece of a concat, or a result, is computed straight into its place.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from xdsl.dialects import arith, func, memref, scf, tensor
@@ -20,7 +21,7 @@ from torchloom.dialects.functions import (
     result_attributes,
     returned,
 )
-from torchloom.dialects.indexing import Indexing, is_tensor, yielded
+from torchloom.dialects.indexing import Indexing, captured, is_tensor, yielded
 from torchloom.dialects.kernels import is_uniform
 from torchloom.dialects.locations import blaming, op_diagnostic
 from torchloom.dialects.upstream import integer_property
@@ -31,6 +32,7 @@ from torchloom.lowering.loops.elements import Elements
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Buffer, allocate, allocate_dense, as_storage
 from torchloom.lowering.loops.outline import Outliner
+from torchloom.lowering.loops.pointwise import cheaper_layouts
 from torchloom.lowering.loops.schedules import natural_order
 from torchloom.lowering.target import Target, host
 from torchloom.shape_lib.indices import Order, Shape
@@ -142,11 +144,15 @@ class _Bufferizer:
         self.buffers[op.result] = Buffer.dense(storage, shape, tuple(range(len(shape))))
 
     def _kernel(self, op: Operation, kernel: Kernel) -> None:
-        if op.results:
-            order = natural_order(kernel, self.buffers)
-            destinations = [self._home(result, order) for result in op.results]
-            self.outliner.call(kernel, self.elements, destinations)
-            self.buffers.update(zip(op.results, destinations))
+        if not op.results:
+            return
+        buffers = {x: self.buffers[x] for x in captured(op) if x in self.buffers}
+        for x, order in ({} if kernel.anchor else cheaper_layouts(kernel, buffers)).items():
+            buffers[x] = allocate_dense(self.b, buffers[x].shape, order, dtype_of(x.type))
+            self._copy(x, buffers[x])
+        destinations = [self._home(result, natural_order(kernel, buffers)) for result in op.results]
+        self.outliner.call(kernel, replace(self.elements, buffers=buffers), destinations)
+        self.buffers.update(zip(op.results, destinations))
 
     def _copy(self, x: SSAValue, destination: Buffer) -> None:
         if self.buffers.get(x) != destination:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from xdsl.ir import Operation, SSAValue
 
+from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.indexing import Cut, Indexing, Read, as_crop, producer
 from torchloom.dialects.loom import AnchorOp
 from torchloom.lowering.builder.control import Builder
@@ -13,8 +14,9 @@ from torchloom.lowering.loops.elements import Elements, Stage
 from torchloom.lowering.loops.memory import Buffer
 from torchloom.lowering.loops.tiling import Box, Span, sweep
 from torchloom.lowering.target import Target
+from torchloom.shape_lib.dtypes import INT32, INT64
 from torchloom.shape_lib.indices import Order, Shape
-from torchloom.shape_lib.symbolic import index_below, symbols_of
+from torchloom.shape_lib.symbolic import Dim, index_below, symbols_of
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,27 @@ class Kernel:
     def sources(self, x: SSAValue, index: Shape) -> list[Read]:
         """What `x[index]` reads from memory, or from the anchor."""
         return self.indexing.sources(Read(x, index), self.ops)
+
+    def stored_reads(self, index: Shape, buffers: Mapping[SSAValue, Buffer]) -> list[Read]:
+        """What the results at `index` read from memory."""
+        reads = (read for result in self.results for read in self.sources(result, index))
+        return [read for read in reads if read.tensor in buffers]
+
+    def lookups_of(self, position: Dim) -> set[int]:
+        """The results' axes along which `position` changes by way of a number that is loaded."""
+        if all(
+            s not in self.indexing.origins or self.indexing.is_size(s) for s in symbols_of(position)
+        ):
+            return set()
+        return self._table_axes
+
+    @cached_property
+    def _table_axes(self) -> set[int]:
+        """The results' axes along which any integer tensor is read, as tables of positions are."""
+        reads = (read for result in self.results for read in self.sources(result, self.index))
+        tables = (read for read in reads if dtype_of(read.tensor.type) in (INT32, INT64))
+        used = symbols_of(*(position for read in tables for position in read.index))
+        return {axis for axis, own in enumerate(self.index) if own in used}
 
     @cached_property
     def crop(self) -> list[Cut]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from xdsl.dialects import memref
 
-from torchloom.dialects.builtin_types import INDEX, memref_type
+from torchloom.dialects.builtin_types import INDEX, memref_type, sizes_of
 from torchloom.dialects.upstream import OPS
 from torchloom.lowering.builder.arithmetic import integer_type_for
 from torchloom.lowering.builder.control import Builder
@@ -133,10 +133,13 @@ def _load_run(b: Builder, storage: Value, address: Dim, lanes: int) -> Value:
 def _gather(b: Builder, storage: Value, address: Dim) -> Value:
     lanes = b.lanes_in(address)
     varying = from_terms({m: c for m, c in terms(address).items() if b.lanes_in(*m) > 1})
+    # Within a small buffer an offset is small, whatever else is known of it.
+    [size] = sizes_of(storage.ssa.type)
+    offsets = (size, address - varying) if size is not None and size < 2**30 else (varying,)
     operands = [
         storage,
         b.value(address - varying, INDEX),
-        b.value(varying, integer_type_for(varying)),
+        b.value(varying, integer_type_for(*(2 * offset for offset in offsets))),
         b.constant([True] * lanes, BOOL) if b.mask is None else b.mask,
         b.constant([0] * lanes, storage.dtype),
     ]

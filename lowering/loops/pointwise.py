@@ -1,22 +1,39 @@
 """The schedule for kernels without an anchor: vectors along the destination's rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 
 from xdsl.dialects.linalg.ops import GenericOp
+from xdsl.ir import SSAValue
 
 from torchloom.dialects.indexing import reduced_loops
-from torchloom.lowering.loops.kernel import Scheduling
-from torchloom.lowering.loops.tiling import TILE_ELEMENTS, Span, Tiling, split_run, sweep, tiles
-from torchloom.shape_lib.indices import Shape, unravel
+from torchloom.lowering.loops.kernel import Kernel, Scheduling
+from torchloom.lowering.loops.memory import Buffer, allocate_dense
+from torchloom.lowering.loops.tiling import (
+    TILE_ELEMENTS,
+    Span,
+    Tiling,
+    round_up,
+    split_run,
+    sweep,
+    tiles,
+)
+from torchloom.lowering.loops.transpose import transpose
+from torchloom.shape_lib.indices import Order, Shape, unravel
 from torchloom.shape_lib.symbolic import (
     Dim,
     index_below,
     maximum,
     product,
+    split_multiple,
+    surely,
     symbols_of,
     terms,
 )
+
+_TRANSPOSED_LINES = 64  # of a tile, along the axis that is computed in vectors
+_WIDEST_SHUFFLED_STRIDE = 4
+_GATHERS_WORTH_A_COPY = 2  # for each element of the copy
 
 
 def schedule(s: Scheduling) -> None:
@@ -28,6 +45,13 @@ def schedule(s: Scheduling) -> None:
     sizes = [product(s.kernel.shape[axis] for axis in group) for group in groups]
     order = range(len(groups))
     run, tail = split_run(sizes, order, order if is_scalar else ())
+    if (
+        run is not None
+        and not tail
+        and not reductions
+        and (across := _better_axis(s, groups, run)) is not None
+    ):
+        return _schedule_transposed(s, groups, run, across)
     budget = TILE_ELEMENTS // reduce(maximum, (_reduced_size(s, op) for op in reductions), 1)
     tilings: list[Tiling] = []
     for axis in reversed(order):
@@ -41,6 +65,77 @@ def schedule(s: Scheduling) -> None:
 
     for box in tiles(s.b, tilings, order):
         sweep(s.b, box, order, write, lanes, registers, order if is_scalar else ())
+
+
+def _gathers(s: Scheduling, groups: Sequence[Sequence[int]], axis: int) -> int:
+    """How many reads would fetch one lane at a time if vectors ran along `axis`."""
+    merged = [index_below(product(s.kernel.shape[a] for a in group)) for group in groups]
+    count = 0
+    for read in s.kernel.stored_reads(_split(s, groups, merged), s.elements.buffers):
+        address = s.elements.buffers[read.tensor].address(read.index)
+        stride = split_multiple(address, merged[axis])[0]
+        is_near = isinstance(stride, int) and abs(stride) <= _WIDEST_SHUFFLED_STRIDE
+        is_looked_up = any(a in s.kernel.lookups_of(address) for a in groups[axis])
+        count += is_looked_up or not is_near
+    return count
+
+
+def _better_axis(s: Scheduling, groups: Sequence[Sequence[int]], run: int) -> int | None:
+    """An axis along which the sources are adjacent, if they are not along the destination's."""
+    sizes = [product(s.kernel.shape[axis] for axis in group) for group in groups]
+    long = [axis for axis in range(run) if not surely(sizes[axis] < s.target.lanes(4))]
+    if not long or not _gathers(s, groups, run):
+        return None
+    return next((axis for axis in reversed(long) if not _gathers(s, groups, axis)), None)
+
+
+def _schedule_transposed(
+    s: Scheduling, groups: Sequence[Sequence[int]], run: int, across: int
+) -> None:
+    """Computes a tile along one axis, transposes it in the cache, and writes it along the other."""
+    b, lanes, order = s.b, s.target.lanes(4), range(len(groups))
+    wholes = [Span.of(product(s.kernel.shape[axis] for axis in group)) for group in groups]
+    tilings = [Tiling.of(whole, 1) for whole in wholes]
+    tilings[across] = Tiling.of(wholes[across], _TRANSPOSED_LINES, lanes, overlap=True)
+    tilings[run] = Tiling.of(
+        wholes[run], TILE_ELEMENTS // 4 // _TRANSPOSED_LINES, lanes, overlap=True
+    )
+    for box in tiles(b, tilings, order, together=4):
+        rows, columns = (round_up(box[axis].size, lanes) for axis in (run, across))
+        dtypes = [destination.storage.dtype for destination in s.destinations]
+        computed = [allocate_dense(b, (rows, columns), (0, 1), dtype) for dtype in dtypes]
+        turned = [allocate_dense(b, (columns, rows), (0, 1), dtype) for dtype in dtypes]
+
+        def within_tile(merged: Shape) -> Shape:
+            return merged[run] - box[run].start, merged[across] - box[across].start
+
+        def compute(merged: Shape) -> None:
+            for x, result in zip(computed, s.kernel.results):
+                x.store(b, within_tile(merged), s.elements.at(result, _split(s, groups, merged)))
+
+        def write(merged: Shape) -> None:
+            for x, destination in zip(turned, s.destinations):
+                destination.store(
+                    b, _split(s, groups, merged), x.load(b, within_tile(merged)[::-1])
+                )
+
+        sweep(b, box, (*(a for a in order if a != across), across), compute, lanes, 4, [run])
+        for x, y in zip(computed, turned):
+            transpose(b, x, y, rows, columns, lanes)
+        sweep(b, box, order, write, lanes, barred=[across])
+
+
+def cheaper_layouts(kernel: Kernel, buffers: Mapping[SSAValue, Buffer]) -> dict[SSAValue, Order]:
+    """Sources that are looked up in so often that a copy pays, with a plain axis innermost."""
+    reads, orders = kernel.stored_reads(kernel.index, buffers), {}
+    for x in dict.fromkeys(read.tensor for read in reads):
+        own, source = [read.index for read in reads if read.tensor is x], buffers[x]
+        moving = [axis for axis in source.order if source.shape[axis] != 1]
+        plain = [a for a in moving if own[0][a] in kernel.index and not surely(source.shape[a] < 8)]
+        is_rare = len(own) * product(kernel.shape) < _GATHERS_WORTH_A_COPY * product(source.shape)
+        if plain and kernel.lookups_of(own[0][moving[-1]]) and not surely(is_rare):
+            orders[x] = (*(axis for axis in source.order if axis != plain[-1]), plain[-1])
+    return orders
 
 
 def _reduced_size(s: Scheduling, op: GenericOp) -> Dim:
@@ -66,10 +161,8 @@ def _merged_axes(s: Scheduling) -> list[list[int]]:
 def _is_linear(s: Scheduling, groups: Sequence[Sequence[int]]) -> bool:
     merged = [index_below(product(s.kernel.shape[axis] for axis in group)) for group in groups]
     index, buffers = _split(s, groups, merged), s.elements.buffers
-    reads = [read for result in s.kernel.results for read in s.kernel.sources(result, index)]
-    addresses = [
-        buffers[read.tensor].address(read.index) for read in reads if read.tensor in buffers
-    ]
+    reads = s.kernel.stored_reads(index, buffers)
+    addresses = [buffers[read.tensor].address(read.index) for read in reads]
     if not addresses or any(read.is_conditional for read in reads):
         return False
     addresses += [destination.address(index) for destination in s.destinations]

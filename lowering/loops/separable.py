@@ -23,7 +23,6 @@ from torchloom.lowering.loops.tiling import (
     Box,
     Span,
     Tiling,
-    clear,
     round_up,
     split_run,
     tiles,
@@ -40,7 +39,8 @@ from torchloom.shape_lib.symbolic import (
     surely,
 )
 
-_ROW_ELEMENTS = 2048  # of a tile: long enough for the prefetcher, short enough for the cache
+_ROW_ELEMENTS = 4096  # of a tile: long enough for the prefetcher, short enough for the cache
+_TILES_TOGETHER = 4  # Each is then small enough for the first-level cache, if its rows are short.
 _LONGEST_SLIDE = 4  # Beyond this stride, picking a window's taps out of a row costs too much.
 _WIDEST_SLIDE = 16
 
@@ -57,6 +57,7 @@ class SeparableSchedule:
         row, self.tail = split_run(sizes, self.order, long=self.reductions)
         assert row is not None
         self.row = row
+        self.is_banded = row in self.reductions and not self._slides(self.reductions[row])
         self.rows = Rows(s.b, row, self.tail, [dtype_of(x.type) for x in op.inputs], self.lanes)
 
     def _with_resized_units(self, order: Order, before: Shape) -> Order:
@@ -86,7 +87,7 @@ class SeparableSchedule:
     def _run_passes(self, passes: Sequence[AxisReduction]) -> None:
         tilings = self._tilings(passes)
         limits = {r.dim: self._longest_input(r, tilings[r.dim]) for r in passes}
-        for outputs in tiles(self.b, tilings, self.order):
+        for outputs in tiles(self.b, tilings, self.order, 1 if self.is_banded else _TILES_TOGETHER):
             box = list(outputs)
             for r in passes:
                 box[r.dim] = self._inputs(r, outputs[r.dim], limits[r.dim])
@@ -106,9 +107,9 @@ class SeparableSchedule:
         if self.row not in whole:
             wanted = maximum(_ROW_ELEMENTS // depth, self.lanes * (REGISTERS if whole else 1))
             tilings[self.row] = Tiling.of(self.wanted[self.row], wanted, self.lanes, overlap=True)
-        is_banded = along is not None and not self._slides(along)
-        multiple = self._bands(along).registers * self.lanes if along and is_banded else 1
-        rows = round_up(maximum(TILE_ELEMENTS // (tilings[self.row].size * depth), 4), multiple)
+        multiple = self._bands(along).registers * self.lanes if along and self.is_banded else 1
+        elements = TILE_ELEMENTS // (1 if self.is_banded else _TILES_TOGETHER)
+        rows = round_up(maximum(elements // (tilings[self.row].size * depth), 4), multiple)
         for dim in reversed(self.order[: self.order.index(self.row)]):
             span, r = self.wanted[dim], self.reductions.get(dim)
             if dim in whole:
@@ -176,9 +177,16 @@ class SeparableSchedule:
 
         def store(room: Box, padding: Sequence[Value] = ()) -> Stage:
             buffers = self.rows.scratch(room, order)
-            for x, value in zip(buffers, padding):
-                clear(self.b, x, value, self.lanes)
             self.rows.fill(buffers, stage, box, barred)
+            inner, outer = box[self.row], room[self.row]
+            borders = [(outer.start, inner.start), (inner.last + 1, outer.last + 1)]
+            for start, end in borders if padding else ():
+                border = [
+                    Span.of(end - start, start) if d == self.row else s for d, s in enumerate(box)
+                ]
+                self.rows.fill(
+                    buffers, lambda _: list(padding), border, order[: order.index(self.row)]
+                )
             return self._reader(buffers)
 
         stage: Stage = source

@@ -88,12 +88,18 @@ class Tiling:
         return Span(self.whole.start + n * self.size, size, self.size)
 
 
-def tiles(b: Builder, tilings: Sequence[Tiling], order: Sequence[int]) -> Iterator[list[Span]]:
-    """The threaded loop over all tiles, with the axes in `order` from slowest to fastest."""
+def tiles(
+    b: Builder, tilings: Sequence[Tiling], order: Sequence[int], together: int = 1
+) -> Iterator[list[Span]]:
+    """The threaded loop over all tiles, with the axes in `order` from slowest to fastest.
+
+    Small tiles go to a thread several `together`, so that little work stays on one thread.
+    """
     counts = [tilings[axis].count for axis in order]
-    for item in b.each(product(counts), threaded=True):
-        numbers = dict(zip(order, unravel(item, counts)))
-        yield [tiling.tile(numbers.get(axis, 0)) for axis, tiling in enumerate(tilings)]
+    for task in b.each(ceil_div(product(counts), together), threaded=True):
+        for n in b.each(minimum(together, product(counts) - task * together)):
+            numbers = dict(zip(order, unravel(task * together + n, counts)))
+            yield [tiling.tile(numbers.get(axis, 0)) for axis, tiling in enumerate(tilings)]
 
 
 def scratch(b: Builder, box: Box, order: Order, dtype: DType, lanes: int) -> Buffer:
