@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from torchloom.collector import collector_paused
 from torchloom.errors import CompileError, InputError, TorchloomError
 
 if TYPE_CHECKING:
@@ -20,7 +21,8 @@ def __getattr__(name: str) -> Any:
 
     if name not in _HOMES:
         raise AttributeError(f"module 'torchloom' has no attribute '{name}'")
-    return getattr(import_module(f"torchloom.{_HOMES[name]}"), name)
+    with collector_paused():
+        return getattr(import_module(f"torchloom.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

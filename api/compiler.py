@@ -5,6 +5,7 @@ from typing import Any
 from xdsl.dialects.builtin import MemRefType, ModuleOp, StringAttr, TensorType
 
 from torchloom import pipelines
+from torchloom.collector import collector_paused
 from torchloom.dialects.builtin_types import dtype_of, sizes_of
 from torchloom.dialects.functions import (
     Attributes,
@@ -55,7 +56,7 @@ def compile(
     _check_choice("backend", backend, BACKENDS)
     if threads is not None and (type(threads) is not int or not 1 <= threads <= 4096):
         raise CompileError(f"threads must be None or an integer from 1 to 4096, but is {threads!r}")
-    with progress() as announce:
+    with collector_paused(), progress() as announce:
         module, calling = _lowered(model, example_inputs, dynamic_shapes, "loops", announce)
         announce("generating code")
         return build_program(module, calling, backend, threads)
@@ -66,7 +67,7 @@ def lower(
 ) -> str:
     """The text of a model at one level: "torch", "linalg", "loops" or "llvm". See `compile`."""
     _check_choice("to", to, LEVELS)
-    with progress() as announce:
+    with collector_paused(), progress() as announce:
         module, _ = _lowered(model, example_inputs, dynamic_shapes, to, announce)
     return emit_llvm(module, host())[0] if to == "llvm" else to_text(module)
 

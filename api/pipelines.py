@@ -17,6 +17,7 @@ from torchloom.passes.fold_batch_norm import fold_batch_norm
 from torchloom.passes.fold_constants import fold_constants
 from torchloom.passes.fuse import fuse
 from torchloom.passes.keep_order import keep_order_before_rounding
+from torchloom.passes.nest_concats import nest_concats
 from torchloom.passes.plan_memory import plan_memory
 from torchloom.passes.refine_shapes import refine_shapes
 from torchloom.passes.winograd import prepare_winograd
@@ -32,6 +33,7 @@ PASSES: dict[str, Callable[[ModuleOp], None]] = {
     "loom-fold-constants": fold_constants,
     "loom-keep-order": keep_order_before_rounding,
     "loom-winograd": prepare_winograd,
+    "loom-nest-concats": nest_concats,
     "loom-fuse": fuse,
     "convert-linalg-to-loops": convert_linalg_to_loops,
     "loom-plan-memory": plan_memory,
@@ -80,7 +82,14 @@ PIPELINES = {
     ),
     TO_LOOPS: Pipeline(
         "From linalg, with or without loom ops, to the loops that the back ends run.",
-        ["loom-winograd", "loom-fuse", "convert-linalg-to-loops", "dce", "loom-plan-memory"],
+        [
+            "loom-winograd",
+            "loom-nest-concats",
+            "loom-fuse",
+            "convert-linalg-to-loops",
+            "dce",
+            "loom-plan-memory",
+        ],
     ),
 }
 

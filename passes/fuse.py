@@ -119,8 +119,11 @@ class _Fusion:
         if is_cheap(op):
             return True
         if isinstance(op, tensor.ConcatOp):
-            pieces = map(producer, op.operands)
-            if all(piece in self.after_anchor or piece is None for piece in pieces):
+            # Pieces that are stored anyway may as well be stored side by side.
+            pieces = (
+                p for p in map(producer, op.operands) if not isinstance(p, tensor.ConcatOp | None)
+            )
+            if all(piece in self.after_anchor for piece in pieces):
                 return False
         if reduced_loops(op) and any(demand.kernel.has_anchor for demand in demands):
             return False

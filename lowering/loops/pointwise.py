@@ -52,7 +52,8 @@ def schedule(s: Scheduling) -> None:
         and (across := _better_axis(s, groups, run)) is not None
     ):
         return _schedule_transposed(s, groups, run, across)
-    budget = TILE_ELEMENTS // reduce(maximum, (_reduced_size(s, op) for op in reductions), 1)
+    work: list[Dim] = [1, *(_reduced_size(s, op) for op in reductions)]
+    budget = TILE_ELEMENTS // reduce(maximum, work)
     tilings: list[Tiling] = []
     for axis in reversed(order):
         multiple = lanes * registers if axis == run else 1

@@ -16,7 +16,7 @@ from torchloom.dialects.upstream import integer_property
 from torchloom.runtime.interpreter.core import Array, Frame, InterpreterError, Shaped, executes
 from torchloom.runtime.interpreter.loops import load, shape_of
 
-_ROWS = 1 << 16
+_ROWS = 1 << 14
 
 
 @executes("tensor.empty")
@@ -95,15 +95,17 @@ def convolution(
     """One matrix product for each tap: expanded, a network would take the interpreter minutes."""
     split, windows, sizes = op.channel_dim, op.windows, rest[-1].data.shape
     margins = [(0, 0)] * (split + 1) + [(axis.padding, axis.padding) for axis in windows]
-    padded, total = np.pad(x.data, margins), np.zeros(sizes, x.data.dtype)
+    padded: Any = np.pad(x.data, margins)
+    by_tap: Any = weights.data
+    total = np.zeros(sizes, x.data.dtype)
     for taps in itertools.product(*(range(axis.taps) for axis in windows)):
         starts = (k * axis.dilation for k, axis in zip(taps, windows))
         picks = (slice(s, s + sizes[a.dim] * a.stride, a.stride) for s, a in zip(starts, windows))
         pixels = padded[..., *picks]
         if op.depthwise:
-            total += pixels * weights.data[taps].reshape(-1, *[1] * len(windows))
+            total += pixels * by_tap[taps].reshape(-1, *[1] * len(windows))
             continue
-        packed = weights.data[..., *taps, :, :].swapaxes(-1, -2)
+        packed = by_tap[..., *taps, :, :].swapaxes(-1, -2)
         *batch, groups, blocks, block, channels = packed.shape
         filters = packed.reshape(*batch, groups, blocks * block, channels)[
             ..., : sizes[split] // groups, :

@@ -110,3 +110,8 @@ def test_equal_layers_share_a_kernel():
         return len(re.findall("func.func private", text)), len(re.findall("func.call", text))
 
     assert (kernels(4), kernels(9)) == ((3, 4), (3, 9))
+
+
+def test_a_dense_block_copies_only_its_input():
+    text = torchloom.lower(workloads.DenseBlock(4, 3), (randn(1, 4, 5, 6),), to="loops")
+    assert re.findall(r"func.call @([a-z]+)", text).count("pointwise") == 1

@@ -1,0 +1,27 @@
+"""`cat([a, b, c])` after `cat([a, b])` becomes `cat([cat([a, b]), c])`.
+
+Pieces are computed in place, so the features of a dense block then grow in one buffer. Otherwise
+each layer would copy all that came before it.
+"""
+
+from typing import Any
+
+from xdsl.dialects import tensor
+from xdsl.dialects.builtin import ModuleOp
+
+from torchloom.dialects.functions import functions
+
+
+def nest_concats(module: ModuleOp) -> None:
+    """Lets a concatenation that extends an earlier one take that as its first piece."""
+    for function in functions(module):
+        earlier: dict[Any, tensor.ConcatOp] = {}
+        for op in function.body.ops:
+            if not isinstance(op, tensor.ConcatOp):
+                continue
+            pieces = tuple(op.operands)
+            for count in range(len(pieces) - 1, 1, -1):
+                if prefix := earlier.get((op.dim, pieces[:count])):
+                    op.operands = [prefix.result, *pieces[count:]]
+                    break
+            earlier[op.dim, pieces] = op
