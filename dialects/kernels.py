@@ -37,7 +37,9 @@ def is_cheap(op: Operation) -> bool:
         return False
     body = list(op.body.walk())
     sources = sum(map(is_tensor, op.inputs)) + sum(inner.name == "tensor.extract" for inner in body)
-    return sources <= 1 and all(inner.name in _FREE or _is_on_indices(inner) for inner in body)
+    is_table = not sources and len(op.iterator_types) == 1  # It is cheaper to look up.
+    is_free = all(inner.name in _FREE or _is_on_indices(inner) for inner in body)
+    return sources <= 1 and is_free and not is_table
 
 
 def _is_on_indices(op: Operation) -> bool:

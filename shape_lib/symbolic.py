@@ -471,6 +471,9 @@ def _never_negative(x: Dim, depth: int = 3) -> bool:
     for factor in sorted({f for monomial in terms(x) for f in monomial}, key=_serial)[::-1]:
         if isinstance(factor, Symbol):
             limits = [factor.high] if isinstance(factor.high, Sym) else []
+        elif factor.op == "floordiv":
+            is_natural = bounds(factor.args[0])[0] >= 0 and bounds(factor.args[1])[0] >= 1
+            limits = [factor.args[0]] if is_natural else []
         else:
             limits = list(factor.args) if factor.op in ("min", "max") else []
         if limits:

@@ -46,7 +46,7 @@ class AxisReduction:
 
     def last(self, output: Dim) -> Dim:
         if self.tables is None:
-            return self.first(output) + (self.axis.taps - 1) * self.axis.dilation
+            return self.first(output) + self.extent - 1
         return self.b.index(self.read(self.tables.last, (output,)))
 
     def count(self, output: Dim) -> Dim:
@@ -67,6 +67,11 @@ class AxisReduction:
         if self.tables:
             return k < self.count(output)
         return not self.overhangs or within(self.position(output, k), self.before)
+
+    @property
+    def extent(self) -> int:
+        """Of a sliding window."""
+        return (self.axis.taps - 1) * self.axis.dilation + 1
 
     @property
     def overhangs(self) -> bool:

@@ -12,12 +12,12 @@ from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.taps import AxisReduction
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.elements import Stage
-from torchloom.lowering.loops.memory import Buffer, allocate, allocate_dense
+from torchloom.lowering.loops.memory import Buffer, allocate, allocate_dense, store
 from torchloom.lowering.loops.tiling import Box, Span, round_up, sweep
 from torchloom.lowering.loops.transpose import transpose
 from torchloom.shape_lib.dtypes import INT8, INT16, INT32, DType
 from torchloom.shape_lib.indices import Order, Shape, ravel, replaced, strides_of, unravel
-from torchloom.shape_lib.symbolic import Dim, ceil_div, minimum, product, total, within
+from torchloom.shape_lib.symbolic import Dim, ceil_div, choose, minimum, product, total, within
 
 REGISTERS = 4  # that a pass fills at once, to spread the cost of looking up a tap
 
@@ -33,7 +33,7 @@ class Rows:
     lanes: int
 
     def scratch(self, box: Box, order: Order, band: int = 1) -> list[Buffer]:
-        """Room for `box`. Rows start on a vector, and come in whole bands."""
+        """Room for `box`. Rows start on a vector, and come in whole bands; a vector is spare."""
         split = min(order.index(axis) for axis in (self.row, *self.tail))
         outer, limits = order[:split], [span.limit for span in box]
         pitch = round_up(product(limits[axis] for axis in order[split:]), self.lanes)
@@ -41,7 +41,7 @@ class Rows:
         between, inside = strides_of(limits, outer), strides_of(limits, order[split:])
         strides = tuple(between[a] * pitch if a in outer else inside[a] for a in range(len(box)))
         offset = -total(span.start * stride for span, stride in zip(box, strides))
-        storages = (allocate(self.b, [rows * pitch], dtype) for dtype in self.dtypes)
+        storages = (allocate(self.b, [rows * pitch + self.lanes], dtype) for dtype in self.dtypes)
         return [Buffer(storage, (rows, pitch), strides, order, offset) for storage in storages]
 
     def fill(
@@ -54,6 +54,23 @@ class Rows:
         registers = REGISTERS if self.dtypes[0] is not INT8 else 1
         sweep(self.b, box, buffers[0].order, write, self.lanes, registers, barred)
 
+    def pad(
+        self, buffers: Sequence[Buffer], values: Sequence[Value], room: Box, box: Box, most: int
+    ) -> None:
+        """Writes `values` to the ends of each row, `most` long, where `room` exceeds `box`.
+
+        Whole vectors spill into the rest of the row and the next, so this comes before `fill`.
+        """
+        b, (start, *_), pitch = self.b, room[self.row], buffers[0].shape[1]
+        depth = product(box[axis].size for axis in self.tail)
+        ends = (0, (box[self.row].last + 1 - start) * depth)
+        for row in b.each(buffers[0].shape[0]):
+            for end in ends:
+                for n in b.each(ceil_div(most * depth, self.lanes)):
+                    at = row * pitch + minimum(end + n * self.lanes, pitch) + b.lane(self.lanes)
+                    for x, value in zip(buffers, values):
+                        store(b, x.storage, at, value)
+
     def innermost(self, order: Order) -> Order:
         """`order` with the tail outside the row: planes, where it had pixels."""
         return (*(axis for axis in order if axis != self.row), self.row)
@@ -61,6 +78,17 @@ class Rows:
 
 def _matrix(x: Buffer, first_row: Dim = 0) -> Buffer:
     return Buffer(x.storage, x.shape, (x.shape[1], 1), (0, 1), first_row * x.shape[1])
+
+
+def _following(index: Sequence[Dim], sizes: Sequence[Dim]) -> list[Dim]:
+    """The next index in row-major order, without the divisions that `unravel` needs."""
+    following: list[Dim] = []
+    carry: Dim = 1
+    for i, size in zip(index[::-1], sizes[::-1]):
+        wraps = i + carry >= size
+        following.insert(0, choose(wraps, 0, i + carry))
+        carry = choose(wraps, 1, 0)
+    return following
 
 
 class Bands:
@@ -78,18 +106,26 @@ class Bands:
         lasts, limits = [box[axis].size - 1 for axis in outer], [box[axis].limit for axis in outer]
         count, tail_sizes = ravel(lasts, limits) + 1, [box[axis].size for axis in rows.tail]
 
-        def row_box(number: Dim) -> list[Span]:
-            at = dict(zip(outer, map(minimum, unravel(number, limits), lasts)))
-            return [Span.of(1, s.start + at[a]) if a in at else s for a, s in enumerate(box)]
+        def row_box(at: Sequence[Dim]) -> list[Span]:
+            offsets = dict(zip(outer, map(minimum, at, lasts)))
+            return [
+                Span.of(1, s.start + offsets[a]) if a in outer else s for a, s in enumerate(box)
+            ]
 
         for n in b.each(ceil_div(count, band)):
-            layout, inputs = self.room(row_box(0))
-            for row in b.each(minimum(count - n * band, band)):
-                one = row_box(n * band + row)
+            layout, inputs = self.room(row_box([0] * len(outer)))
+
+            def fill_row(row: Dim, *counters: Value) -> list[Value]:
+                at = [0 if limit == 1 else b.index(x, 0) for x, limit in zip(counters, limits)]
+                one = row_box(at)
                 shift = inputs[0].address([s.start for s in one]) - row * inputs[0].shape[1]
                 layout.fill(
                     [replace(x, offset=x.offset - shift) for x in inputs], stage, one, barred
                 )
+                return [b.value(i, INDEX) for i in _following(at, limits)]
+
+            first = [b.value(i, INDEX) for i in unravel(n * band, limits)]
+            b.fold(minimum(count - n * band, band), first, fill_row)
             reduce_at = self.transposed(inputs)
             reduced = [self.columns(x.shape[1], x.storage.dtype) for x in results]
             for output in b.each(self.outputs.size):

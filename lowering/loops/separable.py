@@ -177,16 +177,9 @@ class SeparableSchedule:
 
         def store(room: Box, padding: Sequence[Value] = ()) -> Stage:
             buffers = self.rows.scratch(room, order)
+            if padding:
+                self.rows.pad(buffers, padding, room, box, self.reductions[self.row].extent)
             self.rows.fill(buffers, stage, box, barred)
-            inner, outer = box[self.row], room[self.row]
-            borders = [(outer.start, inner.start), (inner.last + 1, outer.last + 1)]
-            for start, end in borders if padding else ():
-                border = [
-                    Span.of(end - start, start) if d == self.row else s for d, s in enumerate(box)
-                ]
-                self.rows.fill(
-                    buffers, lambda _: list(padding), border, order[: order.index(self.row)]
-                )
             return self._reader(buffers)
 
         stage: Stage = source

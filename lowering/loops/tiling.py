@@ -26,6 +26,7 @@ from torchloom.shape_lib.symbolic import (
 TILE_ELEMENTS = 16384
 # Up to this many trailing elements, such as a pixel's channels, ride along in every vector.
 LONGEST_TAIL = 4
+_NARROWEST = 4  # Shorter rows of a dynamic size go one element at a time.
 
 
 class Span(NamedTuple):
@@ -45,6 +46,8 @@ class Span(NamedTuple):
 
 
 Box = Sequence[Span]
+Strips = Callable[[], Iterator[tuple[Dim, Dim]]]
+"""Loops over a row. Yields where each vector starts, and each lane's element from there."""
 
 
 def round_up(x: Dim, multiple: int) -> Dim:
@@ -151,59 +154,80 @@ def sweep(
     tail_sizes = [sizes[axis] for axis in tail]
     depth = constant(product(tail_sizes))
 
-    def strip(index: Shape, start: Dim, length: int) -> None:
+    def strip(index: Shape, start: Dim, element: Dim) -> None:
         assert run is not None
-        lane = _covering_lanes(b, length * depth)
-        for axis, at in zip(
-            (run, *tail), (start + lane // depth, *unravel(lane % depth, tail_sizes))
-        ):
+        positions = (start + element // depth, *unravel(element % depth, tail_sizes))
+        for axis, at in zip((run, *tail), positions):
             index = replaced(index, axis, box[axis].start + at)
         body(index)
 
-    def nest(index: Shape, axes: Sequence[int]) -> None:
-        if axes:
-            for i in b.each(sizes[axes[0]]):
-                nest(replaced(index, axes[0], box[axes[0]].start + i), axes[1:])
-        elif run is None:
-            body(index)
-        else:
-            widest = lanes * max(registers // depth, 1)
-            _strips(b, sizes[run], lanes, widest, lambda start, length: strip(index, start, length))
+    def nest(index: Shape, axes: Sequence[int], row: Callable[[Shape], None]) -> None:
+        if not axes:
+            return row(index)
+        for i in b.each(sizes[axes[0]]):
+            nest(replaced(index, axes[0], box[axes[0]].start + i), axes[1:], row)
 
-    if 0 not in sizes:
-        nest(tuple(span.start for span in box), [a for a in order if a != run and a not in tail])
+    def each_row(row: Callable[[Shape], None]) -> None:
+        nest(tuple(span.start for span in box), [a for a in order if a not in (run, *tail)], row)
+
+    def cover(strips: Strips) -> None:
+        def row(index: Shape) -> None:
+            for start, element in strips():
+                strip(index, start, element)
+
+        each_row(row)
+
+    if run is None:
+        each_row(body)
+    elif 0 not in sizes:
+        _choose_strips(b, sizes[run], depth, lanes, lanes * max(registers // depth, 1), cover)
 
 
-def _covering_lanes(b: Builder, count: int) -> Dim:
-    """Lanes that take every value below `count`. LLVM keeps only vectors of 2**n in registers."""
-    half = 1 << count.bit_length() - 1
-    if half == count:
-        return b.lane(count)
+def _two_halves(b: Builder, half: int, count: Dim) -> Dim:
+    """Lanes that take every value below `count`, which is from `half` to twice that.
+
+    LLVM keeps only vectors of 2**n lanes in registers, so the halves overlap instead.
+    """
     lane = b.lane(2 * half)
     return lane % half + lane // half * (count - half)
 
 
-def _strips(
-    b: Builder, size: Dim, lanes: int, widest: int, strip: Callable[[Dim, int], None]
+def _choose_strips(
+    b: Builder, size: Dim, depth: int, lanes: int, widest: int, cover: Callable[[Strips], None]
 ) -> None:
-    """Covers `size` with strips. The last steps back over the others instead of needing a mask."""
-    if isinstance(size, int) and (size <= widest or widest > lanes):
-        for n in b.each(size // widest):
-            strip(n * widest, widest)
-        if rest := min(constant(round_up(size % widest, lanes)), size):
-            strip(size - rest, rest)
-        return
-    done = size // widest * widest if widest > lanes else 0
-    for n in b.each(done // widest):
-        strip(n * widest, widest)
+    """Covers rows of `size`. The last strip steps back over the others, and needs no mask."""
 
-    def finish(width: int, done: Dim) -> None:
-        def fitting() -> None:
-            for n in b.each(ceil_div(size - done, width)):
-                strip(_overlapping(done // width + n, width, size), width)
+    def vector(length: int) -> Dim:
+        half = 1 << (length * depth).bit_length() - 1
+        return b.lane(half) if half == length * depth else _two_halves(b, half, length * depth)
 
-        if width == 1:
-            return fitting()
-        b.branch(size >= width, fitting, lambda: finish(4 if width > 4 else 1, 0))
+    def wide() -> Iterator[tuple[Dim, Dim]]:
+        for n in b.each(size // widest if widest > lanes else 0):
+            yield n * widest, vector(widest)
 
-    finish(lanes, done)
+    def narrow(width: int, done: Dim = 0) -> Iterator[tuple[Dim, Dim]]:
+        for n in b.each(ceil_div(size - done, width)):
+            yield _overlapping(done // width + n, width, size), vector(width)
+
+    def long() -> Iterator[tuple[Dim, Dim]]:
+        yield from wide()
+        if not isinstance(size, int) or widest == lanes < size:
+            yield from narrow(lanes, size // widest * widest if widest > lanes else 0)
+        elif rest := min(
+            constant(round_up(size % widest or size * (widest == lanes), lanes)), size
+        ):
+            yield size - rest, vector(rest)
+
+    def short(half: int) -> None:
+        """Rows of less than twice `half`."""
+        if half < _NARROWEST:
+            return cover(lambda: narrow(1))
+
+        def whole() -> Iterator[tuple[Dim, Dim]]:
+            yield from [(0, _two_halves(b, half, size))] if depth == 1 else narrow(half)
+
+        b.branch(size >= half, lambda: cover(whole), lambda: short(half // 2))
+
+    b.branch(
+        isinstance(size, int) or size >= widest, lambda: cover(long), lambda: short(widest // 2)
+    )

@@ -60,7 +60,7 @@ class WinogradConvolution(DenseConvolution):
         tile = min(sorted(shapes, key=math.prod)[-64:], key=cost)
         batch, filters, *spatial = self.wanted
         tilings = [
-            Tiling(span, n * self.unit, math.ceil(all_ / n), False)
+            Tiling(span, minimum(n * self.unit, span.size), math.ceil(all_ / n), False)
             for span, n, all_ in zip(spatial, tile, (height, width))
         ]
         return [Tiling.of(batch, 1), Tiling.of(filters, filters.size), *tilings]

@@ -39,6 +39,7 @@ CONVOLUTIONS = {
     "holes": conv(with_holes(randn(1, 2, 9, 9)), (3, 2, 3, 3), padding=1),
     "winograd": conv(randn(2, 36, 23, 30), (70, 36, 3, 3), bias=70, padding=1),
     "winograd_small_tiles": conv(randn(1, 96, 12, 12), (96, 96, 3, 3)),
+    "winograd_one_odd_tile": conv(randn(1, 33, 19, 15), (35, 33, 3, 3), padding=1),
     "winograd_cropped": conv(
         randn(1, 32, 26, 26), (32, 32, 3, 3), then=lambda y: y[:, 3:, 1:, 2:-1]
     ),
