@@ -42,11 +42,13 @@ _TOLERANCES = {
 
 
 def check(model: Any, inputs: Any, *, dynamic_shapes: Any = None) -> str:
-    """Runs `model` on `inputs` in the interpreter after each pass, and then as native code.
+    """Runs `model` on the positional `inputs` in the interpreter after each pass, and then as native code.
 
     Gives a report of the stages if all agree with eager PyTorch. Otherwise raises a
     `TorchloomError` that names the first stage and the first source line that do not.
     """
+    if inputs is None:
+        raise CompileError("check needs inputs to run the model on")
     args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
     args = pytree.tree_map_only(np.ndarray, lambda x: torch_tensors().from_numpy(x.copy()), args)
     with progress() as announce, torch.no_grad():

@@ -101,9 +101,7 @@ def main() -> None:
             print("\n|", " | ".join(header), "|\n|" + "---|" * len(header))
             ratios = [measure(name, rows[name], peers) for name in chosen]
             mean = statistics.geometric_mean(ratios)
-            print(
-                f"\nGeometric mean {mean:.2f}, least {min(ratios):.2f}."
-            )
+            print(f"\nGeometric mean {mean:.2f}, least {min(ratios):.2f}.")
 
 
 if __name__ == "__main__":

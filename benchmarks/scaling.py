@@ -14,7 +14,11 @@ import torchloom
 
 ROWS = KERNELS | VARIATIONS | MODELS
 # These hold one resize or pool.
-DYNAMIC = [name for name in KERNELS | VARIATIONS if name not in ("imagenet_input", "vlm_patches") and "into" not in name]
+DYNAMIC = [
+    name
+    for name in KERNELS | VARIATIONS
+    if name not in ("imagenet_input", "vlm_patches") and "into" not in name
+]
 COMPUTE_BOUND = ["antialias_uint8", "bilinear_argmax", "bicubic_up", "grid_sample", *MODELS]
 GROWING = {
     "antialias": lambda x: F.interpolate(x, scale_factor=0.7, mode="bicubic", antialias=True),
@@ -44,17 +48,28 @@ def peak_bytes(first_call: partial) -> int:
 print("Time with a dynamic batch and image size, over the static time:")
 for name in DYNAMIC:
     module, inputs = ROWS[name]()
-    axes = [{axis: Dim.AUTO for axis in range(x.dim()) if axis != 1 and x.shape[axis] > 2} for x in inputs]
-    print(f"  {name}: {ratio(call(module, inputs), call(module, inputs, dynamic_shapes=axes)):.2f}", flush=True)
+    axes = [
+        {axis: Dim.AUTO for axis in range(x.dim()) if axis != 1 and x.shape[axis] > 2}
+        for x in inputs
+    ]
+    print(
+        f"  {name}: {ratio(call(module, inputs), call(module, inputs, dynamic_shapes=axes)):.2f}",
+        flush=True,
+    )
 
 print("At ten times the pixels:")
 for name, function in GROWING.items():
     module = function if isinstance(function, torch.nn.Module) else Lambda(function)
-    small, large = (call(module, (torch.rand(1, 3, *size),)) for size in ((1200, 1600), (3795, 5060)))
+    small, large = (
+        call(module, (torch.rand(1, 3, *size),)) for size in ((1200, 1600), (3795, 5060))
+    )
     memory = peak_bytes(large) / peak_bytes(small)
     print(f"  {name}: {ratio(small, large):.1f}x the time, {memory:.1f}x the memory", flush=True)
 
 print("Speed with two threads, over one:")
 for name in COMPUTE_BOUND:
     module, inputs = ROWS[name]()
-    print(f"  {name}: {ratio(call(module, inputs, threads=2), call(module, inputs, threads=1)):.2f}", flush=True)
+    print(
+        f"  {name}: {ratio(call(module, inputs, threads=2), call(module, inputs, threads=1)):.2f}",
+        flush=True,
+    )

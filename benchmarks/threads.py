@@ -26,7 +26,9 @@ times = median_times(
         "no threads": lambda: parallel_for(nothing, None, count, 1),
         "torchloom's pool": lambda: parallel_for(nothing, None, count, count),
         "new pthreads": new_pthreads,
-        "Python's thread pool": lambda: list(executor.map(lambda _: libc.sched_getcpu(), range(count))),
+        "Python's thread pool": lambda: list(
+            executor.map(lambda _: libc.sched_getcpu(), range(count))
+        ),
     }
 )
 for name, seconds in times.items():

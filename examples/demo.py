@@ -31,11 +31,8 @@ show("loops", "math.fma", 2)
 show("llvm", "@llvm.fmuladd", 2)
 
 program = torchloom.compile(preprocess, (photo,))
-ours, theirs = program(photo), preprocess(photo)
-# torchvision resizes in float32 and rounds to uint8, so a sum that is reordered may tip a tie.
-levels = ((ours - theirs) * STD * 255).abs()
-assert levels.max() < 1.01 and (levels > 0.01).float().mean() < 1e-3
-print(f"\n{program}\n{(levels < 0.01).sum()} of {levels.numel()} values equal eager's.")
+torch.testing.assert_close(program(photo), preprocess(photo))
+print(f"\n{program} is equal to eager.")
 
 eager, compiled = (
     min(timeit.repeat(lambda: f(photo), number=5, repeat=20)) / 5 for f in (preprocess, program)

@@ -69,7 +69,8 @@ _table(
         name, *operands, flags="nsz " * ("nsz" in _flags(op))
     ),
     "arith",
-    **{f"{end}{sign}i": f"{sign}{end}" for end in ("min", "max") for sign in "su"},
+    minui="umin",
+    maxui="umax",
     **{f"{name}f": name for name in ("minimum", "maximum", "minnum", "maxnum")},
 )
 _table(
@@ -102,6 +103,13 @@ _table(
     },
     powf="pow",
 )
+
+
+@emits("arith.minsi", "arith.maxsi")
+def signed_extreme(w: Writer, op: Operation, a: Operand, b: Operand) -> Operand:
+    result = w.intrinsic(f"s{op.name[6:9]}", a, b)
+    # Opaque to loop strength reduction, which would compute a tile's bounds again in every row.
+    return w.let(result.type, f"freeze {result}") if result.type.lanes == 1 else result
 
 
 @emits("math.fma")

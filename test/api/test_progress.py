@@ -1,0 +1,37 @@
+import io
+import sys
+import threading
+
+from torchloom import progress
+
+
+class Terminal(io.StringIO):
+    def __init__(self):
+        super().__init__()
+        self.has_step = threading.Event()
+
+    def isatty(self):
+        return True
+
+    def write(self, text):
+        written = super().write(text)
+        if "fusing" in text:
+            self.has_step.set()
+        return written
+
+
+def test_a_long_compile_names_its_step_and_cleans_up(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    with progress.progress() as announce:
+        announce("fusing")
+        assert terminal.has_step.wait(60)
+    assert terminal.getvalue().endswith("\r\x1b[K")
+
+
+def test_a_short_compile_shows_nothing(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 3600)
+    with progress.progress() as announce:
+        announce("fusing")
+    assert terminal.getvalue() == ""
