@@ -42,7 +42,7 @@ _TOLERANCES = {
 
 
 def check(model: Any, inputs: Any, *, dynamic_shapes: Any = None) -> str:
-    """Runs `model` on the positional `inputs` in the interpreter after each pass, and then as native code.
+    """Runs `model` on positional `inputs` after each pass, and then as native code.
 
     Gives a report of the stages if all agree with eager PyTorch. Otherwise raises a
     `TorchloomError` that names the first stage and the first source line that do not.

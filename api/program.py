@@ -54,6 +54,9 @@ class Program:
             results[n] = results[n].item()
         return fill(self._calling.result, results)
 
+    def __deepcopy__(self, memo: Any) -> "Program":
+        return self  # It never changes.
+
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self._inputs)
         outputs = ", ".join(map(str, self._executable.signature.outputs))

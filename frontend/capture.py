@@ -105,7 +105,11 @@ def _export(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
     names = keywords or _parameter_names(model, len(args))
     if isinstance(dynamic_shapes, dict):
         dynamic_shapes = _by_position(dynamic_shapes, names)
+    if isinstance(model, torch.jit.ScriptModule):
+        model = model._c._get_method("forward")  # Export mistakes the module for its Python class.
     if isinstance(dynamic_shapes, list | tuple):
+        for name, x, axes in zip(names, args, dynamic_shapes):
+            _check_axes(name, x, axes)
         dynamic_shapes = (tuple(dynamic_shapes),)
     # Otherwise export takes a dynamic size to be at least 2, and `if size == 1` leaves no guard.
     any_size = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
@@ -119,6 +123,12 @@ def _export(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
     return program
 
 
+def _check_axes(name: str, x: Any, axes: Any) -> None:
+    """Export ignores an axis that does not exist, and the program would be static."""
+    if isinstance(x, torch.Tensor) and isinstance(axes, dict) and set(axes) - set(range(x.dim())):
+        raise CompileError(f"dynamic_shapes names axes {list(axes)} of {name}, which has {x.dim()}")
+
+
 def _as_example(x: Any) -> Any:
     """A tensor of its own: export would take two uses of one tensor for a single input."""
     if isinstance(x, np.ndarray):
@@ -130,10 +140,8 @@ def _by_position(dynamic_shapes: dict[str, Any], names: list[str]) -> list[Any]:
     if unknown := [name for name in dynamic_shapes if name not in names]:
         if len(unknown) > 1 or not isinstance(rest := dynamic_shapes[unknown[0]], tuple):
             raise CompileError(f"dynamic_shapes names {unknown}, but the parameters are {names}")
-        return [
-            *(dynamic_shapes.get(name) for name in names[: len(names) - len(rest)]),
-            *rest,
-        ]  # *args
+        named = names[: len(names) - len(rest)]  # The rest are `*args`.
+        return [*(dynamic_shapes.get(name) for name in named), *rest]
     return [dynamic_shapes.get(name) for name in names]
 
 

@@ -36,7 +36,7 @@ from torchloom.lowering.loops.pointwise import cheaper_layouts
 from torchloom.lowering.loops.schedules import natural_order
 from torchloom.lowering.target import Target, host
 from torchloom.shape_lib.indices import Order, Shape
-from torchloom.shape_lib.symbolic import Dim, product
+from torchloom.shape_lib.symbolic import Dim, all_of, product
 
 
 def convert_linalg_to_loops(module: ModuleOp, target: Target | None = None) -> None:
@@ -165,13 +165,18 @@ class _Bufferizer:
             concat, n = self.pieces.get(x, (None, 0))
             if x in results:
                 self.homes[x] = self._result(results.index(x))
-            elif concat and self.b.is_bound(*self.indexing.shape(concat.result)):
+            elif concat and self.b.is_bound(*(sizes := self._piece_sizes(concat))):
+                # The later pieces have not been checked yet, and must not make the whole too small.
+                self.b.check(all_of(*(size >= 0 for size in sizes)), "an input is too small")
                 self.homes[x] = self._part(concat, n, order)
             else:
                 self.homes[x] = allocate_dense(
                     self.b, self.indexing.shape(x), order, dtype_of(x.type)
                 )
         return self.homes[x]
+
+    def _piece_sizes(self, concat: tensor.ConcatOp) -> list[Dim]:
+        return [size for piece in concat.operands for size in self.indexing.shape(piece)]
 
     def _part(self, concat: tensor.ConcatOp, n: int, order: Order) -> Buffer:
         axis = integer_property(concat, "dim")

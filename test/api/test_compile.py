@@ -182,3 +182,21 @@ def test_lower_goes_only_down(saved):
 def test_errors_share_a_base():
     assert issubclass(CompileError, torchloom.TorchloomError)
     assert issubclass(InputError, torchloom.TorchloomError)
+
+
+@pytest.mark.parametrize(
+    "convert", [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(1, 3, 5, 5))]
+)
+def test_torchscript_modules_with_weights(convert):
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.ReLU()
+    ).eval()
+    x = torch.rand(1, 3, 5, 5)
+    torch.testing.assert_close(torchloom.compile(convert(model), x)(x), model(x))
+
+
+def test_a_dynamic_axis_must_exist():
+    with pytest.raises(torchloom.CompileError, match=r"axes \[7\] of x, which has 2"):
+        torchloom.compile(
+            lambda x: x + 1, torch.ones(2, 3), dynamic_shapes=({7: torch.export.Dim.DYNAMIC},)
+        )

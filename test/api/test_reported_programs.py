@@ -19,24 +19,11 @@ def nearest(x):
     return F.interpolate(x, size=torch.Size([8, 8]))
 
 
-def test_vlm_patches_of_floats(backend):
-    inputs = (integers(1080, 1920, 3).float(), MEAN, STD)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8], ids=str)
+def test_vlm_patches(backend, dtype):
+    inputs = (integers(1080, 1920, 3, dtype=dtype), MEAN, STD)
     program = torchloom.compile(workloads.vlm_patches, inputs, backend=backend)
     assert_same(program(*inputs), workloads.vlm_patches(*inputs))
-
-
-def test_vlm_patches_of_bytes(backend):
-    """torchvision resizes bytes as floats and rounds, so a reordered sum may tip a tie."""
-    image = integers(1080, 1920, 3)
-    program = torchloom.compile(workloads.vlm_patches, (image, MEAN, STD), backend=backend)
-    actual, expected = program(image, MEAN, STD), workloads.vlm_patches(image, MEAN, STD)
-    unrounded = workloads.vlm_patches(image.float(), MEAN, STD)
-    level = 1 / 255 / STD.view(3, 1, 1)
-    is_tie = ((expected - unrounded).abs() / level - 0.5).abs() < 1e-3
-    is_tipped = is_tie & ((actual - expected).abs() > level / 2)
-    other_way = expected + level * (unrounded - expected).sign()
-    assert_same(actual, torch.where(is_tipped, other_way, expected))
-    assert is_tipped.float().mean() < 1e-4
 
 
 @pytest.mark.parametrize("form", ["module", "function", "traced", "exported", "text"])

@@ -58,3 +58,20 @@ def test_nothing_in_between_reaches_memory(name):
 def test_pieces_are_computed_inside_their_concatenation():
     text = torchloom.lower(lambda x: torch.cat([up(x), up(-x)], 1), randn(2, 2, 6, 11), to="loops")
     assert (text.count("func.call"), text.count("memref.view")) == (2, 0)
+
+
+def test_a_piece_is_not_written_before_the_sizes_of_the_others_are_checked(tmp_path):
+    def model(x, y):
+        return torch.cat([F.avg_pool1d(x, 2), F.avg_pool1d(y, 9, 1)], 2)
+
+    text = torchloom.lower(
+        model,
+        (randn(1, 2, 8), randn(1, 2, 12)),
+        to="torch",
+        dynamic_shapes=(None, {2: ANY_SIZE[2]}),
+    )
+    # Without export's own range check, as in text from elsewhere.
+    lines = (line for line in text.splitlines() if "runtime.assert" not in line)
+    (path := tmp_path / "m.mlir").write_text("\n".join(lines))
+    with pytest.raises(torchloom.InputError, match="too small"):
+        torchloom.compile(path, backend="interpreter")(randn(1, 2, 8), randn(1, 2, 5))

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from harness import ANY_SIZE, Case, channels_last, randn
 
-GRAPHS = int(os.environ.get("TORCHLOOM_GRAPHS", 12))
+GRAPHS = 12 * int(os.environ.get("TORCHLOOM_EXAMPLES", 1))
 
 
 def constant(*shape):
