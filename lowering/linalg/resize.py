@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torchloom.dialects.loom import Axis
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
@@ -25,8 +26,7 @@ def resize(kind: Resize, b: TensorBuilder, result: Ranked, x: Tensor, *arguments
     axes = resized_axes(kind, x.shape, *arguments)
     by_pixel = _eager_goes_by_pixel(b, x, axes)
     if kind.copies:
-        lookups = [_nearest(b, kind, axis, x.dtype, by_pixel) for axis in axes]
-        return b.tabulate(result, lambda n, c, *o: x[n, c, *(f(i) for f, i in zip(lookups, o))])
+        return _nearest(b, result, x, kind, axes, by_pixel)
     if kind.antialias or x.dtype is UINT8:
         axes = [axis for axis in axes if axis.before != axis.after]
     if not axes:
@@ -71,12 +71,37 @@ def _taps(b: TensorBuilder, kind: Resize, axis: ResizedAxis, dtype: DType, by_pi
 
 
 def _nearest(
-    b: TensorBuilder, kind: Resize, axis: ResizedAxis, dtype: DType, by_pixel: Truth
-) -> Callable[[Dim], Dim]:
-    """Which input pixel each output along `axis` copies."""
+    b: TensorBuilder,
+    result: Ranked,
+    x: Tensor,
+    kind: Resize,
+    axes: Sequence[ResizedAxis],
+    by_pixel: Truth,
+) -> Tensor:
     centred = kind.mode == "nearest-exact"
-    if exact := _without_rounding(axis, centred):
-        return exact
+    sources = partial(_nearest_sources, b, centred, x.dtype, by_pixel)
+    if _without_rounding(axes[-1], centred) is None and not surely(
+        axes[-1].after <= axes[-1].before
+    ):
+        # Enlarging would gather each pixel several times. The largest of one tap is a copy too.
+        taps = [Taps(a.after, Axis(a.dim, taps=1), 1, [sources(a)] * 2) for a in axes]
+        [copied] = b.separable("max", [x.to(INT32 if x.dtype is UINT8 else x.dtype.widened)], taps)
+        return copied.to(x.dtype)
+
+    def lookup(axis: ResizedAxis) -> Callable[[Dim], Dim]:
+        if exact := _without_rounding(axis, centred):
+            return exact
+        table = sources(axis)
+        return lambda output: b.index(table[output], 0, axis.before - 1)
+
+    lookups = list(map(lookup, axes))
+    return b.tabulate(result, lambda n, c, *o: x[n, c, *(f(i) for f, i in zip(lookups, o))])
+
+
+def _nearest_sources(
+    b: TensorBuilder, centred: bool, dtype: DType, by_pixel: Truth, axis: ResizedAxis
+) -> Tensor:
+    """Which input pixel each output along `axis` copies."""
     precise = FLOAT64 if dtype is FLOAT64 else FLOAT32
 
     def source(output: Dim) -> Value:
@@ -92,8 +117,7 @@ def _nearest(
             pixel = b.select(shortcut, output // factor, pixel)
         return pixel
 
-    table = b.tabulate(Ranked((axis.after,), INT32), source)
-    return lambda output: b.index(table[output], 0, axis.before - 1)
+    return b.tabulate(Ranked((axis.after,), INT32), source)
 
 
 def _without_rounding(axis: ResizedAxis, centred: bool) -> Callable[[Dim], Dim] | None:

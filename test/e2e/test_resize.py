@@ -26,6 +26,9 @@ def in_float32(function):
 
 NEAREST = {
     "doubled": case(resize(scale=2, mode="nearest"), randn(2, 3, 5, 9), exact=True),
+    "enlarged_with_holes": case(
+        resize((11, 40), mode="nearest"), with_holes(randn(1, 9, 5, 17)).half(), exact=True
+    ),
     "halved": case(resize(scale=0.5, mode="nearest-exact"), randn(1, 2, 9, 41), exact=True),
     "tripled": case(resize(scale=3, mode="nearest"), integers(1, 2, 5, 7), exact=True),
     "float_rounding": case(resize(22, mode="nearest"), randn(1, 2, 26), exact=True),
