@@ -1,16 +1,14 @@
 """Times torchloom against eager PyTorch and, if asked, against its peers, all in one run."""
 
 import argparse
-import re
 import statistics
 import time
 import warnings
-from pathlib import Path
 from typing import Any
 
 import contenders
 import torch
-from timing import median_times
+from timing import median_times, with_peak_bytes
 from torch.utils._pytree import tree_leaves
 from variations import VARIATIONS
 from workloads import KERNELS, MODELS
@@ -32,20 +30,14 @@ def is_right(result: Any, expected: Any) -> bool:
     return True
 
 
-def megabytes(field: str) -> float:
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-
 def measure(name: str, workload: Any, peers: list[str]) -> float:
     """Prints one row, and gives our speed relative to the fastest correct other."""
     torch.manual_seed(0)
     module, inputs = workload()
     expected, start = module(*inputs), time.perf_counter()
     calls = {"torchloom": contenders.loom(module, inputs)}
-    compile_time, resident = time.perf_counter() - start, megabytes("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    result = calls["torchloom"]()
-    memory = megabytes("VmHWM") - resident
+    compile_time = time.perf_counter() - start
+    result, memory = with_peak_bytes(calls["torchloom"])
     if not is_right(result, expected):
         raise SystemExit(f"torchloom is wrong on {name}")
     calls["eager"], cells = contenders.eager(module, inputs), {}
@@ -66,7 +58,7 @@ def measure(name: str, workload: Any, peers: list[str]) -> float:
     row = [name, *(cells[key] for key in ("torchloom", "eager", *peers))]
     print(
         "|",
-        " | ".join([*row, f"{ratio:.2f}", f"{compile_time:.1f}", f"{memory:.0f}"]),
+        " | ".join([*row, f"{ratio:.2f}", f"{compile_time:.1f}", f"{memory / 1e6:.0f}"]),
         "|",
         flush=True,
     )

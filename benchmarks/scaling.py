@@ -1,11 +1,10 @@
 """How a program's time changes with dynamic sizes, with ten times the pixels, and with threads."""
 
-import tracemalloc
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from timing import median_times
+from timing import median_times, with_peak_bytes
 from torch.export import Dim
 from variations import VARIATIONS
 from workloads import KERNELS, MODELS, Lambda
@@ -37,14 +36,6 @@ def call(module: torch.nn.Module, inputs: tuple, **options: object) -> partial:
     return partial(torchloom.compile(module, inputs, **options), *inputs)
 
 
-def peak_bytes(first_call: partial) -> int:
-    tracemalloc.start()
-    first_call()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
-
-
 print("Time with a dynamic batch and image size, over the static time:")
 for name in DYNAMIC:
     module, inputs = ROWS[name]()
@@ -63,7 +54,7 @@ for name, function in GROWING.items():
     small, large = (
         call(module, (torch.rand(1, 3, *size),)) for size in ((1200, 1600), (3795, 5060))
     )
-    memory = peak_bytes(large) / peak_bytes(small)
+    memory = with_peak_bytes(large)[1] / with_peak_bytes(small)[1]
     print(f"  {name}: {ratio(small, large):.1f}x the time, {memory:.1f}x the memory", flush=True)
 
 print("Speed with two threads, over one:")

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import tracemalloc
 from collections.abc import Callable, Mapping
 
 _ROUNDS = 3
@@ -21,3 +22,15 @@ def median_times(contenders: Mapping[str, Callable[[], object]]) -> dict[str, fl
                 call()
                 samples[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def with_peak_bytes(first_call: Callable[[], object]) -> tuple[object, int]:
+    """A new program's result, and the most that it held for results and intermediates.
+
+    torchloom takes all but small results from NumPy, which reports to `tracemalloc`.
+    """
+    tracemalloc.start()
+    try:
+        return first_call(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
