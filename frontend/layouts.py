@@ -61,11 +61,13 @@ def dense_order(x: torch.Tensor) -> Order:
 
 
 class EagerLayouts(TorchFunctionMode):
-    """Has `group_norm` keep channels last, as it does in eager but not on export's fake tensors."""
+    """Keeps channels last through the ops that do so in eager, but not on fake tensors."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if func is F.group_norm or func is torch.group_norm:
+        names_dims = len(args) > 2 or "dims" in (kwargs or {})
+        is_roll = func in (torch.roll, torch.Tensor.roll) and names_dims
+        if is_roll or func in (F.group_norm, torch.group_norm):
             source = args[0] if args else kwargs["input"]
             if memory_format := _CHANNELS_LAST.get(memory_order(source)):
                 return result.clone(memory_format=memory_format)
