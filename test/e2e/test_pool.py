@@ -115,6 +115,18 @@ DYNAMIC = {
     "halving": at_any_size(avg(2)),
     "maximum": at_any_size(located(3, 2, 1), exact=True),
     "adaptive": at_any_size(lambda x: F.adaptive_avg_pool2d(x, 4)),
+    "1d_keeps_channels_last": case(
+        lambda x: (
+            F.max_pool1d(x, 4, ceil_mode=True, return_indices=True),
+            F.avg_pool1d(x, 4, ceil_mode=True),
+            F.adaptive_avg_pool1d(x, x.shape[2] // 3),
+            F.adaptive_max_pool1d(x, x.shape[2] // 3),
+        ),
+        channels_last(randn(2, 4, 33)),
+        dynamic=({2: ANY_SIZE[2]},),
+        also=[(channels_last(randn(2, 4, 14)),)],
+        backends=("interpreter",),
+    ),
     "adaptive_maximum": at_any_size(lambda x: F.adaptive_max_pool2d(x, 3, True), exact=True),
     "last_window_dropped": at_any_size(located(2, 2, 1, ceil_mode=True), exact=True),
     "kernel_is_the_image": at_any_size(lambda x: F.avg_pool2d(x, x.shape[2:])),
