@@ -7,20 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from torchloom.frontend.symbolic_pools import TWINS
 
-@torch.library.custom_op("torchloom::affine_grid_generator", mutates_args=())
-def _affine_grid(theta: torch.Tensor, size: Sequence[int], align_corners: bool) -> torch.Tensor:
-    return torch.affine_grid_generator(theta, size, align_corners)
+TWINS.define("affine_grid_generator(Tensor theta, SymInt[] size, bool align_corners) -> Tensor")
+TWINS.impl("affine_grid_generator", torch.affine_grid_generator, "CPU")
 
 
-@_affine_grid.register_fake
+@torch.library.register_fake("torchloom::affine_grid_generator", lib=TWINS)
 def _fake_grid(theta: torch.Tensor, size: Sequence[int], align_corners: bool) -> torch.Tensor:
     return theta.new_empty((size[0], *size[2:], len(size) - 2))
 
 
 def _traced(theta: torch.Tensor, size: Sequence[int], align_corners: bool | None = None) -> Any:
     if any(isinstance(extent, torch.SymInt) for extent in size):
-        return _affine_grid(theta, size, bool(align_corners))
+        return torch.ops.torchloom.affine_grid_generator(theta, size, bool(align_corners))
     return F.affine_grid(theta, list(size), align_corners)
 
 

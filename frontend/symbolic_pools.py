@@ -22,7 +22,7 @@ from torchloom.shape_lib.rules import RULES
 from torchloom.shape_lib.rules.pool import POOL_RANKS
 from torchloom.shape_lib.symbolic import Dim, Sym, Symbol
 
-_LIBRARY = torch.library.Library("torchloom", "FRAGMENT")
+TWINS = torch.library.Library("torchloom", "FRAGMENT")
 _OPERATORS: dict[str, Callable[..., Any]] = {"floordiv": operator.floordiv, "min": torch.sym_min}
 _FLOAT32_UNDER_AUTOCAST = ("avg_pool3d", "max_pool3d", "adaptive_max_pool3d")
 
@@ -101,8 +101,8 @@ def _fake_results(name: str, x: torch.Tensor, *args: Any) -> Any:
 for _name in POOL_RANKS:
     _op = getattr(torch.ops.aten, _name).default
     _schema = str(_op._schema).removeprefix("aten::").replace("Tensor self", "Tensor input")
-    _LIBRARY.define(_schema.replace(", int", ", SymInt"))
-    _LIBRARY.impl(_name, _op, "CPU")
-    torch.library.register_fake(f"torchloom::{_name}", partial(_fake_results, _name), lib=_LIBRARY)
+    TWINS.define(_schema.replace(", int", ", SymInt"))
+    TWINS.impl(_name, _op, "CPU")
+    torch.library.register_fake(f"torchloom::{_name}", partial(_fake_results, _name), lib=TWINS)
 for _name in _FLOAT32_UNDER_AUTOCAST:
-    torch.library.register_autocast(f"torchloom::{_name}", "cpu", torch.float32, lib=_LIBRARY)
+    torch.library.register_autocast(f"torchloom::{_name}", "cpu", torch.float32, lib=TWINS)

@@ -2,7 +2,8 @@
 
 The frame is an array of words. A header is followed by one slot for each buffer: its address, its
 capacity in bytes, and its sizes in memory order. The caller fills in the inputs and constants.
-Before the code uses any other slot it writes the sizes, and calls `GROW` if the capacity is short.
+Before the code uses any other slot it calls `GROW` if the capacity is short. It also does if a
+result has other sizes than its slot says, once it has written the right ones.
 """
 
 from dataclasses import dataclass
@@ -17,7 +18,8 @@ PARALLEL_FOR = 0  # void (*)(task, void *environment, int64_t count, int64_t thr
 THREADS = 1
 GROW = 2  # bool (*)(int64_t *frame, int64_t slot, int64_t bytes)
 STATUS = 3  # 0, OUT_OF_MEMORY, or one more than the index of a message
-HEADER_WORDS = 4
+WATCH = 4  # void (*)(int64_t call), or null: told of each call that `main` is about to make
+HEADER_WORDS = 5
 
 OUT_OF_MEMORY = -1
 

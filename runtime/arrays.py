@@ -19,6 +19,15 @@ def _mismatch(spec: TensorSpec, given: str) -> InputError:
     return InputError(f"expected {spec} for {spec.name}, but got {given}")
 
 
+class Result:
+    """How to make one of a program's results at one shape."""
+
+    def __init__(self, spec: TensorSpec, shape: Sequence[Any], recycler: Recycler) -> None:
+        self.spec, self.shape, self.recycler = spec, shape, recycler
+        self.size: int = math.prod(shape) * spec.dtype.size
+        self.template: Any = None  # A small tensor is made fastest after one like it.
+
+
 class NumpyArrays:
     def dense(self, x: Any, spec: TensorSpec) -> tuple[Any, int]:
         """`x`, checked and if need be copied into the layout of `spec`; and its address."""
@@ -28,8 +37,9 @@ class NumpyArrays:
         laid_out = np.require(x.transpose(spec.order), spec.dtype.numpy, ["C", "A", "E"])
         return laid_out.transpose(spec.axes), laid_out.ctypes.data
 
-    def new(self, spec: TensorSpec, shape: Sequence[Any], recycler: Recycler) -> tuple[Any, int]:
-        memory, address = recycler.take(math.prod(shape) * spec.dtype.size)
+    def new(self, result: Result) -> tuple[Any, int]:
+        spec, shape = result.spec, result.shape
+        memory, address = result.recycler.take(result.size)
         laid_out = memory.view(spec.dtype.numpy).reshape([shape[axis] for axis in spec.order])
         return laid_out.transpose(spec.axes), address
 
@@ -51,9 +61,7 @@ class TorchTensors(NumpyArrays):
             kind = "nested" if x.is_nested else str(x.layout).removeprefix("torch.")
             raise _mismatch(spec, f"a {kind} tensor on {x.device}; pass a dense one on the CPU")
         shape = x.shape
-        if x.dtype is not self.dtypes[spec.dtype] or not (
-            shape == spec.sizes or spec.accepts(shape)
-        ):
+        if x.dtype is not self.dtypes[spec.dtype] or not spec.accepts(shape):
             raise _mismatch(spec, describe(x.dtype, shape))
         if x.is_neg() or not (x if spec.is_row_major else x.permute(spec.order)).is_contiguous():
             x = x.detach().resolve_neg().permute(spec.order).contiguous().permute(spec.axes)
@@ -65,20 +73,17 @@ class TorchTensors(NumpyArrays):
             raise _mismatch(spec, f"a {type(x).__name__} that holds no data")
         return x, address
 
-    def new(self, spec: TensorSpec, shape: Sequence[Any], recycler: Recycler) -> tuple[Any, int]:
-        if (like := recycler.template) is None:
-            size, dtype = math.prod(shape) * spec.dtype.size, self.dtypes[spec.dtype]
-            strides = spec.strides(shape)
-            if size >= RECYCLED_BYTES:
-                memory, address = recycler.take(size)
-                return self.torch.frombuffer(memory, dtype=dtype).as_strided_(
-                    shape, strides
-                ), address
-            like = self.torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-            if not spec.is_static:
-                return like, like.data_ptr()
-            recycler.template = like
-        x = self.torch.empty_like(like)
+    def new(self, result: Result) -> tuple[Any, int]:
+        if result.template is None:
+            dtype, strides = self.dtypes[result.spec.dtype], result.spec.strides(result.shape)
+            if result.size >= RECYCLED_BYTES:
+                memory, address = result.recycler.take(result.size)
+                flat = self.torch.frombuffer(memory, dtype=dtype)
+                return flat.as_strided_(result.shape, strides), address
+            result.template = self.torch.empty_strided(
+                result.shape, strides, dtype=dtype, device="cpu"
+            )
+        x = self.torch.empty_like(result.template)
         return x, x.data_ptr()
 
     def to_numpy(self, x: Any) -> NDArray[Any]:

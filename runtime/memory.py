@@ -52,7 +52,6 @@ class Recycler:
     def __init__(self) -> None:
         # In `y = program(x)` the old y is dropped after the new one is made, so two take turns.
         self._spare: deque[_Block] = deque(maxlen=2)
-        self.template: Any = None  # A small tensor is made fastest after one like it.
 
     def take(self, size: int) -> tuple[NDArray[np.uint8], int]:
         """`size` bytes, and their address."""

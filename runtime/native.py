@@ -2,11 +2,11 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchloom.errors import InputError
 from torchloom.runtime import abi
-from torchloom.runtime.arrays import NumpyArrays
+from torchloom.runtime.arrays import NumpyArrays, Result
 from torchloom.runtime.jit import Library
 from torchloom.runtime.memory import Recycler, aligned_bytes
 from torchloom.runtime.signature import Signature, TensorSpec
@@ -38,10 +38,7 @@ class NativeExecutable:
         self.layout, self.signature, self.threads = layout, signature, threads
         self._library = Library(code, abi.ENTRY)
         self._entry = _Entry(self._library.address)
-        self._inputs = list(zip(layout.inputs, signature.inputs))
-        self._outputs = [
-            _Output(*pair, Recycler()) for pair in zip(layout.outputs, signature.outputs)
-        ]
+        self._recyclers = [Recycler() for _ in signature.outputs]
         self._idle: list[_Workspace] = []
 
     def run(self, inputs: Sequence[tuple[Any, int]], arrays: NumpyArrays) -> list[Any]:
@@ -52,16 +49,17 @@ class NativeExecutable:
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = _Workspace(self.layout, self._outputs, self.threads)
+            workspace = _Workspace(self.layout, self.signature, self._recyclers, self.threads)
         frame, address = workspace.frame, workspace.address
-        for (slot, spec), (x, data) in zip(self._inputs, inputs):
+        for slot, (_, data) in zip(self.layout.inputs, inputs):
             frame[slot] = data
-            if not spec.is_static:
-                sizes, shape = slot + abi.SIZES, x.shape
-                frame[sizes : sizes + len(shape)] = [shape[axis] for axis in spec.order]
+        for n, shape in workspace.dynamic_shapes.items():
+            if inputs[n][0].shape != shape:
+                workspace.resize(inputs)
+                break
         results: list[Any] = []
-        for slot, spec, recycler in self._outputs:
-            x, frame[slot] = arrays.new(spec, spec.sizes, recycler) if spec.is_static else (None, 0)
+        for slot, expected in workspace.expected.items():
+            x, frame[slot] = arrays.new(expected) if expected else (None, 0)
             results.append(x)
         _running[address] = workspace, arrays, results
         try:
@@ -74,17 +72,25 @@ class NativeExecutable:
         return results
 
 
-class _Output(NamedTuple):
-    slot: int
-    spec: TensorSpec
-    recycler: Recycler
-
-
 class _Workspace:
-    """The frame and the intermediate memory of one call at a time."""
+    """The frame and the intermediate memory of one call at a time.
 
-    def __init__(self, layout: abi.FrameLayout, outputs: Sequence[_Output], threads: int) -> None:
-        self.outputs = {output.slot: (n, output) for n, output in enumerate(outputs)}
+    Calling back for a result is slow, so one is made beforehand at the shape that it had last,
+    unless the inputs' shapes have changed. The code calls back if that is wrong after all.
+    """
+
+    def __init__(
+        self,
+        layout: abi.FrameLayout,
+        signature: Signature,
+        recyclers: Sequence[Recycler],
+        threads: int,
+    ) -> None:
+        self.layout, self.signature, self.recyclers = layout, signature, recyclers
+        self.dynamic_shapes: dict[int, Any] = {
+            n: None for n, spec in enumerate(signature.inputs) if not spec.is_static
+        }
+        self.expected: dict[int, Result | None] = {}  # by slot
         self.memory: dict[int, Any] = {}
         self.failure: BaseException | None = None
         self.frame = frame = (ctypes.c_int64 * layout.words)()
@@ -93,16 +99,34 @@ class _Workspace:
         frame[abi.GROW] = ctypes.cast(_GROW, ctypes.c_void_p).value or 0
         for slot, data in layout.constants:
             frame[slot] = data.ctypes.data
-        for slot, spec, _ in outputs:
-            # A static result is made before the call; the code asks for any other, even if empty.
-            frame[slot + abi.CAPACITY] = _UNLIMITED if spec.is_static else -1
+        for slot, spec, recycler in zip(layout.outputs, signature.outputs, recyclers):
+            self._expect(slot, Result(spec, spec.sizes, recycler) if spec.is_static else None)
+            if spec.is_static:
+                self._set_sizes(slot, spec, spec.sizes)
+
+    def _expect(self, slot: int, result: Result | None) -> None:
+        self.expected[slot] = result
+        self.frame[slot + abi.CAPACITY] = _UNLIMITED if result else -1
+
+    def _set_sizes(self, slot: int, spec: TensorSpec, shape: Sequence[Any]) -> None:
+        start = slot + abi.SIZES
+        self.frame[start : start + len(shape)] = [shape[axis] for axis in spec.order]
+
+    def resize(self, inputs: Sequence[tuple[Any, int]]) -> None:
+        for n in self.dynamic_shapes:
+            self.dynamic_shapes[n] = shape = inputs[n][0].shape
+            self._set_sizes(self.layout.inputs[n], self.signature.inputs[n], shape)
+        for slot, spec in zip(self.layout.outputs, self.signature.outputs):
+            if not spec.is_static:
+                self._expect(slot, None)
 
     def grow(self, slot: int, size: int, arrays: NumpyArrays, results: list[Any]) -> None:
         frame = self.frame
-        if slot in self.outputs:
-            n, (_, spec, recycler) = self.outputs[slot]
+        if slot in self.expected:
+            spec = self.signature.outputs[n := self.layout.outputs.index(slot)]
             shape = [frame[slot + abi.SIZES + axis] for axis in spec.axes]
-            results[n], frame[slot] = arrays.new(spec, shape, recycler)
+            self._expect(slot, result := Result(spec, shape, self.recyclers[n]))
+            results[n], frame[slot] = arrays.new(result)
             return
         self.memory[slot] = None
         self.memory[slot] = memory = aligned_bytes(size)

@@ -1,8 +1,9 @@
 """What a program takes and gives, as a flat list of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 from torchloom.shape_lib.dtypes import DType
@@ -32,9 +33,16 @@ class TensorSpec:
         """The transposition from memory order back to the tensor's own."""
         return tuple(self.order.index(axis) for axis in range(len(self.order)))
 
-    def accepts(self, shape: Sequence[int]) -> bool:
-        fits = (size in (None, given) for size, given in zip(self.sizes, shape))
-        return len(shape) == len(self.sizes) and all(fits)
+    @cached_property
+    def _static_part(self) -> Callable[[Sequence[Any]], Any]:
+        static = [axis for axis, size in enumerate(self.sizes) if size is not None]
+        return itemgetter(*static or [slice(0)])
+
+    def accepts(self, shape: tuple[int, ...]) -> bool:
+        sizes = self.sizes
+        return shape == sizes or (
+            len(shape) == len(sizes) and self._static_part(shape) == self._static_part(sizes)
+        )
 
     def strides(self, shape: Sequence[Any]) -> tuple[int, ...]:
         strides, step = [1] * len(shape), 1

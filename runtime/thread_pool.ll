@@ -3,6 +3,8 @@
 ; A caller opens seats, works on the job itself, closes the seats, and waits only for the workers
 ; that took one; so a worker that is asleep or descheduled costs it nothing. Workers spin briefly
 ; after a job, because a program's next loop usually follows at once, and then sleep.
+; Each thread begins on its own share of the iterations and then helps with the others', so from
+; one loop to the next it mostly meets data that is in its own cache.
 ; `@relax` is the processor's spin-wait hint, and is defined by whoever compiles this file.
 
 @owner = internal global i32 0, align 64     ; the process whose thread is running a job, or 0
@@ -15,8 +17,11 @@
 @environment = internal global ptr null
 @count = internal global i64 0
 @chunk = internal global i64 0
+@shares = internal global i64 0
+@share_length = internal global i64 0
 
-@next = internal global i64 0, align 64      ; the first iteration that nobody has claimed
+; For each share, on a cache line of its own: the first iteration that nobody has claimed.
+@next = internal global [64 x [8 x i64]] zeroinitializer, align 64
 @seats = internal global i64 0, align 64     ; a seat's number is its worker's thread number
 @finished = internal global i64 0, align 64
 @sleepers = internal global i64 0, align 64
@@ -41,14 +46,9 @@ alone:
 publish:
   %helpers = sub i64 %threads, 1
   call void @hire(i32 %process, i64 %helpers)
-  %pieces = mul i64 %threads, 8
-  %share = udiv i64 %count, %pieces
-  %chunk = call i64 @llvm.umax.i64(i64 %share, i64 1)
   store ptr %task, ptr @task
   store ptr %environment, ptr @environment
-  store i64 %count, ptr @count
-  store i64 %chunk, ptr @chunk
-  store atomic i64 0, ptr @next monotonic, align 8
+  call void @divide(i64 %count, i64 %threads)
   store atomic i64 0, ptr @finished monotonic, align 8
   store atomic i64 %helpers, ptr @seats seq_cst, align 8
   %sleepers = load atomic i64, ptr @sleepers seq_cst, align 8
@@ -124,25 +124,70 @@ done:
   ret void
 }
 
-; Claims chunks of the job until none is left.
+define internal void @divide(i64 %count, i64 %threads) {
+entry:
+  %shares = call i64 @llvm.smin.i64(i64 %threads, i64 64)
+  %last = sub i64 %count, 1
+  %short = udiv i64 %last, %shares
+  %length = add i64 %short, 1
+  %pieces = mul i64 %threads, 16
+  %piece = udiv i64 %count, %pieces
+  %chunk = call i64 @llvm.umax.i64(i64 %piece, i64 1)
+  store i64 %count, ptr @count
+  store i64 %chunk, ptr @chunk
+  store i64 %shares, ptr @shares
+  store i64 %length, ptr @share_length
+  br label %reset
+
+reset:
+  %share = phi i64 [0, %entry], [%following, %reset]
+  %next = getelementptr [8 x i64], ptr @next, i64 %share
+  %start = mul i64 %share, %length
+  store atomic i64 %start, ptr %next monotonic, align 8
+  %following = add i64 %share, 1
+  %is_left = icmp slt i64 %following, %shares
+  br i1 %is_left, label %reset, label %done
+
+done:
+  ret void
+}
+
+; Claims chunks of the job until none is left in any share.
 define internal void @drain(i64 %thread) {
 entry:
   %task = load ptr, ptr @task
   %environment = load ptr, ptr @environment
   %count = load i64, ptr @count
   %chunk = load i64, ptr @chunk
+  %shares = load i64, ptr @shares
+  %length = load i64, ptr @share_length
+  %all_seen = add i64 %thread, %shares
+  br label %choose
+
+choose:
+  %turn = phi i64 [%thread, %entry], [%following, %move_on]
+  %share = urem i64 %turn, %shares
+  %next = getelementptr [8 x i64], ptr @next, i64 %share
+  %start = mul i64 %share, %length
+  %full = add i64 %start, %length
+  %limit = call i64 @llvm.smin.i64(i64 %full, i64 %count)
   br label %claim
 
 claim:
-  %begin = atomicrmw add ptr @next, i64 %chunk monotonic
-  %is_left = icmp slt i64 %begin, %count
-  br i1 %is_left, label %run, label %done
+  %begin = atomicrmw add ptr %next, i64 %chunk monotonic
+  %is_left = icmp slt i64 %begin, %limit
+  br i1 %is_left, label %run, label %move_on
 
 run:
   %beyond = add i64 %begin, %chunk
-  %end = call i64 @llvm.smin.i64(i64 %beyond, i64 %count)
+  %end = call i64 @llvm.smin.i64(i64 %beyond, i64 %limit)
   call void %task(ptr %environment, i64 %begin, i64 %end, i64 %thread)
   br label %claim
+
+move_on:
+  %following = add i64 %turn, 1
+  %is_unseen = icmp slt i64 %following, %all_seen
+  br i1 %is_unseen, label %choose, label %done
 
 done:
   ret void

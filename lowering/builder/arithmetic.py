@@ -11,7 +11,7 @@ from xdsl.dialects.arith import FastMathFlagsAttr
 from xdsl.dialects.builtin import DenseArrayBase, FloatAttr, IntegerAttr, i64
 from xdsl.dialects.utils import FastMathFlag
 from xdsl.dialects.vector import CombiningKindAttr, CombiningKindFlag
-from xdsl.ir import Attribute, Block, SSAValue
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from torchloom.dialects.builtin_types import (
     INDEX,
@@ -39,6 +39,9 @@ from torchloom.shape_lib.symbolic import (
     terms,
 )
 
+# Terms. The rounding errors of a longer float32 sum would outgrow those of eager's pairwise one.
+LONGEST_FLOAT32_SUM = 2048
+
 
 def _depth(value: Value) -> int:
     return value.depth
@@ -46,6 +49,15 @@ def _depth(value: Value) -> int:
 
 def fastmath(*flags: str) -> FastMathFlagsAttr:
     return FastMathFlagsAttr([FastMathFlag(flag) for flag in flags])
+
+
+def add_float32_term(total: Value, term: Value) -> Value:
+    """A step of a float64 sum, marked to say that parts of it may be summed in float32."""
+    return total.builder.apply("arith.addf", total, term, fastmath=fastmath("afn"))
+
+
+def adds_float32_term(op: Operation) -> bool:
+    return op.name == "arith.addf" and op.properties.get("fastmath") == fastmath("afn")
 
 
 def integer_type_for(*values: Dim) -> DType:

@@ -8,6 +8,7 @@ from typing import Any
 from torchloom.dialects.loom import Axis
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.linalg import lowers
+from torchloom.lowering.linalg.reductions import mean
 from torchloom.shape_lib.dtypes import INT16, INT32, INT64, UINT8
 from torchloom.shape_lib.indices import ravel
 from torchloom.shape_lib.meta import Ranked
@@ -112,6 +113,8 @@ def adaptive_average_pool(
     def count(before: Dim, after: Dim, output: Dim) -> Dim:
         return ceil_div((output + 1) * before, after) - output * before // after
 
+    if product(result.shape[-rank:]) == 1:  # One window is a plain reduction, as it is in eager.
+        return mean(b, result, x, list(_spatial_dims(x, rank)))
     counts = [partial(count, *pair) for pair in zip(x.shape[-rank:], result.shape[-rank:])]
     return average(b, result, x, adaptive(b, x, result, rank), counts)
 

@@ -114,7 +114,7 @@ class _FunctionEmitter:
         self.module, self.w = module, Writer(module.declarations, module.target)
         self.values: dict[SSAValue, Operand] = {}
         self.free_slots: list[int] = []
-        self.name = f"@{abi.ENTRY}"
+        self.name, self.calls = f"@{abi.ENTRY}", 0
 
     def entry(self, function: func.FuncOp) -> None:
         for x in function.args:
@@ -173,6 +173,10 @@ class _FunctionEmitter:
     def _func_call(self, op: func.CallOp, *arguments: Operand) -> None:
         if (name := self.module.names.get(op.callee.string_value())) is None:
             raise CompileError(op_diagnostic(op, "must call a function without results"))
+        if op.parent_op() is self.module.entry:
+            with self.w.rarely(self.w.binary("icmp ne", self._word(abi.WATCH), 0)):
+                self.w.call(VOID, self._word(abi.WATCH, POINTER).text, literal(I64, self.calls))
+            self.calls += 1
         self.w.call(VOID, name, _FRAME, *arguments)
         self._fail_if(self.w.binary("icmp ne", self._word(abi.STATUS), 0), None)
 
@@ -191,9 +195,14 @@ class _FunctionEmitter:
 
         return reduce(multiply, self._sizes(op), literal(I64, dtype_of(op.results[0].type).size))
 
-    def _reserve(self, slot: int, size: Operand) -> Operand:
-        w = self.w
-        with w.rarely(w.binary("icmp sgt", size, self._word(slot + abi.CAPACITY))):
+    def _reserve(self, slot: int, size: Operand, sizes: Sequence[Operand] = ()) -> Operand:
+        w, places = self.w, range(slot + abi.SIZES, slot + abi.SIZES + len(sizes))
+        is_unfit = w.binary("icmp sgt", size, self._word(slot + abi.CAPACITY))
+        for place, own in zip(places, sizes):
+            is_unfit = w.binary("or", is_unfit, w.binary("icmp ne", own, self._word(place)))
+        with w.rarely(is_unfit):
+            for place, own in zip(places, sizes):
+                self._set_word(place, own)
             grown = w.call(I1, self._word(abi.GROW, POINTER).text, _FRAME, literal(I64, slot), size)
             self._fail_if(w.binary("xor", grown, 1), abi.OUT_OF_MEMORY)
         return self._word(slot + abi.ADDRESS, POINTER)
@@ -202,11 +211,9 @@ class _FunctionEmitter:
         slots, [x] = self.module.slots, op.results
         if x in self.values:  # scratch, placed by the threaded loop around it
             return [self.values[x]]
-        if x in slots:
-            for axis, size in enumerate(self._sizes(op)):
-                self._set_word(slots[x] + abi.SIZES + axis, size)
-        else:
-            slots[x] = self.free_slots.pop() if self.free_slots else self.module.new_slot()
+        if x in slots:  # a result
+            return [self._reserve(slots[x], self._bytes(op), self._sizes(op))]
+        slots[x] = self.free_slots.pop() if self.free_slots else self.module.new_slot()
         return [self._reserve(slots[x], self._bytes(op))]
 
     def _memref_dealloc(self, op: Operation, buffer: Operand) -> None:

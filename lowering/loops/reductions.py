@@ -7,17 +7,23 @@ from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation, SSAValue
 
 from torchloom.dialects.indexing import Indexing, reduced_loops
+from torchloom.lowering.builder.arithmetic import LONGEST_FLOAT32_SUM, adds_float32_term
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.memory import Buffer
+from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64
 from torchloom.shape_lib.symbolic import (
     Dim,
+    choose,
     index_below,
+    maximum,
     product,
     split_multiple,
     surely,
     symbols_of,
 )
+
+Step = Callable[[Dim, Sequence[Value]], list[Value]]
 
 _FEWEST_ELEMENTS = 8
 
@@ -82,36 +88,70 @@ def fold_in_lanes(
     count: Dim,
     lanes: int,
     initial: Sequence[Value],
-    step: Callable[[Dim, Sequence[Value]], list[Value]],
+    step: Step,
 ) -> list[Value]:
-    """As `b.fold`, with several vectors at a time for as long as they fit, then one, then none."""
-    state = list(initial)
+    """As `b.fold`, for steps that may be reordered."""
     ops: Any = combiners(op)
-    done: Dim = 0
-    for width in (4 * lanes, lanes):
-        turns = (count - done) // width
-        if turns != 0:
-            starts = [
-                v if _NEUTRAL[c.name] is None else b.constant(_NEUTRAL[c.name] or 0, v.dtype)
-                for c, v in zip(ops, state)
-            ]
-            vectors = [b.broadcast(value, width) for value in starts]
-            vectors = b.fold(
-                turns, vectors, lambda n, *s: step(done + n * width + b.lane(width), s)
-            )
-            state = [
-                _combined(b, c, v, _across_lanes(b, c, vector))
-                for c, v, vector in zip(ops, state, vectors)
-            ]
-            done += turns * width
-    return b.fold(count - done, state, lambda n, *s: step(done + n, s))
+    if len(ops) > 1 or not adds_float32_term(ops[0]) or initial[0].dtype is not FLOAT64:
+        return _fold_vectors(b, ops, count, lanes, initial, step)
+
+    def add_block(start: Dim, size: Dim, total: Value) -> list[Value]:
+        def add_term(position: Dim, part: Sequence[Value]) -> list[Value]:
+            # Added to nothing and narrowed again, the term is left as it was loaded.
+            [term] = step(start + position, [b.constant(-0.0, FLOAT64)])
+            return [part[0] + term.to(FLOAT32)]
+
+        [part] = _fold_vectors(b, ops, size, lanes, [b.constant(0, FLOAT32)], add_term)
+        return [total + part.to(FLOAT64)]
+
+    block = LONGEST_FLOAT32_SUM
+    whole = (count - 1) // block
+    [total] = b.fold(whole, initial, lambda n, total: add_block(n * block, block, total))
+    done = maximum(whole, 0) * block
+    return add_block(done, count - done, total)
+
+
+def _fold_vectors(
+    b: Builder, ops: Sequence[Any], count: Dim, lanes: int, initial: Sequence[Value], step: Step
+) -> list[Value]:
+    """Several vectors at a time while they fit, then one. The last steps back over the others."""
+
+    def fold(start: Dim, turns: Dim, state: Sequence[Value]) -> list[Value]:
+        width = state[0].lanes
+        return b.fold(turns, state, lambda n, *s: step(start + n * width + b.lane(width), s))
+
+    def narrowed(state: Sequence[Value], width: int) -> list[Value]:
+        return [_across_lanes(b, combiner, x, width) for combiner, x in zip(ops, state)]
+
+    def in_vectors() -> list[Value]:
+        wide = 4 * lanes
+        starts = [
+            x if (neutral := _NEUTRAL[c.name]) is None else b.constant(neutral, x.dtype)
+            for c, x in zip(ops, initial)
+        ]
+        state = b.branch(
+            is_long := count >= 2 * wide,
+            lambda: narrowed(fold(0, count // wide, [b.broadcast(x, wide) for x in starts]), lanes),
+            lambda: [b.broadcast(x, lanes) for x in starts],
+        )
+        done = choose(is_long, count // wide * wide, 0)
+        state = fold(done, (count - done) // lanes, state)
+        if count % lanes != 0:
+            is_new = b.value(b.lane(lanes) >= lanes - count % lanes, BOOL)
+            last = step(count - lanes + b.lane(lanes), state)
+            state = [b.select(is_new, *pair) for pair in zip(last, state)]
+        return [_combined(b, *parts) for parts in zip(ops, initial, narrowed(state, 1))]
+
+    return b.branch(
+        count >= lanes, in_vectors, lambda: b.fold(count, initial, lambda n, *s: step(n, s))
+    )
 
 
 def _combined(b: Builder, combiner: Any, x: Value, y: Value) -> Value:
     return b.emit(combiner.name, [x, y], x.dtype, x.lanes, **combiner.properties)
 
 
-def _across_lanes(b: Builder, combiner: Operation, x: Value) -> Value:
-    while (half := x.lanes // 2) > 0:
+def _across_lanes(b: Builder, combiner: Operation, x: Value, lanes: int) -> Value:
+    while (half := x.lanes // 2) >= lanes:
         x = _combined(b, combiner, b.part(x, range(half)), b.part(x, range(half, 2 * half)))
     return x
