@@ -1,7 +1,6 @@
 """Gathers and scatters. A position that comes from data is checked, and clamped before any use."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Number, Value
@@ -27,12 +26,12 @@ def _position(b: TensorBuilder, value: Value, size: Dim, wraps: bool = False) ->
     return b.index(value.minimum(size - 1).maximum(0), 0, size - 1)
 
 
-def _shaped(x: Tensor, shape: Shape) -> Tensor:
+def shaped(x: Tensor, shape: Shape) -> Tensor:
     return reshape(x.builder, Ranked(shape, x.dtype), x)
 
 
-def _with_axis(*tensors: Tensor) -> list[Tensor]:
-    return [_shaped(x, at_least_1d(x)) for x in tensors]
+def with_axis(*tensors: Tensor) -> list[Tensor]:
+    return [shaped(x, at_least_1d(x)) for x in tensors]
 
 
 def _along(x: Tensor, axis: int, index: Tensor) -> Place:
@@ -56,7 +55,7 @@ def _selected(x: Tensor, indices: Indices) -> Place:
 
 @lowers("index_select")
 def index_select(b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, index: Tensor) -> Tensor:
-    (x, index), axis = _with_axis(x, index), axis_of(dim, x.rank)
+    (x, index), axis = with_axis(x, index), axis_of(dim, x.rank)
 
     def element(*at: Dim) -> Value:
         i = at or (0,)
@@ -69,7 +68,7 @@ def index_select(b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, index: T
 def gather(
     b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, index: Tensor, sparse_grad: bool
 ) -> Tensor:
-    x, index = _with_axis(x, index)
+    x, index = with_axis(x, index)
     place = _along(x, axis_of(dim, x.rank), index)
     return b.tabulate(result, lambda *i: x[place(i or (0,))])
 
@@ -90,17 +89,17 @@ class _Scatter:
         )
 
     def _rows(self, x: Tensor) -> Tensor:
-        return _shaped(x, (product(x.shape[: self.batch]), product(x.shape[self.batch :])))
+        return shaped(x, (product(x.shape[: self.batch]), product(x.shape[self.batch :])))
 
     def apply(self, combiner: str, x: Tensor, update: Callable[[Shape], Number]) -> Tensor:
         """The result is in the type that arithmetic runs in, unless elements are only replaced."""
         x = x if combiner == "replace" else x.to(x.dtype.widened)
         updates = self.b.tabulate(Ranked(self.shape, x.dtype), lambda *index: update(index))
         operands = map(self._rows, (x, updates, self.positions))
-        return _shaped(self.b.scatter(combiner, *operands), x.shape)
+        return shaped(self.b.scatter(combiner, *operands), x.shape)
 
 
-def _scatter_along(x: Tensor, dim: Dim, index: Tensor) -> _Scatter:
+def scatter_along(x: Tensor, dim: Dim, index: Tensor) -> _Scatter:
     axis = axis_of(dim, x.rank)
     batch = next(n for n in range(axis + 1) if n == axis or index.shape[n] != x.shape[n])
     return _Scatter(x, index.shape, _along(x, axis, index), batch)
@@ -110,9 +109,9 @@ def _scatter_along(x: Tensor, dim: Dim, index: Tensor) -> _Scatter:
 def scatter(
     b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, index: Tensor, source: Tensor
 ) -> Tensor:
-    x, index, source = _with_axis(x, index, source)
-    updated = _scatter_along(x, dim, index).apply("replace", x, source.__getitem__)
-    return _shaped(updated, result.shape)
+    x, index, source = with_axis(x, index, source)
+    updated = scatter_along(x, dim, index).apply("replace", x, source.__getitem__)
+    return shaped(updated, result.shape)
 
 
 _COMBINERS = {
@@ -135,8 +134,8 @@ def scatter_reduce(
     how: str,
     include_self: bool,
 ) -> Tensor:
-    x, index, source = _with_axis(x, index, source)
-    updates, (name, combiner) = _scatter_along(x, dim, index), _COMBINERS[how]
+    x, index, source = with_axis(x, index, source)
+    updates, (name, combiner) = scatter_along(x, dim, index), _COMBINERS[how]
     if not include_self:
         x = updates.apply("replace", x, lambda _: combiner.identity(result.dtype))
     x = updates.apply(name, x, source.__getitem__)
@@ -144,7 +143,7 @@ def scatter_reduce(
         counts = updates.apply("sum", b.full(Ranked(x.shape, INT32), include_self), lambda _: 1)
         divide = Value.__truediv__ if x.dtype.is_float else floor_divide
         x = pointwise(divide, b, x, x, counts.map(lambda count: count.maximum(1)))
-    return _shaped(x.to(result.dtype), result.shape)
+    return shaped(x.to(result.dtype), result.shape)
 
 
 @lowers("index_put")
@@ -162,25 +161,3 @@ def index_put(
     _, shape, block = selection(x, indices)
     updates = _Scatter(x, shape, _selected(x, indices), block.start)
     return updates.apply("sum" if accumulate else "replace", x, values.broadcast_at).to(x.dtype)
-
-
-@lowers("sort.stable")
-def sort(
-    b: TensorBuilder, results: Any, x: Tensor, stable: bool | None, dim: Dim, descending: bool
-) -> list[Tensor]:
-    """An element goes to the number of those that precede it: quadratic, but without a branch."""
-    [x], axis = _with_axis(x), axis_of(dim, x.rank)
-
-    def is_less(low: Value, high: Value) -> Value:
-        low, high = (high, low) if descending else (low, high)
-        return ~((low >= high) | low.is_nan())  # NaN is the greatest.
-
-    def precedes(i: Shape, k: Shape) -> Value:
-        own, other = x[i], x[replaced(i, axis, k[0])]
-        return b.select(k[0] < i[axis], ~is_less(own, other), is_less(other, own)).to(INT32)
-
-    ranks = b.sum(Ranked(x.shape, INT32), [x.shape[axis]], precedes)
-    moves = _scatter_along(x, axis, ranks)
-    values = moves.apply("replace", x, x.__getitem__)
-    order = moves.apply("replace", b.full(Ranked(x.shape, INT64), 0), lambda i: i[axis])
-    return [_shaped(tensor, results[0].shape) for tensor in (values, order)]

@@ -6,7 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from torchloom.lowering.builder.arithmetic import integer_type_for
+from torchloom.lowering.builder.arithmetic import (
+    LONGEST_FLOAT32_SUM,
+    add_float32_term,
+    integer_type_for,
+)
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
@@ -21,12 +25,8 @@ from torchloom.shape_lib.symbolic import Dim, ceil_div, minimum, product, surely
 
 Term = Callable[[Shape], Value]
 
-# Terms. The rounding errors of a longer float32 sum would outgrow those of eager's pairwise one.
-_LONGEST_FLOAT32_SUM = 2048
-
-# A running total takes a pass for each digit of its length, of this many terms.
-_SCAN_RADIX = 8
-_DYNAMIC_SCAN_PASSES = 5
+# Terms in a block of a running total, and blocks in a block of those. Each level is a few kernels.
+_SCAN_BLOCKS = (16, 256)
 
 
 class Combiner(NamedTuple):
@@ -35,6 +35,7 @@ class Combiner(NamedTuple):
 
 
 SUM = Combiner(operator.add, lambda _: 0)
+_SUM_OF_FLOAT32 = SUM._replace(combine=add_float32_term)
 PRODUCT = Combiner(operator.mul, lambda _: 1)
 MAX = Combiner(Value.maximum, lambda dtype: dtype.lowest)
 MIN = Combiner(Value.minimum, lambda dtype: dtype.highest)
@@ -61,8 +62,8 @@ class Reduction:
 
     def combined(self, combiner: Combiner, dtype: DType, term: Term) -> Tensor:
         dtype = dtype.widened
-        if combiner is SUM and dtype is FLOAT32 and not surely(self.count <= _LONGEST_FLOAT32_SUM):
-            dtype = FLOAT64
+        if combiner is SUM and dtype is FLOAT32 and not surely(self.count <= LONGEST_FLOAT32_SUM):
+            dtype, combiner = FLOAT64, _SUM_OF_FLOAT32
         initial = self.b.full(Ranked(self.shape, dtype), combiner.identity(dtype))
         return self.over([initial], lambda i, old: [combiner.combine(old, term(i).to(dtype))])[0]
 
@@ -213,26 +214,41 @@ def log_sum_exp(b: TensorBuilder, result: Ranked, x: Tensor, dims: Dims, keepdim
 # Running totals
 
 
+def _running(combiner: Combiner, x: Tensor, axis: int, blocks: Sequence[int]) -> Tensor:
+    """The running total of the blocks before an element's own, and then of its own up to it."""
+    b, identity, length = x.builder, combiner.identity(x.dtype), x.shape[axis]
+    is_whole = not blocks or surely(length <= blocks[0])
+    block = length if is_whole else blocks[0]
+
+    def add_member(i: Shape, k: Shape, total: Value) -> list[Value]:
+        member = replaced(i, axis, i[axis] * block + k[0])
+        return [combiner.combine(total, read_padded(x, member, identity))]
+
+    def add_earlier(i: Shape, k: Shape, total: Value) -> list[Value]:
+        earlier = read_padded(x, replaced(i, axis, i[axis] - k[0]), identity)
+        is_in_block = is_whole or k[0] <= i[axis] % block
+        return [combiner.combine(total, b.select(is_in_block, earlier, identity))]
+
+    if is_whole:
+        return b.reduce([b.full(x, identity)], [length], add_earlier)[0]
+    like = Ranked(replaced(x.shape, axis, ceil_div(length, block)), x.dtype)
+    [totals] = b.reduce([b.full(like, identity)], [block], add_member)
+    totals = _running(combiner, totals, axis, blocks[1:])
+    before = b.tabulate(
+        x, lambda *i: read_padded(totals, replaced(i, axis, i[axis] // block - 1), identity)
+    )
+    return b.reduce([before], [minimum(block, length)], add_earlier)[0]
+
+
+def running(combiner: Combiner, x: Tensor, dim: Dim) -> Tensor:
+    return _running(combiner, x, axis_of(dim, x.rank), _SCAN_BLOCKS) if x.rank else x
+
+
 def _scan(
     combiner: Combiner, b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, dtype: object
 ) -> Tensor:
-    """Each pass joins the totals of neighbouring runs of elements into those of longer runs."""
     wide = FLOAT64 if result.dtype is FLOAT32 else result.dtype.widened  # as eager
-    totals, axis, run = x.to(result.dtype).to(wide), axis_of(dim, x.rank), 1
-    identity, length = combiner.identity(wide), x.shape[axis] if x.rank else 1
-    runs = ceil_div(length, run)
-    while runs != 1:
-        is_last = not isinstance(runs, int) and run == _SCAN_RADIX ** (_DYNAMIC_SCAN_PASSES - 1)
-
-        def step(index: Shape, k: Shape, total: Value) -> list[Value]:
-            earlier = replaced(index, axis, index[axis] - k[0] * run)
-            return [combiner.combine(total, read_padded(totals, earlier, identity))]
-
-        count = runs if is_last else minimum(runs, _SCAN_RADIX)
-        [totals] = b.reduce([b.full(totals, identity)], [count], step)
-        run *= _SCAN_RADIX
-        runs = 1 if is_last else ceil_div(length, run)
-    return totals.to(result.dtype)
+    return running(combiner, x.to(result.dtype).to(wide), dim).to(result.dtype)
 
 
 lowers.update(

@@ -1,4 +1,4 @@
-"""Lookups in terms of `index_select`, updates in terms of scatters, and selections of `sort`."""
+"""Lookups in terms of `index_select`, and updates in terms of scatters."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torchloom.shape_lib.dtypes import BOOL
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require
 from torchloom.shape_lib.rules.elementwise import Scalar, known_dtype, predicate, require_same_dtype
 from torchloom.shape_lib.rules.indexing import index_select
-from torchloom.shape_lib.symbolic import Dim, all_of, equal, product, within
+from torchloom.shape_lib.symbolic import Dim, all_of, equal, product
 
 
 @decomposes("embedding")
@@ -61,21 +61,3 @@ def masked_scatter(ops: Ops, x: TensorMeta, mask: TensorMeta, source: TensorMeta
     padded = ops("constant_pad_nd", ops("flatten.using_ints", source, 0, -1), [1, 0], 0)
     taken = ops("index_select", padded, 0, ops("cumsum", flat_mask, 0, None))
     return ops("where.self", mask, ops("view", taken, shape), x)
-
-
-@decomposes("sort")
-def sort(ops: Ops, x: TensorMeta, dim: Dim, descending: bool) -> Any:
-    return ops("sort.stable", x, True, dim, descending)
-
-
-@decomposes("argsort")
-def argsort(ops: Ops, x: TensorMeta, dim: Dim, descending: bool) -> Any:
-    return sort(ops, x, dim, descending)[1]
-
-
-@decomposes("topk")
-def top(ops: Ops, x: TensorMeta, k: Dim, dim: Dim, largest: bool, in_order: bool) -> Any:
-    size = x.dims[axis_of(dim, x.rank)] if x.rank else 1
-    require(within(k, size + 1), f"k must be from 0 to {size}, but is {k}")
-    results = sort(ops, x, dim, largest)
-    return tuple(ops("narrow", result, dim, 0, k) for result in results) if x.rank else results

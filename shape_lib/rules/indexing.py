@@ -1,4 +1,4 @@
-"""Ops that read or write at positions that are themselves in a tensor, and sorting."""
+"""Ops that read or write at positions that are themselves in a tensor."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -76,8 +76,7 @@ def selection(x: TensorMeta, indices: Sequence[TensorMeta | None]) -> Selection:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     require(
         not any(map(is_mask, indices)),
-        "how many elements a boolean mask selects depends on data, which is not supported: "
-        "use torch.where or masked_fill",
+        "a boolean mask is not supported here: index by the columns of its nonzero",
     )
     require(bool(given) and len(indices) <= x.rank, f"needs 1 to {x.rank} indices")
     axes, block = list(given), TensorMeta(broadcast(*given.values()), None).dims
@@ -116,11 +115,3 @@ def index_put(
     else:
         expand(values, selection(x, indices).shape)
     return TensorMeta(x.shape, x.dtype)
-
-
-@rule("sort.stable")
-def sort(
-    x: TensorMeta, stable: bool | None, dim: Dim, descending: bool
-) -> tuple[TensorMeta, TensorMeta]:
-    axis_of(dim, x.rank)
-    return TensorMeta(x.shape, x.dtype), TensorMeta(x.shape, INT64)

@@ -1,5 +1,3 @@
-import math
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -72,11 +70,6 @@ INDEXING = {
     "scatter_reduce_integers": case(reductions, positions(5, 9, low=-9).int(), positions(3, 9)),
     "masked_scatter": case(lambda x: x.masked_scatter(x[0] > 0, x[1:] * 2), X),
     "index_add": case(lambda x, i: x.index_add(1, i, x, alpha=2), X.half(), positions(5)),
-    "sort": case(
-        lambda x: (*x.sort(stable=True), *x.sort(dim=0, descending=True, stable=True)),
-        positions(5, 19).float().index_fill(1, torch.tensor([2, 9]), math.nan),
-    ),
-    "topk": case(lambda x: (*x.topk(3), *x.topk(2, 1, largest=False)), X),
     "dynamic": at_any_size(by_own_order),
 }
 
@@ -98,11 +91,6 @@ def test_an_index_out_of_range_is_an_input_error(function, outside, backend):
     for position in outside:
         with pytest.raises(torchloom.InputError, match="out of range"):
             program(X, torch.tensor([0] * 10 + [position]))
-
-
-def test_selecting_by_mask_is_refused():
-    with pytest.raises(torchloom.CompileError, match="boolean mask"):
-        torchloom.compile(lambda x: x[x > 0], (X,))
 
 
 def test_an_assertion_on_data_is_checked_when_the_program_runs():

@@ -60,6 +60,13 @@ REDUCTIONS = {
     "softmax_masked": case(lambda x: (*softmaxes(x), aten._safe_softmax(x, 1)), MASKED),
     "dynamic": at_any_size(lambda x: (*spreads(x), x.argmax(), *x.max(2), x.softmax(3))),
     "dynamic_cumsum": at_any_size(lambda x: x.cumsum(3), (3, 2), (2, 4200)),
+    "long_cumsum": case(
+        lambda x: x.cumsum(0),
+        randn(99),
+        dynamic=({0: torch.export.Dim.DYNAMIC},),
+        also=[(randn(10**6),)],
+        backends=["native"],
+    ),
 }
 
 

@@ -1,0 +1,21 @@
+"""Sorting is a `topk` that keeps everything. Ours is always stable."""
+
+from typing import Any
+
+from torchloom.passes.decompositions import Ops, decomposes
+from torchloom.shape_lib.meta import TensorMeta, axis_of
+from torchloom.shape_lib.rules.indexing import at_least_1d
+from torchloom.shape_lib.symbolic import Dim
+
+
+@decomposes("sort")
+def sort(ops: Ops, x: TensorMeta, dim: Dim, descending: bool) -> Any:
+    return ops("topk", x, at_least_1d(x)[axis_of(dim, x.rank)], dim, descending, True)
+
+
+decomposes.update(
+    {
+        "sort.stable": lambda ops, x, stable, *options: sort(ops, x, *options),
+        "argsort": lambda *arguments: sort(*arguments)[1],
+    }
+)
