@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from torchloom.dialects.schemas import SCHEMAS
+from torchloom.frontend.complex_ops import COMPLEX_OPS
 from torchloom.frontend.operators import is_importable, is_random, target_of
 from torchloom.passes.decompositions import decomposes
 
@@ -26,6 +27,12 @@ Overloads are in brackets, unless there is only the default one.
 | Family | Lowered | Decomposed |
 |---|---|---|
 {families}
+
+## Complex numbers
+
+A complex tensor can be an intermediate or a weight. Import splits it into two real tensors, for
+these ops and what PyTorch decomposes into them, such as the transforms of `torch.fft`:
+{complex}.
 
 ## Other ops
 
@@ -48,13 +55,10 @@ The rest have no direct support and no entry:
 REASONS = {
     "Backward pass: gradients are out of scope": lambda op: "_backward" in op.name(),
     "Random: the result could not equal eager's": is_random,
-    "The result's size depends on data": lambda op: torch.Tag.dynamic_output_shape in op.tags,
-    "FFT: there are no complex numbers": lambda op: "fft" in op.name(),
     "Writes to an argument: import replaces it by a functional op": lambda op: (
         op._schema.is_mutable
     ),
     "Asks about storage, which a tensor here does not have": lambda op: "storage" in op.name(),
-    "Not implemented": lambda op: True,
 }
 
 
@@ -92,15 +96,18 @@ def gap_rows(missing: set[torch._ops.OpOverload]) -> Iterable[str]:
         if found := set(filter(applies, missing)):
             missing = missing - found
             yield f"| {reason} | {listed(map(target_of, found))} |"
+    if missing:
+        raise NotImplementedError(f"Core ATen has ops that torchloom lacks: {missing}")
 
 
 def page() -> str:
     core = core_ops()
-    others = {op for op in core if not is_importable(op)}
+    others = {op for op in core if not is_importable(op) and target_of(op) not in COMPLEX_OPS}
     tabled = others & torch.export.default_decompositions().materialize().keys()
     return TEMPLATE.format(
         count=len(SCHEMAS),
         families="\n".join(family_rows()),
+        complex=listed(COMPLEX_OPS),
         version=".".join(torch.__version__.split(".")[:2]),
         core=len(core),
         taken=len(core) - len(others),

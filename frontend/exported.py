@@ -24,6 +24,8 @@ from torchloom.dialects.torch_ops import create_operator, op_class
 from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.errors import CompileError, Diagnostic
 from torchloom.frontend import guards
+from torchloom.frontend.complex_ops import on_parts
+from torchloom.frontend.complex_pairs import Complex, real_ops
 from torchloom.frontend.layouts import dense_order, memory_order
 from torchloom.frontend.operators import IGNORED, SIZE_ARITHMETIC, is_random, target_of
 from torchloom.frontend.tracing import TRAINING_ADVICE
@@ -31,9 +33,18 @@ from torchloom.runtime.arrays import torch_tensors
 from torchloom.runtime.nesting import Calling, Leaf, leaf_names
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.indices import strides_of
-from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.meta import ShapeError, TensorMeta
 from torchloom.shape_lib.rules.elementwise import scalar_dtype
-from torchloom.shape_lib.symbolic import Dim, NotConstantError, Symbol, all_of, product, symbols_of
+from torchloom.shape_lib.rules.indexing import is_mask, masked_axes
+from torchloom.shape_lib.symbolic import (
+    Dim,
+    NotConstantError,
+    Symbol,
+    all_of,
+    equal,
+    product,
+    symbols_of,
+)
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in')
 _ENUMS: dict[Any, int] = {
@@ -43,6 +54,7 @@ _ENUMS: dict[Any, int] = {
     torch.channels_last: 2,
     torch.channels_last_3d: 3,
 }
+_COMPLEX_ADVICE = "complex numbers can only be intermediates; use torch.view_as_real"
 
 
 def import_exported(program: ExportedProgram) -> tuple[ModuleOp, Calling]:
@@ -66,6 +78,10 @@ def _type(example: Any) -> Attribute:
     if isinstance(example, int | torch.SymInt):
         return types.INT
     return types.NONE if example is None else types.FLOAT
+
+
+def _is_complex(example: Any) -> bool:
+    return any(isinstance(x, torch.Tensor) and x.is_complex() for x in pytree.tree_leaves(example))
 
 
 def _input_example(node: fx.Node) -> Any:
@@ -93,6 +109,14 @@ def _offset_within(source: torch.Tensor, storage_offset: Any) -> Any:
     return storage_offset - start
 
 
+def _bags_alone(node: fx.Node) -> list[torch.Tensor]:
+    """An embedding bag's other results serve the backward pass, and vary with eager's kernel."""
+    if any(user.args[1] != 0 and user.users for user in node.users):
+        raise CompileError("only the first result of an embedding bag is supported")
+    dtype = torch.promote_types(*(x.meta["val"].dtype for x in node.args[1:3]))  # type: ignore[union-attr]
+    return [node.meta["val"][0], *[torch.empty(0, dtype=dtype)] * 3]
+
+
 class _Importer:
     def __init__(self, program: ExportedProgram) -> None:
         self.program, self.block = program, Block()
@@ -109,7 +133,7 @@ class _Importer:
             self.b.location = file_location(*where) if where else UnknownLoc()
             try:
                 self.values[node] = self._node(node)
-            except (CompileError, NotConstantError) as error:
+            except (CompileError, NotConstantError, ShapeError) as error:
                 raise CompileError(Diagnostic(str(error), *where or ())) from None
         result, attributes = self._outputs(output.args[0])
         function = create_function("main", self.block, self.argument_attributes, attributes)
@@ -160,6 +184,8 @@ class _Importer:
             raise CompileError(
                 f"{name} must be dense and on the CPU, but is {example.layout} on {example.device}"
             )
+        if _is_complex(example):
+            raise CompileError(f"{name} is {example.dtype}, but {_COMPLEX_ADVICE}")
         ssa = self.block.insert_arg(_type(example), len(self.block.args))
         ssa.name_hint = f"arg{ssa.index}"
         self.argument_attributes.append(order_attribute(memory_order(example)))
@@ -178,6 +204,9 @@ class _Importer:
     def _weight(self, tensor: Any) -> Any:
         if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
             raise CompileError(f"the model holds a {type(tensor).__name__} without tensor data")
+        if tensor.is_complex():
+            tensor = tensor.resolve_conj()
+            return Complex(tensor.real, tensor.imag).map(self._weight)
         _dtype(tensor.dtype)
         return self._known(self.b.literal(torch_tensors().to_numpy(tensor)))
 
@@ -192,6 +221,8 @@ class _Importer:
                 changed = (spec.target or "").removeprefix("model.")
                 raise CompileError(f"the model modifies its state '{changed}', {TRAINING_ADVICE}")
             value = self.values[output] if isinstance(output, fx.Node) else output
+            if isinstance(value, Complex):
+                raise CompileError(f"a result is {output.meta['val'].dtype}, but {_COMPLEX_ADVICE}")
             if value is None or isinstance(value, int | float | str):
                 leaves.append(value)
                 continue
@@ -207,9 +238,7 @@ class _Importer:
         if isinstance(argument, list | tuple):
             return [self._convert(item) for item in argument]
         if isinstance(argument, torch.dtype):
-            return _dtype(argument)
-        if isinstance(argument, complex):
-            raise CompileError("complex numbers are not supported")
+            return _dtype(argument.to_real())
         if isinstance(argument, torch.layout | torch.memory_format):
             return _ENUMS.get(argument, -1)
         return str(argument) if isinstance(argument, torch.device) else argument
@@ -237,18 +266,30 @@ class _Importer:
             return self.b.check(args[0], message)
         if target == "_local_scalar_dense":
             callee, target = torch.ops.aten.item.default, "item"
+        if target == "_neg_view":  # The imaginary part of a conjugate.
+            callee, target = torch.ops.aten.neg.default, "neg"
         if target not in SCHEMAS and is_random(callee):
             raise CompileError(f"the model draws random numbers ({target}), {TRAINING_ADVICE}")
+        if _is_complex([x.meta.get("val") for x in (node, *node.all_input_nodes)]):
+            return self._complex_call(node, callee, args)
         if target not in SCHEMAS:
             return self._unsupported(node, target)
         return self._call(node, callee, args)
 
+    def _completed(self, node: fx.Node, callee: Any, args: list[Any]) -> list[Any]:
+        rest = callee._schema.arguments[len(args) :]
+        return [*args, *(self._convert(node.kwargs.get(p.name, p.default_value)) for p in rest)]
+
+    def _complex_call(self, node: fx.Node, callee: Any, args: list[Any]) -> Any:
+        target, [example, *_] = target_of(callee), pytree.tree_leaves([node.meta.get("val")])
+        if not isinstance(example, torch.Tensor) or not hasattr(callee, "_schema"):
+            raise CompileError(f"{target} is not supported on complex numbers")
+        args, dtype = self._completed(node, callee, args), self._convert(example.dtype)
+        return on_parts(real_ops(self.b), target, args, dtype, example.is_complex())
+
     def _call(self, node: fx.Node, callee: Any, args: list[Any]) -> Any:
-        parameters, target = callee._schema.arguments, target_of(callee)
-        args += [
-            self._convert(node.kwargs.get(p.name, p.default_value)) for p in parameters[len(args) :]
-        ]
-        target = _overload_for(target, args)
+        args = self._completed(node, callee, args)
+        target = _overload_for(target_of(callee), args)
         for n, parameter in enumerate(SCHEMAS[target].parameters):
             if parameter.type == "Tensor" and not isinstance(args[n], Traced):
                 args[n] = self._number_as_tensor(node, args[n])
@@ -256,7 +297,11 @@ class _Importer:
                 args[n] = [args[n]]
         if target == "as_strided":
             args[3] = _offset_within(_input_example(node), args[3])
+        if target == "index.Tensor" or (target == "index_put" and not masked_axes(*args[1:3])):
+            args[1] = self._without_masks(*args[:2])
         example: Any = node.meta.get("val")
+        if "embedding_bag" in target:
+            example = _bags_alone(node)
         if target == "split.Tensor":
             size = args[0].dims[args[2]]
             if symbols_of(size, args[1]):
@@ -274,6 +319,25 @@ class _Importer:
             )
         values = [self._known(result) for result in results]
         return values if isinstance(example, list | tuple) else next(iter(values), None)
+
+    def _without_masks(self, x: Traced, indices: Sequence[Any]) -> list[Any]:
+        """A mask stands for the positions where it is set: an index for each of its axes."""
+        expanded: list[Any] = []
+        for index in indices:
+            if not is_mask(index) or not index.rank:
+                expanded.append(index)
+                continue
+            covered = x.dims[len(expanded) :][: index.rank]
+            message = f"the mask must have shape {list(covered)}, but has {list(index.dims)}"
+            self.b.check(all_of(*map(equal, index.dims, covered)), message)
+            table, column = (
+                types.ValueTensorType(types.TensorInfo(sizes, dtypes.INT64))
+                for sizes in ((None, index.rank), (None,))
+            )
+            [found] = self.b.call("nonzero", index, results=[table])
+            for axis in range(index.rank):
+                expanded += self.b.call("select.int", found, 1, axis, results=[column])
+        return expanded
 
     def _pieces(self, size: Dim, length: Dim, count: int) -> list[Dim]:
         """The sizes of a dynamic `split`, which must give as many pieces as in the example."""

@@ -1,0 +1,32 @@
+"""Selection by a mask: `item` reads how many elements are set, which is then a size."""
+
+from typing import Any
+
+from torchloom.passes.decompositions import Ops, decomposes
+from torchloom.passes.decompositions.copies import converted
+from torchloom.shape_lib.dtypes import BOOL
+from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.rules.elementwise import predicate
+from torchloom.shape_lib.rules.indexing import at_least_1d
+from torchloom.shape_lib.symbolic import maximum, minimum, product
+
+
+@decomposes("nonzero")
+def nonzero(ops: Ops, x: TensorMeta) -> Any:
+    mask = converted(ops, x, BOOL)
+    count = ops("item", ops("sum", mask, None))
+    # The bounds change nothing, but tell what follows that the size is natural and how large.
+    return ops("nonzero_static", mask, maximum(minimum(count, product(x.dims)), 0), -1)
+
+
+@decomposes("nonzero_numpy", "where")
+def nonzero_by_axis(ops: Ops, x: TensorMeta) -> Any:
+    return ops("unbind.int", nonzero(ops, ops("view", x, list(at_least_1d(x)))), 1)
+
+
+@decomposes("masked_select")
+def masked_select(ops: Ops, x: TensorMeta, mask: TensorMeta) -> Any:
+    mask.require_dtype(BOOL, name="mask")
+    shape = list(predicate(x, mask).dims)
+    x, mask = (ops("flatten.using_ints", ops("expand", y, shape, False), 0, -1) for y in (x, mask))
+    return ops("index_select", x, 0, *nonzero_by_axis(ops, mask))
