@@ -24,6 +24,7 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from torchloom.dialects.builtin_types import sizes_of
+from torchloom.shape_lib.symbolic import Dim
 
 ORDER = "torchloom.order"
 """On an argument, a result or a torch op's input: its axes in memory, if not row-major."""
@@ -52,6 +53,15 @@ class Axis(NamedTuple):
     padding: int = 0
     dilation: int = 1
     tables: int = 0
+
+    @property
+    def extent(self) -> int:
+        """Of a sliding window."""
+        return (self.taps - 1) * self.dilation + 1
+
+    def position(self, output: Dim, tap: Dim = 0) -> Dim:
+        """Of a sliding window's tap. It may be outside the input."""
+        return output * self.stride - self.padding + tap * self.dilation
 
 
 class Tables(NamedTuple):

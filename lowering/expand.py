@@ -102,9 +102,7 @@ def convolution(context: Expansion, op: ConvolutionOp) -> Sequence[Tensor]:
             source = group * weights.shape[-2] + channel
             shared = [0 if size == 1 else i for i, size in zip(batch, weights.shape)]
             weight = weights[*shared, group, own // block, *taps, channel, own % block]
-        at = [
-            index[a.dim] * a.stride - a.padding + k * a.dilation for a, k in zip(op.windows, taps)
-        ]
+        at = [a.position(index[a.dim], k) for a, k in zip(op.windows, taps)]
         inside = all_of(*map(within, at, x.shape[split + 1 :]))
         return (
             b.when(inside, lambda: x[*batch, source, *at], lambda: b.constant(0, x.dtype)) * weight

@@ -16,7 +16,7 @@ from torchloom.dialects.kernels import is_cheap, is_uniform
 from torchloom.errors import InputError
 from torchloom.runtime.interpreter import Interpreter
 
-# Elements. A larger result is stored only if it is no larger than what it is made from.
+# Elements. A larger result is stored only if padding alone could make it so large.
 _LARGEST_TRIVIAL = 1 << 12
 _LARGEST_COMPUTED = 1 << 20
 
@@ -40,7 +40,7 @@ def _is_worth_folding(op: Operation, sources: list[SSAValue]) -> bool:
         return True
     stored = sum(_count(x) for x in sources if is_tensor(x) and not is_uniform(producer(x)))
     allowed = _LARGEST_TRIVIAL if isinstance(op, GenericOp) and is_cheap(op) else _LARGEST_COMPUTED
-    return _count(op.results[0]) <= max(stored, allowed)
+    return _count(op.results[0]) <= max(2 * stored, allowed)
 
 
 def _fold(function: FuncOp, interpreter: Interpreter) -> None:

@@ -7,7 +7,7 @@ and then computes just that box.
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xdsl.dialects import func, scf, tensor
 from xdsl.dialects.builtin import ModuleOp
@@ -68,8 +68,10 @@ class _Fusion:
         self.kernels: list[_Kernel] = []
         self.after_anchor: set[Operation] = set()
         for op in self.ops:
-            if (isinstance(op, AnchorOp) and op.TAKES_READERS) or self._follows_anchor(op):
+            if isinstance(op, AnchorOp) and op.TAKES_READERS:
                 self.after_anchor.add(op)
+            if op in self.after_anchor and self._passes_on(op):
+                self.after_anchor |= self._readers(op)
 
     def run(self) -> None:
         for op in reversed(self.ops):
@@ -95,24 +97,29 @@ class _Fusion:
         self.kernels.append(kernel := _Kernel([root], self._own_index(root)))
         return _Demand(kernel, root, Read(root.results[0], kernel.index), True, 0)
 
-    def _follows_anchor(self, op: Operation) -> bool:
-        if not isinstance(op, GenericOp) or not op.results:
-            return False
-        index = self._own_index(op)
-        is_size = self.indexing.is_size
-        return any(
-            source in self.after_anchor
-            and as_crop(read, index, is_size, getattr(source, "reducible", ())) is not None
-            for read in self.indexing.reads(op, index)
-            for source in [producer(read.tensor)]
-        )
+    def _passes_on(self, op: Operation) -> bool:
+        """Whether every reader takes a box of what `op` gives, so that it need not be stored."""
+        reducible, is_size = getattr(op, "reducible", ()), self.indexing.is_size
+        for reader in self._readers(op):
+            if not isinstance(reader, GenericOp) or not reader.results:
+                return False
+            index = self._own_index(reader)
+            reads = (r for r in self.indexing.reads(reader, index) if r.tensor.owner is op)
+            if any(as_crop(read, index, is_size, reducible) is None for read in reads):
+                return False
+        return True
+
+    def _readers(self, op: Operation) -> set[Operation]:
+        block: Any = op.parent
+        uses = (use.operation for result in op.results for use in result.uses)
+        return {block.find_ancestor_op_in_block(user) for user in uses if user.name != "tensor.dim"}
 
     def _may_inline(self, op: Operation, demands: list[_Demand]) -> bool:
         if any(demand.depth >= _DEEPEST_KERNEL for demand in demands):
             return False
         # What follows an anchor is better done on its results, while they are in registers.
         leaves = any(
-            is_anchor(d.reader) or d.kernel.roots[0] not in self.after_anchor for d in demands
+            d.kernel.has_anchor or d.kernel.roots[0] not in self.after_anchor for d in demands
         )
         if op in self.after_anchor and leaves and not self._only_moves(op):
             return False

@@ -10,7 +10,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from torchloom.dialects.builtin_types import array_of, dense, dtype_of, sizes_of, tensor_type
 from torchloom.dialects.indexing import producer
 from torchloom.dialects.loom import ConvolutionOp
-from torchloom.dialects.winograd import POINTS, transforms
+from torchloom.dialects.winograd import POINTS, USUAL_SIZE, transforms
 from torchloom.shape_lib.dtypes import FLOAT32
 
 # Costs, in multiply-adds of one lane.
@@ -50,7 +50,8 @@ def _tile_size(op: ConvolutionOp) -> int | None:
     ):
         return None
     *leading, _, _, _, channels, _ = sizes_of(op.weights.type)
-    _, filters, height, width = sizes_of(op.output.type)
+    _, filters, *sizes = sizes_of(op.output.type)
+    height, width = (USUAL_SIZE if size is None else size for size in sizes)
     if leading != [1, 1] or not (
         height and width and filters and channels and channels >= _FEWEST_CHANNELS
     ):

@@ -41,12 +41,12 @@ class AxisReduction:
     def first(self, output: Dim) -> Dim:
         """The first tap's position, which may be outside the input."""
         if self.tables is None:
-            return output * self.axis.stride - self.axis.padding
+            return self.axis.position(output)
         return self.b.index(self.read(self.tables.first, (output,)), None if self.axis.taps else 0)
 
     def last(self, output: Dim) -> Dim:
         if self.tables is None:
-            return self.first(output) + self.extent - 1
+            return self.axis.position(output, self.axis.taps - 1)
         return self.b.index(self.read(self.tables.last, (output,)))
 
     def count(self, output: Dim) -> Dim:
@@ -67,11 +67,6 @@ class AxisReduction:
         if self.tables:
             return k < self.count(output)
         return not self.overhangs or within(self.position(output, k), self.before)
-
-    @property
-    def extent(self) -> int:
-        """Of a sliding window."""
-        return (self.axis.taps - 1) * self.axis.dilation + 1
 
     @property
     def overhangs(self) -> bool:

@@ -3,7 +3,10 @@
 Packing is an ordinary tensor expression, so constant weights are packed at compile time.
 """
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from torchloom.dialects.loom import Axis
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
@@ -14,6 +17,7 @@ from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.rules.contraction import convolution_windows
 from torchloom.shape_lib.symbolic import (
     Dim,
+    Truth,
     all_of,
     ceil_div,
     constant,
@@ -88,35 +92,80 @@ def _forward(
     return b.convolution(Ranked(like.shape, dtype), channels, weights, axes)
 
 
+class _Phases(NamedTuple):
+    """Some of the phases of a transposed convolution along one axis, all with as many taps.
+
+    Tap `phase + j * period` of the kernel is tap `j` of that phase. All taps of one phase land on
+    the same outputs, every stride-th, so a phase is a plain convolution.
+    """
+
+    window: Window
+    first: int
+    count: int
+    taps: int
+
+    @classmethod
+    def of(cls, window: Window) -> list["_Phases"]:
+        period = _period(window)
+        taps, longer = divmod(constant(window.size), period)
+        kinds = [cls(window, 0, longer, taps + 1), cls(window, longer, period - longer, taps)]
+        return [kind for kind in kinds if kind.count and kind.taps]
+
+    def axis(self, dim: int) -> Axis:
+        dilation = constant(self.window.dilation * _period(self.window) // self.window.stride)
+        return Axis(dim, self.taps, padding=(self.taps - 1) * dilation, dilation=dilation)
+
+    def tap(self, phase: Dim, k: Dim) -> Dim:
+        return self.first + phase + (self.taps - 1 - k) * _period(self.window)
+
+    def source(self, output: Dim, size: Dim) -> tuple[Dim, Dim, Truth]:
+        """Which of these phases, and which of its `size` pixels, gives an output; and if any."""
+        stride, dilation = constant(self.window.stride), constant(self.window.dilation)
+        position, period = output + self.window.before, _period(self.window)
+        common = stride // period
+        phase = position // common * pow(dilation // common, -1, period) % period
+        pixel = position // stride if dilation == 1 else (position - phase * dilation) // stride
+        lands = all_of(
+            equal(position % common, 0), within(phase - self.first, self.count), within(pixel, size)
+        )
+        return phase - self.first, pixel, lands
+
+
+def _period(window: Window) -> int:
+    return constant(window.stride) // math.gcd(constant(window.stride), constant(window.dilation))
+
+
 def _transposed(
     b: TensorBuilder, like: Ranked, x: Tensor, w: Tensor, windows: Sequence[Window], groups: int
 ) -> Tensor:
-    """Each pixel's contribution through every tap, and then each output's sum of those."""
-    channels, filters, kernel = x.shape[1] // groups, w.shape[1], w.shape[2:]
-    taps = product(kernel)
+    """A convolution with a set of filters for each phase, whose results are then interleaved."""
+    channels, filters = x.shape[1] // groups, w.shape[1]
 
-    def weight(_: Shape, group: Dim, number: Dim, __: Shape, channel: Dim) -> Value:
-        return w[group * channels + channel, number % filters, *unravel(number // filters, kernel)]
+    def convolved(kinds: Sequence[_Phases]) -> Tensor:
+        counts, axes = [kind.count for kind in kinds], [k.axis(d) for d, k in enumerate(kinds, 2)]
 
-    spread = Ranked(replaced(x.shape, 1, groups * taps * filters), x.dtype)
-    shares = _contract(b, spread, x, _pointwise_axes(2, x.rank), weight, (1,), groups)
-    # Without dilation only every stride-th tap can land on an output.
-    steps = [window.stride if window.dilation == 1 else 1 for window in windows]
+        def weight(_: Shape, group: Dim, number: Dim, taps: Shape, channel: Dim) -> Value:
+            own = map(_Phases.tap, kinds, unravel(number // filters, counts), taps)
+            return w[group * channels + channel, number % filters, *own]
 
-    def term(index: Shape, turn: Shape) -> Value:
-        n, filter_, *at = index
-        padded = [o + window.before for o, window in zip(at, windows)]
-        tap = [k * step + o % step for k, step, o in zip(turn, steps, padded)]
-        reach = [o - k * window.dilation for o, k, window in zip(padded, tap, windows)]
-        pixel = [r // window.stride for r, window in zip(reach, windows)]
-        lands = all_of(
-            *map(within, tap + pixel, kernel + x.shape[2:]),
-            *(equal(r % window.stride, 0) for r, window in zip(reach, windows)),
+        sizes = (x.shape[axis.dim] + axis.padding for axis in axes)
+        spread = Ranked((x.shape[0], groups * product(counts) * filters, *sizes), x.dtype)
+        return _contract(b, spread, x, axes, weight, (1,), groups)
+
+    parts = [(kinds, convolved(kinds)) for kinds in itertools.product(*map(_Phases.of, windows))]
+
+    def element(index: Shape, left: Sequence[tuple[Sequence[_Phases], Tensor]]) -> Value:
+        if not left:
+            return b.constant(0, x.dtype.widened)
+        (n, filter_, *at), (kinds, sums) = index, left[0]
+        phases, pixels, lands = zip(*map(_Phases.source, kinds, at, sums.shape[2:]))
+        counts = [groups, *(kind.count for kind in kinds), filters]
+        number = ravel([filter_ // filters, *phases, filter_ % filters], counts)
+        return b.when(
+            all_of(*lands), lambda: sums[n, number, *pixels], lambda: element(index, left[1:])
         )
-        share = (filter_ // filters * taps + ravel(tap, kernel)) * filters + filter_ % filters
-        return b.when(lands, lambda: shares[n, share, *pixel], lambda: b.constant(0, shares.dtype))
 
-    return b.sum(Ranked(like.shape, shares.dtype), list(map(ceil_div, kernel, steps)), term)
+    return b.tabulate(Ranked(like.shape, x.dtype.widened), lambda *index: element(index, parts))
 
 
 @lowers("convolution")

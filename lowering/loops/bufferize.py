@@ -4,7 +4,7 @@ Arguments and results become memrefs whose axes are in memory order; all other m
 A piece of a concat, or a result, is computed straight into its place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +33,7 @@ from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Buffer, allocate, allocate_dense, as_storage
 from torchloom.lowering.loops.outline import Outliner
 from torchloom.lowering.loops.pointwise import cheaper_layouts
-from torchloom.lowering.loops.schedules import natural_order
+from torchloom.lowering.loops.schedules import layouts_to_suit, natural_order
 from torchloom.lowering.target import Target, host
 from torchloom.shape_lib.indices import Order, Shape
 from torchloom.shape_lib.symbolic import Dim, all_of, product
@@ -147,10 +147,15 @@ class _Bufferizer:
         if not op.results:
             return
         buffers = {x: self.buffers[x] for x in captured(op) if x in self.buffers}
-        for x, order in ({} if kernel.anchor else cheaper_layouts(kernel, buffers)).items():
-            buffers[x] = allocate_dense(self.b, buffers[x].shape, order, dtype_of(x.type))
-            self._copy(x, buffers[x])
+
+        def lay_out(orders: Mapping[SSAValue, Order]) -> None:
+            for x, order in orders.items():
+                buffers[x] = allocate_dense(self.b, buffers[x].shape, order, dtype_of(x.type))
+                self._copy(x, buffers[x])
+
+        lay_out({} if kernel.anchor else cheaper_layouts(kernel, buffers))
         destinations = [self._home(result, natural_order(kernel, buffers)) for result in op.results]
+        lay_out(layouts_to_suit(kernel, buffers, destinations[0]))
         self.outliner.call(kernel, replace(self.elements, buffers=buffers), destinations)
         self.buffers.update(zip(op.results, destinations))
 

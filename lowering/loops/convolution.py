@@ -1,12 +1,13 @@
 """The schedule for `loom.convolution`: a tile of pixels at a time, with filters in the lanes.
 
-A tile's input is first copied into the cache, channels innermost and padding included. That one
-copy absorbs every layout, cast and fused op, so the inner loop is always the same: a few pixels
-times one block of filters, with all sums in registers.
+A tile's input is first copied into the cache, channels innermost and padding included, unless it
+is stored so already. That one copy absorbs every layout, cast and fused op, so the inner loop is
+always the same: a few pixels times one block of filters, with all sums in registers.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.loom import Axis, ConvolutionOp
@@ -27,6 +28,7 @@ from torchloom.shape_lib.dtypes import INT64
 from torchloom.shape_lib.indices import Order, Shape, replaced, strides_of, unravel
 from torchloom.shape_lib.symbolic import (
     Dim,
+    all_of,
     ceil_div,
     clamp,
     constant,
@@ -35,6 +37,7 @@ from torchloom.shape_lib.symbolic import (
     product,
     surely,
     total,
+    within,
 )
 
 Summing = Callable[[Buffer, Span], None]
@@ -47,7 +50,6 @@ _FILTERS_AT_ONCE = 64  # whose sums are kept until the rest of the kernel takes 
 _MOST_ROWS = 12  # pixels in registers
 _ITEM_WORK = 1 << 22  # multiply-adds beyond which a tile's filters are shared among threads
 _FEW_TILES = 16
-_DEPTHWISE_CHANNELS = 64
 
 
 def channels_last(op: ConvolutionOp) -> Order:
@@ -55,7 +57,14 @@ def channels_last(op: ConvolutionOp) -> Order:
     return (*range(split), *(axis.dim for axis in op.windows), split)
 
 
-class _Convolution:
+def pixels_at_once(pixels: Dim, most: int) -> int:
+    """How many pixels to keep in registers: nearly all that fit, with the fewest left idle."""
+    if not isinstance(pixels, int) or pixels <= most:
+        return pixels if isinstance(pixels, int) else most
+    return min(range(most, most * 2 // 3, -1), key=lambda n: -(-pixels // n) * (n + 0.3))
+
+
+class ConvolutionSchedule:
     unit = 1  # Tiles are computed in squares of this many pixels, even past the edge.
 
     def __init__(self, s: Scheduling, op: ConvolutionOp) -> None:
@@ -82,86 +91,63 @@ class _Convolution:
 
     def packed(self, outputs: Box, channels: Span) -> Buffer:
         """The input that `outputs` need, indexed as the input is; outside that it holds zeros."""
-        window, inside = list(outputs), list(outputs)
-        window[self.channel] = inside[self.channel] = channels
+        b, s, window = self.b, self.s, list(outputs)
+        window[self.channel], overhanging = channels, []
         for axis in self.op.windows:
-            start, size, limit = outputs[axis.dim]
-            reach = [
-                (n - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1 for n in (size, limit)
-            ]
-            window[axis.dim] = inside[axis.dim] = span = Span(_position(axis, start, 0), *reach)
-            last = _position(axis, self.after[axis.dim] + self.unit - 2, axis.taps - 1)
+            start, *counts = outputs[axis.dim]
+            reach = [(count - 1) * axis.stride + axis.extent for count in counts]
+            window[axis.dim] = Span(axis.position(start), *reach)
+            last = axis.position(self.after[axis.dim] + self.unit - 2, axis.taps - 1)
             if axis.padding or not surely(last < self.before[axis.dim]):
-                first, end = maximum(span.start, 0), minimum(span.last + 1, self.before[axis.dim])
-                inside[axis.dim] = Span(first, maximum(end - first, 0), span.limit)
-        buffer = scratch(self.b, window, self.order, self.dtype, self.lanes)
-        if inside != window:
-            clear(self.b, buffer, self.b.constant(0, self.dtype), self.lanes)
+                overhanging.append(axis.dim)
+        stored = None if overhanging else s.kernel.view(self.op.input, s.elements.buffers)
+        if stored and stored.strides[self.channel] == 1:
+            return stored
+        buffer, zero = scratch(b, window, self.order, self.dtype, self.lanes), self.zeros(1)
+        if overhanging and not surely(channels.size >= self.lanes):
+            # A vector then holds several pixels, and must not cross the border.
+            clear(b, buffer, zero, self.lanes)
+            while overhanging:
+                span = window[dim := overhanging.pop()]
+                first, end = maximum(span.start, 0), minimum(span.last + 1, self.before[dim])
+                window[dim] = Span(first, maximum(end - first, 0), span.limit)
 
         def copy(index: Shape) -> None:
-            buffer.store(self.b, index, self.s.elements.at(self.op.input, index))
+            is_inside = all_of(*(within(index[dim], self.before[dim]) for dim in overhanging))
+            value = b.when(is_inside, lambda: s.elements.at(self.op.input, index), lambda: zero)
+            buffer.store(b, index, value)
 
-        sweep(self.b, inside, self.order, copy, self.lanes)
+        sweep(b, window, self.order, copy, self.lanes, 4 if overhanging else 1, overhanging)
         return buffer
 
-    def over_taps(self, initial: Sequence[Value], step: Step, taps: Shape = ()) -> list[Value]:
-        if len(taps) == len(self.op.windows):
+    def over_taps(
+        self, axes: Sequence[Axis], initial: Sequence[Value], step: Step, taps: Shape = ()
+    ) -> list[Value]:
+        if not axes:
             return step(taps, initial)
-        count = self.op.windows[len(taps)].taps
-        return self.b.fold(count, initial, lambda k, *sums: self.over_taps(sums, step, (*taps, k)))
+        return self.b.fold(
+            axes[0].taps, initial, lambda k, *sums: self.over_taps(axes[1:], sums, step, (*taps, k))
+        )
 
     def zeros(self, lanes: int) -> Value:
         return self.b.broadcast(self.b.constant(0, self.dtype), lanes)
 
     def source_index(self, index: Shape, taps: Shape) -> Shape:
-        positions = (_position(axis, index[axis.dim], k) for axis, k in zip(self.op.windows, taps))
+        positions = (axis.position(index[axis.dim], k) for axis, k in zip(self.op.windows, taps))
         return (*index[: self.channel + 1], *positions)
 
 
-def _position(axis: Axis, output: Dim, tap: Dim) -> Dim:
-    return output * axis.stride - axis.padding + tap * axis.dilation
-
-
-class DepthwiseConvolution(_Convolution):
-    def run(self) -> None:
-        b, s = self.b, self.s
-        channels = Tiling.of(
-            self.wanted[self.channel], _DEPTHWISE_CHANNELS, self.lanes, overlap=True
-        )
-        tilings = self.pixel_tilings(channels.size)
-        tilings[self.channel] = channels
-        for box in tiles(b, tilings, self.order):
-            x = self.packed(box, box[self.channel])
-
-            def sum_taps(index: Shape) -> list[Value]:
-                def step(taps: Shape, sums: Sequence[Value]) -> list[Value]:
-                    pixel = x.load(b, self.source_index(index, taps))
-                    weight = s.elements.at(self.op.weights, (*taps, index[self.channel]))
-                    return [b.multiply_add(pixel, weight, sums[0])]
-
-                return self.over_taps([self.zeros(b.lanes_in(*index))], step)
-
-            s.finish(box, sum_taps, registers=4)
-
-
-class DenseConvolution(_Convolution):
+class DenseConvolution(ConvolutionSchedule):
     def __init__(self, s: Scheduling, op: ConvolutionOp) -> None:
         super().__init__(s, op)
         self.block = constant(self.weights[-1])
+        self.filters = self.after[self.channel] // self.weights[self.channel]
         registers = -(-self.block * self.dtype.size // s.target.vector_bytes)
         self.most_rows = max(min((s.target.registers - 2) // registers - 1, _MOST_ROWS), 1)
-
-    def rows_for(self, pixels: Dim) -> int:
-        """How many pixels to keep in registers: nearly all that fit, with the fewest left idle."""
-        most = self.most_rows
-        if not isinstance(pixels, int) or pixels <= most:
-            return pixels if isinstance(pixels, int) else most
-        return min(range(most, most * 2 // 3, -1), key=lambda n: -(-pixels // n) * (n + 0.3))
 
     def run(self) -> None:
         b, split = self.b, self.channel
         groups, blocks, channels = self.weights[split], self.weights[split + 1], self.weights[-2]
-        filters = self.after[split] // groups
         tilings = self.pixel_tilings(channels, [d for d in range(split) if self.weights[d] != 1])
         pixel_tiles = [tilings[dim] for dim in self.order[:-1]]
         pixels = product(tiling.size for tiling in pixel_tiles)
@@ -185,14 +171,14 @@ class DenseConvolution(_Convolution):
                 sums = self._room_for_sums(computed, at_once * self.block)
                 sum_blocks(sums, Span(first, count, at_once))
                 # Only the filters that exist, and that the rest of the kernel wants.
-                begin = group * filters + first * self.block
-                end = group * filters + minimum((first + count) * self.block, filters)
+                begin = group * self.filters + first * self.block
+                end = group * self.filters + minimum((first + count) * self.block, self.filters)
                 self._finish(replace(sums, offset=sums.offset - begin), box, begin, end)
 
     def _pixel_count(self, box: Box) -> tuple[Dim, int, Dim]:
         """How many pixels the tile has, how many go at once, and how many need room."""
         spans = [box[dim] for dim in self.order[:-1]]
-        rows = self.rows_for(most := product(span.limit for span in spans))
+        rows = pixels_at_once(most := product(span.limit for span in spans), self.most_rows)
         return product(span.size for span in spans), rows, round_up(most, rows)
 
     def _room_for_sums(self, box: Box, width: Dim) -> Buffer:
@@ -232,13 +218,13 @@ class DenseConvolution(_Convolution):
         return self.b.fold(self.weights[-2], initial, step)
 
     def summing(self, x: Buffer, box: Box, group: Dim) -> Summing:
-        b, lane, (count, rows, _) = self.b, self.b.lane(self.block), self._pixel_count(box)
+        b, (count, rows, _) = self.b, self._pixel_count(box)
         starts = self._pixel_addresses(x, box, group * self.weights[-2])
         batch = [
             0 if size == 1 else span.start for span, size in zip(box, self.weights[: self.channel])
         ]
 
-        def sum_pixels(pixels: Sequence[Dim], block: Dim) -> list[Value]:
+        def sum_pixels(pixels: Sequence[Dim], block: Dim, width: int) -> list[Value]:
             origins = [b.index(load(b, starts, pixel)) for pixel in pixels]
 
             def step(taps: Shape, initial: Sequence[Value]) -> list[Value]:
@@ -247,25 +233,32 @@ class DenseConvolution(_Convolution):
                 )
                 return self.multiplied(
                     lambda c: self.s.elements.at(
-                        self.op.weights, (*batch, group, block, *taps, c, lane)
+                        self.op.weights, (*batch, group, block, *taps, c, b.lane(width))
                     ),
                     lambda c: [load(b, x.storage, origin + shift + c) for origin in origins],
                     initial,
                 )
 
-            return self.over_taps([self.zeros(self.block)] * rows, step)
+            return self.over_taps(self.op.windows, [self.zeros(width)] * rows, step)
+
+        def sum_block(sums: Buffer, n: Dim, block: Dim, width: int) -> None:
+            for tile in b.each(ceil_div(count, rows)):
+                pixels = [tile * rows + row for row in range(rows)]
+                for pixel, value in zip(pixels, sum_pixels(pixels, block, width)):
+                    at = pixel * sums.shape[self.channel] + n * self.block + b.lane(width)
+                    store(b, sums.storage, at, value)
 
         def sum_blocks(sums: Buffer, blocks: Span) -> None:
+            half, whole = self.block // 2, self.filters // self.block
+            ends_in_half = half >= self.lanes and surely(
+                within(self.filters % self.block - 1, half)
+            )
             for n in b.each(blocks.size):
-                for tile in b.each(ceil_div(count, rows)):
-                    pixels = [tile * rows + row for row in range(rows)]
-                    for pixel, value in zip(pixels, sum_pixels(pixels, blocks.start + n)):
-                        store(
-                            b,
-                            sums.storage,
-                            pixel * sums.shape[self.channel] + n * self.block + lane,
-                            value,
-                        )
+                b.branch(
+                    not ends_in_half or blocks.start + n < whole,
+                    partial(sum_block, sums, n, blocks.start + n, self.block),
+                    partial(sum_block, sums, n, blocks.start + n, half),
+                )
 
         return sum_blocks
 
@@ -274,4 +267,4 @@ class DenseConvolution(_Convolution):
         if wanted.size != self.after[self.channel]:
             begin, end = maximum(begin, wanted.start), minimum(end, wanted.last + 1)
         box[self.channel] = Span(begin, maximum(end - begin, 0), sums.shape[self.channel])
-        self.s.finish(box, lambda index: [sums.load(self.b, index)])
+        self.s.finish(box, lambda index: [sums.load(self.b, index)], registers=2)

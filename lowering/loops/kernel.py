@@ -7,7 +7,8 @@ from functools import cached_property
 from xdsl.ir import Operation, SSAValue
 
 from torchloom.dialects.builtin_types import dtype_of
-from torchloom.dialects.indexing import Cut, Indexing, Read, as_crop, producer
+from torchloom.dialects.indexing import Cut, Indexing, Read, as_crop, captured, is_tensor, producer
+from torchloom.dialects.kernels import is_cheap, is_uniform
 from torchloom.dialects.loom import AnchorOp
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.loops.elements import Elements, Stage
@@ -16,7 +17,7 @@ from torchloom.lowering.loops.tiling import Box, Span, sweep
 from torchloom.lowering.target import Target
 from torchloom.shape_lib.dtypes import INT32, INT64
 from torchloom.shape_lib.indices import Order, Shape
-from torchloom.shape_lib.symbolic import Dim, index_below, symbols_of
+from torchloom.shape_lib.symbolic import Dim, index_below, split_multiple, symbols_of
 
 
 @dataclass(frozen=True)
@@ -90,8 +91,35 @@ class Kernel:
             if not followed and own != 0 and len(order) != len(index):
                 return tuple(range(len(index)))
             guess = order.index(axis) if len(order) == len(index) and own != 0 else -1
-            places.append(max(followed, default=guess))
+            places.append((max(followed, default=guess), min(followed, default=guess)))
         return tuple(sorted(range(len(index)), key=places.__getitem__))
+
+    def view(self, x: SSAValue, buffers: Mapping[SSAValue, Buffer]) -> Buffer | None:
+        """`x` where it lies in memory, if it is a stored tensor seen through even steps."""
+        shape, source = self.indexing.shape(x), x
+        while source not in buffers:
+            op = producer(source)
+            if op is None or op not in self.ops or not is_cheap(op):
+                return None
+            sources = (y for y in captured(op) if is_tensor(y) and not is_uniform(producer(y)))
+            source = next(sources, source)
+            if source.owner is op or dtype_of(source.type) is not dtype_of(x.type):
+                return None
+        index = tuple(map(index_below, shape))
+        [read] = self.sources(x, index)
+        offset, strides = buffers[source].address(read.index), []
+        for own in index:
+            stride, offset = split_multiple(offset, own) if own != 0 else (0, offset)
+            strides.append(stride)
+        if not all(map(self.indexing.is_size, symbols_of(offset, *strides))):
+            return None
+        order = self.source_order(x, buffers)
+        return Buffer(buffers[source].storage, shape, tuple(strides), order, offset)
+
+    def anchor_order(self, order: Order) -> Order:
+        """An order of the results' axes as one of the anchor's axes."""
+        places = [-1 if cut.follower is None else order.index(cut.follower) for cut in self.crop]
+        return tuple(sorted(range(len(places)), key=places.__getitem__))
 
     def result_order(self, anchor_order: Order) -> Order:
         """An order of the anchor's axes as one of the results' axes."""
@@ -126,9 +154,7 @@ class Scheduling:
 
     def anchor_order(self) -> Order:
         """The anchor's axes as they lie in the destination."""
-        order, crop = self.destinations[0].order, self.kernel.crop
-        places = [-1 if cut.follower is None else order.index(cut.follower) for cut in crop]
-        return tuple(sorted(range(len(crop)), key=places.__getitem__))
+        return self.kernel.anchor_order(self.destinations[0].order)
 
     def finish(
         self, box: Box, stage: Stage, registers: int = 1, barred: Collection[int] = ()

@@ -8,15 +8,18 @@ from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp
 from torchloom.lowering.loops import pointwise, scatter
 from torchloom.lowering.loops.convolution import (
     DenseConvolution,
-    DepthwiseConvolution,
     channels_last,
 )
+from torchloom.lowering.loops.depthwise import DepthwiseConvolution
 from torchloom.lowering.loops.kernel import Kernel, Scheduling
 from torchloom.lowering.loops.memory import Buffer
 from torchloom.lowering.loops.separable import SeparableSchedule
+from torchloom.lowering.loops.tiling import split_run
 from torchloom.lowering.loops.winograd import WinogradConvolution
 from torchloom.shape_lib.indices import Order
-from torchloom.shape_lib.symbolic import symbols_of
+from torchloom.shape_lib.symbolic import product, surely
+
+_FEWEST_CHANNELS = 16
 
 
 def natural_order(kernel: Kernel, buffers: Mapping[SSAValue, Buffer]) -> Order:
@@ -29,6 +32,23 @@ def natural_order(kernel: Kernel, buffers: Mapping[SSAValue, Buffer]) -> Order:
     return kernel.source_order(kernel.results[0], buffers)
 
 
+def layouts_to_suit(
+    kernel: Kernel, buffers: Mapping[SSAValue, Buffer], destination: Buffer
+) -> dict[SSAValue, Order]:
+    """An anchor's source that had better be transposed as a whole than gathered tile by tile."""
+    if (op := kernel.anchor) is None or (source := buffers.get(op.operands[0])) is None:
+        return {}
+    if isinstance(op, ConvolutionOp):
+        wanted, pays = channels_last(op), surely(source.shape[op.channel_dim] >= _FEWEST_CHANNELS)
+    elif isinstance(op, SeparableOp):
+        wanted = kernel.anchor_order(destination.order)
+        pays = not surely(2 * product(source.shape) > product(destination.shape))
+    else:
+        return {}
+    have, want = (split_run(source.shape, order)[0] for order in (source.order, wanted))
+    return {op.operands[0]: wanted} if pays and have != want else {}
+
+
 def schedule(s: Scheduling) -> None:
     match s.kernel.anchor:
         case SeparableOp() as op:
@@ -36,8 +56,7 @@ def schedule(s: Scheduling) -> None:
         case ConvolutionOp() as op if op.depthwise:
             DepthwiseConvolution(s, op).run()
         case ConvolutionOp() as op:
-            is_static = not symbols_of(*(span.size for span in s.anchor_box()[2:]))
-            (WinogradConvolution if op.winograd and is_static else DenseConvolution)(s, op).run()
+            (WinogradConvolution if op.winograd else DenseConvolution)(s, op).run()
         case ScatterOp() as op:
             scatter.schedule(s, op)
         case _:

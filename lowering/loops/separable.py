@@ -178,7 +178,7 @@ class SeparableSchedule:
         def store(room: Box, padding: Sequence[Value] = ()) -> Stage:
             buffers = self.rows.scratch(room, order)
             if padding:
-                self.rows.pad(buffers, padding, room, box, self.reductions[self.row].extent)
+                self.rows.pad(buffers, padding, room, box, self.reductions[self.row].axis.extent)
             self.rows.fill(buffers, stage, box, barred)
             return self._reader(buffers)
 

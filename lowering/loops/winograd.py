@@ -12,9 +12,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from torchloom.dialects.loom import ConvolutionOp
-from torchloom.dialects.winograd import transforms
+from torchloom.dialects.winograd import USUAL_SIZE, transforms
 from torchloom.lowering.builder.values import Value
-from torchloom.lowering.loops.convolution import DenseConvolution, Summing
+from torchloom.lowering.loops.convolution import DenseConvolution, Summing, pixels_at_once
 from torchloom.lowering.loops.kernel import Scheduling
 from torchloom.lowering.loops.memory import Buffer, allocate_dense, load
 from torchloom.lowering.loops.tiling import Box, Span, Tiling, round_up
@@ -36,12 +36,13 @@ class WinogradConvolution(DenseConvolution):
 
     def pixel_tilings(self, channels: Dim, fixed: Sequence[int] = ()) -> list[Tiling]:
         """The tiles, in whole patches, that waste least on idle registers and on their borders."""
-        height, width = (math.ceil(constant(span.size) / self.unit) for span in self.wanted[2:])
+        sizes = (s.size if isinstance(s.size, int) else USUAL_SIZE for s in self.wanted[2:])
+        height, width = (math.ceil(size / self.unit) for size in sizes)
         most = _TRANSFORMED_ELEMENTS // (self.side**2 * self.channels)
         most = min(max(most, _FEWEST_PATCHES), _MOST_PATCHES)
 
         def cost(tile: tuple[int, int]) -> float:
-            rows = self.rows_for(math.prod(tile))
+            rows = pixels_at_once(math.prod(tile), self.most_rows)
             heights, widths = (
                 [min(n, all_ - at) for at in range(0, all_, n)]
                 for n, all_ in zip(tile, (height, width))
@@ -59,17 +60,17 @@ class WinogradConvolution(DenseConvolution):
         ]
         tile = min(sorted(shapes, key=math.prod)[-64:], key=cost)
         batch, filters, *spatial = self.wanted
-        tilings = [
-            Tiling(span, minimum(n * self.unit, span.size), math.ceil(all_ / n), False)
-            for span, n, all_ in zip(spatial, tile, (height, width))
-        ]
+        tilings = []
+        for span, size in zip(spatial, (n * self.unit for n in tile)):
+            size = min(size, span.size) if isinstance(span.size, int) else size
+            tilings.append(Tiling(span, size, ceil_div(span.size, size), overlap=False))
         return [Tiling.of(batch, 1), Tiling.of(filters, filters.size), *tilings]
 
     def summing(self, x: Buffer, box: Box, group: Dim) -> Summing:
         b, unit, side, channels = self.b, self.unit, self.side, self.channels
         grid = [span.size // unit for span in box[2:]]
         count, most = grid[0] * grid[1], constant(box[2].limit * box[3].limit) // unit**2
-        rows = self.rows_for(most)
+        rows = pixels_at_once(most, self.most_rows)
         room = round_up(most, rows)
         # The spare row keeps a patch's many stores from all falling into one set of the cache.
         inputs = allocate_dense(b, (side, side, room + 1, channels), (0, 1, 2, 3), self.dtype)

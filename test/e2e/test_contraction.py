@@ -44,6 +44,34 @@ CONVOLUTIONS = {
         randn(1, 32, 26, 26), (32, 32, 3, 3), then=lambda y: y[:, 3:, 1:, 2:-1]
     ),
     "winograd_holes": conv(with_holes(randn(1, 32, 24, 24)), (32, 32, 3, 3), padding=1),
+    "winograd_any_size": conv(
+        randn(1, 32, 20, 24),
+        (32, 32, 3, 3),
+        padding=1,
+        dynamic=(ANY_SIZE,),
+        also=[(randn(1, 32, 1, 3),), (with_holes(randn(1, 32, 31, 50)),)],
+    ),
+    "depthwise_long_rows": conv(
+        channels_last(randn(1, 12, 5, 41)), (12, 1, 2, 19), groups=12, padding=(0, 9)
+    ),
+    "depthwise_any_size": conv(
+        randn(1, 12, 9, 9),
+        (12, 1, 5, 5),
+        groups=12,
+        padding=2,
+        dynamic=(ANY_SIZE,),
+        also=[(with_holes(randn(1, 12, 3, 21)),)],
+    ),
+    "read_in_place": case(
+        lambda x, w: F.conv2d(x[:, 2:11, 1::2], w),
+        channels_last(randn(2, 12, 7, 9)),
+        randn(24, 9, 1, 2),
+    ),
+    "rounded_on_the_way": case(
+        lambda x, w: F.conv2d(x.bfloat16().float(), w),
+        channels_last(randn(2, 9, 4, 5)),
+        randn(5, 9, 1, 1),
+    ),
     "reduced_afterwards": conv(randn(1, 3, 6, 9), (5, 3, 3, 3), then=lambda y: y - y.amax(1, True)),
     "1d": conv(randn(2, 4, 30), (5, 4, 5), F.conv1d, stride=2, padding=2),
     "3d": conv(randn(1, 2, 4, 6, 7), (9, 2, 2, 3, 3), F.conv3d, padding=1),

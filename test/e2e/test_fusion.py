@@ -55,6 +55,18 @@ def test_nothing_in_between_reaches_memory(name):
     assert text.count("func.call") == 1
 
 
+def test_an_activation_is_applied_by_the_layer_before_it():
+    """The layer after it copies parts of its input several times."""
+    model = torch.nn.Sequential(torch.nn.Linear(9, 20), torch.nn.Tanh(), torch.nn.Linear(20, 5))
+    kernels = torchloom.lower(model, randn(2, 7, 9), to="loops").split("func.func")[2:]
+    assert ["math.copysign" in kernel for kernel in kernels] == [True, False]
+
+
+def test_weights_that_grow_by_packing_are_still_packed_when_compiling():
+    text = torchloom.lower(torch.nn.Linear(1100, 1000), randn(1, 1100), to="llvm")
+    assert "pointwise" not in text
+
+
 def test_pieces_are_computed_inside_their_concatenation():
     text = torchloom.lower(lambda x: torch.cat([up(x), up(-x)], 1), randn(2, 2, 6, 11), to="loops")
     assert (text.count("func.call"), text.count("memref.view")) == (2, 0)
