@@ -25,12 +25,13 @@ _MOST_VARIANTS = 8  # of one graph, for sizes that no earlier one takes
 
 def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Graph:
     examples = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
-    compiled = _Compiled(graph, tuple(map(_dynamic_axes, examples)))
+    axes = tuple(map(_dynamic_axes, examples))
+    compiled, frozen = _Compiled(graph, axes), _Frozen(graph, example_inputs, axes)
 
     def run(*inputs: Any) -> Any:
         needs_gradients = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
         if not (needs_gradients and torch.is_grad_enabled()):
-            return compiled(*inputs)
+            return (frozen if frozen.fits(inputs) else compiled)(*inputs)
         if compiled.prepare(inputs):
             return _Recomputed.apply(compiled, *inputs)
         return graph(*inputs)
@@ -92,9 +93,7 @@ class _Recomputed(torch.autograd.Function):
 class _Compiled:
     """A graph, compiled when it is first called, and again for inputs that no program takes."""
 
-    def __init__(
-        self, graph: fx.GraphModule, dynamic_shapes: Any = None, is_part: bool = False
-    ) -> None:
+    def __init__(self, graph: Graph, dynamic_shapes: Any = None, is_part: bool = False) -> None:
         self.graph, self.dynamic_shapes, self.is_part = graph, dynamic_shapes, is_part
         self.programs: list[Graph] = []
         self.mixed: Graph | None = None
@@ -153,6 +152,46 @@ class _Compiled:
                 delattr(split, f"submod_{number}")
                 setattr(split, f"submod_{number}", _Compiled(part, is_part=True))
         return split, lacking
+
+
+class _Frozen:
+    """A graph with its weights compiled in, for as long as they stay as in the first call."""
+
+    def __init__(self, graph: Graph, examples: Sequence[Any], axes: Sequence[Any]) -> None:
+        self.is_weight = [_is_weight(x) for x in examples]
+        self.weights: list[torch.Tensor] = []
+        self.copies: list[bytearray] = []
+
+        def with_weights(*others: Any) -> Any:
+            sources = {True: iter(self.weights), False: iter(others)}
+            return graph(*(next(sources[is_weight]) for is_weight in self.is_weight))
+
+        self.compiled = _Compiled(with_weights, self._others(axes))
+
+    def _others(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(x for x, is_weight in zip(inputs, self.is_weight) if not is_weight)
+
+    def fits(self, inputs: Sequence[Any]) -> bool:
+        weights = [x.detach() for x in itertools.compress(inputs, self.is_weight)]
+        if not self.weights:
+            self.weights, self.copies = weights, [bytearray(_bytes(x)) for x in weights]
+        # The bytes are compared, because a write through `.data` leaves no other trace.
+        return bool(weights) and all(
+            x.is_set_to(old) and copy == _bytes(x)
+            for x, old, copy in zip(weights, self.weights, self.copies)
+        )
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.compiled(*self._others(inputs))
+
+
+def _is_weight(x: Any) -> bool:
+    is_state = isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
+    return is_state and x.is_cpu and x.layout is torch.strided
+
+
+def _bytes(x: torch.Tensor) -> memoryview:
+    return torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage()).numpy().data
 
 
 def _is_ours(node: fx.Node) -> bool:

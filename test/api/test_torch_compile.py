@@ -50,7 +50,7 @@ def test_new_sizes_and_new_weights(calls):
     for size in (8, 10, 13, 21):
         model[0].weight.data.add_(1)
         assert_same(compiled(randn(2, 3, size, 9)), model(randn(2, 3, size, 9)))
-    assert (len(calls), len(set(calls))) == (4, 2)
+    assert (len(calls), len(set(calls))) == (4, 3)
 
 
 @torch.no_grad()
@@ -84,3 +84,14 @@ def test_training_runs_in_eager_and_updates_the_state():
     with pytest.warns(UserWarning, match="runs in eager"):
         actual = gradients(torch.compile(ours, backend="torchloom"), ours, x)
     assert_same((actual, ours.state_dict()), (gradients(theirs, theirs, x), theirs.state_dict()))
+
+
+@torch.no_grad()
+def test_weights_are_compiled_in_until_one_changes_unannounced(calls):
+    model, x = network().eval(), randn(1, 3, 8, 8)
+    compiled = torch.compile(model, backend="torchloom")
+    assert_same(compiled(x), model(x), layout=False)
+    assert repr(calls[-1]).count("float32") == 2  # the image and the result
+    model[1].running_mean.data[0] = -5  # This does not count as a new version.
+    assert_same(compiled(x), model(x), layout=False)
+    assert calls[-1] is not calls[0]
