@@ -1,0 +1,27 @@
+"""Writes files so that a reader finds either the old content or all of the new."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from torchloom.errors import TorchloomError
+
+
+@contextmanager
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    final = Path(os.path.realpath(path))  # A link stays a link.
+    draft = final.parent / f".{uuid.uuid4().hex}.part"
+    try:
+        with draft.open("xb") as file:
+            try:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                draft.replace(final)
+            finally:
+                draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise TorchloomError(f"{path}: error: cannot write it: {error.strerror or error}") from None
