@@ -7,14 +7,18 @@ from typing import Any
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.errors import CompileError
 from torchloom.frontend import fourier
-from torchloom.frontend.complex_pairs import Complex, multiplied
-from torchloom.passes.decompositions import Ops
-from torchloom.passes.decompositions.copies import converted
-from torchloom.passes.decompositions.factories import filled
+from torchloom.frontend.complex_pairs import (
+    Complex,
+    Ops,
+    converted,
+    filled,
+    multiplied,
+    replaced_where,
+)
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.meta import TensorMeta
 from torchloom.shape_lib.registry import Registry
-from torchloom.shape_lib.rules.elementwise import known_dtype, predicate
+from torchloom.shape_lib.rules.elementwise import predicate
 
 # Ops that treat both parts alike: they move, add up or make elements.
 _PARTWISE = {
@@ -35,7 +39,6 @@ _RULES = Registry(
         "_fft_r2c": fourier.real_to_complex,
         "_fft_c2c": fourier.complex_to_complex,
         "_fft_c2r": fourier.complex_to_real,
-        "view_as_real": lambda ops, z: ops("stack", [z.real, z.imag], -1),
         "view_as_complex": lambda ops, x: Complex(0, 1).map(partial(ops, "select.int", x, -1)),
         "angle": lambda ops, z: ops("atan2", z.imag, z.real),
     }
@@ -76,7 +79,7 @@ def _parts(ops: Ops, x: Any) -> Complex:
         pairs = [_parts(ops, item) for item in x]
         return Complex([pair.real for pair in pairs], [pair.imag for pair in pairs])
     if isinstance(x, TensorMeta):
-        return Complex(x, filled(ops, x.dims, 0, known_dtype(x)))
+        return Complex(x, filled(ops, x.dims, 0, x.dtype))
     return Complex(x.real, x.imag) if isinstance(x, Complex | complex) else Complex(x, 0)
 
 
@@ -109,9 +112,11 @@ def _magnitude(ops: Ops, z: Complex) -> Any:
     a, b = ops("abs", z.real), ops("abs", z.imag)
     larger = ops("maximum", a, b)
     ratio = ops("div.Tensor", ops("minimum", a, b), larger)
-    ratio = ops("masked_fill.Scalar", ratio, ops("eq.Tensor", a, b), 1)
-    length = ops("mul.Tensor", larger, ops("sqrt", ops("add.Scalar", ops("square", ratio), 1, 1)))
-    return ops("masked_fill.Scalar", length, ops("isinf", ops("fmax", a, b)), math.inf)
+    ratio = replaced_where(ops, ratio, ops("eq.Tensor", a, b), 1)
+    length = ops(
+        "mul.Tensor", larger, ops("sqrt", ops("add.Scalar", ops("mul.Tensor", ratio, ratio), 1, 1))
+    )
+    return replaced_where(ops, length, ops("isinf", ops("fmax", a, b)), math.inf)
 
 
 @_BINARY("div.Tensor", "div.Scalar")
@@ -120,10 +125,15 @@ def _quotient(ops: Ops, a: Complex, b: Complex) -> Complex:
     length = _magnitude(ops, b)
     turn, is_zero = b.map(lambda x: ops("div.Tensor", x, length)), ops("eq.Scalar", length, 0)
     turn = Complex(
-        *(ops("masked_fill.Scalar", x, is_zero, n) for x, n in ((turn.real, 1), (turn.imag, 0)))
+        *(replaced_where(ops, x, is_zero, n) for x, n in ((turn.real, 1), (turn.imag, 0)))
     )
     turned = _product("mul.Tensor", ops, a, _conjugate(ops, turn))
     return turned.map(lambda x: ops("div.Tensor", x, length))
+
+
+@_RULES("view_as_real")
+def _side_by_side(ops: Ops, z: Complex) -> Any:
+    return ops("cat", [ops("unsqueeze", x, -1) for x in (z.real, z.imag)], -1)
 
 
 @_RULES("complex")

@@ -68,9 +68,10 @@ def _dtype(dtype: torch.dtype) -> dtypes.DType:
 
 
 def _type(example: Any) -> Attribute:
+    """For a complex tensor, the type of each part."""
     if isinstance(example, torch.Tensor):
         sizes = tuple(size if isinstance(size, int) else None for size in example.shape)
-        return types.ValueTensorType(types.TensorInfo(sizes, _dtype(example.dtype)))
+        return types.ValueTensorType(types.TensorInfo(sizes, _dtype(example.dtype.to_real())))
     if isinstance(example, list | tuple):
         return types.ListType(types.ANY_TENSOR)
     if isinstance(example, bool | torch.SymBool):
@@ -285,7 +286,8 @@ class _Importer:
         if not isinstance(example, torch.Tensor) or not hasattr(callee, "_schema"):
             raise CompileError(f"{target} is not supported on complex numbers")
         args, dtype = self._completed(node, callee, args), self._convert(example.dtype)
-        return on_parts(real_ops(self.b), target, args, dtype, example.is_complex())
+        part = pytree.tree_map(lambda x: any_value_of(_type(x)), node.meta["val"])
+        return on_parts(real_ops(self.b, part), target, args, dtype, example.is_complex())
 
     def _call(self, node: fx.Node, callee: Any, args: list[Any]) -> Any:
         args = self._completed(node, callee, args)

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from torchloom.frontend.complex_pairs import Complex, multiplied
-from torchloom.passes.decompositions import Ops
-from torchloom.passes.decompositions.copies import converted
+from torchloom.frontend.complex_pairs import Complex, Ops, converted, multiplied, replaced_where
 from torchloom.shape_lib.dtypes import FLOAT64, INT64, DType
 from torchloom.shape_lib.symbolic import Dim, product, real
 
@@ -16,7 +14,7 @@ _LONGEST_DIRECT = 128
 
 
 def _numbers(ops: Ops, count: Dim) -> Any:
-    return ops("arange", count, INT64, None, None, None)
+    return ops("arange.start_step", 0, count, 1, INT64, None, None, None)
 
 
 def _roots(ops: Ops, rows: Dim, columns: Dim, period: Dim, sign: int, dtype: DType) -> Complex:
@@ -26,12 +24,14 @@ def _roots(ops: Ops, rows: Dim, columns: Dim, period: Dim, sign: int, dtype: DTy
     angles = ops("mul.Scalar", steps, real("div", sign * math.tau, period))
     # The sine of pi must be zero, or a real bin would get a phase.
     is_real = ops("eq.Scalar", ops("mul.Scalar", steps, 2), period)
-    sines = ops("masked_fill.Scalar", ops("sin", angles), is_real, 0)
+    sines = replaced_where(ops, ops("sin", angles), is_real, 0)
     return Complex(ops("cos", angles), sines).map(lambda x: converted(ops, x, dtype))
 
 
 def _swapped(ops: Ops, z: Complex, axis: int = -2) -> Complex:
-    return z.map(lambda x: x and ops("transpose.int", x, axis, -1))
+    order = list(range(len(z.dims)))
+    order[axis], order[-1] = order[-1], order[axis]
+    return z.map(lambda x: x and ops("permute", x, order))
 
 
 def _factor(period: Dim) -> int:
@@ -54,7 +54,7 @@ def _along_last(ops: Ops, z: Complex, period: Dim, count: Dim, sign: int) -> Com
     z = _along_last(ops, _swapped(ops, z), rows, rows, sign)
     z = multiplied(ops, partial(ops, "mul.Tensor"), z, roots(columns, rows))
     z = _swapped(ops, _along_last(ops, _swapped(ops, z), columns, columns, sign))
-    return z.map(lambda x: ops("narrow", ops("view", x, [*batch, period]), -1, 0, count))
+    return z.map(lambda x: ops("slice.Tensor", ops("view", x, [*batch, period]), -1, 0, count, 1))
 
 
 def _along(ops: Ops, z: Complex, axis: int, period: Dim, count: Dim, sign: int) -> Complex:
@@ -89,10 +89,10 @@ def complex_to_real(
 ) -> Any:
     *others, last = axes
     periods, count = [*(z.dims[axis] for axis in others), period], period // 2 + 1
-    z = z.map(lambda x: ops("narrow", x, last, 0, count))
+    z = z.map(lambda x: ops("slice.Tensor", x, last, 0, count, 1))
     z = _swapped(ops, complex_to_complex(ops, z, others, 0, False), last)
     # A bin stands for its mirror image too, unless it is its own.
     has_mirror = ops("remainder.Scalar", ops("mul.Scalar", _numbers(ops, count), 2), period)
     weights = ops("add.Scalar", ops("sign", has_mirror), 1, 1)
     z = _along_last(ops, z.map(lambda x: ops("mul.Tensor", x, weights)), period, period, 1)
-    return _normalized(ops, ops("transpose.int", z.real, last, -1), normalization, periods)
+    return _normalized(ops, _swapped(ops, z, last).real, normalization, periods)

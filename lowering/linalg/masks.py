@@ -32,6 +32,6 @@ def nonzero_static(b: TensorBuilder, result: Ranked, x: Tensor, size: Dim, fill:
         index = unravel(b.index(position.maximum(0), 0), [maximum(n, 1) for n in x.shape])
         for n, i in enumerate(index):
             value = b.select(equal(axis, n), i, value)
-        return select(position < 0, fill, value)
+        return b.select(position < 0, fill, value)
 
     return b.tabulate(result, coordinate)

@@ -98,6 +98,9 @@ def embedding_bag(
     [length] = indices.with_rank(1, name="indices")
     bags, count = _bag_of_each(ops, offsets, length), offsets.dims[0] - includes_last_offset
     require(count >= 0, "include_last_offset needs an offset")
+    if includes_last_offset:  # Eager's kernels disagree on what follows an earlier one.
+        is_end = ops("eq.Scalar", ops("select.int", offsets, 0, -1), length)
+        _require_all(ops, is_end, "offsets must end at the number of indices")
     rows = converted(ops, ops("embedding", weight, indices, -1, False, False), dtype.widened)
     if factors is not None:
         require(how == "sum", "per_sample_weights need the mode 'sum'")
@@ -105,7 +108,7 @@ def embedding_bag(
         [given] = factors.with_rank(1, name="per_sample_weights")
         same_size(given, length, "per_sample_weights must be as many as indices")
         rows = ops("mul.Tensor", rows, ops("unsqueeze", factors, 1))
-    # Padding, like all that follows a last offset, goes to a spare bag.
+    # Padding goes to a spare bag.
     bags = ops("masked_fill.Scalar", bags, ops("eq.Scalar", indices, padding), count)
     if how == "amax":
         rows = _without_later_nans(ops, rows, bags, count + 1)
@@ -117,7 +120,7 @@ def embedding_bag(
 @decomposes("embedding_bag", "embedding_bag.padding_idx")
 def embedding_bag_with_any_padding(ops: Ops, weight: TensorMeta, *arguments: Any) -> Any:
     """Here a negative `padding_idx` counts from the end."""
-    *options, padding = (*arguments, None)[:8]
+    options, padding = list(arguments[:7]), (*arguments, None)[7]
     if padding is not None:
         size = weight.with_rank(2, name="weight")[0]
         require(within(padding + size, 2 * size), f"padding_idx {padding} is out of range")

@@ -50,7 +50,7 @@ class LowModes(nn.Module):
 def arithmetic(x):
     a, b = torch.complex(x[0], x[1, 0]), torch.polar(x[1].abs() + 1, x[0])
     sums = torch.add(a, b, alpha=2j), 1 - a, a - x[0], (a + 0.5j).mean(0), -a
-    products = a * b.conj(), a / b, a / 3, a.exp(), a @ b.transpose(1, 2)
+    products = a * b.conj(), a / b, a / 3, a.exp(), a @ b.transpose(1, 2), a[0].mm(b[0].t())
     moved = torch.cat([a, x[0]]).chunk(2)[1], torch.where(x[0] > 0, a, b), a.to(torch.complex128)
     return a.abs(), a.angle(), a.conj().imag, *map(parts, (*sums, *products, *moved))
 
@@ -64,21 +64,22 @@ def there_and_back(x):
     return parts(spectrum := fft.rfft(x)), fft.irfft(spectrum * spectrum, n=x.shape[-1])
 
 
-def by_value(function, *inputs, **options):
+def by_value(function, *inputs, backends=("native",), **options):
     """Eager's layouts here are those of its FFT library."""
-    return case(function, *inputs, layout=False, **options)
+    return case(function, *inputs, layout=False, backends=backends, **options)
 
 
 EXTREMES = torch.tensor([0, 3e30, 1e-30, math.inf, math.nan])
 
 FOURIER = {
-    "global filter": by_value(global_filter, X, randn(3, 4, 7, 2)),
+    "global filter": by_value(
+        global_filter, X, randn(3, 4, 7, 2), backends=("native", "interpreter", "linalg")
+    ),
     "fourier unit": by_value(
         fourier_unit,
         *(X, randn(6, 6, 1, 1)),
         dynamic=(ANY_SIZE, None),
         also=[(randn(2, 3, 9, 12), randn(6, 6, 1, 1))],
-        backends=["native"],
     ),
     "damped centre": by_value(damped_centre, X),
     "low modes": by_value(LowModes(), X),
@@ -86,7 +87,7 @@ FOURIER = {
     "magnitudes": by_value(lambda x: torch.complex(x, x[:, None]).abs().log(), EXTREMES),
     "one dimension": by_value(in_one_dimension, X.double()),
     "factored": by_value(there_and_back, randn(2, 3 * 131)),
-    "long": by_value(there_and_back, randn(2**16), backends=["native"]),
+    "long": by_value(there_and_back, randn(2**16)),
 }
 
 test_fourier = checked(FOURIER)

@@ -30,9 +30,9 @@ def at_any_size(function):
     return case(function, randn(2, 3, 8, 12), dynamic=(ANY_SIZE,), also=others)
 
 
-def by_own_order(x):
-    order = x.argsort(-1)
-    return x.gather(3, order), x.scatter(3, order, x), x[:, :, order[0, 0, 0, :2] % 4]
+def by_own_positions(x):
+    at = (x > x.amax(-1, keepdim=True) - 1).long() * (x.shape[3] - 1)
+    return x.gather(3, at), x.scatter_add(3, at, x), x[:, :, at[0, 0, 0, :2] % 4]
 
 
 REARRANGEMENTS = {
@@ -70,7 +70,7 @@ INDEXING = {
     "scatter_reduce_integers": case(reductions, positions(5, 9, low=-9).int(), positions(3, 9)),
     "masked_scatter": case(lambda x: x.masked_scatter(x[0] > 0, x[1:] * 2), X),
     "index_add": case(lambda x, i: x.index_add(1, i, x, alpha=2), X.half(), positions(5)),
-    "dynamic": at_any_size(by_own_order),
+    "dynamic": at_any_size(by_own_positions),
 }
 
 test_rearrangements = checked(REARRANGEMENTS)

@@ -34,7 +34,7 @@ def half_of(x):
 
 SORTS = {
     **{f"length {n}": case(both_ways, with_ties(2, n), exact=True) for n in (0, 1, 32, 300)},
-    "no dimensions": case(lambda x: (*x.sort(), *x.topk(1)), randn()),
+    "no dimensions": case(lambda x: (*x.sort(), *x.topk(1), x.argsort()), randn()),
     "outer axis": case(lambda x: tuple(x.sort(stable=True, dim=1)), with_ties(2, 70, 9)),
     "float64": case(both_ways, with_ties(30, dtype=torch.float64), exact=True),
     "bfloat16": case(both_ways, with_ties(30, dtype=torch.bfloat16), exact=True),
