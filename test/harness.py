@@ -121,4 +121,5 @@ def checked(cases):
     def test(name):
         cases[name].check()
 
+    test.cases = cases
     return test
