@@ -1,18 +1,35 @@
-"""torchloom compiles PyTorch programs to fast native code: see `compile`, `lower` and `check`."""
+"""torchloom compiles PyTorch programs to fast native code: see `compile`, `load` and `lower`."""
 
 from typing import TYPE_CHECKING, Any
 
 from torchloom.collector import collector_paused
-from torchloom.errors import CompileError, InputError, TorchloomError
+from torchloom.errors import CompileError, InputError, LoadError, TorchloomError
 
 if TYPE_CHECKING:
     from torchloom.checker import check
     from torchloom.compiler import compile, lower
+    from torchloom.loader import load
     from torchloom.program import Program
 
-__all__ = ["CompileError", "InputError", "Program", "TorchloomError", "check", "compile", "lower"]
+__all__ = [
+    "CompileError",
+    "InputError",
+    "LoadError",
+    "Program",
+    "TorchloomError",
+    "check",
+    "compile",
+    "load",
+    "lower",
+]
 
-_HOMES = {"check": "checker", "compile": "compiler", "lower": "compiler", "Program": "program"}
+_HOMES = {
+    "check": "checker",
+    "compile": "compiler",
+    "load": "loader",
+    "lower": "compiler",
+    "Program": "program",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 from xdsl.dialects.builtin import MemRefType, ModuleOp, StringAttr, TensorType
 
 from torchloom import pipelines
+from torchloom.cache import cached
 from torchloom.collector import collector_paused
 from torchloom.dialects.builtin_types import dtype_of, sizes_of
 from torchloom.dialects.functions import (
@@ -22,20 +23,21 @@ from torchloom.dialects.printer import to_text
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.verifier import verify
 from torchloom.errors import CompileError
+from torchloom.frontend.mlir import parse_text
 from torchloom.frontend.sources import import_model
 from torchloom.lowering.llvm.emitter import emit_llvm
-from torchloom.lowering.target import Target, host
-from torchloom.program import Executable, Program
+from torchloom.lowering.targeting import target_of
+from torchloom.options import check_choice, check_options
+from torchloom.program import Program, native_program
 from torchloom.progress import Announce, progress
+from torchloom.runtime import abi
 from torchloom.runtime.interpreter import InterpretedExecutable
 from torchloom.runtime.jit import compile_object
-from torchloom.runtime.native import NativeExecutable
 from torchloom.runtime.nesting import Calling, leaf_names
+from torchloom.runtime.saved import MachineCode, Source
 from torchloom.runtime.signature import Signature, TensorSpec
-from torchloom.runtime.threads import usable_cores
 from torchloom.shape_lib.dtypes import UINT8
 
-BACKENDS = ("native", "interpreter")
 LEVELS = ("torch", "linalg", "loops", "llvm")
 
 
@@ -53,30 +55,37 @@ def compile(
     programs need neither. `backend` is "native" or "interpreter". `threads` defaults to all the
     cores that this process may use. Raises `CompileError` if the model cannot be compiled.
     """
-    _check_choice("backend", backend, BACKENDS)
-    if threads is not None and (type(threads) is not int or not 1 <= threads <= 4096):
-        raise CompileError(f"threads must be None or an integer from 1 to 4096, but is {threads!r}")
+    check_options(backend, threads)
     with collector_paused(), progress() as announce:
-        module, calling = _lowered(model, example_inputs, dynamic_shapes, "loops", announce)
-        announce("generating code")
-        return build_program(module, calling, backend, threads)
+        announce("importing")
+        module, calling = import_entry(model, example_inputs, dynamic_shapes)
+        return _compile_module(module, calling, backend, threads, announce)
+
+
+def compile_source(source: Source, calling: Calling, backend: str, threads: int | None) -> Program:
+    with collector_paused(), progress() as announce:
+        return _compile_module(parse_source(source), calling, backend, threads, announce)
 
 
 def lower(
     model: Any, example_inputs: Any = None, *, to: str = "linalg", dynamic_shapes: Any = None
 ) -> str:
     """The text of a model at one level: "torch", "linalg", "loops" or "llvm". See `compile`."""
-    _check_choice("to", to, LEVELS)
+    check_choice("to", to, LEVELS)
     with collector_paused(), progress() as announce:
-        module, _ = _lowered(model, example_inputs, dynamic_shapes, to, announce)
-    return emit_llvm(module, host())[0] if to == "llvm" else to_text(module)
+        announce("importing")
+        module, _ = import_entry(model, example_inputs, dynamic_shapes)
+        lower_module(module, to, announce)
+    return emit_llvm(module)[0] if to == "llvm" else to_text(module)
 
 
-def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise CompileError(
-            f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}"
-        )
+def source_of(module: ModuleOp) -> Source:
+    weights: dict[str, bytes] = {}
+    return Source(to_text(module, weights=weights), weights)
+
+
+def parse_source(source: Source) -> ModuleOp:
+    return parse_text(source.text, "program.mlir", source.weights)
 
 
 def import_entry(
@@ -101,21 +110,44 @@ def level_of(module: ModuleOp) -> str:
     return "linalg" if any(isinstance(type_, TensorType) for type_ in types) else "loops"
 
 
-def _lowered(
-    model: Any, example_inputs: Any, dynamic_shapes: Any, to: str, announce: Announce
-) -> tuple[ModuleOp, Calling | None]:
-    announce("importing")
-    module, calling = import_entry(model, example_inputs, dynamic_shapes)
+def lower_module(module: ModuleOp, to: str, announce: Announce) -> None:
     level = level_of(module)
     if LEVELS.index(to) < LEVELS.index(level):
         raise CompileError(f"the program is at the {level} level already, which is below {to}")
     rest = {"torch": [], "linalg": ["loom-expand", "dce"]}.get(to, [pipelines.TO_LOOPS])
-    first = ["torch-refine-shapes" if to == "torch" else pipelines.TO_LOOM] * (level == "torch")
+    to_aten = ["convert-torch-onnx-to-torch", "torch-refine-shapes"]
+    first = (to_aten if to == "torch" else [pipelines.TO_LOOM]) * (level == "torch")
     for name in pipelines.passes_of(*first, *rest * (level != "loops")):
         announce(name)
         pipelines.PASSES[name](module)
     verify(module)
-    return module, calling
+
+
+def _compile_module(
+    module: ModuleOp, calling: Calling | None, backend: str, threads: int | None, announce: Announce
+) -> Program:
+    source, calling = source_of(module), calling or flat_calling(module)
+    if backend == "native":
+        return native_program(
+            compile_code(module, source, calling, announce), calling, threads, source
+        )
+    lower_module(module, "loops", announce)
+    return build_program(module, calling, backend, threads, source)
+
+
+def compile_code(
+    module: ModuleOp, source: Source, calling: Calling, announce: Announce
+) -> MachineCode:
+    """Lowers `module`, whose text is `source`, unless the cache has its code."""
+
+    def make() -> MachineCode:
+        lower_module(module, "loops", announce)
+        announce("generating code")
+        return _machine_code(module, calling)
+
+    target = target_of(module)
+    settings = repr((target.name, target.triple, target.tuning, leaf_names(calling.parameters)))
+    return cached([settings.encode(), source.text.encode(), *source.weights.values()], make)
 
 
 def build_program(
@@ -123,26 +155,36 @@ def build_program(
     calling: Calling | None,
     backend: str,
     threads: int | None = None,
-    target: Target | None = None,
+    source: Source | None = None,
 ) -> Program:
     """A program from a module of loops; the interpreter also takes upstream linalg."""
+    calling = calling or flat_calling(module)
+    if backend == "native":
+        return native_program(_machine_code(module, calling), calling, threads, source)
+    executable = InterpretedExecutable(module, signature_of(module, calling))
+    return Program(executable, calling, source, backend=backend, threads=threads)
+
+
+def _machine_code(module: ModuleOp, calling: Calling) -> MachineCode:
+    signature, target = signature_of(module, calling), target_of(module)
+    text, layout = emit_llvm(module)
+    object_ = compile_object(target, [text], [abi.ENTRY])
+    return MachineCode(target.triple, target.features, object_, layout, signature)
+
+
+def flat_calling(module: ModuleOp) -> Calling:
+    type_ = entry_function(module).function_type
+    return Calling.flat([f"arg{n}" for n in range(len(type_.inputs))], len(type_.outputs))
+
+
+def signature_of(module: ModuleOp, calling: Calling) -> Signature:
     entry = entry_function(module)
     inputs, outputs = entry.function_type.inputs.data, entry.function_type.outputs.data
-    calling = calling or Calling.flat([f"arg{n}" for n in range(len(inputs))], len(outputs))
     with blaming(entry):
-        signature = Signature(
+        return Signature(
             tuple(map(_spec, leaf_names(calling.parameters), inputs, argument_attributes(entry))),
             tuple(map(_spec, ["result"] * len(outputs), outputs, result_attributes(entry))),
         )
-    executable: Executable
-    if backend == "interpreter":
-        executable = InterpretedExecutable(module, signature)
-    else:
-        target = target or host()
-        text, layout = emit_llvm(module, target)
-        code = compile_object(text, target.triple, target.cpu, target.features)
-        executable = NativeExecutable(code, layout, signature, threads or usable_cores())
-    return Program(executable, calling)
 
 
 def _spec(name: str, type_: Any, attributes: Attributes) -> TensorSpec:

@@ -37,6 +37,16 @@ class InputError(TorchloomError):
     """The arguments of a call do not fit the compiled program."""
 
 
+class LoadError(TorchloomError):
+    """A saved program is unreadable, damaged, too new, or for another processor."""
+
+    def __init__(self, file: str, reason: str) -> None:
+        super().__init__(file, reason)
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}: error: cannot load it: {self.args[1]}"
+
+
 class MismatchError(TorchloomError):
     """`check` found results that differ from eager PyTorch's, first after the pass `stage`."""
 

@@ -18,11 +18,13 @@ from torchloom.passes.fold_constants import fold_constants
 from torchloom.passes.fuse import fuse
 from torchloom.passes.keep_order import keep_order_before_rounding
 from torchloom.passes.nest_concats import nest_concats
+from torchloom.passes.onnx.convert import convert_onnx_to_torch
 from torchloom.passes.plan_memory import plan_memory
 from torchloom.passes.refine_shapes import refine_shapes
 from torchloom.passes.winograd import prepare_winograd
 
 PASSES: dict[str, Callable[[ModuleOp], None]] = {
+    "convert-torch-onnx-to-torch": convert_onnx_to_torch,
     "torch-refine-shapes": refine_shapes,
     "torch-decompose-complex-ops": decompose,
     "torch-verify-backend-contract": check_contract,
@@ -59,6 +61,7 @@ PIPELINES = {
     TO_CONTRACT: Pipeline(
         "Brings a torch program into the form that the lowerings expect, or says why not.",
         [
+            "convert-torch-onnx-to-torch",
             "torch-refine-shapes",
             "torch-decompose-complex-ops",
             "dce",

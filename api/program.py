@@ -1,13 +1,20 @@
 """A compiled program."""
 
+import io
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from torchloom.errors import InputError
+from torchloom.runtime import saved
 from torchloom.runtime.arrays import NUMPY, NumpyArrays, kind_of, scalar_array, torch_tensors
+from torchloom.runtime.files import atomic_write
+from torchloom.runtime.native import NativeExecutable
 from torchloom.runtime.nesting import Calling, Leaf, fill
+from torchloom.runtime.saved import MachineCode, Saved, Source
 from torchloom.runtime.signature import Signature, describe
+from torchloom.runtime.threads import usable_cores
 
 
 class Executable(Protocol):
@@ -22,8 +29,17 @@ class Program:
     Results are NumPy arrays if all tensor arguments are, and torch tensors otherwise.
     """
 
-    def __init__(self, executable: Executable, calling: Calling) -> None:
-        self._executable, self._calling = executable, calling
+    def __init__(
+        self,
+        executable: Executable,
+        calling: Calling,
+        source: Source | None = None,
+        code: MachineCode | None = None,
+        backend: str = "native",
+        threads: int | None = None,
+    ) -> None:
+        self._executable, self._calling, self._signature = executable, calling, executable.signature
+        self._source, self._code, self._options = source, code, (backend, threads)
         self._inputs, outputs = executable.signature.inputs, executable.signature.outputs
         self._is_flat = list(calling.parameters.values()) == list(
             map(Leaf, range(len(self._inputs)))
@@ -54,10 +70,42 @@ class Program:
             results[n] = results[n].item()
         return fill(self._calling.result, results)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a file for `torchloom.load`: all of it, or else nothing."""
+        contents = self._saved()
+        with atomic_write(path) as file:
+            saved.write(file, contents)
+
+    def _saved(self) -> Saved:
+        assert self._source is not None
+        if self._code is None:
+            from torchloom.compiler import compile_source
+
+            self._code = compile_source(self._source, self._calling, "native", None)._saved().code
+        return Saved(self._source, self._calling, self._code)
+
+    def __reduce__(self) -> Any:
+        from torchloom.loader import unpickle
+
+        classes = saved.write(file := io.BytesIO(), self._saved())
+        return unpickle, (file.getvalue(), classes, *self._options)
+
+    def __copy__(self) -> "Program":
+        return self
+
     def __deepcopy__(self, memo: Any) -> "Program":
         return self  # It never changes.
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self._inputs)
-        outputs = ", ".join(map(str, self._executable.signature.outputs))
+        outputs = ", ".join(map(str, self._signature.outputs))
         return f"<torchloom.Program ({inputs}) -> {outputs}>"
+
+
+def native_program(
+    code: MachineCode, calling: Calling, threads: int | None, source: Source | None
+) -> Program:
+    executable = NativeExecutable(
+        code.object, code.layout, code.signature, threads or usable_cores()
+    )
+    return Program(executable, calling, source, code, threads=threads)

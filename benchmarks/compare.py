@@ -1,6 +1,7 @@
 """Times torchloom against eager PyTorch and, if asked, against its peers, all in one run."""
 
 import argparse
+import os
 import statistics
 import time
 import warnings
@@ -75,6 +76,7 @@ def main() -> None:
     if unknown := set(options.names).difference(GROUPS, *GROUPS.values()):
         parser.error(f"no such rows: {', '.join(unknown)}")
     peers = [] if options.peers is None else options.peers or list(contenders.PEERS)
+    os.environ["TORCHLOOM_CACHE_BYTES"] = "0"  # Compile times are of real compiles.
     warnings.simplefilter("ignore")
     torch.set_grad_enabled(False)
     contenders.loom(torch.nn.ReLU(), (torch.ones(1),))  # The first compile pays for imports.

@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_right
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,12 @@ class _Element(AttrParser._TensorLiteralElement):
 
 
 class _LoomParser(Parser):
-    def __init__(self, text: str, name: str) -> None:
+    def __init__(self, text: str, name: str, weights: Mapping[str, bytes]) -> None:
         # Resources are kept here: xDSL shares their names among all modules of the process.
         body, _, metadata = re.split(r"(^\{-#|\Z)", text, maxsplit=1, flags=re.MULTILINE)
         self._resources = dict(_RESOURCE.findall(metadata))
         self._line_starts = [0, *(newline.end() for newline in re.finditer("\n", body))]
-        self._name = name
+        self._name, self._weights = name, weights
         self._text = body
 
     def parse(self) -> ModuleOp:
@@ -116,14 +117,18 @@ class _LoomParser(Parser):
         self.parse_punctuation(":")
         type_ = self._parse_dense_literal_type()
         data = bytes.fromhex(self._resources.get(key, ""))[_RESOURCE_HEADER_BYTES:]
+        data = self._weights.get(key, data)
         expected = type_.element_count() * type_.element_type.compile_time_size
         if len(data) != expected:
             self.raise_error(f"resource '{key}' has {len(data)} of {expected} bytes", position)
         return DenseIntOrFPElementsAttr(type_, BytesAttr(data))
 
 
-def parse_text(text: str, name: str = "<text>") -> ModuleOp:
-    parser = _LoomParser(text, name)
+def parse_text(
+    text: str, name: str = "<text>", weights: Mapping[str, bytes] | None = None
+) -> ModuleOp:
+    """`weights` are the resources that the text names but does not hold."""
+    parser = _LoomParser(text, name, weights or {})
     try:
         module = parser.parse()
     except ParseError as error:

@@ -7,10 +7,12 @@ result has other sizes than its slot says, once it has written the right ones.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
+VERSION = 1  # Saved code of another version is compiled anew.
 ENTRY = "main"
 
 # The header
@@ -29,7 +31,7 @@ ADDRESS, CAPACITY, SIZES = 0, 1, 2
 
 class Constant(NamedTuple):
     slot: int
-    data: NDArray[Any]
+    data: NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
@@ -39,5 +41,6 @@ class FrameLayout:
     words: int
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    buffers: tuple[int, ...]  # of intermediates
     constants: tuple[Constant, ...]
     messages: tuple[str, ...]

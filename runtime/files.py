@@ -11,7 +11,7 @@ from torchloom.errors import TorchloomError
 
 
 @contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def atomic_write(path: str | os.PathLike[str], is_durable: bool = True) -> Iterator[BinaryIO]:
     final = Path(os.path.realpath(path))  # A link stays a link.
     draft = final.parent / f".{uuid.uuid4().hex}.part"
     try:
@@ -19,7 +19,8 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             try:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                if is_durable:
+                    os.fsync(file.fileno())
                 draft.replace(final)
             finally:
                 draft.unlink(missing_ok=True)

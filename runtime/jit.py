@@ -2,12 +2,14 @@
 
 import itertools
 import threading
+from collections.abc import Container, Sequence
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from torchloom.errors import CompileError
+from torchloom.runtime.target import Target
 
 _library_numbers = itertools.count()
 _linking = threading.Lock()
@@ -19,18 +21,24 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _machine(triple: str, cpu: str, features: frozenset[str]) -> Any:
+def _machine(target: Target) -> Any:
     _initialize()
-    listed = ",".join(f"+{feature}" for feature in sorted(features))
-    target = llvm.Target.from_triple(triple)
-    return target.create_target_machine(cpu, listed, opt=2, reloc="pic", codemodel="small")
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, opt=2, reloc="pic", codemodel="small"
+    )
 
 
-def compile_object(text: str, triple: str, cpu: str, features: frozenset[str]) -> bytes:
-    machine = _machine(triple, cpu, features)
+def compile_object(target: Target, texts: Sequence[str], exported: Container[str]) -> bytes:
+    """Links modules of LLVM IR into an object file, which shows only the `exported` symbols."""
+    machine = _machine(target)
     # A context keeps every constant that it has seen, so each module gets its own.
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        module.triple, module.data_layout = triple, str(machine.target_data)
+    with llvm.create_context() as context, llvm.parse_assembly(texts[0], context) as module:
+        for text in texts[1:]:
+            module.link_in(llvm.parse_assembly(text, context))
+        for function in module.functions:
+            if not function.is_declaration and function.name not in exported:
+                function.linkage = "internal"
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
         tuning = llvm.create_pipeline_tuning_options(speed_level=2)
         tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False

@@ -24,6 +24,13 @@ def aligned_bytes(size: int) -> NDArray[np.uint8]:
     return block[start : start + size]
 
 
+def aligned_copy(data: bytes) -> NDArray[np.uint8]:
+    """A vector that crosses a cache line takes two loads."""
+    copy = aligned_bytes(len(data))
+    copy[:] = np.frombuffer(data, np.uint8)
+    return copy
+
+
 class _Block:
     def __init__(self, size: int) -> None:
         self.size, self.memory = size, aligned_bytes(size)

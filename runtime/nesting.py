@@ -13,7 +13,7 @@ class Leaf:
     position: int
 
 
-def _children(node: Any) -> Mapping[Any, Any] | None:
+def children_of(node: Any) -> Mapping[Any, Any] | None:
     if isinstance(node, Mapping):
         return node
     if isinstance(node, list | tuple):
@@ -27,7 +27,7 @@ def fill(template: Any, leaves: Sequence[Any]) -> Any:
     """The nest of `template`, with containers of the same types, around `leaves`."""
     if isinstance(template, Leaf):
         return leaves[template.position]
-    if (children := _children(template)) is None:
+    if (children := children_of(template)) is None:
         return template
     filled = {key: fill(child, leaves) for key, child in children.items()}
     if isinstance(template, list | tuple):
@@ -46,7 +46,7 @@ def collect(template: Any, given: Any, leaves: list[Any], name: str) -> None:
     if isinstance(template, Leaf):
         leaves[template.position] = given
         return
-    expected, actual = _children(template), _children(given)
+    expected, actual = children_of(template), children_of(given)
     if expected is None:
         if not _is_same_constant(template, given):
             shown = (
@@ -72,7 +72,7 @@ def _is_same_constant(template: Any, given: Any) -> bool:
 
 
 def _describe(node: Any) -> str:
-    kind, children = type(node).__name__, _children(node)
+    kind, children = type(node).__name__, children_of(node)
     if children is None:
         return kind
     return (
@@ -116,5 +116,5 @@ def leaf_names(parameters: Mapping[str, Any]) -> list[str]:
         name, node = pending.pop()
         if isinstance(node, Leaf):
             names[node.position] = name
-        pending += [(f"{name}[{key!r}]", child) for key, child in (_children(node) or {}).items()]
+        pending += [(f"{name}[{key!r}]", child) for key, child in (children_of(node) or {}).items()]
     return [names[position] for position in sorted(names)]

@@ -5,10 +5,10 @@ import threading
 from functools import cache
 from importlib.resources import files
 
-import llvmlite.binding as llvm
-
 from torchloom.runtime.jit import Library, compile_object
+from torchloom.runtime.target import Target, host
 
+PARALLEL_FOR = "torchloom_parallel_for"
 _SPIN_HINTS = {"x86_64": ("llvm.x86.sse2.pause", ""), "aarch64": ("llvm.aarch64.hint", "i32 1")}
 _loading = threading.Lock()
 
@@ -17,23 +17,17 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def pool_source(triple: str) -> str:
-    name, argument = _SPIN_HINTS.get(triple.partition("-")[0], ("llvm.donothing", ""))
+def pool_source(target: Target) -> str:
+    name, argument = _SPIN_HINTS[target.architecture]
     relax = f"define internal void @relax() {{\n  call void @{name}({argument})\n  ret void\n}}\n"
     declaration = f"declare void @{name}({argument.partition(' ')[0]})\n"
-    return (
-        files("torchloom.runtime").joinpath("thread_pool.ll").read_text("utf-8")
-        + relax
-        + declaration
-    )
+    pool = files("torchloom.runtime").joinpath("thread_pool.ll").read_text("utf-8")
+    return pool + relax + declaration
 
 
 @cache
 def _pool() -> Library:
-    triple = llvm.get_process_triple()
-    return Library(
-        compile_object(pool_source(triple), triple, "", frozenset()), "torchloom_parallel_for"
-    )
+    return Library(compile_object(host(), [pool_source(host())], [PARALLEL_FOR]), PARALLEL_FOR)
 
 
 def parallel_for_address() -> int:

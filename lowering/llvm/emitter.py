@@ -20,8 +20,10 @@ from torchloom.dialects.loom import THREADED
 from torchloom.errors import CompileError
 from torchloom.lowering.llvm.instructions import Writer, emits
 from torchloom.lowering.llvm.writer import I1, I64, POINTER, VOID, Operand, Type, literal, llvm_type
-from torchloom.lowering.target import Target
+from torchloom.lowering.targeting import target_of
 from torchloom.runtime import abi
+from torchloom.runtime.memory import aligned_copy
+from torchloom.runtime.target import Target
 
 _FRAME = Operand(POINTER, "%frame")
 _ALIGNMENT = 64
@@ -30,8 +32,8 @@ _LONGEST_UNROLLED = 8
 _LARGEST_UNROLLED = 192
 
 
-def emit_llvm(module: ModuleOp, target: Target) -> tuple[str, abi.FrameLayout]:
-    emitter = _ModuleEmitter(module, target)
+def emit_llvm(module: ModuleOp) -> tuple[str, abi.FrameLayout]:
+    emitter = _ModuleEmitter(module, target_of(module))
     return emitter.text(), emitter.layout()
 
 
@@ -44,9 +46,12 @@ class _ModuleEmitter:
         self.messages: list[str] = []
         self.words = abi.HEADER_WORDS
         self.slots: dict[SSAValue, int] = {x: self.new_slot(x) for x in self.entry.args}
-        self.scratch = self.new_slot()
+        self.buffers: list[int] = []
+        self.scratch = self.new_buffer()
         self.constants = {
-            op.sym_name.data: abi.Constant(self.new_slot(), array_of(op.initial_value))
+            op.sym_name.data: abi.Constant(
+                self.new_slot(), aligned_copy(array_of(op.initial_value).tobytes())
+            )
             for op in module.ops
             if isinstance(op, memref.GlobalOp)
             and isinstance(op.initial_value, DenseIntOrFPElementsAttr)
@@ -72,6 +77,10 @@ class _ModuleEmitter:
         self.words += abi.SIZES + (len(sizes_of(like.type)) if like else 0)
         return slot
 
+    def new_buffer(self) -> int:
+        self.buffers.append(slot := self.new_slot())
+        return slot
+
     def loop_hint(self, hint: str) -> str:
         name = f"!{len(self.metadata)}"
         self.metadata.append(f'{name} = distinct !{{{name}, !{{!"llvm.loop.unroll.{hint}"}}}}')
@@ -79,7 +88,8 @@ class _ModuleEmitter:
 
     def text(self) -> str:
         width = self.target.vector_bytes * 8
-        attributes = f'attributes #0 = {{ nounwind "prefer-vector-width"="{width}" }}'
+        tuning = f'"prefer-vector-width"="{width}" "tune-cpu"="{self.target.tuning}"'
+        attributes = f"attributes #0 = {{ nounwind {tuning} }}"
         trailer = "\n".join([*self.declarations.values(), attributes, *self.metadata])
         return (
             "\n\n".join([f'target triple = "{self.target.triple}"', *self.definitions, trailer])
@@ -91,7 +101,12 @@ class _ModuleEmitter:
             tuple(self.slots[x] for x in xs) for xs in (self.entry.args, returned(self.entry))
         )
         return abi.FrameLayout(
-            self.words, inputs, outputs, tuple(self.constants.values()), tuple(self.messages)
+            self.words,
+            inputs,
+            outputs,
+            tuple(self.buffers),
+            tuple(self.constants.values()),
+            tuple(self.messages),
         )
 
 
@@ -213,7 +228,7 @@ class _FunctionEmitter:
             return [self.values[x]]
         if x in slots:  # a result
             return [self._reserve(slots[x], self._bytes(op), self._sizes(op))]
-        slots[x] = self.free_slots.pop() if self.free_slots else self.module.new_slot()
+        slots[x] = self.free_slots.pop() if self.free_slots else self.module.new_buffer()
         return [self._reserve(slots[x], self._bytes(op))]
 
     def _memref_dealloc(self, op: Operation, buffer: Operand) -> None:

@@ -21,7 +21,7 @@ from torchloom.lowering.llvm.writer import (
     literal_of,
     llvm_type,
 )
-from torchloom.lowering.target import Target
+from torchloom.runtime.target import Target
 from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64
 from torchloom.shape_lib.registry import Registry
 

@@ -34,14 +34,14 @@ from torchloom.lowering.loops.memory import Buffer, allocate, allocate_dense, as
 from torchloom.lowering.loops.outline import Outliner
 from torchloom.lowering.loops.pointwise import cheaper_layouts
 from torchloom.lowering.loops.schedules import layouts_to_suit, natural_order
-from torchloom.lowering.target import Target, host
+from torchloom.lowering.targeting import target_of
 from torchloom.shape_lib.indices import Order, Shape
 from torchloom.shape_lib.symbolic import Dim, all_of, product
 
 
-def convert_linalg_to_loops(module: ModuleOp, target: Target | None = None) -> None:
+def convert_linalg_to_loops(module: ModuleOp) -> None:
     """Bufferizes linalg on tensors, and schedules each kernel as vector loops over tiles."""
-    outliner = Outliner(target or host())
+    outliner = Outliner(target_of(module))
     constants: list[Operation] = []
     for function in functions(module):
         if any(is_tensor(x) for x in (*function.body.block.args, *returned(function))):

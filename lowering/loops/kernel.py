@@ -14,7 +14,7 @@ from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.loops.elements import Elements, Stage
 from torchloom.lowering.loops.memory import Buffer
 from torchloom.lowering.loops.tiling import Box, Span, sweep
-from torchloom.lowering.target import Target
+from torchloom.runtime.target import Target
 from torchloom.shape_lib.dtypes import INT32, INT64
 from torchloom.shape_lib.indices import Order, Shape
 from torchloom.shape_lib.symbolic import Dim, index_below, split_multiple, symbols_of

@@ -18,7 +18,7 @@ from torchloom.lowering.loops.elements import Elements
 from torchloom.lowering.loops.kernel import Kernel, Scheduling
 from torchloom.lowering.loops.memory import Buffer, as_storage
 from torchloom.lowering.loops.schedules import schedule
-from torchloom.lowering.target import Target
+from torchloom.runtime.target import Target
 from torchloom.shape_lib.symbolic import Symbol, all_of, symbols_of
 
 

@@ -8,21 +8,18 @@ from harness import assert_same, channels_last, integers, randn, with_holes
 from torchloom import pipelines
 from torchloom.compiler import build_program
 from torchloom.frontend.sources import import_model
-from torchloom.lowering.loops.bufferize import convert_linalg_to_loops
-from torchloom.lowering.target import Target, host
+from torchloom.lowering.targeting import set_target
+from torchloom.runtime.target import host
 
 pytestmark = pytest.mark.skipif(not host().is_x86, reason="runs x86-64 code")
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 
 
 def check(function, x, exact):
-    baseline = Target(host().triple, "x86-64", frozenset())
     module, calling = import_model(function, (x,), None)
-    pipelines.run(module, pipelines.TO_LOOM)
-    for step in pipelines.passes_of(pipelines.TO_LOOPS):
-        run = pipelines.PASSES[step]
-        run(module, baseline) if run is convert_linalg_to_loops else run(module)
-    assert_same(build_program(module, calling, "native", target=baseline)(x), function(x), exact)
+    set_target(module, "x86-64")
+    pipelines.run(module, pipelines.TO_LOOM, pipelines.TO_LOOPS)
+    assert_same(build_program(module, calling, "native")(x), function(x), exact)
 
 
 def every_value(dtype):

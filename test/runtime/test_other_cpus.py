@@ -1,7 +1,5 @@
 """Code for other processors compiles, and the loops made for their vectors are right."""
 
-import platform
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,18 +8,11 @@ from harness import assert_same, channels_last, integers, randn
 from torchloom import pipelines
 from torchloom.compiler import build_program, import_entry
 from torchloom.lowering.llvm.emitter import emit_llvm
-from torchloom.lowering.loops.bufferize import convert_linalg_to_loops
-from torchloom.lowering.target import Target
+from torchloom.lowering.targeting import set_target
 from torchloom.runtime.jit import compile_object
-from torchloom.runtime.threads import pool_source
+from torchloom.runtime.target import TARGETS, obstacle_to_running
 
-X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-TARGETS = {
-    "baseline": Target(X86, "x86-64", frozenset({"sse2"})),
-    "avx512": Target(X86, "x86-64-v4", frozenset({"avx2", "avx512f", "avx512bw", "f16c", "fma"})),
-    "aarch64": Target(ARM, "generic", frozenset({"neon"})),
-}
-ELF_MACHINES = {X86: 62, ARM: 183}
+ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 WEIGHT = randn(40, 24, 3, 3) / 10
 INPUTS = (randn(1, 24, 22, 21), channels_last(integers(1, 3, 40, 70)), randn(1, 9, 20, 2))
 
@@ -37,22 +28,18 @@ def every_schedule(x, image, grid):
     )
 
 
-@pytest.mark.parametrize("name", TARGETS)
-def test_target(name, monkeypatch):
+@pytest.mark.parametrize("name", ["x86-64", "x86-64-v4", "aarch64"])
+def test_target(name):
     target = TARGETS[name]
-    monkeypatch.setitem(
-        pipelines.PASSES, "convert-linalg-to-loops", lambda m: convert_linalg_to_loops(m, target)
-    )
     module, calling = import_entry(every_schedule, INPUTS, None)
+    set_target(module, name)
     pipelines.run(module, pipelines.TO_LOOM, pipelines.TO_LOOPS)
-    text, _ = emit_llvm(module, target)
+    text, _ = emit_llvm(module)
     assert f"<{target.lanes(4)} x float>" in text
-    for source in (text, pool_source(target.triple)):
-        code = compile_object(source, target.triple, target.cpu, target.features)
-        assert int.from_bytes(code[18:20], "little") == ELF_MACHINES[target.triple]
-    runs_here = name == "baseline" and platform.machine() == "x86_64"
-    program = build_program(
-        module, calling, "native" if runs_here else "interpreter", target=target
-    )
+    runs_here = not obstacle_to_running(target.triple, target.features)
+    if not runs_here:
+        code = compile_object(target, [text], ["main"])
+        assert int.from_bytes(code[18:20], "little") == ELF_MACHINES[target.architecture]
+    program = build_program(module, calling, "native" if runs_here else "interpreter")
     with torch.no_grad():
         assert_same(program(*INPUTS), every_schedule(*INPUTS))

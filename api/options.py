@@ -1,0 +1,17 @@
+"""Checks the options that the public functions share."""
+
+from torchloom.errors import CompileError
+
+BACKENDS = ("native", "interpreter")
+
+
+def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise CompileError(f"{name} must be one of {listed}, but is {value!r}")
+
+
+def check_options(backend: str, threads: int | None) -> None:
+    check_choice("backend", backend, BACKENDS)
+    if threads is not None and (type(threads) is not int or not 1 <= threads <= 4096):
+        raise CompileError(f"threads must be None or an integer from 1 to 4096, but is {threads!r}")

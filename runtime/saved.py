@@ -1,0 +1,140 @@
+"""The `.loom` format, which docs/deployment.md describes: a zip file around a JSON manifest."""
+
+import dataclasses
+import hashlib
+import json
+import zipfile
+from collections.abc import Callable, Mapping
+from typing import IO, Any, NamedTuple
+
+from torchloom.errors import LoadError
+from torchloom.runtime import abi, templates
+from torchloom.runtime.memory import aligned_copy
+from torchloom.runtime.nesting import Calling
+from torchloom.runtime.signature import Signature, TensorSpec
+from torchloom.shape_lib import dtypes
+
+VERSION = 1
+_MANIFEST, _TEXT, _OBJECT = "manifest.json", "program.mlir", "code.o"
+
+
+class Source(NamedTuple):
+    """A program as it was imported. The text names each weight as a `dense_resource`."""
+
+    text: str
+    weights: Mapping[str, bytes]
+
+
+class MachineCode(NamedTuple):
+    triple: str
+    features: frozenset[str]
+    object: bytes
+    layout: abi.FrameLayout
+    signature: Signature
+    abi_version: int = abi.VERSION
+
+
+class Saved(NamedTuple):
+    source: Source
+    calling: Calling
+    code: MachineCode
+
+
+def write(file: IO[bytes], saved: Saved) -> templates.Classes:
+    """Gives the classes of the containers that the program takes and gives."""
+    (source, calling, code), layout = saved, saved.code.layout
+    members: dict[str, Any] = {_TEXT: source.text.encode(), _OBJECT: code.object}
+
+    def member(data: Any) -> str:
+        """Equal data is stored once."""
+        members[name := f"data/{hashlib.sha256(data).hexdigest()[:32]}"] = data
+        return name
+
+    classes: templates.Classes = {}
+    interface = {
+        "inputs": list(map(_encode_spec, code.signature.inputs)),
+        "outputs": list(map(_encode_spec, code.signature.outputs)),
+        "frame": vars(layout)
+        | {"constants": [[slot, member(data)] for slot, data in layout.constants]},
+    }
+    manifest = {
+        "format": "torchloom",
+        "version": VERSION,
+        "parameters": [[k, templates.encode(v, classes)] for k, v in calling.parameters.items()],
+        "result": templates.encode(calling.result, classes),
+        "weights": {name: member(data) for name, data in source.weights.items()},
+        "code": {"triple": code.triple, "features": sorted(code.features), "abi": code.abi_version},
+        "interface": interface,
+        "seal": _seal(interface, code.object),
+    }
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, data in ({_MANIFEST: json.dumps(manifest, indent=1)} | members).items():
+            # Without a date, the same program gives the same file.
+            archive.writestr(zipfile.ZipInfo(name), data if isinstance(data, str) else bytes(data))
+    return classes
+
+
+def read(file: IO[bytes], name: str, classes: templates.Classes | None = None) -> Saved:
+    if (start := file.read(4)) != b"PK\3\4":
+        raise LoadError(name, "it is not a saved torchloom program" if start else "it is empty")
+    try:
+        archive = zipfile.ZipFile(file)
+    except Exception as error:
+        raise LoadError(name, "it is truncated or damaged: its index is missing") from error
+    try:
+        if _MANIFEST not in archive.namelist():
+            raise LoadError(name, f"it is not a saved torchloom program: it has no {_MANIFEST}")
+        manifest = json.loads(archive.read(_MANIFEST))
+        if manifest["format"] != "torchloom" or manifest["version"] < 1:
+            raise LoadError(name, "it is not a saved torchloom program")
+        if manifest["version"] > VERSION:
+            newer = f"its format is version {manifest['version']}, newer than this torchloom's"
+            raise LoadError(name, f"{newer} {VERSION}; upgrade torchloom")
+        return _decode(manifest, archive.read, classes or {})
+    except (LoadError, MemoryError):
+        raise
+    except Exception as error:  # zipfile and a malformed manifest fail in many ways.
+        reason = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise LoadError(name, f"it is damaged: {reason}") from error
+
+
+def _decode(manifest: Any, member: Callable[[str], bytes], classes: templates.Classes) -> Saved:
+    interface, machine, object_ = manifest["interface"], manifest["code"], member(_OBJECT)
+    if manifest["seal"] != _seal(interface, object_):
+        raise ValueError("its code and its manifest do not belong together")
+    inputs, outputs = (tuple(map(_decode_spec, interface[key])) for key in ("inputs", "outputs"))
+    frame = interface["frame"]
+    constants = (abi.Constant(slot, aligned_copy(member(at))) for slot, at in frame["constants"])
+    lists = {key: tuple(frame[key]) for key in ("inputs", "outputs", "buffers", "messages")}
+    layout = abi.FrameLayout(words=frame["words"], constants=tuple(constants), **lists)
+    taken: list[int] = []
+    given: list[int] = []
+    calling = Calling(
+        {str(k): templates.decode(v, classes, taken) for k, v in manifest["parameters"]},
+        templates.decode(manifest["result"], classes, given),
+    )
+    if sorted(taken) != list(range(len(inputs))) or not set(given) <= set(range(len(outputs))):
+        raise ValueError("its parameters or its result do not fit its code")
+    weights = {name: member(at) for name, at in manifest["weights"].items()}
+    triple, features = str(machine["triple"]), frozenset(map(str, machine["features"]))
+    return Saved(
+        Source(member(_TEXT).decode(), weights),
+        calling,
+        MachineCode(triple, features, object_, layout, Signature(inputs, outputs), machine["abi"]),
+    )
+
+
+def _seal(interface: Any, object_: bytes) -> str:
+    """Code that is called by another's description would read and write out of bounds."""
+    return hashlib.sha256(json.dumps(interface, sort_keys=True).encode() + object_).hexdigest()
+
+
+def _encode_spec(spec: TensorSpec) -> Any:
+    fields = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
+    return fields | {"dtype": spec.dtype.name}
+
+
+def _decode_spec(entry: Any) -> TensorSpec:
+    sizes, order = tuple(entry["sizes"]), tuple(entry["order"])
+    dtype = dtypes.BY_NAME[entry["dtype"]]
+    return TensorSpec(entry["name"], dtype, sizes, order, entry["is_scalar"])

@@ -1,0 +1,92 @@
+"""Templates of nested arguments and results (`nesting.py`) as JSON, which holds no classes.
+
+A container comes back as its own class if that is supplied, and otherwise as a stand-in that is
+read in the same way.
+"""
+
+import dataclasses
+from collections import OrderedDict, namedtuple
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from torchloom.errors import TorchloomError
+from torchloom.runtime.nesting import Leaf, children_of
+
+Classes = dict[str, type]
+
+
+class Record(dict[str, Any]):
+    """Stands in for a dataclass."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+@cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    def reduce(values: tuple[Any, ...]) -> Any:  # No module holds the class.
+        return _named_values, (name, fields, tuple(values))
+
+    return type(name, (namedtuple(name, fields, rename=True),), {"__reduce__": reduce})
+
+
+def _named_values(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return _named_tuple(name, fields)(*values)
+
+
+def encode(node: Any, classes: Classes) -> Any:
+    """Also adds the classes that it meets to `classes`."""
+    if isinstance(node, Leaf):
+        return {"tensor": node.position}
+    if isinstance(node, float):
+        return {"float": node.hex()}
+    if (children := children_of(node)) is None:
+        if not isinstance(node, int | str | None):
+            raise TorchloomError(f"a program that takes or gives {node!r} cannot be saved")
+        return node
+    name = f"{type(node).__module__}.{type(node).__name__}"
+    if type(node).__module__ != __name__:
+        classes[name] = type(node)
+    items = [encode(child, classes) for child in children.values()]
+    if isinstance(node, list | tuple):
+        fields = getattr(node, "__match_args__", ())
+        kind = "list" if isinstance(node, list) else "tuple"
+        return {kind: items, "class": name, **({"keys": list(fields)} if fields else {})}
+    kind = "record" if dataclasses.is_dataclass(node) or isinstance(node, Record) else "dict"
+    return {kind: items, "class": name, "keys": [encode(key, classes) for key in children]}
+
+
+def decode(entry: Any, classes: Mapping[str, Any], tensors: list[int]) -> Any:
+    """Also adds the positions of the tensors that it meets to `tensors`."""
+    match entry:
+        case None | int() | str():
+            return entry
+        case {"tensor": int(position)}:
+            tensors.append(position)
+            return Leaf(position)
+        case {"float": str(number)}:
+            return float.fromhex(number)
+    [kind] = entry.keys() & {"list", "tuple", "dict", "record"}
+    items = [decode(item, classes, tensors) for item in entry[kind]]
+    keys = tuple(decode(key, classes, []) for key in entry.get("keys", ()))
+    cls = classes.get(entry["class"]) or _stand_in(kind, entry["class"], keys)
+    if kind in ("list", "tuple"):
+        return getattr(cls, "_make", cls)(items)
+    node = cls.__new__(cls)
+    for key, item in zip(keys, items, strict=True):
+        if isinstance(node, dict):
+            node[key] = item
+        else:
+            object.__setattr__(node, key, item)
+    return node
+
+
+def _stand_in(kind: str, name: str, keys: tuple[Any, ...]) -> Any:
+    if kind == "tuple" and keys:
+        return _named_tuple(name.rpartition(".")[2], keys)
+    if name == "collections.OrderedDict":
+        return OrderedDict
+    return {"list": list, "tuple": tuple, "dict": dict, "record": Record}[kind]
