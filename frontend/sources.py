@@ -17,14 +17,29 @@ def import_model(
     """The model's IR, and how its arguments and results nest if they are not just flat."""
     if isinstance(model, str | os.PathLike):
         model = Path(model)
-        if model.suffix.lower() not in (".mlir", ".pt2"):
+        if model.suffix.lower() not in (".mlir", ".onnx", ".pt2"):
             shown = str(model) if len(str(model)) < 256 and "\n" not in str(model) else "the model"
-            raise CompileError(Diagnostic("expected the path of a .mlir or a .pt2 file", shown))
+            raise CompileError(
+                Diagnostic("expected the path of a .mlir, .onnx or .pt2 file", shown)
+            )
         if model.suffix.lower() == ".mlir":
             if dynamic_shapes is not None:
                 raise CompileError("dynamic_shapes does not apply to text; write '?' in its types")
             return parse_text(read_text(model), str(model)), None
+        if model.suffix.lower() == ".onnx":
+            if dynamic_shapes is not None:
+                raise CompileError("dynamic_shapes does not apply to ONNX; name sizes in the model")
+            return _import_onnx(model)
     from torchloom.frontend.capture import capture
     from torchloom.frontend.exported import import_exported
 
     return import_exported(capture(model, example_inputs, dynamic_shapes))
+
+
+def _import_onnx(path: Path) -> tuple[ModuleOp, Calling]:
+    try:
+        from torchloom.frontend.onnx import import_onnx
+    except ImportError as error:
+        advice = f"reading ONNX needs the extra 'onnx': pip install 'torchloom[onnx]' ({error})"
+        raise CompileError(Diagnostic(advice, str(path))) from None
+    return import_onnx(path)

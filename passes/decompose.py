@@ -1,5 +1,7 @@
 """Decomposition: `aten.t` becomes `aten.permute`, `aten.stack` becomes `aten.cat`, and so on."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -22,26 +24,66 @@ def decompose(module: ModuleOp) -> None:
         _Decomposer(function).run()
 
 
-class _Decomposer:
+class Tracer:
+    """Applies ops to known values, and inserts what they decompose into before `current`."""
+
     def __init__(self, function: FuncOp) -> None:
         self.function, self.known = function, Inference(function)
         self.current: Operation = function
         self.builder = TorchBuilder(
             lambda op: function.body.block.insert_op_before(op, self.current)
         )
+        for argument in function.body.block.args:
+            self.record(argument, self.known[argument])
 
+    def move_to(self, op: Operation) -> None:
+        self.current, self.builder.location = op, op.location
+
+    def keep(self, op: TorchOp) -> None:
+        """Learns the results of an op that stays as it is."""
+        for result, value in zip(op.results, self.known.visit(op)):
+            self.record(result, value)
+
+    def record(self, ssa: SSAValue, value: Any) -> Any:
+        self.builder.offer(value, ssa)
+        if isinstance(value, TensorMeta):
+            value = Traced(value.shape, value.dtype, ssa)
+        self.known[ssa] = value
+        return value
+
+    def apply(self, target: str, *arguments: Any) -> Any:
+        if target not in decomposes:
+            with deferred_requirements():  # The op checks for itself.
+                result = infer(target, *arguments)
+            return self.emit(target, arguments, result)
+        with self.checking(target):
+            return decomposes[target](self.apply, *arguments)
+
+    @contextmanager
+    def checking(self, name: str) -> Iterator[None]:
+        """Has the program check what `require` could not decide."""
+        with deferred_requirements() as requirements:
+            yield
+        for condition, message in requirements:
+            self.builder.check(condition, f"{name}: {message}")
+
+    def emit(self, target: str, arguments: Sequence[Any], result: Any) -> Any:
+        values = result if isinstance(result, tuple) else (result,)
+        ssas = self.builder.call(target, *arguments, results=[type_of(value) for value in values])
+        traced = tuple(map(self.record, ssas, values))
+        return traced if isinstance(result, tuple) else traced[0]
+
+
+class _Decomposer(Tracer):
     def run(self) -> None:
-        for argument in self.function.body.block.args:
-            self._record(argument, self.known[argument])
         for op in list(self.function.body.ops):
             if not isinstance(op, TorchOp):
                 continue
-            self.current, self.builder.location = op, op.location
+            self.move_to(op)
             if op.target in decomposes and self._is_ready(op):
                 self._replace(op)
             else:
-                for result, value in zip(op.results, self.known.visit(op)):
-                    self._record(result, value)
+                self.keep(op)
         self.function.update_function_type()
 
     def _is_ready(self, op: TorchOp) -> bool:
@@ -51,16 +93,9 @@ class _Decomposer:
         tensors = [x for x in flat if isinstance(x, TensorMeta)]
         return is_known(arguments) and all(None not in (x.shape, x.dtype) for x in tensors)
 
-    def _record(self, ssa: SSAValue, value: Any) -> Any:
-        self.builder.offer(value, ssa)
-        if isinstance(value, TensorMeta):
-            value = Traced(value.shape, value.dtype, ssa)
-        self.known[ssa] = value
-        return value
-
     def _replace(self, op: TorchOp) -> None:
         with blaming(op):
-            result = self._apply(op.target, *self.known.arguments(op))
+            result = self.apply(op.target, *self.known.arguments(op))
             declared = results_of(op, result)
         values = result if isinstance(result, tuple) else [result]
         for old, value, claim in zip(op.results, values, declared):
@@ -71,21 +106,6 @@ class _Decomposer:
                 [new] = self.builder.add(
                     CastOp.create(operands=[new], result_types=[type_of(claim)])
                 )
-                self._record(new, claim)
+                self.record(new, claim)
             old.replace_all_uses_with(new)
         self.function.body.block.erase_op(op)
-
-    def _apply(self, target: str, *arguments: Any) -> Any:
-        with deferred_requirements() as requirements:
-            if target in decomposes:
-                result = decomposes[target](self._apply, *arguments)
-            else:
-                result, requirements = infer(target, *arguments), []  # The op checks for itself.
-        for condition, message in requirements:
-            self.builder.check(condition, f"{target}: {message}")
-        if target in decomposes:
-            return result
-        values = result if isinstance(result, tuple) else (result,)
-        ssas = self.builder.call(target, *arguments, results=[type_of(value) for value in values])
-        traced = tuple(map(self._record, ssas, values))
-        return traced if isinstance(result, tuple) else traced[0]

@@ -71,6 +71,7 @@ ALL = (BOOL, *INTEGERS, *FLOATS)
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 BY_CODE = {dtype.code: dtype for dtype in ALL}
 BY_MLIR = {dtype.mlir: dtype for dtype in ALL}
+BY_ONNX = dict(zip((9, 2, 3, 5, 6, 7, 10, 16, 1, 11), ALL))  # TensorProto.DataType
 
 KIND_ORDER = {"bool": 0, "int": 1, "float": 2}
 

@@ -1,0 +1,88 @@
+"""A node's attributes as Python values, and whether a converter takes the node."""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any, Literal
+
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DenseIntOrFPElementsAttr,
+    FloatAttr,
+    IntegerAttr,
+    StringAttr,
+)
+from xdsl.ir import Attribute, Operation
+
+from torchloom.dialects.builtin_types import array_of
+from torchloom.dialects.torch_ops import python_value
+from torchloom.dialects.torch_types import NONE
+from torchloom.passes.onnx.known import Known, known
+
+_PREFIX = "torch.onnx."
+
+
+def attributes_of(op: Operation) -> dict[str, Any]:
+    return {name.removeprefix(_PREFIX): _value(value) for name, value in op.attributes.items()}
+
+
+def _value(attribute: Attribute) -> Any:
+    if isinstance(attribute, ArrayAttr):
+        return [_value(item) for item in attribute]
+    if isinstance(attribute, DenseIntOrFPElementsAttr):
+        return known(array_of(attribute))
+    is_plain = isinstance(attribute, IntegerAttr | FloatAttr | StringAttr)
+    return python_value(attribute) if is_plain else attribute
+
+
+def _fits(value: Any, annotation: Any) -> bool:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Literal:
+        return value in arguments
+    if origin in (typing.Union, types.UnionType):
+        return any(_fits(value, option) for option in arguments)
+    if origin in (Sequence, list):
+        return isinstance(value, list) and all(_fits(item, arguments[0]) for item in value)
+    return annotation is Any or isinstance(value, annotation)
+
+
+@cache
+def _parameters(converter: Callable[..., Any]) -> list[inspect.Parameter]:
+    return list(inspect.signature(converter).parameters.values())[1:]
+
+
+def misfits(converter: Callable[..., Any], op: Operation) -> Iterator[str]:
+    """What keeps `converter` from taking the inputs and the attributes of `op`."""
+    parameters, attributes = _parameters(converter), attributes_of(op)
+    inputs = [p for p in parameters if p.kind < p.VAR_POSITIONAL]
+    given = [x.type != NONE for x in op.operands]
+    if any(p.kind == p.VAR_POSITIONAL for p in parameters):
+        if not all(given):
+            yield "lacks an input"
+    elif any(given[len(inputs) :]):
+        yield f"is not supported with more than {len(inputs)} inputs"
+    passed = {p.name for p, is_given in zip(inputs, given) if is_given}
+    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    for name, value in attributes.items():
+        if name not in named or name in passed:
+            yield f"is not supported with the attribute '{name}'"
+        elif not _fits(value, named[name].annotation):
+            shown = "a tensor" if isinstance(value, Known) else repr(value)
+            yield f"is not supported with {name} = {shown}"
+    for p in parameters:
+        is_required = p.default is p.empty and p.kind != p.VAR_POSITIONAL
+        if is_required and p.name not in passed and p.name not in attributes:
+            yield f"lacks the {'attribute' if p.kind == p.KEYWORD_ONLY else 'input'} '{p.name}'"
+
+
+def call(converter: Callable[..., Any], ops: Any, inputs: Sequence[Any], op: Operation) -> Any:
+    """An input that is left out takes the value of the attribute, or else the default."""
+    attributes, inputs = attributes_of(op), list(inputs)
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    for n, (x, parameter) in enumerate(zip(inputs, _parameters(converter))):
+        if x is None:
+            inputs[n] = attributes.pop(parameter.name, parameter.default)
+    return converter(ops, *inputs, **attributes)

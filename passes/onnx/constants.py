@@ -1,0 +1,49 @@
+"""Operators that make tensors from attributes, numbers and shapes."""
+
+import numpy as np
+
+from torchloom.passes.onnx import converts
+from torchloom.passes.onnx.known import known
+from torchloom.passes.onnx.ops import Floats, Ints, OnnxOps, Tensor
+from torchloom.shape_lib.dtypes import FLOAT32, INT64
+from torchloom.shape_lib.meta import require
+from torchloom.shape_lib.symbolic import product
+
+
+@converts("Constant")
+def constant(
+    ops: OnnxOps,
+    /,
+    *,
+    value: Tensor | None = None,
+    value_int: int | None = None,
+    value_ints: Ints | None = None,
+    value_float: float | None = None,
+    value_floats: Floats | None = None,
+) -> Tensor:
+    given = [ops.constant(x, INT64) for x in (value_int, value_ints) if x is not None]
+    given += [ops.constant(x, FLOAT32) for x in (value_float, value_floats) if x is not None]
+    given += [value] if value else []
+    require(len(given) == 1, f"needs one value, but has {len(given)}")
+    return given[0]
+
+
+@converts("Shape")
+def shape(ops: OnnxOps, x: Tensor, /, *, start: int = 0, end: int | None = None) -> Tensor:
+    return ops.constant(x.shape[start:end], INT64)
+
+
+@converts("Size")
+def size(ops: OnnxOps, x: Tensor, /) -> Tensor:
+    return ops.constant(product(x.shape), INT64)
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(ops: OnnxOps, sizes: Tensor, /, *, value: Tensor | None = None) -> Tensor:
+    value = value or known(np.float32(0))
+    return ops("full", ops.ints(sizes), ops.number(value), value.dtype, None, None, None)
+
+
+@converts("Identity")
+def identity(ops: OnnxOps, x: Tensor, /) -> Tensor:
+    return x

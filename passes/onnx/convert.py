@@ -1,0 +1,109 @@
+"""Conversion from ONNX: `torch.operator "onnx.Relu"` becomes `torch.aten.relu`, and so on."""
+
+from collections.abc import Iterator
+from typing import Any, TypeGuard
+
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp, NameLoc
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+
+from torchloom.dialects.functions import functions
+from torchloom.dialects.locations import diagnostic
+from torchloom.dialects.torch_ops import OperatorOp, TorchOp
+from torchloom.errors import CompileError, Diagnostic
+from torchloom.passes.dead_code import eliminate_dead_code
+from torchloom.passes.onnx import OPSETS, converts
+from torchloom.passes.onnx.attributes import call, misfits
+from torchloom.passes.onnx.ops import OnnxOps
+from torchloom.shape_lib.meta import ShapeError, TensorMeta, require
+from torchloom.shape_lib.symbolic import NotConstantError
+
+_OPSET = "torch.onnx_meta.opset_version"
+
+
+def convert_onnx_to_torch(module: ModuleOp) -> None:
+    """Rewrites ONNX operators into aten ops, or reports all those that are not supported."""
+    graphs = [f for f in functions(module) if any(map(_is_onnx, f.body.ops))]
+    if faults := [fault for graph in graphs for fault in _unsupported(graph)]:
+        raise CompileError(*faults)
+    for graph in graphs:
+        _Conversion(graph).run()
+    if graphs:
+        eliminate_dead_code(module)
+
+
+def _is_onnx(op: Operation) -> TypeGuard[OperatorOp]:
+    return isinstance(op, OperatorOp) and op.spelling.startswith("onnx.")
+
+
+def _operator(op: OperatorOp) -> str:
+    return op.spelling.removeprefix("onnx.")
+
+
+def _title(op: OperatorOp) -> str:
+    node = f" (node '{op.location.desc.data}')" if isinstance(op.location, NameLoc) else ""
+    return f"'{op.spelling}'{node}"
+
+
+def _opset(function: FuncOp) -> int | None:
+    version = function.attributes.get(_OPSET)
+    return version.value.data if isinstance(version, IntegerAttr) else None
+
+
+def _unsupported(function: FuncOp) -> Iterator[Diagnostic]:
+    if (opset := _opset(function)) not in OPSETS:
+        fault = f"{_OPSET} is missing" if opset is None else f"opset {opset} is not supported"
+        yield diagnostic(function, f"{fault}; opsets {OPSETS[0]} to {OPSETS[-1]} can be read")
+    for op in filter(_is_onnx, function.walk()):
+        converter = converts.get(_operator(op))
+        for fault in misfits(converter, op) if converter else ["is not supported"]:
+            yield diagnostic(op, f"{_title(op)} {fault}")
+
+
+class _Conversion:
+    """The types that ONNX ops declare are not trusted: an unknown rank is often written as none."""
+
+    def __init__(self, function: FuncOp) -> None:
+        self.function, self.ops = function, OnnxOps(function)
+        self.ops.opset = _opset(function) or 0
+        self.converted: dict[SSAValue, Any] = {}
+
+    def run(self) -> None:
+        block, ops = self.function.body.block, self.ops
+        originals = list(block.ops)
+        for op in originals:
+            ops.move_to(op)
+            if _is_onnx(op):
+                self._convert(op)
+                continue
+            for n, x in enumerate(op.operands):
+                if x in self.converted:
+                    op.operands[n] = ops.stored(self.converted[x]).ssa
+            if isinstance(op, TorchOp):
+                ops.keep(op)
+        for op in filter(_is_onnx, reversed(originals)):
+            block.erase_op(op)
+        self.function.update_function_type()
+        for name in [n for n in self.function.attributes if n.startswith("torch.onnx_meta.")]:
+            del self.function.attributes[name]
+
+    def _input(self, ssa: SSAValue) -> Any:
+        x = self.converted[ssa] if ssa in self.converted else self.ops.known.get(ssa)
+        is_typed = isinstance(x, TensorMeta) and None not in (x.shape, x.dtype)
+        require(x is None or is_typed, f"needs tensors of known rank and dtype, not {ssa.type}")
+        return x
+
+    def _convert(self, op: OperatorOp) -> None:
+        ops = self.ops
+        ops.wanted = [result.first_use is not None for result in op.results]
+        try:
+            with ops.checking(_title(op)):
+                result = call(converts[_operator(op)], ops, [*map(self._input, op.operands)], op)
+            values = result if isinstance(result, list | tuple) else [result]
+            count = len(values)
+            require(
+                not any(ops.wanted[count:]), f"outputs after the first {count} are not supported"
+            )
+        except (ShapeError, NotConstantError) as error:
+            raise CompileError(diagnostic(op, f"{_title(op)}: {error}")) from None
+        self.converted.update(zip(op.results, values))

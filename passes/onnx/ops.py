@@ -1,0 +1,103 @@
+"""What a converter builds with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from torchloom.dialects.schemas import SCHEMAS
+from torchloom.dialects.torch_builder import Traced
+from torchloom.passes.decompose import Tracer
+from torchloom.passes.inference import infer
+from torchloom.passes.onnx.known import Known, fold, known
+from torchloom.shape_lib.dtypes import DType
+from torchloom.shape_lib.meta import Ranked, TensorMeta, require
+from torchloom.shape_lib.symbolic import Dim, Float, constant, product, real
+
+Tensor = Ranked
+Ints = Sequence[int]
+Floats = Sequence[float]
+
+
+@dataclass(frozen=True)
+class Computed(Traced):
+    """A tensor with the op that gave it, so that a converter can recognise an idiom."""
+
+    target: str
+    arguments: Sequence[Any]
+
+
+class OnnxOps(Tracer):
+    """`ops("permute", x, [1, 0])` applies an aten op to all of its arguments, as for `Ops`."""
+
+    opset: int
+    wanted: Sequence[bool]
+    """For each output that the current node has, whether anything reads it."""
+
+    def __init__(self, function: FuncOp) -> None:
+        super().__init__(function)
+        self._stored: dict[Known, Traced] = {}
+
+    def __call__(self, target: str, *arguments: Any) -> Any:
+        return self.apply(target, *arguments)
+
+    def constant(self, elements: Any, dtype: DType) -> Tensor:
+        """A tensor of a number or of nested lists, whose elements may be symbolic."""
+        return known(np.array(elements, object), dtype)
+
+    def cast(self, x: Tensor, dtype: DType) -> Tensor:
+        return x if x.dtype is dtype else self("_to_copy", x, dtype, None, None, None, False, None)
+
+    def numbers(self, x: Tensor | Sequence[Any] | float) -> list[Any]:
+        """The elements of an attribute or of a small input, read at run time if need be."""
+        if not isinstance(x, TensorMeta):
+            return list(x) if isinstance(x, Sequence) else [x]
+        if isinstance(x, Known):
+            return list(x.array.ravel().tolist())
+        count = constant(product(x.dims))
+        require(count <= 64, f"expected a few numbers, but got a tensor of shape {list(x.dims)}")
+        flat = self("view", x, [count])
+        return [self("item", self("select.int", flat, 0, n)) for n in range(count)]
+
+    def ints(self, x: Tensor | Ints | int) -> list[Dim]:
+        if isinstance(x, TensorMeta):
+            require(x.dtype.kind == "int", f"expected integers, but got {x.dtype}")
+        return self.numbers(x)
+
+    def floats(self, x: Tensor | Floats | float) -> list[Float]:
+        return [real("float", number) for number in self.numbers(x)]
+
+    def number(self, x: Tensor | float) -> Any:
+        numbers = self.numbers(x)
+        require(len(numbers) == 1, f"expected one number, but got {len(numbers)}")
+        return numbers[0]
+
+    def emit(self, target: str, arguments: Sequence[Any], result: Any) -> Any:
+        if target == "item" and isinstance(arguments[0], Known):
+            return self.number(arguments[0])
+        if folded := fold(target, arguments, result):
+            infer(target, *arguments)  # No op is left to check for itself.
+            return folded
+        count = len(SCHEMAS[target].parameters)
+        assert len(arguments) == count, f"{target} takes {count} arguments"
+        x = super().emit(target, self.stored(arguments), result)
+        return Computed(x.shape, x.dtype, x.ssa, target, arguments) if isinstance(x, Traced) else x
+
+    def stored(self, value: Any) -> Any:
+        """`value` with its known tensors put into the IR."""
+        if isinstance(value, list | tuple):
+            return [self.stored(item) for item in value]
+        if not isinstance(value, Known):
+            return value
+        if value not in self._stored:
+            self._stored[value] = self.record(self._store(value), value)
+        return self._stored[value]
+
+    def _store(self, x: Known) -> SSAValue:
+        if not x.is_symbolic:
+            return self.builder.literal(x.array)
+        pieces = [self("full", [1], n, x.dtype, None, None, None) for n in x.array.flat]
+        return self.builder.operand(self("view", self("cat", pieces, 0), list(x.shape)))
