@@ -29,7 +29,9 @@ def placed(file: object, error: BaseException) -> str:
 
 
 def say(line: str) -> None:
-    print(printable(line), file=sys.stderr)
+    from tqdm import tqdm
+
+    tqdm.write(printable(line), sys.stderr)  # It keeps clear of a progress bar.
 
 
 def report(file: object, error: BaseException) -> None:

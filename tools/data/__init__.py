@@ -1,0 +1,1 @@
+"""Files as a program's arguments, and its results as files."""

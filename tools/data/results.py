@@ -1,0 +1,91 @@
+"""Writes a program's results: as `.npy`, as `.npz`, or as images."""
+
+import dataclasses
+import io
+import re
+import zipfile
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchloom.errors import InputError
+from torchloom.shape_lib.dtypes import BFLOAT16
+from torchloom.tools.data.layouts import possible_layouts
+from torchloom.tools.data.write_image import FORMATS, encoded_image
+
+if TYPE_CHECKING:
+    from torchloom.tools.data.read_image import Picture
+
+Results = dict[str, NDArray[Any]]
+
+SUFFIXES = (".npy", ".npz", *FORMATS)
+
+
+def named_results(nest: Any, only: str | None) -> Results:
+    """Each array or number in `nest`, under a name that is distinct and fit for a file."""
+    results: Results = {}
+    for keys, value in _leaves(nest, ()):
+        name = ".".join(keys if keys and not keys[0].isdigit() else ["_".join(("result", *keys))])
+        name = re.sub(r"[^\w.-]", "_", name)
+        while name.casefold() in map(str.casefold, results):
+            name += "_"
+        array = np.asarray(value)
+        # NumPy's files cannot say bfloat16, and float32 holds it exactly.
+        results[name] = array.astype(np.float32) if array.dtype == BFLOAT16.numpy else array
+    if only is not None and only not in results:
+        raise InputError(f"there is no result '{only}'; there are {', '.join(results)}")
+    if not results:
+        raise InputError("the program gives no result")
+    return results if only is None else {only: results[only]}
+
+
+def _leaves(nest: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if dataclasses.is_dataclass(nest):
+        nest = {field.name: getattr(nest, field.name) for field in dataclasses.fields(nest)}
+    elif isinstance(nest, list | tuple):
+        nest = dict(zip(getattr(nest, "_fields", range(len(nest))), nest))
+    if isinstance(nest, Mapping):
+        for key, child in nest.items():
+            yield from _leaves(child, (*keys, str(key)))
+    elif nest is not None:
+        yield keys, nest
+
+
+def lossless_suffix(results: Results, source: "Picture | None") -> str:
+    first, *others = results.values()
+    if others:
+        return ".npz"
+    is_image = first.dtype in (np.uint8, np.bool) and first.size and possible_layouts(first.shape)
+    return ".png" if source and is_image else ".npy"
+
+
+def encoded(
+    results: Results, path: Path, options: Namespace, source: "Picture | None"
+) -> dict[Path, bytes]:
+    """The files to write. Unless it is an archive, `out.png` becomes `out.NAME.png` for several."""
+    suffix = path.suffix.lower()
+    if suffix == ".npz":
+        return {path: _archive(results)}
+    return {
+        path.with_stem(f"{path.stem}.{name}") if len(results) > 1 else path: (
+            _npy(x) if suffix == ".npy" else encoded_image(name, x, suffix, options, source)
+        )
+        for name, x in results.items()
+    }
+
+
+def _npy(x: NDArray[Any]) -> bytes:
+    np.save(stream := io.BytesIO(), np.asarray(x, order="C"), allow_pickle=False)
+    return stream.getvalue()
+
+
+def _archive(results: Results) -> bytes:
+    # numpy.savez takes names as keywords, and so not 'file' or 'allow_pickle'.
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
+        for name, x in results.items():
+            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), _npy(x))
+    return stream.getvalue()
