@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import IndexType
+from xdsl.dialects.builtin import FusedLoc, IndexType
 from xdsl.ir import Block, Operation, SSAValue
 
-from torchloom.dialects.builtin_types import INDEX
+from torchloom.dialects.builtin_types import INDEX, tensor_type
 from torchloom.dialects.functions import create_function
 from torchloom.dialects.indexing import captured, is_tensor, producer
 from torchloom.dialects.kernels import is_uniform
@@ -93,7 +93,11 @@ class Outliner:
             self.functions[interface.key] = self._build(kernel, interface, destinations, caller.b)
         sizes = [caller.b.value(symbol, INDEX) for symbol in interface.symbols]
         name: Any = self.functions[interface.key].properties["sym_name"]
-        caller.b.add(func.CallOp(name.data, [value.ssa for value in interface.values + sizes], []))
+        call = func.CallOp(name.data, [value.ssa for value in interface.values + sizes], [])
+        # The call says where each of the kernel's ops came from, and what they compute.
+        origins = list(dict.fromkeys(op.location for op in kernel.ops))
+        computed = tensor_type(kernel.shape, destinations[0].storage.dtype)
+        caller.b.add(call).location = FusedLoc(origins, computed)
 
     def _build(
         self, kernel: Kernel, interface: _Interface, destinations: Sequence[Buffer], caller: Builder
