@@ -1,12 +1,16 @@
 """Calls generated machine code. ctypes releases the GIL for the call."""
 
+import copy
 import ctypes
-from collections.abc import Sequence
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 from torchloom.errors import InputError
 from torchloom.runtime import abi
-from torchloom.runtime.arrays import NumpyArrays, Result
+from torchloom.runtime.arrays import NUMPY, NumpyArrays, Result
 from torchloom.runtime.jit import Library
 from torchloom.runtime.memory import Recycler, aligned_bytes
 from torchloom.runtime.signature import Signature, TensorSpec
@@ -14,6 +18,7 @@ from torchloom.runtime.threads import parallel_for_address
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _Grow = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_Watch = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 _UNLIMITED = 2**63 - 1
 
 _running: dict[int, tuple["_Workspace", NumpyArrays, list[Any]]] = {}
@@ -70,6 +75,20 @@ class NativeExecutable:
             raise workspace.failure or InputError(self.layout.messages[status - 1])
         self._idle.append(workspace)
         return results
+
+    def timed_runs(self, inputs: Sequence[tuple[Any, int]]) -> Iterator[list[float]]:
+        """Runs on arrays again and again, and gives the seconds of each call that `main` made."""
+        starts: defaultdict[int, float] = defaultdict(time.perf_counter)
+        watch = _Watch(starts.__getitem__)  # No Python code, in which ctypes would swallow Ctrl-C.
+        private = copy.copy(self)
+        private._idle = [_Workspace(self.layout, self.signature, self._recyclers, self.threads)]
+        private.run(inputs, NUMPY)  # The first run allocates.
+        private._idle[0].frame[abi.WATCH] = ctypes.cast(watch, ctypes.c_void_p).value or 0
+        while True:
+            starts.clear()
+            private.run(inputs, NUMPY)
+            times = [*starts.values(), time.perf_counter()]
+            yield [end - start for start, end in pairwise(times)]
 
 
 class _Workspace:
