@@ -1,7 +1,9 @@
 """`check`: finds the pass, and the line of the model, where results part from eager PyTorch's."""
 
+import os
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,24 +15,25 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from torchloom import pipelines
-from torchloom.compiler import build_program, import_entry, level_of
+from torchloom.compiler import build_program, flat_calling, import_entry, level_of
 from torchloom.dialects.functions import entry_function, returned
 from torchloom.dialects.locations import diagnostic
 from torchloom.dialects.printer import to_text
 from torchloom.dialects.torch_types import ValueTensorType
 from torchloom.dialects.verifier import verify
-from torchloom.errors import CompileError, MismatchError, TorchloomError
+from torchloom.errors import CompileError, Diagnostic, InputError, MismatchError, TorchloomError
 from torchloom.frontend.eager import run_eagerly
 from torchloom.lowering.expand import expand_loom_ops
 from torchloom.lowering.torch_to_linalg import convert_torch_to_linalg
 from torchloom.passes.decompose import decompose
 from torchloom.passes.refine_shapes import refine_shapes
+from torchloom.program import Program
 from torchloom.progress import progress
 from torchloom.runtime.arrays import torch_tensors
-from torchloom.runtime.nesting import Calling, Leaf
+from torchloom.runtime.nesting import Calling, Leaf, fill
 from torchloom.runtime.signature import describe
 
-_IMPORT, _NATIVE = "import and plain lowering", "native code"
+_IMPORT, _NATIVE, _SAVED = "import and plain lowering", "native code", "saved code"
 
 # Shares of a result's largest value. They allow for the rounding of a whole network.
 _TOLERANCES = {
@@ -51,37 +54,62 @@ def check(model: Any, inputs: Any, *, dynamic_shapes: Any = None) -> str:
         raise CompileError("check needs inputs to run the model on")
     args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
     args = pytree.tree_map_only(np.ndarray, lambda x: torch_tensors().from_numpy(x.copy()), args)
-    with progress() as announce, torch.no_grad():
-        module, calling = import_entry(model, args, dynamic_shapes)
-        if level_of(module) != "torch":
-            raise CompileError("only a torch program can be compared with eager PyTorch")
+    module, calling = import_entry(model, args, dynamic_shapes)
+    leaves = calling.flatten(args, {}, len(entry_function(module).args)) if calling else list(args)
+    return check_module(module, leaves, model, calling)
+
+
+@torch.no_grad()
+def check_module(
+    module: ModuleOp,
+    inputs: Sequence[Any],
+    model: Any,
+    calling: Calling | None,
+    saved: Program | None = None,
+) -> str:
+    """`check` for the `module` of a `model`, on flat inputs. `saved` code is a last stage."""
+    if level_of(module) != "torch":
+        raise CompileError("only a torch program can be compared with eager PyTorch")
+    with progress() as announce:
         pipelines.run(module.clone(), pipelines.TO_CONTRACT)  # to report what cannot be compiled
-        function = entry_function(module)
-        leaves = calling.flatten(args, {}, len(function.args)) if calling else list(args)
-        expected = _expected(model, args, calling) or [
-            run_eagerly(function, leaves)[x] for x in returned(function)
-        ]
+        pipelines.run(module, "convert-torch-onnx-to-torch")  # Eager has no ONNX ops.
+        expected = _expected(module, inputs, model, calling)
         report = []
         for stage, snapshot in _stages(module):
             announce(f"checking {stage}")
-            if fault := _fault(stage, snapshot, leaves, expected):
-                culprit = _culprit(module, stage, leaves)
+            if fault := _fault(stage, snapshot, inputs, expected):
+                culprit = _culprit(module, stage, inputs)
                 place = diagnostic(culprit, f"'{getattr(culprit, 'spelling', culprit.name)}'")
-                raise MismatchError(
-                    stage,
-                    place._replace(
-                        message=f"{place.message} first differs from eager after {stage}: {fault}"
-                    ),
-                )
-            report.append(f"{stage}: equal to eager")
-    return "\n".join(report)
+                message = f"{place.message} first differs from eager after {stage}: {fault}"
+                raise MismatchError(stage, place._replace(message=message))
+            report.append(stage)
+    if saved:
+        flat = Program(saved._executable, flat_calling(module))
+        if fault := _fault(_SAVED, flat, inputs, expected):
+            message = f"its code differs from eager, though its text does not: {fault}"
+            raise MismatchError(_SAVED, Diagnostic(message))
+        report.append(_SAVED)
+    return "\n".join(f"{stage}: equal to eager" for stage in report)
 
 
-def _expected(model: Any, args: Sequence[Any], calling: Calling | None) -> list[Any] | None:
-    """The results of the model itself, if it can be called."""
-    if calling is None or not (callable(model) or isinstance(model, ExportedProgram)):
-        return None
-    results = (model.module() if isinstance(model, ExportedProgram) else model)(*args)
+def _expected(
+    module: ModuleOp, inputs: Sequence[Any], model: Any, calling: Calling | None
+) -> list[Any]:
+    """The results of the model itself if it can be called, and otherwise those of its ops."""
+    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".pt2":
+        with open(model, "rb") as file:
+            model = torch.export.load(file)
+    try:
+        if calling is None or not (callable(model) or isinstance(model, ExportedProgram)):
+            values = run_eagerly(function := entry_function(module), inputs)
+            return [values[x] for x in returned(function)]
+        args, kwargs = list(fill(calling.parameters, inputs).values()), {}
+        if isinstance(model, ExportedProgram):
+            args, kwargs = pytree.tree_unflatten(pytree.tree_leaves(args), model.call_spec.in_spec)
+            model = model.module()
+        results = model(*args, **kwargs)
+    except Exception as error:
+        raise InputError(f"eager PyTorch fails on these inputs: {error}") from error
     pairs = zip(pytree.tree_leaves(calling.result), pytree.tree_leaves(results))
     return [result for template, result in pairs if isinstance(template, Leaf)]
 
@@ -113,14 +141,17 @@ def _runnable(module: ModuleOp) -> ModuleOp:
 
 
 def _fault(
-    stage: str, program: ModuleOp | TorchloomError, inputs: Sequence[Any], expected: Sequence[Any]
+    stage: str,
+    program: ModuleOp | Program | TorchloomError,
+    inputs: Sequence[Any],
+    expected: Sequence[Any],
 ) -> str | None:
     if isinstance(program, TorchloomError):
         return str(program)
     try:
-        results = build_program(program, None, "native" if stage == _NATIVE else "interpreter")(
-            *inputs
-        )
+        if isinstance(program, ModuleOp):
+            program = build_program(program, None, "native" if stage == _NATIVE else "interpreter")
+        results = program(*inputs)
     except TorchloomError as error:
         return str(error)
     results = [] if results is None else pytree.tree_leaves(results)

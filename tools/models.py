@@ -3,12 +3,15 @@
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torchloom
 from torchloom.program import Program
-from torchloom.runtime.nesting import fill
+from torchloom.runtime.nesting import Calling, fill
 from torchloom.runtime.signature import Signature, TensorSpec
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
 
 
 def add_threads_argument(parser: ArgumentParser) -> None:
@@ -27,6 +30,22 @@ def is_saved(model: str) -> bool:
 def open_program(model: str, backend: str = "native", threads: int | None = None) -> Program:
     opener = torchloom.load if is_saved(model) else torchloom.compile
     return opener(model, backend=backend, threads=threads)
+
+
+def open_module(model: str) -> tuple["ModuleOp", Calling]:
+    """The model as it is imported, to be compiled for this machine."""
+    from torchloom.compiler import flat_calling, import_entry, parse_source
+    from torchloom.loader import read_saved
+    from torchloom.lowering.targeting import set_target
+
+    calling: Calling | None
+    if is_saved(model):
+        source, calling, _ = read_saved(model)
+        module = parse_source(source)
+    else:
+        module, calling = import_entry(model, None, None)
+    set_target(module, None)
+    return module, calling or flat_calling(module)
 
 
 def parameters(signature: Signature) -> dict[str, TensorSpec]:

@@ -27,7 +27,7 @@ def add_input_arguments(parser: ArgumentParser) -> None:
         nargs="*",
         default=[],
         metavar="INPUT",
-        help="an image, a .npy, a .npz of several arguments, or a number; in order, or as NAME=INPUT",
+        help="an image, a .npy, a .npz of arguments, or a number; in order, or as NAME=INPUT",
     )
     group = parser.add_argument_group("reading images")
     group.add_argument(

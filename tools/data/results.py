@@ -1,11 +1,10 @@
 """Writes a program's results: as `.npy`, as `.npz`, or as images."""
 
-import dataclasses
 import io
 import re
 import zipfile
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchloom.errors import InputError
+from torchloom.runtime.nesting import children_of
 from torchloom.shape_lib.dtypes import BFLOAT16
 from torchloom.tools.data.layouts import possible_layouts
 from torchloom.tools.data.write_image import FORMATS, encoded_image
@@ -44,12 +44,8 @@ def named_results(nest: Any, only: str | None) -> Results:
 
 
 def _leaves(nest: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if dataclasses.is_dataclass(nest):
-        nest = {field.name: getattr(nest, field.name) for field in dataclasses.fields(nest)}
-    elif isinstance(nest, list | tuple):
-        nest = dict(zip(getattr(nest, "_fields", range(len(nest))), nest))
-    if isinstance(nest, Mapping):
-        for key, child in nest.items():
+    if (children := children_of(nest)) is not None:
+        for key, child in zip(getattr(nest, "_fields", children), children.values()):
             yield from _leaves(child, (*keys, str(key)))
     elif nest is not None:
         yield keys, nest

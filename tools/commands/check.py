@@ -1,0 +1,43 @@
+"""Compares every stage of the compiler with eager PyTorch.
+
+If one differs, it names the first that does, and the first line of the model at which it does.
+"""
+
+from argparse import ArgumentParser, Namespace
+
+import numpy as np
+
+from torchloom.errors import InputError
+from torchloom.program import Program
+from torchloom.runtime.arrays import torch_tensors
+from torchloom.tools import models
+from torchloom.tools.data.samples import ADVICE, Sample, add_sample_arguments
+from torchloom.tools.messages import printable
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_sample_arguments(parser)
+
+
+def run(options: Namespace) -> int:
+    program = models.open_program(options.model)
+    sample = Sample(models.parameters(program._signature), options)
+    print(printable(f"checking with {sample.description}"), flush=True)
+    try:
+        # What the program refuses, such as a size that export ruled out, is no fault of a pass.
+        models.call(program, sample.arguments)
+        print(_report(options.model, sample, program if models.is_saved(options.model) else None))
+    except InputError as error:
+        raise InputError(f"{error}; {ADVICE}" if sample.is_random else str(error)) from None
+    return 0
+
+
+def _report(model: str, sample: Sample, saved: Program | None) -> str:
+    from torchloom.checker import check_module
+
+    module, calling = models.open_module(model)
+    inputs = [
+        torch_tensors().from_numpy(x.copy("K")) if isinstance(x, np.ndarray) else x
+        for x in sample.arguments
+    ]
+    return check_module(module, inputs, model, calling, saved)
