@@ -26,7 +26,7 @@ from torchloom.errors import CompileError
 from torchloom.frontend.mlir import parse_text
 from torchloom.frontend.sources import import_model
 from torchloom.lowering.llvm.emitter import emit_llvm
-from torchloom.lowering.targeting import target_of
+from torchloom.lowering.targeting import set_target, target_of
 from torchloom.options import check_choice, check_options
 from torchloom.program import Program, native_program
 from torchloom.progress import Announce, progress
@@ -64,7 +64,8 @@ def compile(
 
 def compile_source(source: Source, calling: Calling, backend: str, threads: int | None) -> Program:
     with collector_paused(), progress() as announce:
-        return _compile_module(parse_source(source), calling, backend, threads, announce)
+        set_target(module := parse_source(source), None)
+        return _compile_module(module, calling, backend, threads, announce)
 
 
 def lower(

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from torchloom.errors import InputError
+from torchloom.errors import CompileError, InputError
 from torchloom.runtime import saved
 from torchloom.runtime.arrays import NUMPY, NumpyArrays, kind_of, scalar_array, torch_tensors
 from torchloom.runtime.files import atomic_write
@@ -14,6 +14,7 @@ from torchloom.runtime.native import NativeExecutable
 from torchloom.runtime.nesting import Calling, Leaf, fill
 from torchloom.runtime.saved import MachineCode, Saved, Source
 from torchloom.runtime.signature import Signature, describe
+from torchloom.runtime.target import obstacle_to_running
 from torchloom.runtime.threads import usable_cores
 
 
@@ -105,6 +106,8 @@ class Program:
 def native_program(
     code: MachineCode, calling: Calling, threads: int | None, source: Source | None
 ) -> Program:
+    if obstacle := obstacle_to_running(code.triple, code.features):
+        raise CompileError(f"the program cannot run here: {obstacle}")
     executable = NativeExecutable(
         code.object, code.layout, code.signature, threads or usable_cores()
     )

@@ -97,6 +97,14 @@ def order_attribute(order: Order) -> dict[str, Attribute]:
     return {} if list(order) == sorted(order) else {ORDER: DenseArrayBase.from_list(i64, order)}
 
 
+def set_row_major(function: FuncOp) -> None:
+    """Has the function take and give row-major tensors, whatever the examples were."""
+    function.arg_attrs, function.res_attrs = (
+        _pack([{key: value for key, value in own.items() if key != ORDER} for own in side])
+        for side in (argument_attributes(function), result_attributes(function))
+    )
+
+
 def order_of(attributes: Attributes, rank: int) -> Order:
     if (attribute := attributes.get(ORDER)) is None:
         return tuple(range(rank))

@@ -13,9 +13,11 @@ TWINS.define("affine_grid_generator(Tensor theta, SymInt[] size, bool align_corn
 TWINS.impl("affine_grid_generator", torch.affine_grid_generator, "CPU")
 
 
-@torch.library.register_fake("torchloom::affine_grid_generator", lib=TWINS)
 def _fake_grid(theta: torch.Tensor, size: Sequence[int], align_corners: bool) -> torch.Tensor:
     return theta.new_empty((size[0], *size[2:], len(size) - 2))
+
+
+torch.library.register_fake("torchloom::affine_grid_generator", _fake_grid, lib=TWINS)
 
 
 def _traced(theta: torch.Tensor, size: Sequence[int], align_corners: bool | None = None) -> Any:

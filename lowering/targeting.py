@@ -9,8 +9,9 @@ from torchloom.runtime.target import TARGETS, Target, host
 _TARGET = "torchloom.target"
 
 
-def set_target(module: ModuleOp, name: str) -> None:
-    module.attributes[_TARGET] = StringAttr(name)
+def set_target(module: ModuleOp, name: str | None) -> None:
+    module.attributes.pop(_TARGET, None)
+    module.attributes |= {_TARGET: StringAttr(name)} if name else {}
 
 
 def target_of(module: ModuleOp) -> Target:

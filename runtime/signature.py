@@ -36,11 +36,11 @@ class TensorSpec:
     @cached_property
     def _static_part(self) -> Callable[[Sequence[Any]], Any]:
         static = [axis for axis, size in enumerate(self.sizes) if size is not None]
-        return itemgetter(*static or [slice(0)])
+        return itemgetter(*static) if static else len
 
     def accepts(self, shape: tuple[int, ...]) -> bool:
         sizes = self.sizes
-        return shape == sizes or (
+        return shape == sizes or bool(
             len(shape) == len(sizes) and self._static_part(shape) == self._static_part(sizes)
         )
 

@@ -1,11 +1,14 @@
 """The processors that code is made for."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding as llvm
 
 from torchloom.errors import CompileError
+
+_LINUX = r"(x86-64|\w+)((-\w+)?-linux(-gnu)?)?"
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,27 @@ def host() -> Target:
     if not levels:
         raise CompileError(f"there is no native back end for {triple}; try the interpreter")
     return replace(levels[-1], triple=triple, tuning=llvm.get_host_cpu_name())
+
+
+def target_named(platform: str | None, cpu: str | None) -> str | None:
+    """The key of `TARGETS` for an architecture or a triple, and a level. None means the host."""
+    if platform in TARGETS and platform.startswith("x86-64") and cpu is None:
+        return platform
+    architecture = architecture_of(platform.replace("x86-64", "x86_64")) if platform else None
+    known = {target.architecture for target in TARGETS.values()}
+    if platform and (architecture not in known or not re.fullmatch(_LINUX, platform)):
+        raise CompileError(f"the target must be x86_64 or aarch64 on Linux, but is {platform!r}")
+    if (cpu == "native" or not (cpu or platform)) and architecture in (None, host().architecture):
+        return None
+    levels = [t for t in TARGETS.values() if architecture in (None, t.architecture)]
+    if cpu in (None, "generic"):
+        return next(
+            t.name for t in levels if t.architecture == (architecture or host().architecture)
+        )
+    if cpu not in [target.name for target in levels]:
+        choices = ", ".join(["generic", *(target.name for target in levels)])
+        raise CompileError(f"the cpu must be one of {choices}, but is {cpu!r}")
+    return cpu
 
 
 def obstacle_to_running(triple: str, features: frozenset[str]) -> str | None:

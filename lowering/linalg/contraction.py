@@ -6,7 +6,7 @@ Packing is an ordinary tensor expression, so constant weights are packed at comp
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torchloom.dialects.loom import Axis
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
@@ -92,7 +92,8 @@ def _forward(
     return b.convolution(Ranked(like.shape, dtype), channels, weights, axes)
 
 
-class _Phases(NamedTuple):
+@dataclass(frozen=True)
+class _Phases:
     """Some of the phases of a transposed convolution along one axis, all with as many taps.
 
     Tap `phase + j * period` of the kernel is tap `j` of that phase. All taps of one phase land on

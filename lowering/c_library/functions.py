@@ -1,0 +1,137 @@
+"""The functions that the header declares, as LLVM IR. A session is a frame (`runtime/abi.py`)."""
+
+from typing import Any
+
+from torchloom.lowering.c_library import interface as codes
+from torchloom.lowering.c_library.interface import Interface
+from torchloom.lowering.llvm.writer import (
+    I1,
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    FunctionWriter,
+    Operand,
+    Type,
+    literal,
+)
+from torchloom.runtime import abi
+from torchloom.runtime.threads import PARALLEL_FOR
+
+_FRAME, _NULL = Operand(POINTER, "%frame"), Operand(POINTER, "null")
+_ALIGNMENT = 64
+_CORE_MASK = Type("i1024")  # Linux's cpu_set_t
+
+
+def emit_functions(interface: Interface) -> str:
+    declarations = {PARALLEL_FOR: f"declare void @{PARALLEL_FOR}(ptr, ptr, i64, i64)"}
+    definitions = [
+        function(_Writer(declarations), interface)
+        for function in (_grow, _create, _run, _message, _destroy)
+    ]
+    constants = [_bytes(f"constant.{slot}", data) for slot, data in interface.layout.constants]
+    texts = [*interface.messages, "not a return code of this library"]
+    messages = [_bytes(f"message.{n}", f"{text}\0".encode(), 1) for n, text in enumerate(texts)]
+    table = ", ".join(f"ptr @message.{n}" for n in range(len(texts)))
+    messages.append(f"@messages = private constant [{len(texts)} x ptr] [{table}]")
+    return "\n".join([*definitions, *declarations.values(), *messages, *constants])
+
+
+def _bytes(name: str, data: Any, alignment: int = _ALIGNMENT) -> str:
+    escaped = "\\" * bool(len(data)) + memoryview(data).hex("\\")
+    return f'@{name} = private constant [{len(data)} x i8] c"{escaped}", align {alignment}'
+
+
+class _Writer(FunctionWriter):
+    def get(self, words: Operand, index: Operand | int, type_: Type = I64) -> Operand:
+        return self.let(type_, f"load {type_}, {self.offset(words, 'i64', index)}")
+
+    def set(self, words: Operand, index: Operand | int, value: Operand | int) -> None:
+        value = value if isinstance(value, Operand) else literal(I64, value)
+        self.do(f"store {value}, {self.offset(words, 'i64', index)}")
+
+    def return_if(self, condition: Operand, result: Operand | int) -> None:
+        with self.rarely(condition):
+            self.do(f"ret {result if isinstance(result, Operand) else literal(I32, result)}")
+
+    def is_null(self, pointer: Operand) -> Operand:
+        return self.binary("icmp eq", pointer, _NULL)
+
+
+def _grow(w: _Writer, interface: Interface) -> str:
+    slot, size = w.offset(_FRAME, "i64", Operand(I64, "%slot")), Operand(I64, "%size")
+    w.return_if(w.binary("icmp sle", size, w.get(slot, abi.CAPACITY)), literal(I1, 1))
+    w.external(VOID, "free", w.get(slot, abi.ADDRESS, POINTER))
+    w.set(slot, abi.ADDRESS, _NULL)
+    w.set(slot, abi.CAPACITY, -1)
+    address, least = w.offset(slot, "i64", abi.ADDRESS), w.intrinsic("smax", size, literal(I64, 1))
+    error = w.external(I32, "posix_memalign", address, literal(I64, _ALIGNMENT), least)
+    w.return_if(w.binary("icmp ne", error, 0), literal(I1, 0))
+    w.set(slot, abi.CAPACITY, size)
+    w.do("ret i1 true")
+    return w.definition(f"internal i1 @grow({_FRAME}, i64 %slot, i64 %size)")
+
+
+def _create(w: _Writer, interface: Interface) -> str:
+    mask = w.let(POINTER, f"alloca {_CORE_MASK}")
+    w.do(f"store {_CORE_MASK} 1, {mask}")  # One core, should the system not say.
+    w.external(I32, "sched_getaffinity", literal(I32, 0), literal(I64, 128), mask)
+    cores = w.cast(
+        "trunc", w.intrinsic("ctpop", w.let(_CORE_MASK, f"load {_CORE_MASK}, {mask}")), "i64"
+    )
+    threads = w.cast("sext", Operand(I32, "%threads"), "i64")
+    frame = w.external(POINTER, "calloc", literal(I64, interface.layout.words), literal(I64, 8))
+    w.return_if(w.is_null(frame), _NULL)
+    w.set(frame, abi.THREADS, w.select(w.binary("icmp sgt", threads, 0), threads, cores))
+    w.set(frame, abi.PARALLEL_FOR, Operand(POINTER, f"@{PARALLEL_FOR}"))
+    w.set(frame, abi.GROW, Operand(POINTER, "@grow"))
+    for slot, _ in interface.layout.constants:
+        w.set(frame, slot + abi.ADDRESS, Operand(POINTER, f"@constant.{slot}"))
+    for slot in interface.layout.outputs:
+        w.set(frame, slot + abi.CAPACITY, -1)
+    w.do(f"ret {frame}")
+    return w.definition(f"ptr @{interface.name}_create(i32 %threads)")
+
+
+def _run(w: _Writer, interface: Interface) -> str:
+    layout, signature, words = interface.layout, interface.signature, 1 + interface.rank
+    inputs, outputs = Operand(POINTER, "%inputs"), Operand(POINTER, "%outputs")
+    for pointer in (_FRAME, *[inputs] * bool(layout.inputs), *[outputs] * bool(layout.outputs)):
+        w.return_if(w.is_null(pointer), codes.NULL_ARGUMENT)
+    for n, (slot, spec) in enumerate(zip(layout.inputs, signature.inputs)):
+        tensor = w.offset(inputs, "i64", n * words)
+        is_missing = w.is_null(data := w.get(tensor, 0, POINTER))
+        for axis, wanted in enumerate(spec.sizes):
+            size, test = w.get(tensor, 1 + axis), "icmp slt" if wanted is None else "icmp ne"
+            w.return_if(w.binary(test, size, wanted or 0), codes.FIRST_BAD_INPUT + n)
+            is_missing = w.binary("and", is_missing, w.binary("icmp ne", size, 0))
+            w.set(_FRAME, slot + abi.SIZES + axis, size)
+        w.return_if(is_missing, codes.NULL_ARGUMENT)
+        w.set(_FRAME, slot + abi.ADDRESS, data)
+    w.set(_FRAME, abi.STATUS, 0)
+    w.external(VOID, abi.ENTRY, _FRAME)
+    status = w.cast("trunc", w.get(_FRAME, abi.STATUS), "i32")
+    w.return_if(w.binary("icmp eq", status, abi.OUT_OF_MEMORY), codes.OUT_OF_MEMORY)
+    w.return_if(w.binary("icmp ne", status, 0), w.binary("add", status, interface.first_check - 1))
+    for n, (slot, spec) in enumerate(zip(layout.outputs, signature.outputs)):
+        w.set(outputs, n * words, w.get(_FRAME, slot + abi.ADDRESS, POINTER))
+        for axis in range(len(spec.sizes)):
+            w.set(outputs, n * words + 1 + axis, w.get(_FRAME, slot + abi.SIZES + axis))
+    w.do(f"ret i32 {codes.OK}")
+    return w.definition(f"i32 @{interface.name}_run({_FRAME}, {inputs}, {outputs})")
+
+
+def _message(w: _Writer, interface: Interface) -> str:
+    code = w.intrinsic("umin", Operand(I32, "%code"), literal(I32, len(interface.messages)))
+    w.do(f"ret {w.get(Operand(POINTER, '@messages'), w.cast('zext', code, 'i64'), POINTER)}")
+    return w.definition(f"ptr @{interface.name}_message(i32 %code)")
+
+
+def _destroy(w: _Writer, interface: Interface) -> str:
+    with w.rarely(w.is_null(_FRAME)):
+        w.do("ret void")
+    for slot in (*interface.layout.outputs, *interface.layout.buffers):
+        w.external(VOID, "free", w.get(_FRAME, slot + abi.ADDRESS, POINTER))
+    w.external(VOID, "free", _FRAME)
+    w.do("ret void")
+    return w.definition(f"void @{interface.name}_destroy({_FRAME})")

@@ -1,0 +1,35 @@
+"""What the library's code and its header agree on."""
+
+from dataclasses import dataclass
+
+from torchloom.runtime.abi import FrameLayout
+from torchloom.runtime.signature import Signature
+
+FUNCTIONS = ("create", "run", "message", "destroy")
+
+# Return codes. Every later one says that the inputs do not fit the program.
+OK, NULL_ARGUMENT, OUT_OF_MEMORY, FIRST_BAD_INPUT = range(4)
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    signature: Signature
+    layout: FrameLayout
+
+    @property
+    def rank(self) -> int:
+        """The length of a tensor's `shape`."""
+        return max([1, *(len(x.sizes) for x in (*self.signature.inputs, *self.signature.outputs))])
+
+    @property
+    def first_check(self) -> int:
+        """The code of the program's own first message. Each input has one before it."""
+        return FIRST_BAD_INPUT + len(self.signature.inputs)
+
+    @property
+    def messages(self) -> list[str]:
+        """By return code."""
+        shapes = (f"expected {spec} for {spec.name}" for spec in self.signature.inputs)
+        general = ("success", "a pointer is null", "out of memory")
+        return [*general, *shapes, *self.layout.messages]
