@@ -1,13 +1,15 @@
 """Operators that make tensors from attributes, numbers and shapes."""
 
+from typing import Literal
+
 import numpy as np
 
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.known import known
-from torchloom.passes.onnx.ops import Floats, Ints, OnnxOps, Tensor
+from torchloom.passes.onnx.ops import Floats, Ints, OnnxOps, Tensor, dtype_named
 from torchloom.shape_lib.dtypes import FLOAT32, INT64
 from torchloom.shape_lib.meta import require
-from torchloom.shape_lib.symbolic import product
+from torchloom.shape_lib.symbolic import choose, maximum, minimum, product, symbols_of
 
 
 @converts("Constant")
@@ -41,7 +43,25 @@ def size(ops: OnnxOps, x: Tensor, /) -> Tensor:
 @converts("ConstantOfShape")
 def constant_of_shape(ops: OnnxOps, sizes: Tensor, /, *, value: Tensor | None = None) -> Tensor:
     value = value or known(np.float32(0))
-    return ops("full", ops.ints(sizes), ops.number(value), value.dtype, None, None, None)
+    return ops.full(ops.ints(sizes), ops.number(value), value.dtype)
+
+
+@converts("Range")
+def range_(
+    ops: OnnxOps, start: Tensor, limit: Tensor, delta: Tensor, /, *, stash_type: Literal[1] = 1
+) -> Tensor:
+    first, end, step = map(ops.number, (start, limit, delta))
+    if not start.dtype.is_float:  # A range that leads nowhere is empty, which aten refuses.
+        end = choose(step > 0, maximum(first, end), minimum(first, end))
+    elif not symbols_of(first, end, step) and (end - first) * step < 0:
+        end = first
+    return ops("arange.start_step", first, end, step, start.dtype, None, None, None)
+
+
+@converts("EyeLike")
+def eye_like(ops: OnnxOps, x: Tensor, /, *, dtype: int = 0, k: int = 0) -> Tensor:
+    ones = ops.full(x.with_rank(2), 1, dtype_named(dtype, x.dtype))
+    return ops("tril", ops("triu", ones, k), k)
 
 
 @converts("Identity")

@@ -90,6 +90,7 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "flip": np.flip,
     "cat": np.concatenate,
     "slice.Tensor": _slice,
+    "select.int": lambda x, dim, index: x.take(index, dim),
     "index_select": _take,
     "expand": lambda x, size, _: np.broadcast_to(x, size),
 }
@@ -97,6 +98,7 @@ _MOVES: dict[str, Callable[..., Any]] = {
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "_to_copy": _same,
     "full": lambda size, value, *_: np.full(size, value),
+    "arange.start_step": lambda start, end, step, *_: np.arange(start, end, step),
     "add.Tensor": lambda a, b, alpha: a + b * alpha,
     "sub.Tensor": lambda a, b, alpha: a - b * alpha,
     "mul.Tensor": np.multiply,
@@ -110,6 +112,7 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,
+    "clamp": np.clip,
     "minimum": np.minimum,
     "maximum": np.maximum,
     "eq.Tensor": np.equal,

@@ -1,6 +1,6 @@
 """What a converter builds with."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,18 +8,32 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
-from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dialects.torch_builder import Traced
 from torchloom.passes.decompose import Tracer
 from torchloom.passes.inference import infer
 from torchloom.passes.onnx.known import Known, fold, known
-from torchloom.shape_lib.dtypes import DType
-from torchloom.shape_lib.meta import Ranked, TensorMeta, require
+from torchloom.shape_lib.dtypes import BY_ONNX, INT64, DType
+from torchloom.shape_lib.meta import Ranked, TensorMeta, axis_of, require
 from torchloom.shape_lib.symbolic import Dim, Float, constant, product, real
 
 Tensor = Ranked
 Ints = Sequence[int]
 Floats = Sequence[float]
+
+
+def axes_of(axes: Iterable[Dim], rank: int) -> list[int]:
+    named = [axis_of(axis, rank, "an axis") for axis in axes]
+    require(rank > 0 or not named, "a tensor without dimensions has no axes")
+    require(len(set(named)) == len(named), f"axes must not repeat, but are {named}")
+    return named
+
+
+def dtype_named(code: int, default: DType | None = None) -> DType:
+    """The element type with this number in `TensorProto.DataType`, where 0 stands for none."""
+    dtype = BY_ONNX.get(code) if code else default
+    require(dtype is not None, f"element type {code} is not supported")
+    assert dtype is not None
+    return dtype
 
 
 @dataclass(frozen=True)
@@ -47,6 +61,15 @@ class OnnxOps(Tracer):
     def constant(self, elements: Any, dtype: DType) -> Tensor:
         """A tensor of a number or of nested lists, whose elements may be symbolic."""
         return known(np.array(elements, object), dtype)
+
+    def full(self, shape: Sequence[Dim], value: object, dtype: DType) -> Tensor:
+        return self("full", list(shape), value, dtype, None, None, None)
+
+    def arange(self, start: Dim, end: Dim) -> Tensor:
+        return self("arange.start_step", start, end, 1, INT64, None, None, None)
+
+    def axis(self, x: Tensor, axis: int) -> int:
+        return axes_of([axis], x.rank)[0]
 
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
         return x if x.dtype is dtype else self("_to_copy", x, dtype, None, None, None, False, None)
@@ -81,8 +104,6 @@ class OnnxOps(Tracer):
         if folded := fold(target, arguments, result):
             infer(target, *arguments)  # No op is left to check for itself.
             return folded
-        count = len(SCHEMAS[target].parameters)
-        assert len(arguments) == count, f"{target} takes {count} arguments"
         x = super().emit(target, self.stored(arguments), result)
         return Computed(x.shape, x.dtype, x.ssa, target, arguments) if isinstance(x, Traced) else x
 
@@ -99,5 +120,5 @@ class OnnxOps(Tracer):
     def _store(self, x: Known) -> SSAValue:
         if not x.is_symbolic:
             return self.builder.literal(x.array)
-        pieces = [self("full", [1], n, x.dtype, None, None, None) for n in x.array.flat]
+        pieces = [self.full([1], n, x.dtype) for n in x.array.flat]
         return self.builder.operand(self("view", self("cat", pieces, 0), list(x.shape)))

@@ -1,0 +1,74 @@
+"""Quantization. What lies between a `DequantizeLinear` and a `QuantizeLinear` computes in floats."""
+
+from torchloom.passes.onnx import converts
+from torchloom.passes.onnx.ops import OnnxOps, Tensor, dtype_named
+from torchloom.shape_lib.dtypes import FLOAT32, INT8, INT16, INT32, INT64, UINT8
+from torchloom.shape_lib.indices import replaced
+from torchloom.shape_lib.meta import require
+from torchloom.shape_lib.symbolic import product
+
+
+def _spread(ops: OnnxOps, parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
+    """A scale or a zero point for the tensor, a channel or a block, to broadcast against `x`."""
+    if product(parameter.shape) == 1:
+        return ops("view", parameter, [])
+    axis = ops.axis(x, axis)
+    if block_size:
+        parameter.with_rank(x.rank, name="the scale")
+        blocks = ops(
+            "div.Tensor_mode",
+            ops.arange(0, x.shape[axis]),
+            ops.constant(block_size, INT64),
+            "trunc",
+        )
+        return ops("index_select", parameter, axis, blocks)
+    return ops("view", parameter, list(replaced([1] * x.rank, axis, x.shape[axis])))
+
+
+@converts("QuantizeLinear")
+def quantize(
+    ops: OnnxOps,
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    /,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    """Integers saturate whatever `saturate` says: it is for 8-bit floats, which are refused."""
+    dtype = dtype_named(output_dtype, zero_point.dtype if zero_point else UINT8)
+    require(dtype in (UINT8, INT8, INT16), f"cannot quantize to {dtype}")
+    exact = dtype_named(precision, scale.dtype if scale.dtype.is_float else FLOAT32)
+    step = ops.cast(_spread(ops, scale, x, axis, block_size), exact)
+    steps = ops.cast(ops("round", ops("div.Tensor", ops.cast(x, exact), step)), exact.widened)
+    if zero_point:
+        zero_point.require_dtype(dtype, name="the zero point")
+        zero = ops.cast(_spread(ops, zero_point, x, axis, block_size), steps.dtype)
+        steps = ops("add.Tensor", steps, zero, 1)
+    return ops.cast(ops("clamp", steps, dtype.lowest, dtype.highest), dtype)
+
+
+@converts("DequantizeLinear")
+def dequantize(
+    ops: OnnxOps,
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    /,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    x.require_dtype(UINT8, INT8, INT16, INT32)
+    dtype = dtype_named(output_dtype, scale.dtype)
+    steps = ops.cast(x, dtype.widened)
+    if zero_point:
+        zero = ops.cast(_spread(ops, zero_point, x, axis, block_size), steps.dtype)
+        steps = ops("sub.Tensor", steps, zero, 1)
+    step = ops.cast(_spread(ops, scale, x, axis, block_size), steps.dtype)
+    return ops.cast(ops("mul.Tensor", steps, step), dtype)

@@ -1,0 +1,125 @@
+"""Reductions, running totals and softmax."""
+
+from collections.abc import Callable
+
+from torchloom.passes.onnx import converts
+from torchloom.passes.onnx.ops import Ints, OnnxOps, Tensor, axes_of
+from torchloom.passes.onnx.views import flatten, padded
+from torchloom.shape_lib.dtypes import BOOL
+from torchloom.shape_lib.symbolic import constant, product
+
+Reducer = Callable[[OnnxOps, Tensor, list[int]], Tensor]
+"""Keeps the rank. With no axes it does only what it does to each element."""
+
+
+def _sum(ops: OnnxOps, x: Tensor, axes: list[int]) -> Tensor:
+    return ops("sum.dim_IntList", x, axes, True, x.dtype) if axes else x
+
+
+def _mean(ops: OnnxOps, x: Tensor, axes: list[int]) -> Tensor:
+    if axes and x.dtype.is_float:
+        return ops("mean.dim", x, axes, True, None)
+    count = product(x.shape[axis] for axis in axes)
+    return ops("div.Scalar_mode", _sum(ops, x, axes), count, "trunc") if axes else x
+
+
+def _product(ops: OnnxOps, x: Tensor, axes: list[int]) -> Tensor:
+    for axis in axes:
+        x = ops("prod.dim_int", x, axis, True, x.dtype)
+    return x
+
+
+def _extreme(target: str) -> Reducer:
+    def reduce(ops: OnnxOps, x: Tensor, axes: list[int]) -> Tensor:
+        if any(x.shape[axis] == 0 for axis in axes):
+            neutral = x.dtype.lowest if target == "amax" else x.dtype.highest
+            shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+            return ops.full(shape, bool(neutral) if x.dtype is BOOL else neutral, x.dtype)
+        return ops(target, x, axes, True) if axes else x
+
+    return reduce
+
+
+def _sum_of_squares(ops: OnnxOps, x: Tensor, axes: list[int]) -> Tensor:
+    x = ops.cast(x, x.dtype.widened)
+    return _sum(ops, ops("square", x), axes)
+
+
+_REDUCERS: dict[str, Reducer] = {
+    "Sum": _sum,
+    "Mean": _mean,
+    "Prod": _product,
+    "Max": _extreme("amax"),
+    "Min": _extreme("amin"),
+    "SumSquare": _sum_of_squares,
+    "L1": lambda ops, x, axes: _sum(ops, ops("abs", x), axes),
+    "L2": lambda ops, x, axes: ops("sqrt", _sum_of_squares(ops, x, axes)),
+    "LogSum": lambda ops, x, axes: ops("log", _sum(ops, x, axes)),
+    "LogSumExp": lambda ops, x, axes: ops("logsumexp", x, axes, True) if axes else x,
+}
+
+
+def _reduction(reducer: Reducer) -> Callable[..., Tensor]:
+    def convert(
+        ops: OnnxOps,
+        x: Tensor,
+        /,
+        axes: Tensor | Ints = (),
+        *,
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
+    ) -> Tensor:
+        named = axes_of(ops.ints(axes) or range(0 if noop_with_empty_axes else x.rank), x.rank)
+        reduced = ops.cast(reducer(ops, x, named), x.dtype)
+        return reduced if keepdims or not named else ops("squeeze.dims", reduced, named)
+
+    return convert
+
+
+def _position_of(target: str) -> Callable[..., Tensor]:
+    def convert(
+        ops: OnnxOps, x: Tensor, /, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Tensor:
+        if not select_last_index:
+            return ops(target, x, axis, bool(keepdims))
+        from_the_end = ops(target, ops("flip", x, [axis]), axis, bool(keepdims))
+        return ops("rsub.Scalar", from_the_end, x.shape[ops.axis(x, axis)] - 1, 1)
+
+    return convert
+
+
+def _running(target: str, neutral: int) -> Callable[..., Tensor]:
+    def convert(
+        ops: OnnxOps, x: Tensor, axis: Tensor, /, *, exclusive: int = 0, reverse: int = 0
+    ) -> Tensor:
+        along = ops.axis(x, constant(ops.number(axis)))
+        x = ops("flip", x, [along]) if reverse else x
+        if exclusive:
+            shifted = padded(ops, x, [(1, 0), *[(0, 0)] * (x.rank - along - 1)], neutral)
+            x = ops("narrow", shifted, along, 0, x.shape[along])
+        totals = ops(target, x, along, x.dtype)
+        return ops("flip", totals, [along]) if reverse else totals
+
+    return convert
+
+
+def _softmax(target: str) -> Callable[..., Tensor]:
+    def convert(ops: OnnxOps, x: Tensor, /, *, axis: int | None = None) -> Tensor:
+        axis = ops.axis(x, (1 if ops.opset < 13 else -1) if axis is None else axis)
+        if ops.opset >= 13 or axis == x.rank - 1:
+            return ops(target, x, axis, None)
+        # Older opsets take all the axes from `axis` on as one.
+        return ops("view", ops(target, flatten(ops, x, axis=axis), 1, None), list(x.shape))
+
+    return convert
+
+
+converts.update({f"Reduce{name}": _reduction(reducer) for name, reducer in _REDUCERS.items()})
+converts.update(
+    ArgMax=_position_of("argmax"),
+    ArgMin=_position_of("argmin"),
+    CumSum=_running("cumsum", 0),
+    CumProd=_running("cumprod", 1),
+    Softmax=_softmax("softmax.int"),
+    LogSoftmax=_softmax("log_softmax.int"),
+)
