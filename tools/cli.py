@@ -10,7 +10,7 @@ from torchloom.errors import TorchloomError
 from torchloom.tools.messages import report
 
 # Modules of `commands`. They import torch and xDSL only once they run, and only if they must.
-COMMANDS = ("compile", "run", "check")
+COMMANDS = ("compile", "run", "check", "explain")
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 

@@ -11,6 +11,8 @@ from torchloom.errors import CompileError, TorchloomError
 
 def printable(text: str) -> str:
     """Names come from files, and must not be able to steer a terminal."""
+    if text.replace("\n", "").isprintable():
+        return text
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchloom.errors import InputError
-from torchloom.runtime.nesting import children_of
+from torchloom.runtime.nesting import Leaf, children_of
 from torchloom.shape_lib.dtypes import BFLOAT16
 from torchloom.tools.data.layouts import possible_layouts
 from torchloom.tools.data.write_image import FORMATS, encoded_image
@@ -25,17 +25,28 @@ Results = dict[str, NDArray[Any]]
 SUFFIXES = (".npy", ".npz", *FORMATS)
 
 
-def named_results(nest: Any, only: str | None) -> Results:
-    """Each array or number in `nest`, under a name that is distinct and fit for a file."""
-    results: Results = {}
-    for keys, value in _leaves(nest, ()):
-        name = ".".join(keys if keys and not keys[0].isdigit() else ["_".join(("result", *keys))])
-        name = re.sub(r"[^\w.-]", "_", name)
-        while name.casefold() in map(str.casefold, results):
+def _by_name(nest: Any) -> dict[str, Any]:
+    """The leaves of `nest`, under names that are distinct and fit for a file."""
+    leaves: dict[str, Any] = {}
+    for keys, leaf in _leaves(nest, ()):
+        name = ".".join(keys) if keys and not keys[0].isdigit() else "_".join(("result", *keys))
+        name = re.sub(r"[^\w.-]", "_", name) or "_"
+        while name.casefold() in map(str.casefold, leaves):
             name += "_"
-        array = np.asarray(value)
-        # NumPy's files cannot say bfloat16, and float32 holds it exactly.
-        results[name] = array.astype(np.float32) if array.dtype == BFLOAT16.numpy else array
+        leaves[name] = leaf
+    return leaves
+
+
+def result_names(template: Any) -> dict[int, str]:
+    return {x.position: name for name, x in _by_name(template).items() if isinstance(x, Leaf)}
+
+
+def named_results(nest: Any, only: str | None) -> Results:
+    arrays = {name: np.asarray(x) for name, x in _by_name(nest).items()}
+    # NumPy's files cannot say bfloat16, and float32 holds it exactly.
+    results = {
+        k: x.astype(np.float32) if x.dtype == BFLOAT16.numpy else x for k, x in arrays.items()
+    }
     if only is not None and only not in results:
         raise InputError(f"there is no result '{only}'; there are {', '.join(results)}")
     if not results:

@@ -50,7 +50,7 @@ class Sample:
         given = Arguments(inputs, specs, options, Notes()).values
         missing = {name: spec for name, spec in specs.items() if name not in given}
         shapes, generator = _shapes(missing, options.shape), np.random.default_rng(options.seed)
-        self.is_random = bool(missing)
+        self.is_random, self.files = bool(missing), [text for _, text in inputs]
         self.arguments: list[Any] = []
         parts = []
         for name, spec in specs.items():

@@ -1,0 +1,1 @@
+"""What a model was compiled to, as text and as a page."""

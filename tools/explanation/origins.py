@@ -1,0 +1,87 @@
+"""Follows a model's ops into kernels, by a location of its own for each that the passes keep."""
+
+import linecache
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from xdsl.dialects.builtin import NameLoc, StringAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from torchloom.dialects.indexing import captured
+from torchloom.dialects.locations import diagnostic
+from torchloom.tools.explanation.plan import Call
+
+
+@dataclass(frozen=True)
+class Origin:
+    """An op of the model. A folded one has no code, as a batch norm that went into weights."""
+
+    name: str
+    file: str | None
+    line: int
+    is_folded: bool = False
+
+    def __str__(self) -> str:
+        return f"({self.name})" if self.is_folded else self.name
+
+    @property
+    def place(self) -> str:
+        name = os.path.basename(self.file or "")
+        return f"{name}:{self.line}" if self.line else name
+
+    @property
+    def code(self) -> str:
+        # The model names the file, so nothing but Python source is quoted.
+        is_source = self.file and self.file.endswith(".py") and os.path.isfile(self.file)
+        return linecache.getline(self.file or "", self.line).strip() if is_source else ""
+
+
+class Origins:
+    """Marks the ops of `function`, which is yet to be lowered."""
+
+    def __init__(self, function: FuncOp) -> None:
+        self._ops: dict[Attribute, Origin] = {}
+        self._feeds: dict[Attribute, list[Attribute]] = {}
+        makers: dict[SSAValue, list[Attribute]] = {}
+        for n, op in enumerate(function.body.ops):
+            feeds = [mark for x in captured(op) for mark in makers.get(x, ())]
+            if any("tensor" in x.type.name and x.first_use for x in op.results):
+                _, file, line, _ = diagnostic(op, "")
+                op.location = mark = NameLoc(StringAttr(str(n)), op.location)
+                self._ops[mark], self._feeds[mark] = Origin(_name(op), file, line), feeds
+                feeds = [mark]
+            elif not any("list" in x.type.name for x in op.results):
+                feeds = []
+            makers |= dict.fromkeys(op.results, feeds)
+
+    def by_call(self, calls: Sequence[Call]) -> dict[Call, list[Origin]]:
+        homes: dict[Attribute, list[Call]] = defaultdict(list)
+        for call in calls:
+            for mark in call.origins:
+                homes[mark].append(call)
+        found: dict[Call, list[Origin]] = {call: [] for call in calls}
+        for mark, origin in self._ops.items():
+            if not homes[mark]:  # It is shown with the kernels that make its operands.
+                homes[mark] = list({h[-1]: 0 for feed in self._feeds[mark] if (h := homes[feed])})
+                origin = replace(origin, is_folded=True)
+            for call in homes[mark]:
+                found[call].append(origin)
+        return found
+
+
+def by_line(origins: Sequence[Origin]) -> Iterator[tuple[str, Origin]]:
+    """The names of each run of ops from one line, with the first of them."""
+    for _, group in groupby(origins, lambda origin: (origin.file, origin.line)):
+        run = list(group)
+        yield ", ".join(map(str, run)), run[0]
+
+
+def _name(op: Operation) -> str:
+    name: str = getattr(op, "spelling", op.name)
+    if name.startswith("torch.aten."):
+        return name.split(".")[2].lstrip("_").removeprefix("native_").partition("_legit")[0]
+    return name.removeprefix("torch.")

@@ -1,0 +1,115 @@
+"""Reads the kernels, their buffers and the flow between them from a function of loops."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from xdsl.dialects import func, memref
+from xdsl.dialects.builtin import FusedLoc, MemRefType, ModuleOp, TensorType
+from xdsl.ir import Attribute, SSAValue
+
+from torchloom.dialects.builtin_types import dtype_of, sizes_of
+from torchloom.dialects.functions import entry_function, functions, returned
+from torchloom.dialects.indexing import captured
+from torchloom.runtime.signature import describe
+
+_ANCHORS = ("convolution", "separable", "scatter")
+
+
+@dataclass(eq=False)
+class Node:
+    """An argument, a result or a kernel. `sources` wrote what it reads."""
+
+    name: str
+    type: str
+    sources: list["Node"] = field(default_factory=list, repr=False)
+
+
+@dataclass(eq=False)
+class Call(Node):
+    number: int = 0
+    origins: tuple[Attribute, ...] = ()
+    seconds: float | None = None
+    is_table: bool = False  # It reads nothing that comes from an argument's elements.
+
+    @property
+    def kind(self) -> str:
+        kind = self.name.partition("_")[0]
+        return "table" if self.is_table else kind if kind in _ANCHORS else "pointwise"
+
+
+@dataclass
+class Buffer:
+    """An intermediate, alive from kernel `first` to `last`. Only a static one is in the arena."""
+
+    first: int
+    last: int
+    size: int | None
+    offset: int | None
+
+
+class Plan:
+    def __init__(self, module: ModuleOp, inputs: list[Node], outputs: list[Node]) -> None:
+        self.inputs, self.outputs = inputs, outputs
+        self.calls: list[Call] = []
+        self.constant_bytes = sum(
+            _bytes(op.type) or 0 for op in module.ops if isinstance(op, memref.GlobalOp)
+        )
+        self._callees = {function.sym_name.data: function for function in functions(module)}
+        self._users: dict[SSAValue, list[int]] = {}
+        main = entry_function(module)
+        self._writers = {x: [node] for x, node in zip(main.args, inputs)}
+        for op in main.body.ops:
+            if isinstance(op, func.CallOp):
+                self._add_call(op)
+            elif not isinstance(op, memref.DimOp | memref.AllocOp | memref.ReinterpretCastOp):
+                # A number that is loaded here and handed on is a dependence too.
+                self._writers |= dict.fromkeys(op.results, self._sources(*captured(op)))
+        for x, node in zip(returned(main), outputs):
+            node.sources = self._sources(x)
+        self.buffers = list(self._intermediates(set(returned(main))))
+        self.arena_bytes = max(
+            (b.offset + (b.size or 0) for b in self.buffers if b.offset is not None), default=0
+        )
+
+    def _sources(self, *values: SSAValue) -> list[Node]:
+        return list(dict.fromkeys(n for x in values for n in self._writers.get(_whole(x), ())))
+
+    def _add_call(self, op: func.CallOp) -> None:
+        name, place, number = op.callee.string_value(), op.location, len(self.calls) + 1
+        origins: Any = place.locations if isinstance(place, FusedLoc) else [place]
+        computed = _described(getattr(place, "metadata", None))
+        call = Call(name, computed, number=number, origins=tuple(origins))
+        for x, parameter in zip(op.operands, self._callees[name].args):
+            self._users.setdefault(_whole(x), []).append(number)
+            if any(use.operation.name.endswith(".store") for use in parameter.uses):
+                # The pieces of a concatenation are written side by side.
+                self._writers[_whole(x)] = [*self._sources(x), call]
+            else:
+                call.sources += [node for node in self._sources(x) if node not in call.sources]
+        call.is_table = all(isinstance(node, Call) and node.is_table for node in call.sources)
+        self.calls.append(call)
+
+    def _intermediates(self, results: set[SSAValue]) -> Iterator[Buffer]:
+        for x, users in self._users.items():
+            if isinstance(x.owner, memref.AllocOp | memref.ViewOp) and x not in results:
+                shift: Any = isinstance(x.owner, memref.ViewOp) and x.owner.byte_shift.owner
+                offset = shift.value.value.data if hasattr(shift, "value") else None
+                yield Buffer(users[0], users[-1], _bytes(x.type), offset)
+
+
+def _whole(x: SSAValue) -> SSAValue:
+    return x.owner.operands[0] if isinstance(x.owner, memref.ReinterpretCastOp) else x
+
+
+def _bytes(type_: Attribute) -> int | None:
+    sizes: Any = sizes_of(type_) if isinstance(type_, MemRefType) else [None]
+    return None if None in sizes else math.prod(sizes) * dtype_of(type_).size
+
+
+def _described(type_: Attribute | None) -> str:
+    """In MLIR's words: at this level an integer has no sign."""
+    if not isinstance(type_, TensorType):
+        return ""
+    return describe(type_.element_type, ["?" if n is None else n for n in sizes_of(type_)])

@@ -1,0 +1,45 @@
+"""An explanation for a terminal."""
+
+from collections.abc import Iterator, Sequence
+
+from torchloom.tools.explanation.explanation import (
+    BUFFER_COLUMNS,
+    Explanation,
+    columns_of,
+    in_milliseconds,
+)
+from torchloom.tools.explanation.origins import by_line
+from torchloom.tools.messages import counted, printable
+
+
+def as_text(explanation: Explanation) -> str:
+    return "\n".join(printable(line.replace("\n", " ").rstrip()) for line in _lines(explanation))
+
+
+def _lines(explanation: Explanation) -> Iterator[str]:
+    plan, total = explanation.plan, explanation.seconds
+    yield f"Signature of {explanation.name}"
+    yield from _table(
+        [("in", node.name, node.type) for node in plan.inputs]
+        + [("out", node.name, node.type) for node in plan.outputs]
+    )
+    yield ""
+    yield counted(len(plan.calls), "kernel") + f", {in_milliseconds(total)}" * bool(total)
+    yield f"  {explanation.timing}"
+    if explanation.legend:
+        yield f"  {explanation.legend}"
+    for call in plan.calls:
+        share = f"{(call.seconds or 0) / total:.0%}" if total else ""
+        title = f"{call.number:>4} {call.kind} -> {call.type}"
+        yield f"{title:<50} {in_milliseconds(call.seconds):>12} {share:>4}"
+        rows = [(at.place, names, at.code) for names, at in by_line(explanation.origins[call])]
+        yield from (f"     {line}" for line in _table(rows))
+    yield ""
+    yield "Memory"
+    yield f"  {explanation.memory}"
+    yield from _table([BUFFER_COLUMNS, *map(columns_of, plan.buffers)] if plan.buffers else [])
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ("  " + "  ".join(map(str.ljust, row, widths)) for row in rows)
