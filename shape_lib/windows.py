@@ -54,7 +54,7 @@ def read_windows(
     sizes = read(kernel_size, "kernel_size", 1)
     strides = read(stride or kernel_size, "stride", 1)
     # torch-mlir's ONNX path lists the padding before each axis, then the padding after.
-    pads = tuple(padding) if rank > 1 and len(padding) == 2 * rank else None
+    pads = tuple(padding) if len(padding) == 2 * rank else None
     require_at_least(padding, 0, "padding")
     pads = pads or per_axis(padding, rank, "padding") * 2
     columns = zip(sizes, strides, pads[:rank], pads[rank:], read(dilation, "dilation", 1))

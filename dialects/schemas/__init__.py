@@ -1,7 +1,8 @@
 """The aten ops that the torch dialect knows: one line each, in a text file for each family.
 
 A line is PyTorch's own schema for the op. `operator` in front marks an op that torch-mlir lacks,
-which is therefore printed as `torch.operator "torch.aten.name"`.
+which is therefore printed as `torch.operator "torch.aten.name"`. The few ops in the namespace
+`torchloom` are our own: they do what ONNX can ask for and no aten op does.
 """
 
 import re
@@ -20,6 +21,10 @@ class Schema(NamedTuple):
     parameters: tuple[Parameter, ...]
     results: tuple[str, ...]
     is_operator: bool
+
+    @property
+    def is_own(self) -> bool:
+        return self.name.startswith("torchloom.")
 
 
 def _parse_parameters(text: str) -> tuple[Parameter, ...]:

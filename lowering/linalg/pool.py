@@ -8,10 +8,12 @@ from typing import Any
 from torchloom.dialects.loom import Axis
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.linalg import lowers
+from torchloom.lowering.linalg.padding import read_padded
 from torchloom.lowering.linalg.reductions import mean
 from torchloom.shape_lib.dtypes import INT16, INT32, INT64, UINT8
 from torchloom.shape_lib.indices import ravel
 from torchloom.shape_lib.meta import Ranked
+from torchloom.shape_lib.rules.pool import any_windows, average_windows
 from torchloom.shape_lib.symbolic import Dim, ceil_div, constant, maximum, minimum, product, surely
 from torchloom.shape_lib.windows import Window, read_windows
 
@@ -28,22 +30,53 @@ def _spans(
     return Taps(size, axis, limit, [b.tabulate(Ranked((size,), INT64), end) for end in ends])
 
 
+def _taps_before(window: Window, output: Dim, position: Dim) -> Dim:
+    """How many taps of an endless window would lie before `position`; negative if it is passed."""
+    return ceil_div(position - window.position(output), window.dilation)
+
+
 def _first_inside(window: Window, output: Dim) -> Dim:
-    return window.position(output, ceil_div(maximum(-window.position(output), 0), window.dilation))
+    return window.position(output, maximum(_taps_before(window, output, 0), 0))
+
+
+def _overhanging(window: Window) -> Window:
+    """`window` without its padding, unless that is fixed and shorter, as the schedule needs."""
+    is_fixed = all(isinstance(n, int) for n in (window.size, window.stride, window.before))
+    if is_fixed and surely(window.before < window.extent, window.after < window.extent):
+        return window
+    return window._replace(before=0, after=0)
+
+
+def _padded(windows: Sequence[Window], x: Tensor, fill: float) -> Tensor:
+    """`x` with the padding that the windows do not overhang."""
+    margins: list[tuple[Dim, Dim]] = [(0, 0)] * (x.rank - len(windows))
+    margins += [(0, 0) if _overhanging(w) == w else (w.before, w.after) for w in windows]
+    shape = tuple(before + size + after for size, (before, after) in zip(x.shape, margins))
+    if shape == x.shape:
+        return x
+    return x.builder.tabulate(
+        Ranked(shape, x.dtype),
+        lambda *index: read_padded(x, [i - m[0] for i, m in zip(index, margins)], fill),
+    )
 
 
 def sliding(b: TensorBuilder, x: Ranked, result: Ranked, windows: Sequence[Window]) -> list[Taps]:
-    def taps(dim: int, window: Window) -> Taps:
-        size, stride, padding, dilation = window.size, window.stride, window.before, window.dilation
-        if isinstance(size, int) and isinstance(stride, int) and isinstance(padding, int):
-            return Taps(result.shape[dim], Axis(dim, size, stride, padding, constant(dilation)))
+    """The taps on `x` once it is `_padded`."""
+
+    def taps(dim: int, given: Window) -> Taps:
+        window = _overhanging(given)
+        size, stride, dilation = window.size, window.stride, constant(window.dilation)
+        if isinstance(size, int) and isinstance(stride, int):
+            axis = Axis(dim, size, stride, constant(window.before), dilation)
+            return Taps(result.shape[dim], axis)
+        end = given.before + x.shape[dim] + given.after
         return _spans(
             b,
-            Axis(dim, dilation=constant(dilation)),
+            Axis(dim, dilation=dilation),
             result.shape[dim],
             size,
-            partial(_first_inside, window),
-            lambda o: minimum(window.position(o, size - 1), x.shape[dim] - 1),
+            window.position,
+            lambda o: minimum(window.position(o, size - 1), end - 1),
         )
 
     return list(map(taps, _spatial_dims(x, len(windows)), windows))
@@ -80,31 +113,34 @@ def average(
     return b.tabulate(result, element)
 
 
-def average_pool(
-    rank: int,
+def _window_average(
     b: TensorBuilder,
     result: Ranked,
     x: Tensor,
-    kernel_size: Sequence[Dim],
-    stride: Sequence[Dim],
-    padding: Sequence[Dim],
-    ceil_mode: bool,
+    windows: Sequence[Window],
     count_include_pad: bool,
     divisor_override: Dim | None = None,
 ) -> Tensor:
     def count(size: Dim, window: Window, output: Dim) -> Dim:
-        low, high = (-window.before, size + window.after) if count_include_pad else (0, size)
-        return minimum(window.position(output, window.size), high) - maximum(
-            window.position(output), low
-        )
+        ends = (-window.before, size + window.after) if count_include_pad else (0, size)
+        skipped, reached = (_taps_before(window, output, end) for end in ends)
+        return maximum(minimum(reached, window.size) - maximum(skipped, 0), 0)
 
-    windows = read_windows(rank, kernel_size, stride, padding, ceil_mode=ceil_mode)
     counts: list[Callable[[Dim], Dim]] = [
-        partial(count, *pair) for pair in zip(x.shape[-rank:], windows)
+        partial(count, *pair) for pair in zip(x.shape[-len(windows) :], windows)
     ]
     if divisor_override is not None:
         counts = [lambda _: divisor_override]
-    return average(b, result, x, sliding(b, x, result, windows), counts)
+    return average(b, result, _padded(windows, x, -0.0), sliding(b, x, result, windows), counts)
+
+
+def average_pool(rank: int, b: TensorBuilder, result: Ranked, x: Tensor, *arguments: Any) -> Tensor:
+    return _window_average(b, result, x, average_windows(rank, *arguments[:4]), *arguments[4:])
+
+
+@lowers("torchloom.avg_pool")
+def any_average_pool(b: TensorBuilder, result: Ranked, x: Tensor, *arguments: Any) -> Tensor:
+    return _window_average(b, result, x, any_windows(*arguments[:5]), *arguments[5:])
 
 
 def adaptive_average_pool(
@@ -120,10 +156,15 @@ def adaptive_average_pool(
 
 
 def largest(
-    b: TensorBuilder, results: Results, x: Tensor, taps: Sequence[Taps]
+    b: TensorBuilder,
+    results: Results,
+    x: Tensor,
+    taps: Sequence[Taps],
+    windows: Sequence[Window] = (),
 ) -> tuple[Tensor, Tensor | None]:
     """The maximum of the taps, and if wanted its offset within one channel."""
     values = x.to(INT16 if x.dtype is UINT8 else x.dtype.widened)
+    values = _padded(windows, values, values.dtype.lowest)
     if results[1] is None:
         [best], offsets = b.separable("max", [values], taps), None
     else:
@@ -134,7 +175,7 @@ def largest(
             product(sizes) <= int(dtype.highest), "a channel is too large for a dynamic max pool"
         )
         own = b.tabulate(Ranked(x.shape, dtype), lambda *i: ravel(i[-len(taps) :], sizes))
-        best, offsets = b.separable("argmax", [values, own], taps)
+        best, offsets = b.separable("argmax", [values, _padded(windows, own, -1)], taps)
         offsets = offsets.to(INT64)
     if x.dtype is UINT8:
         best = best.map(lambda value: value.maximum(0))  # A dilated window may miss every pixel.
@@ -145,7 +186,7 @@ def max_pool_with_indices(
     rank: int, b: TensorBuilder, results: Results, x: Tensor, *window: Any
 ) -> tuple[Tensor, Tensor | None]:
     windows = read_windows(rank, *window)
-    best, offsets = largest(b, results, x, sliding(b, x, results[0], windows))
+    best, offsets = largest(b, results, x, sliding(b, x, results[0], windows), windows)
     if offsets is None or all(window.dilation == 1 for window in windows):
         return best, offsets
 
@@ -159,6 +200,13 @@ def max_pool_with_indices(
 
 def max_pool(rank: int, b: TensorBuilder, result: Ranked, *arguments: Any) -> Tensor:
     return max_pool_with_indices(rank, b, (result, None), *arguments)[0]
+
+
+@lowers("torchloom.max_pool")
+def any_max_pool(
+    b: TensorBuilder, results: Results, x: Tensor, *window: Any
+) -> tuple[Tensor, Tensor | None]:
+    return max_pool_with_indices(len(window[0]), b, results, x, *window)
 
 
 def adaptive_max_pool(

@@ -10,10 +10,12 @@ from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg import tap_tables as tables
-from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType
+from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType, promote
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.rules.resize import OVERLOADS, Resize, ResizedAxis, resized_axes
 from torchloom.shape_lib.symbolic import Dim, Truth, all_of, any_of, equal, surely
+
+Lookup = Callable[[Dim], Dim]
 
 _ANTIALIASING = {
     "bilinear": tables.TRIANGLE,
@@ -26,7 +28,9 @@ def resize(kind: Resize, b: TensorBuilder, result: Ranked, x: Tensor, *arguments
     axes = resized_axes(kind, x.shape, *arguments)
     by_pixel = _eager_goes_by_pixel(b, x, axes)
     if kind.copies:
-        return _nearest(b, result, x, kind, axes, by_pixel)
+        centred = kind.mode == "nearest-exact"
+        sources = partial(_nearest_sources, b, centred, x.dtype, by_pixel)
+        return copy_pixels(b, result, x, axes, sources, partial(without_rounding, centred=centred))
     if kind.antialias or x.dtype is UINT8:
         axes = [axis for axis in axes if axis.before != axis.after]
     if not axes:
@@ -70,32 +74,33 @@ def _taps(b: TensorBuilder, kind: Resize, axis: ResizedAxis, dtype: DType, by_pi
     return replace(taps, tables=[first, last, b.tabulate(exact, weight)])
 
 
-def _nearest(
+def copy_pixels(
     b: TensorBuilder,
     result: Ranked,
     x: Tensor,
-    kind: Resize,
     axes: Sequence[ResizedAxis],
-    by_pixel: Truth,
+    sources: Callable[[ResizedAxis], Tensor],
+    formula: Callable[[ResizedAxis], Lookup | None],
 ) -> Tensor:
-    centred = kind.mode == "nearest-exact"
-    sources = partial(_nearest_sources, b, centred, x.dtype, by_pixel)
-    if _without_rounding(axes[-1], centred) is None and not surely(
-        axes[-1].after <= axes[-1].before
-    ):
+    """Looks pixels up by each axis's `formula` if it has one, or else in its table of `sources`."""
+    if formula(axes[-1]) is None and not surely(axes[-1].after <= axes[-1].before):
         # Enlarging would gather each pixel several times. The largest of one tap is a copy too.
         taps = [Taps(a.after, Axis(a.dim, taps=1), 1, [sources(a)] * 2) for a in axes]
-        [copied] = b.separable("max", [x.to(INT32 if x.dtype is UINT8 else x.dtype.widened)], taps)
+        dtype = x.dtype.widened if x.dtype.is_float else promote(x.dtype, INT32)
+        [copied] = b.separable("max", [x.to(dtype)], taps)
         return copied.to(x.dtype)
 
-    def lookup(axis: ResizedAxis) -> Callable[[Dim], Dim]:
-        if exact := _without_rounding(axis, centred):
+    def lookup(axis: ResizedAxis) -> Lookup:
+        if exact := formula(axis):
             return exact
         table = sources(axis)
         return lambda output: b.index(table[output], 0, axis.before - 1)
 
-    lookups = list(map(lookup, axes))
-    return b.tabulate(result, lambda n, c, *o: x[n, c, *(f(i) for f, i in zip(lookups, o))])
+    lookups = {axis.dim: lookup(axis) for axis in axes}
+    return b.tabulate(
+        result,
+        lambda *index: x[[lookups[d](i) if d in lookups else i for d, i in enumerate(index)]],
+    )
 
 
 def _nearest_sources(
@@ -120,7 +125,7 @@ def _nearest_sources(
     return b.tabulate(Ranked((axis.after,), INT32), source)
 
 
-def _without_rounding(axis: ResizedAxis, centred: bool) -> Callable[[Dim], Dim] | None:
+def without_rounding(axis: ResizedAxis, centred: bool) -> Lookup | None:
     """For a power of two, float32 is exact and the lookup is integer arithmetic: no gather."""
     if surely(axis.before + axis.after >= 2**22):
         return None

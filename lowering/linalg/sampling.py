@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import and_
 from typing import NamedTuple
 
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
+from torchloom.lowering.linalg.resample import mixing_type, saturated
 from torchloom.lowering.linalg.tap_tables import CUBIC
-from torchloom.shape_lib.dtypes import INT32, DType
+from torchloom.shape_lib.dtypes import INT32, DType, promote
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.rules.sampling import MODES, PADDINGS
 from torchloom.shape_lib.symbolic import Dim, constant, equal, maximum
@@ -28,6 +29,7 @@ class _SampledAxis:
     padding: str
     align_corners: bool
     in_volume: bool
+    rounds_first: bool  # as ONNX does, which matters to a tie that is reflected
 
     def position(self, coordinate: Value) -> Value:
         """Where in the input a coordinate from -1 to 1 lies."""
@@ -36,6 +38,8 @@ class _SampledAxis:
             at = shifted * half
         else:
             at = shifted * half - 0.5 if self.in_volume else shifted.math("fma", half, -0.5)
+        if self.mode == "nearest" and self.rounds_first:
+            at = at.math("roundeven")
         return at if self.mode == "bicubic" else self._padded(at)
 
     def pixel(self, at: Value, tap: Dim) -> Value:
@@ -80,8 +84,8 @@ class _Taps(NamedTuple):
     weights: Tensor | None
 
 
-def _tabulate_taps(axis: _SampledAxis, grid: Tensor, coordinate: int) -> _Taps:
-    b, dtype, (batch, *points, _) = axis.b, grid.dtype.widened, grid.shape
+def _tabulate_taps(axis: _SampledAxis, grid: Tensor, coordinate: int, dtype: DType) -> _Taps:
+    b, (batch, *points, _) = axis.b, grid.shape
     at = b.tabulate(
         Ranked((batch, *points), dtype), lambda *i: axis.position(grid[*i, coordinate].to(dtype))
     )
@@ -93,13 +97,22 @@ def _tabulate_taps(axis: _SampledAxis, grid: Tensor, coordinate: int) -> _Taps:
     return _Taps(pixels, weights)
 
 
-@lowers("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
 def grid_sample(
-    b: TensorBuilder, result: Ranked, x: Tensor, grid: Tensor, mode: Dim, pad: Dim, corners: bool
+    as_onnx: bool,
+    b: TensorBuilder,
+    result: Ranked,
+    x: Tensor,
+    grid: Tensor,
+    mode: Dim,
+    pad: Dim,
+    corners: bool,
 ) -> Tensor:
     sizes, name, padding = x.shape[2:], MODES[constant(mode)], PADDINGS[constant(pad)]
-    axes = [_SampledAxis(b, size, name, padding, corners, len(sizes) == 3) for size in sizes]
-    tables = [_tabulate_taps(axis, grid, len(axes) - 1 - n) for n, axis in enumerate(axes)]
+    in_volume = as_onnx or len(sizes) == 3  # ONNX's coordinates round as a volume's do.
+    axes = [_SampledAxis(b, size, name, padding, corners, in_volume, as_onnx) for size in sizes]
+    dtype = grid.dtype.widened
+    dtype = dtype if name == "nearest" else promote(dtype, mixing_type(x.dtype))
+    tables = [_tabulate_taps(axis, grid, len(axes) - 1 - n, dtype) for n, axis in enumerate(axes)]
     # On the last pixel a linear sample has a tap outside, whatever the padding.
     stays_inside = padding != "zeros" and name != "bilinear"
 
@@ -112,16 +125,23 @@ def grid_sample(
         def blend(*chosen: Value) -> Value:
             """The sample along the axes for which no pixel is chosen yet."""
             if len(chosen) == len(axes):
-                return read(chosen).to(x.dtype.widened)
+                return read(chosen)
             pixels, weights = tables[len(chosen)]
             taps = [blend(*chosen, pixels[n, k, *point]) for k in range(_TAP_COUNTS[name])]
             if weights is None:
                 return taps[0]
-            return _dot(taps, [weights[n, k, *point] for k in range(len(taps))])
+            return _dot(
+                [tap.to(dtype) for tap in taps], [weights[n, k, *point] for k in range(len(taps))]
+            )
 
-        return blend()
+        return saturated(blend(), x.dtype)
 
     return b.tabulate(result, element)
+
+
+for _name in ("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"):
+    lowers[_name] = partial(grid_sample, False)
+lowers["torchloom.grid_sample"] = partial(grid_sample, True)
 
 
 def _dot(values: Sequence[Value], weights: Sequence[Value]) -> Value:

@@ -1,8 +1,8 @@
 """Tap tables for resizing: which inputs each output mixes, and by what weights.
 
 The tables are ordinary tensors, so they fold to constants when sizes are static and are computed
-by the program when they are not. Coordinates use PyTorch's types and roundings, fused multiply-add
-included: computing them more exactly moves pixels.
+by the program when they are not. For ATen's ops, coordinates use PyTorch's types and roundings,
+fused multiply-add included: computing them more exactly moves pixels.
 """
 
 import math
@@ -18,7 +18,7 @@ from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64, INT32, DType
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.rules.resize import ResizedAxis
-from torchloom.shape_lib.symbolic import Dim, equal, maximum, minimum, real, trunc
+from torchloom.shape_lib.symbolic import Dim, Float, Truth, equal, maximum, minimum, real, trunc
 
 
 class Filter(NamedTuple):
@@ -48,9 +48,13 @@ def _lanczos(d: Value) -> Value:
     return d.builder.select(d < 3, sinc(d) * sinc(d / 3), 0)
 
 
+def cubic(a: float, fuses_last_step: bool = False) -> Filter:
+    return Filter(2, partial(_cubic, a, fuses_last_step=fuses_last_step))
+
+
 TRIANGLE = Filter(1, _triangle)
-CUBIC = Filter(2, partial(_cubic, -0.75, fuses_last_step=False))
-SOFT_CUBIC = Filter(2, partial(_cubic, -0.5, fuses_last_step=True))
+CUBIC = cubic(-0.75)
+SOFT_CUBIC = cubic(-0.5, fuses_last_step=True)
 LANCZOS = Filter(3, _lanczos)
 
 
@@ -151,6 +155,70 @@ def antialiased(b: TensorBuilder, kernel: Filter, axis: ResizedAxis, dtype: DTyp
     [total] = b.reduce([b.full(Ranked((axis.after,), dtype), 0)], [limit], add_tap)
     weights = b.tabulate(raw, lambda o, k: raw[o, k] / b.select(total[o].eq(0), 1, total[o]))
     return Taps(axis.after, Axis(axis.dim), limit, [first, last, weights])
+
+
+def centred(
+    b: TensorBuilder,
+    kernel: Filter,
+    axis: ResizedAxis,
+    dtype: DType,
+    centre: Callable[[Dim], Value],
+    scale: Float,
+    excludes_outside: bool,
+    unchanged: Truth,
+) -> Taps:
+    """The filter around any float64 `centre` that never decreases, widened if `scale` is below 1.
+
+    Taps past an edge read the edge, or are left out. The weights are scaled to add up to 1.
+    """
+    end, diameter = axis.before - 1, 2 * kernel.radius
+    is_fixed = isinstance(scale, float) and scale >= 1
+    reach = diameter if is_fixed else maximum(trunc(real("div", diameter, scale)) + 1, diameter)
+    squeeze = b.value(scale, FLOAT64).minimum(1)
+
+    def edge(output: Dim, side: int) -> Value:
+        """The first tap or the last, wherever the input ends."""
+        x = centre(output) + (side * kernel.radius) / squeeze
+        return (x.math("floor") + int(side < 0)).minimum(end if side < 0 else math.inf)
+
+    def share(output: Dim, position: Value) -> Value:
+        return kernel.weight(abs(position - centre(output)) * squeeze)
+
+    def add_tap(o: Shape, k: Shape, *sums: Value) -> list[Value]:
+        position = edge(*o, -1) + k[0]
+        places = position < 0, (position >= 0) & (position <= end), position > end
+        return [x + b.select(here, share(*o, position), 0) for x, here in zip(sums, places)]
+
+    zeros = [b.full(Ranked((axis.after,), FLOAT64), 0) for _ in range(3)]
+    below, inside, above = b.reduce(zeros, [reach], add_tap)
+
+    def first(output: Dim) -> Value:
+        return edge(output, -1) if is_fixed else edge(output, -1).maximum(0)
+
+    def last(output: Dim) -> Value:
+        return (edge(output, -1) + (reach - 1)).minimum(edge(output, 1)).clamp(0, end)
+
+    def weight(o: Dim, k: Dim) -> Value:
+        position = first(o) + k
+        own, total = share(o, position), inside[o]
+        if excludes_outside:
+            own = b.select((position >= 0) & (position <= end), own, 0)
+        else:
+            total += below[o] + above[o]
+            if not is_fixed:
+                own += b.select(position.eq(0), below[o], 0)
+                own += b.select(position.eq(end), above[o], 0)
+        # Equal shares of one pixel copy it, where a weight of zero would make NaN of an Inf.
+        copy = 1 / diameter if is_fixed else 1
+        return b.select(unchanged, copy, own / b.select(total.eq(0), 1, total))
+
+    limit = diameter if is_fixed else minimum(reach, axis.before)
+    tables = [
+        _positions(b, axis, lambda o: b.select(unchanged, o, first(o))),
+        _positions(b, axis, lambda o: b.select(unchanged, o, last(o))),
+        b.tabulate(Ranked((axis.after, limit), dtype), weight),
+    ]
+    return Taps(axis.after, Axis(axis.dim, taps=diameter * is_fixed), limit, tables)
 
 
 def merged_at_edges(b: TensorBuilder, taps: Taps) -> Taps:

@@ -19,19 +19,43 @@ def _split_spatial(x: TensorMeta, rank: int) -> tuple[Shape, Shape]:
     return shape[:-rank], shape[-rank:]
 
 
-def _pool(x: TensorMeta, windows: Sequence[Window]) -> TensorMeta:
+def is_spelled_for_onnx(rank: int, stride: Sequence[Dim], padding: Sequence[Dim]) -> bool:
+    """torch-mlir's ONNX path doubles these lists. Such a pool is free of PyTorch's limits."""
+    return 2 * rank in (len(stride), len(padding))
+
+
+def average_windows(
+    rank: int,
+    kernel_size: Sequence[Dim],
+    stride: Sequence[Dim],
+    padding: Sequence[Dim],
+    ceil_mode: bool,
+) -> list[Window]:
+    """ATen's average has no dilation, so torch-mlir's ONNX path lists it after the strides."""
+    stride, dilation = (stride[:rank], stride[rank:]) if len(stride) == 2 * rank else (stride, [1])
+    return read_windows(rank, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+def _require_little_padding(windows: Sequence[Window]) -> None:
     for window in windows:
-        for padding in (window.before, window.after):
-            require(
-                padding <= window.size // 2,
-                f"padding must be at most half of kernel_size {[w.size for w in windows]},"
-                f" but is {[w.before for w in windows]}",
-            )
+        require(
+            window.before <= window.size // 2,
+            f"padding must be at most half of kernel_size {[w.size for w in windows]},"
+            f" but is {[w.before for w in windows]}",
+        )
+
+
+def _pool(x: TensorMeta, windows: Sequence[Window]) -> TensorMeta:
     if x.shape is None:
         return x
     leading, sizes = _split_spatial(x, len(windows))
     require(leading[-1] >= 1, f"only the batch may be empty, but input has shape {list(x.shape)}")
     return TensorMeta((*leading, *pooled_sizes(sizes, windows)), x.dtype)
+
+
+def _require_divisor(divisor_override: Dim | None) -> None:
+    if divisor_override is not None:
+        require(negate(equal(divisor_override, 0)), "divisor_override must not be 0")
 
 
 def average_pool(
@@ -45,9 +69,11 @@ def average_pool(
     divisor_override: Dim | None = None,
 ) -> TensorMeta:
     x.require_dtype(*dtypes.FLOATS, dtypes.INT64)
-    if divisor_override is not None:
-        require(negate(equal(divisor_override, 0)), "divisor_override must not be 0")
-    windows = read_windows(rank, kernel_size, stride, padding, ceil_mode=ceil_mode)
+    _require_divisor(divisor_override)
+    windows = average_windows(rank, kernel_size, stride, padding, ceil_mode)
+    if is_spelled_for_onnx(rank, stride, padding):
+        return _pool(x, windows)
+    _require_little_padding(windows)
     result = _pool(x, windows)
     if rank == 3 and x.shape is not None:  # Here alone, padding does not make up for a small input.
         for size, window in zip(x.shape[-rank:], windows):
@@ -58,7 +84,29 @@ def average_pool(
 
 def max_pool(rank: int, x: TensorMeta, *window: Any) -> TensorMeta:
     x.require_dtype(*dtypes.FLOATS, *dtypes.INTEGERS)
-    return _pool(x, read_windows(rank, *window))
+    windows = read_windows(rank, *window)
+    if not is_spelled_for_onnx(rank, *window[1:3]):
+        _require_little_padding(windows)
+    return _pool(x, windows)
+
+
+def any_windows(kernel_size: Sequence[Dim], *window: Any) -> list[Window]:
+    require(len(kernel_size) > 0, "kernel_size must not be empty")
+    return read_windows(len(kernel_size), kernel_size, *window)
+
+
+@rule("torchloom.avg_pool")
+def any_average_pool(x: TensorMeta, *arguments: Any) -> TensorMeta:
+    *window, _, divisor_override = arguments
+    x.require_dtype(*dtypes.FLOATS)
+    _require_divisor(divisor_override)
+    return _pool(x, any_windows(*window))
+
+
+@rule("torchloom.max_pool")
+def any_max_pool(x: TensorMeta, *window: Any) -> tuple[TensorMeta, TensorMeta]:
+    x.require_dtype(*dtypes.FLOATS, *dtypes.INTEGERS)
+    return _with_indices(_pool(x, any_windows(*window)))
 
 
 def _adaptive_pool(rank: int, x: TensorMeta, output_size: Sequence[Dim]) -> TensorMeta:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from torchloom.shape_lib import dtypes
+from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import TensorMeta, require, require_at_least, rule, same_size
 from torchloom.shape_lib.symbolic import Dim, constant, equal
 
@@ -29,13 +30,30 @@ def grid_sample(
         ranks = [len(grid.with_rank(*ranks, name="grid"))]
     if x.shape is None and len(ranks) > 1:
         return TensorMeta(None, dtype)
-    batch, channels, *sizes = shape = x.with_rank(*ranks)
+    shape = x.with_rank(*ranks)
+    require(len(shape) == 4 or not is_cubic, "bicubic sampling needs an input of 4 dimensions")
+    return TensorMeta(_sampled_shape(shape, grid), dtype)
+
+
+@rule("torchloom.grid_sample")
+def any_grid_sample(
+    x: TensorMeta, grid: TensorMeta, mode: Dim, padding: Dim, corners: bool
+) -> TensorMeta:
+    if _named(mode, MODES, "interpolation_mode") != "nearest":
+        x.require_dtype(*dtypes.FLOATS, *dtypes.INTEGERS)
+    _named(padding, PADDINGS, "padding_mode")
+    grid.require_dtype(*dtypes.FLOATS, name="grid")
+    require(x.rank >= 3, f"input must have at least 3 dimensions, but has shape {list(x.dims)}")
+    return TensorMeta(_sampled_shape(x.dims, grid), x.dtype)
+
+
+def _sampled_shape(shape: Shape, grid: TensorMeta) -> Shape:
+    batch, channels, *sizes = shape
     grids, *points, coordinates = grid_shape = grid.with_rank(len(shape), name="grid")
     misfit = f"grid must have shape [{batch}, ..., {len(sizes)}], but has {list(grid_shape)}"
     require(equal(coordinates, len(sizes)), misfit)
     require_at_least(sizes, 1, "the input's spatial size")
-    require(len(sizes) == 2 or not is_cubic, "bicubic sampling needs an input of 4 dimensions")
-    return TensorMeta((same_size(batch, grids, misfit), channels, *points), dtype)
+    return same_size(batch, grids, misfit), channels, *points
 
 
 rule["grid_sampler"] = partial(grid_sample, [4, 5])

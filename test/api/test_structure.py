@@ -74,7 +74,7 @@ def test_running_native_code_needs_neither_torch_nor_xdsl():
 
 
 def test_each_schema_is_pytorchs():
-    for schema in SCHEMAS.values():
+    for schema in (schema for schema in SCHEMAS.values() if not schema.is_own):
         name, _, overload = schema.text.partition("(")[0].partition(".")
         theirs = torch._C._get_schema(name, overload)
         assert schema.text == str(theirs)

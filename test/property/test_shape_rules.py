@@ -15,7 +15,7 @@ from torchloom.shape_lib.meta import ShapeError, TensorMeta, deferred_requiremen
 from torchloom.shape_lib.rules.resize import OVERLOADS
 from torchloom.shape_lib.symbolic import Symbol, substitute
 
-POOLS = [target for target in SCHEMAS if "_pool" in target and "backward" not in target]
+POOLS = [target for target in SCHEMAS if "_pool" in target and not SCHEMAS[target].is_own]
 TARGETS = [*OVERLOADS, *POOLS]
 
 
@@ -28,7 +28,8 @@ def number(least, most):
 
 
 def per_axis(rank, entry):
-    lengths = mostly(st.just(rank), st.sampled_from([0, 1, rank - 1, rank + 1]))
+    too_many = rank + 1 if rank > 1 else 3  # Twice as many is how torch-mlir spells ONNX's pools.
+    lengths = mostly(st.just(rank), st.sampled_from([0, 1, rank - 1, too_many]))
     return lengths.flatmap(lambda n: st.lists(entry, min_size=n, max_size=n))
 
 
