@@ -26,19 +26,22 @@ from torchloom.errors import CompileError
 from torchloom.frontend.mlir import parse_text
 from torchloom.frontend.sources import import_model
 from torchloom.lowering.llvm.emitter import emit_llvm
+from torchloom.lowering.llvm.grid import emit_grid
 from torchloom.lowering.targeting import set_target, target_of
 from torchloom.options import check_choice, check_options
-from torchloom.program import Program, native_program
+from torchloom.program import Executable, Program, native_program
 from torchloom.progress import Announce, progress
-from torchloom.runtime import abi
+from torchloom.runtime import abi, cuda
 from torchloom.runtime.interpreter import InterpretedExecutable
 from torchloom.runtime.jit import compile_object
 from torchloom.runtime.nesting import Calling, leaf_names
+from torchloom.runtime.ptx import compile_ptx
 from torchloom.runtime.saved import MachineCode, Source
 from torchloom.runtime.signature import Signature, TensorSpec
+from torchloom.runtime.target import CUDA, host
 from torchloom.shape_lib.dtypes import UINT8
 
-LEVELS = ("torch", "linalg", "loops", "llvm")
+LEVELS = ("torch", "linalg", "loops", "llvm", "ptx")
 
 
 def compile(
@@ -52,13 +55,16 @@ def compile(
     """Compiles a module, a function, a traced or exported program, or a `.mlir` or `.pt2` file.
 
     `example_inputs` and `dynamic_shapes` are as for `torch.export.export`; files and exported
-    programs need neither. `backend` is "native" or "interpreter". `threads` defaults to all the
-    cores that this process may use. Raises `CompileError` if the model cannot be compiled.
+    programs need neither. `backend` is "native", "interpreter" or "cuda"; examples on a GPU make
+    "native" mean "cuda". `threads` defaults to all the cores that this process may use.
+    Raises `CompileError` if the model cannot be compiled.
     """
     check_options(backend, threads)
     with collector_paused(), progress() as announce:
         announce("importing")
         module, calling = import_entry(model, example_inputs, dynamic_shapes)
+        if backend == "native" and target_of(module).is_gpu:
+            backend = "cuda"
         return _compile_module(module, calling, backend, threads, announce)
 
 
@@ -71,13 +77,20 @@ def compile_source(source: Source, calling: Calling, backend: str, threads: int 
 def lower(
     model: Any, example_inputs: Any = None, *, to: str = "linalg", dynamic_shapes: Any = None
 ) -> str:
-    """The text of a model at one level: "torch", "linalg", "loops" or "llvm". See `compile`."""
+    """The text of a model at one level: "torch", "linalg", "loops", "llvm" or "ptx"."""
     check_choice("to", to, LEVELS)
     with collector_paused(), progress() as announce:
         announce("importing")
         module, _ = import_entry(model, example_inputs, dynamic_shapes)
+        if to == "ptx":
+            set_target(module, CUDA.name)
         lower_module(module, to, announce)
-    return emit_llvm(module)[0] if to == "llvm" else to_text(module)
+    if to not in ("llvm", "ptx"):
+        return to_text(module)
+    if not target_of(module).is_gpu:
+        return emit_llvm(module)[0]
+    *_, kernels = emit_grid(module)
+    return kernels if to == "llvm" else compile_ptx(kernels)
 
 
 def source_of(module: ModuleOp) -> Source:
@@ -94,8 +107,12 @@ def import_entry(
 ) -> tuple[ModuleOp, Calling | None]:
     module, calling = import_model(model, example_inputs, dynamic_shapes)
     entry = entry_function(module)
-    for function in functions(module):
-        if function is not entry and is_public(function):
+    others = [f for f in functions(module) if f is not entry and is_public(f)]
+    for function in others:
+        function.sym_visibility = StringAttr("private")
+    pipelines.run(module, "inline")
+    for function in others:
+        if function.parent is not None:
             module.body.block.erase_op(function)
     entry.sym_name = StringAttr("main")
     return module, calling
@@ -116,8 +133,7 @@ def lower_module(module: ModuleOp, to: str, announce: Announce) -> None:
     if LEVELS.index(to) < LEVELS.index(level):
         raise CompileError(f"the program is at the {level} level already, which is below {to}")
     rest = {"torch": [], "linalg": ["loom-expand", "dce"]}.get(to, [pipelines.TO_LOOPS])
-    to_aten = ["convert-torch-onnx-to-torch", "torch-refine-shapes"]
-    first = (to_aten if to == "torch" else [pipelines.TO_LOOM]) * (level == "torch")
+    first = [pipelines.TO_TORCH if to == "torch" else pipelines.TO_LOOM] * (level == "torch")
     for name in pipelines.passes_of(*first, *rest * (level != "loops")):
         announce(name)
         pipelines.PASSES[name](module)
@@ -132,6 +148,9 @@ def _compile_module(
         return native_program(
             compile_code(module, source, calling, announce), calling, threads, source
         )
+    if backend == "cuda":
+        cuda.CudaTensors()  # Without a device, say so at once.
+        set_target(module, CUDA.name)
     lower_module(module, "loops", announce)
     return build_program(module, calling, backend, threads, source)
 
@@ -162,7 +181,14 @@ def build_program(
     calling = calling or flat_calling(module)
     if backend == "native":
         return native_program(_machine_code(module, calling), calling, threads, source)
-    executable = InterpretedExecutable(module, signature_of(module, calling))
+    signature = signature_of(module, calling)
+    executable: Executable
+    if backend == "cuda":
+        text, layout, kernels = emit_grid(module)
+        code, ptx = compile_object(host(), [text], [abi.ENTRY]), compile_ptx(kernels)
+        executable = cuda.CudaExecutable(code, ptx, layout, signature, cuda.CudaTensors())
+    else:
+        executable = InterpretedExecutable(module, signature)
     return Program(executable, calling, source, backend=backend, threads=threads)
 
 

@@ -16,17 +16,23 @@ from torchloom.passes.decompose import decompose
 from torchloom.passes.fold_batch_norm import fold_batch_norm
 from torchloom.passes.fold_constants import fold_constants
 from torchloom.passes.fuse import fuse
+from torchloom.passes.idioms import rewrite_idioms
+from torchloom.passes.inline import inline_calls
 from torchloom.passes.keep_order import keep_order_before_rounding
 from torchloom.passes.nest_concats import nest_concats
 from torchloom.passes.onnx.convert import convert_onnx_to_torch
 from torchloom.passes.plan_memory import plan_memory
 from torchloom.passes.refine_shapes import refine_shapes
+from torchloom.passes.symbolic_shapes import check_symbolic_shapes
 from torchloom.passes.winograd import prepare_winograd
 
 PASSES: dict[str, Callable[[ModuleOp], None]] = {
     "convert-torch-onnx-to-torch": convert_onnx_to_torch,
+    "inline": inline_calls,
+    "torch-rewrite-idioms": rewrite_idioms,
     "torch-refine-shapes": refine_shapes,
     "torch-decompose-complex-ops": decompose,
+    "torch-check-symbolic-shapes": check_symbolic_shapes,
     "torch-verify-backend-contract": check_contract,
     "canonicalize": canonicalize,
     "torch-fold-batch-norm": fold_batch_norm,
@@ -49,28 +55,33 @@ class Pipeline(NamedTuple):
     steps: Sequence[str]
 
 
+TO_TORCH = "torch-shape-refinement-pipeline"
 TO_CONTRACT = "torch-lower-to-backend-contract"
 TO_LOOM = "torch-backend-to-loom-pipeline"
 TO_LINALG = "torch-backend-to-linalg-on-tensors-backend-pipeline"
 TO_LOOPS = "loom-to-loops-pipeline"
 
 PIPELINES = {
-    "torch-shape-refinement-pipeline": Pipeline(
-        "Infers ranks, sizes and dtypes, and updates function types.", ["torch-refine-shapes"]
+    TO_TORCH: Pipeline(
+        "Infers ranks, sizes and dtypes, and updates function types.",
+        ["inline", "convert-torch-onnx-to-torch", "torch-rewrite-idioms", "torch-refine-shapes"],
     ),
     TO_CONTRACT: Pipeline(
         "Brings a torch program into the form that the lowerings expect, or says why not.",
         [
-            "convert-torch-onnx-to-torch",
-            "torch-refine-shapes",
+            TO_TORCH,
             "torch-decompose-complex-ops",
+            "torch-check-symbolic-shapes",
             "dce",
             "torch-verify-backend-contract",
         ],
     ),
     "convert-torch-to-linalg": Pipeline(
         "Lowers torch ops to upstream linalg on tensors.",
-        ["torch-decompose-complex-ops", "convert-torch-to-loom", "loom-expand", "dce"],
+        [
+            *("torch-rewrite-idioms", "torch-decompose-complex-ops", "torch-check-symbolic-shapes"),
+            *("convert-torch-to-loom", "loom-expand", "dce"),
+        ],
     ),
     TO_LOOM: Pipeline(
         "From any torch program to linalg with loom ops, with constants folded.",

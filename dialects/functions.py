@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from xdsl.dialects.builtin import ArrayAttr, DenseArrayBase, DictionaryAttr, ModuleOp, i64
-from xdsl.dialects.func import FuncOp
+from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
 from torchloom.dialects.locations import diagnostic
@@ -29,13 +29,16 @@ def is_public(function: FuncOp) -> bool:
 
 
 def entry_function(module: ModuleOp) -> FuncOp:
-    """`@main`, or else the only public function."""
+    """`@main`, or else the only public function that no other calls."""
     public = {f.sym_name.data: f for f in functions(module) if is_public(f)}
-    if "main" not in public and len(public) != 1:
-        found = ", ".join(f"@{name}" for name in public) or "none"
-        message = f"expected @main or a single public function, but found {found}"
+    if "main" in public or len(public) == 1:
+        return public.get("main") or public.popitem()[1]
+    called = {op.callee.string_value() for op in module.walk() if isinstance(op, CallOp)}
+    if len(roots := [name for name in public if name not in called]) != 1:
+        found = ", ".join(f"@{name}" for name in roots) or "none"
+        message = f"expected @main or a single public function that none calls, but found {found}"
         raise CompileError(diagnostic(module, message))
-    return public.get("main") or public.popitem()[1]
+    return public[roots[0]]
 
 
 def returned(function: FuncOp) -> Sequence[SSAValue]:

@@ -10,7 +10,13 @@ from xdsl.dialects.builtin import IndexType, IntegerAttr, TensorType, i1
 from xdsl.dialects.linalg.attrs import IteratorType
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation, OpResult, SSAValue
-from xdsl.ir.affine import AffineBinaryOpExpr, AffineConstantExpr, AffineDimExpr, AffineExpr
+from xdsl.ir.affine import (
+    AffineBinaryOpExpr,
+    AffineConstantExpr,
+    AffineDimExpr,
+    AffineExpr,
+    AffineSymExpr,
+)
 
 from torchloom.dialects.builtin_types import sizes_of
 from torchloom.dialects.locations import op_diagnostic
@@ -69,10 +75,14 @@ def evaluate_symbolically(op: Operation, operands: Sequence[Any]) -> Any:
     return function(*operands) if function else None
 
 
-def apply_map(results: Sequence[AffineExpr], index: Sequence[Dim]) -> Shape:
+def apply_map(
+    results: Sequence[AffineExpr], index: Sequence[Dim], symbols: Sequence[Dim] = ()
+) -> Shape:
     def evaluate(expression: AffineExpr) -> Dim:
         if isinstance(expression, AffineDimExpr):
             return index[expression.position]
+        if isinstance(expression, AffineSymExpr) and symbols:
+            return symbols[expression.position]
         if isinstance(expression, AffineConstantExpr):
             return expression.value
         if not isinstance(expression, AffineBinaryOpExpr):

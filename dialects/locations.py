@@ -18,6 +18,10 @@ def file_location(file: str, line: int, column: int = 0) -> FileLineColLoc:
 def diagnostic(op: Operation, message: str) -> Diagnostic:
     location: Attribute = op.location
     while isinstance(location, NameLoc | CallSiteLoc):
+        if isinstance(location, CallSiteLoc) and isinstance(
+            origin := location.caller, FileLineColLoc
+        ):
+            message += f" (from {origin.filename.data}:{origin.line.data})"
         location = location.location if isinstance(location, NameLoc) else location.callee
     if isinstance(location, FileLineColLoc):
         return Diagnostic(message, location.filename.data, location.line.data, location.column.data)

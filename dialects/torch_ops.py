@@ -20,6 +20,7 @@ from xdsl.dialects.builtin import (
     i64,
 )
 from xdsl.ir import Attribute, Dialect, Operation, OpTraits, SSAValue
+from xdsl.ir.affine import AffineMap
 from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.printer import Printer
 from xdsl.traits import EffectInstance, MemoryEffect
@@ -240,7 +241,12 @@ class DerefineOp(CastOp):
     name = "torch.derefine"
 
 
-class AssertOp(TorchOp):
+class _PlainPayloadOp(TorchOp):
+    def attribute_arguments(self) -> list[Any]:
+        return [python_value(self.properties[name]) for name in self.payload]
+
+
+class AssertOp(_PlainPayloadOp):
     """`torch.runtime.assert %condition, "message"`"""
 
     name = "torch.runtime.assert"
@@ -250,9 +256,6 @@ class AssertOp(TorchOp):
     def verify_(self) -> None:
         super().verify_()
         _expect_type("operand", self.operands[0], "bool")
-
-    def attribute_arguments(self) -> list[Any]:
-        return [python_value(self.properties["message"])]
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -267,10 +270,10 @@ class AssertOp(TorchOp):
         printer.print_string(f", {self.properties['message']}")
 
 
-class SymbolicIntOp(TorchOp):
+class SymbolicIntOp(_PlainPayloadOp):
     """`torch.symbolic_int "s0" {min_val = 2, max_val = 8} : !torch.int`
 
-    It and `BindShapeOp` record what `torch.export` knew. We ignore both: ops check their sizes.
+    It and `BindShapeOp` record what `torch.export` assumed about dynamic sizes.
     """
 
     name = "torch.symbolic_int"
@@ -290,8 +293,8 @@ class SymbolicIntOp(TorchOp):
         return cls.create(result_types=[parser.parse_type()], properties=properties)
 
     def print(self, printer: Printer) -> None:
-        name, low, high = (self.properties[key] for key in self.payload)
-        limits = f"min_val = {python_value(low)}, max_val = {python_value(high)}"
+        name, (_, low, high) = self.properties["symbol_name"], self.attribute_arguments()
+        limits = f"min_val = {low}, max_val = {high}"
         printer.print_string(f" {name} {{{limits}}} : {self.results[0].type}")
 
 
@@ -302,10 +305,21 @@ class BindShapeOp(TorchOp):
     arity = (None, 0)
     payload: ClassVar = {"shape_expressions": AffineMapAttr}
 
+    @property
+    def sizes(self) -> AffineMap:
+        attribute = self.properties["shape_expressions"]
+        assert isinstance(attribute, AffineMapAttr)
+        return attribute.data
+
     def verify_(self) -> None:
         super().verify_()
-        if not self.operands:
+        if not self.operands or not all(
+            isinstance(x.owner, SymbolicIntOp) for x in self.operands[1:]
+        ):
             raise VerifyException("expects a tensor and its symbols")
+        _expect_type("operand", self.operands[0], "Tensor")
+        if (self.sizes.num_dims, self.sizes.num_symbols) != (0, len(self.operands) - 1):
+            raise VerifyException(f"needs a map of just {len(self.operands) - 1} symbols")
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -367,7 +381,7 @@ def python_value(attribute: Attribute) -> bool | int | float | str:
     return attribute.data
 
 
-class ConstantOp(TorchOp):
+class ConstantOp(_PlainPayloadOp):
     """`torch.constant.int 1`, and likewise `float`, `bool`, `str`, `device` and `none`."""
 
     arity = (0, 1)
@@ -383,9 +397,6 @@ class ConstantOp(TorchOp):
         elif value is not None:
             properties["value"] = IntegerAttr(int(value), i1 if isinstance(value, bool) else i64)
         return cls.create(result_types=[cls.result_type], properties=properties)
-
-    def attribute_arguments(self) -> list[Any]:
-        return [python_value(self.properties[name]) for name in self.payload]
 
     def verify_(self) -> None:
         super().verify_()

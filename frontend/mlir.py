@@ -9,13 +9,23 @@ from typing import Any
 from xdsl.dialects.builtin import (
     AnyFloat,
     BytesAttr,
+    CallSiteLoc,
     DenseIntOrFPElementsAttr,
+    FileLineColLoc,
     LocationAttr,
     ModuleOp,
     UnknownLoc,
 )
 from xdsl.ir import Operation, SSAValue
+from xdsl.ir.affine import (
+    AffineBinaryOpExpr,
+    AffineBinaryOpKind,
+    AffineConstantExpr,
+    AffineExpr,
+    AffineMap,
+)
 from xdsl.parser import AttrParser, Parser, UnresolvedOperand
+from xdsl.parser.affine_parser import AffineParser
 from xdsl.utils.exceptions import ParseError
 from xdsl.utils.mlir_lexer import MLIRTokenKind
 
@@ -24,10 +34,17 @@ from torchloom.dialects.locations import file_location
 from torchloom.dialects.torch_ops import is_known_op
 from torchloom.dialects.verifier import verify
 from torchloom.errors import CompileError, Diagnostic
+from torchloom.frontend.mlir_locations import Origins
 
-_RESOURCE = re.compile(r'"?([\w$.-]+)"?\s*:\s*"0x([0-9A-Fa-f]*)"')
+_RESOURCE = re.compile(r'(?<![\w$.-])([\w$.-]+)"?\s*:\s*"0x([0-9A-Fa-f]*)"')
 _TORCH_OP = re.compile(r'(?:%[^=\n]*=\s*)?"?(torch\.[\w.]+)')
 _RESOURCE_HEADER_BYTES = 4  # A blob starts with its alignment.
+_SEMI_AFFINE = {
+    "*": AffineBinaryOpKind.Mul,
+    "mod": AffineBinaryOpKind.Mod,
+    "floordiv": AffineBinaryOpKind.FloorDiv,
+    "ceildiv": AffineBinaryOpKind.CeilDiv,
+}
 
 
 class _Element(AttrParser._TensorLiteralElement):
@@ -39,6 +56,14 @@ class _Element(AttrParser._TensorLiteralElement):
         return super().to_type(parser, type)
 
 
+class _SemiAffineParser(AffineParser):
+    def _create_binop_expr(self, lhs: AffineExpr, rhs: AffineExpr, binop: Any) -> AffineExpr:
+        # A flattened size is a product of symbols, which xDSL's own arithmetic refuses.
+        if binop.text in _SEMI_AFFINE and not isinstance(rhs, AffineConstantExpr):
+            return AffineBinaryOpExpr(_SEMI_AFFINE[binop.text], lhs, rhs)
+        return super()._create_binop_expr(lhs, rhs, binop)
+
+
 class _LoomParser(Parser):
     def __init__(self, text: str, name: str, weights: Mapping[str, bytes]) -> None:
         # Resources are kept here: xDSL shares their names among all modules of the process.
@@ -46,7 +71,7 @@ class _LoomParser(Parser):
         self._resources = dict(_RESOURCE.findall(metadata))
         self._line_starts = [0, *(newline.end() for newline in re.finditer("\n", body))]
         self._name, self._weights = name, weights
-        self._text = body
+        self._text, self._origins = body, Origins(body)
 
     def parse(self) -> ModuleOp:
         # xDSL's constructor already reads a token, and so may fail.
@@ -75,8 +100,13 @@ class _LoomParser(Parser):
         for key in op.attributes.keys() & getattr(op, "payload", ()):
             op.properties[key] = op.attributes.pop(key)
         place = self.diagnostic(position, "")
-        op.location = file_location(self._name, place.line, place.column)
+        origin, op.location = op.location, file_location(self._name, place.line, place.column)
+        if isinstance(origin, FileLineColLoc):
+            op.location = CallSiteLoc(op.location, origin)
         return op
+
+    def parse_affine_map(self) -> AffineMap:
+        return _SemiAffineParser(self._parser_state).parse_affine_map()
 
     def resolve_operand(self, operand: UnresolvedOperand, type: Any) -> SSAValue[Any]:
         # No region here has several blocks, so nothing may be used before its definition.
@@ -95,14 +125,13 @@ class _LoomParser(Parser):
         return super().parse_comma_separated_list(delimiter, parse, context_msg)
 
     def _parse_location(self) -> LocationAttr:
-        # Skipped: xDSL lacks ranges and aliases defined later, and diagnostics point at the text.
-        depth = 0
+        start, depth = self.pos, 0
         while (token := self._current_token).kind != MLIRTokenKind.EOF:
             depth += (token.kind == MLIRTokenKind.L_PAREN) - (token.kind == MLIRTokenKind.R_PAREN)
             if depth < 0:
                 break
             self._consume_token()
-        return UnknownLoc()
+        return self._origins.of(self._text[start : self.pos]) or UnknownLoc()
 
     def _parse_tensor_literal_element(self) -> AttrParser._TensorLiteralElement:
         element = super()._parse_tensor_literal_element()
@@ -119,6 +148,8 @@ class _LoomParser(Parser):
         data = bytes.fromhex(self._resources.get(key, ""))[_RESOURCE_HEADER_BYTES:]
         data = self._weights.get(key, data)
         expected = type_.element_count() * type_.element_type.compile_time_size
+        if key == "__elided__":
+            self.raise_error("the weights were left out of the text; print them too", position)
         if len(data) != expected:
             self.raise_error(f"resource '{key}' has {len(data)} of {expected} bytes", position)
         return DenseIntOrFPElementsAttr(type_, BytesAttr(data))
@@ -147,7 +178,9 @@ def parse_text(
 
 def decode(data: bytes, name: str) -> str:
     if data.startswith(b"ML\xefR"):
-        advice = "this is MLIR bytecode; print it as text first, with mlir-opt or torch-mlir-opt"
+        advice = (
+            f"this is MLIR bytecode; print it as text first: torch-mlir-opt {name} -o text.mlir"
+        )
         raise CompileError(Diagnostic(advice, name, 1, 1))
     try:
         return data.decode("utf-8-sig")

@@ -3,8 +3,9 @@
 import math
 import operator
 import re
-from collections.abc import Callable
-from functools import partial, reduce
+from collections.abc import Callable, Container, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,98 +14,29 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 
 from torchloom.dialects.schemas import SCHEMAS
-from torchloom.shape_lib import symbolic
-from torchloom.shape_lib.symbolic import (
-    Cond,
-    Real,
-    all_of,
-    any_of,
-    equal,
-    less,
-    negate,
-    real,
-    trunc,
-)
-
-
-def _is_float(*values: Any) -> bool:
-    return any(isinstance(value, float | Real) for value in values)
-
-
-def _number(x: Any) -> Any:
-    return symbolic.choose(x, 1, 0) if isinstance(x, Cond) else x
-
-
-def _arithmetic(name: str) -> Callable[[Any, Any], Any]:
-    def apply(a: Any, b: Any) -> Any:
-        a, b = _number(a), _number(b)
-        return real(name, a, b) if _is_float(a, b) else getattr(operator, name)(a, b)
-
-    return apply
-
-
-def _floordiv(a: Any, b: Any) -> Any:
-    return real("floor", real("div", a, b)) if _is_float(a, b) else a // b
-
-
-def _equal(a: Any, b: Any) -> Any:
-    if _is_float(a, b):
-        return all_of(negate(less(a, b)), negate(less(b, a)))
-    return equal(_number(a), _number(b))
-
-
-def _rounded(name: str, x: Any, digits: int | None = None) -> Any:
-    if digits is not None:
-        return real("div", real(name, real("mul", x, 10.0**digits)), 10.0**digits)
-    return trunc(real(name, x)) if _is_float(x) else x
-
-
-def _extreme(of_integers: Callable[[Any, Any], Any], prefers_less: bool, *values: Any) -> Any:
-    def pick(a: Any, b: Any) -> Any:
-        if not _is_float(a, b):
-            return of_integers(a, b)
-        takes_a = symbolic.choose(less(a, b) if prefers_less else less(b, a), 1, 0)
-        return real("add", real("mul", a, takes_a), real("mul", b, 1 - takes_a))
-
-    return reduce(pick, values)
-
-
-def _power(base: Any, exponent: Any) -> Any:
-    if exponent == 0.5:
-        return real("sqrt", base)
-    if not symbolic.symbols_of(base, exponent):
-        return base**exponent
-    if not isinstance(exponent, int) or exponent < 0:
-        raise symbolic.NotConstantError(f"cannot raise a size to the power {exponent}")
-    return reduce(_arithmetic("mul"), [base] * exponent, 1)
-
+from torchloom.shape_lib import numbers, symbolic
+from torchloom.shape_lib.symbolic import all_of, any_of, negate, real, trunc
 
 SIZE_ARITHMETIC: dict[Any, Callable[..., Any]] = {
-    **{getattr(operator, name): _arithmetic(name) for name in ("add", "sub", "mul")},
-    operator.truediv: partial(real, "div"),
-    operator.floordiv: _floordiv,
-    operator.mod: lambda a, b: _arithmetic("sub")(a, _arithmetic("mul")(_floordiv(a, b), b)),
-    operator.pow: _power,
-    operator.neg: partial(_arithmetic("mul"), -1),
+    **{
+        getattr(operator, name): getattr(numbers, name)
+        for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg")
+    },
+    **{getattr(operator, name): compare for name, compare in numbers.COMPARISONS.items()},
+    operator.pow: numbers.power,
     operator.pos: lambda x: x,
-    operator.abs: lambda x: _extreme(symbolic.maximum, False, x, _arithmetic("mul")(-1, x)),
-    operator.eq: _equal,
-    operator.ne: lambda a, b: negate(_equal(a, b)),
-    operator.lt: less,
-    operator.gt: lambda a, b: less(b, a),
-    operator.le: lambda a, b: negate(less(b, a)),
-    operator.ge: lambda a, b: negate(less(a, b)),
+    operator.abs: numbers.absolute,
     operator.and_: all_of,
     operator.or_: any_of,
-    math.floor: partial(_rounded, "floor"),
-    math.ceil: partial(_rounded, "ceil"),
+    math.floor: partial(numbers.rounded, "floor"),
+    math.ceil: partial(numbers.rounded, "ceil"),
     math.trunc: trunc,
-    round: partial(_rounded, "roundeven"),
-    torch.sym_int: lambda x: trunc(_number(x)),
+    round: partial(numbers.rounded, "roundeven"),
+    torch.sym_int: lambda x: trunc(numbers.number(x)),
     torch.sym_float: partial(real, "float"),
     torch.sym_not: negate,
-    torch.sym_min: partial(_extreme, symbolic.minimum, True),
-    torch.sym_max: partial(_extreme, symbolic.maximum, False),
+    torch.sym_min: numbers.least,
+    torch.sym_max: numbers.greatest,
     torch.sym_ite: symbolic.choose,
     torch.sym_sum: symbolic.total,
     torch._sym_sqrt: partial(real, "sqrt"),  # type: ignore[attr-defined]
@@ -132,6 +64,20 @@ def is_random(callee: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(callee, "tags", ())
 
 
+DEVICES = ("cpu", "cuda")
+
+
+@contextmanager
+def autocast_only_on(devices: Container[str]) -> Iterator[None]:
+    """Without its cache of converted weights, which a trace would not see into."""
+    with ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, DEVICES):
+            stack.enter_context(
+                torch.autocast(device, enabled=device in devices, cache_enabled=False)
+            )
+        yield
+
+
 def gives_recorded_dtype(callee: Any, node: fx.Node) -> bool:
     """Whether `callee`, on the arguments of `node` without autocast, gives that node's dtype."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
@@ -139,5 +85,5 @@ def gives_recorded_dtype(callee: Any, node: fx.Node) -> bool:
     if not isinstance(example, torch.Tensor) or fake_mode is None:
         return True
     # PyTorch's C++ kernels would fix dynamic sizes; its Python ones are what export traced.
-    with fake_mode, enable_python_dispatcher(), torch.autocast("cpu", enabled=False):
+    with fake_mode, enable_python_dispatcher(), autocast_only_on([]):
         return bool(callee(*args, **kwargs).dtype == example.dtype)

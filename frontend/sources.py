@@ -17,12 +17,12 @@ def import_model(
     """The model's IR, and how its arguments and results nest if they are not just flat."""
     if isinstance(model, str | os.PathLike):
         model = Path(model)
-        if model.suffix.lower() not in (".mlir", ".onnx", ".pt2"):
+        if model.suffix.lower() not in (".mlir", ".mlirbc", ".onnx", ".pt2"):
             shown = str(model) if len(str(model)) < 256 and "\n" not in str(model) else "the model"
             raise CompileError(
                 Diagnostic("expected the path of a .mlir, .onnx or .pt2 file", shown)
             )
-        if model.suffix.lower() == ".mlir":
+        if model.suffix.lower() in (".mlir", ".mlirbc"):  # Bytecode is refused, with advice.
             if dynamic_shapes is not None:
                 raise CompileError("dynamic_shapes does not apply to text; write '?' in its types")
             return parse_text(read_text(model), str(model)), None

@@ -30,19 +30,19 @@ _SYNONYMS = {
 }
 
 
-def _as(target: str, *last: Any) -> Callable[..., Any]:
+def same_as(target: str, *last: Any) -> Callable[..., Any]:
     return lambda ops, *arguments: ops(target, *arguments, *last)
 
 
-decomposes.update({name: _as(target) for name, target in _SYNONYMS.items()})
+decomposes.update({name: same_as(target) for name, target in _SYNONYMS.items()})
 decomposes.update(
     {
-        "square": _as("pow.Tensor_Scalar", 2),
-        "relu6": _as("hardtanh", 0, 6),
-        "selu": _as("elu", _SELU_ALPHA, _SELU_SCALE, 1),
+        "square": same_as("pow.Tensor_Scalar", 2),
+        "relu6": same_as("hardtanh", 0, 6),
+        "selu": same_as("elu", _SELU_ALPHA, _SELU_SCALE, 1),
         "celu": lambda ops, x, alpha: ops("elu", x, alpha, 1, real("div", 1, alpha)),
-        "clamp_min": _as("clamp", None),
-        "clamp_min.Tensor": _as("clamp.Tensor", None),
+        "clamp_min": same_as("clamp", None),
+        "clamp_min.Tensor": same_as("clamp.Tensor", None),
         "clamp_max": lambda ops, x, high: ops("clamp", x, None, high),
         "clamp_max.Tensor": lambda ops, x, high: ops("clamp.Tensor", x, None, high),
     }

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from torchloom.shape_lib.meta import TensorMeta, dtype_argument, require, rule, same_size
-from torchloom.shape_lib.symbolic import Dim, Symbol
+from torchloom.shape_lib.symbolic import Dim
 
 
 @rule("_assert_tensor_metadata")
@@ -22,14 +22,4 @@ def assert_metadata(
         require(x.rank == len(size), message)
         for actual, expected in zip(x.dims, size):
             same_size(actual, expected, message)
-    return ()
-
-
-@rule("symbolic_int")
-def symbolic_int() -> Dim:
-    return Symbol()
-
-
-@rule("bind_symbolic_shape")
-def bind_symbolic_shape(*operands: object) -> tuple[()]:
     return ()

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from torchloom.shape_lib import symbolic
+from torchloom.shape_lib import numbers
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require, rule
+from torchloom.shape_lib.rules.elementwise import Scalar, known_dtype
 from torchloom.shape_lib.symbolic import (
     Dim,
     Float,
@@ -17,7 +18,6 @@ from torchloom.shape_lib.symbolic import (
     any_of,
     constant,
     equal,
-    less,
     negate,
     product,
     real,
@@ -27,52 +27,87 @@ from torchloom.shape_lib.symbolic import (
 T = TypeVar("T")
 
 
-def _nonzero(divisor: Dim) -> Dim:
-    require(negate(equal(divisor, 0)), "the divisor must not be zero")
-    return divisor
+def _dividing(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def divide(a: Any, b: Any) -> Any:
+        require(numbers.truth(b), "the divisor must not be zero")
+        return function(a, b)
+
+    return divide
 
 
-def _same_float(a: Float, b: Float) -> Truth:
-    return all_of(negate(less(a, b)), negate(less(b, a)))
+def _same_items(a: Sequence[Dim], b: Sequence[Dim]) -> Truth:
+    return len(a) == len(b) and all_of(*map(equal, a, b))
 
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "add.int": operator.add,
-    "sub.int": operator.sub,
-    "mul.int": operator.mul,
-    "neg.int": operator.neg,
-    "floordiv.int": lambda a, b: a // _nonzero(b),
-    "remainder.int": lambda a, b: a % _nonzero(b),
-    "prim.min.int": symbolic.minimum,
-    "prim.max.int": symbolic.maximum,
-    "eq.int": equal,
-    "ne.int": lambda a, b: negate(equal(a, b)),
-    "lt.int": operator.lt,
-    "le.int": operator.le,
-    "gt.int": operator.gt,
-    "ge.int": operator.ge,
-    "add.float": partial(real, "add"),
-    "sub.float": partial(real, "sub"),
-    "mul.float": partial(real, "mul"),
-    "div.float": partial(real, "div"),
-    "sqrt.float": partial(real, "sqrt"),
-    "round.float": partial(real, "roundeven"),
-    "floor.float": lambda x: trunc(real("floor", x)),
-    "ceil.float": lambda x: trunc(real("ceil", x)),
-    "lt.float": less,
-    "eq.float": _same_float,
-    "Int.float": trunc,
-    "Int.bool": lambda condition: symbolic.choose(condition, 1, 0),
-    "Float.Scalar": partial(real, "float"),
+def _of_items(function: Callable[..., Dim]) -> Callable[[Sequence[Dim]], Dim]:
+    def choose(items: Sequence[Dim]) -> Dim:
+        require(bool(items), "the list must not be empty")
+        return function(*items)
+
+    return choose
+
+
+# For each op: what it computes, and the overloads that differ only in their types.
+_ARITHMETIC: dict[str, tuple[Callable[..., Any], str]] = {
+    "add": (numbers.add, "default int float float_int"),
+    "sub": (numbers.sub, "default int float"),
+    "mul": (numbers.mul, "default int float float_int int_float"),
+    "div": (numbers.truediv, "default int float"),
+    "neg": (numbers.neg, "int float"),
+    "floordiv": (_dividing(numbers.floordiv), "int float"),
+    "remainder": (_dividing(numbers.mod), "int float"),
+    "prim.abs": (numbers.absolute, "Scalar"),
+    "prim.min": (numbers.least, "int"),
+    "prim.max": (numbers.greatest, "int"),
+    "sqrt": (partial(real, "sqrt"), "int float"),
+    "round": (partial(real, "roundeven"), "float"),
+    "floor": (partial(numbers.rounded, "floor"), "float"),
+    "ceil": (partial(numbers.rounded, "ceil"), "float Scalar"),
+    "Int": (lambda x: trunc(numbers.number(x)), "float bool Scalar"),
+    "Float": (lambda x: real("float", numbers.number(x)), "Scalar"),
+    "Bool": (numbers.truth, "int float"),
+    **{
+        name: (compare, "int float float_int" + " bool" * (name in ("eq", "ne")))
+        for name, compare in numbers.COMPARISONS.items()
+    },
+}
+rule.update(
+    (f"{name}.{overload}".removesuffix(".default"), function)
+    for name, (function, overloads) in _ARITHMETIC.items()
+    for overload in overloads.split()
+)
+
+_LOGIC_AND_LISTS: dict[str, Callable[..., Any]] = {
     "__not__": negate,
     "__and__.bool": all_of,
     "__or__.bool": any_of,
+    "all.bool": lambda items: all_of(*items),
+    "any.bool": lambda items: any_of(*items),
     "len.t": len,
+    "list.t": list,
+    "add.t": operator.add,
+    "mul.left_t": lambda items, times: items * constant(times),
+    "eq.int_list": _same_items,
+    "ne.int_list": lambda a, b: negate(_same_items(a, b)),
+    "__contains__.int_list": lambda items, x: any_of(*(equal(item, x) for item in items)),
+    "prim.min.self_int": _of_items(numbers.least),
+    "prim.max.self_int": _of_items(numbers.greatest),
     "prim.ListConstruct": lambda *items: list(items),
     "prim.ListUnpack": tuple,
     "runtime.assert": require,
 }
-rule.update(_ARITHMETIC)
+rule.update(_LOGIC_AND_LISTS)
+
+
+@rule("_assert_scalar")
+def assertion(condition: Scalar, message: str) -> None:
+    require(numbers.truth(condition), message)
+
+
+@rule("sym_constrain_range", "sym_constrain_range_for_size")
+def in_range(x: Dim, low: Dim | None, high: Dim | None) -> None:
+    require(low is None or x >= low, f"the value must be at least {low}")
+    require(high is None or x <= high, f"the value must be at most {high}")
 
 
 @rule("constant.int", "constant.float", "constant.bool", "constant.str", "constant.device")
@@ -88,13 +123,19 @@ def list_item(items: Sequence[T], index: Dim) -> T:
     return items[position]
 
 
+@rule("slice.t")
+def list_slice(items: list[T], start: Dim | None, end: Dim | None, step: Dim) -> list[T]:
+    require(constant(step) != 0, "step must not be zero")
+    return items[slice(*(x if x is None else constant(x) for x in (start, end, step)))]
+
+
 @rule("size")
 def sizes(x: TensorMeta) -> list[Dim]:
     return list(x.dims)
 
 
-@rule("size.int")
-def size(x: TensorMeta, dim: Dim) -> Dim:
+@rule("size.int", "len.Tensor")
+def size(x: TensorMeta, dim: Dim = 0) -> Dim:
     require(x.rank > 0, "a tensor without dimensions has no sizes")
     return x.dims[axis_of(dim, x.rank)]
 
@@ -102,6 +143,16 @@ def size(x: TensorMeta, dim: Dim) -> Dim:
 @rule("dim")
 def rank(x: TensorMeta) -> Dim:
     return x.rank
+
+
+@rule("prim.dtype")
+def dtype_code(x: TensorMeta) -> Dim:
+    return known_dtype(x).code
+
+
+@rule("is_floating_point")
+def is_floating_point(x: TensorMeta) -> Truth:
+    return known_dtype(x).is_float
 
 
 @rule("numel")

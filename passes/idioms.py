@@ -1,0 +1,117 @@
+"""Rewrites what importers write, but the shape rules do not take, into what they do."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from torchloom.dialects import torch_types as types
+from torchloom.dialects.functions import functions
+from torchloom.dialects.indexing import producer
+from torchloom.dialects.locations import blaming
+from torchloom.dialects.torch_builder import TorchBuilder
+from torchloom.dialects.torch_ops import ListConstructOp, TorchOp
+from torchloom.dialects.torch_values import any_value_of, type_of
+from torchloom.shape_lib.dtypes import FLOAT64, INT64
+from torchloom.shape_lib.meta import TensorMeta, UnknownRankError, require
+from torchloom.shape_lib.registry import Registry
+from torchloom.shape_lib.rules.indexing import is_mask, masked_axes
+from torchloom.shape_lib.symbolic import all_of, equal
+
+rewrites = Registry()
+
+
+def rewrite_idioms(module: ModuleOp) -> None:
+    """Turns masks among indices into positions, and settles types that torch-mlir leaves loose."""
+    for function in functions(module):
+        for op in list(function.body.ops):
+            if isinstance(op, TorchOp) and (rewrite := rewrites.get(op.target or op.spelling)):
+                with blaming(op):
+                    try:
+                        rewrite(_builder_before(op), op)
+                    except UnknownRankError:
+                        continue  # The op's own rule reports what is wrong with it.
+
+
+def _builder_before(op: Operation) -> TorchBuilder:
+    b = TorchBuilder(lambda new: Rewriter.insert_op(new, InsertPoint.before(op)))
+    b.location = op.location
+    return b
+
+
+def _declared(b: TorchBuilder, x: SSAValue) -> Any:
+    b.offer(value := any_value_of(x.type), x)
+    return value
+
+
+def _positions_type(*sizes: int | None) -> Attribute:
+    return types.ValueTensorType(types.TensorInfo(sizes, INT64))
+
+
+@rewrites("index.Tensor", "index.Tensor_hacked_twin", "index_put", "index_put.hacked_twin")
+def _masks_as_positions(b: TorchBuilder, op: TorchOp) -> None:
+    """A mask stands for the positions where it is set: an index for each of its axes."""
+    if not isinstance(listed := producer(op.operands[1]), ListConstructOp):
+        return
+    x, *indices = (_declared(b, value) for value in (op.operands[0], *listed.operands))
+    if not all(isinstance(index, TensorMeta | None) for index in indices):
+        return
+    if not any(map(is_mask, indices)) or (
+        "put" in op.target and masked_axes(indices, _declared(b, op.operands[2]))
+    ):
+        return
+    expanded: list[SSAValue] = []
+    for ssa, index in zip(listed.operands, indices):
+        if not is_mask(index) or not index.rank:
+            expanded.append(ssa)
+            continue
+        covered = x.dims[len(expanded) :][: index.rank]
+        message = f"the mask must have shape {list(covered)}, but has {list(index.dims)}"
+        fits = len(covered) == index.rank and all_of(*map(equal, index.dims, covered))
+        require(fits, message)
+        b.check(fits, message)
+        [found] = b.call("nonzero", ssa, results=[_positions_type(None, index.rank)])
+        for axis in range(index.rank):
+            expanded += b.call("select.int", found, 1, axis, results=[_positions_type(None)])
+    op.operands[1] = b.operand(expanded, "Tensor[]" if "twin" in op.target else "Tensor?[]")
+
+
+def _tensors(types_: Sequence[Attribute]) -> list[TensorMeta]:
+    return [x for x in map(any_value_of, types_) if isinstance(x, TensorMeta) and x.dtype]
+
+
+@rewrites("prim.NumToTensor.Scalar")
+def _number_as_tensor(b: TorchBuilder, op: TorchOp) -> None:
+    """torch-mlir declares a Python float as float32, even where PyTorch would not round it so."""
+    for declared in _tensors(op.result_types):
+        for use in list(op.results[0].uses):
+            user, dtype = use.operation, declared.dtype
+            are_scalars = all(x.shape == () for x in _tensors(user.operand_types))
+            for result in _tensors(user.result_types)[:1] if "Tensor" in user.name else ():
+                assert dtype and result.dtype
+                if result.dtype.is_float and (are_scalars or result.dtype is FLOAT64):
+                    dtype = result.dtype
+            like = type_of(TensorMeta((), dtype))
+            [user.operands[use.index]] = b.call(
+                "scalar_tensor", op.operands[0], dtype, None, None, None, results=[like]
+            )
+        Rewriter.erase_op(op)
+
+
+@rewrites("torch.aten.fmod.int")
+def _modulo(b: TorchBuilder, op: TorchOp) -> None:
+    """With an integer result, this is how torch-mlir spells Python's `%` on sizes."""
+    if (*op.operand_types, *op.result_types) == (types.INT,) * 3 and op.results:
+        op.results[0].replace_all_uses_with(b.call("remainder.int", *op.operands)[0])
+        Rewriter.erase_op(op)
+
+
+@rewrites("embedding_bag", "embedding_bag.padding_idx")
+@rewrites("_embedding_bag", "_embedding_bag_forward_only")
+def _bags_alone(b: TorchBuilder, op: TorchOp) -> None:
+    """The other results serve the backward pass, and their sizes vary with eager's kernel."""
+    for result in op.results[1:]:
+        require(result.first_use is None, "only the first result is supported")
+        Rewriter.replace_value_with_new_type(result, types.ANY_TENSOR)

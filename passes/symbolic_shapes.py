@@ -1,0 +1,100 @@
+"""What `torch.symbolic_int` and `torch.bind_symbolic_shape` state becomes checks of sizes."""
+
+from typing import NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from torchloom.dialects.functions import functions
+from torchloom.dialects.indexing import apply_map
+from torchloom.dialects.locations import blaming
+from torchloom.dialects.torch_ops import BindShapeOp, SymbolicIntOp, TorchOp
+from torchloom.passes.decompose import Tracer
+from torchloom.shape_lib.meta import require
+from torchloom.shape_lib.symbolic import (
+    Dim,
+    Symbol,
+    Truth,
+    equal,
+    split_multiple,
+    substitute,
+    symbols_of,
+)
+
+_UNLIMITED = 2**62  # Export writes infinity as the largest integer, or nearly so.
+
+
+def check_symbolic_shapes(module: ModuleOp) -> None:
+    """Replaces torch-mlir's symbolic-shape ops by assertions of their ranges and equalities."""
+    for function in functions(module):
+        if any(isinstance(op, SymbolicIntOp | BindShapeOp) for op in function.body.ops):
+            _Checker(function).run()
+
+
+class _Claim(NamedTuple):
+    size: Dim
+    form: Dim  # in terms of the text's symbols
+
+
+class _Checker(Tracer):
+    def __init__(self, function: FuncOp) -> None:
+        super().__init__(function)
+        self.symbols: dict[SSAValue, Symbol] = {}
+        self.limits: dict[Symbol, tuple[int, int]] = {}
+        self.solved: dict[Symbol, Dim] = {}
+        self.pending: list[_Claim] = []
+        self.checked: set[Truth] = {True}
+
+    def run(self) -> None:
+        ops = [op for op in self.function.body.ops if isinstance(op, TorchOp)]
+        for op in ops:
+            self.move_to(op)
+            if isinstance(op, SymbolicIntOp):
+                name, low, high = op.attribute_arguments()
+                self.symbols[op.results[0]] = symbol = Symbol(name, low=None)
+                self.limits[symbol] = low, high
+            elif isinstance(op, BindShapeOp):
+                with blaming(op):
+                    self._bind(op)
+            else:
+                self.keep(op)
+        for op in reversed(ops):
+            if isinstance(op, SymbolicIntOp | BindShapeOp):
+                self.function.body.block.erase_op(op)
+
+    def _bind(self, op: BindShapeOp) -> None:
+        tensor, *symbols = op.operands
+        forms = apply_map(op.sizes.results, (), [self.symbols[x] for x in symbols])
+        if (shape := self.known[tensor].shape) is not None:
+            require(len(forms) == len(shape), f"needs {len(shape)} sizes, but has {len(forms)}")
+            self.pending += map(_Claim, shape, forms)
+        # A claim such as `s0 + s1` waits until others have settled all of its symbols but one.
+        while claim := next(filter(self._settles, self.pending), None):
+            self.pending.remove(claim)
+            size, expected = claim.size, substitute(claim.form, self.solved)
+            is_own = symbols_of(size) <= symbols_of(expected)
+            rule = f"have the form {claim.form}" if is_own else f"equal {expected}"
+            self._check(equal(size, expected), f"{size} must {rule}")
+
+    def _settles(self, claim: _Claim) -> bool:
+        """Whether the symbols of `claim` are known, if need be by solving it for one."""
+        form = substitute(claim.form, self.solved)
+        if len(unknown := symbols_of(form) & self.limits.keys()) != 1:
+            return not unknown
+        [symbol] = unknown
+        scale, offset = split_multiple(form, symbol)
+        if not isinstance(scale, int) or scale <= 0 or symbol in symbols_of(offset):
+            return False
+        self.solved[symbol] = (claim.size - offset) // scale
+        size, (low, high) = claim.size, self.limits[symbol]
+        least, most = low * scale + offset, high * scale + offset
+        self._check(low < -_UNLIMITED or size >= least, f"{size} must be at least {least}")
+        self._check(high > _UNLIMITED or size <= most, f"{size} must be at most {most}")
+        return True
+
+    def _check(self, condition: Truth, message: str) -> None:
+        if condition not in self.checked:
+            self.checked.add(condition)
+            require(condition, message)
+            self.builder.check(condition, message)
