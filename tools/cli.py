@@ -6,7 +6,6 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from torchloom.errors import TorchloomError
 from torchloom.tools.messages import report
 
 # Modules of `commands`. They import torch and xDSL only once they run, and only if they must.
@@ -53,8 +52,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # Python would complain when it flushes again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
-    except (TorchloomError, OSError, MemoryError, ImportError) as error:
-        report(subject, error)
     except Exception as error:
-        report(subject, TorchloomError(f"internal error; please report it: {error!r}"))
-    return 1
+        report(subject, error)
+        return 1

@@ -26,6 +26,8 @@ def placed(file: object, error: BaseException) -> str:
         return f"{error.filename or file}: error: {error.strerror}"
     if isinstance(error, MemoryError):
         return f"{file}: error: there is not enough memory"
+    if not isinstance(error, TorchloomError | OSError | ImportError):
+        return f"{file}: error: internal error; please report it: {error!r}"
     faults = map(str, error.diagnostics if isinstance(error, CompileError) else [error])
     return "\n".join(f if ": error: " in f else f"{file}: error: {f}" for f in faults)
 
@@ -58,7 +60,7 @@ class Notes:
             warnings.simplefilter("always", UserWarning)
             try:
                 yield
-            except (TorchloomError, OSError, MemoryError) as error:
+            except Exception as error:
                 raise TorchloomError(placed(file, error)) from None
         for message in dict.fromkeys(str(warning.message) for warning in caught):
             self._counts[message] += 1

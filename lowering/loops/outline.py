@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import FusedLoc, IndexType
+from xdsl.dialects.builtin import ArrayAttr, FusedLoc, IndexType
 from xdsl.ir import Block, Operation, SSAValue
 
 from torchloom.dialects.builtin_types import INDEX, tensor_type
@@ -95,7 +95,7 @@ class Outliner:
         name: Any = self.functions[interface.key].properties["sym_name"]
         call = func.CallOp(name.data, [value.ssa for value in interface.values + sizes], [])
         # The call says where each of the kernel's ops came from, and what they compute.
-        origins = list(dict.fromkeys(op.location for op in kernel.ops))
+        origins = ArrayAttr(dict.fromkeys(op.location for op in kernel.ops))
         computed = tensor_type(kernel.shape, destinations[0].storage.dtype)
         caller.b.add(call).location = FusedLoc(origins, computed)
 
@@ -122,7 +122,7 @@ class Outliner:
 
         buffers = {x: moved(buffer) for x, buffer in interface.buffers.items()}
         scalars = {x: scalar(value) for x, value in interface.scalars.items()}
-        elements = Elements(b, kernel.indexing, buffers, scalars, kernel.ops, self.target.lanes(4))
+        elements = Elements(b, kernel.indexing, buffers, scalars, kernel.ops)
         scheduling = Scheduling(kernel, b, elements, list(map(moved, destinations)), self.target)
         b.branch(all_of(*(size > 0 for size in kernel.shape)), lambda: schedule(scheduling))
         b.add(func.ReturnOp())

@@ -82,6 +82,8 @@ class _Runner:
         if not self.inputs:
             raise TorchloomError(f"{output}: error: with no INPUT, expected a file")
         varying = self._varying() or self.inputs[:1]
+        if len(varying) == 1:
+            os.stat(varying[0].text)  # A misspelt name is no reason to make a folder.
         stems = self._stems([Path(text) for _, text in varying], output)
         first = self.inputs.index(varying[0])
         before, after = self.inputs[:first], [i for i in self.inputs[first:] if i not in varying]

@@ -124,7 +124,7 @@ class Arguments:
         self.values[spec.name], self.picture = picture.tensor, self.picture or picture
 
     def _add_archive(self, name: str | None, members: Mapping[str, Any]) -> None:
-        if name in members:
+        if name and name in members:
             members = {name: members[name]}
         if not members or (name and len(members) > 1):
             wanted = name or listed(self._specs)

@@ -33,7 +33,7 @@ def read_arrays(path: Path) -> NDArray[Any] | dict[str, NDArray[Any]]:
 
 def scaled(pixels: NDArray[Any], white: int, range_: Range, spec: TensorSpec) -> NDArray[Any]:
     low, high = range_
-    return (pixels / white * (high - low) + low).astype(spec.dtype.numpy)
+    return np.asarray(pixels / white * (high - low) + low, spec.dtype.numpy)
 
 
 def converted(x: NDArray[Any], spec: TensorSpec) -> NDArray[Any]:

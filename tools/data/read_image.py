@@ -35,7 +35,7 @@ class Picture:
         if image.mode in ("P", "PA") and (takes_labels or self._options.indices):
             if channels not in (1, None):
                 raise InputError(f"indices are one channel, but {spec.name} has {channels}")
-            return np.atleast_3d(image)[..., 0], None
+            return np.atleast_3d(np.asarray(image))[..., 0], None
         if image.mode.startswith(("I", "F")):  # Pillow's conversions would clip these to 8 bits.
             grey, white = np.asarray(image), 65535 if image.mode.startswith("I;16") else None
             if channels in (2, 4) and not white:
@@ -56,7 +56,7 @@ class Picture:
             image = Image.alpha_composite(Image.new("RGBA", image.size, _colour(background)), image)
             has_alpha = False
         mode = _MODES[channels or (1 if is_grey else 3) + has_alpha]
-        if has_alpha and "A" not in mode and np.min(image.getchannel("A")) < 255:
+        if has_alpha and "A" not in mode and np.asarray(image.getchannel("A")).min() < 255:
             note(f"transparency is ignored for {name}; --background blends it with a colour")
         if image.mode != "RGBA" and not is_grey:
             image = image.convert("RGB")

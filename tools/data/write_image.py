@@ -112,7 +112,7 @@ def _shades(
 def _integers(name: str, x: NDArray[Any]) -> NDArray[Any]:
     """A mask is black and white. Other numbers stay as they are, in as few bits as hold them."""
     if x.dtype == np.bool:
-        return x * np.uint8(255)
+        return np.asarray(x * 255, np.uint8)
     for dtype in (np.uint8, np.uint16, np.int32)[: 3 if x.shape[2] == 1 else 1]:
         if np.iinfo(dtype).min <= int(x.min()) and int(x.max()) <= np.iinfo(dtype).max:
             return x.astype(dtype)

@@ -59,7 +59,7 @@ class Plan:
         self._callees = {function.sym_name.data: function for function in functions(module)}
         self._users: dict[SSAValue, list[int]] = {}
         main = entry_function(module)
-        self._writers = {x: [node] for x, node in zip(main.args, inputs)}
+        self._writers: dict[SSAValue, list[Node]] = {x: [n] for x, n in zip(main.args, inputs)}
         for op in main.body.ops:
             if isinstance(op, func.CallOp):
                 self._add_call(op)
