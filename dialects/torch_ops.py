@@ -23,7 +23,7 @@ from xdsl.ir import Attribute, Dialect, Operation, OpTraits, SSAValue
 from xdsl.ir.affine import AffineMap
 from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.printer import Printer
-from xdsl.traits import EffectInstance, MemoryEffect
+from xdsl.traits import EffectInstance, IsTerminator, MemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
 from torchloom.dialects import torch_types as types
@@ -76,7 +76,7 @@ class TorchOp(Operation):
         return []
 
     def verify_(self) -> None:
-        if self.regions or self.successors:
+        if self.successors or (self.regions and not self.spelling.startswith("onnx.")):
             raise VerifyException("is not supported with regions or successors")
         schema = SCHEMAS.get(self.target)
         counts = (len(schema.parameters), len(schema.results)) if schema else self.arity
@@ -184,7 +184,13 @@ class OperatorOp(TorchOp):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         name = StringAttr(parser.parse_str_literal())
-        return _parse_functional_type(cls, parser, parser.parse_op_args_list(), {"name": name})
+        op = _parse_functional_type(cls, parser, parser.parse_op_args_list(), {"name": name})
+        regions = parser.parse_optional_undelimited_comma_separated_list(
+            parser.parse_optional_region, parser.parse_region
+        )
+        for region in regions or ():
+            op.add_region(region)
+        return op
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
@@ -193,6 +199,16 @@ class OperatorOp(TorchOp):
         printer.print_op_attributes(self.attributes)
         printer.print_string(" : ")
         printer.print_function_type(self.operand_types, self.result_types)
+        printer.print_string(" " if self.regions else "")
+        printer.print_list(self.regions, printer.print_region)
+
+
+class TerminatorOp(TorchOp):
+    """`torch.operator_terminator %a, %b : A, B` ends the subgraph of an ONNX operator."""
+
+    name = "torch.operator_terminator"
+    traits = OpTraits(lambda: (IsTerminator(),))
+    arity = (None, 0)
 
 
 def _parse_functional_type(
@@ -456,6 +472,7 @@ _CLASSES: list[type[TorchOp]] = [
     LiteralOp,
     OperatorOp,
     SymbolicIntOp,
+    TerminatorOp,
     *CONSTANT_OPS.values(),
 ]
 _OWN_SYNTAX = {op.name: op for op in _CLASSES}
