@@ -13,6 +13,7 @@ from torch.fx.passes.split_module import split_module
 from torch.utils import _pytree as pytree
 
 from torchloom.compiler import compile
+from torchloom.dialects.schemas import SCHEMAS
 from torchloom.errors import CompileError, InputError
 from torchloom.frontend.capture import capture
 from torchloom.frontend.operators import is_importable, target_of
@@ -20,6 +21,7 @@ from torchloom.shape_lib import dtypes
 
 Graph = Callable[..., Any]
 
+_NOT_ON_GPU = ("contraction", "einsum")
 _MOST_VARIANTS = 8  # of one graph, for sizes that no earlier one takes
 
 
@@ -55,9 +57,11 @@ class _Recomputed(torch.autograd.Function):
         context.graph = compiled.graph
         context.numbers = [None if isinstance(x, torch.Tensor) else x for x in inputs]
         context.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in inputs))
+        device = "cuda" if any(getattr(x, "is_cuda", False) for x in inputs) else "cpu"
         context.autocast = {
-            "enabled": torch.is_autocast_enabled("cpu"),
-            "dtype": torch.get_autocast_dtype("cpu"),
+            "device_type": device,
+            "enabled": torch.is_autocast_enabled(device),
+            "dtype": torch.get_autocast_dtype(device),
         }
         context.set_materialize_grads(False)
         return tuple(compiled(*inputs))
@@ -65,7 +69,7 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
         is_higher_order = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast("cpu", **context.autocast):
+        with torch.enable_grad(), torch.autocast(**context.autocast):
             # Views, so that one input that was computed from another is not differentiated twice.
             inputs = [
                 n if x is None else x.view_as(x)
@@ -199,5 +203,8 @@ def _is_ours(node: fx.Node) -> bool:
         return _is_ours(node.all_input_nodes[0])
     values = pytree.tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
     tensors = [x for x in values if isinstance(x, torch.Tensor)]
-    known = all(str(x.dtype).removeprefix("torch.") in dtypes.BY_NAME and x.is_cpu for x in tensors)
-    return known and is_importable(node.target)
+    devices, schema = {x.device.type for x in tensors}, SCHEMAS.get(target_of(node.target))
+    if devices == {"cuda"} and schema and schema.family in _NOT_ON_GPU:
+        return False
+    known = all(str(x.dtype).removeprefix("torch.") in dtypes.BY_NAME for x in tensors)
+    return known and devices in (set(), {"cpu"}, {"cuda"}) and is_importable(node.target)

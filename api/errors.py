@@ -37,6 +37,10 @@ class InputError(TorchloomError):
     """The arguments of a call do not fit the compiled program."""
 
 
+class DeviceError(TorchloomError):
+    """The CUDA driver reported a failure."""
+
+
 class LoadError(TorchloomError):
     """A saved program is unreadable, damaged, too new, or for another processor."""
 

@@ -2,7 +2,7 @@
 
 from torchloom.errors import CompileError
 
-BACKENDS = ("native", "interpreter")
+BACKENDS = ("native", "interpreter", "cuda")
 
 
 def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

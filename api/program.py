@@ -45,6 +45,7 @@ class Program:
         self._is_flat = list(calling.parameters.values()) == list(
             map(Leaf, range(len(self._inputs)))
         )
+        self._tensors: NumpyArrays | None = getattr(executable, "tensors", None)  # on a device
         self._scalars = [n for n, spec in enumerate(outputs) if spec.is_scalar]
         self._takes_tensors = not all(spec.is_scalar for spec in self._inputs)
 
@@ -57,7 +58,7 @@ class Program:
         for x, spec in zip(leaves, specs):
             x = scalar_array(x, spec) if spec.is_scalar else x
             if (kind := kind_of(x, spec)) is not NUMPY:
-                arrays = kind
+                arrays = kind = self._tensors or kind
             inputs.append(kind.dense(x, spec))
         try:
             results = self._executable.run(inputs, arrays)

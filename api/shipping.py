@@ -31,9 +31,8 @@ from torchloom.runtime.threads import pool_source
 def write_program(model: Path, output: Path, target: str | None) -> None:
     with collector_paused(), progress() as announce:
         module, calling = _import(model)
-        source = compiler.source_of(module)  # for any target, should it be compiled anew
-        if target:
-            set_target(module, target)
+        set_target(module, target)
+        source = compiler.source_of(module)
         code = compiler.compile_code(module, source, calling, announce)
     with atomic_write(output) as file:
         saved.write(file, saved.Saved(source, calling, code))
@@ -48,8 +47,7 @@ def write_library(model: Path, output: Path, target: str | None, name: str | Non
     with collector_paused(), progress() as announce:
         module, calling = _import(model)
         set_row_major(entry_function(module))
-        if target:
-            set_target(module, target)
+        set_target(module, target)
         compiler.lower_module(module, "loops", announce)
         announce("generating code")
         (text, layout), processor = emit_llvm(module), target_of(module)

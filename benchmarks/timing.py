@@ -4,7 +4,11 @@ import statistics
 import time
 import tracemalloc
 from collections.abc import Callable, Mapping
+from functools import partial
 
+import torch
+
+_QUEUED_CALLS = 50
 _ROUNDS = 3
 _TURN_SECONDS = 0.12
 _PAUSE_SECONDS = 0.15  # for the last contender's spinning threads to go idle
@@ -22,6 +26,18 @@ def median_times(contenders: Mapping[str, Callable[[], object]]) -> dict[str, fl
                 call()
                 samples[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def median_gpu_times(contenders: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Seconds for one of many queued calls of each: the device's time, or the host's if more."""
+
+    def batch(call: Callable[[], object]) -> None:
+        for _ in range(_QUEUED_CALLS):
+            call()
+        torch.cuda.synchronize()
+
+    times = median_times({name: partial(batch, call) for name, call in contenders.items()})
+    return {name: seconds / _QUEUED_CALLS for name, seconds in times.items()}
 
 
 def with_peak_bytes(first_call: Callable[[], object]) -> tuple[object, int]:

@@ -32,6 +32,13 @@ UNSIGNED = "torchloom.unsigned"
 """On an argument or a result whose signless `i8` is a uint8."""
 SCALAR = "torchloom.scalar"
 """On an argument or a result whose 0-d tensor stands for a Python number."""
+TARGET = "torchloom.target"
+"""On a module: the name of the processor that it is lowered for, if not this one."""
+BLOCK = "torchloom.block"
+"""On a threaded loop for a GPU: each iteration is a block of this many threads."""
+TEAM = "torchloom.team"
+"""On an `scf.parallel` in a block: each iteration is run alike by this many of its threads.
+On an `scf.for` in that: they share its iterations, and then combine what it carries."""
 THREADED = "torchloom.threaded"
 """On an `scf.parallel` whose iterations are shared among threads."""
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchloom.frontend.operators import gives_recorded_dtype, target_of
+from torchloom.frontend.operators import DEVICES, gives_recorded_dtype, target_of
 
 
 def uses_autocast(module: fx.GraphModule) -> bool:
     regions = (node for node in _calls(module) if target_of(node.target) == "wrap_with_autocast")
-    return torch.is_autocast_enabled("cpu") or any(regions)
+    return any(map(torch.is_autocast_enabled, DEVICES)) or any(regions)
 
 
 def spell_out_inner_conversions(module: fx.GraphModule) -> None:

@@ -18,7 +18,7 @@ from torchloom.dialects.schemas import SCHEMAS
 from torchloom.errors import CompileError, Diagnostic, TorchloomError
 from torchloom.frontend.aliases import remove_private_mutation
 from torchloom.frontend.autocast import spell_out_inner_conversions, uses_autocast
-from torchloom.frontend.operators import is_importable, target_of
+from torchloom.frontend.operators import DEVICES, autocast_only_on, is_importable, target_of
 from torchloom.frontend.tracing import DATA_DEPENDENT, TRAINING_ADVICE, TracedModel, users_frame
 from torchloom.frontend.vision import size_generic_torchvision
 from torchloom.runtime.arrays import torch_tensors
@@ -34,11 +34,10 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
     if not is_exported and example_inputs is None:
         raise CompileError("example_inputs are needed to compile a module or a function")
     # An exported program is finished: the caller's autocast applies only to what is traced here.
-    autocasts = torch.is_autocast_enabled("cpu") and not is_exported
     try:
         with (
             warnings.catch_warnings(),
-            torch.autocast("cpu", enabled=autocasts, cache_enabled=False),
+            autocast_only_on([] if is_exported else DEVICES),
         ):
             warnings.simplefilter("ignore", FutureWarning)
             if isinstance(model, Path):

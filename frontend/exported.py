@@ -12,12 +12,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp, UnknownLoc
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnknownLoc
 from xdsl.ir import Attribute, Block, SSAValue
 
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.functions import Attributes, create_function, order_attribute
 from torchloom.dialects.locations import file_location
+from torchloom.dialects.loom import TARGET
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dialects.torch_builder import TorchBuilder, Traced
 from torchloom.dialects.torch_ops import create_operator, op_class
@@ -124,6 +125,7 @@ class _Importer:
         self.b = TorchBuilder(self.block.add_op)
         self.values: dict[fx.Node, Any] = {}
         self.argument_attributes: list[Attributes] = []
+        self.device: torch.device | None = None
 
     def run(self) -> tuple[ModuleOp, Calling]:
         parameters = self._inputs()
@@ -138,7 +140,8 @@ class _Importer:
                 raise CompileError(Diagnostic(str(error), *where or ())) from None
         result, attributes = self._outputs(output.args[0])
         function = create_function("main", self.block, self.argument_attributes, attributes)
-        return ModuleOp([function]), Calling(parameters, result)
+        marks = {TARGET: StringAttr("cuda")} if self.device and self.device.type == "cuda" else {}
+        return ModuleOp([function], marks), Calling(parameters, result)
 
     def _inputs(self) -> dict[str, Any]:
         program, positions = self.program, itertools.count()
@@ -179,12 +182,7 @@ class _Importer:
     def _argument(self, node: fx.Node, name: str) -> list[tuple[Symbol, Any]]:
         """Adds a function argument, and pairs its dynamic sizes with export's forms of them."""
         example = node.meta["val"]
-        if isinstance(example, torch.Tensor) and (
-            not example.is_cpu or example.layout != torch.strided
-        ):
-            raise CompileError(
-                f"{name} must be dense and on the CPU, but is {example.layout} on {example.device}"
-            )
+        self._check_place(name, example)
         if _is_complex(example):
             raise CompileError(f"{name} is {example.dtype}, but {_COMPLEX_ADVICE}")
         ssa = self.block.insert_arg(_type(example), len(self.block.args))
@@ -195,6 +193,17 @@ class _Importer:
             zip(value.dims, example.shape) if isinstance(value, TensorMeta) else [(value, example)]
         )
         return [(size, like.node.expr) for size, like in pairs if isinstance(size, Symbol)]
+
+    def _check_place(self, name: str, x: Any) -> None:
+        """All that a program takes and gives is on the device of its first tensor."""
+        if not isinstance(x, torch.Tensor):
+            return
+        self.device = self.device or (x.device if x.is_cuda else torch.device("cpu"))
+        if x.device != self.device or x.layout != torch.strided:
+            place = "the CPU" if self.device.type == "cpu" else self.device
+            raise CompileError(
+                f"{name} must be dense and on {place}, but is {x.layout} on {x.device}"
+            )
 
     def _known(self, ssa: SSAValue, name: str = "?") -> Any:
         """A tensor with its sizes, or a symbolic number, for the value in `ssa`."""
@@ -227,6 +236,7 @@ class _Importer:
             if value is None or isinstance(value, int | float | str):
                 leaves.append(value)
                 continue
+            self._check_place("a result", output.meta.get("val"))
             leaves.append(Leaf(len(operands)))
             operands.append(self.b.operand(value))
             attributes.append(order_attribute(memory_order(output.meta.get("val"))))
@@ -242,7 +252,9 @@ class _Importer:
             return _dtype(argument.to_real())
         if isinstance(argument, torch.layout | torch.memory_format):
             return _ENUMS.get(argument, -1)
-        return str(argument) if isinstance(argument, torch.device) else argument
+        if isinstance(argument, torch.device):  # In the IR, "cpu" is wherever the program runs.
+            return "cpu" if argument.type == getattr(self.device, "type", "") else str(argument)
+        return argument
 
     def _node(self, node: fx.Node) -> Any:
         callee, target, args = node.target, target_of(node.target), self._convert(node.args)

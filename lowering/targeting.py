@@ -3,21 +3,21 @@
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 
 from torchloom.dialects.locations import diagnostic
+from torchloom.dialects.loom import TARGET
 from torchloom.errors import CompileError
-from torchloom.runtime.target import TARGETS, Target, host
-
-_TARGET = "torchloom.target"
+from torchloom.runtime.target import CUDA, TARGETS, Target, host
 
 
 def set_target(module: ModuleOp, name: str | None) -> None:
-    module.attributes.pop(_TARGET, None)
-    module.attributes |= {_TARGET: StringAttr(name)} if name else {}
+    module.attributes.pop(TARGET, None)
+    module.attributes |= {TARGET: StringAttr(name)} if name else {}
 
 
 def target_of(module: ModuleOp) -> Target:
-    if (name := module.attributes.get(_TARGET)) is None:
+    if (name := module.attributes.get(TARGET)) is None:
         return host()
-    if not isinstance(name, StringAttr) or name.data not in TARGETS:
-        message = f"{_TARGET} must be one of {', '.join(TARGETS)}, but is {name}"
+    known = TARGETS | {CUDA.name: CUDA}
+    if not isinstance(name, StringAttr) or name.data not in known:
+        message = f"{TARGET} must be one of {', '.join(known)}, but is {name}"
         raise CompileError(diagnostic(module, message))
-    return TARGETS[name.data]
+    return known[name.data]

@@ -19,14 +19,22 @@ ENTRY = "main"
 PARALLEL_FOR = 0  # void (*)(task, void *environment, int64_t count, int64_t threads)
 THREADS = 1
 GROW = 2  # bool (*)(int64_t *frame, int64_t slot, int64_t bytes)
-STATUS = 3  # 0, OUT_OF_MEMORY, or one more than the index of a message
+STATUS = 3  # 0, REFUSED, or one more than the index of a message
 WATCH = 4  # void (*)(int64_t call), or null: told of each call that `main` is about to make
 HEADER_WORDS = 5
 
-OUT_OF_MEMORY = -1
+# For a GPU, addresses are the device's, and the first two words are these instead.
+LAUNCH = 0  # bool (*)(frame, int64_t kernel, int64_t blocks, int64_t threads, void **arguments)
+READ = 1  # bool (*)(frame, void *copy, void *address, int64_t bytes)
+
+REFUSED = -1  # The status once a callback has given false.
 
 # A slot
 ADDRESS, CAPACITY, SIZES = 0, 1, 2
+
+
+def kernel_name(number: int) -> str:
+    return f"kernel_{number}"
 
 
 class Constant(NamedTuple):

@@ -51,15 +51,19 @@ class NumpyArrays:
 
 
 class TorchTensors(NumpyArrays):
+    PLACE = "is_cpu", "the CPU"  # the attribute that tells, and the words for it
+
     def __init__(self) -> None:
         self.torch: Any = sys.modules["torch"]
         self.strided = self.torch.strided
         self.dtypes = {dtype: getattr(self.torch, dtype.name) for dtype in dtypes.ALL}
 
     def dense(self, x: Any, spec: TensorSpec) -> tuple[Any, int]:
-        if not x.is_cpu or x.layout is not self.strided or x.is_nested:
+        if not getattr(x, self.PLACE[0]) or x.layout is not self.strided or x.is_nested:
             kind = "nested" if x.is_nested else str(x.layout).removeprefix("torch.")
-            raise _mismatch(spec, f"a {kind} tensor on {x.device}; pass a dense one on the CPU")
+            raise _mismatch(
+                spec, f"a {kind} tensor on {x.device}; pass a dense one on {self.PLACE[1]}"
+            )
         shape = x.shape
         if x.dtype is not self.dtypes[spec.dtype] or not spec.accepts(shape):
             raise _mismatch(spec, describe(x.dtype, shape))

@@ -21,7 +21,7 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _machine(target: Target) -> Any:
+def target_machine(target: Target) -> Any:
     _initialize()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, opt=2, reloc="pic", codemodel="small"
@@ -30,22 +30,26 @@ def _machine(target: Target) -> Any:
 
 def compile_object(target: Target, texts: Sequence[str], exported: Container[str]) -> bytes:
     """Links modules of LLVM IR into an object file, which shows only the `exported` symbols."""
-    machine = _machine(target)
+    machine = target_machine(target)
     # A context keeps every constant that it has seen, so each module gets its own.
     with llvm.create_context() as context, llvm.parse_assembly(texts[0], context) as module:
         for text in texts[1:]:
             module.link_in(llvm.parse_assembly(text, context))
-        for function in module.functions:
-            if not function.is_declaration and function.name not in exported:
-                function.linkage = "internal"
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
-        module.verify()
-        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-        tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False
-        passes = llvm.create_pass_builder(machine, tuning)
-        passes.getModulePassManager().run(module, passes)
+        optimize(module, target, machine, exported)
         code: bytes = machine.emit_object(module)
     return code
+
+
+def optimize(module: Any, target: Target, machine: Any, exported: Container[str]) -> None:
+    for function in module.functions:
+        if not function.is_declaration and function.name not in exported:
+            function.linkage = "internal"
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
 
 
 @cache

@@ -30,6 +30,10 @@ class Target:
         return self.architecture == "x86_64"
 
     @property
+    def is_gpu(self) -> bool:
+        return self.architecture == "nvptx64"
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
 
@@ -69,6 +73,8 @@ TARGETS = _x86_levels() | {
     "aarch64": Target("aarch64", "aarch64-unknown-linux-gnu", "generic", frozenset())
 }
 """By name, and from the oldest level of an architecture to the newest."""
+
+CUDA = Target("cuda", "nvptx64-nvidia-cuda", "sm_80", frozenset())
 
 
 @cache

@@ -4,3 +4,13 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 os.environ["TORCHLOOM_CACHE_BYTES"] = "0"  # The compiler is under test, not the user's cache.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=("cuda", "grid", "emulated"), help="see test/devices.py")
+
+
+def pytest_configure(config):
+    import devices
+
+    devices.chosen = config.getoption("device")

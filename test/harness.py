@@ -7,6 +7,7 @@ One line in a table is one test: `"name": case(function, *inputs)`, and then
 import zlib
 from dataclasses import dataclass
 
+import devices
 import pytest
 import torch
 from torch.utils import _pytree as pytree
@@ -74,6 +75,12 @@ def as_linalg(exported):
     return build_program(parse_text(torchloom.lower(exported, to="linalg")), None, "interpreter")
 
 
+def compile_on(backend, model, inputs=None):
+    if backend in ("native", "interpreter"):
+        return torchloom.compile(model, inputs, backend=backend)
+    return devices.compile_for(backend, model, inputs)
+
+
 def tensors_of(nest):
     return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
 
@@ -92,11 +99,9 @@ class Case:
 
     def check(self):
         exported = capture(self.function, self.inputs, self.dynamic)
-        for backend in self.backends:
+        for backend in [devices.chosen] if devices.chosen else self.backends:
             is_plain = backend == "linalg"
-            program = (
-                as_linalg(exported) if is_plain else torchloom.compile(exported, backend=backend)
-            )
+            program = as_linalg(exported) if is_plain else compile_on(backend, exported)
             for inputs in (self.inputs, *self.also):
                 before = [x.clone() for x in tensors_of(inputs)]
                 with torch.no_grad():

@@ -6,6 +6,7 @@ which is therefore printed as `torch.operator "torch.aten.name"`. The few ops in
 """
 
 import re
+from functools import partial
 from importlib.resources import files
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ class Schema(NamedTuple):
     parameters: tuple[Parameter, ...]
     results: tuple[str, ...]
     is_operator: bool
+    family: str  # the name of its file
 
     @property
     def is_own(self) -> bool:
@@ -34,7 +36,7 @@ def _parse_parameters(text: str) -> tuple[Parameter, ...]:
     return tuple(Parameter(name, type_) for type_, _, name in entries)
 
 
-def _parse(line: str) -> Schema:
+def _parse(family: str, line: str) -> Schema:
     text = line.removeprefix("operator ")
     name, _, signature = text.partition("(")
     parameters, _, results = signature.rpartition(") -> ")
@@ -44,6 +46,7 @@ def _parse(line: str) -> Schema:
         _parse_parameters(parameters),
         tuple(r.type for r in _parse_parameters(results[1:-1] if results[0] == "(" else results)),
         is_operator=text != line,
+        family=family,
     )
 
 
@@ -51,5 +54,7 @@ SCHEMAS = {
     schema.name: schema
     for file in files(__name__).iterdir()
     if file.name.endswith(".txt")
-    for schema in map(_parse, file.read_text(encoding="utf-8").splitlines())
+    for schema in map(
+        partial(_parse, file.name.removesuffix(".txt")), file.read_text("utf-8").splitlines()
+    )
 }

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from xdsl.dialects import cf, scf
-from xdsl.dialects.builtin import IndexType, UnitAttr
-from xdsl.ir import Block, Region
+from xdsl.dialects.builtin import IndexType, IntegerAttr, UnitAttr, i64
+from xdsl.ir import Attribute, Block, Region
 
 from torchloom.dialects.builtin_types import INDEX, value_type
-from torchloom.dialects.loom import THREADED
+from torchloom.dialects.loom import BLOCK, THREADED
 from torchloom.dialects.upstream import ParallelOp
 from torchloom.lowering.builder.arithmetic import Arithmetic
 from torchloom.lowering.builder.scopes import Scope
@@ -38,14 +38,21 @@ class Builder(Arithmetic):
         if count == 1 and not threaded:
             yield 0
             return
+        yield from self._parallel(count, {THREADED: UnitAttr()} if threaded else {})
+
+    def each_mapped(self, count: Dim, mapping: str, threads: int) -> Iterator[Dim]:
+        """A loop over the blocks of a GPU's grid (`BLOCK`), or over the teams of one (`TEAM`)."""
+        marks: dict[str, Attribute] = {mapping: IntegerAttr(threads, i64)}
+        return self._parallel(count, marks | ({THREADED: UnitAttr()} if mapping == BLOCK else {}))
+
+    def _parallel(self, count: Dim, marks: dict[str, Attribute]) -> Iterator[Dim]:
         scope, index, limits = self._loop_scope(count)
-        scope.is_task = threaded
+        scope.is_task, scope.is_remote = THREADED in marks, BLOCK in marks
         with self.entered(scope):
             yield 0 if count == 1 else index
             self.add(scf.ReduceOp())
         low, high, step = ([limit.ssa] for limit in limits)
-        loop = ParallelOp(low, high, step, Region(scope.block))
-        self.add(loop).attributes |= {THREADED: UnitAttr()} if threaded else {}
+        self.add(ParallelOp(low, high, step, Region(scope.block))).attributes |= marks
 
     def fold(
         self, count: Dim, initial: Sequence[Value], step: Callable[..., Sequence[Value]]

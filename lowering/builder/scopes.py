@@ -16,6 +16,7 @@ class Scope:
     block: Block
     is_branch: bool = False
     is_task: bool = False  # the body of a threaded loop
+    is_remote: bool = False  # It runs on a device, whose memory the code around it cannot read.
 
 
 class Scopes:
@@ -52,7 +53,7 @@ class Scopes:
         barriers = [
             depth
             for depth, scope in enumerate(self.stack)
-            if (guarded and scope.is_branch) or (lanes > 1 and scope.is_task)
+            if (guarded and (scope.is_branch or scope.is_remote)) or (lanes > 1 and scope.is_task)
         ]
         depth = max([0, *needs, *barriers])
         while depth < self.depth and self.stack[depth + 1].is_branch:

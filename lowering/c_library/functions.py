@@ -1,7 +1,5 @@
 """The functions that the header declares, as LLVM IR. A session is a frame (`runtime/abi.py`)."""
 
-from typing import Any
-
 from torchloom.lowering.c_library import interface as codes
 from torchloom.lowering.c_library.interface import Interface
 from torchloom.lowering.llvm.writer import (
@@ -13,6 +11,7 @@ from torchloom.lowering.llvm.writer import (
     FunctionWriter,
     Operand,
     Type,
+    bytes_constant,
     literal,
 )
 from torchloom.runtime import abi
@@ -29,17 +28,17 @@ def emit_functions(interface: Interface) -> str:
         function(_Writer(declarations), interface)
         for function in (_grow, _create, _run, _message, _destroy)
     ]
-    constants = [_bytes(f"constant.{slot}", data) for slot, data in interface.layout.constants]
+    constants = [
+        bytes_constant(f"constant.{slot}", data, _ALIGNMENT)
+        for slot, data in interface.layout.constants
+    ]
     texts = [*interface.messages, "not a return code of this library"]
-    messages = [_bytes(f"message.{n}", f"{text}\0".encode(), 1) for n, text in enumerate(texts)]
+    messages = [
+        bytes_constant(f"message.{n}", f"{text}\0".encode()) for n, text in enumerate(texts)
+    ]
     table = ", ".join(f"ptr @message.{n}" for n in range(len(texts)))
     messages.append(f"@messages = private constant [{len(texts)} x ptr] [{table}]")
     return "\n".join([*definitions, *declarations.values(), *messages, *constants])
-
-
-def _bytes(name: str, data: Any, alignment: int = _ALIGNMENT) -> str:
-    escaped = "\\" * bool(len(data)) + memoryview(data).hex("\\")
-    return f'@{name} = private constant [{len(data)} x i8] c"{escaped}", align {alignment}'
 
 
 class _Writer(FunctionWriter):
@@ -111,7 +110,7 @@ def _run(w: _Writer, interface: Interface) -> str:
     w.set(_FRAME, abi.STATUS, 0)
     w.external(VOID, abi.ENTRY, _FRAME)
     status = w.cast("trunc", w.get(_FRAME, abi.STATUS), "i32")
-    w.return_if(w.binary("icmp eq", status, abi.OUT_OF_MEMORY), codes.OUT_OF_MEMORY)
+    w.return_if(w.binary("icmp eq", status, abi.REFUSED), codes.OUT_OF_MEMORY)
     w.return_if(w.binary("icmp ne", status, 0), w.binary("add", status, interface.first_check - 1))
     for n, (slot, spec) in enumerate(zip(layout.outputs, signature.outputs)):
         w.set(outputs, n * words, w.get(_FRAME, slot + abi.ADDRESS, POINTER))

@@ -25,7 +25,7 @@ from torchloom.runtime import abi
 from torchloom.runtime.memory import aligned_copy
 from torchloom.runtime.target import Target
 
-_FRAME = Operand(POINTER, "%frame")
+FRAME = Operand(POINTER, "%frame")
 _ALIGNMENT = 64
 # LLVM's own unrolling suits scalar loops; ours are vector loops, often of two or three turns.
 _LONGEST_UNROLLED = 8
@@ -33,12 +33,12 @@ _LARGEST_UNROLLED = 192
 
 
 def emit_llvm(module: ModuleOp) -> tuple[str, abi.FrameLayout]:
-    emitter = _ModuleEmitter(module, target_of(module))
+    emitter = ModuleEmitter(module, target_of(module), FunctionEmitter)
     return emitter.text(), emitter.layout()
 
 
-class _ModuleEmitter:
-    def __init__(self, module: ModuleOp, target: Target) -> None:
+class ModuleEmitter:
+    def __init__(self, module: ModuleOp, target: Target, emitter: type["FunctionEmitter"]) -> None:
         self.target, self.entry = target, entry_function(module)
         self.declarations: dict[str, str] = {}
         self.definitions: list[str] = []
@@ -68,9 +68,9 @@ class _ModuleEmitter:
         self.names = {
             f.sym_name.data: f'@"{_identifier(f.sym_name.data)}.{n}"' for n, f in enumerate(callees)
         }
-        _FunctionEmitter(self).entry(self.entry)
+        emitter(self).entry(self.entry)
         for function in callees:
-            _FunctionEmitter(self).callee(self.names[function.sym_name.data], function.body.block)
+            emitter(self).callee(self.names[function.sym_name.data], function.body.block)
 
     def new_slot(self, like: SSAValue | None = None) -> int:
         slot = self.words
@@ -114,18 +114,20 @@ def _identifier(name: str) -> str:
     return "".join(c if c.isascii() and c.isalnum() else "_" for c in name)
 
 
-def _parameters(operands: Sequence[Operand]) -> str:
+def parameter_list(operands: Sequence[Operand]) -> str:
     # Buffers that a function gets under different names never overlap, unless it only reads them.
     return ", ".join(f"ptr noalias {x.text}" if x.type == POINTER else str(x) for x in operands)
 
 
-def _constant(x: SSAValue) -> int | None:
+def constant_of(x: SSAValue) -> int | None:
     op: Any = producer(x)
     return op.value.value.data if op is not None and op.name == "arith.constant" else None
 
 
-class _FunctionEmitter:
-    def __init__(self, module: _ModuleEmitter) -> None:
+class FunctionEmitter:
+    ROLLED_LOOP_HINT: str | None = "disable"
+
+    def __init__(self, module: ModuleEmitter) -> None:
         self.module, self.w = module, Writer(module.declarations, module.target)
         self.values: dict[SSAValue, Operand] = {}
         self.free_slots: list[int] = []
@@ -135,15 +137,15 @@ class _FunctionEmitter:
         for x in function.args:
             self.values[x] = self._word(self.module.slots[x], POINTER)
         self._block(function.body.block)
-        self._finish(f"void {self.name}({_FRAME}) #0")
+        self._finish(f"void {self.name}({FRAME}) #0")
 
     def callee(self, name: str, body: Block) -> None:
         self.name = name
         self.values = {x: Operand(llvm_type(x.type), f"%a{x.index}") for x in body.args}
-        parameters = _parameters(list(self.values.values()))
+        parameters = parameter_list(list(self.values.values()))
         self._block(body)
         self._finish(
-            f"internal void {name}({_FRAME}{', ' * bool(parameters)}{parameters}) noinline #0"
+            f"internal void {name}({FRAME}{', ' * bool(parameters)}{parameters}) noinline #0"
         )
 
     def _finish(self, header: str) -> None:
@@ -154,14 +156,14 @@ class _FunctionEmitter:
         *body, terminator = block.ops
         for op in body:
             operands = [self.values[x] for x in op.operands]
-            if op.name in emits and not op.regions:
+            if method := getattr(self, "_" + op.name.replace(".", "_"), None):
+                results: Any = method(op, *operands) or []
+            elif op.name in emits and not op.regions:
                 try:
-                    results: Any = [emits[op.name](self.w, op, *operands)]
+                    results = [emits[op.name](self.w, op, *operands)]
                 except CompileError:
                     with blaming(op):
                         raise
-            elif method := getattr(self, "_" + op.name.replace(".", "_"), None):
-                results = method(op, *operands) or []
             else:
                 raise CompileError(op_diagnostic(op, "is not supported in loops"))
             self.values.update(zip(op.results, results))
@@ -170,10 +172,10 @@ class _FunctionEmitter:
     # The frame
 
     def _word(self, index: int, type_: Type = I64) -> Operand:
-        return self.w.let(type_, f"load {type_}, {self.w.offset(_FRAME, 'i64', index)}")
+        return self.w.let(type_, f"load {type_}, {self.w.offset(FRAME, 'i64', index)}")
 
     def _set_word(self, index: int, value: Operand) -> None:
-        self.w.do(f"store atomic {value}, {self.w.offset(_FRAME, 'i64', index)} monotonic, align 8")
+        self.w.do(f"store atomic {value}, {self.w.offset(FRAME, 'i64', index)} monotonic, align 8")
 
     def _fail_if(self, condition: Operand, status: int | None) -> None:
         with self.w.rarely(condition):
@@ -192,7 +194,7 @@ class _FunctionEmitter:
             with self.w.rarely(self.w.binary("icmp ne", self._word(abi.WATCH), 0)):
                 self.w.call(VOID, self._word(abi.WATCH, POINTER).text, literal(I64, self.calls))
             self.calls += 1
-        self.w.call(VOID, name, _FRAME, *arguments)
+        self.w.call(VOID, name, FRAME, *arguments)
         self._fail_if(self.w.binary("icmp ne", self._word(abi.STATUS), 0), None)
 
     # Buffers
@@ -218,8 +220,8 @@ class _FunctionEmitter:
         with w.rarely(is_unfit):
             for place, own in zip(places, sizes):
                 self._set_word(place, own)
-            grown = w.call(I1, self._word(abi.GROW, POINTER).text, _FRAME, literal(I64, slot), size)
-            self._fail_if(w.binary("xor", grown, 1), abi.OUT_OF_MEMORY)
+            grown = w.call(I1, self._word(abi.GROW, POINTER).text, FRAME, literal(I64, slot), size)
+            self._fail_if(w.binary("xor", grown, 1), abi.REFUSED)
         return self._word(slot + abi.ADDRESS, POINTER)
 
     def _memref_alloc(self, op: Operation, *sizes: Operand) -> list[Operand]:
@@ -240,7 +242,7 @@ class _FunctionEmitter:
         return [self._word(constant.slot, POINTER)]
 
     def _memref_dim(self, op: Operation, *operands: Operand) -> list[Operand]:
-        source, axis = op.operands[0], _constant(op.operands[1])
+        source, axis = op.operands[0], constant_of(op.operands[1])
         if source not in self.module.entry.args or axis not in range(len(sizes_of(source.type))):
             raise CompileError(op_diagnostic(op, "must name an axis of an argument"))
         return [self._word(self.module.slots[source] + abi.SIZES + (axis or 0))]
@@ -279,8 +281,8 @@ class _FunctionEmitter:
             f"  {x.text} = phi {x.type} [{first.text}, %{before}], [{then.text}, %{w.block}]"
             for x, first, then in zip(carried, (low, *initial), following)
         ]
-        hint = self.module.loop_hint("full" if _unrolled_size(op) else "disable")
-        w.do(f"br label %{head}, !llvm.loop {hint}")
+        hint = "full" if _unrolled_size(op) else self.ROLLED_LOOP_HINT
+        w.do(f"br label %{head}" + (f", !llvm.loop {self.module.loop_hint(hint)}" if hint else ""))
         w.start(end)
         return carried[1:]
 
@@ -289,7 +291,7 @@ class _FunctionEmitter:
             raise CompileError(op_diagnostic(op, "must have one variable and no reductions"))
         if THREADED not in op.attributes:
             self._scf_for(op, *bounds)
-        elif [_constant(x) for x in op.operands[::2]] != [0, 1]:
+        elif [constant_of(x) for x in op.operands[::2]] != [0, 1]:
             raise CompileError(op_diagnostic(op, "must count from 0 by 1 to be threaded"))
         else:
             self._launch(op, bounds[1])
@@ -309,29 +311,25 @@ class _FunctionEmitter:
         total = w.intrinsic("smul.fix.sat", offsets[-1], threads, literal(Type("i32"), 0))
         scratch = self._reserve(self.module.scratch, total) if allocs else Operand(POINTER, "null")
         passed = [x for x in shared if self.values[x].text.startswith("%")]
-        fields = [_FRAME, scratch, *offsets, *(self.values[x] for x in passed)]
+        fields = [FRAME, scratch, *offsets, *(self.values[x] for x in passed)]
         record = Type(f"{{{', '.join(str(x.type) for x in fields)}}}")
-        w.lines.insert(
-            1, f"  {(environment := Operand(POINTER, w.fresh())).text} = alloca {record}"
-        )
+        environment = w.stack_memory(record)
         for n, x in enumerate(fields):
             w.do(f"store {x}, {w.field(record, environment, n)}")
         name = f'@"{self.name.strip(chr(34) + "@")}.{w.fresh("task")}'
-        body = _FunctionEmitter(self.module)
+        body = FunctionEmitter(self.module)
         body.values = {x: self.values[x] for x in shared if x not in passed}
         body._task_body(f'{name}.body"', op, [*(alloc.memref for alloc in allocs), *passed])
-        _FunctionEmitter(self.module)._task(
-            f'{name}"', f'{name}.body"', record, fields, len(allocs)
-        )
+        FunctionEmitter(self.module)._task(f'{name}"', f'{name}.body"', record, fields, len(allocs))
         pool = self._word(abi.PARALLEL_FOR, POINTER).text
         w.call(VOID, pool, Operand(POINTER, f'{name}"'), environment, count, threads)
 
     def _task_body(self, name: str, op: Operation, parameters: Sequence[SSAValue]) -> None:
         self.name, limits = name, [Operand(I64, "%begin"), Operand(I64, "%end")]
         self.values |= {x: Operand(llvm_type(x.type), f"%a{n}") for n, x in enumerate(parameters)}
-        header = _parameters([*limits, *(self.values[x] for x in parameters)])
+        header = parameter_list([*limits, *(self.values[x] for x in parameters)])
         self._scf_for(op, limits[0], limits[1], literal(I64, 1))
-        self._finish(f"internal void {name}({_FRAME}, {header}) noinline #0")
+        self._finish(f"internal void {name}({FRAME}, {header}) noinline #0")
 
     def _task(
         self, name: str, body: str, record: Type, fields: Sequence[Operand], buffers: int
@@ -356,7 +354,7 @@ class _FunctionEmitter:
 
 def _unrolled_size(op: Operation) -> int | None:
     """Roughly the instructions of a loop once it is unrolled; None if it had better stay a loop."""
-    turns = _constant(op.operands[1]) if isinstance(op, scf.ForOp | scf.ParallelOp) else None
+    turns = constant_of(op.operands[1]) if isinstance(op, scf.ForOp | scf.ParallelOp) else None
     if turns is None or turns > _LONGEST_UNROLLED or THREADED in op.attributes:
         return None
     return size if (size := turns * _body_size(op)) <= _LARGEST_UNROLLED else None

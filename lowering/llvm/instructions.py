@@ -59,7 +59,7 @@ def constant(w: Writer, op: Any) -> Operand:
 _table(
     lambda opcode, w, op, a, b: w.binary(opcode, a, b),
     "arith",
-    **{f"{name}f": f"f{name}" for name in ("add", "sub", "mul", "div", "rem")},
+    **{f"{name}f": f"f{name}" for name in ("add", "sub", "mul", "div")},
     **{f"{name}i": name for name in ("add", "sub", "mul", "and", "or", "xor", "shl")},
     shrsi="ashr",
     shrui="lshr",
@@ -83,7 +83,7 @@ _table(
 
 def _library_call(name: str, w: Writer, op: Operation, *operands: Operand) -> Operand:
     scalar = Type(operands[0].type.element)
-    name += "f" * (scalar.element == "float")
+    name = "__nv_" * w.target.is_gpu + name + "f" * (scalar.element == "float")
     lanes = ([w.extract(x, lane) for x in operands] for lane in range(operands[0].type.lanes))
     return w.assemble([w.external(scalar, name, *arguments) for arguments in lanes])
 
@@ -103,6 +103,9 @@ _table(
     },
     powf="pow",
 )
+
+
+_table(_library_call, "arith", remf="fmod")  # For a GPU, LLVM's `frem` is not exact.
 
 
 @emits("arith.minsi", "arith.maxsi")
@@ -240,7 +243,7 @@ def reduction(w: Writer, op: Any, x: Operand) -> Operand:
 # Memory. A bool takes a byte.
 
 
-def _address(
+def element_address(
     w: Writer, op: Operation, position: int, base: Operand, *index: Operand
 ) -> tuple[Operand, Type, int]:
     """The pointer, the stored element type, and its alignment."""
@@ -255,20 +258,20 @@ def _address(
     return base, Type(element), dtype.size
 
 
-def _from_memory(w: Writer, op: Operation, x: Operand) -> Operand:
+def from_memory(w: Writer, op: Operation, x: Operand) -> Operand:
     return w.binary("icmp ne", x, 0) if _result(op).element == "i1" else x
 
 
 @emits("memref.load", "vector.load")
 def load(w: Writer, op: Operation, *place: Operand) -> Operand:
-    pointer, element, align = _address(w, op, 0, *place)
+    pointer, element, align = element_address(w, op, 0, *place)
     type_ = _result(op).of(element.element)
-    return _from_memory(w, op, w.let(type_, f"load {type_}, {pointer}, align {align}"))
+    return from_memory(w, op, w.let(type_, f"load {type_}, {pointer}, align {align}"))
 
 
 @emits("memref.store", "vector.store")
 def store(w: Writer, op: Operation, x: Operand, *place: Operand) -> None:
-    pointer, _, align = _address(w, op, 1, *place)
+    pointer, _, align = element_address(w, op, 1, *place)
     stored = w.cast("zext", x, "i8") if x.type.element == "i1" else x
     w.do(f"store {stored}, {pointer}, align {align}")
 
@@ -277,7 +280,7 @@ def store(w: Writer, op: Operation, x: Operand, *place: Operand) -> None:
 def gather(w: Writer, op: Operation, *operands: Operand) -> Operand:
     """One load for each lane, which is as fast as the gather instructions of most processors."""
     *place, offsets, mask, otherwise = operands
-    base, element, align = _address(w, op, 0, *place)
+    base, element, align = element_address(w, op, 0, *place)
 
     def load_lane(lane: int) -> Operand:
         pointer = w.offset(base, element.element, w.extract(offsets, lane))
@@ -287,7 +290,7 @@ def gather(w: Writer, op: Operation, *operands: Operand) -> Operand:
         return w.let(element, f"load {element}, {pointer}, align {align}")
 
     loaded = w.assemble([load_lane(lane) for lane in range(offsets.type.lanes)])
-    return w.select(mask, _from_memory(w, op, loaded), otherwise)
+    return w.select(mask, from_memory(w, op, loaded), otherwise)
 
 
 @emits("memref.view")

@@ -3,7 +3,7 @@
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +73,11 @@ def literal_of(type_: Type, array: NDArray[Any]) -> Operand:
     return Operand(type_, f"<{', '.join(str(literal(Type(type_.element), n)) for n in numbers)}>")
 
 
+def bytes_constant(name: str, data: Any, alignment: int = 1) -> str:
+    escaped = "\\" * bool(len(data)) + memoryview(data).hex("\\")
+    return f'@{name} = private constant [{len(data)} x i8] c"{escaped}", align {alignment}'
+
+
 class FunctionWriter:
     """`declarations` is shared by the functions of a module."""
 
@@ -129,6 +134,10 @@ class FunctionWriter:
         index = by if isinstance(by, Operand) else literal(I64, by)
         return self.let(index.type.of("ptr"), f"getelementptr {element}, {pointer}, {index}")
 
+    def stack_memory(self, type_: Type) -> Operand:
+        self.lines.insert(1, f"  {(name := self.fresh())} = alloca {type_}")
+        return Operand(POINTER, name)
+
     def field(self, record: Type, pointer: Operand, n: int) -> Operand:
         return self.let(POINTER, f"getelementptr {record}, {pointer}, i32 0, i32 {n}")
 
@@ -150,15 +159,17 @@ class FunctionWriter:
         return self.external(type_, f"llvm.{name}.{type_.mangled}", *arguments, flags=flags)
 
     @contextmanager
-    def rarely(self, condition: Operand) -> Iterator[None]:
-        """Runs the code within only if `condition` holds, which is not expected."""
-        rare, rest = self.fresh("rare"), self.fresh("rest")
-        self.do(f"br {condition}, label %{rare}, label %{rest}, !prof {_UNLIKELY}")
-        self.start(rare)
+    def only_if(self, condition: Operand, weights: str = "") -> Iterator[None]:
+        then, rest = self.fresh("then"), self.fresh("rest")
+        self.do(f"br {condition}, label %{then}, label %{rest}{weights}")
+        self.start(then)
         yield
         if not self.lines[-1].startswith("  ret"):
             self.do(f"br label %{rest}")
         self.start(rest)
+
+    def rarely(self, condition: Operand) -> AbstractContextManager[None]:
+        return self.only_if(condition, f", !prof {_UNLIKELY}")
 
     def definition(self, header: str) -> str:
         return "\n".join([f"define {header} {{", *self.lines, "}"])

@@ -23,7 +23,8 @@ from torchloom.dialects.functions import (
 )
 from torchloom.dialects.indexing import Indexing, captured, is_tensor, yielded
 from torchloom.dialects.kernels import is_uniform
-from torchloom.dialects.locations import blaming, op_diagnostic
+from torchloom.dialects.locations import blaming, diagnostic, op_diagnostic
+from torchloom.dialects.loom import ConvolutionOp
 from torchloom.dialects.upstream import integer_property
 from torchloom.errors import CompileError
 from torchloom.lowering.builder.control import Builder
@@ -43,6 +44,8 @@ def convert_linalg_to_loops(module: ModuleOp) -> None:
     """Bufferizes linalg on tensors, and schedules each kernel as vector loops over tiles."""
     outliner = Outliner(target_of(module))
     constants: list[Operation] = []
+    if outliner.target.is_gpu:
+        _refuse_contractions(module)
     for function in functions(module):
         if any(is_tensor(x) for x in (*function.body.block.args, *returned(function))):
             with blaming(function):
@@ -52,6 +55,14 @@ def convert_linalg_to_loops(module: ModuleOp) -> None:
         ):
             raise CompileError(op_diagnostic(leftover, "must be on tensors, not on memrefs"))
     module.body.block.add_ops([*outliner.functions.values(), *constants])
+
+
+def _refuse_contractions(module: ModuleOp) -> None:
+    lack = "the cuda back end has no convolutions or matrix products"
+    advice = 'torch.compile(backend="torchloom") leaves them to PyTorch'
+    contractions = (op for op in module.walk() if isinstance(op, ConvolutionOp))
+    if faults := dict.fromkeys(diagnostic(op, f"{lack}; {advice}") for op in contractions):
+        raise CompileError(*faults)
 
 
 class _Bufferizer:
@@ -149,7 +160,7 @@ class _Bufferizer:
         buffers = {x: self.buffers[x] for x in captured(op) if x in self.buffers}
 
         def lay_out(orders: Mapping[SSAValue, Order]) -> None:
-            for x, order in orders.items():
+            for x, order in () if self.outliner.target.is_gpu else orders.items():
                 buffers[x] = allocate_dense(self.b, buffers[x].shape, order, dtype_of(x.type))
                 self._copy(x, buffers[x])
 

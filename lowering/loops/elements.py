@@ -25,7 +25,7 @@ from torchloom.errors import CompileError
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.memory import Buffer, load
-from torchloom.lowering.loops.reductions import contiguous_loops, fold_in_lanes
+from torchloom.lowering.loops.reductions import Step, contiguous_loops
 from torchloom.lowering.loops.vector_math import APPROXIMATIONS
 from torchloom.shape_lib.dtypes import FLOAT32, INT64
 from torchloom.shape_lib.indices import Shape, replaced, unravel
@@ -36,6 +36,9 @@ Scalars = MutableMapping[Any, Any]
 
 Stage = Callable[[Shape], list[Value]]
 """The elements of one or more tensors at an index."""
+
+SharedFold = Callable[[GenericOp, Dim, Sequence[Value], Step], list[Value]]
+"""Reduces adjacent elements, each of a vector's lanes or a team's threads taking a share."""
 
 _LOOPS = "loops"  # the key, among the scalars, of the enclosing generic's index
 
@@ -49,7 +52,7 @@ class Elements:
     buffers: dict[SSAValue, Buffer]
     scalars: Scalars
     inlined: Sequence[Operation] = ()
-    lanes: int = 4
+    fold_shared: SharedFold | None = None
     given: dict[Operation, Stage] = field(default_factory=dict)
 
     def at(self, x: SSAValue, index: Shape) -> Value:
@@ -110,7 +113,7 @@ class Elements:
         initial = [self.at(x, index) for x in op.outputs if needs_initial]
         lanes = b.lanes_in(*index)
         along = self.contiguous_loops(op) if lanes == 1 and b.mask is None else []
-        if not along:
+        if not along or self.fold_shared is None:
             return run(loops, reduced, [b.broadcast(value, lanes) for value in initial])
         sizes, others = [extents[n] for n in along], [n for n in reduced if n not in along]
 
@@ -118,7 +121,7 @@ class Elements:
             at = dict(zip(along, unravel(position, sizes)))
             return run(tuple(at.get(n, own) for n, own in enumerate(loops)), others, state)
 
-        return fold_in_lanes(b, op, product(sizes), self.lanes, initial, step)
+        return self.fold_shared(op, product(sizes), initial, step)
 
     def contiguous_loops(self, op: GenericOp) -> list[int]:
         return contiguous_loops(op, self.indexing, self.inlined, self.buffers)

@@ -41,7 +41,7 @@ def schedule(s: Scheduling) -> None:
     # A reduction along memory fills the lanes itself; any other needs several vectors under way.
     is_scalar = any(map(s.elements.contiguous_loops, reductions))
     lanes, registers = 1 if is_scalar else s.target.lanes(4), 4 if reductions else 1
-    groups = _merged_axes(s)
+    groups = merged_axes(s)
     sizes = [product(s.kernel.shape[axis] for axis in group) for group in groups]
     order = range(len(groups))
     run, tail = split_run(sizes, order, order if is_scalar else ())
@@ -62,7 +62,7 @@ def schedule(s: Scheduling) -> None:
         budget //= tilings[0].size
 
     def write(merged: Shape) -> None:
-        s.write(_split(s, groups, merged))
+        s.write(split_index(s, groups, merged))
 
     for box in tiles(s.b, tilings, order):
         sweep(s.b, box, order, write, lanes, registers, order if is_scalar else ())
@@ -72,7 +72,7 @@ def _gathers(s: Scheduling, groups: Sequence[Sequence[int]], axis: int) -> int:
     """How many reads would fetch one lane at a time if vectors ran along `axis`."""
     merged = [index_below(product(s.kernel.shape[a] for a in group)) for group in groups]
     count = 0
-    for read in s.kernel.stored_reads(_split(s, groups, merged), s.elements.buffers):
+    for read in s.kernel.stored_reads(split_index(s, groups, merged), s.elements.buffers):
         address = s.elements.buffers[read.tensor].address(read.index)
         stride = split_multiple(address, merged[axis])[0]
         is_near = isinstance(stride, int) and abs(stride) <= _WIDEST_SHUFFLED_STRIDE
@@ -112,12 +112,14 @@ def _schedule_transposed(
 
         def compute(merged: Shape) -> None:
             for x, result in zip(computed, s.kernel.results):
-                x.store(b, within_tile(merged), s.elements.at(result, _split(s, groups, merged)))
+                x.store(
+                    b, within_tile(merged), s.elements.at(result, split_index(s, groups, merged))
+                )
 
         def write(merged: Shape) -> None:
             for x, destination in zip(turned, s.destinations):
                 destination.store(
-                    b, _split(s, groups, merged), x.load(b, within_tile(merged)[::-1])
+                    b, split_index(s, groups, merged), x.load(b, within_tile(merged)[::-1])
                 )
 
         sweep(b, box, (*(a for a in order if a != across), across), compute, lanes, 4, [run])
@@ -144,14 +146,14 @@ def _reduced_size(s: Scheduling, op: GenericOp) -> Dim:
     return product(extents[loop] for loop in reduced_loops(op))
 
 
-def _split(s: Scheduling, groups: Sequence[Sequence[int]], merged: Sequence[Dim]) -> Shape:
+def split_index(s: Scheduling, groups: Sequence[Sequence[int]], merged: Sequence[Dim]) -> Shape:
     index: dict[int, Dim] = {}
     for group, position in zip(groups, merged):
         index.update(zip(group, unravel(position, [s.kernel.shape[axis] for axis in group])))
     return tuple(index.get(axis, 0) for axis in range(len(s.kernel.shape)))
 
 
-def _merged_axes(s: Scheduling) -> list[list[int]]:
+def merged_axes(s: Scheduling) -> list[list[int]]:
     """The destination's axes, outermost first; the innermost are one where all memory agrees."""
     groups = [[axis] for axis in s.destinations[0].order if s.kernel.shape[axis] != 1]
     while len(groups) > 1 and _is_linear(s, merged := [*groups[:-2], groups[-2] + groups[-1]]):
@@ -161,7 +163,7 @@ def _merged_axes(s: Scheduling) -> list[list[int]]:
 
 def _is_linear(s: Scheduling, groups: Sequence[Sequence[int]]) -> bool:
     merged = [index_below(product(s.kernel.shape[axis] for axis in group)) for group in groups]
-    index, buffers = _split(s, groups, merged), s.elements.buffers
+    index, buffers = split_index(s, groups, merged), s.elements.buffers
     reads = s.kernel.stored_reads(index, buffers)
     addresses = [buffers[read.tensor].address(read.index) for read in reads]
     if not addresses or any(read.is_conditional for read in reads):

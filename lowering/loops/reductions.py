@@ -84,9 +84,9 @@ def contiguous_loops(
 
 def fold_in_lanes(
     b: Builder,
+    lanes: int,
     op: GenericOp,
     count: Dim,
-    lanes: int,
     initial: Sequence[Value],
     step: Step,
 ) -> list[Value]:
@@ -125,10 +125,7 @@ def _fold_vectors(
 
     def in_vectors() -> list[Value]:
         wide = 4 * lanes
-        starts = [
-            x if (neutral := _NEUTRAL[c.name]) is None else b.constant(neutral, x.dtype)
-            for c, x in zip(ops, initial)
-        ]
+        starts = neutral_state(b, ops, initial)
         state = b.branch(
             is_long := count >= 2 * wide,
             lambda: narrowed(fold(0, count // wide, [b.broadcast(x, wide) for x in starts]), lanes),
@@ -140,18 +137,25 @@ def _fold_vectors(
             is_new = b.value(b.lane(lanes) >= lanes - count % lanes, BOOL)
             last = step(count - lanes + b.lane(lanes), state)
             state = [b.select(is_new, *pair) for pair in zip(last, state)]
-        return [_combined(b, *parts) for parts in zip(ops, initial, narrowed(state, 1))]
+        return [combined(b, *parts) for parts in zip(ops, initial, narrowed(state, 1))]
 
     return b.branch(
         count >= lanes, in_vectors, lambda: b.fold(count, initial, lambda n, *s: step(n, s))
     )
 
 
-def _combined(b: Builder, combiner: Any, x: Value, y: Value) -> Value:
+def neutral_state(b: Builder, ops: Sequence[Operation], initial: Sequence[Value]) -> list[Value]:
+    return [
+        x if (neutral := _NEUTRAL[op.name]) is None else b.constant(neutral, x.dtype)
+        for op, x in zip(ops, initial)
+    ]
+
+
+def combined(b: Builder, combiner: Any, x: Value, y: Value) -> Value:
     return b.emit(combiner.name, [x, y], x.dtype, x.lanes, **combiner.properties)
 
 
 def _across_lanes(b: Builder, combiner: Operation, x: Value, lanes: int) -> Value:
     while (half := x.lanes // 2) >= lanes:
-        x = _combined(b, combiner, b.part(x, range(half)), b.part(x, range(half, 2 * half)))
+        x = combined(b, combiner, b.part(x, range(half)), b.part(x, range(half, 2 * half)))
     return x

@@ -11,26 +11,22 @@ from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.symbolic import Dim
 
 
+def apply_update(s: Scheduling, op: ScatterOp, row: Dim, n: Dim) -> list[Value]:
+    b, storage = s.b, s.destinations[0].storage
+    address = s.destinations[0].address((row, b.index(s.elements.at(op.positions, (row, n)))))
+    # Unlike every other load, this one reads what the loop around it writes.
+    old = b.emit("memref.load", [storage, b.value(address, INDEX)], storage.dtype, depth=b.depth)
+    new = COMBINERS[op.combiner.data](old, s.elements.at(op.updates, (row, n)))
+    store(b, storage, address, new)
+    return []
+
+
 def schedule(s: Scheduling, op: ScatterOp) -> None:
     b, [destination], (rows, size) = s.b, s.destinations, s.kernel.shape
-    count, storage = s.kernel.indexing.shape(op.updates)[1], destination.storage
+    count = s.kernel.indexing.shape(op.updates)[1]
 
     def copy(index: Shape) -> None:
         destination.store(b, index, s.elements.at(op.output, index))
-
-    def update(row: Dim, n: Dim) -> list[Value]:
-        address = destination.address((row, b.index(s.elements.at(op.positions, (row, n)))))
-        # Unlike every other load, this one reads what the loop around it writes.
-        old = b.emit(
-            "memref.load", [storage, b.value(address, INDEX)], storage.dtype, depth=b.depth
-        )
-        store(
-            b,
-            storage,
-            address,
-            COMBINERS[op.combiner.data](old, s.elements.at(op.updates, (row, n))),
-        )
-        return []
 
     tilings = [
         Tiling.of(Span.of(rows), TILE_ELEMENTS // (size + count)),
@@ -39,4 +35,4 @@ def schedule(s: Scheduling, op: ScatterOp) -> None:
     for box in tiles(b, tilings, (0, 1)):
         sweep(b, box, destination.order, copy, s.target.lanes(4))
         for row in b.each(box[0].size):
-            b.fold(count, [], lambda n: update(box[0].start + row, n))
+            b.fold(count, [], lambda n: apply_update(s, op, box[0].start + row, n))

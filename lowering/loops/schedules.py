@@ -1,11 +1,12 @@
 """Which schedule a kernel gets, and which layout suits it."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from xdsl.ir import SSAValue
 
 from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp
-from torchloom.lowering.loops import pointwise, scatter
+from torchloom.lowering.loops import grid, pointwise, scatter
 from torchloom.lowering.loops.convolution import (
     DenseConvolution,
     channels_last,
@@ -13,6 +14,7 @@ from torchloom.lowering.loops.convolution import (
 from torchloom.lowering.loops.depthwise import DepthwiseConvolution
 from torchloom.lowering.loops.kernel import Kernel, Scheduling
 from torchloom.lowering.loops.memory import Buffer
+from torchloom.lowering.loops.reductions import fold_in_lanes
 from torchloom.lowering.loops.separable import SeparableSchedule
 from torchloom.lowering.loops.tiling import split_run
 from torchloom.lowering.loops.winograd import WinogradConvolution
@@ -50,6 +52,9 @@ def layouts_to_suit(
 
 
 def schedule(s: Scheduling) -> None:
+    if s.target.is_gpu:
+        return grid.schedule(s)
+    s.elements.fold_shared = partial(fold_in_lanes, s.b, s.target.lanes(4))
     match s.kernel.anchor:
         case SeparableOp() as op:
             SeparableSchedule(s, op).run()

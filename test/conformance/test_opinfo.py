@@ -3,10 +3,11 @@
 import random
 from collections import Counter, defaultdict
 
+import devices
 import pytest
 import torch
 from eager_faults import run_corrected
-from harness import assert_same, tensors_of
+from harness import assert_same, compile_on, tensors_of
 from samples import COPYING, INFOS, OPS
 from torch.utils._pytree import tree_map_only
 
@@ -74,7 +75,7 @@ def compiled(function, samples):
     def model(inputs):
         return [call(function, *pair) for pair in zip(samples, inputs)]
 
-    return torchloom.compile(model, (list(map(tensors, samples)),))
+    return compile_on(devices.chosen or "native", model, (list(map(tensors, samples)),))
 
 
 def test_samples_agree_with_eager(name, dtype, pytestconfig, request):

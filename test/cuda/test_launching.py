@@ -1,0 +1,136 @@
+"""Choosing the cuda back end, and how it deals with the driver and with its caller."""
+
+import gc
+import shutil
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from emulator import emulated
+from harness import assert_same, randn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import Dim
+
+import torchloom
+from torchloom import dynamo
+from torchloom.frontend.capture import capture
+
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+with_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture
+def driver():
+    if not shutil.which("cc"):
+        pytest.skip("the emulator needs a C compiler")
+    gc.collect()
+    with emulated() as driver:
+        yield driver
+    driver.failing.clear()
+    assert not driver.contexts
+
+
+def halve(x):
+    return F.interpolate(x, scale_factor=0.5, mode="bilinear") + torch.ones(1, device=x.device)
+
+
+def exported_on_gpu(function, *shape):
+    with FakeTensorMode():
+        x = torch.empty(shape, device="cuda")
+    return capture(function, (x,), None)
+
+
+@without_gpu
+def test_without_a_device_the_error_says_so():
+    with pytest.raises(torchloom.CompileError, match="needs an NVIDIA GPU"):
+        torchloom.compile(halve, (randn(1, 1, 4, 4),), backend="cuda")
+
+
+def test_examples_on_a_gpu_choose_the_back_end(driver):
+    program, x = torchloom.compile(exported_on_gpu(halve, 1, 2, 8, 8)), randn(1, 2, 8, 8)
+    driver.calls.clear()
+    assert_same(program(x), halve(x))
+    assert driver.calls == ["cuCtxPushCurrent", "cuLaunchKernel", "cuCtxPopCurrent"]
+    with pytest.raises(torchloom.InputError, match="on a CUDA device, but got a NumPy array"):
+        program(x.numpy())
+
+
+def test_a_result_on_the_cpu_is_refused():
+    with pytest.raises(torchloom.CompileError, match="a result must be dense and on cuda"):
+        torchloom.lower(exported_on_gpu(lambda x: (x + 1).cpu(), 3), to="ptx")
+
+
+def test_convolutions_are_named_with_their_lines():
+    def model(x, weight):
+        y = F.conv2d(x, weight)
+        return y @ y
+
+    with pytest.raises(torchloom.CompileError, match="has no convolutions") as refusal:
+        torchloom.lower(model, (randn(1, 2, 4, 4), randn(2, 2, 1, 1)), to="ptx")
+    first = model.__code__.co_firstlineno
+    assert [fault.line - first for fault in refusal.value.diagnostics] == [1, 2]
+
+
+def test_torch_compile_leaves_them_to_pytorch():
+    graph = exported_on_gpu(lambda x: F.max_pool2d(x @ x, 2), 1, 2, 4, 4).graph
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    assert list(map(dynamo._is_ours, calls)) == [False, True]
+
+
+def test_only_a_size_from_data_waits_for_the_device(driver):
+    x, shapes = randn(9), (None, Dim.DYNAMIC)
+    by_number = torchloom.compile(
+        lambda x, n: x.repeat(n), (x, 3), dynamic_shapes=shapes, backend="cuda"
+    )
+    by_data = torchloom.compile(torch.nonzero, (x,), backend="cuda")
+    driver.calls.clear()
+    assert_same(by_number(x, 5), x.repeat(5))
+    assert "cuStreamSynchronize" not in driver.calls
+    assert_same(by_data(x.relu()), x.relu().nonzero(), layout=False)
+    assert driver.calls.count("cuStreamSynchronize") == 1
+
+
+def test_a_bad_index_is_an_assertion_on_the_device(driver):
+    program = torchloom.compile(lambda x, i: x[i], (randn(4), torch.tensor([1])), backend="cuda")
+    program(randn(4), torch.tensor([9]))
+    assert b"index" in driver.assertion.value
+
+
+@pytest.mark.parametrize("name", ["cuCtxPushCurrent", "cuModuleLoadData", "cuLaunchKernel"])
+def test_a_failure_of_the_driver_is_raised(driver, name):
+    driver.failing[name] = 2
+    with pytest.raises(torchloom.TorchloomError, match=f"{name} .*OUT_OF_MEMORY: the stand-in"):
+        torchloom.compile(torch.relu, (randn(4),), backend="cuda")(randn(4))
+
+
+def test_a_dropped_program_unloads_its_kernels(driver):
+    before = len(driver.modules)
+    program = torchloom.compile(torch.relu, (randn(4),), backend="cuda")
+    assert len(driver.modules) == before + 1
+    del program
+    gc.collect()
+    assert len(driver.modules) == before
+
+
+@with_gpu
+def test_on_a_side_stream_and_in_a_graph():
+    x = randn(2, 3, 240, 320).bfloat16()
+    program, on_gpu = torchloom.compile(halve, (x.cuda(),)), x.cuda()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = program(on_gpu)
+    on_gpu.neg_()
+    graph.replay()
+    assert_same(result.cpu(), halve(-x), tolerance=2**-6)
+    with pytest.raises(torchloom.InputError, match="CUDA device"):
+        program(x)
+
+
+@with_gpu
+@torch.no_grad()
+def test_torch_compile_on_a_gpu():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.MaxPool2d(2)).cuda()
+    x = randn(1, 3, 20, 20).cuda()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert_same(torch.compile(model, backend="torchloom")(x), model(x))
+    assert any("these ops run in eager: conv2d" in str(warning.message) for warning in caught)

@@ -1,0 +1,49 @@
+"""`pytest --device` has the comparisons with eager run through the cuda back end.
+
+`cuda` is a real GPU. Without one, `grid` interprets the GPU's loops with bounds checks, and
+`emulated` runs its kernels and the launching code on the CPU (`cuda/emulator.py`).
+"""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+import torchloom
+from torchloom import compiler
+from torchloom.lowering.targeting import set_target
+
+chosen = None
+
+
+def compile_for(device, model, inputs=None):
+    """A program that takes and gives CPU tensors, whatever runs it."""
+    try:
+        return {"cuda": _on_gpu, "grid": _interpreted, "emulated": _emulated}[device](model, inputs)
+    except torchloom.CompileError as error:
+        if "the cuda back end has no" in str(error):
+            pytest.skip("the cuda back end has no convolutions")
+        raise
+
+
+def _on_gpu(model, inputs):
+    program = torchloom.compile(model, inputs, backend="cuda")
+
+    def run(*args):
+        results = program(*tree_map_only(torch.Tensor, torch.Tensor.cuda, args))
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, results)
+
+    return run
+
+
+def _interpreted(model, inputs):
+    module, calling = compiler.import_entry(model, inputs, None)
+    set_target(module, "cuda")
+    compiler.lower_module(module, "loops", lambda step: None)
+    return compiler.build_program(module, calling, "interpreter")
+
+
+def _emulated(model, inputs):
+    from emulator import emulated
+
+    with emulated():
+        return torchloom.compile(model, inputs, backend="cuda")
