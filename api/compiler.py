@@ -132,7 +132,7 @@ def lower_module(module: ModuleOp, to: str, announce: Announce) -> None:
     level = level_of(module)
     if LEVELS.index(to) < LEVELS.index(level):
         raise CompileError(f"the program is at the {level} level already, which is below {to}")
-    rest = {"torch": [], "linalg": ["loom-expand", "dce"]}.get(to, [pipelines.TO_LOOPS])
+    rest = {"torch": [], "linalg": [pipelines.TO_UPSTREAM]}.get(to, [pipelines.TO_LOOPS])
     first = [pipelines.TO_TORCH if to == "torch" else pipelines.TO_LOOM] * (level == "torch")
     for name in pipelines.passes_of(*first, *rest * (level != "loops")):
         announce(name)

@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from torchloom.lowering.expand import expand_loom_ops
 from torchloom.lowering.loops.bufferize import convert_linalg_to_loops
+from torchloom.lowering.portable import make_portable
 from torchloom.lowering.torch_to_linalg import convert_torch_to_linalg
 from torchloom.passes.canonicalize import canonicalize
 from torchloom.passes.common_subexpressions import eliminate_common_subexpressions
@@ -38,6 +39,7 @@ PASSES: dict[str, Callable[[ModuleOp], None]] = {
     "torch-fold-batch-norm": fold_batch_norm,
     "convert-torch-to-loom": convert_torch_to_linalg,
     "loom-expand": expand_loom_ops,
+    "linalg-make-portable": make_portable,
     "loom-fold-constants": fold_constants,
     "loom-keep-order": keep_order_before_rounding,
     "loom-winograd": prepare_winograd,
@@ -59,6 +61,7 @@ TO_TORCH = "torch-shape-refinement-pipeline"
 TO_CONTRACT = "torch-lower-to-backend-contract"
 TO_LOOM = "torch-backend-to-loom-pipeline"
 TO_LINALG = "torch-backend-to-linalg-on-tensors-backend-pipeline"
+TO_UPSTREAM = "loom-to-upstream-pipeline"
 TO_LOOPS = "loom-to-loops-pipeline"
 
 PIPELINES = {
@@ -80,7 +83,7 @@ PIPELINES = {
         "Lowers torch ops to upstream linalg on tensors.",
         [
             *("torch-rewrite-idioms", "torch-decompose-complex-ops", "torch-check-symbolic-shapes"),
-            *("convert-torch-to-loom", "loom-expand", "dce"),
+            *("convert-torch-to-loom", TO_UPSTREAM),
         ],
     ),
     TO_LOOM: Pipeline(
@@ -92,7 +95,11 @@ PIPELINES = {
         ],
     ),
     TO_LINALG: Pipeline(
-        "From any torch program to upstream linalg on tensors.", [TO_LOOM, "loom-expand", "dce"]
+        "From any torch program to upstream linalg on tensors.", [TO_LOOM, TO_UPSTREAM]
+    ),
+    TO_UPSTREAM: Pipeline(
+        "From linalg with loom ops to upstream linalg, as other compilers take it.",
+        ["loom-expand", "dce", "linalg-make-portable", "dce"],
     ),
     TO_LOOPS: Pipeline(
         "From linalg, with or without loom ops, to the loops that the back ends run.",

@@ -1,9 +1,12 @@
 """The plain meaning of the loom ops, in upstream linalg: what other compilers can take."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
@@ -24,36 +27,33 @@ def expand_loom_ops(module: ModuleOp, keep: Container[str] = ()) -> None:
     """Rewrites loom ops into linalg.generic, so that only upstream dialects are left."""
     for function in functions(module):
         if anchors := [op for op in function.walk() if is_anchor(op) and op.name not in keep]:
-            indexing = Indexing(function)
-            # Shapes are looked up by the old values, so these stay until all is built.
-            expansions = [Expansion(indexing).of(op) for op in anchors]
-            for op, (block, results) in zip(anchors, expansions):
-                _replace(op, block, results)
+            rebuild(function, anchors, lambda context, op: expands[op.name](context, op))
 
 
-def _replace(op: Operation, block: Block, results: Sequence[Tensor]) -> None:
-    assert op.parent is not None
-    op.parent.insert_ops_before([block.detach_op(new) for new in list(block.ops)], op)
-    for old, new in zip(op.results, results):
-        old.replace_all_uses_with(new.ssa)
-    op.parent.erase_op(op)
+def rebuild(
+    function: FuncOp, ops: Sequence[Operation], build: Callable[["Expansion", Any], Sequence[Any]]
+) -> None:
+    """Replaces each of `ops` by the tensors or values that `build` makes for it."""
+    indexing = Indexing(function)
+    # Shapes are looked up by the old values, so these stay until all is built.
+    contexts = [Expansion(indexing, op) for op in ops]
+    for op, context, results in [(op, c, build(c, op)) for op, c in zip(ops, contexts)]:
+        Rewriter.inline_block(context.block, InsertPoint.before(op))
+        Rewriter.replace_op(op, [], [x.ssa for x in results])
 
 
 class Expansion:
     """A builder that can use the values of an existing function."""
 
-    def __init__(self, indexing: Indexing) -> None:
+    def __init__(self, indexing: Indexing, op: Operation) -> None:
         self.block, self.indexing = Block(), indexing
         self.b = TensorBuilder(self.block)
+        self.b.location = op.location
         for symbol, origin in indexing.origins.items():
             if isinstance(origin, tuple):
                 self.b.bind_size(symbol, *origin)
             else:
                 self.b.bind(symbol, self.b.wrap(origin))
-
-    def of(self, op: Operation) -> tuple[Block, Sequence[Tensor]]:
-        self.b.location = op.location
-        return self.block, expands[op.name](self, op)
 
     def tensor(self, ssa: SSAValue) -> Tensor:
         return self.b.adopt(ssa, self.indexing.shape(ssa))

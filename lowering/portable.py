@@ -1,0 +1,134 @@
+"""Valid linalg that IREE cannot compile, rewritten into equal linalg that it can."""
+
+import operator
+from collections.abc import Container, Sequence
+from functools import reduce
+
+from xdsl.dialects import arith, scf, tensor
+from xdsl.dialects.builtin import IndexType, ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.dialects.linalg.ops import FillOp, GenericOp, IndexOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir.affine import AffineConstantExpr, AffineDimExpr, AffineMap
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from torchloom.dialects.builtin_types import dtype_of, sizes_of
+from torchloom.dialects.functions import functions
+from torchloom.dialects.indexing import producer, reduced_loops
+from torchloom.dialects.upstream import integer_property
+from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
+from torchloom.lowering.builder.values import Value
+from torchloom.lowering.expand import Expansion, rebuild
+from torchloom.shape_lib.meta import Ranked
+from torchloom.shape_lib.symbolic import all_of
+
+
+def make_portable(module: ModuleOp) -> None:
+    """Rewrites the forms of upstream linalg on which IREE fails."""
+    for function in functions(module):
+        for applies, build in ((_continues, _restarted), (_truncates, _in_a_kernel)):
+            if ops := list(filter(applies, function.body.ops)):
+                rebuild(function, ops, build)
+        _inline_guarded_reads(function)
+
+
+def _continues(op: Operation) -> bool:
+    """IREE copies a reduction's initial tensor outside its workgroups, and then refuses that."""
+    is_reduction = isinstance(op, GenericOp) and reduced_loops(op)
+    starts = op.operands[len(op.operands) - len(op.results) :] if is_reduction else ()
+    return not all(isinstance(producer(x), FillOp | tensor.EmptyOp) for x in starts)
+
+
+def _restarted(context: Expansion, op: GenericOp) -> Sequence[Tensor]:
+    """The reduction with its initial tensors as inputs, which its first step reads."""
+    b, initial, body = context.b, [context.tensor(x) for x in op.outputs], op.body.clone()
+    _carry_from_inputs(body.block, len(op.inputs), reduced_loops(op))
+    maps = [*op.indexing_maps, *op.indexing_maps.data[len(op.inputs) :]]
+    fills = [b.full(x, 0).ssa for x in initial]
+    new = b.add(GenericOp(op.operands, fills, body, maps, op.iterator_types, op.result_types))
+    results = [b.adopt(ssa, x.shape) for ssa, x in zip(new.results, initial)]
+    extents = context.indexing.extents(op)
+    if (has_steps := all_of(*(extents[n] > 0 for n in reduced_loops(op)))) is True:
+        return results
+    return [
+        b.tabulate(x, lambda *i: b.select(has_steps, result[i], x[i]))
+        for result, x in zip(results, initial)
+    ]
+
+
+def _carry_from_inputs(body: Block, inputs: int, loops: Sequence[int]) -> None:
+    b = TensorBuilder(prologue := Block())
+    is_first = reduce(operator.add, (b.wrap(b.add(IndexOp(n)).results[0]) for n in loops)).eq(0)
+    for start in body.args[inputs:]:
+        carried, uses = body.insert_arg(start.type, len(body.args)), list(start.uses)
+        chosen = b.select(is_first, b.wrap(start), b.wrap(carried))
+        for use in uses:
+            use.operation.operands[use.index] = chosen.ssa
+    Rewriter.inline_block(prologue, InsertPoint.at_start(body))
+
+
+def _truncates(op: Operation) -> bool:
+    """IREE's host code cannot turn a float64 into an integer, as `int(height * scale)` does."""
+    return op.name == "arith.fptosi"
+
+
+def _in_a_kernel(context: Expansion, op: Operation) -> Sequence[Value]:
+    b, like = context.b, Ranked((), dtype_of(op.results[0].type))
+    return [b.tabulate(like, lambda: b.wrap(op.operands[0]))[()]]
+
+
+def _inline_guarded_reads(function: FuncOp) -> None:
+    """IREE recomputes a fill or a widening in each reader; under a branch, whole, on the stack."""
+    widening: set[Operation | None] = set()
+    for op in function.body.ops:
+        widening.update([op] if _is_widening(op, widening) else [])
+    reads = [op for op in function.walk() if isinstance(op, tensor.ExtractOp)]
+    reads = [op for op in reads if isinstance(op.parent_op(), scf.IfOp | scf.ForOp)]
+    while reads:
+        read = reads.pop()
+        if isinstance(source := producer(read.tensor), FillOp):
+            Rewriter.replace_op(read, [], [source.inputs[0]])
+        elif isinstance(source, GenericOp) and source in widening:
+            ops, element = _element(source, read.indices)
+            Rewriter.replace_op(read, ops, [element])
+            reads += [x for op in ops for x in op.walk() if isinstance(x, tensor.ExtractOp)]
+
+
+def _is_widening(op: Operation, earlier: Container[Operation | None]) -> bool:
+    """Whether an elementwise op, with those before it, reads fewer bits than it writes."""
+    if not isinstance(op, GenericOp):
+        return isinstance(op, FillOp)
+    maps = [access.data for access in op.indexing_maps]
+    is_plain = all(
+        isinstance(r, AffineDimExpr | AffineConstantExpr) for m in maps for r in m.results
+    )
+    if len(op.results) != 1 or not is_plain or maps[-1] != AffineMap.identity(maps[-1].num_dims):
+        return False
+    if not op.inputs:
+        return not any(isinstance(inner, tensor.ExtractOp) for inner in op.walk())
+    bits, rank = dtype_of(op.results[0].type).bits, max(len(sizes_of(x.type)) for x in op.inputs)
+    largest = (x for x in op.inputs if len(sizes_of(x.type)) == rank)
+    return all(dtype_of(x.type).bits < bits or producer(x) in earlier for x in largest)
+
+
+def _element(op: GenericOp, index: Sequence[SSAValue]) -> tuple[list[Operation], SSAValue]:
+    """Ops that compute one element of an elementwise op's result."""
+    ops: list[Operation] = []
+    values: dict[SSAValue, SSAValue] = {}
+    for x, access, argument in zip(op.operands, op.indexing_maps, op.body.block.args):
+        if argument.first_use is None:
+            continue
+        at: list[SSAValue | Operation] = []
+        for result in access.data.results:
+            if isinstance(result, AffineConstantExpr):
+                ops.append(arith.ConstantOp.from_int_and_width(result.value, IndexType()))
+            at.append(index[result.position] if isinstance(result, AffineDimExpr) else ops[-1])
+        ops.append(tensor.ExtractOp(x, at, argument.type))
+        values[argument] = ops[-1].results[0]
+    *body, end = op.body.block.ops
+    for inner in body:
+        if isinstance(inner, IndexOp):
+            values[inner.result] = index[integer_property(inner, "dim")]
+        else:
+            ops.append(inner.clone(values))
+    return ops, values.get(end.operands[0], end.operands[0])
