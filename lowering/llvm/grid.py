@@ -116,7 +116,8 @@ class _KernelEmitter(FunctionEmitter):
         self.values[body.args[0]] = self._register("ctaid.x", constant_of(op.operands[1]))
         self._block(body)
         w.do("ret void")
-        attributes = f'nounwind convergent "nvvm.maxntid"="{self.threads}"'
+        # Without a least number of blocks, ptxas spills registers to fit more of them.
+        attributes = f'nounwind convergent "nvvm.maxntid"="{self.threads}" "nvvm.minctasm"="2"'
         header = f"ptx_kernel void @{name}({parameter_list(parameters)}) {attributes}"
         self.module.kernels.append(w.definition(header))
 
