@@ -4,7 +4,7 @@ import copy
 import ctypes
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -42,7 +42,7 @@ class NativeExecutable:
     ) -> None:
         self.layout, self.signature, self.threads = layout, signature, threads
         self._library = Library(code, abi.ENTRY)
-        self._entry = _Entry(self._library.address)
+        self._entry: Callable[[int], object] = _Entry(self._library.address)
         self._recyclers = [Recycler() for _ in signature.outputs]
         self._idle: list[_Workspace] = []
 
@@ -84,11 +84,11 @@ class NativeExecutable:
         private._idle = [_Workspace(self.layout, self.signature, self._recyclers, self.threads)]
         private.run(inputs, NUMPY)  # The first run allocates.
         private._idle[0].frame[abi.WATCH] = ctypes.cast(watch, ctypes.c_void_p).value or 0
+        private._entry = lambda frame: (self._entry(frame), watch(-1))  # This ends the last call.
         while True:
             starts.clear()
             private.run(inputs, NUMPY)
-            times = [*starts.values(), time.perf_counter()]
-            yield [end - start for start, end in pairwise(times)]
+            yield [end - start for start, end in pairwise(starts.values())]
 
 
 class _Workspace:

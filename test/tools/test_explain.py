@@ -60,6 +60,18 @@ def test_kernels_are_traced_to_ops_and_to_each_other(block):
     assert [vars(b) for b in plan.buffers] == [{"first": 2, "last": 4, "size": 2048, "offset": 0}]
 
 
+def test_a_loaded_number_is_a_dependence_and_a_size_is_not(command):
+    def model(x):
+        return x.sum().item(), torch.arange(x.shape[0])
+
+    sizes = [{0: torch.export.Dim.DYNAMIC}]
+    torchloom.compile(model, torch.ones(4), dynamic_shapes=sizes).save("m.loom")
+    plan = Explanation("m.loom", *models.open_module("m.loom"), None, False).plan
+    [number], [count] = (node.sources for node in plan.outputs)
+    assert (number.kind, count.kind) == ("copy", "table")
+    assert number.sources[0].sources == plan.inputs
+
+
 def test_the_text_has_lines_times_and_memory(command, block):
     said = command("explain m.pt2 --threads 1")
     assert re.search(r"out +total +float32\[1, 8, 8\]", said)

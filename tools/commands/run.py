@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchloom.errors import InputError, TorchloomError
+from torchloom.options import BACKENDS
 from torchloom.runtime.signature import describe
 from torchloom.tools import models
 from torchloom.tools.data.arguments import Arguments, Input, add_input_arguments
@@ -21,7 +22,7 @@ from torchloom.tools.messages import Notes, counted, printable, report, say
 def add_arguments(parser: ArgumentParser) -> None:
     add_input_arguments(parser)
     parser.add_argument("-o", "--output", required=True, help="a file, or a folder")
-    parser.add_argument("--backend", choices=("native", "interpreter"), default="native")
+    parser.add_argument("--backend", choices=BACKENDS, default="native")
     models.add_threads_argument(parser)
     group = parser.add_argument_group("writing results")
     group.add_argument(

@@ -39,7 +39,7 @@ def graph(explanation: Explanation) -> Element:
 def _lines(explanation: Explanation, node: Node) -> list[str]:
     text = node.type
     if isinstance(node, Call):
-        text = ", ".join(map(str, explanation.origins[node])) or "copy"
+        text = ", ".join(map(str, explanation.origins[node]))
     return textwrap.wrap(text, _COLUMNS, max_lines=_MOST_LINES, placeholder=" …")
 
 

@@ -35,8 +35,9 @@ class Call(Node):
 
     @property
     def kind(self) -> str:
-        kind = self.name.partition("_")[0]
-        return "table" if self.is_table else kind if kind in _ANCHORS else "pointwise"
+        if self.is_table or not self.origins:
+            return "table" if self.is_table else "copy"
+        return next(filter(self.name.startswith, _ANCHORS), "pointwise")
 
 
 @dataclass
@@ -83,7 +84,8 @@ class Plan:
         call = Call(name, computed, number=number, origins=tuple(origins))
         for x, parameter in zip(op.operands, self._callees[name].args):
             self._users.setdefault(_whole(x), []).append(number)
-            if any(use.operation.name.endswith(".store") for use in parameter.uses):
+            is_stored = any(use.operation.name.endswith(".store") for use in parameter.uses)
+            if is_stored and isinstance(x.type, MemRefType):
                 # The pieces of a concatenation are written side by side.
                 self._writers[_whole(x)] = [*self._sources(x), call]
             else:
