@@ -1,7 +1,7 @@
 """Imports an ONNX model as `torch.operator "onnx.X"` ops, in torch-mlir's form."""
 
-from collections import ChainMap
-from collections.abc import Iterable
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,14 @@ from xdsl.dialects.builtin import (
     TensorType,
     f32,
 )
-from xdsl.ir import Attribute, Block, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.builtin_types import dense, scalar_type
 from torchloom.dialects.functions import create_function
 from torchloom.dialects.locations import file_location
 from torchloom.dialects.torch_builder import TorchBuilder
-from torchloom.dialects.torch_ops import create_operator
+from torchloom.dialects.torch_ops import TerminatorOp, create_operator
 from torchloom.errors import CompileError, Diagnostic
 from torchloom.frontend.onnx_files import read_model, read_tensor
 from torchloom.runtime.nesting import Calling
@@ -41,9 +41,9 @@ def _integer(value: int) -> Attribute:
     return IntegerAttr(value, scalar_type(dtypes.INT64, signed=True))
 
 
-def _type_name(code: int) -> str:
+def _elements(code: int) -> str:
     names = onnx.TensorProto.DataType
-    return names.Name(code).lower() if code in names.values() else str(code)
+    return f"elements of type {names.Name(code).lower() if code in names.values() else code}"
 
 
 def _tensor_type(type_: onnx.TypeProto) -> types.ValueTensorType:
@@ -72,7 +72,7 @@ class _Importer:
         # Before IR version 4 every initializer had to be listed among the inputs.
         initialized = {tensor.name for tensor in graph.initializer}
         inputs = [x for x in graph.input if x.name not in initialized]
-        self._arguments(inputs)
+        self._inputs(inputs)
         self.values[""] = self.b.operand(None)
         self.b.add(func.ReturnOp(*self._graph(graph)))
         if self.faults:
@@ -94,16 +94,24 @@ class _Importer:
                 entries["opset_version"] = _integer(opset.version)
         return {f"torch.onnx_meta.{name}": value for name, value in entries.items()}
 
-    def _arguments(self, inputs: Iterable[onnx.ValueInfoProto]) -> None:
+    def _argument(self, x: onnx.ValueInfoProto) -> SSAValue:
+        ssa = self.values[x.name] = self.block.insert_arg(
+            _tensor_type(x.type), len(self.block.args)
+        )
+        return ssa
+
+    def _inputs(self, inputs: Sequence[onnx.ValueInfoProto]) -> None:
+        self._require_distinct((x.name for x in inputs), "the graph has the input")
         named: dict[str, tuple[SSAValue, int]] = {}
         for x in inputs:
-            type_, tensor = _tensor_type(x.type), x.type.tensor_type
-            if type_.data.sizes is None:
+            ssa, tensor = self._argument(x), x.type.tensor_type
+            ssa.name_hint = f"arg{len(self.block.args) - 1}"
+            if not tensor.HasField("shape"):
                 self.faults.append(f"input '{x.name}' must be a tensor of known rank")
-            else:
-                self._check_dtype(tensor.elem_type, f"input '{x.name}'")
-            ssa = self.values[x.name] = self.block.insert_arg(type_, len(self.block.args))
-            ssa.name_hint = f"arg{ssa.index}"
+            elif tensor.elem_type not in dtypes.BY_ONNX:
+                self.faults.append(
+                    f"input '{x.name}': {_elements(tensor.elem_type)} are not supported"
+                )
             for axis, dim in enumerate(tensor.shape.dim):
                 name = dim.dim_param
                 if name not in ("", "?") and named.setdefault(name, (ssa, axis)) != (ssa, axis):
@@ -111,42 +119,64 @@ class _Importer:
                     message = f"all sizes named '{name}' must be equal"
                     self.b.check(self.b.call("eq.int", *sizes)[0], message)
 
-    def _check_dtype(self, code: int, what: str) -> bool:
-        if code not in dtypes.BY_ONNX:
-            self.faults.append(f"{what} has the element type {_type_name(code)}: not supported")
-        return code in dtypes.BY_ONNX
+    def _require_distinct(self, names: Iterable[str], owner: str) -> None:
+        self.faults += [
+            f"{owner} '{name}' {n} times" for name, n in Counter(names).items() if n > 1
+        ]
 
     def _graph(self, graph: onnx.GraphProto) -> list[SSAValue]:
         declared = {x.name: _tensor_type(x.type) for x in (*graph.value_info, *graph.output)}
-        for sparse in graph.sparse_initializer:
-            self.faults.append(f"the sparse initializer '{sparse.values.name}' is not supported")
         for tensor in graph.initializer:
             type_ = types.TensorInfo(tuple(tensor.dims), dtypes.BY_ONNX.get(tensor.data_type))
-            op = create_operator("onnx.Constant", [], [types.ValueTensorType(type_)])
-            op.attributes["torch.onnx.value"] = self._tensor(tensor, f"'{tensor.name}'")
-            self.b.location = NameLoc(StringAttr(tensor.name), self.file)
-            [self.values[tensor.name]] = self.b.add(op)
+            self._initializer(tensor.name, "value", tensor, types.ValueTensorType(type_))
+        for sparse in graph.sparse_initializer:
+            self._initializer(sparse.values.name, "sparse_value", sparse, types.ANY_TENSOR)
         for node in graph.node:
             self._node(node, [declared.get(name, types.ANY_TENSOR) for name in node.output])
         return [self._value(x.name, "the graph") for x in graph.output]
+
+    def _subgraph(self, graph: onnx.GraphProto) -> Region:
+        outer = self.block, self.values
+        self.block, self.values = Block(), self.values.new_child()
+        for x in graph.input:
+            self._argument(x)
+        self.b.add(TerminatorOp.create(operands=self._graph(graph)))
+        region = Region(self.block)
+        self.block, self.values = outer
+        return region
 
     def _value(self, name: str, reader: str) -> SSAValue:
         if name not in self.values:
             self.faults.append(f"{reader} reads '{name}', which nothing before it gives")
         return self.values.get(name, self.values[""])
 
-    def _node(self, node: onnx.NodeProto, results: list[types.ValueTensorType]) -> None:
+    def _add(self, op: Operation, name: str, outputs: Iterable[str]) -> None:
+        self.b.location = NameLoc(StringAttr(name), self.file)
+        self.values.update((x, ssa) for x, ssa in zip(outputs, self.b.add(op)) if x)
+
+    def _initializer(self, name: str, attribute: str, value: Any, type_: Attribute) -> None:
+        op = create_operator("onnx.Constant", [], [type_])
+        op.attributes[f"torch.onnx.{attribute}"] = self._attribute(value)
+        self._add(op, name, [name])
+
+    def _node(self, node: onnx.NodeProto, results: Sequence[Attribute]) -> None:
         name = node.name or next(iter(node.output), node.op_type)
         domain = "" if node.domain in _STANDARD_DOMAINS else f"{node.domain}."
         operands = [self._value(x, f"node '{name}'") for x in node.input]
         op = create_operator(f"onnx.{domain}{node.op_type}", operands, results)
-        for attribute in node.attribute:
-            value = onnx.helper.get_attribute_value(attribute)
-            op.attributes[f"torch.onnx.{attribute.name}"] = self._attribute(value, f"node '{name}'")
-        self.b.location = NameLoc(StringAttr(name), self.file)
-        self.values.update((x, ssa) for x, ssa in zip(node.output, self.b.add(op)) if x)
+        self._require_distinct((x.name for x in node.attribute), f"node '{name}' has the attribute")
+        for attribute in sorted(node.attribute, key=lambda x: x.name):
+            if attribute.type == attribute.GRAPH:
+                op.add_region(self._subgraph(attribute.g))
+            elif attribute.ref_attr_name or attribute.type == attribute.UNDEFINED:
+                self.faults.append(f"node '{name}' gives no value for '{attribute.name}'")
+            else:
+                value = onnx.helper.get_attribute_value(attribute)
+                op.attributes[f"torch.onnx.{attribute.name}"] = self._attribute(value)
+        self._add(op, name, node.output)
 
-    def _attribute(self, value: Any, owner: str) -> Attribute:
+    def _attribute(self, value: Any) -> Attribute:
+        """What we cannot represent is described, for the conversion to report with the rest."""
         match value:
             case int():
                 return _integer(value)
@@ -155,14 +185,11 @@ class _Importer:
             case bytes():
                 return StringAttr(value.decode(errors="replace"))
             case list():
-                return ArrayAttr(self._attribute(item, owner) for item in value)
-            case onnx.TensorProto():
-                return self._tensor(value, owner)
-        return StringAttr(type(value).__name__)  # No converter takes it.
-
-    def _tensor(self, tensor: onnx.TensorProto, owner: str) -> Attribute:
-        if not self._check_dtype(tensor.data_type, owner):
-            return ArrayAttr([])
-        array = read_tensor(tensor, self.path)
-        element = scalar_type(dtypes.BY_ONNX[tensor.data_type], signed=True)
-        return dense(array, TensorType(element, array.shape))
+                return ArrayAttr(map(self._attribute, value))
+            case onnx.TensorProto(data_type=code) if code in dtypes.BY_ONNX:
+                array = read_tensor(value, self.path)
+                element = scalar_type(dtypes.BY_ONNX[code], signed=True)
+                return dense(array, TensorType(element, array.shape))
+            case onnx.TensorProto(data_type=code):
+                return StringAttr(_elements(code))
+        return StringAttr(type(value).__name__)

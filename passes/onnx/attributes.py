@@ -20,12 +20,16 @@ from torchloom.dialects.builtin_types import array_of
 from torchloom.dialects.torch_ops import python_value
 from torchloom.dialects.torch_types import NONE
 from torchloom.passes.onnx.known import Known, known
+from torchloom.passes.onnx.ops import ElementType, OnnxOps
+from torchloom.shape_lib.dtypes import BY_ONNX
 
 _PREFIX = "torch.onnx."
 
 
 def attributes_of(op: Operation) -> dict[str, Any]:
-    return {name.removeprefix(_PREFIX): _value(value) for name, value in op.attributes.items()}
+    values = {name.removeprefix(_PREFIX): _value(value) for name, value in op.attributes.items()}
+    # Subgraphs lose their names, and are in alphabetical order.
+    return values | ({"subgraphs": list(op.regions)} if op.regions else {})
 
 
 def _value(attribute: Attribute) -> Any:
@@ -39,13 +43,15 @@ def _value(attribute: Attribute) -> Any:
 
 def _fits(value: Any, annotation: Any) -> bool:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if annotation is ElementType:
+        return value in (0, *BY_ONNX)
     if origin is Literal:
         return value in arguments
     if origin in (typing.Union, types.UnionType):
         return any(_fits(value, option) for option in arguments)
     if origin in (Sequence, list):
         return isinstance(value, list) and all(_fits(item, arguments[0]) for item in value)
-    return annotation is Any or isinstance(value, annotation)
+    return isinstance(value, annotation)
 
 
 @cache
@@ -62,7 +68,7 @@ def misfits(converter: Callable[..., Any], op: Operation) -> Iterator[str]:
         if not all(given):
             yield "lacks an input"
     elif any(given[len(inputs) :]):
-        yield f"is not supported with more than {len(inputs)} inputs"
+        yield f"is not supported with more than {len(inputs)} input{'s' * (len(inputs) != 1)}"
     passed = {p.name for p, is_given in zip(inputs, given) if is_given}
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     for name, value in attributes.items():
@@ -77,7 +83,7 @@ def misfits(converter: Callable[..., Any], op: Operation) -> Iterator[str]:
             yield f"lacks the {'attribute' if p.kind == p.KEYWORD_ONLY else 'input'} '{p.name}'"
 
 
-def call(converter: Callable[..., Any], ops: Any, inputs: Sequence[Any], op: Operation) -> Any:
+def call(converter: Callable[..., Any], ops: OnnxOps, inputs: Sequence[Any], op: Operation) -> Any:
     """An input that is left out takes the value of the attribute, or else the default."""
     attributes, inputs = attributes_of(op), list(inputs)
     while inputs and inputs[-1] is None:

@@ -6,8 +6,8 @@ import numpy as np
 
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.known import known
-from torchloom.passes.onnx.ops import Floats, Ints, OnnxOps, Tensor, dtype_named
-from torchloom.shape_lib.dtypes import FLOAT32, INT64
+from torchloom.passes.onnx.ops import ElementType, Floats, Ints, OnnxOps, Tensor
+from torchloom.shape_lib.dtypes import BY_ONNX, FLOAT32, INT64
 from torchloom.shape_lib.meta import require
 from torchloom.shape_lib.symbolic import choose, maximum, minimum, product, symbols_of
 
@@ -59,8 +59,8 @@ def range_(
 
 
 @converts("EyeLike")
-def eye_like(ops: OnnxOps, x: Tensor, /, *, dtype: int = 0, k: int = 0) -> Tensor:
-    ones = ops.full(x.with_rank(2), 1, dtype_named(dtype, x.dtype))
+def eye_like(ops: OnnxOps, x: Tensor, /, *, dtype: ElementType = 0, k: int = 0) -> Tensor:
+    ones = ops.full(x.with_rank(2), 1, BY_ONNX.get(dtype, x.dtype))
     return ops("tril", ops("triu", ones, k), k)
 
 

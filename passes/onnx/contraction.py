@@ -116,10 +116,14 @@ def general_product(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    a, b = (ops("t", x) if is_turned else x for x, is_turned in ((a, transA), (b, transB)))
-    alpha, beta = (int(n) if float(n).is_integer() else n for n in (alpha, beta))
-    result = ops("addmm", c or ops.constant(0, a.dtype), a, b, beta if c else 0, alpha)
-    return ops.cast(result, a.dtype)
+    b.with_rank(2, name="B")
+    a = ops("mT", a) if transA and a.rank > 1 else a
+    y = ops("matmul", a, ops("t", b) if transB else b)
+    y = y if alpha == 1 else ops("mul.Scalar", y, alpha)
+    if c and beta != 0:
+        c = c if beta == 1 else ops("mul.Scalar", c, beta)
+        y = ops("add.Tensor", y, ops("expand", c, list(y.shape), False), 1)
+    return ops.cast(y, a.dtype)
 
 
 @converts("Einsum")

@@ -5,7 +5,8 @@ from typing import Any, TypeGuard
 
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp, NameLoc
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, Region, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.dialects.functions import functions
 from torchloom.dialects.locations import diagnostic
@@ -69,23 +70,27 @@ class _Conversion:
         self.converted: dict[SSAValue, Any] = {}
 
     def run(self) -> None:
-        block, ops = self.function.body.block, self.ops
-        originals = list(block.ops)
-        for op in originals:
+        function, ops = self.function, self.ops
+        op = function.body.block.first_op
+        while op is not None:
             ops.move_to(op)
             if _is_onnx(op):
                 self._convert(op)
-                continue
-            for n, x in enumerate(op.operands):
-                if x in self.converted:
-                    op.operands[n] = ops.stored(self.converted[x]).ssa
-            if isinstance(op, TorchOp):
-                ops.keep(op)
-        for op in filter(_is_onnx, reversed(originals)):
-            block.erase_op(op)
-        self.function.update_function_type()
-        for name in [n for n in self.function.attributes if n.startswith("torch.onnx_meta.")]:
-            del self.function.attributes[name]
+            else:
+                self._keep(op)
+            op = op.next_op
+        for op in filter(_is_onnx, reversed(function.body.ops)):
+            function.body.block.erase_op(op)
+        function.update_function_type()
+        for name in [n for n in function.attributes if n.startswith("torch.onnx_meta.")]:
+            del function.attributes[name]
+
+    def _keep(self, op: Operation) -> None:
+        for n, x in enumerate(op.operands):
+            if x in self.converted:
+                op.operands[n] = self.ops.stored(self.converted[x]).ssa
+        if isinstance(op, TorchOp):
+            self.ops.keep(op)
 
     def _input(self, ssa: SSAValue) -> Any:
         x = self.converted[ssa] if ssa in self.converted else self.ops.known.get(ssa)
@@ -99,11 +104,24 @@ class _Conversion:
         try:
             with ops.checking(_title(op)):
                 result = call(converts[_operator(op)], ops, [*map(self._input, op.operands)], op)
-            values = result if isinstance(result, list | tuple) else [result]
-            count = len(values)
-            require(
-                not any(ops.wanted[count:]), f"outputs after the first {count} are not supported"
-            )
+            if isinstance(result, Region):
+                return _inline(result, op)
+            values = result if isinstance(result, tuple) else [result]
+            for n, is_wanted in enumerate(ops.wanted):
+                require(n < len(values) or not is_wanted, f"output {n} is not supported")
         except (ShapeError, NotConstantError) as error:
             raise CompileError(diagnostic(op, f"{_title(op)}: {error}")) from None
         self.converted.update(zip(op.results, values))
+
+
+def _inline(subgraph: Region, op: Operation) -> None:
+    """Puts the nodes of `subgraph` after `op`, to be converted in their turn."""
+    block = subgraph.first_block
+    terminator = block.last_op if block and not block.args else None
+    fits = terminator is not None and len(terminator.operands) == len(op.results)
+    require(fits, f"a subgraph must have no inputs and {len(op.results)} outputs")
+    assert terminator is not None
+    for result, value in zip(op.results, terminator.operands):
+        result.replace_all_uses_with(value)
+    Rewriter.erase_op(terminator)
+    Rewriter.inline_block(subgraph.block, InsertPoint.after(op))

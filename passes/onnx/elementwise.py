@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.known import Known
-from torchloom.passes.onnx.ops import OnnxOps, Tensor, dtype_named
+from torchloom.passes.onnx.ops import ElementType, OnnxOps, Tensor
+from torchloom.shape_lib.dtypes import BY_ONNX
 from torchloom.shape_lib.meta import TensorMeta, require
 from torchloom.shape_lib.rules.elementwise import require_same_dtype
 
@@ -121,10 +122,11 @@ def is_infinite(
 
 @converts("Cast")
 def cast(
-    ops: OnnxOps, x: Tensor, /, *, to: int, saturate: int = 1, round_mode: str = "up"
+    ops: OnnxOps, x: Tensor, /, *, to: ElementType, saturate: int = 1, round_mode: str = "up"
 ) -> Tensor:
     """`saturate` and `round_mode` apply only to 8-bit floats, which are refused."""
-    return ops.cast(x, dtype_named(to))
+    require(to != 0, "to must name an element type")
+    return ops.cast(x, BY_ONNX[to])
 
 
 @converts("CastLike")
@@ -205,5 +207,5 @@ def dropout(
 ) -> tuple[Tensor, Tensor]:
     is_training = isinstance(training_mode, TensorMeta) and bool(ops.number(training_mode))
     require(not is_training or ops.number(ratio) == 0, "in training mode the result is random")
-    output, mask = ops("native_dropout", x, 0.0, False)
+    output, mask = ops.apply("native_dropout", x, 0.0, False)
     return output, ops.cast(mask, x.dtype) if ops.opset < 10 else mask

@@ -114,5 +114,5 @@ def top_k(
     sorted: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Any order will do if `sorted` is 0. Of equal elements the first is taken."""
-    values, indices = ops("topk", x, ops.number(k), axis, bool(largest), True)
+    values, indices = ops.apply("topk", x, ops.number(k), axis, bool(largest), True)
     return values, indices

@@ -160,12 +160,18 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
+def _is_size(x: Float) -> bool:
+    return x.op == "float" if isinstance(x, Real) else x.is_integer() and abs(x) < 2**20
+
+
 def _scaled(x: Float, factor: Float) -> Float:
     """A `Real` is a float64, so float32 is followed only as far as it does not round."""
     if isinstance(factor, Real):
         x, factor = factor, x
-    is_size = isinstance(x, float) or x.op == "float"
-    if not is_size or isinstance(factor, Real) or not (0 < factor <= 16 and factor * 64 % 1 == 0):
+    if not _is_size(x) or isinstance(factor, Real) or not 0 < factor <= 16:
+        raise _NotKnownError
+    numerator, denominator = factor.as_integer_ratio()
+    if numerator > 16 or denominator > 64:
         raise _NotKnownError
     return real("mul", x, factor)
 
@@ -179,7 +185,8 @@ def _divided(x: Float, divisor: Float) -> Float:
 _ON_REALS: dict[str, Callable[..., Any]] = {
     "mul.Tensor": _scaled,
     "div.Tensor": _divided,
-    "floor": lambda x: real("float", trunc(x)),  # Sizes are never negative.
+    # A symbolic float is never negative.
+    "floor": lambda x: real("float", trunc(x)) if isinstance(x, Real) else real("floor", x),
     "ceil": lambda x: real("ceil", x),
 }
 

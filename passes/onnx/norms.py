@@ -79,7 +79,7 @@ def layer_norm(
     shape = x.shape[ops.axis(x, axis) :]
     is_plain = all(p.shape == shape for p in (scale, bias) if p)  # Otherwise they broadcast.
     parameters = (scale, bias) if is_plain else (None, None)
-    y, *statistics = ops("native_layer_norm", x, list(shape), *parameters, epsilon)
+    y, *statistics = ops.apply("native_layer_norm", x, list(shape), *parameters, epsilon)
     y = y if is_plain else _affine(ops, y, scale, bias)
     return y, *(ops.cast(statistic, FLOAT32) for statistic in statistics)
 
@@ -109,7 +109,7 @@ def lp_norm(ops: OnnxOps, x: Tensor, /, *, axis: int = -1, p: Literal[1, 2] = 2)
 def mean_variance_norm(
     ops: OnnxOps, x: Tensor, /, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
 ) -> Tensor:
-    deviation, mean = ops("std_mean.correction", x, axes_of(axes, x.rank), 0, True)
+    deviation, mean = ops.apply("std_mean.correction", x, axes_of(axes, x.rank), 0, True)
     return ops(
         "div.Tensor", ops("sub.Tensor", x, mean, 1), ops("add.Scalar", deviation, epsilon, 1)
     )
@@ -126,8 +126,9 @@ def local_response_norm(
     beta: float = 0.75,
     bias: float = 1.0,
 ) -> Tensor:
-    rows = ops("view", ops("square", x), [x.shape[0], channels_of(x), product(x.shape[2:])])
+    wide = ops.cast(x, x.dtype.widened)
+    rows = ops("view", ops("square", wide), [x.shape[0], channels_of(x), product(x.shape[2:])])
     rows = padded(ops, rows, [((size - 1) // 2, size // 2), (0, 0)])
     means = ops("avg_pool2d", rows, [size, 1], [1, 1], [0, 0], False, True, None)
     base = ops("add.Scalar", ops("mul.Scalar", ops("view", means, list(x.shape)), alpha), bias, 1)
-    return ops("div.Tensor", x, ops("pow.Tensor_Scalar", base, beta))
+    return ops.cast(ops("div.Tensor", wide, ops("pow.Tensor_Scalar", base, beta)), x.dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
@@ -12,13 +12,14 @@ from torchloom.dialects.torch_builder import Traced
 from torchloom.passes.decompose import Tracer
 from torchloom.passes.inference import infer
 from torchloom.passes.onnx.known import Known, fold, known
-from torchloom.shape_lib.dtypes import BY_ONNX, INT64, DType
+from torchloom.shape_lib.dtypes import INT64, DType
 from torchloom.shape_lib.meta import Ranked, TensorMeta, axis_of, require
 from torchloom.shape_lib.symbolic import Dim, Float, constant, product, real
 
 Tensor = Ranked
 Ints = Sequence[int]
 Floats = Sequence[float]
+ElementType = Annotated[int, "a number in TensorProto.DataType, where 0 stands for none"]
 
 
 def axes_of(axes: Iterable[Dim], rank: int) -> list[int]:
@@ -26,14 +27,6 @@ def axes_of(axes: Iterable[Dim], rank: int) -> list[int]:
     require(rank > 0 or not named, "a tensor without dimensions has no axes")
     require(len(set(named)) == len(named), f"axes must not repeat, but are {named}")
     return named
-
-
-def dtype_named(code: int, default: DType | None = None) -> DType:
-    """The element type with this number in `TensorProto.DataType`, where 0 stands for none."""
-    dtype = BY_ONNX.get(code) if code else default
-    require(dtype is not None, f"element type {code} is not supported")
-    assert dtype is not None
-    return dtype
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,10 @@ class Computed(Traced):
 
 
 class OnnxOps(Tracer):
-    """`ops("permute", x, [1, 0])` applies an aten op to all of its arguments, as for `Ops`."""
+    """`ops("permute", x, [1, 0])` applies an aten op to all of its arguments.
+
+    `ops.apply` does the same for an op that gives anything but one tensor.
+    """
 
     opset: int
     wanted: Sequence[bool]
@@ -55,8 +51,9 @@ class OnnxOps(Tracer):
         super().__init__(function)
         self._stored: dict[Known, Traced] = {}
 
-    def __call__(self, target: str, *arguments: Any) -> Any:
-        return self.apply(target, *arguments)
+    def __call__(self, target: str, *arguments: Any) -> Tensor:
+        result: Tensor = self.apply(target, *arguments)
+        return result
 
     def constant(self, elements: Any, dtype: DType) -> Tensor:
         """A tensor of a number or of nested lists, whose elements may be symbolic."""
@@ -83,7 +80,7 @@ class OnnxOps(Tracer):
         count = constant(product(x.dims))
         require(count <= 64, f"expected a few numbers, but got a tensor of shape {list(x.dims)}")
         flat = self("view", x, [count])
-        return [self("item", self("select.int", flat, 0, n)) for n in range(count)]
+        return [self.apply("item", self("select.int", flat, 0, n)) for n in range(count)]
 
     def ints(self, x: Tensor | Ints | int) -> list[Dim]:
         if isinstance(x, TensorMeta):

@@ -1,8 +1,8 @@
-"""Quantization. What lies between a `DequantizeLinear` and a `QuantizeLinear` computes in floats."""
+"""Quantization. The operators between a `DequantizeLinear` and a `QuantizeLinear` use floats."""
 
 from torchloom.passes.onnx import converts
-from torchloom.passes.onnx.ops import OnnxOps, Tensor, dtype_named
-from torchloom.shape_lib.dtypes import FLOAT32, INT8, INT16, INT32, INT64, UINT8
+from torchloom.passes.onnx.ops import ElementType, OnnxOps, Tensor
+from torchloom.shape_lib.dtypes import BY_ONNX, FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from torchloom.shape_lib.indices import replaced
 from torchloom.shape_lib.meta import require
 from torchloom.shape_lib.symbolic import product
@@ -35,14 +35,14 @@ def quantize(
     *,
     axis: int = 1,
     block_size: int = 0,
-    output_dtype: int = 0,
-    precision: int = 0,
+    output_dtype: ElementType = 0,
+    precision: ElementType = 0,
     saturate: int = 1,
 ) -> Tensor:
     """Integers saturate whatever `saturate` says: it is for 8-bit floats, which are refused."""
-    dtype = dtype_named(output_dtype, zero_point.dtype if zero_point else UINT8)
+    dtype = BY_ONNX.get(output_dtype, zero_point.dtype if zero_point else UINT8)
     require(dtype in (UINT8, INT8, INT16), f"cannot quantize to {dtype}")
-    exact = dtype_named(precision, scale.dtype if scale.dtype.is_float else FLOAT32)
+    exact = BY_ONNX.get(precision, scale.dtype if scale.dtype.is_float else FLOAT32)
     step = ops.cast(_spread(ops, scale, x, axis, block_size), exact)
     steps = ops.cast(ops("round", ops("div.Tensor", ops.cast(x, exact), step)), exact.widened)
     if zero_point:
@@ -62,10 +62,10 @@ def dequantize(
     *,
     axis: int = 1,
     block_size: int = 0,
-    output_dtype: int = 0,
+    output_dtype: ElementType = 0,
 ) -> Tensor:
     x.require_dtype(UINT8, INT8, INT16, INT32)
-    dtype = dtype_named(output_dtype, scale.dtype)
+    dtype = BY_ONNX.get(output_dtype, scale.dtype)
     steps = ops.cast(x, dtype.widened)
     if zero_point:
         zero = ops.cast(_spread(ops, zero_point, x, axis, block_size), steps.dtype)

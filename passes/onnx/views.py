@@ -70,12 +70,12 @@ def transpose(ops: OnnxOps, x: Tensor, /, *, perm: Ints = ()) -> Tensor:
 
 @converts("Expand")
 def expand(ops: OnnxOps, x: Tensor, shape: Tensor, /) -> Tensor:
-    wanted = ops.ints(shape)
-    rank = max(x.rank, len(wanted))
-    own, wanted = ([1] * (rank - len(sizes)) + list(sizes) for sizes in (x.shape, wanted))
+    sizes = ops.ints(shape)
+    own = [*[1] * (len(sizes) - x.rank), *x.shape]
+    wanted = [*[1] * (x.rank - len(sizes)), *sizes]
     for have, want in zip(own, wanted):
         fits = have == 1 or any_of(equal(want, 1), equal(want, have))
-        require(fits, f"shape {list(x.shape)} cannot expand to {wanted}")
+        require(fits, f"shape {list(x.shape)} cannot expand to {sizes}")
     return ops("expand", x, [want if have == 1 else have for have, want in zip(own, wanted)], False)
 
 
@@ -138,7 +138,7 @@ def slice_(
     steps: Tensor | None = None,
 ) -> Tensor:
     firsts = ops.ints(starts)
-    columns = [
+    columns: list[Sequence[Dim]] = [
         axes_of(ops.ints(axes) or range(len(firsts)), x.rank),
         firsts,
         ops.ints(ends),
@@ -192,10 +192,11 @@ def pad(
     require(len(amounts) == 2 * count, f"pads must have {2 * count} entries, but is {amounts}")
     given = dict(zip(named, zip(amounts, amounts[count:])))
     margins = [given.get(axis, (0, 0)) for axis in range(x.rank)]
-    if mode == "constant":
-        return padded(ops, x, margins, next(iter(ops.numbers(value)), 0))
-    x = padded(ops, x, [(minimum(a, 0), minimum(b, 0)) for a, b in margins])
+    crops = [(minimum(a, 0), minimum(b, 0)) for a, b in margins]
     margins = [(maximum(a, 0), maximum(b, 0)) for a, b in margins]
+    if mode == "constant":  # A crop may reach into the padding on the other side.
+        return padded(ops, padded(ops, x, margins, next(iter(ops.numbers(value)), 0)), crops)
+    x = padded(ops, x, crops)
     # Aten's ops keep rows contiguous, but take only the spatial axes and narrow margins.
     is_narrow = surely(*(n < size for size, ns in zip(x.shape, margins) for n in ns if n != 0))
     if 3 <= x.rank <= 5 and margins[:2] == [(0, 0)] * 2 and (is_narrow or mode == "edge"):

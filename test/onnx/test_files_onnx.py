@@ -1,0 +1,139 @@
+"""What an ONNX file may hold besides its graph, and files that are refused."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from onnx_harness import check, compiled, helper, onnx, parsed, random
+
+import torchloom
+
+WEIGHT = random(2, 3)
+
+
+def adding():
+    return parsed("(float[2,3] x) => (y) { y = Add(x, w) }", w=WEIGHT)
+
+
+def refusal(model):
+    with pytest.raises(torchloom.CompileError) as caught:
+        compiled(model)
+    return [fault.message for fault in caught.value.diagnostics]
+
+
+def with_external_weight(folder, **entries):
+    model = adding()
+    [weight] = model.graph.initializer
+    weight.ClearField("raw_data")
+    weight.data_location = weight.EXTERNAL
+    for key, value in entries.items():
+        weight.external_data.add(key=key, value=str(value))
+    (path := folder / "model.onnx").write_bytes(model.SerializeToString())
+    return path
+
+
+def test_external_weights_are_read_from_the_models_folder(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/w.bin").write_bytes(b"12345" + WEIGHT.tobytes())
+    program = torchloom.compile(with_external_weight(tmp_path, location="data/w.bin", offset=5))
+    np.testing.assert_array_equal(program(WEIGHT), 2 * WEIGHT)
+
+
+@pytest.mark.parametrize("location", ["../w.bin", "{outside}/w.bin", "link.bin", "up/w.bin", ""])
+def test_external_weights_elsewhere_are_refused(location, tmp_path):
+    (tmp_path / "w.bin").write_bytes(WEIGHT.tobytes())
+    (folder := tmp_path / "model").mkdir()
+    (folder / "link.bin").symlink_to(tmp_path / "w.bin")
+    (folder / "up").symlink_to(tmp_path)
+    path = with_external_weight(folder, location=location.format(outside=tmp_path))
+    with pytest.raises(torchloom.CompileError, match=r"'w': .* is not inside the model's folder"):
+        torchloom.compile(path)
+
+
+@pytest.mark.parametrize(
+    "entries", [{"offset": 4}, {"offset": -4}, {"offset": "x"}, {"length": 8}, {"location": "no"}]
+)
+def test_external_weights_that_are_not_there(entries, tmp_path):
+    (tmp_path / "w.bin").write_bytes(WEIGHT.tobytes())
+    with pytest.raises(torchloom.CompileError, match="cannot read the tensor 'w'"):
+        torchloom.compile(with_external_weight(tmp_path, **{"location": "w.bin", **entries}))
+
+
+def test_an_initializer_among_the_inputs_is_no_parameter():
+    model = adding()
+    model.ir_version = 3
+    model.graph.input.append(helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, [2, 3]))
+    check(model, [random(2, 3, seed=1)])
+
+
+def test_local_functions_are_inlined():
+    text = """<ir_version: 10, opset_import: ["": 18, "own": 1]>
+        main (float[2,3] x) => (float[2,3] y) { y = own.Leak<slope=0.25>(x) }
+        <domain: "own", opset_import: ["": 18]>
+        Leak <slope> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }"""
+    check(onnx.parser.parse_model(text), [WEIGHT])
+
+
+def test_one_error_lists_all_that_is_unsupported():
+    body = """(float[2,2] x) => (y) {
+        ["first"] a = Det(x)
+        ["second"] b = Relu<leak=0.5>(a)
+        ["third"] c = com.microsoft.Gelu(b)
+        ["fourth"] d = Gelu<approximate="fast">(c)
+        ["fifth"] e = Cast<to=12>(d)
+        ["sixth"] y = Concat(e, w)
+    }"""
+    assert refusal(parsed(body, opset=99, w=np.uint16([1]))) == [
+        "opset 99 is not supported; opsets 7 to 29 can be read",
+        "'onnx.Constant' (node 'w') is not supported with value = 'elements of type uint16'",
+        "'onnx.Det' (node 'first') is not supported",
+        "'onnx.Relu' (node 'second') is not supported with the attribute 'leak'",
+        "'onnx.com.microsoft.Gelu' (node 'third') is not supported",
+        "'onnx.Gelu' (node 'fourth') is not supported with approximate = 'fast'",
+        "'onnx.Cast' (node 'fifth') is not supported with to = 12",
+        "'onnx.Concat' (node 'sixth') lacks the attribute 'axis'",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("graph", "message"),
+    [
+        ("(float[2] x) => (y) { y = Add(x, z) }", "node 'y' reads 'z', which nothing before it"),
+        ("(float[] x) => (y) { y = Neg(x) }", "input 'x' must be a tensor of known rank"),
+        ("(string[2] x) => (y) { y = Neg(x) }", "elements of type string are not supported"),
+        ("(float[2] x) => (y) { y = Elu<alpha=1.0, alpha=2.0>(x) }", "attribute 'alpha' 2 times"),
+        ("(float[2] x) => (y) { y = Neg(x, x) }", "is not supported with more than 1 input"),
+        ("(float[2] x) => (y) { a, y = Neg(x) }", "output 1 is not supported"),
+        ("(float[2] x, float[3] z) => (y) { y = Add(x, z) }", "(node 'y'): shapes [2] and [3]"),
+        ("(float[2] x, int64[2] z) => (y) { y = Add(x, z) }", "must be one of float32"),
+        ("(float[2] x, int64[1] z) => (y) { y = Unsqueeze(x, z) }", "known only at run time"),
+    ],
+)
+def test_a_faulty_graph(graph, message):
+    [fault] = refusal(parsed(graph))
+    assert message in fault
+
+
+@pytest.mark.parametrize("data", [b"", b"not a model", adding().SerializeToString()[:40]])
+def test_a_file_that_is_no_model(data, tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(data)
+    with pytest.raises(torchloom.CompileError, match="not a valid ONNX model"):
+        torchloom.compile(path)
+
+
+def test_a_missing_package_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    monkeypatch.delitem(sys.modules, "torchloom.frontend.onnx", raising=False)
+    with pytest.raises(torchloom.CompileError, match=r"pip install 'torchloom\[onnx\]'"):
+        torchloom.compile(tmp_path / "model.onnx")
+
+
+def test_neither_torch_nor_onnx_runtime_is_imported(tmp_path):
+    onnx.save(adding(), path := tmp_path / "model.onnx")
+    script = f"""
+import sys, numpy, torchloom
+torchloom.compile({os.fspath(path)!r})(numpy.ones((2, 3), "float32"))
+assert not {{"torch", "onnxruntime"}} & sys.modules.keys()"""
+    subprocess.run([sys.executable, "-c", script], check=True)
