@@ -3,11 +3,6 @@
 from collections import Counter, defaultdict
 
 
-def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="run all samples, not a seeded few")
-    parser.addoption("--part", default="1/1", metavar="K/N", help="with --all, the Kth part of N")
-
-
 def pytest_terminal_summary(terminalreporter, config):
     if not config.getoption("all", False):
         return
