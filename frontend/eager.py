@@ -1,6 +1,6 @@
 """Runs a function of the torch dialect in eager PyTorch, to see what each value should be."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,20 +8,37 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from torchloom.dialects.builtin_types import array_of
+from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dialects.torch_ops import LiteralOp, TorchOp
+from torchloom.errors import CompileError
 from torchloom.runtime.arrays import torch_tensors
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.rules import RULES
+from torchloom.shape_lib.rules.pool import POOL_RANKS, is_spelled_for_onnx
 
 
-def run_eagerly(function: FuncOp, inputs: Sequence[Any]) -> dict[SSAValue, Any]:
+def _refuse(op: TorchOp) -> Any:
+    raise CompileError(op_diagnostic(op, "has no counterpart in eager PyTorch"))
+
+
+def run_eagerly(
+    function: FuncOp, inputs: Sequence[Any], otherwise: Callable[[TorchOp], Any] = _refuse
+) -> dict[SSAValue, Any]:
+    """`otherwise` gives the result of an op that eager lacks."""
     values: dict[SSAValue, Any] = dict(zip(function.args, inputs))
     for op in function.body.ops:
         if isinstance(op, TorchOp):
-            result = _apply(op, [values[x] for x in op.operands])
+            arguments = [values[x] for x in op.operands]
+            result = otherwise(op) if _eager_lacks(op, arguments) else _apply(op, arguments)
             values.update(zip(op.results, result if isinstance(result, tuple) else [result]))
     return values
+
+
+def _eager_lacks(op: TorchOp, arguments: list[Any]) -> bool:
+    if op.target in POOL_RANKS and not op.target.startswith("adaptive"):
+        return is_spelled_for_onnx(POOL_RANKS[op.target], *arguments[2:4])
+    return op.target in SCHEMAS and SCHEMAS[op.target].is_own
 
 
 def _apply(op: TorchOp, arguments: list[Any]) -> Any:

@@ -1,6 +1,6 @@
 """Resizing by ONNX's conventions, which only say where each output lies in the input.
 
-Coordinates are float64, computed in the order of ONNX's formulas, which decides a tie.
+Coordinates are float64 with a single division, so one that is whole or a half comes out exactly.
 """
 
 import math
@@ -10,6 +10,7 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
+from torchloom.lowering.builder.control import Condition
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
@@ -73,29 +74,19 @@ class _Placement:
         return choose(less(self.end, self.start), self.axis.after - 1 - output, output)
 
     def coordinate(self, output: Dim) -> Value:
-        b, name, is_long = self.b, self.how.coordinates, self.axis.after > 1
-        x, before, after, scale, start, end = (
-            b.value(number, FLOAT64)
-            for number in (
-                output,
-                self.axis.before,
-                self.axis.after,
-                self.scale,
-                self.start,
-                self.end,
-            )
-        )
+        b, axis, name, is_long = self.b, self.axis, self.how.coordinates, self.axis.after > 1
+        numbers = output, axis.before, axis.after, self.scale, self.start, self.end
+        x, before, after, scale, start, end = (b.value(number, FLOAT64) for number in numbers)
         if name in ("align_corners", CROPPING):
             spread = start * (before - 1) + x * (end - start) * (before - 1) / (after - 1)
             middle = (start + end) * 0.5 * (before - 1) if name == CROPPING else 0
             return b.select(is_long, spread, middle)
-        if name == "asymmetric":
-            return x / scale
-        x = (x + 0.5) / scale
-        if name == "half_pixel_symmetric":
-            x = before / 2 * (1 - after / (scale * before)) + x
-        if name == "tf_half_pixel_for_nn":
+        x = x if name == "asymmetric" else x + 0.5
+        x = x * before / after if axis.scale is None else x / scale
+        if name in ("asymmetric", "tf_half_pixel_for_nn"):
             return x
+        if name == "half_pixel_symmetric" and axis.scale is not None:
+            x = before / 2 * (1 - after / (scale * before)) + x
         return b.select(is_long if name == "pytorch_half_pixel" else True, x - 0.5, 0)
 
     def outside(self) -> Tensor:
@@ -114,15 +105,16 @@ class _Placement:
     def sources(self) -> Tensor:
         def source(row: Dim) -> Value:
             x = self.centre(row)
+            x = x.to(FLOAT32) if self.how.rounding == "legacy" else x
             fraction = x - x.math("floor")
-            goes_up = {
-                "round_prefer_floor": lambda: fraction > 0.5,
-                "round_prefer_ceil": lambda: fraction >= 0.5,
-                "floor": lambda: False,
-                "ceil": lambda: fraction > 0,
-                "by_scale": lambda: (fraction > 0) & less(self.scale, 1.0),
-            }[self.how.rounding]()
-            pixel = self.b.select(goes_up, x.math("floor") + 1, x.math("floor"))
+            goes_up: dict[str, Condition] = {
+                "round_prefer_floor": fraction > 0.5,
+                "round_prefer_ceil": fraction >= 0.5,
+                "floor": False,
+                "ceil": fraction > 0,
+                "legacy": (fraction > 0) & less(self.scale, 1.0),
+            }
+            pixel = x.math("floor").to(INT32) + self.b.value(goes_up[self.how.rounding], INT32)
             return self.b.select(self.unchanged, row, pixel.clamp(0, self.axis.before - 1))
 
         return self.b.tabulate(Ranked((self.axis.after,), INT32), source)

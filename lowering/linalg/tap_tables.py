@@ -185,9 +185,9 @@ def centred(
         return kernel.weight(abs(position - centre(output)) * squeeze)
 
     def add_tap(o: Shape, k: Shape, *sums: Value) -> list[Value]:
-        position = edge(*o, -1) + k[0]
+        position = edge(o[0], -1) + k[0]
         places = position < 0, (position >= 0) & (position <= end), position > end
-        return [x + b.select(here, share(*o, position), 0) for x, here in zip(sums, places)]
+        return [x + b.select(here, share(o[0], position), 0) for x, here in zip(sums, places)]
 
     zeros = [b.full(Ranked((axis.after,), FLOAT64), 0) for _ in range(3)]
     below, inside, above = b.reduce(zeros, [reach], add_tap)

@@ -34,7 +34,7 @@ def _arguments(windows: Sequence[Window], for_aten: bool) -> list[Any]:
 
 def _average(
     ops: OnnxOps, x: Tensor, windows: Sequence[Window], counts_padding: bool, divisor: int | None
-) -> Any:
+) -> Tensor:
     rank = len(windows)
     for_aten = (
         _suits_aten(windows)
@@ -73,7 +73,7 @@ def average_pool(
     auto_pad: AutoPad = "NOTSET",
     ceil_mode: Literal[0, 1] = 0,
     count_include_pad: Literal[0, 1] = 0,
-) -> Any:
+) -> Tensor:
     geometry = kernel_shape, strides, pads, dilations, auto_pad, bool(ceil_mode)
     windows = windows_of(_spatial(x), *geometry)
     stays_inside = not ceil_mode and all((w.before, w.after) == (0, 0) for w in windows)
@@ -101,7 +101,7 @@ def lp_pool(
     auto_pad: AutoPad = "NOTSET",
     ceil_mode: Literal[0, 1] = 0,
     p: int = 2,
-) -> Any:
+) -> Tensor:
     x.require_dtype(*FLOATS)
     require(p >= 1, f"p must be at least 1, but is {p}")
     geometry = kernel_shape, strides, pads, dilations, auto_pad, bool(ceil_mode)
@@ -123,7 +123,7 @@ def max_pool(
     auto_pad: AutoPad = "NOTSET",
     ceil_mode: Literal[0, 1] = 0,
     storage_order: Literal[0, 1] = 0,
-) -> Any:
+) -> Tensor | Sequence[Tensor]:
     geometry = kernel_shape, strides, pads, dilations, auto_pad, bool(ceil_mode)
     windows = windows_of(sizes := _spatial(x), *geometry)
     for_aten, wants_indices = _suits_aten(windows), any(ops.wanted[1:])
@@ -131,7 +131,8 @@ def max_pool(
     if for_aten and not wants_indices:
         return ops(f"max_pool{len(sizes)}d", x, *arguments)
     target = f"max_pool{len(sizes)}d_with_indices" if for_aten else "torchloom.max_pool"
-    values, offsets = ops(target, x, *arguments)
+    results: Sequence[Tensor] = ops.apply(target, x, *arguments)
+    values, offsets = results
     if not wants_indices:
         return values
     offsets = _column_major(ops, offsets, sizes) if storage_order else offsets
@@ -140,7 +141,7 @@ def max_pool(
     return values, ops("add.Tensor", offsets, ops("view", starts, _collapsed(x)), 1)
 
 
-def _column_major(ops: OnnxOps, offsets: Tensor, sizes: Sequence[Dim]) -> Any:
+def _column_major(ops: OnnxOps, offsets: Tensor, sizes: Sequence[Dim]) -> Tensor:
     """Offsets within a channel, counted with the first axis running fastest."""
     if len(sizes) == 1:
         return offsets
@@ -164,7 +165,7 @@ def max_unpool(
     kernel_shape: Ints,
     strides: Ints | None = None,
     pads: Ints | None = None,
-) -> Any:
+) -> Tensor:
     """ONNX's indices count through the whole result, so it is a scatter along one axis."""
     windows = windows_of(sizes := _spatial(x), kernel_shape, strides, pads, None)
     spans = (w.position(size - 1) + w.extent - w.after for size, w in zip(sizes, windows))
@@ -182,16 +183,16 @@ def _spatial_dims(x: Tensor) -> list[int]:
 
 
 @converts("GlobalAveragePool")
-def global_average_pool(ops: OnnxOps, x: Tensor, /) -> Any:
+def global_average_pool(ops: OnnxOps, x: Tensor, /) -> Tensor:
     return ops("mean.dim", x, _spatial_dims(x), True, None)
 
 
 @converts("GlobalMaxPool")
-def global_max_pool(ops: OnnxOps, x: Tensor, /) -> Any:
+def global_max_pool(ops: OnnxOps, x: Tensor, /) -> Tensor:
     return ops("amax", x, _spatial_dims(x), True)
 
 
 @converts("GlobalLpPool")
-def global_lp_pool(ops: OnnxOps, x: Tensor, /, *, p: int = 2) -> Any:
+def global_lp_pool(ops: OnnxOps, x: Tensor, /, *, p: int = 2) -> Tensor:
     require(p >= 1, f"p must be at least 1, but is {p}")
     return ops("linalg_vector_norm", x, p, _spatial_dims(x), True, None)

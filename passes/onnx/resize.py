@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any, Literal
+from typing import Literal
 
+from torchloom.dialects.torch_values import any_value_of
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.ops import Floats, Ints, OnnxOps, Tensor
 from torchloom.shape_lib.dtypes import UINT8
@@ -33,13 +34,31 @@ _ATEN_MODES = {
 }
 
 
-def _scaled_axes(x: Tensor, dims: Ints, scales: Sequence[Float]) -> list[ResizedAxis]:
+def _in_float32(x: Float) -> Float:
+    """Veltkamp's splitting: float64 arithmetic that keeps the leading 24 bits."""
+    spread = real("mul", x, 2.0**29 + 1)
+    return real("sub", spread, real("sub", spread, x))
+
+
+def _scaled_size(ops: OnnxOps, x: Tensor, dim: int, scale: Float) -> Dim:
+    """ONNX floors the exact product. Its runtime rounds that to float32 first, which can give one
+    more: old exporters rely on it, and so does a model that declares that size."""
+    product = real("mul", x.shape[dim], scale)
+    if isinstance(scale, float) and (scale * 256).is_integer():
+        return trunc(product)
+    declared = any_value_of(ops.current.results[0].type).shape or ()
+    rounded = trunc(_in_float32(product))
+    return rounded if ops.opset < 11 or declared[dim : dim + 1] == (rounded,) else trunc(product)
+
+
+def _scaled_axes(ops: OnnxOps, x: Tensor, dims: Ints, given: Tensor | Floats) -> list[ResizedAxis]:
+    scales = ops.floats(given)
     require(len(scales) == len(dims), f"scales must have {len(dims)} entries, but is {scales}")
     for scale in scales:
         is_valid = all_of(less(0.0, scale), less(scale, math.inf))
         require(is_valid, f"scales must be positive and finite, but is {scales}")
     return [
-        ResizedAxis(dim, x.shape[dim], trunc(real("mul", x.shape[dim], scale)), scale, False)
+        ResizedAxis(dim, x.shape[dim], _scaled_size(ops, x, dim, scale), scale, False)
         for dim, scale in zip(dims, scales)
     ]
 
@@ -64,7 +83,9 @@ def _sized_axes(x: Tensor, dims: Ints, sizes: Sequence[Dim], policy: str) -> lis
     ]
 
 
-def _as_aten(ops: OnnxOps, x: Tensor, axes: Sequence[ResizedAxis], how: Conventions) -> Any:
+def _as_aten(
+    ops: OnnxOps, x: Tensor, axes: Sequence[ResizedAxis], how: Conventions
+) -> Tensor | None:
     """None unless only spatial axes change, and by scales at which ATen's float32 is exact."""
     rank, changed = x.rank - 2, {axis.dim: axis for axis in axes}
     spatial = [
@@ -92,7 +113,7 @@ def _resized(
     axes: Sequence[ResizedAxis],
     how: Conventions,
     roi: Sequence[Float] | None = None,
-) -> Any:
+) -> Tensor:
     if roi is None:
         axes = [a for a in axes if a.before != a.after or a.scale not in (None, 1)]
         if not axes:
@@ -111,9 +132,9 @@ def upsample(
     scales: Tensor | Floats,
     *,
     mode: Literal["nearest", "linear"] = "nearest",
-) -> Any:
-    how = Conventions(mode, "asymmetric", "by_scale", -0.75, False, False, 0.0)
-    return _resized(ops, x, _scaled_axes(x, range(x.rank), ops.floats(scales)), how)
+) -> Tensor:
+    how = Conventions(mode, "asymmetric", "legacy", -0.75, False, False, 0.0)
+    return _resized(ops, x, _scaled_axes(ops, x, range(x.rank), scales), how)
 
 
 @converts("Resize")
@@ -134,11 +155,11 @@ def resize(
     extrapolation_value: float = 0.0,
     axes: Ints | None = None,
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
-) -> Any:
+) -> Tensor:
     defaults = "half_pixel", "round_prefer_floor"
     if ops.opset < 11:  # It was Upsample under another name.
         require(scales is None and sizes is None, "before opset 11, Resize has two inputs")
-        roi, scales, defaults = None, roi, ("asymmetric", "by_scale")
+        roi, scales, defaults = None, roi, ("asymmetric", "legacy")
     how = Conventions(
         mode,
         coordinate_transformation_mode or defaults[0],
@@ -158,7 +179,7 @@ def resize(
     if scales is not None:
         policy = keep_aspect_ratio_policy
         require(policy == "stretch", f"keep_aspect_ratio_policy '{policy}' needs sizes")
-        resized = _scaled_axes(x, dims, ops.floats(scales))
+        resized = _scaled_axes(ops, x, dims, scales)
     else:
         resized = _sized_axes(x, dims, ops.ints(sizes or []), keep_aspect_ratio_policy)
     if how.coordinates != CROPPING:
@@ -177,7 +198,7 @@ def grid_sample(
     mode: Literal["linear", "bilinear", "nearest", "cubic", "bicubic"] = "linear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
     align_corners: Flag = 0,
-) -> Any:
+) -> Tensor:
     name = mode if mode in MODES else f"bi{mode}"
     aten_ranks = {"bilinear": (4, 5), "bicubic": (4,), "nearest": ()}[name]  # Its ties differ.
     for_aten = x.rank in aten_ranks and x.dtype is grid.dtype
@@ -186,5 +207,5 @@ def grid_sample(
 
 
 @converts("AffineGrid")
-def affine_grid(ops: OnnxOps, theta: Tensor, size: Tensor, /, *, align_corners: Flag = 0) -> Any:
+def affine_grid(ops: OnnxOps, theta: Tensor, size: Tensor, /, *, align_corners: Flag = 0) -> Tensor:
     return ops("affine_grid_generator", theta, ops.ints(size), bool(align_corners))

@@ -9,6 +9,7 @@ from torchloom.shape_lib.meta import TensorMeta, axis_of, require, require_at_le
 from torchloom.shape_lib.rules.resize import LONGEST_AXIS, ResizedAxis
 from torchloom.shape_lib.symbolic import Dim, Float, all_of, any_of, equal, less, real, surely
 
+_POWERS_OF_TWO = (1, 2, 4, 8, 16, 32)
 CROPPING = "tf_crop_and_resize"
 CHOICES = {
     "mode": ("nearest", "linear", "cubic"),
@@ -16,8 +17,8 @@ CHOICES = {
         *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners"),
         *("asymmetric", "tf_half_pixel_for_nn", CROPPING),
     ),
-    # The last is ONNX's before opset 11, as its runtime has it: up when shrinking, else down.
-    "rounding": ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "by_scale"),
+    # The last is ONNX Runtime's before opset 11: in float32, up when shrinking and else down.
+    "rounding": ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "legacy"),
 }
 
 
@@ -34,7 +35,7 @@ class Conventions(NamedTuple):
 
     def aten_mode(self, axis: ResizedAxis) -> str | None:
         """The mode of `F.interpolate` that means the same for `axis`, in exact arithmetic."""
-        grows = surely(axis.after >= axis.before) and axis.scale in (None, 1, 2, 4, 8, 16, 32)
+        grows = surely(axis.after >= axis.before) and axis.scale in (None, *_POWERS_OF_TWO)
         is_centred = self.coordinates == "half_pixel" or (
             self.coordinates == "pytorch_half_pixel" and (grows or surely(axis.after > 1))
         )
@@ -44,7 +45,7 @@ class Conventions(NamedTuple):
             is_plain = self.cubic_a == -0.75 and not self.antialias and not self.exclude_outside
             return "cubic" if is_centred and is_plain else None
         if self.coordinates == "asymmetric":
-            is_floor = self.rounding == "floor" or (self.rounding == "by_scale" and grows)
+            is_floor = self.rounding == "floor" or (self.rounding == "legacy" and grows)
             return "nearest" if is_floor else None
         has_no_ties = grows and power_of_two(axis) is not None
         rounds_up = self.rounding == "round_prefer_ceil" or (
@@ -55,12 +56,10 @@ class Conventions(NamedTuple):
 
 def power_of_two(axis: ResizedAxis) -> float | None:
     """The scale, if it is known to be a small power of two: float32 is then as good as float64."""
-    for factor in (2**power for power in range(6)):
-        if axis.scale in (factor, 1 / factor):
-            return float(axis.scale)  # type: ignore[arg-type]
-        if axis.scale is None and axis.after == axis.before * factor:
+    for factor in _POWERS_OF_TWO:
+        if axis.scale == factor or (axis.scale is None and axis.after == axis.before * factor):
             return float(factor)
-        if axis.scale is None and axis.before == axis.after * factor:
+        if axis.scale == 1 / factor or (axis.scale is None and axis.before == axis.after * factor):
             return 1 / factor
     return None
 
