@@ -490,8 +490,12 @@ def op_class(name: str) -> type[TorchOp]:
 
 def create_op(target: str, operands: Sequence[SSAValue], results: Sequence[Attribute]) -> TorchOp:
     """An op by its target, spelled as torch-mlir would spell it."""
-    name = _spelling_of(target)
-    if SCHEMAS[target].is_operator:
+    name, schema = _spelling_of(target), SCHEMAS[target]
+    # torch-mlir's own ops take no bool where PyTorch's take any number.
+    pairs = zip(schema.parameters, operands)
+    if schema.is_operator or any(
+        p.type.startswith("Scalar") and x.type == types.BOOL for p, x in pairs
+    ):
         return create_operator(name, operands, results)
     return op_class(name).create(operands=operands, result_types=results)
 

@@ -148,8 +148,8 @@ class _LoomParser(Parser):
         data = bytes.fromhex(self._resources.get(key, ""))[_RESOURCE_HEADER_BYTES:]
         data = self._weights.get(key, data)
         expected = type_.element_count() * type_.element_type.compile_time_size
-        if key == "__elided__":
-            self.raise_error("the weights were left out of the text; print them too", position)
+        if expected and not data:
+            self.raise_error(f"resource '{key}' was left out of the text; print it too", position)
         if len(data) != expected:
             self.raise_error(f"resource '{key}' has {len(data)} of {expected} bytes", position)
         return DenseIntOrFPElementsAttr(type_, BytesAttr(data))

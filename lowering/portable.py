@@ -30,6 +30,7 @@ def make_portable(module: ModuleOp) -> None:
             if ops := list(filter(applies, function.body.ops)):
                 rebuild(function, ops, build)
         _inline_guarded_reads(function)
+        _keep_products_rounded(function)
 
 
 def _continues(op: Operation) -> bool:
@@ -75,6 +76,25 @@ def _truncates(op: Operation) -> bool:
 def _in_a_kernel(context: Expansion, op: Operation) -> Sequence[Value]:
     b, like = context.b, Ranked((), dtype_of(op.results[0].type))
     return [b.tabulate(like, lambda: b.wrap(op.operands[0]))[()]]
+
+
+def _keep_products_rounded(function: FuncOp) -> None:
+    """IREE fuses a product into a sum in some kernels, which then pick other pixels than the rest.
+
+    An fma with zero is a product that stays apart.
+    """
+    rounded: set[SSAValue] = set()
+    for op in reversed(list(function.walk())):
+        is_scalar_code = op.dialect_name() in ("arith", "math") and op.parent_op() is not function
+        if not is_scalar_code or (op.name != "arith.fptosi" and op.results[0] not in rounded):
+            continue
+        rounded.update(op.operands)
+        users = {use.operation.name for use in op.results[0].uses}
+        if op.name == "arith.mulf" and users & {"arith.addf", "arith.subf"}:
+            b = TensorBuilder(block := Block())
+            product = b.wrap(op.operands[0]).math("fma", b.wrap(op.operands[1]), 0)
+            Rewriter.inline_block(block, InsertPoint.before(op))
+            Rewriter.replace_op(op, [], [product.ssa])
 
 
 def _inline_guarded_reads(function: FuncOp) -> None:

@@ -53,7 +53,9 @@ def register(lowering: Callable[..., Tensor], functions: dict[str, Function]) ->
     """A row serves the op of its name, and that op's `Tensor` and `Scalar` overloads."""
     for name, function in functions.items():
         targets = SCHEMAS.keys() & {name, f"{name}.Tensor", f"{name}.Scalar"}
-        lowers(*targets)(partial(lowering, function))
+        lowers(*(t for t in targets if SCHEMAS[t].results == ("Tensor",)))(
+            partial(lowering, function)
+        )
 
 
 def select(condition: Value, a: Value | float, b: Value | float) -> Value:

@@ -139,3 +139,10 @@ def slice_scatter(
         return b.when(inside, lambda: source[own].to(x.dtype), lambda: x[index])
 
     return x if length == 0 else b.tabulate(result, element)
+
+
+@lowers("view.dtype")
+def reinterpreted(b: TensorBuilder, result: Ranked, x: Tensor, dtype: Dim) -> Tensor:
+    if x.dtype.is_float or result.dtype.is_float:
+        return x.map(lambda value: value.bitcast(result.dtype), result.dtype)
+    return x.to(result.dtype)

@@ -7,6 +7,7 @@ from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.meta import (
     TensorMeta,
     axis_of,
+    dtype_argument,
     require,
     require_at_least,
     rule,
@@ -198,3 +199,12 @@ def slice_scatter(
     fits = all_of(*map(equal, own, part))
     require(fits, f"src must have shape {list(part)}, but has {list(own)}")
     return shape
+
+
+@rule("view.dtype")
+def reinterpreted(x: TensorMeta, code: Dim) -> TensorMeta:
+    dtype = dtype_argument(code, None)
+    assert dtype is not None
+    if x.dtype is not None:
+        require(x.dtype.bits == dtype.bits, f"{x.dtype} and {dtype} must have the same width")
+    return TensorMeta(x.shape, dtype)

@@ -89,7 +89,7 @@ func.func @main(%x: tensor<4xf32>) {
 // -----
 
 func.func @main() {
-  // expected-error @below {{resource '__elided__' has 0 of 8 bytes}}
+  // expected-error @below {{resource '__elided__' was left out of the text}}
   %0 = torch.vtensor.literal(dense_resource<__elided__> : tensor<2xf32>) : !torch.vtensor<[2],f32>
   return
 }

@@ -67,3 +67,14 @@ func.func @weights() -> !torch.vtensor<[2],f32> {
     }
   }
 #-}
+
+// -----
+
+// CHECK-LABEL: func.func @flattened
+func.func @flattened(%x: !torch.vtensor<[?,?],f32>) {
+  %0 = torch.symbolic_int "s0" {min_val = 0, max_val = 9} : !torch.int
+  %1 = torch.symbolic_int "s1" {min_val = 0, max_val = 9} : !torch.int
+  // CHECK: affine_map<()[s0, s1] -> ((s0 * s1), (s0 mod s1))>
+  torch.bind_symbolic_shape %x, [%0, %1], affine_map<()[s0, s1] -> (s0 * s1, s0 mod s1)> : !torch.vtensor<[?,?],f32>
+  return
+}
