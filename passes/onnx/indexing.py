@@ -10,8 +10,8 @@ from torchloom.shape_lib.indices import replaced
 from torchloom.shape_lib.meta import axis_of, require
 from torchloom.shape_lib.symbolic import Dim, constant, product
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
-_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 def _wrapped(ops: OnnxOps, index: Tensor, size: Dim) -> Tensor:

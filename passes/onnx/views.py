@@ -1,11 +1,13 @@
 """Operators that rearrange, join, split and pad tensors."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Literal
 
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.ops import Ints, OnnxOps, Tensor, axes_of
+from torchloom.shape_lib.dtypes import INT64
 from torchloom.shape_lib.meta import axis_of, require
 from torchloom.shape_lib.rules.elementwise import require_same_dtype
 from torchloom.shape_lib.rules.views import wrapped
@@ -25,6 +27,14 @@ from torchloom.shape_lib.symbolic import (
 )
 
 
+def _left_over(own: Sequence[Dim], sizes: Sequence[Dim]) -> Dim:
+    """The size that -1 stands for. Sizes on both sides cancel, which a quotient of sums hides."""
+    have, taken = Counter(own), Counter(size for size in sizes if size != -1)
+    divisor = product((taken - have).elements())
+    require(divisor > 0, f"-1 in {list(sizes)} could be any size")
+    return product((have - taken).elements()) // divisor
+
+
 @converts("Reshape")
 def reshape(ops: OnnxOps, x: Tensor, shape: Tensor, /, *, allowzero: int = 0) -> Tensor:
     sizes = ops.ints(shape)
@@ -37,6 +47,11 @@ def reshape(ops: OnnxOps, x: Tensor, shape: Tensor, /, *, allowzero: int = 0) ->
         others = product(choose(size < 0, 1, size) for size in sizes)
         rest = product(x.shape) // maximum(others, 1)
         sizes = [choose(equal(size, -1), rest, size) for size in sizes]
+        # Read back from a tensor they are plain symbols, and so index arithmetic stays simple.
+        read = ops.ints(ops.stored(ops.constant(sizes, INT64)))
+        sizes = [size if isinstance(size, int) else new for size, new in zip(sizes, read)]
+    if sizes.count(-1) == 1:
+        sizes[sizes.index(-1)] = _left_over(x.shape, sizes)
     return ops("view", x, sizes)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import torchloom
+from torchloom.runtime.arrays import torch_tensors
 
 helper = pytest.importorskip("onnx.helper")  # Plain `onnx` would find this folder.
 
@@ -23,7 +24,9 @@ def compiled(model, **options):
 
 def run(program, inputs):
     results = program(*inputs)
-    return [np.asarray(x) for x in (results if isinstance(results, tuple) else [results])]
+    results = results if isinstance(results, tuple) else [results]
+    # A program without inputs gives torch's tensors.
+    return [x if isinstance(x, np.ndarray) else torch_tensors().to_numpy(x) for x in results]
 
 
 def assert_close(actual, expected, tolerance=1e-5):
