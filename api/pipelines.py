@@ -6,6 +6,7 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 
 from torchloom.lowering.expand import expand_loom_ops
+from torchloom.lowering.llvm.check import check_code_generation
 from torchloom.lowering.loops.bufferize import convert_linalg_to_loops
 from torchloom.lowering.portable import make_portable
 from torchloom.lowering.torch_to_linalg import convert_torch_to_linalg
@@ -27,6 +28,8 @@ from torchloom.passes.refine_shapes import refine_shapes
 from torchloom.passes.symbolic_shapes import check_symbolic_shapes
 from torchloom.passes.winograd import prepare_winograd
 
+GENERATE_CODE = "loom-generate-code"
+
 PASSES: dict[str, Callable[[ModuleOp], None]] = {
     "convert-torch-onnx-to-torch": convert_onnx_to_torch,
     "inline": inline_calls,
@@ -47,6 +50,7 @@ PASSES: dict[str, Callable[[ModuleOp], None]] = {
     "loom-fuse": fuse,
     "convert-linalg-to-loops": convert_linalg_to_loops,
     "loom-plan-memory": plan_memory,
+    GENERATE_CODE: check_code_generation,
     "cse": eliminate_common_subexpressions,
     "dce": eliminate_dead_code,
 }
@@ -66,7 +70,7 @@ TO_LOOPS = "loom-to-loops-pipeline"
 
 PIPELINES = {
     TO_TORCH: Pipeline(
-        "Infers ranks, sizes and dtypes, and updates function types.",
+        "Inlines calls, infers ranks, sizes and dtypes, and updates function types.",
         ["inline", "convert-torch-onnx-to-torch", "torch-rewrite-idioms", "torch-refine-shapes"],
     ),
     TO_CONTRACT: Pipeline(

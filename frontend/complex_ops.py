@@ -24,6 +24,7 @@ from torchloom.shape_lib.rules.elementwise import predicate
 _PARTWISE = {
     *("view", "reshape", "_unsafe_view", "flatten.using_ints", "unflatten.int", "unsqueeze"),
     *("squeeze", "squeeze.dim", "squeeze.dims", "permute", "transpose.int", "t", "expand"),
+    *("broadcast_to", "_unsafe_index.Tensor", "prims.collapse", "prims.split_dim", "prims.squeeze"),
     *("movedim.int", "movedim.intlist", "slice.Tensor", "select.int", "narrow", "roll", "flip"),
     *("cat", "stack", "split.Tensor", "split_with_sizes", "chunk", "unbind.int", "repeat"),
     *("slice_scatter", "select_scatter", "index_select", "gather", "index.Tensor", "index_put"),

@@ -113,5 +113,5 @@ def _modulo(b: TorchBuilder, op: TorchOp) -> None:
 def _bags_alone(b: TorchBuilder, op: TorchOp) -> None:
     """The other results serve the backward pass, and their sizes vary with eager's kernel."""
     for result in op.results[1:]:
-        require(result.first_use is None, "only the first result is supported")
+        require(result.first_use is None, "only the first result of an embedding bag is supported")
         Rewriter.replace_value_with_new_type(result, types.ANY_TENSOR)
