@@ -11,26 +11,31 @@ from xdsl.dialects.linalg.ops import FillOp, GenericOp, IndexOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.ir.affine import AffineConstantExpr, AffineDimExpr, AffineMap
 from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.traits import IsTerminator
 
-from torchloom.dialects.builtin_types import dtype_of, sizes_of
+from torchloom.dialects.builtin_types import INDEX, dtype_of, sizes_of
 from torchloom.dialects.functions import functions
-from torchloom.dialects.indexing import producer, reduced_loops
+from torchloom.dialects.indexing import Indexing, producer, reduced_loops
 from torchloom.dialects.upstream import integer_property
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.expand import Expansion, rebuild
+from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import Ranked
-from torchloom.shape_lib.symbolic import all_of
+from torchloom.shape_lib.symbolic import Dim, Symbol, all_of, symbols_of, terms
+
+_ROUNDINGS = {"arith.fptosi", "math.ceil", "math.floor", "math.roundeven", "math.trunc"}
 
 
 def make_portable(module: ModuleOp) -> None:
-    """Rewrites the forms of upstream linalg on which IREE fails."""
+    """Rewrites the forms of upstream linalg that IREE refuses, or gets wrong."""
     for function in functions(module):
         for applies, build in ((_continues, _restarted), (_truncates, _in_a_kernel)):
             if ops := list(filter(applies, function.body.ops)):
                 rebuild(function, ops, build)
         _inline_guarded_reads(function)
         _keep_products_rounded(function)
+        _mark_gathers(function)
 
 
 def _continues(op: Operation) -> bool:
@@ -79,22 +84,60 @@ def _in_a_kernel(context: Expansion, op: Operation) -> Sequence[Value]:
 
 
 def _keep_products_rounded(function: FuncOp) -> None:
-    """IREE fuses a product into a sum in some kernels, which then pick other pixels than the rest.
+    """IREE fuses products into sums, which tips ties when the sum is rounded to a whole number.
 
     An fma with zero is a product that stays apart.
     """
-    rounded: set[SSAValue] = set()
-    for op in reversed(list(function.walk())):
-        is_scalar_code = op.dialect_name() in ("arith", "math") and op.parent_op() is not function
-        if not is_scalar_code or (op.name != "arith.fptosi" and op.results[0] not in rounded):
-            continue
-        rounded.update(op.operands)
-        users = {use.operation.name for use in op.results[0].uses}
-        if op.name == "arith.mulf" and users & {"arith.addf", "arith.subf"}:
+    for op in _before_roundings(function):
+        users = {use.operation.name for result in op.results for use in result.uses}
+        in_kernel = op.parent_op() is not function
+        if op.name == "arith.mulf" and in_kernel and users & {"arith.addf", "arith.subf"}:
             b = TensorBuilder(block := Block())
             product = b.wrap(op.operands[0]).math("fma", b.wrap(op.operands[1]), 0)
             Rewriter.inline_block(block, InsertPoint.before(op))
             Rewriter.replace_op(op, [], [product.ssa])
+
+
+def _before_roundings(function: FuncOp) -> list[Operation]:
+    """The ops whose results go into a number that is then made whole."""
+    needed: set[SSAValue] = set()
+    found = []
+    for op in reversed(list(function.body.walk())):
+        # A terminator gives the results of the op around it.
+        owner = op.parent_op() if op.has_trait(IsTerminator) else op
+        if op.name in _ROUNDINGS or (owner and not needed.isdisjoint(owner.results)):
+            needed.update(op.operands)
+            found.append(op)
+        elif isinstance(op, GenericOp):
+            needed.update(x for x, arg in zip(op.operands, op.body.block.args) if arg in needed)
+    return found
+
+
+def _mark_gathers(function: FuncOp) -> None:
+    """MLIR's vectorizer takes any sum with a loop's index for consecutive, even `i - i // n * n`.
+
+    It gathers if the sum is clamped, which changes nothing else.
+    """
+    indexing, faulty = Indexing(function), []
+    for op in (op for op in function.body.ops if isinstance(op, GenericOp)):
+        for read in (read for read in op.body.ops if isinstance(read, tensor.ExtractOp)):
+            for axis, index in enumerate(read.indices):
+                if _seems_consecutive(indexing, indexing.value(index), indexing.loop_index(op)):
+                    faulty.append((op, read, axis))
+    for op, read, axis in faulty:
+        context = Expansion(indexing, op)
+        last = context.b.value(indexing.shape(read.tensor)[axis] - 1, INDEX)
+        Rewriter.inline_block(context.block, InsertPoint.before(op))
+        clamped = arith.MinSIOp(read.indices[axis], last.ssa)
+        Rewriter.insert_op(clamped, InsertPoint.before(read))
+        read.operands[1 + axis] = clamped.result
+
+
+def _seems_consecutive(indexing: Indexing, index: Dim, loops: Shape) -> bool:
+    """Whether `index` is a loop's own plus something that may vary along that loop."""
+    is_loaded = any(x not in loops and not indexing.is_size(x) for x in symbols_of(index))
+    added = (i for i in loops if isinstance(i, Symbol) and terms(index).get((i,)) == 1)
+    return any(is_loaded or i in symbols_of(index - i) for i in added)
 
 
 def _inline_guarded_reads(function: FuncOp) -> None:
