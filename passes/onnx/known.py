@@ -4,10 +4,11 @@ Aten ops on them are evaluated here, so that a size stays a number or a `Dim` on
 `Shape`, `Gather` and `Concat`, and a weight stays a constant through a transpose or a cast.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,7 @@ from torchloom.shape_lib.symbolic import (
     Float,
     Node,
     Real,
+    ceil_div,
     choose,
     equal,
     maximum,
@@ -29,7 +31,7 @@ from torchloom.shape_lib.symbolic import (
     real,
     surely,
     symbols_of,
-    trunc,
+    terms,
 )
 
 Array = NDArray[Any]
@@ -160,45 +162,79 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
-def _is_size(x: Float) -> bool:
-    return x.op == "float" if isinstance(x, Real) else x.is_integer() and abs(x) < 2**20
+class _Ratio(NamedTuple):
+    """A float of so few digits that float32 holds it exactly, given sizes below 2**18.
 
+    A `Real` is a float64, so it can follow float32 arithmetic only as far as that does not round.
+    """
 
-def _scaled(x: Float, factor: Float) -> Float:
-    """A `Real` is a float64, so float32 is followed only as far as it does not round."""
-    if isinstance(factor, Real):
-        x, factor = factor, x
-    if not _is_size(x) or isinstance(factor, Real) or not 0 < factor <= 16:
+    units: Dim
+    parts: int  # a power of two
+
+    @classmethod
+    def of(cls, x: Float) -> "_Ratio":
+        match x:
+            case Real(op="float", args=[units]):
+                return cls(units, 1)
+            case Real(op="mul", args=[Real(args=[units]), step]):
+                return cls(units, int(1 / step))
+            case float() if math.isfinite(x) and x * 64 % 1 == 0:
+                return cls(*x.as_integer_ratio())
         raise _NotKnownError
-    numerator, denominator = factor.as_integer_ratio()
-    if numerator > 16 or denominator > 64:
-        raise _NotKnownError
-    return real("mul", x, factor)
+
+    def value(self) -> Float:
+        limits = (2**20, 16)  # for the constant, and for the factor of a size
+        if any(len(m) > 1 or abs(c) > limits[len(m)] for m, c in terms(self.units).items()):
+            raise _NotKnownError
+        whole = real("float", self.units)
+        return whole if self.parts == 1 else real("mul", whole, 1 / self.parts)
+
+    def plus(self, other: "_Ratio", sign: int) -> "_Ratio":
+        parts = max(self.parts, other.parts)
+        ours, theirs = (x.units * (parts // x.parts) for x in (self, other))
+        return _Ratio(ours + theirs * sign, parts)
+
+    def over(self, other: "_Ratio") -> "_Ratio":
+        if not isinstance(other.units, int) or other.units not in (1, 2, 4, 8, 16, 32, 64):
+            raise _NotKnownError
+        return _Ratio(self.units * other.parts, self.parts * other.units)
+
+    def clamped(self, low: "_Ratio | None", high: "_Ratio | None") -> "_Ratio":
+        if any(x and x.parts != 1 for x in (self, low, high)):
+            raise _NotKnownError
+        units = maximum(self.units, low.units) if low else self.units
+        return _Ratio(minimum(units, high.units) if high else units, 1)
 
 
-def _divided(x: Float, divisor: Float) -> Float:
-    if isinstance(divisor, Real) or divisor not in (1, 2, 4, 8, 16, 32, 64):
-        raise _NotKnownError
-    return _scaled(x, 1 / divisor)
+def _exactly(function: Callable[..., _Ratio]) -> Callable[..., Float]:
+    def on_reals(*arguments: Any) -> Float:
+        return function(*(_Ratio.of(x) if isinstance(x, Float) else x for x in arguments)).value()
+
+    return on_reals
 
 
 _ON_REALS: dict[str, Callable[..., Any]] = {
-    "mul.Tensor": _scaled,
-    "div.Tensor": _divided,
-    # A symbolic float is never negative.
-    "floor": lambda x: real("float", trunc(x)) if isinstance(x, Real) else real("floor", x),
-    "ceil": lambda x: real("ceil", x),
+    "add.Tensor": _exactly(_Ratio.plus),
+    "sub.Tensor": _exactly(lambda a, b, alpha: a.plus(b, -alpha)),
+    "mul.Tensor": _exactly(lambda a, b: _Ratio(a.units * b.units, a.parts * b.parts)),
+    "div.Tensor": _exactly(_Ratio.over),
+    "clamp": _exactly(_Ratio.clamped),
+    "floor": _exactly(lambda x: _Ratio(x.units // x.parts, 1)),
+    "ceil": _exactly(lambda x: _Ratio(ceil_div(x.units, x.parts), 1)),
 }
 
 
+def _truncated(x: Float) -> Dim:
+    return _size_quotient(*_Ratio.of(x), "trunc")
+
+
 def _cast(x: Known, dtype: DType) -> Any:
-    if dtype is x.dtype:
-        return x.array
     if dtype.bits < 32 or x.dtype is BOOL:
         raise _NotKnownError
-    if dtype.is_float and not x.dtype.is_float and not surely(*(n >= 0 for n in x.array.flat)):
-        raise _NotKnownError
-    return np.frompyfunc((lambda n: real("float", n)) if dtype.is_float else trunc, 1, 1)(x.array)
+    if dtype.is_float:
+        exact = _exactly(lambda n: n if x.dtype.is_float else _Ratio(n, 1))
+        return np.frompyfunc(exact, 1, 1)(x.array)
+    return np.frompyfunc(_truncated, 1, 1)(x.array) if x.dtype.is_float else x.array
 
 
 def _symbolically(target: str, arguments: Sequence[Any], result: Ranked) -> Any:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.ops import Ints, OnnxOps, Tensor, axes_of
+from torchloom.passes.onnx.windows import windows_of
 from torchloom.shape_lib.dtypes import INT64
 from torchloom.shape_lib.meta import axis_of, require
 from torchloom.shape_lib.rules.elementwise import require_same_dtype
@@ -259,6 +260,26 @@ def space_to_depth(
 ) -> Tensor:
     channels, deep = x.with_rank(4)[1], ops("pixel_unshuffle", x, blocksize)
     return _swap_channels(ops, deep, channels) if mode == "DCR" else deep
+
+
+@converts("Col2Im")
+def columns_to_image(
+    ops: OnnxOps,
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    /,
+    *,
+    dilations: Ints = (1, 1),
+    pads: Ints = (),
+    strides: Ints = (1, 1),
+) -> Tensor:
+    sizes, kernel = ops.ints(image_shape), [*map(constant, ops.ints(block_shape))]
+    require(len(sizes) == 2, f"only images of 2 dimensions are supported, not {len(sizes)}")
+    windows = windows_of(sizes, kernel, strides, pads, dilations)
+    grown = [size + w.before + w.after for size, w in zip(sizes, windows)]
+    image = ops("col2im", x, grown, kernel, list(dilations), [0, 0], list(strides))
+    return padded(ops, image, [(-w.before, -w.after) for w in windows])
 
 
 @converts("Trilu")

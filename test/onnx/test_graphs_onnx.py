@@ -76,6 +76,15 @@ SYMBOLIC = {
     "exact_ceiling": model(ANY_IMAGE, SCALED_SHAPE.format("Ceil"), k=np.float32([1, 1, 1.5, 0.25])),
     # 10 * 0.7 is 7 in float32, and less in float64.
     "rounded_scale": model(ANY_IMAGE, SCALED_SHAPE.format("Floor"), k=np.float32([1, 1, 0.7, 1.3])),
+    "same_padding": model(
+        ANY_IMAGE,
+        """s = Shape(x) f = Cast<to=1>(s) q = Div(f, k) c = Ceil(q) m = Mul(c, k) d = Sub(m, f)
+        e = Sub(d, half) t = Cast<to=7>(e) l = Clip(d, zero) u = Cast<to=7>(l)
+        p = Concat<axis=0>(t, u) y = Pad(x, p)""",
+        k=np.float32([1, 1, 4, 2]),
+        half=np.float32(0.5),
+        zero=np.float32(0),
+    ),
     "size_arithmetic": model(
         ANY_IMAGE,
         "s = Shape(x) d = Sub(k, s) q = Div(d, k) m = Mod(d, k) y = Concat<axis=0>(q, m, d)",
@@ -126,7 +135,7 @@ def test_symbolic(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["flatten_by_shape", "exact_scale", "exact_ceiling", "coordinates"]
+    "name", ["flatten_by_shape", "exact_scale", "exact_ceiling", "same_padding", "coordinates"]
 )
 def test_sizes_do_not_pass_through_tensors(name, tmp_path):
     assert "aten.item" not in text_of(SYMBOLIC[name], tmp_path)
