@@ -31,6 +31,7 @@ from torchloom.lowering.targeting import set_target, target_of
 from torchloom.options import check_choice, check_options
 from torchloom.program import Executable, Program, native_program
 from torchloom.progress import Announce, progress
+from torchloom.reproducer import reproducible
 from torchloom.runtime import abi, cuda
 from torchloom.runtime.interpreter import InterpretedExecutable
 from torchloom.runtime.jit import compile_object
@@ -84,13 +85,14 @@ def lower(
         module, _ = import_entry(model, example_inputs, dynamic_shapes)
         if to == "ptx":
             set_target(module, CUDA.name)
-        lower_module(module, to, announce)
-    if to not in ("llvm", "ptx"):
-        return to_text(module)
-    if not target_of(module).is_gpu:
-        return emit_llvm(module)[0]
-    *_, kernels = emit_grid(module)
-    return kernels if to == "llvm" else compile_ptx(kernels)
+        with reproducible(source_of(module), announce) as announce:
+            lower_module(module, to, announce)
+            if to not in ("llvm", "ptx"):
+                return to_text(module)
+            if not target_of(module).is_gpu:
+                return emit_llvm(module)[0]
+            *_, kernels = emit_grid(module)
+            return kernels if to == "llvm" else compile_ptx(kernels)
 
 
 def source_of(module: ModuleOp) -> Source:
@@ -105,7 +107,8 @@ def parse_source(source: Source) -> ModuleOp:
 def import_entry(
     model: Any, example_inputs: Any, dynamic_shapes: Any
 ) -> tuple[ModuleOp, Calling | None]:
-    module, calling = import_model(model, example_inputs, dynamic_shapes)
+    with reproducible():
+        module, calling = import_model(model, example_inputs, dynamic_shapes)
     entry = entry_function(module)
     others = [f for f in functions(module) if f is not entry and is_public(f)]
     for function in others:
@@ -138,21 +141,23 @@ def lower_module(module: ModuleOp, to: str, announce: Announce) -> None:
         announce(name)
         pipelines.PASSES[name](module)
     verify(module)
+    if to not in ("torch", "linalg"):
+        announce(pipelines.GENERATE_CODE)  # The caller does.
 
 
 def _compile_module(
     module: ModuleOp, calling: Calling | None, backend: str, threads: int | None, announce: Announce
 ) -> Program:
-    source, calling = source_of(module), calling or flat_calling(module)
-    if backend == "native":
-        return native_program(
-            compile_code(module, source, calling, announce), calling, threads, source
-        )
     if backend == "cuda":
         cuda.CudaTensors()  # Without a device, say so at once.
         set_target(module, CUDA.name)
-    lower_module(module, "loops", announce)
-    return build_program(module, calling, backend, threads, source)
+    source, calling = source_of(module), calling or flat_calling(module)
+    if backend == "native":
+        code = compile_code(module, source, calling, announce)
+        return native_program(code, calling, threads, source)
+    with reproducible(source, announce) as announce:
+        lower_module(module, "loops", announce)
+        return build_program(module, calling, backend, threads, source)
 
 
 def compile_code(
@@ -161,9 +166,9 @@ def compile_code(
     """Lowers `module`, whose text is `source`, unless the cache has its code."""
 
     def make() -> MachineCode:
-        lower_module(module, "loops", announce)
-        announce("generating code")
-        return _machine_code(module, calling)
+        with reproducible(source, announce) as record:
+            lower_module(module, "loops", record)
+            return _machine_code(module, calling)
 
     target = target_of(module)
     settings = repr((target.name, target.triple, target.tuning, leaf_names(calling.parameters)))

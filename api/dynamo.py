@@ -1,5 +1,6 @@
 """The back end for `torch.compile(model, backend="torchloom")`. What we lack runs in eager."""
 
+import ctypes
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
@@ -144,7 +145,12 @@ class _Compiled:
             getattr(getattr(n.target, "_schema", None), "is_mutable", False) for n in calls
         ):
             return self.graph, []
-        runs = [(is_ours, list(run)) for is_ours, run in itertools.groupby(calls, _is_ours)]
+        on_gpu = any("cuda" in _devices(node) for node in calls)
+
+        def is_compiled(node: fx.Node) -> bool:  # A program has one device.
+            return _is_ours(node) and not (on_gpu and "cpu" in _devices(node))
+
+        runs = [(is_ours, list(run)) for is_ours, run in itertools.groupby(calls, is_compiled)]
         part_of = {node: number for number, (_, run) in enumerate(runs) for node in run}
         whole.graph.set_codegen(fx.graph.CodeGen())
         split = split_module(
@@ -154,35 +160,48 @@ class _Compiled:
             if is_ours:
                 part = getattr(split, f"submod_{number}")
                 delattr(split, f"submod_{number}")
-                setattr(split, f"submod_{number}", _Compiled(part, is_part=True))
+                inputs = part.graph.find_nodes(op="placeholder")
+                axes = tuple(_dynamic_axes(node.meta.get("val")) for node in inputs) or None
+                setattr(split, f"submod_{number}", _Compiled(part, axes, is_part=True))
         return split, lacking
+
+
+class _WithWeights(torch.nn.Module):
+    """As buffers they are safe from export, which would really write to any other tensor."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Any], is_weight: Sequence[bool]) -> None:
+        super().__init__()
+        self.run, self.is_weight = lambda *inputs: graph(*inputs), is_weight
+        for n, weight in enumerate(itertools.compress(inputs, is_weight)):
+            self.register_buffer(f"weight_{n}", weight.detach())
+
+    def forward(self, *others: Any) -> Any:
+        sources = {True: iter(self._buffers.values()), False: iter(others)}
+        return self.run(*(next(sources[is_weight]) for is_weight in self.is_weight))
 
 
 class _Frozen:
     """A graph with its weights compiled in, for as long as they stay as in the first call."""
 
     def __init__(self, graph: Graph, examples: Sequence[Any], axes: Sequence[Any]) -> None:
-        self.is_weight = [_is_weight(x) for x in examples]
-        self.weights: list[torch.Tensor] = []
-        self.copies: list[bytearray] = []
-
-        def with_weights(*others: Any) -> Any:
-            sources = {True: iter(self.weights), False: iter(others)}
-            return graph(*(next(sources[is_weight]) for is_weight in self.is_weight))
-
-        self.compiled = _Compiled(with_weights, self._others(axes))
+        self.graph, self.is_weight = graph, [_is_weight(x) for x in examples]
+        self.axes = self._others(axes) or None
+        self.copies: list[tuple[torch.Tensor, bytearray]] = []
 
     def _others(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(x for x, is_weight in zip(inputs, self.is_weight) if not is_weight)
 
     def fits(self, inputs: Sequence[Any]) -> bool:
-        weights = [x.detach() for x in itertools.compress(inputs, self.is_weight)]
-        if not self.weights:
-            self.weights, self.copies = weights, [bytearray(_bytes(x)) for x in weights]
+        if not (weights := list(itertools.compress(inputs, self.is_weight))):
+            return False
+        if not self.copies:
+            self.compiled = _Compiled(_WithWeights(self.graph, inputs, self.is_weight), self.axes)
+            self.copies = [(x.detach(), bytearray(_bytes(x))) for x in weights]
+        is_eager = self.compiled.mixed is self.compiled.graph
         # The bytes are compared, because a write through `.data` leaves no other trace.
-        return bool(weights) and all(
-            x.is_set_to(old) and copy == _bytes(x)
-            for x, old, copy in zip(weights, self.weights, self.copies)
+        return all(
+            x.is_set_to(old) and (is_eager or copy == _bytes(x))
+            for x, (old, copy) in zip(weights, self.copies)
         )
 
     def __call__(self, *inputs: Any) -> Any:
@@ -191,20 +210,29 @@ class _Frozen:
 
 def _is_weight(x: Any) -> bool:
     is_state = isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
-    return is_state and x.is_cpu and x.layout is torch.strided
+    return is_state and x.is_cpu and x.layout is torch.strided and x.numel() > 0
 
 
-def _bytes(x: torch.Tensor) -> memoryview:
-    return torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage()).numpy().data
+def _bytes(x: torch.Tensor) -> Any:
+    """The memory from its first element to its last."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+    return (ctypes.c_char * (span * x.itemsize)).from_address(x.data_ptr())
+
+
+def _devices(node: fx.Node) -> set[str]:
+    return {x.device.type for x in _tensors(node)}
+
+
+def _tensors(node: fx.Node) -> list[torch.Tensor]:
+    values = pytree.tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+    return [x for x in values if isinstance(x, torch.Tensor)]
 
 
 def _is_ours(node: fx.Node) -> bool:
     if target_of(node.target) == "getitem":
         return _is_ours(node.all_input_nodes[0])
-    values = pytree.tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
-    tensors = [x for x in values if isinstance(x, torch.Tensor)]
-    devices, schema = {x.device.type for x in tensors}, SCHEMAS.get(target_of(node.target))
+    devices, schema = _devices(node), SCHEMAS.get(target_of(node.target))
     if devices == {"cuda"} and schema and schema.family in _NOT_ON_GPU:
         return False
-    known = all(str(x.dtype).removeprefix("torch.") in dtypes.BY_NAME for x in tensors)
+    known = all(str(x.dtype).removeprefix("torch.") in dtypes.BY_NAME for x in _tensors(node))
     return known and devices in (set(), {"cpu"}, {"cuda"}) and is_importable(node.target)

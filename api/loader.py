@@ -39,10 +39,14 @@ def unpickle(data: bytes, classes: Classes, backend: str, threads: int | None) -
     return _revive(saved.read(io.BytesIO(data), name, classes), name, backend, threads)
 
 
-def _revive(stored: Saved, name: str, backend: str, threads: int | None) -> Program:
-    obstacle = obstacle_to_running(stored.code.triple, stored.code.features)
+def obstacle_to_loading(stored: Saved) -> str | None:
     if stored.code.abi_version != abi.VERSION:
-        obstacle = "its code is from another release of torchloom"
+        return "its code is from another release of torchloom"
+    return obstacle_to_running(stored.code.triple, stored.code.features)
+
+
+def _revive(stored: Saved, name: str, backend: str, threads: int | None) -> Program:
+    obstacle = obstacle_to_loading(stored)
     if backend == "native" and obstacle is None:
         return native_program(stored.code, stored.calling, threads, stored.source)
     reason = obstacle if backend == "native" else f"the {backend} back end was asked for"

@@ -45,7 +45,7 @@ class Program:
         self._is_flat = list(calling.parameters.values()) == list(
             map(Leaf, range(len(self._inputs)))
         )
-        self._tensors: NumpyArrays | None = getattr(executable, "tensors", None)  # on a device
+        self._tensors: Any = getattr(executable, "tensors", None)  # on a device
         self._scalars = [n for n, spec in enumerate(outputs) if spec.is_scalar]
         self._takes_tensors = not all(spec.is_scalar for spec in self._inputs)
 

@@ -20,18 +20,18 @@ from torchloom.lowering.c_library.interface import FUNCTIONS, Interface
 from torchloom.lowering.llvm.emitter import emit_llvm
 from torchloom.lowering.targeting import set_target, target_of
 from torchloom.progress import progress
+from torchloom.reproducer import reproducible
 from torchloom.runtime import saved
 from torchloom.runtime.files import atomic_write
 from torchloom.runtime.jit import compile_object
 from torchloom.runtime.nesting import Calling
-from torchloom.runtime.target import Target, host
+from torchloom.runtime.target import NATIVE, Target, host
 from torchloom.runtime.threads import pool_source
 
 
 def write_program(model: Path, output: Path, target: str | None) -> None:
     with collector_paused(), progress() as announce:
-        module, calling = _import(model)
-        set_target(module, target)
+        module, calling = _import(model, target)
         source = compiler.source_of(module)
         code = compiler.compile_code(module, source, calling, announce)
     with atomic_write(output) as file:
@@ -45,15 +45,14 @@ def write_library(model: Path, output: Path, target: str | None, name: str | Non
     if header.is_file() and not header.read_bytes().startswith(MARK.encode()):
         raise CompileError(Diagnostic("it exists, and torchloom did not write it", str(header)))
     with collector_paused(), progress() as announce:
-        module, calling = _import(model)
+        module, calling = _import(model, target)
         set_row_major(entry_function(module))
-        set_target(module, target)
-        compiler.lower_module(module, "loops", announce)
-        announce("generating code")
-        (text, layout), processor = emit_llvm(module), target_of(module)
-        interface = Interface(name, compiler.signature_of(module, calling), layout)
-        texts = [emit_functions(interface), text, pool_source(processor)]
-        code = compile_object(processor, texts, [f"{name}_{function}" for function in FUNCTIONS])
+        with reproducible(compiler.source_of(module), announce) as announce:
+            compiler.lower_module(module, "loops", announce)
+            (text, layout), processor = emit_llvm(module), target_of(module)
+            interface = Interface(name, compiler.signature_of(module, calling), layout)
+            texts = [emit_functions(interface), text, pool_source(processor)]
+            code = compile_object(processor, texts, [f"{name}_{f}" for f in FUNCTIONS])
     if output.suffix == ".so":
         code = _linked(code, processor)
     with atomic_write(header) as declarations, atomic_write(output) as file:
@@ -62,11 +61,16 @@ def write_library(model: Path, output: Path, target: str | None, name: str | Non
     return header
 
 
-def _import(model: Path) -> tuple[ModuleOp, Calling]:
+def _import(model: Path, target: str | None) -> tuple[ModuleOp, Calling]:
+    """Without a `target`, the model's text may name one."""
+    calling: Calling | None
     if model.suffix.lower() == ".loom":
-        stored = read_saved(model)
-        return compiler.parse_source(stored.source), stored.calling
-    module, calling = compiler.import_entry(model, None, None)
+        source, calling, _ = read_saved(model)
+        module = compiler.parse_source(source)
+    else:
+        module, calling = compiler.import_entry(model, None, None)
+    if target or target_of(module).is_gpu:
+        set_target(module, None if target == NATIVE else target)
     return module, calling or compiler.flat_calling(module)
 
 

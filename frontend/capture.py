@@ -2,8 +2,11 @@
 
 import copy
 import inspect
+import logging
 import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +40,7 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
     try:
         with (
             warnings.catch_warnings(),
+            _without_logged_tracebacks(),
             autocast_only_on([] if is_exported else DEVICES),
         ):
             warnings.simplefilter("ignore", FutureWarning)
@@ -49,6 +53,23 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
         raise
     except Exception as error:
         raise CompileError(_explain(error)) from error
+
+
+@contextmanager
+def _without_logged_tracebacks() -> Iterator[None]:
+    """Torch logs these failures before it raises them, and our error says the same."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    loggers = [logging.getLogger(f"torch.{name}") for name in ("_subclasses.fake_tensor", "export")]
+    for logger in loggers:
+        logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_shown)
 
 
 def _load(path: Path) -> ExportedProgram:
@@ -68,6 +89,8 @@ def _explain(error: Exception) -> Diagnostic:
     fault = "cannot capture the model"
     if isinstance(error, GuardOnDataDependentSymNode):
         fault = f"{DATA_DEPENDENT}, or torch._check"
+    elif isinstance(error, RecursionError):
+        return Diagnostic("the model, or its arguments or results, are nested too deeply")
     elif "is mutated in the forward method" in reason:
         return Diagnostic(f"the model modifies a tensor that it refers to, {TRAINING_ADVICE}")
     return Diagnostic(f"{fault}: {type(error).__name__}: {reason}", *place or ())

@@ -36,18 +36,17 @@ from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.indices import strides_of
 from torchloom.shape_lib.meta import ShapeError, TensorMeta
 from torchloom.shape_lib.rules.elementwise import scalar_dtype
-from torchloom.shape_lib.rules.indexing import is_mask, masked_axes
 from torchloom.shape_lib.symbolic import (
     Dim,
     NotConstantError,
     Symbol,
     all_of,
-    equal,
     product,
     symbols_of,
 )
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in')
+_LIBRARY_FILE = re.compile(r"[/\\](torch[/\\](nn|fx|_)|frontend[/\\]tracing\.py)")
 _ENUMS: dict[Any, int] = {
     torch.strided: 0,
     torch.contiguous_format: 0,
@@ -86,6 +85,13 @@ def _is_complex(example: Any) -> bool:
     return any(isinstance(x, torch.Tensor) and x.is_complex() for x in pytree.tree_leaves(example))
 
 
+def _source_line(node: fx.Node) -> tuple[str, int] | None:
+    """The innermost frame that is the model's own. The paths may be another machine's."""
+    frames = [(file, int(n)) for file, n in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    own = [frame for frame in frames if not _LIBRARY_FILE.search(frame[0])] or frames
+    return own[-1] if own else None
+
+
 def _input_example(node: fx.Node) -> Any:
     return node.all_input_nodes[0].meta["val"]
 
@@ -111,14 +117,6 @@ def _offset_within(source: torch.Tensor, storage_offset: Any) -> Any:
     return storage_offset - start
 
 
-def _bags_alone(node: fx.Node) -> list[torch.Tensor]:
-    """An embedding bag's other results serve the backward pass, and vary with eager's kernel."""
-    if any(user.args[1] != 0 and user.users for user in node.users):
-        raise CompileError("only the first result of an embedding bag is supported")
-    dtype = torch.promote_types(*(x.meta["val"].dtype for x in node.args[1:3]))  # type: ignore[union-attr]
-    return [node.meta["val"][0], *[torch.empty(0, dtype=dtype)] * 3]
-
-
 class _Importer:
     def __init__(self, program: ExportedProgram) -> None:
         self.program, self.block = program, Block()
@@ -131,8 +129,7 @@ class _Importer:
         parameters = self._inputs()
         *body, output = (node for node in self.program.graph.nodes if node.op != "placeholder")
         for node in body:
-            place = _FRAME.findall(node.meta.get("stack_trace") or "")[-1:]
-            where = (place[0][0], int(place[0][1])) if place else None
+            where = _source_line(node)
             self.b.location = file_location(*where) if where else UnknownLoc()
             try:
                 self.values[node] = self._node(node)
@@ -218,7 +215,8 @@ class _Importer:
             tensor = tensor.resolve_conj()
             return Complex(tensor.real, tensor.imag).map(self._weight)
         _dtype(tensor.dtype)
-        return self._known(self.b.literal(torch_tensors().to_numpy(tensor)))
+        # Once NumPy has seen a tensor, its owner can never resize it.
+        return self._known(self.b.literal(torch_tensors().to_numpy(tensor.clone())))
 
     def _outputs(self, outputs: Sequence[Any]) -> tuple[Any, list[Attributes]]:
         leaves: list[Any] = []
@@ -311,11 +309,7 @@ class _Importer:
                 args[n] = [args[n]]
         if target == "as_strided":
             args[3] = _offset_within(_input_example(node), args[3])
-        if target == "index.Tensor" or (target == "index_put" and not masked_axes(*args[1:3])):
-            args[1] = self._without_masks(*args[:2])
         example: Any = node.meta.get("val")
-        if "embedding_bag" in target:
-            example = _bags_alone(node)
         if target == "split.Tensor":
             size = args[0].dims[args[2]]
             if symbols_of(size, args[1]):
@@ -333,25 +327,6 @@ class _Importer:
             )
         values = [self._known(result) for result in results]
         return values if isinstance(example, list | tuple) else next(iter(values), None)
-
-    def _without_masks(self, x: Traced, indices: Sequence[Any]) -> list[Any]:
-        """A mask stands for the positions where it is set: an index for each of its axes."""
-        expanded: list[Any] = []
-        for index in indices:
-            if not is_mask(index) or not index.rank:
-                expanded.append(index)
-                continue
-            covered = x.dims[len(expanded) :][: index.rank]
-            message = f"the mask must have shape {list(covered)}, but has {list(index.dims)}"
-            self.b.check(all_of(*map(equal, index.dims, covered)), message)
-            table, column = (
-                types.ValueTensorType(types.TensorInfo(sizes, dtypes.INT64))
-                for sizes in ((None, index.rank), (None,))
-            )
-            [found] = self.b.call("nonzero", index, results=[table])
-            for axis in range(index.rank):
-                expanded += self.b.call("select.int", found, 1, axis, results=[column])
-        return expanded
 
     def _pieces(self, size: Dim, length: Dim, count: int) -> list[Dim]:
         """The sizes of a dynamic `split`, which must give as many pieces as in the example."""

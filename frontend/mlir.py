@@ -38,6 +38,7 @@ from torchloom.frontend.mlir_locations import Origins
 
 _RESOURCE = re.compile(r'(?<![\w$.-])([\w$.-]+)"?\s*:\s*"0x([0-9A-Fa-f]*)"')
 _TORCH_OP = re.compile(r'(?:%[^=\n]*=\s*)?"?(torch\.[\w.]+)')
+_LONGEST_TEXT_GIB = 4
 _RESOURCE_HEADER_BYTES = 4  # A blob starts with its alignment.
 _SEMI_AFFINE = {
     "*": AffineBinaryOpKind.Mul,
@@ -191,6 +192,11 @@ def decode(data: bytes, name: str) -> str:
 
 def read_text(path: Path) -> str:
     try:
+        if path.stat().st_size > _LONGEST_TEXT_GIB << 30:
+            fault = f"it is more than the {_LONGEST_TEXT_GIB} GiB that a text may be"
+            raise CompileError(Diagnostic(fault, str(path)))
         return decode(path.read_bytes(), str(path))
+    except MemoryError:
+        raise CompileError(Diagnostic("there is not enough memory to read it", str(path))) from None
     except OSError as error:
         raise CompileError(Diagnostic(f"cannot read it: {error.strerror}", str(path))) from None

@@ -32,6 +32,8 @@ from torchloom.shape_lib.rules import RULES
 from torchloom.shape_lib.rules.elementwise import scalar_dtype
 from torchloom.shape_lib.symbolic import Symbol
 
+_MOST_DIMENSIONS = 32  # Lowerings add some, and NumPy allows 64.
+
 
 def convert_torch_to_linalg(module: ModuleOp) -> None:
     """Lowers torch ops to linalg on tensors, with loom ops for what linalg lacks."""
@@ -44,6 +46,8 @@ def _ranked(value: Any) -> Any:
         return value
     if value.shape is None or value.dtype is None:
         raise ShapeError("ranks and dtypes must be known; refine shapes first")
+    if len(value.shape) > _MOST_DIMENSIONS:
+        raise ShapeError(f"a tensor may have {_MOST_DIMENSIONS} dimensions, not {len(value.shape)}")
     require_addressable(value.shape)
     return value if isinstance(value, Ranked) else Ranked(value.shape, value.dtype)
 

@@ -19,6 +19,7 @@ from torchloom.errors import CompileError, DeviceError, InputError
 from torchloom.runtime import abi, driver
 from torchloom.runtime.arrays import NumpyArrays, TorchTensors
 from torchloom.runtime.jit import Library
+from torchloom.runtime.memory import too_large
 from torchloom.runtime.ptx import ADVICE
 from torchloom.runtime.signature import Signature
 
@@ -142,9 +143,11 @@ class _Call:
 
     def grow(self, slot: int, size: int) -> None:
         tensors, outputs = self.program.tensors, self.program.layout.outputs
+        device = self.device
         if slot in outputs:
             spec = self.program.signature.outputs[outputs.index(slot)]
             shape = [self.frame[slot + abi.SIZES + axis] for axis in spec.axes]
+            device = "cpu" if spec.is_scalar else device
             size, strides = math.prod(shape) * spec.dtype.size, spec.strides(shape)
             make = partial(
                 tensors.torch.empty_strided, shape, strides, dtype=tensors.dtypes[spec.dtype]
@@ -152,8 +155,8 @@ class _Call:
         else:
             make = partial(tensors.torch.empty, size, dtype=tensors.torch.uint8)
         if size >= 2**62:
-            raise InputError(f"the call needs a buffer of {size:,} bytes, which is not to be had")
-        self.memory[slot] = make(device=self.device)
+            raise too_large(size)
+        self.memory[slot] = make(device=device)
         self.frame[slot], self.frame[slot + abi.CAPACITY] = self.memory[slot].data_ptr(), size
 
     def launch(self, kernel: int, blocks: int, threads: int, arguments: int) -> None:

@@ -1,7 +1,5 @@
 """LLVM IR to machine code, and machine code into this process."""
 
-import itertools
-import threading
 from collections.abc import Container, Sequence
 from functools import cache
 from typing import Any
@@ -9,10 +7,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from torchloom.errors import CompileError
+from torchloom.runtime.interruptible import interruptible
 from torchloom.runtime.target import Target
-
-_library_numbers = itertools.count()
-_linking = threading.Lock()
 
 
 @cache
@@ -28,6 +24,7 @@ def target_machine(target: Target) -> Any:
     )
 
 
+@interruptible
 def compile_object(target: Target, texts: Sequence[str], exported: Container[str]) -> bytes:
     """Links modules of LLVM IR into an object file, which shows only the `exported` symbols."""
     machine = target_machine(target)
@@ -49,26 +46,22 @@ def optimize(module: Any, target: Target, machine: Any, exported: Container[str]
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
-
-
-@cache
-def _linker() -> Any:
-    _initialize()
-    # JITLink keeps code and data close together, as the small code model needs.
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    (manager := passes.getModulePassManager()).run(module, passes)
+    llvm.NewPassManager._dispose(manager)  # Its own `close` finds a base class that frees nothing.
+    manager.detach()
 
 
 class Library:
     """Loaded code. It is freed with this object, which must therefore outlive any call."""
 
     def __init__(self, code: bytes, symbol: str) -> None:
+        _initialize()
+        # JITLink keeps code and data close together, as the small code model needs. A linker
+        # never forgets a library, so each has its own.
+        self._linker = llvm.create_lljit_compiler(use_jit_link=True)
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        with _linking:
-            try:
-                self._tracker = builder.export_symbol(symbol).link(
-                    _linker(), f"loom{next(_library_numbers)}"
-                )
-            except RuntimeError as error:
-                raise CompileError(f"cannot load the generated code: {error}") from None
+        try:
+            self._tracker = builder.export_symbol(symbol).link(self._linker, "program")
+        except RuntimeError as error:
+            raise CompileError(f"cannot load the generated code: {error}") from None
         self.address: int = self._tracker[symbol]

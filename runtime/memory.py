@@ -1,5 +1,6 @@
 """Memory for results and workspaces."""
 
+import os
 from collections import deque
 from typing import Any
 
@@ -11,15 +12,20 @@ from torchloom.errors import InputError
 _ALIGNMENT = 64
 # From this size the system hands out fresh pages, whose faults cost more than most kernels.
 RECYCLED_BYTES = 1 << 16
+_PHYSICAL_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def too_large(size: int) -> InputError:
+    return InputError(f"the call needs a buffer of {size:,} bytes, which is not to be had")
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    if size > _PHYSICAL_BYTES:  # A system that overcommits would grant it, and then kill us.
+        raise too_large(size)
     try:
         block = np.empty(size + _ALIGNMENT, np.uint8)
-    except (MemoryError, ValueError, OverflowError):
-        raise InputError(
-            f"the call needs a buffer of {size:,} bytes, which is not to be had"
-        ) from None
+    except MemoryError:
+        raise too_large(size) from None
     start = -block.ctypes.data % _ALIGNMENT
     return block[start : start + size]
 

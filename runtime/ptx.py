@@ -5,12 +5,14 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from torchloom.errors import CompileError
+from torchloom.runtime.interruptible import interruptible
 from torchloom.runtime.jit import optimize, target_machine
 from torchloom.runtime.target import CUDA
 
 ADVICE = "install torchloom with the extra 'cuda'"
 
 
+@interruptible
 def compile_ptx(text: str) -> str:
     machine = target_machine(CUDA)
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:

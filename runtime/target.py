@@ -8,6 +8,7 @@ import llvmlite.binding as llvm
 
 from torchloom.errors import CompileError
 
+NATIVE = "native"
 _LINUX = r"(x86-64|\w+)((-\w+)?-linux(-gnu)?)?"
 
 
@@ -96,15 +97,15 @@ def host() -> Target:
 
 
 def target_named(platform: str | None, cpu: str | None) -> str | None:
-    """The key of `TARGETS` for an architecture or a triple, and a level. None means the host."""
+    """`NATIVE` or a key of `TARGETS`, for an architecture or a triple and a level, if any."""
     if platform in TARGETS and platform.startswith("x86-64") and cpu is None:
         return platform
     architecture = architecture_of(platform.replace("x86-64", "x86_64")) if platform else None
     known = {target.architecture for target in TARGETS.values()}
     if platform and (architecture not in known or not re.fullmatch(_LINUX, platform)):
         raise CompileError(f"the target must be x86_64 or aarch64 on Linux, but is {platform!r}")
-    if (cpu == "native" or not (cpu or platform)) and architecture in (None, host().architecture):
-        return None
+    if not (platform or cpu) or (cpu == NATIVE and architecture in (None, host().architecture)):
+        return cpu
     levels = [t for t in TARGETS.values() if architecture in (None, t.architecture)]
     if cpu in (None, "generic"):
         return next(

@@ -7,7 +7,9 @@ os.environ["TORCHLOOM_CACHE_BYTES"] = "0"  # The compiler is under test, not the
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", choices=("cuda", "grid", "emulated"), help="see test/devices.py")
+    parser.addoption(
+        "--device", choices=("cuda", "grid", "emulated", "guarded"), help="see test/devices.py"
+    )
     parser.addoption("--all", action="store_true", help="run all samples, not a seeded few")
     parser.addoption("--part", default="1/1", metavar="K/N", help="with --all, the Kth part of N")
 

@@ -1,11 +1,13 @@
-"""`pytest --device` has the comparisons with eager run through the cuda back end.
+"""`pytest --device` has the comparisons with eager run in another way.
 
 `cuda` is a real GPU. Without one, `grid` interprets the GPU's loops with bounds checks, and
 `emulated` runs its kernels and the launching code on the CPU (`cuda/emulator.py`).
+`guarded` is native code with its buffers between guard pages (`guard_pages.py`).
 """
 
 import pytest
 import torch
+from guard_pages import compile_guarded
 from torch.utils._pytree import tree_map_only
 
 import torchloom
@@ -18,7 +20,7 @@ chosen = None
 def compile_for(device, model, inputs=None):
     """A program that takes and gives CPU tensors, whatever runs it."""
     try:
-        return {"cuda": _on_gpu, "grid": _interpreted, "emulated": _emulated}[device](model, inputs)
+        return _COMPILERS[device](model, inputs)
     except torchloom.CompileError as error:
         if "the cuda back end has no" in str(error):
             pytest.skip("the cuda back end has no convolutions")
@@ -47,3 +49,11 @@ def _emulated(model, inputs):
 
     with emulated():
         return torchloom.compile(model, inputs, backend="cuda")
+
+
+_COMPILERS = {
+    "cuda": _on_gpu,
+    "grid": _interpreted,
+    "emulated": _emulated,
+    "guarded": compile_guarded,
+}

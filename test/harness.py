@@ -4,8 +4,11 @@ One line in a table is one test: `"name": case(function, *inputs)`, and then
 `test_it = checked(TABLE)`. It runs on both back ends, and as plain linalg in the interpreter.
 """
 
+import resource
 import zlib
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import devices
 import pytest
@@ -68,6 +71,17 @@ def assert_same(actual, expected, exact=False, tolerance=None, layout=True):
         if layout and e.numel() and torch.empty_like(e).stride() == e.stride():
             strides = [[s for s, n in zip(x.stride(), x.shape) if n > 1] for x in (a, e)]
             assert strides[0] == strides[1]
+
+
+@contextmanager
+def memory_cap(spare=1 << 30):
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (used + spare, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
 
 
 def as_linalg(exported):

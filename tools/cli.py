@@ -3,10 +3,11 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
-from torchloom.tools.messages import report
+from torchloom.tools.messages import report, say
 
 # Modules of `commands`. They import torch and xDSL only once they run, and only if they must.
 COMMANDS = ("compile", "run", "check", "explain")
@@ -44,10 +45,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options = _parse(sys.argv[1:] if arguments is None else arguments)
         subject = getattr(options, "model", subject)
-        status: int = options.run(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: say(f"torchloom: note: {message}")
+            status: int = options.run(options)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
+        if arguments is None:  # The process is ours, and need not wait for LLVM to finish.
+            os._exit(_INTERRUPTED)
         return _INTERRUPTED
     except BrokenPipeError:  # Python would complain when it flushes again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

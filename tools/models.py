@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 import torchloom
 from torchloom.program import Program
 from torchloom.runtime.nesting import Calling, fill
@@ -54,4 +56,13 @@ def parameters(signature: Signature) -> dict[str, TensorSpec]:
 
 def call(program: Program, arguments: Sequence[Any]) -> Any:
     """Calls `program` with a flat list, and with the constants that were compiled in."""
-    return program(**fill(program._calling.parameters, arguments))
+    if (tensors := program._tensors) is None:
+        return program(**fill(program._calling.parameters, arguments))
+    from torch.utils._pytree import tree_map_only
+
+    device = tensors.device_of([])
+    moved = tree_map_only(
+        np.ndarray, lambda x: tensors.from_numpy(x.copy("K")).to(device), arguments
+    )
+    results = program(**fill(program._calling.parameters, moved))
+    return tree_map_only(tensors.torch.Tensor, tensors.to_numpy, results)

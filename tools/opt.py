@@ -11,9 +11,12 @@ from torchloom.dialects.verifier import verify
 from torchloom.errors import CompileError, Diagnostic
 from torchloom.frontend.mlir import decode, parse_text, read_text
 from torchloom.pipelines import PASSES, PIPELINES, passes_of
+from torchloom.reproducer import reproducible
+from torchloom.runtime.saved import Source
 from torchloom.tools.expectations import mismatches
 
 _SEPARATOR = "// -----"
+_INTERRUPTED = 130
 _ANCHORS = ("builtin.module", "func.func", "any")
 
 
@@ -88,18 +91,15 @@ def _parts(text: str, split: bool) -> Iterator[str]:
 
 def _transform(text: str, name: str, options: argparse.Namespace) -> str:
     module = parse_text(text, name)
-    for step in passes_of(*options.passes):
-        try:
+    with reproducible(Source(text, {})) as record:
+        for step in passes_of(*options.passes):
+            record(step)
             PASSES[step](module)
             verify(module)
-        except CompileError:
-            raise
-        except Exception as error:
-            raise CompileError(f"internal error in {step}; please report it: {error!r}") from error
-        if options.mlir_print_ir_after_all:
-            print(f"{_SEPARATOR}// IR Dump After {step} //----- //", file=sys.stderr)
-            print(to_text(module, options.mlir_print_op_generic), file=sys.stderr)
-    return to_text(module, options.mlir_print_op_generic)
+            if options.mlir_print_ir_after_all:
+                print(f"{_SEPARATOR}// IR Dump After {step} //----- //", file=sys.stderr)
+                print(to_text(module, options.mlir_print_op_generic), file=sys.stderr)
+        return to_text(module, options.mlir_print_op_generic)
 
 
 def _run(options: argparse.Namespace) -> list[Diagnostic]:
@@ -133,6 +133,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         faults = _run(options)
     except CompileError as error:
         faults = error.diagnostics
+    except KeyboardInterrupt:
+        return _INTERRUPTED
     for fault in faults:
         print(fault, file=sys.stderr)
     return 1 if faults else 0

@@ -10,9 +10,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from torchloom.dialects.builtin_types import dtype_of
-from torchloom.dialects.indexing import captured
+from torchloom.dialects.functions import result_attributes, returned
+from torchloom.dialects.indexing import captured, producer
 from torchloom.dialects.locations import op_diagnostic
-from torchloom.dialects.loom import BLOCK, TEAM
+from torchloom.dialects.loom import BLOCK, SCALAR, TEAM
 from torchloom.errors import CompileError
 from torchloom.lowering.llvm.emitter import (
     FRAME,
@@ -88,9 +89,19 @@ class _HostEmitter(FunctionEmitter):
         return [from_memory(w, op, w.let(element, f"load {element}, {copy}"))]
 
     def _memref_store(self, op: Operation, *operands: Operand) -> None:
+        """Only a result that is a Python number is in the host's memory."""
+        entry, cast = self.module.entry, producer(op.operands[1])
+        numbers = (
+            x for x, marks in zip(returned(entry), result_attributes(entry)) if SCALAR in marks
+        )
+        if cast is None or not set(cast.operands).intersection(numbers):
+            self._vector_store(op)
+        emits[op.name](self.w, op, *operands)
+
+    def _vector_store(self, op: Operation, *operands: Operand) -> None:
         raise CompileError(op_diagnostic(op, "must be within a loop over blocks"))
 
-    _vector_load = _vector_store = _vector_gather = _memref_store
+    _vector_load = _vector_gather = _vector_store
 
     def _call_back(self, word: int, *arguments: Operand) -> None:
         succeeded = self.w.call(I1, self._word(word, POINTER).text, FRAME, *arguments)

@@ -21,10 +21,10 @@ from torchloom.dialects.functions import (
     result_attributes,
     returned,
 )
-from torchloom.dialects.indexing import Indexing, captured, is_tensor, yielded
+from torchloom.dialects.indexing import Indexing, captured, is_tensor, producer, yielded
 from torchloom.dialects.kernels import is_uniform
 from torchloom.dialects.locations import blaming, diagnostic, op_diagnostic
-from torchloom.dialects.loom import ConvolutionOp
+from torchloom.dialects.loom import SCALAR, ConvolutionOp
 from torchloom.dialects.upstream import integer_property
 from torchloom.errors import CompileError
 from torchloom.lowering.builder.control import Builder
@@ -74,6 +74,7 @@ class _Bufferizer:
         self.b = Builder(self.block)
         self.buffers: dict[SSAValue, Buffer] = {}
         self.elements = Elements(self.b, self.indexing, self.buffers, {})
+        self.result_marks = result_attributes(function)
         self.homes: dict[SSAValue, Buffer] = {}
         self.results: dict[int, tuple[Value, Buffer]] = {}
         self.pieces: dict[SSAValue, tuple[tensor.ConcatOp, int]] = {}
@@ -87,7 +88,13 @@ class _Bufferizer:
             raise CompileError("arguments and results must all be tensors")
         for argument, attributes in zip(function.body.block.args, argument_attributes(function)):
             self._argument(argument, order_of(attributes, len(self.indexing.shape(argument))))
-        for op in function.body.ops:
+        # Sizes are checked and results allocated first, so that a bad call is refused at once.
+        later = [op for op in function.body.ops if not self._convert_if_on_sizes(op)]
+        is_checked = not any(op.name == "cf.assert" for op in later)
+        for n, x in enumerate(returned(function)):
+            if is_checked and self.b.is_bound(*self.indexing.shape(x)):
+                self._result(n)
+        for op in later:
             self.b.location = op.location
             self._convert(op)
         replace_function(
@@ -112,10 +119,26 @@ class _Bufferizer:
         cast = self.b.add(memref.ReinterpretCastOp.from_dynamic(memory.ssa, [0], [size], [1], flat))
         return Buffer.dense(as_storage(self.b, cast.results[0], memory.dtype), shape, order)
 
+    def _convert_if_on_sizes(self, op: Operation) -> bool:
+        if op.name == "tensor.dim":
+            is_ready = self.b.is_bound(self.indexing.value(op.results[0]))
+        else:
+            is_scalar = not any(map(is_tensor, op.results)) and not isinstance(op, func.ReturnOp)
+            reads_argument = op.name == "tensor.extract" and len(op.operands) == 1
+            known = self.buffers if reads_argument else self.elements.scalars
+            is_ready = is_scalar and all(x in known for x in captured(op))
+        if is_ready:
+            self.b.location = op.location
+            self._scalar(op)
+        return is_ready
+
     def _convert(self, op: Operation) -> None:
         if isinstance(op, func.ReturnOp):
             for n, x in enumerate(op.operands):
-                self._copy(x, self._result(n))
+                if SCALAR in self.result_marks[n] and is_uniform(producer(x)):
+                    self._result(n).store(self.b, (), self.elements.at(x, ()))  # on the host
+                else:
+                    self._copy(x, self._result(n))
             self.b.add(func.ReturnOp(*(self.results[n][0].ssa for n in range(len(op.operands)))))
         elif not any(map(is_tensor, op.results)):
             self._scalar(op)
@@ -203,7 +226,7 @@ class _Bufferizer:
         if n not in self.results:
             x = returned(self.function)[n]
             shape = self.indexing.shape(x)
-            order = order_of(result_attributes(self.function)[n], len(shape))
+            order = order_of(self.result_marks[n], len(shape))
             memory = allocate(self.b, [shape[axis] for axis in order], dtype_of(x.type))
             self.results[n] = memory, self._flattened(memory, shape, order)
         return self.results[n][1]

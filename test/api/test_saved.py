@@ -10,6 +10,7 @@ import subprocess
 import sys
 import warnings
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -135,6 +136,19 @@ def test_a_failed_save_leaves_the_old_file(saved, tmp_path, monkeypatch):
     with pytest.raises(torchloom.TorchloomError, match=r"m\.loom.*No space left"):
         torchloom.load(saved).save(path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+def test_saving_keeps_a_files_rights_and_writes_through_a_pipe(saved, tmp_path):
+    program = torchloom.load(saved)
+    (private := tmp_path / "m.loom").touch(0o600)
+    program.save(private)
+    assert private.stat().st_mode & 0o777 == 0o600
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with ThreadPoolExecutor() as reader:
+        received = reader.submit(pipe.read_bytes)
+        program.save(pipe)
+    private.write_bytes(received.result())
+    assert_is_version_1(torchloom.load(private))
 
 
 def flipped(data, at):

@@ -95,3 +95,14 @@ def test_weights_are_compiled_in_until_one_changes_unannounced(calls):
     model[1].running_mean.data[0] = -5  # This does not count as a new version.
     assert_same(compiled(x), model(x), layout=False)
     assert calls[-1] is not calls[0]
+
+
+@torch.no_grad()
+def test_state_changes_once_for_each_call_and_stays_resizable():
+    model, x = network(), randn(2, 3, 8, 8)
+    compiled = torch.compile(model, backend="torchloom")
+    with pytest.warns(UserWarning, match="runs in eager") as caught:
+        compiled(x), compiled(x)
+    assert (model[1].num_batches_tracked, len(caught)) == (2, 1)
+    assert_same(torch.compile(model.eval(), backend="torchloom")(x), model(x), layout=False)
+    assert model[0].weight.untyped_storage().resizable()

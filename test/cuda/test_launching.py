@@ -4,6 +4,7 @@ import gc
 import shutil
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from torch.export import Dim
 import torchloom
 from torchloom import dynamo
 from torchloom.frontend.capture import capture
+from torchloom.tools.cli import main
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 with_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -81,12 +83,12 @@ def test_torch_compile_leaves_them_to_pytorch():
 def test_only_a_size_from_data_waits_for_the_device(driver):
     x, shapes = randn(9), (None, Dim.DYNAMIC)
     by_number = torchloom.compile(
-        lambda x, n: x.repeat(n), (x, 3), dynamic_shapes=shapes, backend="cuda"
+        lambda x, n: (x.repeat(n), 2 * n), (x, 3), dynamic_shapes=shapes, backend="cuda"
     )
     by_data = torchloom.compile(torch.nonzero, (x,), backend="cuda")
     driver.calls.clear()
-    assert_same(by_number(x, 5), x.repeat(5))
-    assert "cuStreamSynchronize" not in driver.calls
+    assert_same(by_number(x, 5), (x.repeat(5), 10))
+    assert driver.calls == ["cuCtxPushCurrent", "cuLaunchKernel", "cuCtxPopCurrent"]
     assert_same(by_data(x.relu()), x.relu().nonzero(), layout=False)
     assert driver.calls.count("cuStreamSynchronize") == 1
 
@@ -111,6 +113,14 @@ def test_a_dropped_program_unloads_its_kernels(driver):
     del program
     gc.collect()
     assert len(driver.modules) == before
+
+
+def test_the_command_line_moves_its_arrays(driver, tmp_path):
+    torchloom.compile(halve, (x := randn(1, 2, 8, 8),)).save(model := tmp_path / "m.loom")
+    np.save(source := tmp_path / "x.npy", x.numpy())
+    arguments = ["run", model, source, "-o", tmp_path / "y.npy", "--backend", "cuda"]
+    assert main(list(map(str, arguments))) == 0
+    assert_same(torch.from_numpy(np.load(tmp_path / "y.npy")), halve(x))
 
 
 @with_gpu

@@ -73,7 +73,7 @@ def test_a_fork_after_use_leaves_both_sides_working(program):
 def test_callers_may_be_concurrent(program):
     inputs = [randn(*X.shape, seed=seed) for seed in range(4)]
     expected = list(map(program, inputs))
-    with ThreadPoolExecutor(4) as callers:
+    with ThreadPoolExecutor(8) as callers:
         same = callers.map(
             lambda n: torch.equal(program(inputs[n % 4]), expected[n % 4]), range(64)
         )

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import workloads
-from harness import ANY_SIZE, assert_same, channels_last, randn
+from harness import ANY_SIZE, assert_same, channels_last, memory_cap, randn
 
 import torchloom
 from torchloom.runtime.target import host
@@ -114,7 +114,8 @@ def test_a_shared_library_serves_every_size_and_reports_bad_ones(halves, tmp_pat
     assert run(x.data_ptr(), (1, 4, 9, 9)) == (3, "expected float32[1, 3, ?, ?] for image")
     assert run(x.data_ptr(), (1, 3, -9, 9))[0] == 3
     assert run(None, x.shape) == (1, "a pointer is null")
-    assert run(x.data_ptr(), (1, 3, 2**27, 2**27)) == (2, "out of memory")
+    with memory_cap():
+        assert run(x.data_ptr(), (1, 3, 2**15, 2**15)) == (2, "out of memory")
     code, message = run(x.data_ptr(), (1, 3, 2, 9))
     assert code > 3
     assert "image" in message
@@ -145,6 +146,8 @@ def test_a_saved_program_for_another_processor(halves, tmp_path):
     assert compile_(halves, "-o", path, "--target", "aarch64-linux-gnu") == 0
     with pytest.warns(UserWarning, match="its code is for aarch64 linux, and this is x86_64 linux"):
         assert_same(torchloom.load(path)(x), Halves()(x), layout=False)
+    assert compile_(path, "-o", tmp_path / "m.o") == 0
+    assert "level aarch64" in (tmp_path / "m.h").read_text()
 
 
 @pytest.mark.parametrize(

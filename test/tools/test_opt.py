@@ -1,8 +1,11 @@
 """What lit cannot say of torchloom-opt: exact exit codes, and every pass on every level."""
 
+import shlex
+import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 import torchloom
 from torchloom.frontend.mlir import parse_text
@@ -44,10 +47,31 @@ def test_files_that_cannot_be_opened_are_named(tmp_path, capsys):
     assert write.startswith(f"{missing}: error: cannot write it")
 
 
-def test_a_crash_in_a_pass_is_a_diagnostic(monkeypatch, capsys):
+def test_a_crash_in_a_pass_is_a_diagnostic(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setitem(PASSES, "dce", lambda module: 1 / 0)
     assert main([str(NEAREST), "--dce"]) == 1
     assert capsys.readouterr().err.startswith(f"{NEAREST}:1:1: error: internal error in dce")
+
+
+@pytest.mark.parametrize(
+    ("broken", "step"),
+    [
+        ("torchloom.passes.fuse._Fusion.run", "loom-fuse"),
+        ("torchloom.runtime.jit.optimize", "loom-generate-code"),
+    ],
+)
+def test_an_internal_failure_can_be_replayed(broken, step, monkeypatch, capsys, tmp_path):
+    (folder := tmp_path / "with space").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    with monkeypatch.context() as patch:
+        patch.setattr(broken, lambda *_: 1 / 0)
+        with pytest.raises(torchloom.CompileError, match=f"internal error in {step}") as failure:
+            torchloom.compile(torch.nn.Conv2d(2, 3, 3), (torch.ones(1, 2, 5, 5),))
+        tool, *arguments = shlex.split(str(failure.value).splitlines()[-1])
+        assert (tool, main(arguments)) == ("torchloom-opt", 1)
+        assert f"internal error in {step}: ZeroDivisionError" in capsys.readouterr().err
+    assert main(arguments) == 0
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from argparse import ArgumentParser, Namespace
 import numpy as np
 
 from torchloom.errors import InputError
+from torchloom.loader import obstacle_to_loading, read_saved
 from torchloom.program import Program
 from torchloom.runtime.arrays import torch_tensors
 from torchloom.tools import models
@@ -26,7 +27,11 @@ def run(options: Namespace) -> int:
     try:
         # What the program refuses, such as a size that export ruled out, is no fault of a pass.
         models.call(program, sample.arguments)
-        print(_report(options.model, sample, program if models.is_saved(options.model) else None))
+        is_saved = models.is_saved(options.model)
+        obstacle = is_saved and obstacle_to_loading(read_saved(options.model))
+        print(_report(options.model, sample, program if is_saved and not obstacle else None))
+        if obstacle:
+            print(f"saved code: not checked, because {obstacle}")
     except InputError as error:
         raise InputError(f"{error}; {ADVICE}" if sample.is_random else str(error)) from None
     return 0

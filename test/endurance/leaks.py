@@ -1,0 +1,67 @@
+"""100,000 calls and 500 compiles leak nothing: python test/endurance/leaks.py"""
+
+import ctypes
+import gc
+import mmap
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import torchloom
+from torchloom.frontend.capture import capture
+
+os.environ["TORCHLOOM_CACHE_BYTES"] = "0"
+
+
+def resources() -> tuple[int, ...]:
+    """Resident bytes, and how many objects, mappings, threads and open files there are."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    own = Path("/proc/self")
+    resident = int((own / "statm").read_text().split()[1]) * mmap.PAGESIZE
+    entries = (len(list((own / name).iterdir())) for name in ("task", "fd"))
+    return resident, len(gc.get_objects()), (own / "maps").read_text().count("\n"), *entries
+
+
+def growth(title: str, count: int, step: Callable[[int], object], most_bytes: int) -> bool:
+    """Whether `count` steps grew nothing by more than the allocators' noise, once warm."""
+    for n in range(count // 5):
+        step(n)
+    before = resources()
+    for n in range(count // 5, count // 5 + count):
+        step(n)
+    grown = [now - then for now, then in zip(resources(), before)]
+    print(title, "grew by {:,} bytes, {} objects, {} mappings, {} threads, {} files".format(*grown))
+    return all(n <= most for n, most in zip(grown, (most_bytes, 500, 20, 0, 0)))
+
+
+def shrink(x: torch.Tensor) -> torch.Tensor:
+    return F.interpolate(F.avg_pool2d(x, 2), scale_factor=1.5, mode="bilinear")
+
+
+def call(n: int) -> None:
+    x = images[n % len(images)]
+    try:
+        program(x.numpy() if n % 3 else x)
+    except torchloom.InputError:
+        assert x.shape[2] == 1
+
+
+def compile_(n: int) -> None:
+    """Exported beforehand: torch keeps some 15 kB of each export in its own caches."""
+    torchloom.compile(exported[n % len(images)])(images[n % len(images)].tile(2, 1))
+
+
+images = [torch.rand(1, 3, size, 50) for size in (1, 9, 9, 30, 130)]
+any_size = ({2: torch.export.Dim.DYNAMIC},)
+program = torchloom.compile(shrink, (images[1],), dynamic_shapes=any_size)
+exported = [capture(shrink, (x.tile(2, 1),), None) for x in images]
+results = [
+    growth("100,000 calls", 100_000, call, 1 << 20),
+    growth("500 compiles", 500, compile_, 2 << 20),
+]
+sys.exit(not all(results))
