@@ -1,7 +1,8 @@
 """Valid linalg that IREE cannot compile, rewritten into equal linalg that it can."""
 
+import math
 import operator
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import reduce
 
 from xdsl.dialects import arith, scf, tensor
@@ -33,6 +34,8 @@ def make_portable(module: ModuleOp) -> None:
         for applies, build in ((_continues, _restarted), (_truncates, _in_a_kernel)):
             if ops := list(filter(applies, function.body.ops)):
                 rebuild(function, ops, build)
+        for op in [op for op in function.walk() if op.name == "math.log10"]:  # IREE lacks it.
+            _respell(op, lambda x: x.math("log") / math.log(10))
         _inline_guarded_reads(function)
         _keep_products_rounded(function)
         _mark_gathers(function)
@@ -92,10 +95,14 @@ def _keep_products_rounded(function: FuncOp) -> None:
         users = {use.operation.name for result in op.results for use in result.uses}
         in_kernel = op.parent_op() is not function
         if op.name == "arith.mulf" and in_kernel and users & {"arith.addf", "arith.subf"}:
-            b = TensorBuilder(block := Block())
-            product = b.wrap(op.operands[0]).math("fma", b.wrap(op.operands[1]), 0)
-            Rewriter.inline_block(block, InsertPoint.before(op))
-            Rewriter.replace_op(op, [], [product.ssa])
+            _respell(op, lambda x, y: x.math("fma", y, 0))
+
+
+def _respell(op: Operation, formula: Callable[..., Value]) -> None:
+    b = TensorBuilder(block := Block())
+    result = formula(*map(b.wrap, op.operands))
+    Rewriter.inline_block(block, InsertPoint.before(op))
+    Rewriter.replace_op(op, [], [result.ssa])
 
 
 def _before_roundings(function: FuncOp) -> list[Operation]:
@@ -181,11 +188,13 @@ def _element(op: GenericOp, index: Sequence[SSAValue]) -> tuple[list[Operation],
     for x, access, argument in zip(op.operands, op.indexing_maps, op.body.block.args):
         if argument.first_use is None:
             continue
-        at: list[SSAValue | Operation] = []
+        at = []
         for result in access.data.results:
             if isinstance(result, AffineConstantExpr):
                 ops.append(arith.ConstantOp.from_int_and_width(result.value, IndexType()))
-            at.append(index[result.position] if isinstance(result, AffineDimExpr) else ops[-1])
+            at.append(
+                index[result.position] if isinstance(result, AffineDimExpr) else ops[-1].results[0]
+            )
         ops.append(tensor.ExtractOp(x, at, argument.type))
         values[argument] = ops[-1].results[0]
     *body, end = op.body.block.ops

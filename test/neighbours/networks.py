@@ -17,7 +17,7 @@ def small_cnn():
     return model(nn.Sequential(*layers, *head), (2, 3, 12, 14))
 
 
-SMALL = {
+NETWORKS = {
     "cnn": small_cnn,
     "diffusion_block": lambda: model(
         DiffusionBlock(32, 8, 32, nn.Upsample(scale_factor=2)), (2, 32, 4, 4), (2, 8)
@@ -25,9 +25,6 @@ SMALL = {
     "vit": lambda: from_timm(
         "vit_tiny_patch16_224", 32, img_size=32, depth=1, embed_dim=24, num_classes=5
     ),
-}
-NETWORKS = {
-    **SMALL,
     **MODELS,
     "vit_tiny": lambda: from_timm("vit_tiny_patch16_224", 224),
     "convnext_atto": lambda: from_timm("convnext_atto", 64),

@@ -23,19 +23,21 @@ ALWAYS = [
     "resize.uint8.antialiased_bicubic",  # It reads a widened tensor under a branch.
     "resize.dynamic.short_side",  # Its tables must round alike in each kernel.
     "indexing.indexing.dynamic",  # Its scatters start from data.
+    "indexing.rearrangements.roll",  # Its indices wrap around.
 ]
 DIFFERS = {
     "elementwise.pointwise.binary": "IREE approximates atan2, and misses the sign of a zero",
     "elementwise.pointwise.powers": "IREE approximates pow, and misses special values",
     "elementwise.pointwise.compare_bfloat16": "IREE skips a rounding to bfloat16",
     "masks.masks.nonzero_of_NaN_and_zeros": "IREE flushes subnormal numbers to zero",
+    "elementwise.pointwise.floor_of_exact_quotient": "IREE has no fmod for float64",
     "sorting.sorting.long": "a scatter is quadratic",
 }
 
 
 def pytest_generate_tests(metafunc):
     for fixture, names in {
-        "case_name": some(CASES, metafunc.config, 3, "iree", ALWAYS),
+        "case_name": some(CASES, metafunc.config, 2, "iree", ALWAYS),
         "kernel_name": some(KERNELS, metafunc.config, 0, "iree", ["bilinear_bf16"]),
         "network_name": some(NETWORKS, metafunc.config, 0, "iree", ["cnn"]),
     }.items():

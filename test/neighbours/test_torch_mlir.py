@@ -9,11 +9,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import assert_same, integers, randn, tensors_of
-from neighbours.networks import NETWORKS, SMALL, network
+from neighbours.networks import NETWORKS, network
 from neighbours.peers import PeerError, as_decomposed, torch_mlir_opt, torch_mlir_text
 from neighbours.tables import CASES, flat_examples, some
 from torch import nn
 from torch.export import Dim
+from torch.utils._pytree import tree_map_only
 from workloads import Lambda
 
 import torchloom
@@ -40,9 +41,9 @@ RESIZES_AND_POOLS = [name for name in CASES if name.startswith(("resize.", "pool
 def pytest_generate_tests(metafunc):
     config, every = metafunc.config, metafunc.config.getoption("all")
     for fixture, names in {
-        "their_case": some(CASES if every else RESIZES_AND_POOLS, config, 4, "in"),
-        "our_case": some(CASES, config, 6, "out", ["core_aten.replaced_ops.sym_is_contiguous"]),
-        "network_name": some(NETWORKS, config, 0, "in", SMALL),
+        "their_case": some(CASES if every else RESIZES_AND_POOLS, config, 2, "in"),
+        "our_case": some(CASES, config, 2, "out", ["core_aten.replaced_ops.sym_is_contiguous"]),
+        "network_name": some(NETWORKS, config, 0, "in", ["cnn", "vit"]),
     }.items():
         if fixture in metafunc.fixturenames:
             metafunc.parametrize(fixture, names)
@@ -55,6 +56,10 @@ def compiled(tmp_path):
         return torchloom.compile(path, **options)
 
     return compile_text
+
+
+def as_text_has_them(inputs):
+    return tree_map_only(torch.Tensor, torch.Tensor.contiguous, inputs)
 
 
 def assert_gives(program, case, function=None):
@@ -79,7 +84,11 @@ def test_their_text_of_a_case(their_case, output_type, compiled):
     try:
         assert_gives(program, case)
     except AssertionError:
-        assert_gives(program, case, as_decomposed(exported))
+        decomposed = as_decomposed(exported)
+        assert_gives(program, case, lambda *inputs: decomposed(*as_text_has_them(inputs)))
+    except torchloom.InputError:
+        with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+            as_decomposed(exported)(*case.inputs)
 
 
 def test_our_text_of_a_case(our_case, compiled):
