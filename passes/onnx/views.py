@@ -36,21 +36,28 @@ def _left_over(own: Sequence[Dim], sizes: Sequence[Dim]) -> Dim:
     return product((have - taken).elements()) // divisor
 
 
+def _resolved(ops: OnnxOps, x: Tensor, shape: Tensor, allowzero: int) -> list[Dim]:
+    """Settles 0 and -1 in tensors, so that the sizes are plain symbols in index arithmetic."""
+    count = constant(shape.with_rank(1, name="shape")[0])
+    if not allowzero:
+        own = ops.constant([*x.shape, *[0] * count][:count], INT64)
+        shape = ops("where.self", ops("eq.Scalar", shape, 0), own, shape)
+    is_open = ops("eq.Scalar", shape, -1)
+    require(ops.number(ops("sum", is_open, None)) <= 1, "only one size may be -1")
+    others = ops("clamp", ops("prod", ops("abs", shape), None), 1, None)
+    rest = ops("floor_divide", ops.constant(product(x.shape), INT64), others)
+    return ops.ints(ops("where.self", is_open, rest, shape))
+
+
 @converts("Reshape")
 def reshape(ops: OnnxOps, x: Tensor, shape: Tensor, /, *, allowzero: int = 0) -> Tensor:
     sizes = ops.ints(shape)
-    for axis, (size, own) in enumerate(zip(sizes, () if allowzero else x.shape)):
-        # A size that is taken from a shape stands for itself: the count of elements is checked.
-        if size == 0 or not surely(size >= 0):
-            sizes[axis] = choose(equal(size, 0), own, size)
+    # A size that is taken from a shape stands for itself: the count of elements is checked.
+    for axis, own in enumerate(() if allowzero else x.shape[: len(sizes)]):
+        sizes[axis] = own if sizes[axis] == 0 else sizes[axis]
     if not all(isinstance(size, int) or surely(size >= 0) for size in sizes):
-        require(total(choose(size < 0, 1, 0) for size in sizes) <= 1, "only one size may be -1")
-        others = product(choose(size < 0, 1, size) for size in sizes)
-        rest = product(x.shape) // maximum(others, 1)
-        sizes = [choose(equal(size, -1), rest, size) for size in sizes]
-        # Read back from a tensor they are plain symbols, and so index arithmetic stays simple.
-        read = ops.ints(ops.stored(ops.constant(sizes, INT64)))
-        sizes = [size if isinstance(size, int) else new for size, new in zip(sizes, read)]
+        read = _resolved(ops, x, shape, allowzero)
+        sizes = [size if surely(size >= 0) else new for size, new in zip(sizes, read)]
     if sizes.count(-1) == 1:
         sizes[sizes.index(-1)] = _left_over(x.shape, sizes)
     return ops("view", x, sizes)

@@ -137,3 +137,15 @@ import sys, numpy, torchloom
 torchloom.compile({os.fspath(path)!r})(numpy.ones((2, 3), "float32"))
 assert not {{"torch", "onnxruntime"}} & sys.modules.keys()"""
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_saved_program_keeps_the_graph(tmp_path):
+    """Another back end compiles it again, from its text."""
+    model = parsed(
+        "(float[2,3] x) => (y) { c = Clip<max=0.1234567>(x) y = Mul(c, w) }", 9, w=WEIGHT
+    )
+    model.graph.node[0].attribute.append(helper.make_attribute("min", -np.inf))
+    program = check(model, [WEIGHT])
+    program.save(path := tmp_path / "model.loom")
+    loaded = torchloom.load(path, backend="interpreter")
+    np.testing.assert_array_equal(loaded(WEIGHT), program(WEIGHT))
