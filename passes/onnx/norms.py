@@ -3,12 +3,12 @@
 from typing import Literal
 
 from torchloom.passes.onnx import converts
-from torchloom.passes.onnx.ops import Ints, OnnxOps, Tensor, axes_of
+from torchloom.passes.onnx.ops import Computed, Ints, OnnxOps, Tensor, axes_of
 from torchloom.passes.onnx.views import padded
 from torchloom.shape_lib.dtypes import FLOAT32
 from torchloom.shape_lib.meta import require
 from torchloom.shape_lib.rules.norms import channels_of
-from torchloom.shape_lib.symbolic import product
+from torchloom.shape_lib.symbolic import Dim, product, surely
 
 Stash = Literal[1]
 
@@ -33,11 +33,30 @@ def batch_norm(
     return ops("batch_norm", x, *parameters, False, 1 - momentum, epsilon, False)
 
 
+def _before_grouping(x: Tensor) -> Tensor:
+    """Exporters write a group norm as an instance norm of a view, which hides the layout."""
+    if not isinstance(x, Computed) or x.target != "view":
+        return x
+    source: Tensor = x.arguments[0]
+    keeps_batch = source.rank > 2 and source.shape[0] == x.shape[0]
+    is_grouped = keeps_batch and surely(x.shape[1] > 0) and source.shape[1] % x.shape[1] == 0
+    return source if is_grouped else x
+
+
+def _for_each_channel(ops: OnnxOps, parameter: Tensor, x: Tensor, groups: Dim) -> Tensor:
+    return ops("repeat_interleave.self_int", parameter, channels_of(x) // groups, 0, None)
+
+
 @converts("InstanceNormalization")
 def instance_norm(
     ops: OnnxOps, x: Tensor, scale: Tensor, bias: Tensor, /, *, epsilon: float = 1e-5
 ) -> Tensor:
-    return ops("group_norm", x, channels_of(x), scale, bias, epsilon, False)
+    groups, source = channels_of(x), _before_grouping(x)
+    if source is not x:
+        scale, bias = (_for_each_channel(ops, p, source, groups) for p in (scale, bias))
+    return ops(
+        "view", ops("group_norm", source, groups, scale, bias, epsilon, False), list(x.shape)
+    )
 
 
 @converts("GroupNormalization")
@@ -54,8 +73,7 @@ def group_norm(
 ) -> Tensor:
     require(num_groups > 0, f"num_groups must be positive, but is {num_groups}")
     if ops.opset < 21 and scale.shape == (num_groups,):  # One of each for a whole group.
-        width = channels_of(x) // num_groups
-        scale, bias = (ops("repeat_interleave.self_int", p, width, 0, None) for p in (scale, bias))
+        scale, bias = (_for_each_channel(ops, p, x, num_groups) for p in (scale, bias))
     return ops("group_norm", x, num_groups, scale, bias, epsilon, False)
 
 

@@ -36,6 +36,13 @@ STATIC = {
         9,
     ),
     "group_norm_18": model(IMAGE, "y = GroupNormalization<num_groups=2>(x, s, s)", 18, s=random(2)),
+    "norm_of_groups": model(
+        IMAGE,
+        "v = Reshape(x, groups) y = InstanceNormalization(v, s, b)",
+        groups=ints(0, 2, -1),
+        s=random(2),
+        b=random(2, seed=1),
+    ),
     "asymmetric_conv": model(
         IMAGE,
         "y = Conv<group=2, pads=[2,0,1,3], strides=[2,1], dilations=[1,2]>(x, w, b)",
