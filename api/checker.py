@@ -101,7 +101,7 @@ def _expected(
             model = torch.export.load(file)
     try:
         if calling is None or not (callable(model) or isinstance(model, ExportedProgram)):
-            values = run_eagerly(function := entry_function(module), inputs)
+            function, values = entry_function(module), _eager_values(module, inputs)
             return [values[x] for x in returned(function)]
         args, kwargs = list(fill(calling.parameters, inputs).values()), {}
         if isinstance(model, ExportedProgram):
@@ -112,6 +112,17 @@ def _expected(
         raise InputError(f"eager PyTorch fails on these inputs: {error}") from error
     pairs = zip(pytree.tree_leaves(calling.result), pytree.tree_leaves(results))
     return [result for template, result in pairs if isinstance(template, Leaf)]
+
+
+def _eager_values(module: ModuleOp, inputs: Sequence[Any]) -> dict[SSAValue, Any]:
+    """For an op that eager lacks, its plain lowering stands in."""
+    function = entry_function(module)
+
+    def plainly(op: Operation) -> Any:
+        cut = _cut(module, function.body.block.get_operation_index(op), op.results)
+        return build_program(_runnable(cut), None, "interpreter")(*inputs)
+
+    return run_eagerly(function, inputs, plainly)
 
 
 def _stages(module: ModuleOp) -> Iterator[tuple[str, ModuleOp | TorchloomError]]:
@@ -178,7 +189,7 @@ def _difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
 def _culprit(module: ModuleOp, stage: str, inputs: Sequence[Any]) -> Operation:
     """The earliest op such that the program, cut off after it, is wrong by `stage`."""
     function = entry_function(module)
-    ops, values = list(function.body.ops), run_eagerly(function, inputs)
+    ops, values = list(function.body.ops), _eager_values(module, inputs)
     cuts = [n for n, op in enumerate(ops) if op.operands and any(map(_is_tensor, op.results))]
 
     def is_wrong(cut: int) -> bool:

@@ -171,7 +171,8 @@ def compile_code(
             return _machine_code(module, calling)
 
     target = target_of(module)
-    settings = repr((target.name, target.triple, target.tuning, leaf_names(calling.parameters)))
+    names = leaf_names(calling.parameters), leaf_names({"result": calling.result})
+    settings = repr((target.name, target.triple, target.tuning, names))
     return cached([settings.encode(), source.text.encode(), *source.weights.values()], make)
 
 
@@ -215,7 +216,11 @@ def signature_of(module: ModuleOp, calling: Calling) -> Signature:
     with blaming(entry):
         return Signature(
             tuple(map(_spec, leaf_names(calling.parameters), inputs, argument_attributes(entry))),
-            tuple(map(_spec, ["result"] * len(outputs), outputs, result_attributes(entry))),
+            tuple(
+                map(
+                    _spec, leaf_names({"result": calling.result}), outputs, result_attributes(entry)
+                )
+            ),
         )
 
 

@@ -1,5 +1,6 @@
 """Compiles a model into files for another machine: a `.loom` file, or a library for C."""
 
+import ctypes.util
 import os
 import re
 import shlex
@@ -46,6 +47,8 @@ def write_library(model: Path, output: Path, target: str | None, name: str | Non
         raise CompileError(Diagnostic("it exists, and torchloom did not write it", str(header)))
     with collector_paused(), progress() as announce:
         module, calling = _import(model, target)
+        if compiler.level_of(module) == "loops":
+            raise CompileError("loops have their layout already; give torch or linalg text")
         set_row_major(entry_function(module))
         with reproducible(compiler.source_of(module), announce) as announce:
             compiler.lower_module(module, "loops", announce)
@@ -55,7 +58,7 @@ def write_library(model: Path, output: Path, target: str | None, name: str | Non
             code = compile_object(processor, texts, [f"{name}_{f}" for f in FUNCTIONS])
     if output.suffix == ".so":
         code = _linked(code, processor)
-    with atomic_write(header) as declarations, atomic_write(output) as file:
+    with atomic_write(output) as file, atomic_write(header) as declarations:
         declarations.write(emit_header(interface, processor).encode())
         file.write(code)
     return header
@@ -78,8 +81,10 @@ def _prefix(name: str | None, stem: str) -> str:
     if name is None:
         name = re.sub(r"\W+", "_", stem, flags=re.ASCII).strip("_")
         name = name if name[:1].isalpha() else f"model_{name}".rstrip("_")
-    if not (name.isascii() and name.isidentifier()) or name == "pthread":
-        raise CompileError(f"--name must be a free C identifier, but is {name!r}")
+    if not (name.isascii() and name.isidentifier()):
+        raise CompileError(f"--name must be a C identifier, but is {name!r}")
+    if any(hasattr(ctypes.CDLL(ctypes.util.find_library("c")), f"{name}_{f}") for f in FUNCTIONS):
+        raise CompileError(f"the C library has functions named {name}_...; give another --name")
     return name
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from importlib.resources import files
 from itertools import groupby
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from torchloom.frontend.operators import is_importable, is_random, target_of
 from torchloom.passes.decompositions import decomposes
 
 PAGE = Path(__file__).with_name("ops.md")
+ATEN = {name: schema for name, schema in SCHEMAS.items() if not schema.is_own}
 
 TEMPLATE = """\
 # Supported ops
@@ -73,15 +73,10 @@ def listed(names: Iterable[str]) -> str:
 
 
 def family_rows() -> Iterable[str]:
-    for file in sorted(files("torchloom.dialects.schemas").iterdir(), key=lambda file: file.name):
-        if file.name.endswith(".txt"):
-            text = file.read_text(encoding="utf-8")
-            names = {name for name, schema in SCHEMAS.items() if schema.text in text}
-            lowered, decomposed = (
-                listed(names - decomposes.keys()),
-                listed(names & decomposes.keys()),
-            )
-            yield f"| {file.name.removesuffix('.txt')} | {lowered} | {decomposed} |"
+    for family in sorted({schema.family for schema in ATEN.values()}):
+        names = {name for name, schema in ATEN.items() if schema.family == family}
+        lowered, decomposed = listed(names - decomposes.keys()), listed(names & decomposes.keys())
+        yield f"| {family} | {lowered} | {decomposed} |"
 
 
 def core_ops() -> list[torch._ops.OpOverload]:
@@ -105,7 +100,7 @@ def page() -> str:
     others = {op for op in core if not is_importable(op) and target_of(op) not in COMPLEX_OPS}
     tabled = others & torch.export.default_decompositions().materialize().keys()
     return TEMPLATE.format(
-        count=len(SCHEMAS),
+        count=len(ATEN),
         families="\n".join(family_rows()),
         complex=listed(COMPLEX_OPS),
         version=".".join(torch.__version__.split(".")[:2]),

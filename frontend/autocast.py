@@ -3,9 +3,24 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import fx
+from torch.overrides import TorchFunctionMode
 
 from torchloom.frontend.operators import DEVICES, gives_recorded_dtype, target_of
+
+
+class GpuResizesInFloat32(TorchFunctionMode):
+    """CUDA's autocast widens these, but export traces them past the place where it does."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.interpolate and torch.is_autocast_enabled("cuda"):
+            x, *rest = args
+            is_half = x.is_cuda and x.dtype in (torch.float16, torch.bfloat16)
+            if is_half and kwargs.get("mode") not in ("area", "lanczos"):
+                args = (x.float(), *rest)
+        return func(*args, **kwargs)
 
 
 def uses_autocast(module: fx.GraphModule) -> bool:

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from torchloom.errors import CompileError, Diagnostic
+from torchloom.frontend.autocast import GpuResizesInFloat32
 from torchloom.frontend.constants import Constants
 from torchloom.frontend.layouts import EagerLayouts
 from torchloom.frontend.symbolic_grids import SymbolicGrids
@@ -94,7 +95,14 @@ class TracedModel(torch.nn.Module):
         assert mode is not None
         state = ((x, real[name]) for name, x in self._state().items() if name in real)
         reads = _ConstantReads(Constants(mode.tracer, state))
-        with _SourceLines(), reads, EagerLayouts(), SymbolicGrids(), SymbolicPools():
+        with (
+            _SourceLines(),
+            reads,
+            EagerLayouts(),
+            SymbolicGrids(),
+            SymbolicPools(),
+            GpuResizesInFloat32(),
+        ):
             return (
                 self.model(**dict(zip(self.keywords, args))) if self.keywords else self.model(*args)
             )

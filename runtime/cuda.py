@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from torchloom.errors import CompileError, DeviceError, InputError
+from torchloom.errors import CompileError, InputError
 from torchloom.runtime import abi, driver
 from torchloom.runtime.arrays import NumpyArrays, TorchTensors
 from torchloom.runtime.jit import Library
@@ -62,16 +62,24 @@ class _Loaded:
         constants = {slot: torch.from_numpy(data).to(device) for slot, data in layout.constants}
         for slot, data in constants.items():
             self.frame[slot] = data.data_ptr()
+        _unload_dropped()
         module = driver.call("cuModuleLoadData", f"{ptx}\0".encode())
-        weakref.finalize(self, _unload, device.index, module, constants).atexit = False
+        weakref.finalize(self, _dropped.append, (device.index, module, constants))
         names = (abi.kernel_name(n).encode() for n in range(ptx.count(".visible .entry ")))
         self.kernels = [driver.call("cuModuleGetFunction", module, name) for name in names]
 
 
-def _unload(device: int, module: Any, constants: Any) -> None:
-    with suppress(DeviceError), driver.on_device(device):  # A failed context has nothing to free.
-        driver.call("cuCtxSynchronize")  # Kernels on any stream may still need the constants.
-        driver.call("cuModuleUnload", module)
+# Unloading waits for the device, which in a finalizer could spoil somebody's capture of a graph.
+_dropped: list[tuple[int, Any, Any]] = []
+
+
+def _unload_dropped() -> None:
+    with suppress(IndexError):
+        while True:
+            device, module, _constants = _dropped.pop()
+            with driver.on_device(device):
+                driver.call("cuCtxSynchronize")  # Kernels on any stream may need the constants.
+                driver.call("cuModuleUnload", module)
 
 
 class CudaExecutable:

@@ -24,6 +24,12 @@ class Record(dict[str, Any]):
             raise AttributeError(name)
         return self[name]
 
+    def __missing__(self, key: Any) -> Any:
+        """The outputs of diffusers and transformers can be indexed too."""
+        if not isinstance(key, int | slice):
+            raise KeyError(key)
+        return tuple(self.values())[key]
+
 
 @cache
 def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:

@@ -53,5 +53,5 @@ void run_grid(void (*function)(void *), void *table, int blocks, int threads, in
     kernel = function, arguments = table;
     for (block = blocks - 1; block >= 0; block--)
         if (cooperate) run_block_in_turns(threads);
-        else for (thread = 0; thread < threads; thread++) kernel(arguments);
+        else for (thread = threads - 1; thread >= 0; thread--) kernel(arguments);
 }

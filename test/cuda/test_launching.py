@@ -58,6 +58,18 @@ def test_examples_on_a_gpu_choose_the_back_end(driver):
         program(x.numpy())
 
 
+@pytest.mark.parametrize(("mode", "dtype"), [("bilinear", "f32"), ("area", "f16")])
+def test_autocast_on_a_gpu_widens_a_resize(mode, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+
+    def model(x):
+        with torch.autocast("cuda"):
+            return F.interpolate(x.half(), (3, 3), mode=mode)
+
+    text = torchloom.lower(exported_on_gpu(model, 1, 2, 8, 8), to="torch")
+    assert f"-> !torch.vtensor<[1,2,3,3],{dtype}> {{" in text
+
+
 def test_a_result_on_the_cpu_is_refused():
     with pytest.raises(torchloom.CompileError, match="a result must be dense and on cuda"):
         torchloom.lower(exported_on_gpu(lambda x: (x + 1).cpu(), 3), to="ptx")
@@ -106,13 +118,15 @@ def test_a_failure_of_the_driver_is_raised(driver, name):
         torchloom.compile(torch.relu, (randn(4),), backend="cuda")(randn(4))
 
 
-def test_a_dropped_program_unloads_its_kernels(driver):
-    before = len(driver.modules)
-    program = torchloom.compile(torch.relu, (randn(4),), backend="cuda")
-    assert len(driver.modules) == before + 1
-    del program
+def test_a_dropped_program_is_unloaded_when_the_next_one_loads(driver):
+    torchloom.compile(torch.relu, (randn(4),), backend="cuda")
+    driver.calls.clear()
     gc.collect()
+    assert not driver.calls
+    before = len(driver.modules)
+    torchloom.compile(torch.neg, (randn(4),), backend="cuda")
     assert len(driver.modules) == before
+    assert driver.calls.index("cuCtxSynchronize") < driver.calls.index("cuModuleUnload")
 
 
 def test_the_command_line_moves_its_arrays(driver, tmp_path):

@@ -62,7 +62,7 @@ INDEXING = {
     ),
     "assignment": case(assigned, X, torch.tensor([3, -4, 0])),
     "scatter": case(
-        lambda x, i: (x.scatter(2, i, -x), x.scatter(0, i, 2.5), x.scatter_add(1, i, x)),
+        lambda x, i: (x.scatter(2, i, i * 0.5), x.scatter(0, i, 2.5), x.scatter_add(1, i, x)),
         X,
         positions(4, 3, 9),
     ),
@@ -98,3 +98,8 @@ def test_an_assertion_on_data_is_checked_when_the_program_runs():
     assert program(positions(11)).equal(F.one_hot(positions(11), 4))
     with pytest.raises(torchloom.InputError, match=r"(?i)class values"):
         program(positions(11) + 4)
+
+
+def test_on_the_cpu_the_last_of_several_updates_wins():
+    args = X, 2, positions(4, 3, 9), -X
+    assert torch.equal(torchloom.compile(torch.scatter, args)(*args), torch.scatter(*args))

@@ -158,6 +158,7 @@ def test_a_saved_program_for_another_processor(halves, tmp_path):
         ("m.o", ["--target", "x86_64-pc-windows-msvc"], "on Linux"),
         ("m.o", ["--target", "aarch64", "--cpu", "x86-64-v3"], "must be one of generic, aarch64"),
         ("m.o", ["--name", "a b"], "C identifier"),
+        ("libtimer.so", [], "the C library has functions named timer_"),
         ("mine.o", [], "torchloom did not write it"),
         ("m.so", [], "linking needs the C compiler no-such-cc"),
         ("nowhere/m.o", [], "cannot write it"),
