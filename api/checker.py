@@ -15,7 +15,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from torchloom import pipelines
-from torchloom.compiler import build_program, flat_calling, import_entry, level_of
+from torchloom.compiler import build_program, import_entry, level_of
 from torchloom.dialects.functions import entry_function, returned
 from torchloom.dialects.locations import diagnostic
 from torchloom.dialects.printer import to_text
@@ -32,6 +32,7 @@ from torchloom.progress import progress
 from torchloom.runtime.arrays import torch_tensors
 from torchloom.runtime.nesting import Calling, Leaf, fill
 from torchloom.runtime.signature import describe
+from torchloom.signatures import flat_calling
 
 _IMPORT, _NATIVE, _SAVED = "import and plain lowering", "native code", "saved code"
 

@@ -2,30 +2,23 @@
 
 from typing import Any
 
-from xdsl.dialects.builtin import MemRefType, ModuleOp, StringAttr, TensorType
+from xdsl.dialects.builtin import ModuleOp, StringAttr, TensorType
 
 from torchloom import pipelines
 from torchloom.cache import cached
 from torchloom.collector import collector_paused
-from torchloom.dialects.builtin_types import dtype_of, sizes_of
 from torchloom.dialects.functions import (
-    Attributes,
-    argument_attributes,
     entry_function,
     functions,
     is_public,
-    order_of,
-    result_attributes,
 )
-from torchloom.dialects.locations import blaming
-from torchloom.dialects.loom import SCALAR, UNSIGNED
 from torchloom.dialects.printer import to_text
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.verifier import verify
 from torchloom.errors import CompileError
 from torchloom.frontend.mlir import parse_text
 from torchloom.frontend.sources import import_model
-from torchloom.lowering.llvm.emitter import emit_llvm
+from torchloom.lowering.llvm.cpu import emit_llvm
 from torchloom.lowering.llvm.grid import emit_grid
 from torchloom.lowering.targeting import set_target, target_of
 from torchloom.options import check_choice, check_options
@@ -35,12 +28,11 @@ from torchloom.reproducer import reproducible
 from torchloom.runtime import abi, cuda
 from torchloom.runtime.interpreter import InterpretedExecutable
 from torchloom.runtime.jit import compile_object
-from torchloom.runtime.nesting import Calling, leaf_names
+from torchloom.runtime.nesting import Calling
 from torchloom.runtime.ptx import compile_ptx
 from torchloom.runtime.saved import MachineCode, Source
-from torchloom.runtime.signature import Signature, TensorSpec
 from torchloom.runtime.target import CUDA, host
-from torchloom.shape_lib.dtypes import UINT8
+from torchloom.signatures import flat_calling, signature_of, tensor_names
 
 LEVELS = ("torch", "linalg", "loops", "llvm", "ptx")
 
@@ -53,7 +45,7 @@ def compile(
     backend: str = "native",
     threads: int | None = None,
 ) -> Program:
-    """Compiles a module, a function, a traced or exported program, or a `.mlir` or `.pt2` file.
+    """Compiles a module, a function, a traced or exported program, or a .mlir, .pt2 or .onnx file.
 
     `example_inputs` and `dynamic_shapes` are as for `torch.export.export`; files and exported
     programs need neither. `backend` is "native", "interpreter" or "cuda"; examples on a GPU make
@@ -171,8 +163,7 @@ def compile_code(
             return _machine_code(module, calling)
 
     target = target_of(module)
-    names = leaf_names(calling.parameters), leaf_names({"result": calling.result})
-    settings = repr((target.name, target.triple, target.tuning, names))
+    settings = repr((target.name, target.triple, target.tuning, tensor_names(calling)))
     return cached([settings.encode(), source.text.encode(), *source.weights.values()], make)
 
 
@@ -203,33 +194,3 @@ def _machine_code(module: ModuleOp, calling: Calling) -> MachineCode:
     text, layout = emit_llvm(module)
     object_ = compile_object(target, [text], [abi.ENTRY])
     return MachineCode(target.triple, target.features, object_, layout, signature)
-
-
-def flat_calling(module: ModuleOp) -> Calling:
-    type_ = entry_function(module).function_type
-    return Calling.flat([f"arg{n}" for n in range(len(type_.inputs))], len(type_.outputs))
-
-
-def signature_of(module: ModuleOp, calling: Calling) -> Signature:
-    entry = entry_function(module)
-    inputs, outputs = entry.function_type.inputs.data, entry.function_type.outputs.data
-    with blaming(entry):
-        return Signature(
-            tuple(map(_spec, leaf_names(calling.parameters), inputs, argument_attributes(entry))),
-            tuple(
-                map(
-                    _spec, leaf_names({"result": calling.result}), outputs, result_attributes(entry)
-                )
-            ),
-        )
-
-
-def _spec(name: str, type_: Any, attributes: Attributes) -> TensorSpec:
-    if not isinstance(type_, TensorType | MemRefType):
-        raise CompileError(f"{name} must be a tensor or a memref, but is {type_}")
-    sizes = sizes_of(type_)
-    order = order_of(attributes, len(sizes))
-    if isinstance(type_, MemRefType):
-        sizes = tuple(sizes[order.index(axis)] for axis in range(len(sizes)))
-    dtype = UINT8 if UNSIGNED in attributes else dtype_of(type_)
-    return TensorSpec(name, dtype, sizes, order, SCALAR in attributes)

@@ -18,7 +18,7 @@ from torchloom.loader import read_saved
 from torchloom.lowering.c_library.functions import emit_functions
 from torchloom.lowering.c_library.header import MARK, emit_header
 from torchloom.lowering.c_library.interface import FUNCTIONS, Interface
-from torchloom.lowering.llvm.emitter import emit_llvm
+from torchloom.lowering.llvm.cpu import emit_llvm
 from torchloom.lowering.targeting import set_target, target_of
 from torchloom.progress import progress
 from torchloom.reproducer import reproducible
@@ -28,6 +28,7 @@ from torchloom.runtime.jit import compile_object
 from torchloom.runtime.nesting import Calling
 from torchloom.runtime.target import NATIVE, Target, host
 from torchloom.runtime.threads import pool_source
+from torchloom.signatures import flat_calling, signature_of
 
 
 def write_program(model: Path, output: Path, target: str | None) -> None:
@@ -53,7 +54,7 @@ def write_library(model: Path, output: Path, target: str | None, name: str | Non
         with reproducible(compiler.source_of(module), announce) as announce:
             compiler.lower_module(module, "loops", announce)
             (text, layout), processor = emit_llvm(module), target_of(module)
-            interface = Interface(name, compiler.signature_of(module, calling), layout)
+            interface = Interface(name, signature_of(module, calling), layout)
             texts = [emit_functions(interface), text, pool_source(processor)]
             code = compile_object(processor, texts, [f"{name}_{f}" for f in FUNCTIONS])
     if output.suffix == ".so":
@@ -74,7 +75,7 @@ def _import(model: Path, target: str | None) -> tuple[ModuleOp, Calling]:
         module, calling = compiler.import_entry(model, None, None)
     if target or target_of(module).is_gpu:
         set_target(module, None if target == NATIVE else target)
-    return module, calling or compiler.flat_calling(module)
+    return module, calling or flat_calling(module)
 
 
 def _prefix(name: str | None, stem: str) -> str:

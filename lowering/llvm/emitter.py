@@ -1,4 +1,4 @@
-"""Emits a module of loops as LLVM IR: functions, control flow, threads and buffers.
+"""Emits a function of loops as LLVM IR. How a threaded loop runs is left to `cpu` and `grid`.
 
 Every function takes the frame (`runtime/abi.py`) first. One that fails sets the frame's status and
 returns, and so does its caller.
@@ -9,119 +9,24 @@ from functools import reduce
 from typing import Any
 
 from xdsl.dialects import func, memref, scf
-from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from torchloom.dialects.builtin_types import array_of, dtype_of, lanes_of, sizes_of
-from torchloom.dialects.functions import entry_function, functions, returned
-from torchloom.dialects.indexing import captured, producer
+from torchloom.dialects.builtin_types import dtype_of, sizes_of
 from torchloom.dialects.locations import blaming, op_diagnostic
 from torchloom.dialects.loom import THREADED
 from torchloom.errors import CompileError
 from torchloom.lowering.llvm.instructions import Writer, emits
+from torchloom.lowering.llvm.module import ModuleEmitter
+from torchloom.lowering.llvm.unrolling import constant_of, unrolled_size
 from torchloom.lowering.llvm.writer import I1, I64, POINTER, VOID, Operand, Type, literal, llvm_type
-from torchloom.lowering.targeting import target_of
 from torchloom.runtime import abi
-from torchloom.runtime.memory import aligned_copy
-from torchloom.runtime.target import Target
 
 FRAME = Operand(POINTER, "%frame")
-_ALIGNMENT = 64
-# LLVM's own unrolling suits scalar loops; ours are vector loops, often of two or three turns.
-_LONGEST_UNROLLED = 8
-_LARGEST_UNROLLED = 192
-
-
-def emit_llvm(module: ModuleOp) -> tuple[str, abi.FrameLayout]:
-    emitter = ModuleEmitter(module, target_of(module), FunctionEmitter)
-    return emitter.text(), emitter.layout()
-
-
-class ModuleEmitter:
-    def __init__(self, module: ModuleOp, target: Target, emitter: type["FunctionEmitter"]) -> None:
-        self.target, self.entry = target, entry_function(module)
-        self.declarations: dict[str, str] = {}
-        self.definitions: list[str] = []
-        self.metadata: list[str] = []
-        self.messages: list[str] = []
-        self.words = abi.HEADER_WORDS
-        self.slots: dict[SSAValue, int] = {x: self.new_slot(x) for x in self.entry.args}
-        self.buffers: list[int] = []
-        self.scratch = self.new_buffer()
-        self.constants = {
-            op.sym_name.data: abi.Constant(
-                self.new_slot(), aligned_copy(array_of(op.initial_value).tobytes())
-            )
-            for op in module.ops
-            if isinstance(op, memref.GlobalOp)
-            and isinstance(op.initial_value, DenseIntOrFPElementsAttr)
-        }
-        outputs = returned(self.entry)
-        if len(set(outputs)) < len(outputs) or not all(
-            isinstance(x.owner, memref.AllocOp) for x in outputs
-        ):
-            raise CompileError(op_diagnostic(self.entry, "must return buffers that it allocates"))
-        self.slots |= {x: self.new_slot(x) for x in outputs}
-        callees = [
-            f for f in functions(module) if f is not self.entry and not f.function_type.outputs
-        ]
-        self.names = {
-            f.sym_name.data: f'@"{_identifier(f.sym_name.data)}.{n}"' for n, f in enumerate(callees)
-        }
-        emitter(self).entry(self.entry)
-        for function in callees:
-            emitter(self).callee(self.names[function.sym_name.data], function.body.block)
-
-    def new_slot(self, like: SSAValue | None = None) -> int:
-        slot = self.words
-        self.words += abi.SIZES + (len(sizes_of(like.type)) if like else 0)
-        return slot
-
-    def new_buffer(self) -> int:
-        self.buffers.append(slot := self.new_slot())
-        return slot
-
-    def loop_hint(self, hint: str) -> str:
-        name = f"!{len(self.metadata)}"
-        self.metadata.append(f'{name} = distinct !{{{name}, !{{!"llvm.loop.unroll.{hint}"}}}}')
-        return name
-
-    def text(self) -> str:
-        width = self.target.vector_bytes * 8
-        tuning = f'"prefer-vector-width"="{width}" "tune-cpu"="{self.target.tuning}"'
-        attributes = f"attributes #0 = {{ nounwind {tuning} }}"
-        trailer = "\n".join([*self.declarations.values(), attributes, *self.metadata])
-        return (
-            "\n\n".join([f'target triple = "{self.target.triple}"', *self.definitions, trailer])
-            + "\n"
-        )
-
-    def layout(self) -> abi.FrameLayout:
-        inputs, outputs = (
-            tuple(self.slots[x] for x in xs) for xs in (self.entry.args, returned(self.entry))
-        )
-        return abi.FrameLayout(
-            self.words,
-            inputs,
-            outputs,
-            tuple(self.buffers),
-            tuple(self.constants.values()),
-            tuple(self.messages),
-        )
-
-
-def _identifier(name: str) -> str:
-    return "".join(c if c.isascii() and c.isalnum() else "_" for c in name)
 
 
 def parameter_list(operands: Sequence[Operand]) -> str:
     # Buffers that a function gets under different names never overlap, unless it only reads them.
     return ", ".join(f"ptr noalias {x.text}" if x.type == POINTER else str(x) for x in operands)
-
-
-def constant_of(x: SSAValue) -> int | None:
-    op: Any = producer(x)
-    return op.value.value.data if op is not None and op.name == "arith.constant" else None
 
 
 class FunctionEmitter:
@@ -281,7 +186,7 @@ class FunctionEmitter:
             f"  {x.text} = phi {x.type} [{first.text}, %{before}], [{then.text}, %{w.block}]"
             for x, first, then in zip(carried, (low, *initial), following)
         ]
-        hint = "full" if _unrolled_size(op) else self.ROLLED_LOOP_HINT
+        hint = "full" if unrolled_size(op) else self.ROLLED_LOOP_HINT
         w.do(f"br label %{head}" + (f", !llvm.loop {self.module.loop_hint(hint)}" if hint else ""))
         w.start(end)
         return carried[1:]
@@ -297,71 +202,4 @@ class FunctionEmitter:
             self._launch(op, bounds[1])
 
     def _launch(self, op: Operation, count: Operand) -> None:
-        """Runs the loop as a task on the thread pool. Each thread gets its own scratch buffers."""
-        w, allocs = self.w, [inner for inner in op.walk() if isinstance(inner, memref.AllocOp)]
-        shared = captured(op)
-        if any(size not in shared for alloc in allocs for size in alloc.operands):
-            raise CompileError(op_diagnostic(op, "must size its buffers before it starts"))
-        threads, offsets = w.intrinsic("smin", self._word(abi.THREADS), count), [literal(I64, 0)]
-        for alloc in allocs:
-            padded = w.intrinsic("sadd.sat", self._bytes(alloc), literal(I64, _ALIGNMENT - 1))
-            offsets.append(
-                w.intrinsic("sadd.sat", offsets[-1], w.binary("and", padded, -_ALIGNMENT))
-            )
-        total = w.intrinsic("smul.fix.sat", offsets[-1], threads, literal(Type("i32"), 0))
-        scratch = self._reserve(self.module.scratch, total) if allocs else Operand(POINTER, "null")
-        passed = [x for x in shared if self.values[x].text.startswith("%")]
-        fields = [FRAME, scratch, *offsets, *(self.values[x] for x in passed)]
-        record = Type(f"{{{', '.join(str(x.type) for x in fields)}}}")
-        environment = w.stack_memory(record)
-        for n, x in enumerate(fields):
-            w.do(f"store {x}, {w.field(record, environment, n)}")
-        name = f'@"{self.name.strip(chr(34) + "@")}.{w.fresh("task")}'
-        body = FunctionEmitter(self.module)
-        body.values = {x: self.values[x] for x in shared if x not in passed}
-        body._task_body(f'{name}.body"', op, [*(alloc.memref for alloc in allocs), *passed])
-        FunctionEmitter(self.module)._task(f'{name}"', f'{name}.body"', record, fields, len(allocs))
-        pool = self._word(abi.PARALLEL_FOR, POINTER).text
-        w.call(VOID, pool, Operand(POINTER, f'{name}"'), environment, count, threads)
-
-    def _task_body(self, name: str, op: Operation, parameters: Sequence[SSAValue]) -> None:
-        self.name, limits = name, [Operand(I64, "%begin"), Operand(I64, "%end")]
-        self.values |= {x: Operand(llvm_type(x.type), f"%a{n}") for n, x in enumerate(parameters)}
-        header = parameter_list([*limits, *(self.values[x] for x in parameters)])
-        self._scf_for(op, limits[0], limits[1], literal(I64, 1))
-        self._finish(f"internal void {name}({FRAME}, {header}) noinline #0")
-
-    def _task(
-        self, name: str, body: str, record: Type, fields: Sequence[Operand], buffers: int
-    ) -> None:
-        """Unpacks the environment into arguments, where LLVM can be told that they do not alias."""
-        w, environment = self.w, Operand(POINTER, "%shared")
-        frame, scratch, *rest = (
-            w.let(
-                x.type,
-                f"load {x.type}, {w.field(record, environment, n)}",
-            )
-            for n, x in enumerate(fields)
-        )
-        own = w.offset(scratch, "i8", w.binary("mul", rest[buffers], Operand(I64, "%thread")))
-        arguments = [
-            *(w.offset(own, "i8", offset) for offset in rest[:buffers]),
-            *rest[buffers + 1 :],
-        ]
-        w.call(VOID, body, frame, Operand(I64, "%begin"), Operand(I64, "%end"), *arguments)
-        self._finish(f"internal void {name}(ptr %shared, i64 %begin, i64 %end, i64 %thread) #0")
-
-
-def _unrolled_size(op: Operation) -> int | None:
-    """Roughly the instructions of a loop once it is unrolled; None if it had better stay a loop."""
-    turns = constant_of(op.operands[1]) if isinstance(op, scf.ForOp | scf.ParallelOp) else None
-    if turns is None or turns > _LONGEST_UNROLLED or THREADED in op.attributes:
-        return None
-    return size if (size := turns * _body_size(op)) <= _LARGEST_UNROLLED else None
-
-
-def _body_size(op: Operation) -> int:
-    if not op.regions:
-        return max((lanes_of(x.type) // 8 for x in op.results), default=0) or 1
-    inner = (inner for region in op.regions if region.blocks for inner in region.ops)
-    return sum(_unrolled_size(x) or _body_size(x) for x in inner)
+        raise NotImplementedError

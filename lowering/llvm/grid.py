@@ -18,11 +18,11 @@ from torchloom.errors import CompileError
 from torchloom.lowering.llvm.emitter import (
     FRAME,
     FunctionEmitter,
-    ModuleEmitter,
-    constant_of,
     parameter_list,
 )
 from torchloom.lowering.llvm.instructions import Writer, element_address, emits, from_memory
+from torchloom.lowering.llvm.module import ModuleEmitter
+from torchloom.lowering.llvm.unrolling import constant_of
 from torchloom.lowering.llvm.writer import (
     I1,
     I32,

@@ -11,7 +11,7 @@ from torchloom.collector import collector_paused
 from torchloom.compiler import build_program, level_of, lower_module
 from torchloom.dialects.functions import entry_function
 from torchloom.dialects.printer import to_text
-from torchloom.lowering.llvm.emitter import emit_llvm
+from torchloom.lowering.llvm.cpu import emit_llvm
 from torchloom.lowering.targeting import target_of
 from torchloom.progress import progress
 from torchloom.runtime.arrays import NUMPY, scalar_array
