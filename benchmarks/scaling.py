@@ -1,6 +1,10 @@
-"""How a program's time changes with dynamic sizes, with ten times the pixels, and with threads."""
+"""How a program's time changes with dynamic sizes, with ten times the pixels or ops, and threads."""
 
+import os
+import tempfile
+import timeit
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +40,22 @@ def call(module: torch.nn.Module, inputs: tuple, **options: object) -> partial:
     return partial(torchloom.compile(module, inputs, **options), *inputs)
 
 
+def compile_seconds(count: int) -> dict[str, float]:
+    """For a chain of ops whose kernels all differ."""
+
+    def chain(x: torch.Tensor) -> torch.Tensor:
+        for n in range(count // 4):
+            x = (F.avg_pool2d(x, 3, 1, 1) * (1 + n / count) + n).flip(3)
+        return x
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "chain.mlir")
+        path.write_text(torchloom.lower(chain, (torch.rand(1, 3, 16, 16),), to="torch"))
+        steps = {"parse": partial(torchloom.lower, to="torch"), "compile": torchloom.compile}
+        return {name: timeit.timeit(partial(step, path), number=1) for name, step in steps.items()}
+
+
+os.environ["TORCHLOOM_CACHE_BYTES"] = "0"
 print("Time with a dynamic batch and image size, over the static time:")
 for name in DYNAMIC:
     module, inputs = ROWS[name]()
@@ -56,6 +76,11 @@ for name, function in GROWING.items():
     )
     memory = with_peak_bytes(large)[1] / with_peak_bytes(small)[1]
     print(f"  {name}: {ratio(small, large):.1f}x the time, {memory:.1f}x the memory", flush=True)
+
+print("Compile time at ten times the ops, from text:")
+short, long = map(compile_seconds, (200, 2000))
+for step in short:
+    print(f"  {step}: {long[step] / short[step]:.1f}x, {long[step]:.1f} s", flush=True)
 
 print("Speed with two threads, over one:")
 for name in COMPUTE_BOUND:
