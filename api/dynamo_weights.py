@@ -1,8 +1,9 @@
-"""Compiles in the weights that `torch.compile` passes as arguments, so that they are packed once."""
+"""Compiles in the weights that `torch.compile` passes as arguments, to pack them only once."""
 
 import ctypes
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ class _WithWeights(torch.nn.Module):
 
     def __init__(self, graph: Graph, inputs: Sequence[Any], is_weight: Sequence[bool]) -> None:
         super().__init__()
-        self.run, self.is_weight = lambda *inputs: graph(*inputs), is_weight
+        self.run, self.is_weight = partial(graph), is_weight  # not a submodule
         for n, weight in enumerate(itertools.compress(inputs, is_weight)):
             self.register_buffer(f"weight_{n}", weight.detach())
 

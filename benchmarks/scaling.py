@@ -1,4 +1,4 @@
-"""How a program's time changes with dynamic sizes, with ten times the pixels or ops, and threads."""
+"""How times change with dynamic sizes, with ten times the pixels or ops, and with threads."""
 
 import os
 import tempfile
