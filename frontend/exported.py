@@ -35,7 +35,7 @@ from torchloom.runtime.nesting import Calling, Leaf, leaf_names
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.indices import strides_of
 from torchloom.shape_lib.meta import ShapeError, TensorMeta
-from torchloom.shape_lib.rules.elementwise import scalar_dtype
+from torchloom.shape_lib.operands import scalar_dtype
 from torchloom.shape_lib.symbolic import (
     Dim,
     NotConstantError,

@@ -28,8 +28,8 @@ from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.linalg import lowers
 from torchloom.shape_lib.dtypes import FLOAT64, UINT8
 from torchloom.shape_lib.meta import Ranked, ShapeError, TensorMeta, deferred_requirements
+from torchloom.shape_lib.operands import scalar_dtype
 from torchloom.shape_lib.rules import RULES
-from torchloom.shape_lib.rules.elementwise import scalar_dtype
 from torchloom.shape_lib.symbolic import Symbol
 
 _MOST_DIMENSIONS = 32  # Lowerings add some, and NumPy allows 64.

@@ -25,7 +25,7 @@ class ShapeError(Exception):
 
 
 class UnknownRankError(Exception):
-    """A rule can tell nothing without a rank that is not known."""
+    """A rule can tell nothing without a rank, or a dtype, that is not known."""
 
 
 @dataclass(frozen=True)

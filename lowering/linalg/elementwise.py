@@ -13,7 +13,8 @@ from torchloom.lowering.linalg import lowers
 from torchloom.shape_lib.dtypes import BOOL, DType
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import Ranked
-from torchloom.shape_lib.rules.elementwise import largest_finite, result_dtype
+from torchloom.shape_lib.operands import largest_finite, result_dtype
+from torchloom.shape_lib.rules.elementwise import TRIGONOMETRIC
 
 Function = Callable[..., Value]
 
@@ -183,12 +184,12 @@ def power_of_number(b: TensorBuilder, result: Ranked, x: Tensor, exponent: Any) 
 # The rest
 
 _MATH = ["sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf"]
-_MATH += [f"{a}{name}{h}" for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")]
+
 
 register(
     pointwise,
     {
-        **{name: partial(Value.math, function=name) for name in _MATH},
+        **{name: partial(Value.math, function=name) for name in _MATH + TRIGONOMETRIC},
         **{name: partial(_whole, name) for name in ("floor", "ceil", "trunc")},
         "round": partial(_whole, "roundeven"),
         "frac": lambda x: x - x.math("trunc"),

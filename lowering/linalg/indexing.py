@@ -11,7 +11,8 @@ from torchloom.lowering.linalg.views import reshape
 from torchloom.shape_lib.dtypes import INT32, INT64
 from torchloom.shape_lib.indices import Shape, ravel, replaced
 from torchloom.shape_lib.meta import Ranked, axis_of
-from torchloom.shape_lib.rules.indexing import at_least_1d, masked_axes, selection
+from torchloom.shape_lib.operands import at_least_1d
+from torchloom.shape_lib.rules.indexing import masked_axes, selection
 from torchloom.shape_lib.symbolic import Dim, product
 
 Indices = Sequence[Tensor | None]

@@ -4,7 +4,7 @@ from typing import Any
 
 from torchloom.passes.decompositions import Ops, decomposes
 from torchloom.shape_lib.meta import TensorMeta, require
-from torchloom.shape_lib.rules.elementwise import known_dtype
+from torchloom.shape_lib.operands import known_dtype
 from torchloom.shape_lib.symbolic import Dim
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torchloom.passes.decompositions import Ops, decomposes
 from torchloom.shape_lib.meta import TensorMeta, require, same_size
-from torchloom.shape_lib.rules.elementwise import broadcast
+from torchloom.shape_lib.operands import broadcast
 from torchloom.shape_lib.symbolic import Dim, product
 
 Label = str | int

@@ -8,7 +8,7 @@ from torchloom.passes.decompositions.copies import converted
 from torchloom.passes.decompositions.factories import filled
 from torchloom.shape_lib.dtypes import BOOL, FLOATS
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require
-from torchloom.shape_lib.rules.elementwise import Scalar, known_dtype
+from torchloom.shape_lib.operands import Scalar, known_dtype
 from torchloom.shape_lib.symbolic import Dim, Float, equal, real
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805

@@ -7,7 +7,7 @@ from typing import Any
 from torchloom.passes.decompositions import Ops, decomposes
 from torchloom.shape_lib.dtypes import FLOAT32, DType
 from torchloom.shape_lib.meta import TensorMeta
-from torchloom.shape_lib.rules.elementwise import Scalar, known_dtype
+from torchloom.shape_lib.operands import Scalar, known_dtype
 from torchloom.shape_lib.symbolic import Dim
 
 

@@ -6,7 +6,8 @@ from torchloom.passes.decompositions import Ops, decomposes
 from torchloom.passes.decompositions.factories import filled
 from torchloom.shape_lib.dtypes import BOOL
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require
-from torchloom.shape_lib.rules.elementwise import Scalar, known_dtype, predicate, require_same_dtype
+from torchloom.shape_lib.operands import Scalar, known_dtype, require_same_dtype
+from torchloom.shape_lib.rules.elementwise import predicate
 from torchloom.shape_lib.rules.indexing import index_select
 from torchloom.shape_lib.symbolic import Dim, all_of, equal, product
 

@@ -6,8 +6,8 @@ from torchloom.passes.decompositions import Ops, decomposes
 from torchloom.passes.decompositions.copies import converted
 from torchloom.shape_lib.dtypes import BOOL
 from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.operands import at_least_1d
 from torchloom.shape_lib.rules.elementwise import predicate
-from torchloom.shape_lib.rules.indexing import at_least_1d
 from torchloom.shape_lib.symbolic import maximum, minimum, product
 
 

@@ -6,7 +6,7 @@ from torchloom.passes.decompositions import Ops, decomposes
 from torchloom.passes.decompositions.factories import filled
 from torchloom.shape_lib.dtypes import FLOAT32, INT64
 from torchloom.shape_lib.meta import TensorMeta, require, same_size
-from torchloom.shape_lib.rules.elementwise import known_dtype
+from torchloom.shape_lib.operands import known_dtype
 from torchloom.shape_lib.symbolic import Dim, Float
 
 decomposes.update(

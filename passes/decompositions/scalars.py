@@ -8,7 +8,7 @@ from torchloom.passes.decompositions.factories import filled
 from torchloom.shape_lib import numbers
 from torchloom.shape_lib.dtypes import FLOAT64, INT64
 from torchloom.shape_lib.meta import TensorMeta, require
-from torchloom.shape_lib.rules.elementwise import Scalar, known_dtype, result_dtype, scalar_dtype
+from torchloom.shape_lib.operands import Scalar, known_dtype, result_dtype, scalar_dtype
 from torchloom.shape_lib.symbolic import Dim, real, trunc
 
 

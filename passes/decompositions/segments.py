@@ -8,7 +8,7 @@ from torchloom.passes.decompositions.copies import converted
 from torchloom.passes.decompositions.factories import filled
 from torchloom.shape_lib.dtypes import FLOATS, INT32, INT64, promote
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require, same_size
-from torchloom.shape_lib.rules.elementwise import known_dtype, require_same_dtype
+from torchloom.shape_lib.operands import known_dtype, require_same_dtype
 from torchloom.shape_lib.symbolic import Dim, constant, equal, maximum, minimum, within
 
 _BAG_MODES = ("sum", "mean", "amax")

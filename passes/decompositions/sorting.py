@@ -4,7 +4,7 @@ from typing import Any
 
 from torchloom.passes.decompositions import Ops, decomposes
 from torchloom.shape_lib.meta import TensorMeta, axis_of
-from torchloom.shape_lib.rules.indexing import at_least_1d
+from torchloom.shape_lib.operands import at_least_1d
 from torchloom.shape_lib.symbolic import Dim
 
 

@@ -7,7 +7,7 @@ from torchloom.passes.decompositions import Ops, decomposes
 from torchloom.passes.decompositions.elementwise import same_as
 from torchloom.passes.decompositions.factories import filled
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require
-from torchloom.shape_lib.rules.elementwise import Scalar, known_dtype
+from torchloom.shape_lib.operands import Scalar, known_dtype
 from torchloom.shape_lib.symbolic import Dim, equal
 
 decomposes.update(

@@ -9,7 +9,7 @@ from torchloom.passes.onnx.known import Known
 from torchloom.passes.onnx.ops import ElementType, OnnxOps, Tensor
 from torchloom.shape_lib.dtypes import BY_ONNX
 from torchloom.shape_lib.meta import TensorMeta, require
-from torchloom.shape_lib.rules.elementwise import require_same_dtype
+from torchloom.shape_lib.operands import require_same_dtype
 
 
 def _unary(target: str, *last: Any) -> Callable[..., Tensor]:

@@ -10,7 +10,7 @@ from torchloom.passes.onnx.ops import Ints, OnnxOps, Tensor, axes_of
 from torchloom.passes.onnx.windows import windows_of
 from torchloom.shape_lib.dtypes import INT64
 from torchloom.shape_lib.meta import axis_of, require
-from torchloom.shape_lib.rules.elementwise import require_same_dtype
+from torchloom.shape_lib.operands import require_same_dtype
 from torchloom.shape_lib.rules.views import wrapped
 from torchloom.shape_lib.symbolic import (
     Dim,

@@ -12,7 +12,7 @@ from torchloom.shape_lib.meta import (
     rule,
     same_size,
 )
-from torchloom.shape_lib.rules.elementwise import broadcast
+from torchloom.shape_lib.operands import broadcast
 from torchloom.shape_lib.symbolic import Dim, any_of, constant, equal
 from torchloom.shape_lib.windows import Window, pooled_sizes
 

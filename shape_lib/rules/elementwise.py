@@ -1,93 +1,25 @@
-"""Elementwise ops: broadcasting, and PyTorch's choice of the result type."""
-
-import math
-from functools import reduce
-from itertools import zip_longest
-from typing import TypeAlias
-
-import ml_dtypes
+"""Elementwise ops, grouped by the dtypes that they take and give."""
 
 from torchloom.shape_lib import dtypes
-from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, KIND_ORDER, DType
-from torchloom.shape_lib.indices import Shape
+from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOATS, INTEGERS
 from torchloom.shape_lib.meta import (
     TensorMeta,
-    UnknownRankError,
     dtype_argument,
     require,
     rule,
-    same_size,
 )
-from torchloom.shape_lib.symbolic import Cond, Dim, Float, Real, Truth
+from torchloom.shape_lib.operands import (
+    Operand,
+    Scalar,
+    broadcast,
+    require_fits,
+    require_same_dtype,
+    result_dtype,
+    scalar_dtype,
+)
+from torchloom.shape_lib.symbolic import Dim, Float
 
-Scalar: TypeAlias = Dim | Float | Truth
-Operand: TypeAlias = TensorMeta | Scalar | None
-
-
-def broadcast(*operands: Operand) -> Shape | None:
-    """The common shape of the tensors among `operands`. A dynamic size never broadcasts."""
-    tensors = [x for x in operands if isinstance(x, TensorMeta)]
-    if any(x.shape is None for x in tensors):
-        return None
-    misfit = f"shapes {' and '.join(str(list(x.dims)) for x in tensors)} do not broadcast"
-
-    def common(a: Dim, b: Dim) -> Dim:
-        return b if a == 1 else a if b == 1 else same_size(a, b, misfit)
-
-    axes = zip_longest(*(reversed(x.dims) for x in tensors), fillvalue=1)
-    return tuple(reduce(common, sizes) for sizes in axes)[::-1]
-
-
-def scalar_dtype(x: Scalar) -> DType:
-    if isinstance(x, bool | Cond):
-        return BOOL
-    return FLOAT32 if isinstance(x, float | Real) else INT64
-
-
-def result_dtype(*operands: Operand) -> DType | None:
-    """As `torch.result_type`: 0-d tensors, and then numbers, count only if of a higher kind."""
-    tiers: list[list[DType]] = [[], [], []]
-    for x in operands:
-        if isinstance(x, TensorMeta):
-            if x.dtype is None:
-                return None
-            tiers[x.shape == ()].append(x.dtype)
-        elif x is not None:
-            tiers[2].append(scalar_dtype(x))
-    candidates = [reduce(dtypes.promote, tier) for tier in tiers if tier]
-    result = max(candidates, key=lambda dtype: KIND_ORDER[dtype.kind])
-    # A tensor of unknown rank may be in either of the first two tiers.
-    unranked = any(isinstance(x, TensorMeta) and x.shape is None for x in operands)
-    rivals = {dtype for dtype in tiers[0] + tiers[1] if dtype.kind == result.kind}
-    return None if unranked and len(rivals) > 1 else result
-
-
-def known_dtype(x: TensorMeta) -> DType:
-    """For rules that can tell nothing without it, as `x.dims` is for the shape."""
-    if x.dtype is None:
-        raise UnknownRankError
-    return x.dtype
-
-
-def largest_finite(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
-
-
-def require_fits(number: Operand, dtype: DType | None, name: str) -> None:
-    """Rejects a number that overflows `dtype`. Negative ones may wrap into an unsigned type."""
-    if dtype is None or dtype is BOOL or not isinstance(number, int | float):
-        return
-    if dtype.is_float:
-        fits = not math.isfinite(number) or abs(number) <= largest_finite(dtype)
-    else:
-        wraps = dtype.is_unsigned and isinstance(number, int)
-        fits = (-dtype.highest if wraps else dtype.lowest) <= number <= dtype.highest
-    require(fits, f"{name} does not fit {dtype}: it is {number}")
-
-
-def require_same_dtype(x: TensorMeta, other: TensorMeta, name: str) -> None:
-    if x.dtype is not None:
-        other.require_dtype(x.dtype, name=name)
+TRIGONOMETRIC = [f"{a}{f}{h}" for f in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")]
 
 
 def _either(*names: str) -> list[str]:
@@ -122,8 +54,7 @@ def integral(*operands: Operand) -> TensorMeta:
 
 
 @rule(*_either("div", "copysign"), "reciprocal", "sqrt", "rsqrt", "erf", "sigmoid", "atan2")
-@rule("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")
-@rule(*(f"{a}{name}{h}" for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")))
+@rule("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", *TRIGONOMETRIC)
 def floating(*operands: Operand) -> TensorMeta:
     dtype = result_dtype(*operands)
     return TensorMeta(broadcast(*operands), dtype if dtype is None or dtype.is_float else FLOAT32)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchloom.shape_lib.dtypes import BOOL, FLOAT32, INT64, DType
 from torchloom.shape_lib.meta import TensorMeta, dtype_argument, require, require_at_least, rule
-from torchloom.shape_lib.rules.elementwise import Scalar, require_fits, scalar_dtype
+from torchloom.shape_lib.operands import Scalar, require_fits, scalar_dtype
 from torchloom.shape_lib.symbolic import (
     Dim,
     Float,

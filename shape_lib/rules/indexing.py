@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torchloom.shape_lib.dtypes import BOOL, INT32, INT64, UINT8
 from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require, rule
-from torchloom.shape_lib.rules.elementwise import broadcast, known_dtype, require_same_dtype
+from torchloom.shape_lib.operands import at_least_1d, broadcast, known_dtype, require_same_dtype
 from torchloom.shape_lib.rules.views import expand
 from torchloom.shape_lib.symbolic import Dim, all_of, any_of, equal, product
 
@@ -17,10 +17,6 @@ def _check_positions(index: TensorMeta, size: Dim, count: Dim | None = None) -> 
     index.require_dtype(INT64, INT32, name="index")
     count = product(index.dims) if count is None else count
     require(any_of(size > 0, equal(count, 0)), "an empty dimension cannot be indexed")
-
-
-def at_least_1d(x: TensorMeta) -> Shape:
-    return x.dims or (1,)
 
 
 @rule("index_select")

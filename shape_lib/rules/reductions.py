@@ -7,7 +7,8 @@ from typing import TypeAlias
 from torchloom.shape_lib.dtypes import BOOL, FLOATS, INT64, INTEGERS, UINT8, DType, promote
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import TensorMeta, axis_of, dtype_argument, require, rule
-from torchloom.shape_lib.rules.elementwise import Scalar, floating
+from torchloom.shape_lib.operands import Scalar
+from torchloom.shape_lib.rules.elementwise import floating
 from torchloom.shape_lib.symbolic import Dim
 
 Dims: TypeAlias = Dim | Sequence[Dim] | None

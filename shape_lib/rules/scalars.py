@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torchloom.shape_lib import numbers
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require, rule
-from torchloom.shape_lib.rules.elementwise import Scalar, known_dtype
+from torchloom.shape_lib.operands import Scalar, known_dtype
 from torchloom.shape_lib.symbolic import (
     Dim,
     Float,

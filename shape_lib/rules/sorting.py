@@ -3,7 +3,7 @@
 from torchloom.shape_lib.dtypes import INT64
 from torchloom.shape_lib.indices import replaced
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require, rule
-from torchloom.shape_lib.rules.indexing import at_least_1d
+from torchloom.shape_lib.operands import at_least_1d
 from torchloom.shape_lib.symbolic import Dim, within
 
 

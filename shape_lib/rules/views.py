@@ -14,7 +14,7 @@ from torchloom.shape_lib.meta import (
     same_size,
     shape_rule,
 )
-from torchloom.shape_lib.rules.elementwise import result_dtype
+from torchloom.shape_lib.operands import result_dtype
 from torchloom.shape_lib.symbolic import (
     Dim,
     all_of,
