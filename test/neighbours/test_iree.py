@@ -32,6 +32,7 @@ DIFFERS = {
     "masks.masks.nonzero_of_NaN_and_zeros": "IREE flushes subnormal numbers to zero",
     "elementwise.pointwise.floor_of_exact_quotient": "IREE has no fmod for float64",
     "sorting.sorting.long": "a scatter is quadratic",
+    "sorting.sorting.dynamic": "a scatter is quadratic",
 }
 
 
@@ -83,3 +84,11 @@ def test_the_pipeline_of_the_opt_tool(tmp_path):
     pipeline = "--torch-backend-to-linalg-on-tensors-backend-pipeline"
     assert opt.main([str(source), pipeline, "-o", str(tmp_path / "out.mlir")]) == 0
     assert_runs(module, inputs, (tmp_path / "out.mlir").read_text(), exact=True)
+
+
+def test_a_size_that_does_not_fit_is_an_error():
+    x, axes = torch.randn(4), {0: torch.export.Dim("n", max=5)}
+    function = iree_function(torchloom.lower(torch.relu, (x,), dynamic_shapes=(axes,)))
+    assert_same(function(x), [x.relu()])
+    with pytest.raises((RuntimeError, ValueError), match="must be at most 5"):
+        function(torch.randn(6))

@@ -193,3 +193,10 @@ def test_bytecode_gets_a_command_that_prints_it(name, tmp_path):
     assert str(path) in str(caught.value).partition("torch-mlir-opt")[2]
     torch_mlir_opt("", str(path), "-o", str(tmp_path / "text.mlir"))
     assert_same(torchloom.compile(tmp_path / "text.mlir")(x), x.relu())
+
+
+def test_without_decompositions_a_resize_stays_whole(compiled):
+    model, x = nn.Upsample((11, 23), mode="bilinear", align_corners=True), integers(1, 3, 9, 9)
+    text = str(fx.export_and_import(model, x, decomposition_table={}))
+    assert "upsample_bilinear2d" in text
+    assert_same(compiled(text)(x), model(x), exact=True, layout=False)
