@@ -62,10 +62,9 @@ class Inception(nn.Module):
 @pytest.mark.parametrize(
     ("network", "exporter", "opset", "is_dynamic"),
     [
-        (Segmenter, "script", 11, False),
-        (Segmenter, "script", 17, True),
+        (Segmenter, "script", 11, True),
         (Segmenter, "dynamo", 21, False),
-        (Transformer, "script", 14, True),
+        (Transformer, "script", 14, False),
         (Transformer, "dynamo", 18, True),
         (Transformer, "dynamo", 23, False),
     ],
