@@ -32,7 +32,7 @@ SIZE_ARITHMETIC: dict[Any, Callable[..., Any]] = {
     math.ceil: partial(numbers.rounded, "ceil"),
     math.trunc: trunc,
     round: partial(numbers.rounded, "roundeven"),
-    torch.sym_int: lambda x: trunc(numbers.number(x)),
+    torch.sym_int: numbers.to_int,
     torch.sym_float: partial(real, "float"),
     torch.sym_not: negate,
     torch.sym_min: numbers.least,

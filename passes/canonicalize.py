@@ -46,6 +46,6 @@ def canonicalize(module: ModuleOp) -> None:
 
 def _is_identity(op: TorchOp, known: Inference, result: Any) -> bool:
     x, *arguments = known.arguments(op)
-    is_alike = isinstance(x, TensorMeta) and x == result and None not in (x.shape, x.dtype)
+    is_alike = isinstance(x, TensorMeta) and x == result and x.is_complete
     is_plain = is_alike and op.operands[0].type == op.results[0].type and is_known(arguments)
     return is_plain and _KEEPS_ELEMENTS[op.target](*arguments)

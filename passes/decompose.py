@@ -90,8 +90,7 @@ class _Decomposer(Tracer):
         """Whether enough is known. If not the op stays, and the contract check reports it."""
         arguments = self.known.arguments(op)
         flat = [x for a in arguments for x in (a if isinstance(a, list) else [a])]
-        tensors = [x for x in flat if isinstance(x, TensorMeta)]
-        return is_known(arguments) and all(None not in (x.shape, x.dtype) for x in tensors)
+        return is_known(arguments) and all(x.is_complete for x in flat if isinstance(x, TensorMeta))
 
     def _replace(self, op: TorchOp) -> None:
         with blaming(op):

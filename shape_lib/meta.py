@@ -15,7 +15,7 @@ from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.registry import Function, Registry
-from torchloom.shape_lib.symbolic import Dim, Symbol, Truth, constant, equal
+from torchloom.shape_lib.symbolic import Dim, Symbol, Truth, all_of, constant, equal
 
 rule = Registry()
 
@@ -44,6 +44,10 @@ class TensorMeta:
     @property
     def rank(self) -> int:
         return len(self.dims)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.shape is not None and self.dtype is not None
 
     def with_rank(self, *ranks: int, name: str = "input") -> Shape:
         """The shape, which must have one of `ranks`. A single rank settles an unknown one."""
@@ -133,6 +137,21 @@ def per_axis(values: Sequence[Dim], rank: int, name: str) -> Shape:
 def require_at_least(values: Sequence[Dim], least: int, name: str) -> None:
     for value in values:
         require(value >= least, f"{name} must be at least {least}, but is {list(values)}")
+
+
+def require_entries(values: Sequence[object], count: int, name: str) -> None:
+    require(len(values) == count, f"{name} must have {count} entries, but is {list(values)}")
+
+
+def require_shape(own: Sequence[Dim], wanted: Sequence[Dim], name: str) -> None:
+    fits = len(own) == len(wanted) and all_of(*map(equal, own, wanted))
+    require(fits, f"{name} must have shape {list(wanted)}, but has {list(own)}")
+
+
+def require_filled(sizes: Sequence[Dim], shape: Shape) -> None:
+    """`sizes` are those of the input's `shape` that must not be zero."""
+    for size in sizes:
+        require(size >= 1, f"only the batch may be empty, but input has shape {list(shape)}")
 
 
 def dtype_argument(code: Dim | None, default: DType | None) -> DType | None:

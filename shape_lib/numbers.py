@@ -6,7 +6,19 @@ from functools import partial, reduce
 from typing import Any
 
 from torchloom.shape_lib import symbolic
-from torchloom.shape_lib.symbolic import Cond, Real, Truth, all_of, equal, less, negate, real, trunc
+from torchloom.shape_lib.symbolic import (
+    Cond,
+    Dim,
+    Float,
+    Real,
+    Truth,
+    all_of,
+    equal,
+    less,
+    negate,
+    real,
+    trunc,
+)
 
 
 def is_float(*values: Any) -> bool:
@@ -15,6 +27,14 @@ def is_float(*values: Any) -> bool:
 
 def number(x: Any) -> Any:
     return symbolic.choose(x, 1, 0) if isinstance(x, bool | Cond) else x
+
+
+def to_int(x: Any) -> Dim:
+    return trunc(number(x))
+
+
+def to_float(x: Any) -> Float:
+    return real("float", number(x))
 
 
 def _arithmetic(name: str, a: Any, b: Any) -> Any:

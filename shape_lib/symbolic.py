@@ -154,7 +154,7 @@ def index_below(extent: Dim, name: str = "i") -> Dim:
 
 
 def constant(x: Dim) -> int:
-    """`x`, where only a number will do."""
+    """`x`, where only a number will do. For any other, `bool` raises `NotConstantError`."""
     return x if isinstance(x, int) else bool(x)
 
 

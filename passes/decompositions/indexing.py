@@ -5,11 +5,11 @@ from typing import Any
 from torchloom.passes.decompositions import Ops, decomposes
 from torchloom.passes.decompositions.factories import filled
 from torchloom.shape_lib.dtypes import BOOL
-from torchloom.shape_lib.meta import TensorMeta, axis_of, require
+from torchloom.shape_lib.meta import TensorMeta, axis_of, require_shape
 from torchloom.shape_lib.operands import Scalar, known_dtype, require_same_dtype
 from torchloom.shape_lib.rules.elementwise import predicate
 from torchloom.shape_lib.rules.indexing import index_select
-from torchloom.shape_lib.symbolic import Dim, all_of, equal, product
+from torchloom.shape_lib.symbolic import Dim, product
 
 
 @decomposes("embedding")
@@ -32,8 +32,7 @@ def scatter_add(ops: Ops, x: TensorMeta, dim: Dim, index: TensorMeta, source: Te
 def _spread(ops: Ops, x: TensorMeta, dim: Dim, index: TensorMeta, source: TensorMeta) -> Any:
     """An index of whole slices along `dim`, as an index for each element of `source`."""
     shape, axis = index_select(x, dim, index).dims, axis_of(dim, x.rank)
-    fits = source.rank == x.rank and all_of(*map(equal, source.dims, shape))
-    require(fits, f"source must have shape {list(shape)}, but has {list(source.dims)}")
+    require_shape(source.dims, shape, "source")
     column = ops("view", index, [size if n == axis else 1 for n, size in enumerate(shape)])
     return ops("expand", column, list(source.dims), False)
 

@@ -9,7 +9,7 @@ from torchloom.shape_lib import numbers
 from torchloom.shape_lib.dtypes import FLOAT64, INT64
 from torchloom.shape_lib.meta import TensorMeta, require
 from torchloom.shape_lib.operands import Scalar, known_dtype, result_dtype, scalar_dtype
-from torchloom.shape_lib.symbolic import Dim, real, trunc
+from torchloom.shape_lib.symbolic import Dim
 
 
 @decomposes("ScalarImplicit", "_local_scalar_dense")
@@ -20,12 +20,12 @@ def as_number(ops: Ops, x: TensorMeta) -> Any:
 
 @decomposes("Int.Tensor", "IntImplicit")
 def as_integer(ops: Ops, x: TensorMeta) -> Any:
-    return trunc(numbers.number(as_number(ops, x)))
+    return numbers.to_int(as_number(ops, x))
 
 
 @decomposes("Float.Tensor", "FloatImplicit")
 def as_float(ops: Ops, x: TensorMeta) -> Any:
-    return real("float", numbers.number(as_number(ops, x)))
+    return numbers.to_float(as_number(ops, x))
 
 
 @decomposes("Bool.Tensor")

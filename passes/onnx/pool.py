@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.ops import Computed, Ints, OnnxOps, Tensor
 from torchloom.passes.onnx.windows import AutoPad, listed, windows_of
-from torchloom.shape_lib.dtypes import FLOATS, INT64
+from torchloom.shape_lib.dtypes import FLOATS
 from torchloom.shape_lib.meta import require
 from torchloom.shape_lib.rules.padding import margins
 from torchloom.shape_lib.symbolic import Dim, all_of, equal, product, surely
@@ -136,8 +136,7 @@ def max_pool(
     if not wants_indices:
         return values
     offsets = _column_major(ops, offsets, sizes) if storage_order else offsets
-    planes = ops("arange", product(x.shape[:2]), INT64, None, None, None)
-    starts = ops("mul.Scalar", planes, product(sizes))
+    starts = ops("mul.Scalar", ops.arange(0, product(x.shape[:2])), product(sizes))
     return values, ops("add.Tensor", offsets, ops("view", starts, _collapsed(x)), 1)
 
 
@@ -173,7 +172,7 @@ def max_unpool(
     listed(shape or [-1], x.rank, "the output's shape", 0)
     misfit = f"indices must have the input's shape {list(x.shape)}, but has {list(indices.shape)}"
     require(all_of(x.rank == indices.rank, *map(equal, x.shape, indices.shape)), misfit)
-    zeros = ops("zeros", [product(shape)], x.dtype, None, None, None)
+    zeros = ops.full([product(shape)], 0, x.dtype)
     flat = (ops("reshape", tensor, [product(tensor.shape)]) for tensor in (indices, x))
     return ops("view", ops("scatter.src", zeros, 0, *flat), shape)
 

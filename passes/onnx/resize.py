@@ -9,7 +9,7 @@ from torchloom.dialects.torch_values import any_value_of
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.ops import Floats, Ints, OnnxOps, Tensor
 from torchloom.shape_lib.dtypes import UINT8
-from torchloom.shape_lib.meta import axis_of, require, require_at_least
+from torchloom.shape_lib.meta import axis_of, require, require_at_least, require_entries
 from torchloom.shape_lib.rules.resample import CROPPING, Conventions, power_of_two
 from torchloom.shape_lib.rules.resize import RESIZES, Resize, ResizedAxis
 from torchloom.shape_lib.rules.sampling import MODES, PADDINGS
@@ -53,7 +53,7 @@ def _scaled_size(ops: OnnxOps, x: Tensor, dim: int, scale: Float) -> Dim:
 
 def _scaled_axes(ops: OnnxOps, x: Tensor, dims: Ints, given: Tensor | Floats) -> list[ResizedAxis]:
     scales = ops.floats(given)
-    require(len(scales) == len(dims), f"scales must have {len(dims)} entries, but is {scales}")
+    require_entries(scales, len(dims), "scales")
     for scale in scales:
         is_valid = all_of(less(0.0, scale), less(scale, math.inf))
         require(is_valid, f"scales must be positive and finite, but is {scales}")
@@ -64,7 +64,7 @@ def _scaled_axes(ops: OnnxOps, x: Tensor, dims: Ints, given: Tensor | Floats) ->
 
 
 def _sized_axes(x: Tensor, dims: Ints, sizes: Sequence[Dim], policy: str) -> list[ResizedAxis]:
-    require(len(sizes) == len(dims), f"sizes must have {len(dims)} entries, but is {sizes}")
+    require_entries(sizes, len(dims), "sizes")
     require_at_least(sizes, 0, "sizes")
     axes = [ResizedAxis(dim, x.shape[dim], size, None, False) for dim, size in zip(dims, sizes)]
     if policy == "stretch":

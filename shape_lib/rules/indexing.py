@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torchloom.shape_lib.dtypes import BOOL, INT32, INT64, UINT8
 from torchloom.shape_lib.indices import Shape, replaced
-from torchloom.shape_lib.meta import TensorMeta, axis_of, require, rule
+from torchloom.shape_lib.meta import TensorMeta, axis_of, require, require_shape, rule
 from torchloom.shape_lib.operands import at_least_1d, broadcast, known_dtype, require_same_dtype
 from torchloom.shape_lib.rules.views import expand
 from torchloom.shape_lib.symbolic import Dim, all_of, any_of, equal, product
@@ -105,9 +105,7 @@ def index_put(
 ) -> TensorMeta:
     require_same_dtype(x, values, "values")
     if axes := masked_axes(indices, values):
-        covered, own = x.dims[axes], next(filter(None, indices)).dims
-        fits = len(own) == len(covered) and all_of(*map(equal, own, covered))
-        require(fits, f"the mask must have shape {list(covered)}, but has {list(own)}")
+        require_shape(next(filter(None, indices)).dims, x.dims[axes], "the mask")
     else:
         expand(values, selection(x, indices).shape)
     return TensorMeta(x.shape, x.dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torchloom.shape_lib.meta import TensorMeta, dtype_argument, require, rule, same_size
+from torchloom.shape_lib.meta import TensorMeta, dtype_argument, require_shape, rule
 from torchloom.shape_lib.symbolic import Dim
 
 
@@ -18,8 +18,5 @@ def assert_metadata(
     if wanted := dtype_argument(dtype, None):
         x.require_dtype(wanted)
     if size is not None:
-        message = f"input must have shape {list(size)}, but has {list(x.dims)}"
-        require(x.rank == len(size), message)
-        for actual, expected in zip(x.dims, size):
-            same_size(actual, expected, message)
+        require_shape(x.dims, size, "input")
     return ()

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from torchloom.shape_lib.dtypes import FLOATS
 from torchloom.shape_lib.indices import Shape
-from torchloom.shape_lib.meta import TensorMeta, require, rule
+from torchloom.shape_lib.meta import TensorMeta, require, require_shape, rule
 from torchloom.shape_lib.symbolic import Dim, Float, all_of, equal
 
 Parameter: TypeAlias = TensorMeta | None
@@ -21,9 +21,7 @@ def _check_parameters(x: TensorMeta, shape: Sequence[Dim], **parameters: Paramet
     x.require_dtype(*FLOATS)
     for name, parameter in parameters.items():
         if parameter is not None:
-            own = parameter.with_rank(len(shape), name=name)
-            misfit = f"{name} must have shape {list(shape)}, but has {list(own)}"
-            require(all_of(*map(equal, own, shape)), misfit)
+            require_shape(parameter.with_rank(len(shape), name=name), shape, name)
             if x.dtype is not None:
                 parameter.require_dtype(*dict.fromkeys([x.dtype, x.dtype.widened]), name=name)
 

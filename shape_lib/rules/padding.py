@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from torchloom.shape_lib.indices import Shape
-from torchloom.shape_lib.meta import TensorMeta, require, rule, shape_rule
+from torchloom.shape_lib.meta import (
+    TensorMeta,
+    require,
+    require_entries,
+    require_filled,
+    rule,
+    shape_rule,
+)
 from torchloom.shape_lib.symbolic import Dim, all_of, minimum
 
 
@@ -49,13 +56,11 @@ def circular_pad(shape: Shape, pad: Sequence[Dim]) -> Shape:
 
 
 def replication_pad(rank: int, x: TensorMeta, padding: Sequence[Dim]) -> TensorMeta:
-    entries = f"padding must have {2 * rank} entries, but is {list(padding)}"
-    require(len(padding) == 2 * rank, entries)
+    require_entries(padding, 2 * rank, "padding")
     if x.shape is None:
         return x
     shape = x.with_rank(rank + 1, rank + 2)
-    for size in shape[-rank - 1 :]:
-        require(size >= 1, f"only the batch may be empty, but input has shape {list(shape)}")
+    require_filled(shape[-rank - 1 :], shape)
     padded = _padded(shape, padding)
     for size in padded[-rank:]:
         require(size >= 1, f"padding {list(padding)} leaves nothing of shape {list(shape)}")

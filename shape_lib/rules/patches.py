@@ -3,7 +3,14 @@
 from collections.abc import Sequence
 
 from torchloom.shape_lib import dtypes
-from torchloom.shape_lib.meta import TensorMeta, require, require_at_least, rule
+from torchloom.shape_lib.meta import (
+    TensorMeta,
+    require,
+    require_at_least,
+    require_entries,
+    require_filled,
+    rule,
+)
 from torchloom.shape_lib.symbolic import Dim, equal, product
 from torchloom.shape_lib.windows import Window, pooled_sizes, read_windows
 
@@ -16,7 +23,7 @@ def patch_windows(
 ) -> list[Window]:
     lists = {"kernel_size": kernel_size, "dilation": dilation, "padding": padding, "stride": stride}
     for name, values in lists.items():
-        require(len(values) == 2, f"{name} must have 2 entries, but is {list(values)}")
+        require_entries(values, 2, name)
     return read_windows(2, kernel_size, stride, padding, dilation)
 
 
@@ -27,8 +34,7 @@ def im2col(x: TensorMeta, *window: Sequence[Dim]) -> TensorMeta:
     if x.shape is None:
         return x
     *batch, channels, height, width = x.with_rank(3, 4)
-    for size in (channels, height, width):
-        require(size >= 1, f"only the batch may be empty, but input has shape {list(x.shape)}")
+    require_filled([channels, height, width], x.shape)
     patches = product(pooled_sizes((height, width), windows))
     return TensorMeta((*batch, channels * product(w.size for w in windows), patches), x.dtype)
 
@@ -36,14 +42,14 @@ def im2col(x: TensorMeta, *window: Sequence[Dim]) -> TensorMeta:
 @rule("col2im")
 def col2im(x: TensorMeta, output_size: Sequence[Dim], *window: Sequence[Dim]) -> TensorMeta:
     x.require_dtype(*dtypes.FLOATS, dtypes.BOOL)
-    require(len(output_size) == 2, f"output_size must have 2 entries, but is {list(output_size)}")
+    require_entries(output_size, 2, "output_size")
     require_at_least(output_size, 0, "output_size")
     windows = patch_windows(*window)
     taps, grid = product(w.size for w in windows), pooled_sizes(tuple(output_size), windows)
     if x.shape is None:
         return x
     *batch, rows, patches = x.with_rank(2, 3)
-    require(rows >= 1, f"only the batch may be empty, but input has shape {list(x.shape)}")
+    require_filled([rows], x.shape)
     require(
         equal(rows % taps, 0),
         f"the product of kernel_size {list(window[0])} must divide the input's {rows} rows",

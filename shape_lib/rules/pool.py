@@ -6,7 +6,14 @@ from typing import Any
 
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.indices import Shape
-from torchloom.shape_lib.meta import TensorMeta, require, require_at_least, rule
+from torchloom.shape_lib.meta import (
+    TensorMeta,
+    require,
+    require_at_least,
+    require_entries,
+    require_filled,
+    rule,
+)
 from torchloom.shape_lib.symbolic import Dim, Truth, all_of, any_of, equal, negate
 from torchloom.shape_lib.windows import Window, pooled_sizes, read_windows
 
@@ -49,7 +56,7 @@ def _pool(x: TensorMeta, windows: Sequence[Window]) -> TensorMeta:
     if x.shape is None:
         return x
     leading, sizes = _split_spatial(x, len(windows))
-    require(leading[-1] >= 1, f"only the batch may be empty, but input has shape {list(x.shape)}")
+    require_filled(leading[-1:], x.shape)
     return TensorMeta((*leading, *pooled_sizes(sizes, windows)), x.dtype)
 
 
@@ -111,10 +118,7 @@ def any_max_pool(x: TensorMeta, *window: Any) -> tuple[TensorMeta, TensorMeta]:
 
 def _adaptive_pool(rank: int, x: TensorMeta, output_size: Sequence[Dim]) -> TensorMeta:
     x.require_dtype(*dtypes.FLOATS)
-    require(
-        len(output_size) == rank,
-        f"output_size must have {rank} entries, but is {list(output_size)}",
-    )
+    require_entries(output_size, rank, "output_size")
     require_at_least(output_size, 0, "output_size")
     if x.shape is None:
         return x

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torchloom.shape_lib import dtypes
-from torchloom.shape_lib.meta import TensorMeta, axis_of, require, require_at_least, rule
+from torchloom.shape_lib.meta import (
+    TensorMeta,
+    axis_of,
+    require,
+    require_at_least,
+    require_entries,
+    rule,
+)
 from torchloom.shape_lib.rules.resize import LONGEST_AXIS, ResizedAxis
 from torchloom.shape_lib.symbolic import Dim, Float, all_of, any_of, equal, less, real, surely
 
@@ -85,9 +92,8 @@ def resample(
     require(len(set(axes)) == len(axes) <= x.rank, f"axes must differ, but are {list(dims)}")
     require((roi is None) != (how.coordinates == CROPPING), f"roi goes with {CROPPING}")
     for name, values, each in (("sizes", sizes, 1), ("scales", scales, 1), ("roi", roi, 2)):
-        count = each * len(axes)
-        fits = values is None or len(values) == count
-        require(fits, f"{name} must have {count} entries, but is {values}")
+        if values is not None:
+            require_entries(values, each * len(axes), name)
     for end in roi or ():
         require(all_of(less(-math.inf, end), less(end, math.inf)), f"roi must be finite: {roi}")
     require_at_least(sizes, 0, "sizes")

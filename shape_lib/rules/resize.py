@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.indices import Shape
-from torchloom.shape_lib.meta import TensorMeta, require, require_at_least, rule
+from torchloom.shape_lib.meta import (
+    TensorMeta,
+    require,
+    require_at_least,
+    require_entries,
+    require_filled,
+    rule,
+)
 from torchloom.shape_lib.symbolic import Dim, Float, real, trunc
 
 # Tap tables hold positions as int32; float32 coordinates are meaningless long before that.
@@ -47,10 +54,7 @@ class ResizedAxis(NamedTuple):
 
 
 def scaled_sizes(sizes: Shape, scales: Sequence[Float]) -> list[Dim]:
-    require(
-        len(scales) == len(sizes),
-        f"scale_factors must have {len(sizes)} entries, but is {list(scales)}",
-    )
+    require_entries(scales, len(sizes), "scale_factors")
     for scale in scales:
         message = f"scale_factors must be finite and not negative, but is {list(scales)}"
         require(not isinstance(scale, float) or 0 <= scale < math.inf, message)
@@ -70,10 +74,7 @@ def resized_axes(
         )
         scales = scales[0]
         output_size = scaled_sizes(shape[2:], scales)
-    require(
-        len(output_size) == kind.rank,
-        f"output_size must have {kind.rank} entries, but is {list(output_size)}",
-    )
+    require_entries(output_size, kind.rank, "output_size")
     require_at_least(output_size, 1, "output_size")
     # PyTorch ignores a scale that is not positive.
     usable = [None if isinstance(s, float | int) and not s > 0 else s for s in scales]
@@ -86,8 +87,7 @@ def resized_axes(
 def resize(kind: Resize, x: TensorMeta, *arguments: Any) -> TensorMeta:
     shape = x.with_rank(kind.rank + 2)
     x.require_dtype(*dtypes.FLOATS, *([dtypes.UINT8] if kind.copies or kind.rank == 2 else []))
-    for size in shape[1:]:
-        require(size >= 1, f"only the batch may be empty, but input has shape {list(shape)}")
+    require_filled(shape[1:], shape)
     axes = resized_axes(kind, shape, *arguments)
     for size in (size for axis in axes for size in (axis.before, axis.after)):
         require(size <= LONGEST_AXIS, f"a resized axis of {size} exceeds {LONGEST_AXIS}")

@@ -21,7 +21,6 @@ from torchloom.shape_lib.symbolic import (
     negate,
     product,
     real,
-    trunc,
 )
 
 T = TypeVar("T")
@@ -63,8 +62,8 @@ _ARITHMETIC: dict[str, tuple[Callable[..., Any], str]] = {
     "round": (partial(real, "roundeven"), "float"),
     "floor": (partial(numbers.rounded, "floor"), "float"),
     "ceil": (partial(numbers.rounded, "ceil"), "float Scalar"),
-    "Int": (lambda x: trunc(numbers.number(x)), "float bool Scalar"),
-    "Float": (lambda x: real("float", numbers.number(x)), "Scalar"),
+    "Int": (numbers.to_int, "float bool Scalar"),
+    "Float": (numbers.to_float, "Scalar"),
     "Bool": (numbers.truth, "int float"),
     **{
         name: (compare, "int float float_int" + " bool" * (name in ("eq", "ne")))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from torchloom.shape_lib import dtypes
-from torchloom.shape_lib.meta import TensorMeta, require, require_at_least, rule
+from torchloom.shape_lib.meta import TensorMeta, require, require_at_least, require_entries, rule
 from torchloom.shape_lib.symbolic import Dim, all_of, equal
 
 
@@ -19,7 +19,7 @@ def max_unpool(
     x.require_dtype(*dtypes.FLOATS)
     indices.require_dtype(dtypes.INT64, name="indices")
     for name, values in {"output_size": output_size, "stride": stride, "padding": padding}.items():
-        require(len(values) == rank, f"{name} must have {rank} entries, but is {list(values)}")
+        require_entries(values, rank, name)
     require_at_least(output_size, 0, "output_size")
     require_at_least(stride, 1, "stride")
     if x.shape is None and indices.shape is None:

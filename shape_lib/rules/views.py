@@ -10,6 +10,7 @@ from torchloom.shape_lib.meta import (
     dtype_argument,
     require,
     require_at_least,
+    require_shape,
     rule,
     same_size,
     shape_rule,
@@ -48,10 +49,8 @@ def reshape(x: TensorMeta, size: Sequence[Dim]) -> TensorMeta:
 
 @shape_rule("flatten.using_ints")
 def flatten(shape: Shape, start_dim: Dim, end_dim: Dim) -> Shape:
-    start, end = (
-        axis_of(start_dim, len(shape), "start_dim"),
-        axis_of(end_dim, len(shape), "end_dim"),
-    )
+    start = axis_of(start_dim, len(shape), "start_dim")
+    end = axis_of(end_dim, len(shape), "end_dim")
     require(start <= end, f"start_dim {start_dim} comes after end_dim {end_dim}")
     return (*shape[:start], product(shape[start : end + 1]), *shape[end + 1 :])
 
@@ -195,9 +194,8 @@ def diagonal(shape: Shape, offset: Dim, dim1: Dim, dim2: Dim) -> Shape:
 def slice_scatter(
     shape: Shape, source: TensorMeta, dim: Dim, start: Dim | None, end: Dim | None, step: Dim
 ) -> Shape:
-    part, own = slice_(shape, dim, start, end, step), source.with_rank(len(shape), name="src")
-    fits = all_of(*map(equal, own, part))
-    require(fits, f"src must have shape {list(part)}, but has {list(own)}")
+    part = slice_(shape, dim, start, end, step)
+    require_shape(source.with_rank(len(shape), name="src"), part, "src")
     return shape
 
 
