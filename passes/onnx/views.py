@@ -1,6 +1,5 @@
 """Operators that rearrange, join, split and pad tensors."""
 
-from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Literal
@@ -28,14 +27,6 @@ from torchloom.shape_lib.symbolic import (
 )
 
 
-def _left_over(own: Sequence[Dim], sizes: Sequence[Dim]) -> Dim:
-    """The size that -1 stands for. Sizes on both sides cancel, which a quotient of sums hides."""
-    have, taken = Counter(own), Counter(size for size in sizes if size != -1)
-    divisor = product((taken - have).elements())
-    require(divisor > 0, f"-1 in {list(sizes)} could be any size")
-    return product((have - taken).elements()) // divisor
-
-
 def _resolved(ops: OnnxOps, x: Tensor, shape: Tensor, allowzero: int) -> list[Dim]:
     """Settles 0 and -1 in tensors, so that the sizes are plain symbols in index arithmetic."""
     count = constant(shape.with_rank(1, name="shape")[0])
@@ -58,8 +49,6 @@ def reshape(ops: OnnxOps, x: Tensor, shape: Tensor, /, *, allowzero: int = 0) ->
     if not all(isinstance(size, int) or surely(size >= 0) for size in sizes):
         read = _resolved(ops, x, shape, allowzero)
         sizes = [size if surely(size >= 0) else new for size, new in zip(sizes, read)]
-    if sizes.count(-1) == 1:
-        sizes[sizes.index(-1)] = _left_over(x.shape, sizes)
     return ops("view", x, sizes)
 
 

@@ -1,5 +1,6 @@
 """Ops that rearrange one tensor's elements, or lay several side by side."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -42,7 +43,10 @@ def reshape(x: TensorMeta, size: Sequence[Dim]) -> TensorMeta:
     count = product(x.with_rank(1) if x.shape is None else x.shape)
     if -1 in shape:
         require(product(given) > 0, f"-1 in {list(shape)} could be any size")
-        shape = replaced(shape, shape.index(-1), count // product(given))
+        # Sizes on both sides cancel, which a quotient of sums would hide.
+        have, taken = Counter(x.shape or [count]), Counter(given)
+        left_over = product((have - taken).elements()) // product((taken - have).elements())
+        shape = replaced(shape, shape.index(-1), left_over)
     require(equal(product(shape), count), f"shape {list(size)} does not fit {count} elements")
     return TensorMeta(shape, x.dtype)
 
