@@ -126,13 +126,10 @@ def _guard_codes(program: ExportedProgram) -> list[str]:
     ignored = _LAYOUT_CODE if is_decomposed else _OPERATOR_CODE
     codes = []
     for guard in shapes.guards:
-        origin, code = (
-            str(guard.sloc.framework_loc),
-            PythonPrinter().doprint(shapes.replace(guard.expr)),
-        )
-        if not (
-            ignored.search(origin) or (_PYTORCH_CODE.search(origin) and _only_chose_layout(code))
-        ):
+        origin = str(guard.sloc.framework_loc)
+        code = PythonPrinter().doprint(shapes.replace(guard.expr))
+        is_for_layout = _PYTORCH_CODE.search(origin) and _only_chose_layout(code)
+        if not ignored.search(origin) and not is_for_layout:
             codes.append(code)
     return codes
 

@@ -8,7 +8,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
 from torchloom.errors import CompileError
-from torchloom.shape_lib.indices import Order
+from torchloom.shape_lib.indices import Order, strides_of
 
 _CHANNELS_LAST: dict[Order, torch.memory_format] = {
     (0, 2, 3, 1): torch.channels_last,
@@ -28,17 +28,11 @@ def memory_order(x: Any, only_dense: bool = False) -> Order:
     """The axes of a tensor from outermost to innermost, preferring PyTorch's named formats."""
     if not isinstance(x, torch.Tensor):
         return ()
-    sizes, strides, plain = (
-        list(map(_hint, x.shape)),
-        list(map(_hint, x.stride())),
-        tuple(range(x.dim())),
-    )
+    sizes, strides = list(map(_hint, x.shape)), list(map(_hint, x.stride()))
+    plain = tuple(range(x.dim()))
     moving = sorted((axis for axis in plain if sizes[axis] > 1), key=lambda axis: -strides[axis])
-    steps = [*(strides[axis] for axis in moving), 1]
-    is_dense = (
-        all(steps[n] == steps[n + 1] * sizes[a] for n, a in enumerate(moving[1:]))
-        and 1 in steps[-2:][:1]
-    )
+    steps = [strides[axis] for axis in moving]
+    is_dense = tuple(steps) == strides_of([sizes[axis] for axis in moving])
     if 0 in sizes or 0 in steps or (only_dense and not is_dense):
         return plain
     for order in (plain, (*plain[:1], *plain[2:], *plain[1:2])):

@@ -31,9 +31,8 @@ class SymbolicPools(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if inspect.isfunction(func):
-            if func.__module__ == "torch.nn.functional" and (
-                "pool" in name or name == "interpolate"
-            ):
+            may_pool = "pool" in name or name == "interpolate"
+            if may_pool and func.__module__ == "torch.nn.functional":
                 with self:  # The op is called further in.
                     return redispatch_function(func, types, args, kwargs)
         elif (name := name.removesuffix(".default")) in POOL_RANKS:

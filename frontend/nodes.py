@@ -1,0 +1,263 @@
+"""Turns the nodes of an exported graph into ops of the torch dialect."""
+
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+from xdsl.dialects.builtin import UnknownLoc
+from xdsl.ir import Attribute, Block, SSAValue
+
+from torchloom.dialects import torch_types as types
+from torchloom.dialects.functions import order_attribute
+from torchloom.dialects.locations import file_location
+from torchloom.dialects.schemas import SCHEMAS
+from torchloom.dialects.torch_builder import TorchBuilder, Traced
+from torchloom.dialects.torch_ops import create_operator, op_class
+from torchloom.dialects.torch_values import any_value_of, type_of
+from torchloom.errors import CompileError, Diagnostic
+from torchloom.frontend.complex_ops import on_parts
+from torchloom.frontend.complex_pairs import Complex, real_ops
+from torchloom.frontend.layouts import dense_order, memory_order
+from torchloom.frontend.operators import IGNORED, SIZE_ARITHMETIC, is_random, target_of
+from torchloom.frontend.tracing import TRAINING_ADVICE
+from torchloom.runtime.arrays import torch_tensors
+from torchloom.shape_lib import dtypes
+from torchloom.shape_lib.indices import strides_of
+from torchloom.shape_lib.meta import ShapeError, TensorMeta
+from torchloom.shape_lib.operands import scalar_dtype
+from torchloom.shape_lib.symbolic import (
+    Dim,
+    NotConstantError,
+    all_of,
+    product,
+    symbols_of,
+)
+
+_FRAME = re.compile(r'File "(.*)", line (\d+), in')
+_LIBRARY_FILE = re.compile(r"[/\\](torch[/\\](nn|fx|_)|frontend[/\\]tracing\.py)")
+_ENUMS: dict[Any, int] = {
+    torch.strided: 0,
+    torch.contiguous_format: 0,
+    torch.preserve_format: 1,
+    torch.channels_last: 2,
+    torch.channels_last_3d: 3,
+}
+
+
+def _dtype(dtype: torch.dtype, name: str = "a tensor") -> dtypes.DType:
+    if (found := dtypes.BY_NAME.get(str(dtype).removeprefix("torch."))) is None:
+        known = ", ".join(dtypes.BY_NAME)
+        raise CompileError(f"{name} is {dtype}, which is not supported; these are: {known}")
+    return found
+
+
+def type_of_example(example: Any, name: str = "a tensor") -> Attribute:
+    """For a complex tensor, the type of each part."""
+    if isinstance(example, torch.Tensor):
+        sizes = tuple(size if isinstance(size, int) else None for size in example.shape)
+        return types.ValueTensorType(types.TensorInfo(sizes, _dtype(example.dtype.to_real(), name)))
+    if isinstance(example, list | tuple):
+        return types.ListType(types.ANY_TENSOR)
+    if isinstance(example, bool | torch.SymBool):
+        return types.BOOL
+    if isinstance(example, int | torch.SymInt):
+        return types.INT
+    return types.NONE if example is None else types.FLOAT
+
+
+def has_complex(example: Any) -> bool:
+    return any(isinstance(x, torch.Tensor) and x.is_complex() for x in pytree.tree_leaves(example))
+
+
+def _source_line(node: fx.Node) -> tuple[str, int] | None:
+    """The innermost frame that is the model's own. The paths may be another machine's."""
+    frames = [(file, int(n)) for file, n in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    own = [frame for frame in frames if not _LIBRARY_FILE.search(frame[0])] or frames
+    return own[-1] if own else None
+
+
+def _input_example(node: fx.Node) -> Any:
+    return node.all_input_nodes[0].meta["val"]
+
+
+def _overload_for(target: str, args: Sequence[Any]) -> str:
+    """Export passes Python numbers for tensors, where the torch dialect may have an overload."""
+    other = SCHEMAS.get(target.replace(".Tensor", ".Scalar"))
+    if other is None or len(other.parameters) != len(args):
+        return target
+    fits = (isinstance(x, Traced) == (p.type == "Tensor") for x, p in zip(args, other.parameters))
+    return other.name if all(fits) else target
+
+
+def _offset_within(source: torch.Tensor, storage_offset: Any) -> Any:
+    """Where `as_strided` starts among its input's own elements, which are all that we keep."""
+    dense_order(source)
+    if storage_offset is None:
+        return None
+    if not isinstance(start := source.storage_offset(), int):
+        raise CompileError(
+            "storage_offset cannot be given for a view that starts at a dynamic place"
+        )
+    return storage_offset - start
+
+
+class NodeImporter:
+    """`values` has what each node gives. `device` is where the program runs, once that is known."""
+
+    def __init__(self, block: Block) -> None:
+        self.b = TorchBuilder(block.add_op)
+        self.values: dict[fx.Node, Any] = {}
+        self.device: torch.device | None = None
+
+    def add(self, node: fx.Node) -> None:
+        where = _source_line(node)
+        self.b.location = file_location(*where) if where else UnknownLoc()
+        try:
+            self.values[node] = self._node(node)
+        except (CompileError, NotConstantError, ShapeError) as error:
+            raise CompileError(Diagnostic(str(error), *where or ())) from None
+
+    def known(self, ssa: SSAValue, name: str = "?") -> Any:
+        """A tensor with its sizes, or a symbolic number, for the value in `ssa`."""
+        value = any_value_of(ssa.type, name)
+        self.b.offer(value, ssa)
+        return Traced(value.shape, value.dtype, ssa) if isinstance(value, TensorMeta) else value
+
+    def weight(self, tensor: Any) -> Any:
+        if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
+            raise CompileError(f"the model holds a {type(tensor).__name__} without tensor data")
+        if tensor.is_complex():
+            tensor = tensor.resolve_conj()
+            return Complex(tensor.real, tensor.imag).map(self.weight)
+        _dtype(tensor.dtype)
+        # Once NumPy has seen a tensor, its owner can never resize it.
+        return self.known(self.b.literal(torch_tensors().to_numpy(tensor.clone())))
+
+    def _convert(self, argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            return self.values[argument]
+        if isinstance(argument, list | tuple):
+            return [self._convert(item) for item in argument]
+        if isinstance(argument, torch.dtype):
+            return _dtype(argument.to_real())
+        if isinstance(argument, torch.layout | torch.memory_format):
+            return _ENUMS.get(argument, -1)
+        if isinstance(argument, torch.device):  # In the IR, "cpu" is wherever the program runs.
+            return "cpu" if argument.type == getattr(self.device, "type", "") else str(argument)
+        return argument
+
+    def _node(self, node: fx.Node) -> Any:
+        callee, target, args = node.target, target_of(node.target), self._convert(node.args)
+        if node.op != "call_function" or target in IGNORED:
+            return None
+        if callee is operator.getitem:
+            return args[0][args[1]]
+        if callee in SIZE_ARITHMETIC:
+            return SIZE_ARITHMETIC[callee](*args)
+        if target == "sym_size.int":
+            return args[0].dims[args[1]]
+        if target == "sym_stride.int":
+            return strides_of(args[0].dims, dense_order(_input_example(node)))[args[1]]
+        if target == "sym_numel":
+            return product(args[0].dims)
+        if target == "_assert_scalar":
+            message = re.sub(
+                r"Runtime assertion failed for expression (.*) on node .*",
+                r"the model requires \1",
+                args[1],
+            )
+            origin = ", where u stands for a number from data" * bool(re.search(r"\bu\d", message))
+            return self.b.check(args[0], message + origin)
+        if target == "_local_scalar_dense":
+            callee, target = torch.ops.aten.item.default, "item"
+        if target == "_neg_view":  # The imaginary part of a conjugate.
+            callee, target = torch.ops.aten.neg.default, "neg"
+        if target not in SCHEMAS and is_random(callee):
+            raise CompileError(f"the model draws random numbers ({target}), {TRAINING_ADVICE}")
+        if has_complex([x.meta.get("val") for x in (node, *node.all_input_nodes)]):
+            return self._complex_call(node, callee, args)
+        if target not in SCHEMAS:
+            return self._unsupported(node, target)
+        return self._call(node, callee, args)
+
+    def _completed(self, node: fx.Node, callee: Any, args: list[Any]) -> list[Any]:
+        rest = callee._schema.arguments[len(args) :]
+        return [*args, *(self._convert(node.kwargs.get(p.name, p.default_value)) for p in rest)]
+
+    def _complex_call(self, node: fx.Node, callee: Any, args: list[Any]) -> Any:
+        target, [example, *_] = target_of(callee), pytree.tree_leaves([node.meta.get("val")])
+        if not isinstance(example, torch.Tensor) or not hasattr(callee, "_schema"):
+            raise CompileError(f"{target} is not supported on complex numbers")
+        args, dtype = self._completed(node, callee, args), self._convert(example.dtype)
+        part = pytree.tree_map(lambda x: any_value_of(type_of_example(x)), node.meta["val"])
+        return on_parts(real_ops(self.b, part), target, args, dtype, example.is_complex())
+
+    def _call(self, node: fx.Node, callee: Any, args: list[Any]) -> Any:
+        args = self._completed(node, callee, args)
+        target = _overload_for(target_of(callee), args)
+        for n, parameter in enumerate(SCHEMAS[target].parameters):
+            if parameter.type == "Tensor" and not isinstance(args[n], Traced):
+                args[n] = self._number_as_tensor(node, args[n])
+            elif parameter.type.endswith("[]") and not isinstance(args[n], list):
+                args[n] = [args[n]]
+        if target == "as_strided":
+            args[3] = _offset_within(_input_example(node), args[3])
+        example: Any = node.meta.get("val")
+        if target == "split.Tensor":
+            size = args[0].dims[args[2]]
+            if symbols_of(size, args[1]):
+                target, args[1] = "split_with_sizes", self._pieces(size, args[1], len(example))
+        count = len(SCHEMAS[target].results)
+        examples = example if count > 1 else [example] * count
+        results = self.b.call(target, *args, results=[type_of_example(x) for x in examples])
+        if target.lstrip("_").startswith(("upsample", "as_strided")):
+            # What eager gives for these depends on how their input lies in memory.
+            order = memory_order(_input_example(node), only_dense=True)
+            results[0].owner.attributes |= order_attribute(order)  # type: ignore[union-attr]
+        if SCHEMAS[target].results == ("Tensor[]",):
+            unpack = op_class("torch.prim.ListUnpack")
+            results = self.b.add(
+                unpack.create(operands=results, result_types=[type_of_example(x) for x in example])
+            )
+        values = [self.known(result) for result in results]
+        return values if isinstance(example, list | tuple) else next(iter(values), None)
+
+    def _pieces(self, size: Dim, length: Dim, count: int) -> list[Dim]:
+        """The sizes of a dynamic `split`, which must give as many pieces as in the example."""
+        last = size - length * (count - 1)
+        message = f"the model was captured assuming that {size} splits into {count} of {length}"
+        self.b.check(all_of(last <= length, count == 1 or last > 0), message)
+        return [*[length] * (count - 1), last]
+
+    def _number_as_tensor(self, node: fx.Node, number: Any) -> Any:
+        """A tensor without dimensions that takes part in type promotion as the number would."""
+        others = [x.meta["val"] for x in node.all_input_nodes]
+        like = next((x for x in others if isinstance(x, torch.Tensor)), node.meta["val"])
+        own = scalar_dtype(number)
+        dtype = _dtype(like.dtype)
+        if dtypes.KIND_ORDER[own.kind] > dtypes.KIND_ORDER[dtype.kind]:
+            dtype = own
+        elif like.dim() and like is not node.meta["val"]:
+            dtype = dtypes.FLOAT64 if own.is_float else own  # Unrounded; the other's dtype wins.
+        elif node.meta["val"].is_floating_point():
+            dtype = _dtype(node.meta["val"].dtype)
+        result = type_of(TensorMeta((), dtype))
+        [ssa] = self.b.call("scalar_tensor", number, dtype, None, None, None, results=[result])
+        return self.known(ssa)
+
+    def _unsupported(self, node: fx.Node, target: str) -> Any:
+        """Keeps the op by name, so that one error can list all that is missing."""
+        example = node.meta.get("val")
+        examples = example if isinstance(example, list | tuple) else [example]
+        name = (
+            str(node.target).removesuffix(".default") if hasattr(node.target, "_schema") else target
+        )
+        inputs = [self.values[x] for x in node.all_input_nodes]
+        operands = [x.ssa for x in inputs if isinstance(x, Traced)]
+        op = create_operator(f"torch.{name}", operands, list(map(type_of_example, examples)))
+        values = list(map(self.known, self.b.add(op)))
+        return values if examples is example else values[0]
