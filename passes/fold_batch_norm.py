@@ -1,6 +1,6 @@
 """Folds an eval-mode batch norm into the weights and the bias of the convolution before it."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,14 +18,12 @@ from torchloom.dialects.torch_values import UNKNOWN
 def fold_batch_norm(module: ModuleOp) -> None:
     """Turns a convolution and the batch norm after it, both with constant weights, into one."""
     for op in list(module.walk()):
-        if _is(op, "native_batch_norm") and _is(
-            convolution := producer(op.operands[0]), "convolution"
-        ):
-            assert convolution is not None
-            _fold(convolution, op)
+        source = producer(op.operands[0]) if _is(op, "native_batch_norm") else None
+        if _is(source, "convolution"):
+            _fold(source, op)
 
 
-def _is(op: Operation | None, target: str) -> bool:
+def _is(op: Operation | None, target: str) -> TypeGuard[TorchOp]:
     return isinstance(op, TorchOp) and op.target == target
 
 
@@ -41,17 +39,11 @@ def _fold(convolution: Operation, norm: Operation) -> None:
         for x in (*convolution.operands[1:3], convolution.operands[6], *norm.operands[1:])
     ]
     weight, bias, transposed, gain, shift, mean, variance, training, _, eps = constants
-    # Another reader needs the convolution as it is. 16-bit weights would be rounded a second time.
-    is_private = convolution.results[0].has_one_use() and not any(
-        r.first_use for r in norm.results[1:]
-    )
-    if (
-        not is_private
-        or any(c is UNKNOWN for c in constants)
-        or transposed
-        or training
-        or weight.itemsize < 4
-    ):
+    if not convolution.results[0].has_one_use() or any(r.first_use for r in norm.results[1:]):
+        return  # Another reader needs the convolution as it is.
+    if any(c is UNKNOWN for c in constants) or transposed or training:
+        return
+    if weight.itemsize < 4:  # It would be rounded a second time.
         return
 
     def exact(x: NDArray[Any] | None, default: float) -> Any:
@@ -64,9 +56,8 @@ def _fold(convolution: Operation, norm: Operation) -> None:
         return
     builder = TorchBuilder(lambda op: Rewriter.insert_op(op, InsertPoint.before(convolution)))
     builder.location = convolution.location
-    for position, array in enumerate(
-        (weight * scale.reshape(-1, *[1] * (weight.ndim - 1)), folded_bias), 1
-    ):
+    folded_weight = weight * scale.reshape(-1, *[1] * (weight.ndim - 1))
+    for position, array in enumerate((folded_weight, folded_bias), 1):
         convolution.operands[position] = builder.literal(array.astype(weight.dtype))
     norm.results[0].replace_all_uses_with(convolution.results[0])
     Rewriter.erase_op(norm)

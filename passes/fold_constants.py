@@ -1,8 +1,8 @@
 """Computes at compile time what depends on no input: tap tables, and what derives from weights."""
 
+import math
 from typing import Any
 
-import numpy as np
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import FloatAttr, IntegerAttr, ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -30,7 +30,7 @@ def fold_constants(module: ModuleOp) -> None:
 
 
 def _count(x: SSAValue) -> int:
-    return int(np.prod([size or 0 for size in sizes_of(x.type)], dtype=object))
+    return math.prod(size or 0 for size in sizes_of(x.type))
 
 
 def _is_worth_folding(op: Operation, sources: list[SSAValue]) -> bool:
@@ -52,19 +52,17 @@ def _fold(function: FuncOp, interpreter: Interpreter) -> None:
         sources = captured(op)
         if all(x in known for x in sources) and _is_worth_folding(op, sources):
             try:
-                known.update(
-                    zip(op.results, interpreter.evaluate(op, {x: known[x] for x in sources}))
-                )
+                values = interpreter.evaluate(op, {x: known[x] for x in sources})
             except InputError:
                 continue  # The program reports it if it ever gets there.
+            known.update(zip(op.results, values))
             if op.name != "arith.constant" and not is_uniform(op):
                 computed.append(op)
     for op in reversed(computed):
         for result in op.results:
             if result.first_use is not None:
-                function.body.block.insert_op_before(
-                    constant := _constant(result, known[result]), op
-                )
+                constant = _constant(result, known[result])
+                function.body.block.insert_op_before(constant, op)
                 constant.location = op.location
                 result.replace_all_uses_with(constant.result)
         function.body.block.erase_op(op)

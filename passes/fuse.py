@@ -134,15 +134,13 @@ class _Fusion:
                 return False
         if reduced_loops(op) and any(demand.kernel.has_anchor for demand in demands):
             return False
-        return len({(d.kernel, d.read.index) for d in demands}) <= 1 and all(
-            d.once for d in demands
-        )
+        places = {(demand.kernel, demand.read.index) for demand in demands}
+        return len(places) <= 1 and all(demand.once for demand in demands)
 
     def _only_moves(self, op: Operation) -> bool:
         size = dtype_of(op.results[0].type).size
-        return is_cheap(op) and all(
-            dtype_of(x.type).size <= size for x in captured(op) if is_tensor(x)
-        )
+        sources = filter(is_tensor, captured(op))
+        return is_cheap(op) and all(dtype_of(x.type).size <= size for x in sources)
 
     def _join(self, op: Operation, demand: _Demand) -> None:
         kernel = demand.kernel
@@ -181,11 +179,9 @@ class _Fusion:
     def _take_readers(self, anchor: AnchorOp, demands: list[_Demand]) -> _Kernel | None:
         """The kernels that read `anchor`, made into one, if all read the same box and no more."""
         readers = list(dict.fromkeys(demand.kernel for demand in demands))
-        if not self.stored.isdisjoint(anchor.results) or not 0 < len(readers) <= len(
-            anchor.results
-        ):
+        if not 0 < len(readers) <= len(anchor.results):
             return None
-        if any(kernel.has_anchor for kernel in readers):
+        if not self.stored.isdisjoint(anchor.results) or any(k.has_anchor for k in readers):
             return None
         crops = [
             as_crop(d.read, d.kernel.index, self.indexing.is_size, anchor.reducible)

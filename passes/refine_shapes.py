@@ -19,9 +19,7 @@ def refine_shapes(module: ModuleOp) -> None:
             if not isinstance(op, TorchOp):
                 continue
             for result, value in zip(op.results, known.visit(op)):
-                is_tensor = isinstance(value, TensorMeta) and isinstance(
-                    result.type, ValueTensorType
-                )
-                if is_tensor and type_of(value) != result.type:
+                is_tensor = isinstance(result.type, ValueTensorType)
+                if is_tensor and isinstance(value, TensorMeta) and type_of(value) != result.type:
                     known[Rewriter.replace_value_with_new_type(result, type_of(value))] = value
         function.update_function_type()

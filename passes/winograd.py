@@ -29,13 +29,11 @@ def prepare_winograd(module: ModuleOp) -> None:
             [[weights]] = array_of(constant)
             blocks, _, _, channels, block = weights.shape
             with np.errstate(all="ignore"):
-                array = (np.kron(matrix, matrix) @ weights.reshape(blocks, 9, -1)).astype(
-                    np.float32
-                )
+                exact = np.kron(matrix, matrix) @ weights.reshape(blocks, 9, -1)
+                array = exact.astype(np.float32)
             type_ = tensor_type((blocks, m + 2, m + 2, channels, block), FLOAT32)
-            Rewriter.insert_op(
-                transformed := arith.ConstantOp(dense(array, type_)), InsertPoint.before(op)
-            )
+            transformed = arith.ConstantOp(dense(array, type_))
+            Rewriter.insert_op(transformed, InsertPoint.before(op))
             op.operands = [op.input, op.weights, transformed.result, op.output]
 
 

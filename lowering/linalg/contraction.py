@@ -184,9 +184,8 @@ def convolution(
     groups: Dim,
 ) -> Tensor:
     windows = convolution_windows(weight, stride, padding, dilation)
-    sums = (_transposed if transposed else _forward)(
-        b, result, x, weight, windows, constant(groups)
-    )
+    convolve = _transposed if transposed else _forward
+    sums = convolve(b, result, x, weight, windows, constant(groups))
     if bias is None:
         return sums.to(result.dtype)
     return b.tabulate(result, lambda *index: sums[index] + bias[index[1]].to(sums.dtype))

@@ -53,10 +53,9 @@ def scaled_sum(sign: Function, b: TensorBuilder, result: Ranked, *operands: Any)
 def register(lowering: Callable[..., Tensor], functions: dict[str, Function]) -> None:
     """A row serves the op of its name, and that op's `Tensor` and `Scalar` overloads."""
     for name, function in functions.items():
-        targets = SCHEMAS.keys() & {name, f"{name}.Tensor", f"{name}.Scalar"}
-        lowers(*(t for t in targets if SCHEMAS[t].results == ("Tensor",)))(
-            partial(lowering, function)
-        )
+        overloads = SCHEMAS.keys() & {name, f"{name}.Tensor", f"{name}.Scalar"}
+        targets = (target for target in overloads if SCHEMAS[target].results == ("Tensor",))
+        lowers(*targets)(partial(lowering, function))
 
 
 def select(condition: Value, a: Value | float, b: Value | float) -> Value:
@@ -265,11 +264,12 @@ def nan_to_num(b: TensorBuilder, result: Ranked, x: Tensor, *given: Any) -> Tens
         return x
     largest = largest_finite(x.dtype)
     nan, high, low = (d if n is None else n for n, d in zip(given, (0.0, largest, -largest)))
-    return x.map(
-        lambda v: select(
-            v.is_nan(), nan, select(v.eq(math.inf), high, select(v.eq(-math.inf), low, v))
-        )
-    )
+
+    def finite(v: Value) -> Value:
+        bounded = select(v.eq(math.inf), high, select(v.eq(-math.inf), low, v))
+        return select(v.is_nan(), nan, bounded)
+
+    return x.map(finite)
 
 
 @lowers("_to_copy")

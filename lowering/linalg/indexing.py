@@ -7,11 +7,10 @@ from torchloom.lowering.builder.values import Number, Value
 from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg.elementwise import floor_divide, pointwise, select
 from torchloom.lowering.linalg.reductions import MAX, MIN, PRODUCT, SUM
-from torchloom.lowering.linalg.views import reshape
+from torchloom.lowering.linalg.views import shaped, with_axis
 from torchloom.shape_lib.dtypes import INT32, INT64
 from torchloom.shape_lib.indices import Shape, ravel, replaced
 from torchloom.shape_lib.meta import Ranked, axis_of
-from torchloom.shape_lib.operands import at_least_1d
 from torchloom.shape_lib.rules.indexing import masked_axes, selection
 from torchloom.shape_lib.symbolic import Dim, product
 
@@ -25,14 +24,6 @@ def _position(b: TensorBuilder, value: Value, size: Dim, wraps: bool = False) ->
     value = select(value < 0, value + size, value) if wraps else value
     b.check((value >= 0) & (value < size), f"an index is out of range for a size of {size}")
     return b.index(value.minimum(size - 1).maximum(0), 0, size - 1)
-
-
-def shaped(x: Tensor, shape: Shape) -> Tensor:
-    return reshape(x.builder, Ranked(shape, x.dtype), x)
-
-
-def with_axis(*tensors: Tensor) -> list[Tensor]:
-    return [shaped(x, at_least_1d(x)) for x in tensors]
 
 
 def _along(x: Tensor, axis: int, index: Tensor) -> Place:

@@ -5,8 +5,8 @@ from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg.elementwise import select
-from torchloom.lowering.linalg.indexing import shaped
 from torchloom.lowering.linalg.reductions import SUM, running
+from torchloom.lowering.linalg.views import shaped
 from torchloom.shape_lib.dtypes import BOOL, INT64
 from torchloom.shape_lib.indices import unravel
 from torchloom.shape_lib.meta import Ranked

@@ -9,7 +9,7 @@ from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg.reductions import Reduction, Term, deviation, finished, square
-from torchloom.lowering.linalg.views import reshape
+from torchloom.lowering.linalg.views import reshape, shaped
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.symbolic import Float
@@ -83,7 +83,7 @@ def group_norm(
     """Takes each channel's moments first: that suits any layout, and keeps the sums short."""
     *_, groups, eps = sizes
     width = x.shape[1] // groups
-    planes = x if x.rank > 2 else reshape(b, Ranked((*x.shape, 1), x.dtype), x)
+    planes = x if x.rank > 2 else shaped(x, (*x.shape, 1))
     grouped = Ranked((x.shape[0], groups, width), x.dtype.widened)
     moments = Reduction(planes, range(2, planes.rank)).moments(planes)
     means, variances = (reshape(b, grouped, moment) for moment in moments)

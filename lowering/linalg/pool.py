@@ -106,9 +106,8 @@ def average(
     divisors = [b.tabulate(Ranked((axis.size,), dtype), count) for axis, count in zip(taps, counts)]
 
     def element(*index: Dim) -> Any:
-        return sums[index] / reduce(
-            mul, (d[index[axis.axis.dim]] for d, axis in zip(divisors, taps))
-        )
+        factors = (divisor[index[own.axis.dim]] for divisor, own in zip(divisors, taps))
+        return sums[index] / reduce(mul, factors)
 
     return b.tabulate(result, element)
 

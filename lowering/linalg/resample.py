@@ -173,12 +173,10 @@ def resample(
     else:
         dtype = mixing_type(x.dtype)
         [resized] = b.separable("sum", [x.to(dtype)], [p.taps(dtype) for p in placements.values()])
+    if roi is None and resized.dtype is x.dtype:
+        return resized
     if roi is None:
-        return (
-            resized
-            if resized.dtype is x.dtype
-            else resized.map(lambda v: saturated(v, x.dtype), x.dtype)
-        )
+        return resized.map(lambda value: saturated(value, x.dtype), x.dtype)
     outside = {dim: placement.outside() for dim, placement in placements.items()}
 
     def cropped(*index: Dim) -> Value:

@@ -8,8 +8,9 @@ from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg.elementwise import select
-from torchloom.lowering.linalg.indexing import scatter_along, shaped, with_axis
+from torchloom.lowering.linalg.indexing import scatter_along
 from torchloom.lowering.linalg.padding import read_padded
+from torchloom.lowering.linalg.views import shaped, with_axis
 from torchloom.shape_lib.dtypes import INT32, INT64
 from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.meta import Ranked, axis_of

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.linalg import lowers
-from torchloom.lowering.linalg.views import reshape
+from torchloom.lowering.linalg.views import shaped
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.symbolic import Dim, product
 
@@ -17,8 +17,6 @@ def max_unpool(
         channels, sizes = x.shape[: -len(size)], like.shape[-len(size) :]
         return Ranked((product(channels), product(sizes)), like.dtype)
 
-    updates = reshape(b, by_channel(x), x)
-    positions = reshape(b, Ranked(updates.shape, indices.dtype), indices)
-    return reshape(
-        b, result, b.scatter("replace", b.full(by_channel(result), 0), updates, positions)
-    )
+    updates, positions = (shaped(y, by_channel(x).shape) for y in (x, indices))
+    zeros = b.full(by_channel(result), 0)
+    return shaped(b.scatter("replace", zeros, updates, positions), result.shape)

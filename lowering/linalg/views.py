@@ -7,6 +7,7 @@ from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
 from torchloom.shape_lib.indices import Shape, ravel, replaced, unravel
 from torchloom.shape_lib.meta import Ranked, axis_of
+from torchloom.shape_lib.operands import at_least_1d
 from torchloom.shape_lib.rules.views import joined, permutation, resolve_slice, wrapped
 from torchloom.shape_lib.symbolic import Dim, all_of, equal, maximum, product, within
 
@@ -34,6 +35,15 @@ def reshape(b: TensorBuilder, result: Ranked, x: Tensor, *arguments: object) -> 
         return [i for position, sizes in positions for i in unravel(position, sizes)]
 
     return b.tabulate(result, lambda *index: x[source(index)])
+
+
+def shaped(x: Tensor, shape: Shape) -> Tensor:
+    return reshape(x.builder, Ranked(shape, x.dtype), x)
+
+
+def with_axis(*tensors: Tensor) -> list[Tensor]:
+    """Gives one axis to those that have none."""
+    return [shaped(x, at_least_1d(x)) for x in tensors]
 
 
 @lowers("permute")
@@ -85,7 +95,7 @@ def roll(
     b: TensorBuilder, result: Ranked, x: Tensor, shifts: Sequence[Dim], dims: Sequence[Dim]
 ) -> Tensor:
     if not dims:
-        flat = reshape(b, Ranked((product(x.shape),), x.dtype), x)
+        flat = shaped(x, (product(x.shape),))
         return reshape(b, result, roll(b, flat, flat, shifts, [0]))
 
     def element(*index: Dim) -> Value:

@@ -90,18 +90,12 @@ def added_product(
 ) -> Any:
     product = ops(name, a, b)
     product = product if alpha == 1 else ops("mul.Scalar", product, alpha)
-    # With beta 0 not even a NaN in `x` counts.
-    return (
-        product
-        if beta == 0
-        else ops("add.Tensor", product, ops("expand", x, product.dims, False), beta)
-    )
+    if beta == 0:  # Then not even a NaN in `x` counts.
+        return product
+    return ops("add.Tensor", product, ops("expand", x, product.dims, False), beta)
 
 
-decomposes["addmm"], decomposes["baddbmm"] = (
-    partial(added_product, "mm"),
-    partial(added_product, "bmm"),
-)
+decomposes.update(addmm=partial(added_product, "mm"), baddbmm=partial(added_product, "bmm"))
 
 
 @decomposes("scaled_dot_product_attention")

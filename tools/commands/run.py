@@ -89,9 +89,8 @@ class _Runner:
         first = self.inputs.index(varying[0])
         before, after = self.inputs[:first], [i for i in self.inputs[first:] if i not in varying]
         shared = [input_ for input_ in self.inputs if input_.name and input_ not in varying]
-        Arguments(
-            shared, self.specs, self.options, self.notes
-        )  # A fault here would be every file's.
+        # A fault in these would be every file's.
+        Arguments(shared, self.specs, self.options, self.notes)
         output.mkdir(parents=True, exist_ok=True)
         writer, failures = Writer([*self.sources, *stems]), 0
         for file in tqdm(stems, unit="file", leave=False, disable=None):

@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 LAYOUTS = ("HW", "CHW", "HWC", "NCHW", "NHWC")
-CHANNELS = (1, 2, 3, 4)  # grey, grey with alpha, RGB, RGBA
+MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
 
 Sizes = Sequence[int | None]
 
@@ -16,13 +16,16 @@ def size_of(axis: str, layout: str, sizes: Sizes) -> int | None:
 
 
 def possible_layouts(sizes: Sizes, chosen: str | None = None) -> list[str]:
-    """The layouts in which a tensor of these sizes can hold one image."""
+    """The layouts in which a tensor of these sizes can hold one image.
+
+    A `chosen` layout is the only one, unless it is for another rank.
+    """
     return [
         layout
-        for layout in ([chosen] if chosen else LAYOUTS)
+        for layout in ([chosen] if chosen and len(chosen) == len(sizes) else LAYOUTS)
         if len(layout) == len(sizes)
         and size_of("N", layout, sizes) in (1, None)
-        and size_of("C", layout, sizes) in (*CHANNELS, None)
+        and size_of("C", layout, sizes) in (*MODES, None)
     ]
 
 

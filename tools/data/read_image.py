@@ -12,10 +12,8 @@ from torchloom.errors import InputError
 from torchloom.runtime.signature import TensorSpec
 from torchloom.shape_lib.dtypes import BOOL, UINT8
 from torchloom.tools.data.arrays import converted, scaled
-from torchloom.tools.data.layouts import possible_layouts, rearranged, size_of
+from torchloom.tools.data.layouts import MODES, possible_layouts, rearranged, size_of
 from torchloom.tools.messages import note
-
-_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
 class Picture:
@@ -40,10 +38,8 @@ class Picture:
             grey, white = np.asarray(image), 65535 if image.mode.startswith("I;16") else None
             if channels in (2, 4) and not white:
                 raise InputError(f"its numbers have no range, so {spec.name} can be given no alpha")
-            planes = _MODES[channels or 1]
-            return np.dstack(
-                [np.full_like(grey, white) if p == "A" else grey for p in planes]
-            ), white
+            planes = [np.full_like(grey, white) if p == "A" else grey for p in MODES[channels or 1]]
+            return np.dstack(planes), white
         return np.asarray(self._in_channels(image, channels)), 255
 
     def _in_channels(self, image: Image.Image, channels: int | None) -> Image.Image:
@@ -55,7 +51,7 @@ class Picture:
         if has_alpha and background:
             image = Image.alpha_composite(Image.new("RGBA", image.size, _colour(background)), image)
             has_alpha = False
-        mode = _MODES[channels or (1 if is_grey else 3) + has_alpha]
+        mode = MODES[channels or (1 if is_grey else 3) + has_alpha]
         if has_alpha and "A" not in mode and np.asarray(image.getchannel("A")).min() < 255:
             note(f"transparency is ignored for {name}; --background blends it with a colour")
         if image.mode != "RGBA" and not is_grey:
@@ -110,7 +106,7 @@ def _colour(name: str) -> tuple[int, ...]:
 
 def _layout(image: Image.Image, spec: TensorSpec, chosen: str | None) -> str:
     sizes, subject = spec.sizes, f"{spec.name} is {spec}"
-    possible = possible_layouts(sizes, chosen if len(chosen or "") == len(sizes) else None)
+    possible = possible_layouts(sizes, chosen)
     if not possible:
         raise InputError(
             f"{subject}, which is not one image{f' as {chosen}' * bool(chosen)}; use .npy"

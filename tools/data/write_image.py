@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torchloom.errors import InputError
 from torchloom.runtime.signature import describe
 from torchloom.tools.data.arrays import Range
-from torchloom.tools.data.layouts import possible_layouts, rearranged
+from torchloom.tools.data.layouts import MODES, possible_layouts, rearranged
 from torchloom.tools.messages import note
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class _Format(NamedTuple):
     settings: dict[str, Any]
 
 
-_BYTES = ("L", "LA", "RGB", "RGBA")
+_BYTES = tuple(MODES.values())
 _JPEG = _Format("JPEG", ("L", "RGB"), {"quality": 95})
 _TIFF = _Format("TIFF", (*_BYTES, "I;16", "I", "F"), {})
 FORMATS = {
@@ -71,7 +71,7 @@ def encoded_image(
 
 
 def _layout(subject: str, x: NDArray[Any], chosen: str | None, source: "Picture | None") -> str:
-    possible = possible_layouts(x.shape, chosen if len(chosen or "") == x.ndim else None)
+    possible = possible_layouts(x.shape, chosen)
     if not possible or not x.size:
         raise InputError(f"{subject}, which is not one image; write .npy, or pick with --result")
     if len(possible) == 1:
