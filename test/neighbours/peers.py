@@ -1,7 +1,7 @@
 """The real torch-mlir and IREE, as functions. Each skips the test if its package is missing."""
 
 import subprocess
-import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,9 +22,16 @@ class PeerError(Exception):
 
 
 def torch_mlir_opt(text, *options):
-    pytest.importorskip("torch_mlir")
-    command = [sys.executable, "-m", "torch_mlir.tools.opt", *options]
-    done = subprocess.run(command, input=text, capture_output=True, text=True)
+    # The command of this name only starts the program, and would leave it behind at a timeout.
+    program = Path(pytest.importorskip("torch_mlir._mlir_libs").__file__).with_name(
+        "torch-mlir-opt"
+    )
+    try:
+        done = subprocess.run(
+            [program, *options], input=text, capture_output=True, text=True, timeout=120
+        )
+    except subprocess.TimeoutExpired as error:
+        raise PeerError("torch-mlir-opt did not finish") from error
     if done.returncode:
         raise PeerError(done.stderr[:2000])
     return done.stdout

@@ -31,6 +31,7 @@ DIFFERS = {
     "elementwise.pointwise.compare_bfloat16": "IREE skips a rounding to bfloat16",
     "masks.masks.nonzero_of_NaN_and_zeros": "IREE flushes subnormal numbers to zero",
     "elementwise.pointwise.floor_of_exact_quotient": "IREE has no fmod for float64",
+    "elementwise.pointwise.trigonometry": "IREE has no sin or cos for float64",
     "fourier.fourier.fourier_unit": "IREE has no sin or cos for float64",
     "sorting.sorting.long": "a scatter is quadratic",
     "sorting.sorting.dynamic": "a scatter is quadratic",
