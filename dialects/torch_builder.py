@@ -31,6 +31,12 @@ class Traced(TensorMeta):
     ssa: SSAValue
 
 
+_REAL_TARGETS = {
+    "float": "Float.Scalar",
+    "roundeven": "round.float",
+    "min": "prim.min.float",
+    "max": "prim.max.float",
+}
 _INTEGER_TARGETS = {
     "floordiv": "floordiv.int",
     "min": "prim.min.int",
@@ -131,8 +137,7 @@ def _spell(node: Node) -> tuple[Any, ...]:
     if isinstance(node, Real):
         if node.op in ("floor", "ceil"):
             return "Float.Scalar", Sym.make("trunc", node)
-        name = {"float": "Float.Scalar", "roundeven": "round.float"}.get(node.op)
-        return name or f"{node.op}.float", *node.args
+        return _REAL_TARGETS.get(node.op, f"{node.op}.float"), *node.args
     match node.op, node.args:
         case "sum", [*others, last] if others:
             return "add.int", from_terms(dict([last])), from_terms(dict(others))

@@ -84,22 +84,17 @@ def rounded(name: str, x: Any, digits: int | None = None) -> Any:
     return trunc(real(name, x)) if is_float(x) else x
 
 
-def _extreme(of_integers: Callable[[Any, Any], Any], prefers_less: bool, *values: Any) -> Any:
-    def pick(a: Any, b: Any) -> Any:
-        if not is_float(a, b):
-            return of_integers(a, b)
-        takes_a = symbolic.choose(less(a, b) if prefers_less else less(b, a), 1, 0)
-        return real("add", real("mul", a, takes_a), real("mul", b, 1 - takes_a))
-
-    return reduce(pick, values)
+def _extreme(name: str, of_integers: Callable[[Any, Any], Any], *values: Any) -> Any:
+    """As Python's: the first value stays unless another compares better, which no NaN does."""
+    return reduce(lambda a, b: real(name, b, a) if is_float(a, b) else of_integers(a, b), values)
 
 
-least = partial(_extreme, symbolic.minimum, True)
-greatest = partial(_extreme, symbolic.maximum, False)
+least = partial(_extreme, "min", symbolic.minimum)
+greatest = partial(_extreme, "max", symbolic.maximum)
 
 
 def absolute(x: Any) -> Any:
-    return greatest(x, neg(x))
+    return add(greatest(x, neg(x)), 0)  # The sum turns -0.0 into 0.0.
 
 
 def power(base: Any, exponent: Any) -> Any:

@@ -318,6 +318,8 @@ _REAL_OPS: dict[str, Callable[..., float]] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "div": lambda a, b: a / b if b else math.nan,
+    "min": lambda a, b: a if a < b else b,
+    "max": lambda a, b: a if a > b else b,
     "sqrt": lambda x: math.sqrt(x) if x >= 0 else math.nan,
     "floor": lambda x: x // 1,
     "ceil": lambda x: -(-x // 1),

@@ -328,6 +328,9 @@ class Arithmetic(Scopes):
         if x.op == "symbol":
             return self._bound[x.args[0]][2]().to(FLOAT64)
         first, *others = (self.value(arg, FLOAT64) for arg in x.args)
+        if x.op in ("min", "max"):
+            [second] = others
+            return self.select(first < second if x.op == "min" else first > second, first, second)
         if others:
             return self.apply(f"arith.{x.op}f", first, *others)
         return first if x.op == "float" else first.math(x.op)

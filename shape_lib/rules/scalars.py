@@ -58,6 +58,8 @@ _ARITHMETIC: dict[str, tuple[Callable[..., Any], str]] = {
     "prim.abs": (numbers.absolute, "Scalar"),
     "prim.min": (numbers.least, "int"),
     "prim.max": (numbers.greatest, "int"),
+    "prim.min.float": (partial(real, "min"), "default"),
+    "prim.max.float": (partial(real, "max"), "default"),
     "sqrt": (partial(real, "sqrt"), "int float"),
     "round": (partial(real, "roundeven"), "float"),
     "floor": (partial(numbers.rounded, "floor"), "float"),

@@ -234,3 +234,15 @@ def test_side_effects_are_refused(name):
     with pytest.raises(torchloom.CompileError, match=reason):
         torchloom.compile(model, x)
     assert_same([x, MEAN, NORM.running_mean], [X, *torch.zeros(2, 3)], exact=True)
+
+
+@pytest.mark.parametrize("backend", ["native", "interpreter"])
+def test_extremes_of_numbers_that_are_not_finite(backend):
+    def extremes(x):
+        n = x.item()
+        numbers = abs(n), torch.sym_min(n, 0.5), torch.sym_max(n, 0.5), torch.sym_max(0.5, n)
+        return torch.stack([x.new_ones(()) * number for number in numbers])
+
+    program = torchloom.compile(extremes, torch.tensor(2.0), backend=backend)
+    for x in torch.tensor([-3.0, 0.25, torch.inf, -torch.inf]):
+        assert_same(program(x), extremes(x), exact=True)
