@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from numpy.typing import NDArray
 from xdsl.dialects.builtin import LocationAttr, StringAttr, TensorType, UnknownLoc
 from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.builtin_types import dense, scalar_type
@@ -15,6 +16,7 @@ from torchloom.dialects.torch_ops import (
     CONSTANT_OPS,
     AssertOp,
     ListConstructOp,
+    ListUnpackOp,
     LiteralOp,
     create_op,
 )
@@ -57,10 +59,22 @@ class TorchBuilder:
         self.sources: dict[Node, SSAValue | tuple[SSAValue, int]] = {}
         self._constants: dict[str, SSAValue] = {}
 
+    @classmethod
+    def before(cls, op: Operation) -> Self:
+        """A builder whose ops go before `op`, and share its location."""
+        builder = cls(lambda new: Rewriter.insert_op(new, InsertPoint.before(op)))
+        builder.location = op.location
+        return builder
+
     def add(self, op: Operation) -> Sequence[SSAValue]:
         op.location = self.location
         self._insert(op)
         return op.results
+
+    def traced(self, value: Any, ssa: SSAValue) -> Any:
+        """`value`, which `ssa` holds, in a form that can be an operand."""
+        self.offer(value, ssa)
+        return Traced(value.shape, value.dtype, ssa) if isinstance(value, TensorMeta) else value
 
     def offer(self, value: Any, ssa: SSAValue) -> None:
         """Notes that `ssa` holds `value`, or its sizes."""
@@ -86,6 +100,9 @@ class TorchBuilder:
     def check(self, condition: Truth | SSAValue, message: str) -> None:
         properties = {"message": StringAttr(message)}
         self.add(AssertOp.create(operands=[self.operand(condition)], properties=properties))
+
+    def unpack(self, listed: SSAValue, results: Sequence[Attribute]) -> Sequence[SSAValue]:
+        return self.add(ListUnpackOp.create(operands=[listed], result_types=results))
 
     def literal(self, array: NDArray[Any]) -> SSAValue:
         dtype = dtypes.BY_NAME[array.dtype.name]

@@ -5,16 +5,10 @@ from functools import partial
 from typing import Any
 
 from torchloom.dialects.schemas import SCHEMAS
+from torchloom.dialects.shorthands import Ops, converted, filled
 from torchloom.errors import CompileError
 from torchloom.frontend import fourier
-from torchloom.frontend.complex_pairs import (
-    Complex,
-    Ops,
-    converted,
-    filled,
-    multiplied,
-    replaced_where,
-)
+from torchloom.frontend.complex_pairs import Complex, multiplied, replaced_where
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.meta import TensorMeta
 from torchloom.shape_lib.registry import Registry

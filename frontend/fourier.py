@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from torchloom.frontend.complex_pairs import Complex, Ops, converted, multiplied, replaced_where
+from torchloom.dialects.shorthands import Ops, converted
+from torchloom.frontend.complex_pairs import Complex, multiplied, replaced_where
 from torchloom.shape_lib.dtypes import FLOAT64, INT64, DType
 from torchloom.shape_lib.symbolic import Dim, product, real
 

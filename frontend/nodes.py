@@ -16,7 +16,7 @@ from torchloom.dialects.functions import order_attribute
 from torchloom.dialects.locations import file_location
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dialects.torch_builder import TorchBuilder, Traced
-from torchloom.dialects.torch_ops import create_operator, op_class
+from torchloom.dialects.torch_ops import create_operator
 from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.errors import CompileError, Diagnostic
 from torchloom.frontend.complex_ops import on_parts
@@ -123,9 +123,7 @@ class NodeImporter:
 
     def known(self, ssa: SSAValue, name: str = "?") -> Any:
         """A tensor with its sizes, or a symbolic number, for the value in `ssa`."""
-        value = any_value_of(ssa.type, name)
-        self.b.offer(value, ssa)
-        return Traced(value.shape, value.dtype, ssa) if isinstance(value, TensorMeta) else value
+        return self.b.traced(any_value_of(ssa.type, name), ssa)
 
     def weight(self, tensor: Any) -> Any:
         if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
@@ -219,10 +217,7 @@ class NodeImporter:
             order = memory_order(_input_example(node), only_dense=True)
             results[0].owner.attributes |= order_attribute(order)  # type: ignore[union-attr]
         if SCHEMAS[target].results == ("Tensor[]",):
-            unpack = op_class("torch.prim.ListUnpack")
-            results = self.b.add(
-                unpack.create(operands=results, result_types=[type_of_example(x) for x in example])
-            )
+            results = self.b.unpack(results[0], [type_of_example(x) for x in example])
         values = [self.known(result) for result in results]
         return values if isinstance(example, list | tuple) else next(iter(values), None)
 

@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 
 from torchloom.dialects.functions import functions
 from torchloom.dialects.locations import blaming
-from torchloom.dialects.torch_builder import TorchBuilder, Traced
+from torchloom.dialects.torch_builder import TorchBuilder
 from torchloom.dialects.torch_ops import CastOp, TorchOp
 from torchloom.dialects.torch_values import results_of, type_of
 from torchloom.passes.decompositions import decomposes
@@ -45,11 +45,8 @@ class Tracer:
             self.record(result, value)
 
     def record(self, ssa: SSAValue, value: Any) -> Any:
-        self.builder.offer(value, ssa)
-        if isinstance(value, TensorMeta):
-            value = Traced(value.shape, value.dtype, ssa)
-        self.known[ssa] = value
-        return value
+        self.known[ssa] = self.builder.traced(value, ssa)
+        return self.known[ssa]
 
     def apply(self, target: str, *arguments: Any) -> Any:
         if target not in decomposes:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.rewriter import Rewriter
 
 from torchloom.dialects.builtin_types import array_of
 from torchloom.dialects.indexing import producer
@@ -54,8 +54,7 @@ def _fold(convolution: Operation, norm: Operation) -> None:
         folded_bias = (exact(bias, 0) - exact(mean, 0)) * scale + exact(shift, 0)
     if not np.isfinite(scale).all():  # A sum of infinities is not an infinite sum.
         return
-    builder = TorchBuilder(lambda op: Rewriter.insert_op(op, InsertPoint.before(convolution)))
-    builder.location = convolution.location
+    builder = TorchBuilder.before(convolution)
     folded_weight = weight * scale.reshape(-1, *[1] * (weight.ndim - 1))
     for position, array in enumerate((folded_weight, folded_bias), 1):
         convolution.operands[position] = builder.literal(array.astype(weight.dtype))

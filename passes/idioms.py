@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Attribute, Operation, SSAValue
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.ir import Attribute, SSAValue
+from xdsl.rewriter import Rewriter
 
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.functions import functions
@@ -30,15 +30,9 @@ def rewrite_idioms(module: ModuleOp) -> None:
             if isinstance(op, TorchOp) and (rewrite := rewrites.get(op.target or op.spelling)):
                 with blaming(op):
                     try:
-                        rewrite(_builder_before(op), op)
+                        rewrite(TorchBuilder.before(op), op)
                     except UnknownRankError:
                         continue  # The op's own rule reports what is wrong with it.
-
-
-def _builder_before(op: Operation) -> TorchBuilder:
-    b = TorchBuilder(lambda new: Rewriter.insert_op(new, InsertPoint.before(op)))
-    b.location = op.location
-    return b
 
 
 def _declared(b: TorchBuilder, x: SSAValue) -> Any:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from torchloom.passes.decompositions import Ops, decomposes
-from torchloom.passes.decompositions.copies import converted
+from torchloom.dialects.shorthands import Ops, converted, filled
+from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.dtypes import BOOL
 from torchloom.shape_lib.meta import TensorMeta, per_axis, require, same_size
 from torchloom.shape_lib.symbolic import Dim, Float, equal, real
@@ -120,7 +120,7 @@ def attention(
     scale = real("div", 1, real("sqrt", query.dims[-1])) if scale is None else scale
     scores = ops("mul.Scalar", ops("matmul", query, ops("transpose.int", key, -2, -1)), scale)
     if is_causal:
-        mask = ops("tril", ops("full", scores.dims[-2:], True, BOOL, None, None, None), 0)
+        mask = ops("tril", filled(ops, scores.dims[-2:], True, BOOL), 0)
     if mask is not None and mask.dtype is BOOL:
         scores = ops("masked_fill.Scalar", scores, ops("logical_not", mask), float("-inf"))
     elif mask is not None:

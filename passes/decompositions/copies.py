@@ -2,14 +2,11 @@
 
 from typing import Any
 
-from torchloom.passes.decompositions import Ops, decomposes
+from torchloom.dialects.shorthands import Ops, converted
+from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.meta import TensorMeta, require
 from torchloom.shape_lib.operands import known_dtype
 from torchloom.shape_lib.symbolic import Dim
-
-
-def converted(ops: Ops, x: TensorMeta, dtype: Any) -> Any:
-    return ops("_to_copy", x, dtype, None, None, None, False, None)
 
 
 @decomposes("clone", "contiguous", "alias", "detach", "lift_fresh_copy")

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torchloom.passes.decompositions import Ops, decomposes
+from torchloom.dialects.shorthands import Ops
+from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.meta import TensorMeta, require, same_size
 from torchloom.shape_lib.operands import broadcast
 from torchloom.shape_lib.symbolic import Dim, product

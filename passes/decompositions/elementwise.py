@@ -1,11 +1,9 @@
 """Elementwise ops that are other ones with some arguments filled in, and dropout."""
 
-from collections.abc import Callable
 from typing import Any
 
-from torchloom.passes.decompositions import Ops, decomposes
-from torchloom.passes.decompositions.copies import converted
-from torchloom.passes.decompositions.factories import filled
+from torchloom.dialects.shorthands import Ops, converted, filled, same_as
+from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.dtypes import BOOL, FLOATS
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require
 from torchloom.shape_lib.operands import Scalar, known_dtype
@@ -28,10 +26,6 @@ _SYNONYMS = {
     "max.other": "maximum",
     "min.other": "minimum",
 }
-
-
-def same_as(target: str, *last: Any) -> Callable[..., Any]:
-    return lambda ops, *arguments: ops(target, *arguments, *last)
 
 
 decomposes.update({name: same_as(target) for name, target in _SYNONYMS.items()})

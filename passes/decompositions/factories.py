@@ -4,15 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from torchloom.passes.decompositions import Ops, decomposes
+from torchloom.dialects.shorthands import Ops, filled
+from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.dtypes import FLOAT32, DType
 from torchloom.shape_lib.meta import TensorMeta
 from torchloom.shape_lib.operands import Scalar, known_dtype
 from torchloom.shape_lib.symbolic import Dim
-
-
-def filled(ops: Ops, size: Sequence[Dim], value: Scalar, dtype: DType) -> Any:
-    return ops("full", list(size), value, dtype, None, None, None)
 
 
 def _full(default: DType, ops: Ops, size: Sequence[Dim], value: Scalar, *options: Any) -> Any:

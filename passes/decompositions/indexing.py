@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from torchloom.passes.decompositions import Ops, decomposes
-from torchloom.passes.decompositions.factories import filled
+from torchloom.dialects.shorthands import Ops, filled
+from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.dtypes import BOOL
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require_shape
 from torchloom.shape_lib.operands import Scalar, known_dtype, require_same_dtype

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from torchloom.passes.decompositions import Ops, decomposes
-from torchloom.passes.decompositions.copies import converted
+from torchloom.dialects.shorthands import Ops, converted
+from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.dtypes import BOOL
 from torchloom.shape_lib.meta import TensorMeta
 from torchloom.shape_lib.operands import at_least_1d

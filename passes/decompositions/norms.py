@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from torchloom.passes.decompositions import Ops, decomposes
+from torchloom.dialects.shorthands import Ops
+from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.meta import TensorMeta
 from torchloom.shape_lib.rules.norms import Parameter, channels_of, require_no_update
 from torchloom.shape_lib.symbolic import Dim, Float, product

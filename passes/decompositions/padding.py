@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torchloom.passes.decompositions import Ops, decomposes
+from torchloom.dialects.shorthands import Ops
+from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.meta import TensorMeta, require
 from torchloom.shape_lib.symbolic import Dim, Float
 

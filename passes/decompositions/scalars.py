@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torchloom.passes.decompositions import Ops, decomposes
-from torchloom.passes.decompositions.factories import filled
+from torchloom.dialects.shorthands import Ops, filled
+from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib import numbers
 from torchloom.shape_lib.dtypes import FLOAT64, INT64
 from torchloom.shape_lib.meta import TensorMeta, require

@@ -3,9 +3,8 @@
 import math
 from typing import Any
 
-from torchloom.passes.decompositions import Ops, decomposes
-from torchloom.passes.decompositions.copies import converted
-from torchloom.passes.decompositions.factories import filled
+from torchloom.dialects.shorthands import Ops, converted, filled
+from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.dtypes import FLOATS, INT32, INT64, promote
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require, same_size
 from torchloom.shape_lib.operands import known_dtype, require_same_dtype

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from torchloom.passes.decompositions import Ops, decomposes
+from torchloom.dialects.shorthands import Ops
+from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.meta import TensorMeta, axis_of
 from torchloom.shape_lib.operands import at_least_1d
 from torchloom.shape_lib.symbolic import Dim

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torchloom.passes.decompositions import Ops, decomposes
-from torchloom.passes.decompositions.elementwise import same_as
-from torchloom.passes.decompositions.factories import filled
+from torchloom.dialects.shorthands import Ops, filled, same_as
+from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require
 from torchloom.shape_lib.operands import Scalar, known_dtype
 from torchloom.shape_lib.symbolic import Dim, equal

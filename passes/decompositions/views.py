@@ -5,8 +5,8 @@ from functools import reduce
 from itertools import accumulate
 from typing import Any
 
-from torchloom.passes.decompositions import Ops, decomposes
-from torchloom.passes.decompositions.copies import converted
+from torchloom.dialects.shorthands import Ops, converted
+from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.indices import replaced
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require, require_at_least
 from torchloom.shape_lib.rules.views import select, wrapped

@@ -8,6 +8,7 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from torchloom.dialects.shorthands import converted, filled
 from torchloom.dialects.torch_builder import Traced
 from torchloom.passes.decompose import Tracer
 from torchloom.passes.inference import infer
@@ -60,7 +61,8 @@ class OnnxOps(Tracer):
         return known(np.array(elements, object), dtype)
 
     def full(self, shape: Sequence[Dim], value: object, dtype: DType) -> Tensor:
-        return self("full", list(shape), value, dtype, None, None, None)
+        result: Tensor = filled(self, shape, value, dtype)
+        return result
 
     def arange(self, start: Dim, end: Dim) -> Tensor:
         return self("arange.start_step", start, end, 1, INT64, None, None, None)
@@ -69,7 +71,7 @@ class OnnxOps(Tracer):
         return axes_of([axis], x.rank)[0]
 
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
-        return x if x.dtype is dtype else self("_to_copy", x, dtype, None, None, None, False, None)
+        return x if x.dtype is dtype else converted(self, x, dtype)
 
     def numbers(self, x: Tensor | Sequence[Any] | float) -> list[Any]:
         """The elements of an attribute or of a small input, read at run time if need be."""

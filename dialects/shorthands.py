@@ -1,0 +1,24 @@
+"""How one op is written in terms of others, and short forms of those with many arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchloom.shape_lib.dtypes import DType
+from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.symbolic import Dim
+
+Ops = Callable[..., Any]
+"""`ops("permute", x, [1, 0])` applies an op to all of its arguments and gives its result."""
+
+
+def converted(ops: Ops, x: TensorMeta, dtype: DType | Dim | None) -> Any:
+    return ops("_to_copy", x, dtype, None, None, None, False, None)
+
+
+def filled(ops: Ops, size: Sequence[Dim], value: object, dtype: DType | None) -> Any:
+    return ops("full", list(size), value, dtype, None, None, None)
+
+
+def same_as(target: str, *last: Any) -> Callable[..., Any]:
+    """An op that is `target` on its own arguments, followed by `last`."""
+    return lambda ops, *arguments: ops(target, *arguments, *last)
