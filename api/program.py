@@ -101,7 +101,7 @@ class Program:
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self._inputs)
         outputs = ", ".join(map(str, self._signature.outputs))
-        return f"<torchloom.Program ({inputs}) -> {outputs}>"
+        return f"<torchloom.Program ({inputs}) -> {outputs or None}>"
 
 
 def native_program(

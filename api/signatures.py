@@ -8,6 +8,7 @@ from torchloom.dialects.builtin_types import dtype_of, sizes_of
 from torchloom.dialects.functions import (
     Attributes,
     argument_attributes,
+    argument_names,
     entry_function,
     order_of,
     result_attributes,
@@ -21,8 +22,8 @@ from torchloom.shape_lib.dtypes import UINT8
 
 
 def flat_calling(module: ModuleOp) -> Calling:
-    type_ = entry_function(module).function_type
-    return Calling.flat([f"arg{n}" for n in range(len(type_.inputs))], len(type_.outputs))
+    entry = entry_function(module)
+    return Calling.flat(argument_names(entry), len(entry.function_type.outputs))
 
 
 def tensor_names(calling: Calling) -> tuple[list[str], list[str]]:

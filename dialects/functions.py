@@ -2,12 +2,19 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from xdsl.dialects.builtin import ArrayAttr, DenseArrayBase, DictionaryAttr, ModuleOp, i64
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DenseArrayBase,
+    DictionaryAttr,
+    ModuleOp,
+    StringAttr,
+    i64,
+)
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
 from torchloom.dialects.locations import diagnostic
-from torchloom.dialects.loom import ORDER
+from torchloom.dialects.loom import NAME, ORDER
 from torchloom.errors import CompileError
 from torchloom.shape_lib.indices import Order
 
@@ -53,6 +60,16 @@ def argument_attributes(function: FuncOp) -> list[Attributes]:
 
 def result_attributes(function: FuncOp) -> list[Attributes]:
     return _unpack(function.res_attrs, len(function.function_type.outputs))
+
+
+def argument_names(function: FuncOp) -> list[str]:
+    names = (attributes.get(NAME) for attributes in argument_attributes(function))
+    return [x.data if isinstance(x, StringAttr) else f"arg{n}" for n, x in enumerate(names)]
+
+
+def name_arguments(function: FuncOp, names: Sequence[str]) -> None:
+    named = zip(argument_attributes(function), names, strict=True)
+    function.arg_attrs = _pack([{NAME: StringAttr(name), **own} for own, name in named])
 
 
 def _unpack(dictionaries: Iterable[DictionaryAttr] | None, count: int) -> list[Attributes]:

@@ -39,8 +39,8 @@ def blaming(op: Operation) -> Iterator[None]:
     try:
         yield
     except (ShapeError, NotConstantError) as error:
-        name = getattr(op, "spelling", op.name)
-        raise CompileError(diagnostic(op, f"'{name}': {error}")) from None
+        culprit = "" if op.name == "func.func" else f"'{getattr(op, 'spelling', op.name)}': "
+        raise CompileError(diagnostic(op, f"{culprit}{error}")) from None
     except CompileError as error:
         placed = (d if d.file else diagnostic(op, d.message) for d in error.diagnostics)
         raise CompileError(*placed) from None

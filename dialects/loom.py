@@ -28,6 +28,8 @@ from torchloom.shape_lib.symbolic import Dim
 
 ORDER = "torchloom.order"
 """On an argument, a result or a torch op's input: its axes in memory, if not row-major."""
+NAME = "torchloom.name"
+"""On an argument: what the user calls it."""
 UNSIGNED = "torchloom.unsigned"
 """On an argument or a result whose signless `i8` is a uint8."""
 SCALAR = "torchloom.scalar"

@@ -11,7 +11,7 @@ from xdsl.traits import IsolatedFromAbove, IsTerminator
 from xdsl.utils.exceptions import VerifyException
 
 from torchloom.dialects.builtin_types import sizes_of
-from torchloom.dialects.functions import argument_attributes, result_attributes
+from torchloom.dialects.functions import argument_attributes, argument_names, result_attributes
 from torchloom.dialects.locations import blaming, op_diagnostic
 from torchloom.dialects.loom import SCALAR, UNSIGNED
 from torchloom.dialects.upstream import integer_property
@@ -115,6 +115,8 @@ def _check_function(op: Operation) -> None:
     if not op.is_declaration:
         last = op.body.block.last_op
         _expect(isinstance(last, func.ReturnOp), "must end with a return")
+    names = argument_names(op)
+    _expect(len(set(names)) == len(names), f"has two arguments of one name among {names}")
     types = (*op.function_type.inputs, *op.function_type.outputs)
     for type_, marks in zip(types, (*argument_attributes(op), *result_attributes(op))):
         require_addressable(sizes_of(type_))

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import logging
-import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,18 +12,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import ExportedProgram
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.errors import CompileError, Diagnostic, TorchloomError
 from torchloom.frontend.aliases import remove_private_mutation
 from torchloom.frontend.autocast import spell_out_inner_conversions, uses_autocast
+from torchloom.frontend.failures import explain
 from torchloom.frontend.operators import DEVICES, autocast_only_on, is_importable, target_of
-from torchloom.frontend.tracing import DATA_DEPENDENT, TRAINING_ADVICE, TracedModel, users_frame
+from torchloom.frontend.tracing import TracedModel
 from torchloom.frontend.vision import size_generic_torchvision
 from torchloom.runtime.arrays import torch_tensors
+
+_SHAPES_ADVICE = "give an entry for each argument, such as ({2: torch.export.Dim.DYNAMIC},)"
 
 
 def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
@@ -34,6 +36,13 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
     if not is_exported and not callable(model):
         kinds = "a module, a function, a traced or exported program, or a path"
         raise CompileError(f"the model must be {kinds}, but is {type(model).__name__}")
+    if isinstance(model, type) and issubclass(model, torch.nn.Module):
+        raise CompileError(f"the model is a class; pass an instance: {model.__name__}(...)")
+    if not isinstance(
+        dynamic_shapes,
+        dict | list | tuple | torch.export.ShapesCollection | torch.export.AdditionalInputs | None,
+    ):
+        raise CompileError(f"dynamic_shapes is {dynamic_shapes!r}; {_SHAPES_ADVICE}")
     if not is_exported and example_inputs is None:
         raise CompileError("example_inputs are needed to compile a module or a function")
     # An exported program is finished: the caller's autocast applies only to what is traced here.
@@ -52,7 +61,7 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
     except TorchloomError:
         raise
     except Exception as error:
-        raise CompileError(_explain(error)) from error
+        raise CompileError(explain(error)) from error
 
 
 @contextmanager
@@ -60,9 +69,10 @@ def _without_logged_tracebacks() -> Iterator[None]:
     """Torch logs these failures before it raises them, and our error says the same."""
 
     def is_shown(record: logging.LogRecord) -> bool:
-        return not record.exc_info
+        return not record.exc_info and "Unable to find user code" not in str(record.msg)
 
-    loggers = [logging.getLogger(f"torch.{name}") for name in ("_subclasses.fake_tensor", "export")]
+    names = ("_subclasses.fake_tensor", "export", "fx.experimental.symbolic_shapes")
+    loggers = [logging.getLogger(f"torch.{name}") for name in names]
     for logger in loggers:
         logger.addFilter(is_shown)
     try:
@@ -81,19 +91,6 @@ def _load(path: Path) -> ExportedProgram:
             error.strerror if isinstance(error, OSError) else "not a program from torch.export.save"
         )
         raise CompileError(Diagnostic(f"cannot read it: {reason}", str(path))) from error
-
-
-def _explain(error: Exception) -> Diagnostic:
-    reason = str(error).strip().partition("\n\n")[0]
-    place = users_frame(reversed(list(traceback.walk_tb(error.__traceback__))))
-    fault = "cannot capture the model"
-    if isinstance(error, GuardOnDataDependentSymNode):
-        fault = f"{DATA_DEPENDENT}, or torch._check"
-    elif isinstance(error, RecursionError):
-        return Diagnostic("the model, or its arguments or results, are nested too deeply")
-    elif "is mutated in the forward method" in reason:
-        return Diagnostic(f"the model modifies a tensor that it refers to, {TRAINING_ADVICE}")
-    return Diagnostic(f"{fault}: {type(error).__name__}: {reason}", *place or ())
 
 
 def _parameters(model: Any) -> list[inspect.Parameter]:
@@ -161,7 +158,8 @@ def _as_example(x: Any) -> Any:
 def _by_position(dynamic_shapes: dict[str, Any], names: list[str]) -> list[Any]:
     if unknown := [name for name in dynamic_shapes if name not in names]:
         if len(unknown) > 1 or not isinstance(rest := dynamic_shapes[unknown[0]], tuple):
-            raise CompileError(f"dynamic_shapes names {unknown}, but the parameters are {names}")
+            fault = f"dynamic_shapes names {unknown}, but the parameters are {names}"
+            raise CompileError(f"{fault}; {_SHAPES_ADVICE}")
         named = names[: len(names) - len(rest)]  # The rest are `*args`.
         return [*(dynamic_shapes.get(name) for name in named), *rest]
     return [dynamic_shapes.get(name) for name in names]
@@ -182,4 +180,4 @@ def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
         {op: f for op, f in table.items() if target_of(op) not in SCHEMAS}
     )
     decomposed._guards_code = program._guards_code
-    return decomposed
+    return _remove_effect_tokens(decomposed)  # They would hide which op has the effect.

@@ -1,6 +1,8 @@
 """Parses MLIR text of any level. Ops remember their place in it, and faults are diagnostics."""
 
+import codecs
 import re
+import shlex
 from bisect import bisect_right
 from collections.abc import Mapping
 from pathlib import Path
@@ -106,6 +108,12 @@ class _LoomParser(Parser):
             op.location = CallSiteLoc(op.location, origin)
         return op
 
+    def parse_optional_str_literal(self) -> str | None:
+        # xDSL takes a string that is not ASCII for bytes.
+        if (data := self.parse_optional_bytes_literal()) is not None:
+            return data.decode(errors="replace")
+        return super().parse_optional_str_literal()
+
     def parse_affine_map(self) -> AffineMap:
         return _SemiAffineParser(self._parser_state).parse_affine_map()
 
@@ -165,6 +173,10 @@ def parse_text(
         module = parser.parse()
     except ParseError as error:
         message = error.msg.replace("is not registered", "is not supported")
+        if message.startswith(" "):  # xDSL gives only where it was.
+            message = f"expected an op or '}}'{message}"
+        elif message.startswith("Unexpected character"):
+            message = f"unexpected character {message[-1]!r}"
         raise CompileError(parser.diagnostic(error.span.start, message)) from None
     except CompileError:
         raise
@@ -179,15 +191,16 @@ def parse_text(
 
 def decode(data: bytes, name: str) -> str:
     if data.startswith(b"ML\xefR"):
-        advice = (
-            f"this is MLIR bytecode; print it as text first: torch-mlir-opt {name} -o text.mlir"
-        )
+        command = shlex.join(["torch-mlir-opt", name, "-o", "text.mlir"])
+        advice = f"this is MLIR bytecode; print it as text first: {command}"
         raise CompileError(Diagnostic(advice, name, 1, 1))
     try:
-        return data.decode("utf-8-sig")
+        # Windows PowerShell's `>` writes UTF-16.
+        return data.decode("utf-16" if data.startswith(codecs.BOM_UTF16_LE) else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise CompileError(Diagnostic("the text is not UTF-8", name, line, 1)) from None
+        fault = "the text is not UTF-8; save it in that encoding"
+        raise CompileError(Diagnostic(fault, name, line, 1)) from None
 
 
 def read_text(path: Path) -> str:

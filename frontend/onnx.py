@@ -21,13 +21,14 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.builtin_types import dense, scalar_type
-from torchloom.dialects.functions import create_function
+from torchloom.dialects.functions import create_function, name_arguments
 from torchloom.dialects.locations import file_location
 from torchloom.dialects.torch_builder import TorchBuilder
 from torchloom.dialects.torch_ops import TerminatorOp, create_operator
 from torchloom.errors import CompileError, Diagnostic
 from torchloom.frontend.onnx_files import read_model, read_tensor
 from torchloom.runtime.nesting import Calling
+from torchloom.runtime.templates import named_values
 from torchloom.shape_lib import dtypes
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -78,9 +79,14 @@ class _Importer:
         if self.faults:
             raise CompileError(*(Diagnostic(fault, str(self.path)) for fault in self.faults))
         function = create_function("main", self.block)
+        name_arguments(function, names := [x.name for x in inputs])
         function.location = self.file
         function.attributes |= self._metadata()
-        return ModuleOp([function]), Calling.flat([x.name for x in inputs], len(graph.output))
+        calling = Calling.flat(names, len(graph.output))
+        if len(graph.output) > 1:
+            outputs = named_values("Outputs", tuple(x.name for x in graph.output), calling.result)
+            calling = Calling(calling.parameters, outputs)
+        return ModuleOp([function]), calling
 
     def _metadata(self) -> dict[str, Attribute]:
         model = self.model

@@ -2,12 +2,15 @@
 
 import inspect
 import os
+import re
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from torchloom.errors import CompileError, Diagnostic
@@ -20,9 +23,11 @@ from torchloom.frontend.symbolic_pools import SymbolicPools
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<")
 _DECISIONS = {"__bool__", "is_nonzero", "equal", "allclose"}
 _READS = _DECISIONS | {"item", "tolist", "__int__", "__index__", "__float__"}
+_IN_PLACE = re.compile(r"[a-z]\w*_|__(setitem|iadd|isub|imul|idiv|itruediv|ifloordiv)__")
 
-DATA_DEPENDENT = "the model's control flow depends on the values in an input; use torch.where"
+_DATA_DEPENDENT = "the model's control flow depends on the values in an input; use torch.where"
 TRAINING_ADVICE = "which a program never does: is it in training mode? Call .eval()"
+MODIFIES_OTHERS = f"the model modifies a tensor that it refers to, {TRAINING_ADVICE}"
 
 
 def users_frame(frames: Iterable[tuple[Any, int]]) -> tuple[str, int] | None:
@@ -70,8 +75,22 @@ class _ConstantReads(TorchFunctionMode):
             if (value := self.constants.call(func, *args, **kwargs or {})) is not NotImplemented:
                 return value
             if name in _DECISIONS:
-                raise CompileError(Diagnostic(DATA_DEPENDENT, *_current_line() or ()))
+                raise CompileError(Diagnostic(_DATA_DEPENDENT, *_current_line() or ()))
         return func(*args, **kwargs or {})
+
+
+class _NoOutsideWrites(TorchFunctionMode):
+    """Export would really run `count += 1` on a global or enclosed tensor, before refusing it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__get__ and not is_fake(args[0]):  # type: ignore[attr-defined]
+            return args[0].detach()  # Export loses track of such a tensor's `.data`.
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        is_in_place = args and _IN_PLACE.fullmatch(name) and name != "requires_grad_"
+        written = args[0] if is_in_place else kwargs.get("out")
+        if isinstance(written, torch.Tensor) and not is_fake(written):
+            raise CompileError(Diagnostic(MODIFIES_OTHERS, *_current_line() or ()))
+        return func(*args, **kwargs)
 
 
 class TracedModel(torch.nn.Module):
@@ -98,11 +117,17 @@ class TracedModel(torch.nn.Module):
         with (
             _SourceLines(),
             reads,
+            _NoOutsideWrites(),
             EagerLayouts(),
             SymbolicGrids(),
             SymbolicPools(),
             GpuResizesInFloat32(),
         ):
-            return (
-                self.model(**dict(zip(self.keywords, args))) if self.keywords else self.model(*args)
-            )
+            try:
+                if self.keywords:
+                    return self.model(**dict(zip(self.keywords, args)))
+                return self.model(*args)
+            except GuardOnDataDependentSymNode as error:  # Export would print its whole graph.
+                place = users_frame(list(traceback.walk_tb(error.__traceback__))[::-1])
+                fault = f"{_DATA_DEPENDENT}, or torch._check"
+                raise CompileError(Diagnostic(fault, *place or ())) from None

@@ -10,6 +10,7 @@ from torchloom.dialects.builtin_types import dtype_of, tensor_type
 from torchloom.dialects.functions import (
     Attributes,
     argument_attributes,
+    argument_names,
     functions,
     has_torch,
     order_of,
@@ -41,13 +42,13 @@ def convert_torch_to_linalg(module: ModuleOp) -> None:
         _FunctionLowering(function).run()
 
 
-def _ranked(value: Any) -> Any:
+def _ranked(value: Any, name: str = "a tensor") -> Any:
     if not isinstance(value, TensorMeta):
         return value
     if value.shape is None or value.dtype is None:
         raise ShapeError("ranks and dtypes must be known; refine shapes first")
     if len(value.shape) > _MOST_DIMENSIONS:
-        raise ShapeError(f"a tensor may have {_MOST_DIMENSIONS} dimensions, not {len(value.shape)}")
+        raise ShapeError(f"{name} may have {_MOST_DIMENSIONS} dimensions, not {len(value.shape)}")
     require_addressable(value.shape)
     return value if isinstance(value, Ranked) else Ranked(value.shape, value.dtype)
 
@@ -78,8 +79,8 @@ class _FunctionLowering:
         with blaming(function):
             for type_ in (*function.function_type.inputs, *function.function_type.outputs):
                 if not isinstance(type_, ValueTensorType) and type_ not in NUMBERS:
-                    raise ShapeError(f"takes and gives only tensors and numbers, not {type_}")
-            inputs = [self._argument(x, f"arg{x.index}") for x in function.body.block.args]
+                    raise ShapeError(f"a program takes and gives tensors and numbers, not {type_}")
+            inputs = list(map(self._argument, function.args, argument_names(function)))
         for op in function.body.ops:
             b.location = op.location
             with blaming(op):
@@ -98,7 +99,7 @@ class _FunctionLowering:
         )
 
     def _argument(self, old: SSAValue, name: str) -> Any:
-        b, value = self.b, _ranked(any_value_of(old.type, name))
+        b, value = self.b, _ranked(any_value_of(old.type, name), name)
         like = _as_tensor(value)
         ssa = self.block.insert_arg(tensor_type(like.shape, like.dtype), len(self.block.args))
         for axis, size in enumerate(like.shape):

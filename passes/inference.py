@@ -6,6 +6,7 @@ from typing import Any
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from torchloom.dialects.functions import argument_names
 from torchloom.dialects.locations import blaming
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.torch_values import UNKNOWN, any_value_of, results_of
@@ -31,9 +32,8 @@ class Inference(dict[SSAValue, Any]):
     """What is known of each value of a function, found as its ops are visited in order."""
 
     def __init__(self, function: FuncOp) -> None:
-        super().__init__(
-            {x: any_value_of(x.type, f"arg{x.index}") for x in function.body.block.args}
-        )
+        named = zip(function.args, argument_names(function))
+        super().__init__({x: any_value_of(x.type, name) for x, name in named})
 
     def arguments(self, op: TorchOp) -> list[Any]:
         return [self.get(x, UNKNOWN) for x in op.operands] + op.attribute_arguments()

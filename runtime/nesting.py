@@ -59,7 +59,11 @@ def collect(template: Any, given: Any, leaves: list[Any], name: str) -> None:
         raise InputError(f"expected {_describe(template)} for {name}, but got {_describe(given)}")
     else:
         for key, child in expected.items():
-            collect(child, actual[key], leaves, f"{name}[{key!r}]")
+            collect(child, actual[key], leaves, _child_name(name, template, key))
+
+
+def _child_name(name: str, node: Any, key: Any) -> str:
+    return f"{name}.{node._fields[key]}" if hasattr(node, "_fields") else f"{name}[{key!r}]"
 
 
 def _is_same_constant(template: Any, given: Any) -> bool:
@@ -116,5 +120,5 @@ def leaf_names(parameters: Mapping[str, Any]) -> list[str]:
         name, node = pending.pop()
         if isinstance(node, Leaf):
             names[node.position] = name
-        pending += [(f"{name}[{key!r}]", child) for key, child in (children_of(node) or {}).items()]
+        pending += [(_child_name(name, node, k), x) for k, x in (children_of(node) or {}).items()]
     return [names[position] for position in sorted(names)]

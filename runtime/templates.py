@@ -34,12 +34,14 @@ class Record(dict[str, Any]):
 @cache
 def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     def reduce(values: tuple[Any, ...]) -> Any:  # No module holds the class.
-        return _named_values, (name, fields, tuple(values))
+        return named_values, (name, fields, tuple(values))
 
-    return type(name, (namedtuple(name, fields, rename=True),), {"__reduce__": reduce})
+    # A name that is no identifier, such as 'boxes:0', is still a key of `_asdict()`.
+    members = {"__reduce__": reduce, "_fields": fields, "__match_args__": fields}
+    return type(name, (namedtuple(name, fields, rename=True),), members)
 
 
-def _named_values(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+def named_values(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
     return _named_tuple(name, fields)(*values)
 
 

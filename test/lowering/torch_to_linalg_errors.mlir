@@ -15,14 +15,14 @@ func.func @main(%x: !torch.vtensor<*,f32>) {
 
 // -----
 
-// expected-error @below {{takes and gives only tensors and numbers, not !torch.list<int>}}
+// expected-error @below {{a program takes and gives tensors and numbers, not !torch.list<int>}}
 func.func @main(%sizes: !torch.list<int>) {
   return
 }
 
 // -----
 
-// expected-error @below {{takes and gives only tensors and numbers, not !torch.none}}
+// expected-error @below {{a program takes and gives tensors and numbers, not !torch.none}}
 func.func @main() -> !torch.none {
   %none = torch.constant.none
   return %none : !torch.none

@@ -1,0 +1,138 @@
+"""Errors for honest mistakes speak the user's terms."""
+
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+
+import torchloom
+
+X = torch.rand(1, 3, 8, 8)
+RELU = """// größe
+func.func @main(%x: !torch.vtensor<[2],f32>) -> !torch.vtensor<[2],f32> {
+  %0 = torch.aten.relu %x : !torch.vtensor<[2],f32> -> !torch.vtensor<[2],f32>
+  return %0 : !torch.vtensor<[2],f32>
+}
+"""
+
+
+def double(image):
+    return image * 2
+
+
+def compiled(*arguments, **options):
+    return torchloom.compile(*arguments, backend="interpreter", **options)
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs", "message"),
+    [
+        (torch.nn.ReLU, (X,), r"^the model is a class; pass an instance: ReLU\(...\)$"),
+        (double, (X, X), "^example_inputs must hold .* takes 1 positional argument but 2"),
+        (double, (object(),), "^an example is of type object, but must be a tensor"),
+        (double, (X.to(torch.uint16),), "^image is torch.uint16, which is not supported"),
+        (double, (torch.ones([1] * 40),), "^image may have 32 dimensions, not 40$"),
+        (
+            lambda x: object(),
+            (X,),
+            "^a result is of type object, but must be a tensor",
+        ),
+        (lambda a, b: b.add_(a), (X, X.clone()), "modifies its input 'b'"),
+        (lambda a, b: b.add_(a), (X, X), "modifies an input that shares memory"),
+        (lambda x: x.numpy(), (X,), r"messages.py:\d+: error: NumPy cannot be compiled"),
+        (lambda x: x.sum().item() > 0 or x, (X,), r"messages.py:\d+: .*control flow.*_check$"),
+        (lambda x: x.inverse(), (X,), r"messages.py:\d+: error: '.*linalg_inv.*' is not supported"),
+        (torch.nn.Sequential(torch.nn.Conv2d(4, 5, 3)), (X,), r"at Conv2d\(4, 5, .*got 3 channels"),
+        ("model.loom", None, "use torchloom.load"),
+        ("weights.pth", None, "load this one with PyTorch"),
+    ],
+)
+def test_a_model_is_refused_with_nothing_printed(model, inputs, message, capfd):
+    with pytest.raises(torchloom.CompileError, match=message):
+        compiled(model, inputs)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        (True, "^dynamic_shapes is True; give an entry for each argument"),
+        ((None, None), "`example_inputs` has 1 elements, but `dynamic_shapes` has 2 elements$"),
+        (({2: "height"},), r"at `dynamic_shapes\[0\]` .* got 'height' instead\)$"),
+        (({2: Dim("h", min=16)},), "^an example has the size 8, but its Dim has min=16$"),
+        (({1: Dim("c")},), "^dynamic_shapes has the Dim 'c', but .* only where that is 3$"),
+    ],
+)
+def test_dynamic_shapes_are_refused(shapes, message):
+    with pytest.raises(torchloom.CompileError, match=message):
+        compiled(torch.nn.Conv2d(3, 1, 1), (X,), dynamic_shapes=shapes)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda n: n.add_(1),
+        lambda n: n.__iadd__(1),
+        lambda n: n.data.mul_(3),
+        lambda n: n[:1].sub_(2),
+        lambda n: torch.add(n, 1, out=n),
+    ],
+)
+def test_an_enclosed_tensor_is_never_changed(change):
+    count = torch.ones(1)
+    with pytest.raises(torchloom.CompileError, match="the model modifies a tensor"):
+        compiled(lambda x: x + change(count), (X,))
+    assert count == 1
+
+
+def test_checks_name_the_parameter_in_a_program_and_in_its_text(tmp_path):
+    def quarter(größe):
+        return F.interpolate(größe, scale_factor=0.25)
+
+    shapes, path = ({2: Dim.DYNAMIC},), tmp_path / "quarter.mlir"
+    path.write_text(torchloom.lower(quarter, (X,), dynamic_shapes=shapes))
+    for program in (compiled(quarter, (X,), dynamic_shapes=shapes), compiled(path)):
+        with pytest.raises(torchloom.InputError, match=r"größe.size\(2\).*called with größe ="):
+            program(X[:, :, :2])
+
+
+def test_an_onnx_model_keeps_its_names(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 18]>
+        g (float[1,3,H,8] pixels) => (float[1,3,a,b] pooled, float[1,3,H,8] "minus:0") {
+            pooled = MaxPool<kernel_shape=[5,5]>(pixels)
+            "minus:0" = Neg(pixels)
+        }""")
+    onnx.save(model, path := tmp_path / "model.onnx")
+    program = pickle.loads(pickle.dumps(torchloom.compile(path)))
+    with pytest.raises(torchloom.InputError, match=r"pixels.size\(2\)"):
+        program(X[:, :, :2])
+    result = pickle.loads(pickle.dumps(program(X)))
+    assert torch.equal(result.pooled, F.max_pool2d(X, 5, 1))
+    assert torch.equal(result._asdict()["minus:0"], -X)
+    assert [x.name for x in program._signature.outputs] == ["result.pooled", "result.minus:0"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_text_from_windows_is_read(encoding, tmp_path):
+    (path := tmp_path / "my model.mlir").write_text(RELU, encoding, newline="\r\n")
+    assert compiled(path)(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (RELU[:-2], ":5:1: error: expected an op or '}'"),
+        (RELU.replace("  %0", "\xa0%0"), r":3:1: error: unexpected character '\\xa0'"),
+        (
+            RELU.replace("%x: ", '%n: !torch.int {torchloom.name = "arg1"}, %x: '),
+            ":2:1: .* two arguments of one name",
+        ),
+    ],
+)
+def test_text_is_refused(text, message, tmp_path):
+    (path := tmp_path / "model.mlir").write_text(text, "utf-8")
+    with pytest.raises(torchloom.CompileError, match=message):
+        compiled(path)
