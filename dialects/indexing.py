@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from xdsl.dialects import func, scf, tensor
-from xdsl.dialects.builtin import IndexType, IntegerAttr, TensorType, i1
+from xdsl.dialects.builtin import IndexType, IntegerAttr, i1
 from xdsl.dialects.linalg.attrs import IteratorType
 from xdsl.dialects.linalg.ops import GenericOp
-from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.ir.affine import (
     AffineBinaryOpExpr,
     AffineConstantExpr,
@@ -19,6 +19,7 @@ from xdsl.ir.affine import (
 )
 
 from torchloom.dialects.builtin_types import sizes_of
+from torchloom.dialects.dataflow import is_tensor, producer, yielded
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.upstream import integer_property, predicate_of
 from torchloom.errors import CompileError
@@ -92,27 +93,14 @@ def apply_map(
     return tuple(map(evaluate, results))
 
 
-def is_tensor(value: SSAValue) -> bool:
-    return isinstance(value.type, TensorType)
-
-
-def producer(value: SSAValue) -> Operation | None:
-    return value.op if isinstance(value, OpResult) else None
-
-
 def is_empty(value: SSAValue) -> bool:
     """Whether a tensor is there only for its shape."""
     return isinstance(producer(value), tensor.EmptyOp)
 
 
-def captured(op: Operation) -> list[SSAValue]:
-    """The values from outside that `op` and its regions use."""
-    inner: set[SSAValue] = set()
-    used: dict[SSAValue, None] = {}
-    for nested in op.walk():
-        used.update((operand, None) for operand in nested.operands if operand not in inner)
-        inner.update(nested.results, *(b.args for region in nested.regions for b in region.blocks))
-    return list(used)
+def enclosing_generic(op: Operation) -> GenericOp | None:
+    parent = op.parent_op()
+    return parent if parent is None or isinstance(parent, GenericOp) else enclosing_generic(parent)
 
 
 def reduced_loops(op: Operation) -> list[int]:
@@ -157,9 +145,7 @@ class Indexing:
         if (op := producer(ssa)) is None or op.regions:
             return None
         if op.name == "linalg.index":
-            owner = op.parent_op()
-            while owner is not None and not isinstance(owner, GenericOp):
-                owner = owner.parent_op()
+            owner = enclosing_generic(op)
             assert owner is not None
             return self.loop_index(owner)[integer_property(op, "dim")]
         if op.name == "tensor.dim":
@@ -261,12 +247,6 @@ class Indexing:
                     seen.add(inner)
                     pending.append(inner)
         return found
-
-
-def yielded(op: Operation) -> Sequence[SSAValue]:
-    terminator = op.regions[0].block.last_op
-    assert terminator is not None
-    return tuple(terminator.operands)
 
 
 class Cut(NamedTuple):

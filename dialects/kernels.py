@@ -8,7 +8,8 @@ from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, IndexType, i1
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation
 
-from torchloom.dialects.indexing import is_tensor, reduced_loops
+from torchloom.dialects.dataflow import is_tensor
+from torchloom.dialects.indexing import reduced_loops
 from torchloom.dialects.loom import AnchorOp
 
 _FREE = {

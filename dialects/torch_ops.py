@@ -80,9 +80,8 @@ class TorchOp(Operation):
             raise VerifyException("is not supported with regions or successors")
         schema = SCHEMAS.get(self.target)
         counts = (len(schema.parameters), len(schema.results)) if schema else self.arity
-        for what, expected, values in zip(
-            ("operands", "results"), counts, (self.operands, self.results)
-        ):
+        sides = {"operands": self.operands, "results": self.results}
+        for (what, values), expected in zip(sides.items(), counts):
             if expected not in (None, len(values)):
                 raise VerifyException(f"expects {expected} {what}, but has {len(values)}")
         for name, kind in self.payload.items():
@@ -329,9 +328,8 @@ class BindShapeOp(TorchOp):
 
     def verify_(self) -> None:
         super().verify_()
-        if not self.operands or not all(
-            isinstance(x.owner, SymbolicIntOp) for x in self.operands[1:]
-        ):
+        are_symbols = all(isinstance(x.owner, SymbolicIntOp) for x in self.operands[1:])
+        if not self.operands or not are_symbols:
             raise VerifyException("expects a tensor and its symbols")
         _expect_type("operand", self.operands[0], "Tensor")
         if (self.sizes.num_dims, self.sizes.num_symbols) != (0, len(self.operands) - 1):
@@ -493,9 +491,8 @@ def create_op(target: str, operands: Sequence[SSAValue], results: Sequence[Attri
     name, schema = _spelling_of(target), SCHEMAS[target]
     # torch-mlir's own ops take no bool where PyTorch's take any number.
     pairs = zip(schema.parameters, operands)
-    if schema.is_operator or any(
-        p.type.startswith("Scalar") and x.type == types.BOOL for p, x in pairs
-    ):
+    has_bool = any(p.type.startswith("Scalar") and x.type == types.BOOL for p, x in pairs)
+    if schema.is_operator or has_bool:
         return create_operator(name, operands, results)
     return op_class(name).create(operands=operands, result_types=results)
 

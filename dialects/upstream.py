@@ -23,6 +23,13 @@ PREDICATES = {
 }
 
 
+ROUNDINGS = {
+    "arith.fptosi",
+    *(f"math.{name}" for name in ("roundeven", "round", "floor", "ceil", "trunc")),
+}
+"""The ops that make a whole number of a float."""
+
+
 def predicate_of(op: Operation) -> str:
     return PREDICATES[op.name][integer_property(op, "predicate")]
 

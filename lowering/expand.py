@@ -95,18 +95,15 @@ def convolution(context: Expansion, op: ConvolutionOp) -> Sequence[Tensor]:
             source, weight = filter_, weights[*taps, filter_]
         else:
             groups, block = weights.shape[split], weights.shape[-1]
-            group, own = (
-                filter_ // (like.shape[split] // groups),
-                filter_ % (like.shape[split] // groups),
-            )
+            filters = like.shape[split] // groups
+            group, own = filter_ // filters, filter_ % filters
             source = group * weights.shape[-2] + channel
             shared = [0 if size == 1 else i for i, size in zip(batch, weights.shape)]
             weight = weights[*shared, group, own // block, *taps, channel, own % block]
         at = [a.position(index[a.dim], k) for a, k in zip(op.windows, taps)]
         inside = all_of(*map(within, at, x.shape[split + 1 :]))
-        return (
-            b.when(inside, lambda: x[*batch, source, *at], lambda: b.constant(0, x.dtype)) * weight
-        )
+        pixel = b.when(inside, lambda: x[*batch, source, *at], lambda: b.constant(0, x.dtype))
+        return pixel * weight
 
     channels = 1 if op.depthwise else weights.shape[-2]
     return [b.sum(like, [*(axis.taps for axis in op.windows), channels], term)]

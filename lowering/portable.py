@@ -15,17 +15,16 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.traits import IsTerminator
 
 from torchloom.dialects.builtin_types import INDEX, dtype_of, sizes_of
+from torchloom.dialects.dataflow import producer
 from torchloom.dialects.functions import functions
-from torchloom.dialects.indexing import Indexing, producer, reduced_loops
-from torchloom.dialects.upstream import integer_property
+from torchloom.dialects.indexing import Indexing, reduced_loops
+from torchloom.dialects.upstream import ROUNDINGS, integer_property
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.expand import Expansion, rebuild
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.symbolic import Dim, Symbol, all_of, symbols_of, terms
-
-_ROUNDINGS = {"arith.fptosi", "math.ceil", "math.floor", "math.roundeven", "math.trunc"}
 
 
 def make_portable(module: ModuleOp) -> None:
@@ -112,7 +111,7 @@ def _before_roundings(function: FuncOp) -> list[Operation]:
     for op in reversed(list(function.body.walk())):
         # A terminator gives the results of the op around it.
         owner = op.parent_op() if op.has_trait(IsTerminator) else op
-        if op.name in _ROUNDINGS or (owner and not needed.isdisjoint(owner.results)):
+        if op.name in ROUNDINGS or (owner and not needed.isdisjoint(owner.results)):
             needed.update(op.operands)
             found.append(op)
         elif isinstance(op, GenericOp):

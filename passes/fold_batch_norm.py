@@ -9,7 +9,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from torchloom.dialects.builtin_types import array_of
-from torchloom.dialects.indexing import producer
+from torchloom.dialects.dataflow import producer
 from torchloom.dialects.torch_builder import TorchBuilder
 from torchloom.dialects.torch_ops import ConstantOp, LiteralOp, TorchOp
 from torchloom.dialects.torch_values import UNKNOWN

@@ -10,8 +10,8 @@ from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation, SSAValue
 
 from torchloom.dialects.builtin_types import dense, dtype_of, sizes_of
+from torchloom.dialects.dataflow import captured, is_tensor, producer
 from torchloom.dialects.functions import functions
-from torchloom.dialects.indexing import captured, is_tensor, producer
 from torchloom.dialects.kernels import is_cheap, is_uniform
 from torchloom.errors import InputError
 from torchloom.runtime.interpreter import Interpreter

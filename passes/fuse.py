@@ -15,16 +15,9 @@ from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from torchloom.dialects.builtin_types import dtype_of
+from torchloom.dialects.dataflow import captured, is_tensor, producer
 from torchloom.dialects.functions import functions
-from torchloom.dialects.indexing import (
-    Indexing,
-    Read,
-    as_crop,
-    captured,
-    is_tensor,
-    producer,
-    reduced_loops,
-)
+from torchloom.dialects.indexing import Indexing, Read, as_crop, reduced_loops
 from torchloom.dialects.kernels import is_anchor, is_cheap
 from torchloom.dialects.loom import AnchorOp
 from torchloom.shape_lib.indices import Shape

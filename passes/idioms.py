@@ -8,8 +8,8 @@ from xdsl.ir import Attribute, SSAValue
 from xdsl.rewriter import Rewriter
 
 from torchloom.dialects import torch_types as types
+from torchloom.dialects.dataflow import producer
 from torchloom.dialects.functions import functions
-from torchloom.dialects.indexing import producer
 from torchloom.dialects.locations import blaming
 from torchloom.dialects.torch_builder import TorchBuilder
 from torchloom.dialects.torch_ops import ListConstructOp, TorchOp
@@ -52,9 +52,9 @@ def _masks_as_positions(b: TorchBuilder, op: TorchOp) -> None:
     x, *indices = (_declared(b, value) for value in (op.operands[0], *listed.operands))
     if not all(isinstance(index, TensorMeta | None) for index in indices):
         return
-    if not any(map(is_mask, indices)) or (
-        "put" in op.target and masked_axes(indices, _declared(b, op.operands[2]))
-    ):
+    if not any(map(is_mask, indices)):
+        return
+    if "put" in op.target and masked_axes(indices, _declared(b, op.operands[2])):
         return
     expanded: list[SSAValue] = []
     for ssa, index in zip(listed.operands, indices):

@@ -3,19 +3,10 @@
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import SSAValue
 
+from torchloom.dialects.dataflow import captured, is_tensor
 from torchloom.dialects.functions import functions
-from torchloom.dialects.indexing import captured, is_tensor
 from torchloom.dialects.loom import SeparableOp
-
-_WEIGHTED = 4  # tables of an axis with float weights
-_ROUNDINGS = {
-    "arith.fptosi",
-    "math.roundeven",
-    "math.round",
-    "math.floor",
-    "math.ceil",
-    "math.trunc",
-}
+from torchloom.dialects.upstream import ROUNDINGS
 
 
 def keep_order_before_rounding(module: ModuleOp) -> None:
@@ -24,11 +15,11 @@ def keep_order_before_rounding(module: ModuleOp) -> None:
         rounded: set[SSAValue] = set()
         for op in reversed(function.body.ops):
             is_rounded = not rounded.isdisjoint(op.results)
-            if (
-                isinstance(op, SeparableOp)
-                and is_rounded
-                and any(a.data.tables == _WEIGHTED for a in op.axes)
-            ):
+            if is_rounded and isinstance(op, SeparableOp) and _has_float_weights(op):
                 op.ordered = UnitAttr()
-            if is_rounded or any(inner.name in _ROUNDINGS for inner in op.walk()):
+            if is_rounded or any(inner.name in ROUNDINGS for inner in op.walk()):
                 rounded.update(filter(is_tensor, captured(op)))
+
+
+def _has_float_weights(op: SeparableOp) -> bool:
+    return any(t and t.weights and not t.shift for _, t in op.axes_with_tables())

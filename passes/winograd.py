@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.dialects.builtin_types import array_of, dense, dtype_of, sizes_of, tensor_type
-from torchloom.dialects.indexing import producer
+from torchloom.dialects.dataflow import producer
 from torchloom.dialects.loom import ConvolutionOp
 from torchloom.dialects.winograd import POINTS, USUAL_SIZE, transforms
 from torchloom.shape_lib.dtypes import FLOAT32

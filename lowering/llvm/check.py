@@ -2,8 +2,8 @@
 
 from xdsl.dialects.builtin import ModuleOp
 
+from torchloom.dialects.dataflow import is_tensor
 from torchloom.dialects.functions import entry_function, has_torch, returned
-from torchloom.dialects.indexing import is_tensor
 from torchloom.lowering.llvm.cpu import emit_llvm
 from torchloom.lowering.llvm.grid import emit_grid
 from torchloom.lowering.targeting import target_of

@@ -6,7 +6,7 @@ from xdsl.dialects import memref
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from torchloom.dialects.indexing import captured
+from torchloom.dialects.dataflow import captured
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.errors import CompileError
 from torchloom.lowering.llvm.emitter import FRAME, FunctionEmitter, parameter_list

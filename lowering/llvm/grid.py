@@ -10,8 +10,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from torchloom.dialects.builtin_types import dtype_of
+from torchloom.dialects.dataflow import captured, producer
 from torchloom.dialects.functions import result_attributes, returned
-from torchloom.dialects.indexing import captured, producer
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.loom import BLOCK, SCALAR, TEAM
 from torchloom.errors import CompileError

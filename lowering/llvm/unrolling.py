@@ -6,7 +6,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
 from torchloom.dialects.builtin_types import lanes_of
-from torchloom.dialects.indexing import producer
+from torchloom.dialects.dataflow import producer
 from torchloom.dialects.loom import THREADED
 
 # LLVM's own unrolling suits scalar loops; ours are vector loops, often of two or three turns.

@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 from xdsl.ir import Block, Operation, SSAValue
 
 from torchloom.dialects.builtin_types import INDEX, dtype_of, memref_type, tensor_type
+from torchloom.dialects.dataflow import captured, is_tensor, producer, yielded
 from torchloom.dialects.functions import (
     argument_attributes,
     functions,
@@ -21,7 +22,7 @@ from torchloom.dialects.functions import (
     result_attributes,
     returned,
 )
-from torchloom.dialects.indexing import Indexing, captured, is_tensor, producer, yielded
+from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_uniform
 from torchloom.dialects.locations import blaming, diagnostic, op_diagnostic
 from torchloom.dialects.loom import SCALAR, ConvolutionOp

@@ -11,14 +11,8 @@ from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from torchloom.dialects.builtin_types import INDEX, array_of, dtype_of
-from torchloom.dialects.indexing import (
-    Indexing,
-    apply_map,
-    evaluate_symbolically,
-    is_tensor,
-    producer,
-    reduced_loops,
-)
+from torchloom.dialects.dataflow import is_tensor, producer
+from torchloom.dialects.indexing import Indexing, apply_map, evaluate_symbolically, reduced_loops
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.upstream import integer_property
 from torchloom.errors import CompileError

@@ -7,7 +7,8 @@ from functools import cached_property
 from xdsl.ir import Operation, SSAValue
 
 from torchloom.dialects.builtin_types import dtype_of
-from torchloom.dialects.indexing import Cut, Indexing, Read, as_crop, captured, is_tensor, producer
+from torchloom.dialects.dataflow import captured, is_tensor, producer
+from torchloom.dialects.indexing import Cut, Indexing, Read, as_crop
 from torchloom.dialects.kernels import is_cheap, is_uniform
 from torchloom.dialects.loom import AnchorOp
 from torchloom.lowering.builder.control import Builder

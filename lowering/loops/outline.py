@@ -9,8 +9,8 @@ from xdsl.dialects.builtin import ArrayAttr, FusedLoc, IndexType
 from xdsl.ir import Block, Operation, SSAValue
 
 from torchloom.dialects.builtin_types import INDEX, tensor_type
+from torchloom.dialects.dataflow import captured, is_tensor, producer
 from torchloom.dialects.functions import create_function
-from torchloom.dialects.indexing import captured, is_tensor, producer
 from torchloom.dialects.kernels import is_uniform
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from torchloom.dialects.builtin_types import dtype_of
-from torchloom.dialects.indexing import captured, producer
+from torchloom.dialects.dataflow import captured, producer
 from torchloom.dialects.kernels import is_cheap
 from torchloom.dialects.loom import SeparableOp
 from torchloom.lowering.builder.taps import AxisReduction, axis_reductions

@@ -7,8 +7,8 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from torchloom.dialects.builtin_types import dtype_of
+from torchloom.dialects.dataflow import is_tensor
 from torchloom.dialects.functions import entry_function
-from torchloom.dialects.indexing import is_tensor
 from torchloom.runtime.arrays import NUMPY, NumpyArrays
 from torchloom.runtime.interpreter.core import Interpreter
 from torchloom.runtime.signature import Signature

@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import NameLoc, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from torchloom.dialects.indexing import captured
+from torchloom.dialects.dataflow import captured
 from torchloom.dialects.locations import diagnostic
 from torchloom.tools.explanation.plan import Call
 

@@ -10,8 +10,8 @@ from xdsl.dialects.builtin import FusedLoc, MemRefType, ModuleOp, TensorType
 from xdsl.ir import Attribute, SSAValue
 
 from torchloom.dialects.builtin_types import dtype_of, sizes_of
+from torchloom.dialects.dataflow import captured
 from torchloom.dialects.functions import entry_function, functions, returned
-from torchloom.dialects.indexing import captured
 from torchloom.runtime.signature import describe
 
 _ANCHORS = ("convolution", "separable", "scatter")
