@@ -94,7 +94,7 @@ class _Conversion:
 
     def _input(self, ssa: SSAValue) -> Any:
         x = self.converted[ssa] if ssa in self.converted else self.ops.known.get(ssa)
-        is_typed = isinstance(x, TensorMeta) and None not in (x.shape, x.dtype)
+        is_typed = isinstance(x, TensorMeta) and x.is_complete
         require(x is None or is_typed, f"needs tensors of known rank and dtype, not {ssa.type}")
         return x
 

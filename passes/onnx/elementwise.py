@@ -70,7 +70,7 @@ converts.update(
 )
 
 
-def scalar_in(x: Tensor) -> Any:
+def _scalar_in(x: Tensor) -> Any:
     """The number in a constant of one element, or else None."""
     return x.array.item() if isinstance(x, Known) and x.array.size == 1 else None
 
@@ -89,7 +89,11 @@ def modulo(ops: OnnxOps, a: Tensor, b: Tensor, /, *, fmod: int = 0) -> Tensor:
 
 @converts("Pow")
 def power(ops: OnnxOps, x: Tensor, exponent: Tensor, /) -> Tensor:
-    if x.dtype.is_float and (number := scalar_in(exponent)) is not None and exponent.rank <= x.rank:
+    if (
+        x.dtype.is_float
+        and (number := _scalar_in(exponent)) is not None
+        and exponent.rank <= x.rank
+    ):
         return ops("pow.Tensor_Scalar", x, number)
     return ops.cast(ops("pow.Tensor_Tensor", x, exponent), x.dtype)
 

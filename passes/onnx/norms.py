@@ -54,9 +54,8 @@ def instance_norm(
     groups, source = channels_of(x), _before_grouping(x)
     if source is not x:
         scale, bias = (_for_each_channel(ops, p, source, groups) for p in (scale, bias))
-    return ops(
-        "view", ops("group_norm", source, groups, scale, bias, epsilon, False), list(x.shape)
-    )
+    normalised = ops("group_norm", source, groups, scale, bias, epsilon, False)
+    return ops("view", normalised, list(x.shape))
 
 
 @converts("GroupNormalization")

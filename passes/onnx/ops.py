@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
@@ -20,6 +20,7 @@ from torchloom.shape_lib.symbolic import Dim, Float, constant, product, real
 Tensor = Ranked
 Ints = Sequence[int]
 Floats = Sequence[float]
+Flag = Literal[0, 1]
 ElementType = Annotated[int, "a number in TensorProto.DataType, where 0 stands for none"]
 
 

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from torchloom.passes.onnx import converts
-from torchloom.passes.onnx.ops import Computed, Ints, OnnxOps, Tensor
+from torchloom.passes.onnx.ops import Computed, Flag, Ints, OnnxOps, Tensor
 from torchloom.passes.onnx.windows import AutoPad, listed, windows_of
 from torchloom.shape_lib.dtypes import FLOATS
 from torchloom.shape_lib.meta import require
@@ -71,8 +71,8 @@ def average_pool(
     pads: Ints | None = None,
     dilations: Ints | None = None,
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: Literal[0, 1] = 0,
-    count_include_pad: Literal[0, 1] = 0,
+    ceil_mode: Flag = 0,
+    count_include_pad: Flag = 0,
 ) -> Tensor:
     geometry = kernel_shape, strides, pads, dilations, auto_pad, bool(ceil_mode)
     windows = windows_of(_spatial(x), *geometry)
@@ -99,7 +99,7 @@ def lp_pool(
     pads: Ints | None = None,
     dilations: Ints | None = None,
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: Literal[0, 1] = 0,
+    ceil_mode: Flag = 0,
     p: int = 2,
 ) -> Tensor:
     x.require_dtype(*FLOATS)
@@ -121,8 +121,8 @@ def max_pool(
     pads: Ints | None = None,
     dilations: Ints | None = None,
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: Literal[0, 1] = 0,
-    storage_order: Literal[0, 1] = 0,
+    ceil_mode: Flag = 0,
+    storage_order: Flag = 0,
 ) -> Tensor | Sequence[Tensor]:
     geometry = kernel_shape, strides, pads, dilations, auto_pad, bool(ceil_mode)
     windows = windows_of(sizes := _spatial(x), *geometry)

@@ -15,12 +15,8 @@ def _spread(ops: OnnxOps, parameter: Tensor, x: Tensor, axis: int, block_size: i
     axis = ops.axis(x, axis)
     if block_size:
         parameter.with_rank(x.rank, name="the scale")
-        blocks = ops(
-            "div.Tensor_mode",
-            ops.arange(0, x.shape[axis]),
-            ops.constant(block_size, INT64),
-            "trunc",
-        )
+        positions, size = ops.arange(0, x.shape[axis]), ops.constant(block_size, INT64)
+        blocks = ops("div.Tensor_mode", positions, size, "trunc")
         return ops("index_select", parameter, axis, blocks)
     return ops("view", parameter, list(replaced([1] * x.rank, axis, x.shape[axis])))
 

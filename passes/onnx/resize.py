@@ -7,7 +7,7 @@ from typing import Literal
 
 from torchloom.dialects.torch_values import any_value_of
 from torchloom.passes.onnx import converts
-from torchloom.passes.onnx.ops import Floats, Ints, OnnxOps, Tensor
+from torchloom.passes.onnx.ops import Flag, Floats, Ints, OnnxOps, Tensor
 from torchloom.shape_lib.dtypes import UINT8
 from torchloom.shape_lib.meta import axis_of, require, require_at_least, require_entries
 from torchloom.shape_lib.rules.resample import CROPPING, Conventions, power_of_two
@@ -15,7 +15,6 @@ from torchloom.shape_lib.rules.resize import RESIZES, Resize, ResizedAxis
 from torchloom.shape_lib.rules.sampling import MODES, PADDINGS
 from torchloom.shape_lib.symbolic import Dim, Float, all_of, choose, less, real, surely, trunc
 
-Flag = Literal[0, 1]
 Coordinates = Literal[
     "half_pixel",
     "half_pixel_symmetric",
@@ -41,8 +40,10 @@ def _in_float32(x: Float) -> Float:
 
 
 def _scaled_size(ops: OnnxOps, x: Tensor, dim: int, scale: Float) -> Dim:
-    """ONNX floors the exact product. Its runtime rounds that to float32 first, which can give one
-    more: old exporters rely on it, and so does a model that declares that size."""
+    """ONNX floors the exact product. Its runtime rounds that to float32 first.
+
+    That can give one more: old exporters rely on it, and so does a model that declares that size.
+    """
     product = real("mul", x.shape[dim], scale)
     if isinstance(scale, float) and (scale * 256).is_integer():
         return trunc(product)

@@ -8,7 +8,7 @@ from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.ops import Ints, OnnxOps, Tensor, axes_of
 from torchloom.passes.onnx.windows import windows_of
 from torchloom.shape_lib.dtypes import INT64
-from torchloom.shape_lib.meta import axis_of, require
+from torchloom.shape_lib.meta import axis_of, require, require_entries
 from torchloom.shape_lib.operands import require_same_dtype
 from torchloom.shape_lib.rules.views import wrapped
 from torchloom.shape_lib.symbolic import (
@@ -94,7 +94,7 @@ def expand(ops: OnnxOps, x: Tensor, shape: Tensor, /) -> Tensor:
 @converts("Tile")
 def tile(ops: OnnxOps, x: Tensor, repeats: Tensor, /) -> Tensor:
     counts = ops.ints(repeats)
-    require(len(counts) == x.rank, f"repeats must have {x.rank} entries, but is {counts}")
+    require_entries(counts, x.rank, "repeats")
     return ops("repeat", x, counts)
 
 
@@ -201,7 +201,7 @@ def pad(
 ) -> Tensor:
     named, amounts = axes_of(ops.ints(axes), x.rank) if axes else range(x.rank), ops.ints(pads)
     count = len(named)
-    require(len(amounts) == 2 * count, f"pads must have {2 * count} entries, but is {amounts}")
+    require_entries(amounts, 2 * count, "pads")
     given = dict(zip(named, zip(amounts, amounts[count:])))
     margins = [given.get(axis, (0, 0)) for axis in range(x.rank)]
     crops = [(minimum(a, 0), minimum(b, 0)) for a, b in margins]
@@ -222,7 +222,7 @@ def pad(
 @converts("CenterCropPad")
 def center_crop_pad(ops: OnnxOps, x: Tensor, shape: Tensor, /, *, axes: Ints = ()) -> Tensor:
     named, sizes = axes_of(axes or range(x.rank), x.rank), ops.ints(shape)
-    require(len(sizes) == len(named), f"shape must have {len(named)} entries, but is {sizes}")
+    require_entries(sizes, len(named), "shape")
     margins: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
     for axis, size in zip(named, sizes):
         growth = size - x.shape[axis]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from torchloom.shape_lib.meta import require, require_at_least
+from torchloom.shape_lib.meta import require, require_at_least, require_entries
 from torchloom.shape_lib.symbolic import Dim, ceil_div, maximum
 from torchloom.shape_lib.windows import Window
 
@@ -14,7 +14,7 @@ Dims = Sequence[Dim]
 def listed(values: Dims | None, count: int, name: str, least: int) -> Dims:
     """An attribute with `count` entries, which default to the least that they may be."""
     values = values or [least] * count
-    require(len(values) == count, f"{name} must have {count} entries, but is {list(values)}")
+    require_entries(values, count, name)
     require_at_least(values, least, name)
     return values
 
