@@ -8,7 +8,8 @@ from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
-from torchloom.frontend.operators import gives_recorded_dtype, is_importable
+from torchloom.frontend.autocast import gives_recorded_dtype
+from torchloom.frontend.operators import is_importable
 
 
 def storages(*nodes: fx.Node) -> set[StorageWeakRef]:

@@ -1,13 +1,41 @@
 """Export records no conversions for `torch.autocast`: they appear when a graph is traced again."""
 
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
 from torch.overrides import TorchFunctionMode
 
-from torchloom.frontend.operators import DEVICES, gives_recorded_dtype, target_of
+from torchloom.frontend.operators import target_of
+
+DEVICES = ("cpu", "cuda")
+
+
+@contextmanager
+def autocast_only_on(devices: Container[str]) -> Iterator[None]:
+    """Without its cache of converted weights, which a trace would not see into."""
+    with ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, DEVICES):
+            stack.enter_context(
+                torch.autocast(device, enabled=device in devices, cache_enabled=False)
+            )
+        yield
+
+
+def gives_recorded_dtype(callee: Any, node: fx.Node) -> bool:
+    """Whether `callee`, on the arguments of `node` without autocast, gives that node's dtype."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+    example, fake_mode = node.meta.get("val"), detect_fake_mode(args)
+    if not isinstance(example, torch.Tensor) or fake_mode is None:
+        return True
+    # PyTorch's C++ kernels would fix dynamic sizes; its Python ones are what export traced.
+    with fake_mode, enable_python_dispatcher(), autocast_only_on([]):
+        return bool(callee(*args, **kwargs).dtype == example.dtype)
 
 
 class GpuResizesInFloat32(TorchFunctionMode):

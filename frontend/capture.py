@@ -19,9 +19,14 @@ from torch.utils import _pytree as pytree
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.errors import CompileError, Diagnostic, TorchloomError
 from torchloom.frontend.aliases import remove_private_mutation
-from torchloom.frontend.autocast import spell_out_inner_conversions, uses_autocast
+from torchloom.frontend.autocast import (
+    DEVICES,
+    autocast_only_on,
+    spell_out_inner_conversions,
+    uses_autocast,
+)
 from torchloom.frontend.failures import explain
-from torchloom.frontend.operators import DEVICES, autocast_only_on, is_importable, target_of
+from torchloom.frontend.operators import is_importable, target_of
 from torchloom.frontend.tracing import TracedModel
 from torchloom.frontend.vision import size_generic_torchvision
 from torchloom.runtime.arrays import torch_tensors

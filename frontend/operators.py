@@ -3,15 +3,11 @@
 import math
 import operator
 import re
-from collections.abc import Callable, Container, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.shape_lib import numbers, symbolic
@@ -43,7 +39,7 @@ SIZE_ARITHMETIC: dict[Any, Callable[..., Any]] = {
 }
 
 # Ops that the importer handles itself, or that mean nothing once a program is exported.
-BUILT_IN = {"sym_size.int", "sym_stride.int", "sym_numel", "_assert_scalar", "_local_scalar_dense"}
+_BUILT_IN = {"sym_size.int", "sym_stride.int", "sym_numel", "_assert_scalar", "_local_scalar_dense"}
 IGNORED = {"_assert_tensor_metadata", "sym_constrain_range_for_size", "sym_constrain_range"}
 
 
@@ -56,34 +52,9 @@ def target_of(callee: Any) -> str:
 
 def is_importable(callee: Any) -> bool:
     if isinstance(callee, torch._ops.OpOverload):
-        return target_of(callee) in SCHEMAS or target_of(callee) in BUILT_IN | IGNORED
+        return target_of(callee) in SCHEMAS or target_of(callee) in _BUILT_IN | IGNORED
     return callee is operator.getitem or callee in SIZE_ARITHMETIC
 
 
 def is_random(callee: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(callee, "tags", ())
-
-
-DEVICES = ("cpu", "cuda")
-
-
-@contextmanager
-def autocast_only_on(devices: Container[str]) -> Iterator[None]:
-    """Without its cache of converted weights, which a trace would not see into."""
-    with ExitStack() as stack:
-        for device in filter(torch.is_autocast_enabled, DEVICES):
-            stack.enter_context(
-                torch.autocast(device, enabled=device in devices, cache_enabled=False)
-            )
-        yield
-
-
-def gives_recorded_dtype(callee: Any, node: fx.Node) -> bool:
-    """Whether `callee`, on the arguments of `node` without autocast, gives that node's dtype."""
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
-    example, fake_mode = node.meta.get("val"), detect_fake_mode(args)
-    if not isinstance(example, torch.Tensor) or fake_mode is None:
-        return True
-    # PyTorch's C++ kernels would fix dynamic sizes; its Python ones are what export traced.
-    with fake_mode, enable_python_dispatcher(), autocast_only_on([]):
-        return bool(callee(*args, **kwargs).dtype == example.dtype)
