@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import (
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
+from torchloom.dialects.dataflow import yielded
 from torchloom.dialects.locations import diagnostic
 from torchloom.dialects.loom import NAME, ORDER
 from torchloom.errors import CompileError
@@ -49,9 +50,7 @@ def entry_function(module: ModuleOp) -> FuncOp:
 
 
 def returned(function: FuncOp) -> Sequence[SSAValue]:
-    terminator = function.body.block.last_op
-    assert terminator is not None
-    return tuple(terminator.operands)
+    return yielded(function)
 
 
 def argument_attributes(function: FuncOp) -> list[Attributes]:

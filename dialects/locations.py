@@ -18,9 +18,8 @@ def file_location(file: str, line: int, column: int = 0) -> FileLineColLoc:
 def diagnostic(op: Operation, message: str) -> Diagnostic:
     location: Attribute = op.location
     while isinstance(location, NameLoc | CallSiteLoc):
-        if isinstance(location, CallSiteLoc) and isinstance(
-            origin := location.caller, FileLineColLoc
-        ):
+        origin = location.caller if isinstance(location, CallSiteLoc) else None
+        if isinstance(origin, FileLineColLoc):
             message += f" (from {origin.filename.data}:{origin.line.data})"
         location = location.location if isinstance(location, NameLoc) else location.callee
     if isinstance(location, FileLineColLoc):
@@ -29,8 +28,13 @@ def diagnostic(op: Operation, message: str) -> Diagnostic:
     return diagnostic(parent, message) if parent else Diagnostic(message)
 
 
+def spelling_of(op: Operation) -> str:
+    """An op's name for the user: a `torch.operator` goes by that of the op that it stands for."""
+    return getattr(op, "spelling", op.name)
+
+
 def op_diagnostic(op: Operation, message: str) -> Diagnostic:
-    return diagnostic(op, f"'{getattr(op, 'spelling', op.name)}' {message}")
+    return diagnostic(op, f"'{spelling_of(op)}' {message}")
 
 
 @contextmanager
@@ -39,7 +43,7 @@ def blaming(op: Operation) -> Iterator[None]:
     try:
         yield
     except (ShapeError, NotConstantError) as error:
-        culprit = "" if op.name == "func.func" else f"'{getattr(op, 'spelling', op.name)}': "
+        culprit = "" if op.name == "func.func" else f"'{spelling_of(op)}': "
         raise CompileError(diagnostic(op, f"{culprit}{error}")) from None
     except CompileError as error:
         placed = (d if d.file else diagnostic(op, d.message) for d in error.diagnostics)

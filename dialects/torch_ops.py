@@ -35,11 +35,11 @@ from torchloom.shape_lib.rules import RULES
 Op = TypeVar("Op", bound=Operation)
 
 
-def _spelling_of(target: str) -> str:
+def _full_name(target: str) -> str:
     return f"torch.{SCHEMAS[target].text.partition('(')[0].replace('::', '.')}"
 
 
-_TARGETS = {_spelling_of(target): target for target in SCHEMAS}
+_TARGETS = {_full_name(target): target for target in SCHEMAS}
 
 
 class _KnownOpsArePure(MemoryEffect):
@@ -488,7 +488,7 @@ def op_class(name: str) -> type[TorchOp]:
 
 def create_op(target: str, operands: Sequence[SSAValue], results: Sequence[Attribute]) -> TorchOp:
     """An op by its target, spelled as torch-mlir would spell it."""
-    name, schema = _spelling_of(target), SCHEMAS[target]
+    name, schema = _full_name(target), SCHEMAS[target]
     # torch-mlir's own ops take no bool where PyTorch's take any number.
     pairs = zip(schema.parameters, operands)
     has_bool = any(p.type.startswith("Scalar") and x.type == types.BOOL for p, x in pairs)

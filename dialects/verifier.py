@@ -12,6 +12,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from torchloom.dialects.builtin_types import sizes_of
 from torchloom.dialects.functions import argument_attributes, argument_names, result_attributes
+from torchloom.dialects.indexing import enclosing_generic
 from torchloom.dialects.locations import blaming, op_diagnostic
 from torchloom.dialects.loom import SCALAR, UNSIGNED
 from torchloom.dialects.upstream import integer_property
@@ -89,9 +90,7 @@ def _check_scf_yield(op: Operation) -> None:
 
 
 def _check_index(op: Operation) -> None:
-    parent = op.parent_op()
-    while parent is not None and not isinstance(parent, GenericOp):
-        parent = parent.parent_op()
+    parent = enclosing_generic(op)
     loops = len(parent.iterator_types) if parent else 0
     _expect(0 <= integer_property(op, "dim") < loops, f"must name one of {loops} enclosing loops")
 

@@ -108,9 +108,8 @@ def _magnitude(ops: Ops, z: Complex) -> Any:
     larger = ops("maximum", a, b)
     ratio = ops("div.Tensor", ops("minimum", a, b), larger)
     ratio = replaced_where(ops, ratio, ops("eq.Tensor", a, b), 1)
-    length = ops(
-        "mul.Tensor", larger, ops("sqrt", ops("add.Scalar", ops("mul.Tensor", ratio, ratio), 1, 1))
-    )
+    stretch = ops("sqrt", ops("add.Scalar", ops("mul.Tensor", ratio, ratio), 1, 1))
+    length = ops("mul.Tensor", larger, stretch)
     return replaced_where(ops, length, ops("isinf", ops("fmax", a, b)), math.inf)
 
 
@@ -119,9 +118,8 @@ def _quotient(ops: Ops, a: Complex, b: Complex) -> Complex:
     """Turns `a` back by the phase of `b`, and divides by its magnitude."""
     length = _magnitude(ops, b)
     turn, is_zero = b.map(lambda x: ops("div.Tensor", x, length)), ops("eq.Scalar", length, 0)
-    turn = Complex(
-        *(replaced_where(ops, x, is_zero, n) for x, n in ((turn.real, 1), (turn.imag, 0)))
-    )
+    cosine = replaced_where(ops, turn.real, is_zero, 1)
+    turn = Complex(cosine, replaced_where(ops, turn.imag, is_zero, 0))
     turned = _product("mul.Tensor", ops, a, _conjugate(ops, turn))
     return turned.map(lambda x: ops("div.Tensor", x, length))
 

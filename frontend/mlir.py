@@ -148,10 +148,8 @@ class _LoomParser(Parser):
 
     def _parse_builtin_dense_resource_attr(self) -> Any:
         with self.in_angle_brackets():
-            position, key = (
-                self.pos,
-                self.expect(self.parse_optional_identifier_or_str_literal, "name"),
-            )
+            position = self.pos
+            key = self.expect(self.parse_optional_identifier_or_str_literal, "name")
         self.parse_punctuation(":")
         type_ = self._parse_dense_literal_type()
         data = bytes.fromhex(self._resources.get(key, ""))[_RESOURCE_HEADER_BYTES:]

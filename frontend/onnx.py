@@ -64,7 +64,7 @@ class _Importer:
         self.path, self.model = path, read_model(path)
         self.file = file_location(str(path), 0)
         self.block = Block()
-        self.b = TorchBuilder(lambda op: self.block.add_op(op))
+        self.b = TorchBuilder(lambda op: self.block.add_op(op))  # A subgraph changes the block.
         self.values: ChainMap[str, SSAValue] = ChainMap()
         self.faults: list[str] = []
 
@@ -101,10 +101,8 @@ class _Importer:
         return {f"torch.onnx_meta.{name}": value for name, value in entries.items()}
 
     def _argument(self, x: onnx.ValueInfoProto) -> SSAValue:
-        ssa = self.values[x.name] = self.block.insert_arg(
-            _tensor_type(x.type), len(self.block.args)
-        )
-        return ssa
+        self.values[x.name] = self.block.insert_arg(_tensor_type(x.type), len(self.block.args))
+        return self.values[x.name]
 
     def _inputs(self, inputs: Sequence[onnx.ValueInfoProto]) -> None:
         self._require_distinct((x.name for x in inputs), "the graph has the input")

@@ -7,12 +7,10 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
-from torchloom.tools.messages import report, say
+from torchloom.tools.messages import BROKEN_PIPE, INTERRUPTED, report, say
 
 # Modules of `commands`. They import torch and xDSL only once they run, and only if they must.
 COMMANDS = ("compile", "run", "check", "explain")
-
-_INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
 class _Version(argparse.Action):
@@ -52,11 +50,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return status
     except KeyboardInterrupt:
         if arguments is None:  # The process is ours, and need not wait for LLVM to finish.
-            os._exit(_INTERRUPTED)
-        return _INTERRUPTED
+            os._exit(INTERRUPTED)
+        return INTERRUPTED
     except BrokenPipeError:  # Python would complain when it flushes again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _BROKEN_PIPE
+        return BROKEN_PIPE
     except Exception as error:
         report(subject, error)
         return 1

@@ -1,4 +1,4 @@
-"""What the command says on standard error: `file: error: ...` and `file: note: ...`."""
+"""How a command reports: `file: error: ...` and `file: note: ...`, and its exit status."""
 
 import sys
 import warnings
@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torchloom.errors import CompileError, TorchloomError
+
+INTERRUPTED, BROKEN_PIPE = 130, 141  # the exit statuses that a shell gives for these signals
 
 
 def printable(text: str) -> str:

@@ -14,9 +14,10 @@ from torchloom.pipelines import PASSES, PIPELINES, passes_of
 from torchloom.reproducer import reproducible
 from torchloom.runtime.saved import Source
 from torchloom.tools.expectations import mismatches
+from torchloom.tools.messages import INTERRUPTED
 
 _SEPARATOR = "// -----"
-_INTERRUPTED = 130
+
 _ANCHORS = ("builtin.module", "func.func", "any")
 
 
@@ -134,7 +135,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except CompileError as error:
         faults = error.diagnostics
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return INTERRUPTED
     for fault in faults:
         print(fault, file=sys.stderr)
     return 1 if faults else 0

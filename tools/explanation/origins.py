@@ -12,7 +12,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from torchloom.dialects.dataflow import captured
-from torchloom.dialects.locations import diagnostic
+from torchloom.dialects.locations import diagnostic, spelling_of
 from torchloom.tools.explanation.plan import Call
 
 
@@ -81,7 +81,7 @@ def by_line(origins: Sequence[Origin]) -> Iterator[tuple[str, Origin]]:
 
 
 def _name(op: Operation) -> str:
-    name: str = getattr(op, "spelling", op.name)
+    name = spelling_of(op)
     if name.startswith("torch.aten."):
         return name.split(".")[2].lstrip("_").removeprefix("native_").partition("_legit")[0]
     return name.removeprefix("torch.")
