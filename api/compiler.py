@@ -99,6 +99,8 @@ def parse_source(source: Source) -> ModuleOp:
 def import_entry(
     model: Any, example_inputs: Any, dynamic_shapes: Any
 ) -> tuple[ModuleOp, Calling | None]:
+    if isinstance(model, Program):
+        raise CompileError("the model is compiled already; pass what it was compiled from")
     with reproducible():
         module, calling = import_model(model, example_inputs, dynamic_shapes)
     entry = entry_function(module)

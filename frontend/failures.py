@@ -22,6 +22,10 @@ _REWORDINGS = {
     r"You marked (\w+) as dynamic but .* constant \((\d+)\)": (
         r"dynamic_shapes has the Dim '\1', but the model works only where that is \2"
     ),
+    r"(?s)^Constraints violated \((.*?)\)!.*Suggested fixes:(.*)": (
+        r"the model does not work for all values of \1; use Dim.DYNAMIC, or write:\2"
+    ),
+    r"^Constraints violated": "the model fails for some sizes in dynamic_shapes; use Dim.AUTO",
 }
 
 

@@ -168,6 +168,8 @@ class NodeImporter:
                 r"the model requires \1",
                 args[1],
             )
+            message = re.sub(r"\bEq\(([^,()]+), ([^,()]+)\)", r"\1 == \2", message)
+            message = re.sub(r"\bNe\(([^,()]+), ([^,()]+)\)", r"\1 != \2", message)
             origin = ", where u stands for a number from data" * bool(re.search(r"\bu\d", message))
             return self.b.check(args[0], message + origin)
         if target == "_local_scalar_dense":

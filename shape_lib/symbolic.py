@@ -112,6 +112,8 @@ class Sym(Node):
     def __repr__(self) -> str:
         if self.op == "floordiv":
             return "({} // {})".format(*(f"({a})" if len(terms(a)) > 1 else a for a in self.args))
+        if self.op == "trunc":
+            return f"int{text}" if (text := repr(self.args[0]))[0] == "(" else f"int({text})"
         if self.op != "sum":
             return super().__repr__()
         parts = ["*".join(map(repr, m if c == 1 and m else (c, *m))) for m, c in self.args]
@@ -136,6 +138,12 @@ class Cond(Node):
 
 class Real(Node):
     """A float64 expression, made by `real`. `symbol` holds a Symbol that stands for a float."""
+
+    def __repr__(self) -> str:
+        if sign := {"add": "+", "sub": "-", "mul": "*", "div": "/"}.get(self.op):
+            return f"({self.args[0]} {sign} {self.args[1]})"
+        is_plain = self.op in ("float", "symbol") and isinstance(self.args[0], Symbol)
+        return repr(self.args[0]) if is_plain else super().__repr__()
 
 
 Dim: TypeAlias = int | Sym

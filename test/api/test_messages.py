@@ -63,11 +63,22 @@ def test_a_model_is_refused_with_nothing_printed(model, inputs, message, capfd):
         (({2: "height"},), r"at `dynamic_shapes\[0\]` .* got 'height' instead\)$"),
         (({2: Dim("h", min=16)},), "^an example has the size 8, but its Dim has min=16$"),
         (({1: Dim("c")},), "^dynamic_shapes has the Dim 'c', but .* only where that is 3$"),
+        (({2: Dim("h")},), r"^the model does not work for all .* h;.*\n  h = Dim\('h', min=5\)$"),
     ],
 )
 def test_dynamic_shapes_are_refused(shapes, message):
     with pytest.raises(torchloom.CompileError, match=message):
-        compiled(torch.nn.Conv2d(3, 1, 1), (X,), dynamic_shapes=shapes)
+        compiled(torch.nn.Conv2d(3, 1, 5), (X,), dynamic_shapes=shapes)
+
+
+def test_a_program_is_not_a_model():
+    with pytest.raises(torchloom.CompileError, match="compiled already"):
+        torchloom.check(compiled(double, (X,)), (X,))
+
+
+def test_sizes_from_data_are_compared_as_in_python():
+    with pytest.raises(torchloom.InputError, match=r"requires u\d == u\d, where u stands for"):
+        compiled(lambda x: x[x > 0] + x[x > 2], (X,))(X)
 
 
 @pytest.mark.parametrize(
@@ -89,12 +100,14 @@ def test_an_enclosed_tensor_is_never_changed(change):
 
 def test_checks_name_the_parameter_in_a_program_and_in_its_text(tmp_path):
     def quarter(größe):
-        return F.interpolate(größe, scale_factor=0.25)
+        return F.interpolate(größe, scale_factor=0.3)
 
     shapes, path = ({2: Dim.DYNAMIC},), tmp_path / "quarter.mlir"
     path.write_text(torchloom.lower(quarter, (X,), dynamic_shapes=shapes))
     for program in (compiled(quarter, (X,), dynamic_shapes=shapes), compiled(path)):
-        with pytest.raises(torchloom.InputError, match=r"größe.size\(2\).*called with größe ="):
+        with pytest.raises(
+            torchloom.InputError, match=r"int\(größe.size\(2\) \* 0.3\).*with größe ="
+        ):
             program(X[:, :, :2])
 
 
