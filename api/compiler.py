@@ -12,6 +12,7 @@ from torchloom.dialects.functions import (
     functions,
     is_public,
 )
+from torchloom.dialects.locations import short_place
 from torchloom.dialects.printer import to_text
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.verifier import verify
@@ -165,7 +166,8 @@ def compile_code(
             return _machine_code(module, calling)
 
     target = target_of(module)
-    settings = repr((target.name, target.triple, target.tuning, tensor_names(calling)))
+    places = list(map(short_place, module.walk()))  # The messages of checks name them.
+    settings = repr((target.name, target.triple, target.tuning, tensor_names(calling), places))
     return cached([settings.encode(), source.text.encode(), *source.weights.values()], make)
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import PurePath
+from typing import Any
 
 from xdsl.dialects.builtin import CallSiteLoc, FileLineColLoc, IntAttr, NameLoc, StringAttr
 from xdsl.ir import Attribute, Operation
@@ -26,6 +28,16 @@ def diagnostic(op: Operation, message: str) -> Diagnostic:
         return Diagnostic(message, location.filename.data, location.line.data, location.column.data)
     parent = op.parent_op()
     return diagnostic(parent, message) if parent else Diagnostic(message)
+
+
+def short_place(op: Operation) -> str:
+    """Without folders: this goes into programs that are shipped."""
+    _, file, line, _ = diagnostic(op, "")
+    return f"{PurePath(file).name}:{line}" if file and line else ""
+
+
+def assertion_message(op: Any) -> str:
+    return f"{op.msg.data}, at {place}" if (place := short_place(op)) else str(op.msg.data)
 
 
 def spelling_of(op: Operation) -> str:

@@ -1,9 +1,11 @@
+import gc
 import os
 
 import pytest
 
 pytest.register_assert_rewrite("harness")
 os.environ["TORCHLOOM_CACHE_BYTES"] = "0"  # The compiler is under test, not the user's cache.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Eager would spin on the other worker's core.
 
 
 def pytest_addoption(parser):
@@ -18,3 +20,7 @@ def pytest_configure(config):
     import devices
 
     devices.chosen = config.getoption("device")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all that the test modules imported.

@@ -8,6 +8,7 @@ import resource
 import zlib
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 import devices
@@ -16,7 +17,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 import torchloom
-from torchloom.compiler import build_program
+from torchloom.collector import collector_paused
+from torchloom.compiler import build_program, import_entry, lower_module
 from torchloom.frontend.capture import capture
 from torchloom.frontend.mlir import parse_text
 
@@ -84,6 +86,12 @@ def memory_cap(spare=1 << 30):
         resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
 
 
+def as_loops(exported):
+    module, calling = import_entry(exported, None, None)
+    lower_module(module, "loops", lambda step: None)
+    return module, calling
+
+
 def as_linalg(exported):
     """The printed linalg, parsed again and interpreted: the plain meaning, with no schedule."""
     return build_program(parse_text(torchloom.lower(exported, to="linalg")), None, "interpreter")
@@ -113,9 +121,13 @@ class Case:
 
     def check(self):
         exported = capture(self.function, self.inputs, self.dynamic)
+        loops = cache(partial(as_loops, exported))  # Both back ends run the same ones.
         for backend in [devices.chosen] if devices.chosen else self.backends:
             is_plain = backend == "linalg"
-            program = as_linalg(exported) if is_plain else compile_on(backend, exported)
+            if backend in ("native", "interpreter"):
+                program = build_program(*loops(), backend)
+            else:
+                program = as_linalg(exported) if is_plain else compile_on(backend, exported)
             for inputs in (self.inputs, *self.also):
                 before = [x.clone() for x in tensors_of(inputs)]
                 with torch.no_grad():
@@ -138,7 +150,8 @@ def case(function, *inputs, **options):
 def checked(cases):
     @pytest.mark.parametrize("name", cases)
     def test(name):
-        cases[name].check()
+        with collector_paused():
+            cases[name].check()
 
     test.cases = cases
     return test

@@ -12,7 +12,7 @@ from xdsl.dialects import func, memref, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from torchloom.dialects.builtin_types import dtype_of, sizes_of
-from torchloom.dialects.locations import blaming, op_diagnostic
+from torchloom.dialects.locations import assertion_message, blaming, op_diagnostic
 from torchloom.dialects.loom import THREADED
 from torchloom.errors import CompileError
 from torchloom.lowering.llvm.instructions import Writer, emits
@@ -89,7 +89,7 @@ class FunctionEmitter:
             self.w.do("ret void")
 
     def _cf_assert(self, op: Any, holds: Operand) -> None:
-        self.module.messages.append(op.msg.data)
+        self.module.messages.append(assertion_message(op))
         self._fail_if(self.w.binary("xor", holds, 1), len(self.module.messages))
 
     def _func_call(self, op: func.CallOp, *arguments: Operand) -> None:

@@ -12,7 +12,7 @@ from xdsl.ir import Operation
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.dataflow import captured, producer
 from torchloom.dialects.functions import result_attributes, returned
-from torchloom.dialects.locations import op_diagnostic
+from torchloom.dialects.locations import assertion_message, op_diagnostic
 from torchloom.dialects.loom import BLOCK, SCALAR, TEAM
 from torchloom.errors import CompileError
 from torchloom.lowering.llvm.emitter import (
@@ -205,7 +205,7 @@ class _KernelEmitter(FunctionEmitter):
         """As in PyTorch, since an error for the caller would have it wait for the device."""
         w, externals = self.w, self.module.externals
         name = f"message_{len(externals)}"
-        externals[name] = bytes_constant(name, f"{op.msg.data}\0".encode())
+        externals[name] = bytes_constant(name, f"{assertion_message(op)}\0".encode())
         externals["origin"] = bytes_constant("origin", b"torchloom\0")
         message, origin = Operand(POINTER, f"@{name}"), Operand(POINTER, "@origin")
         with w.rarely(w.binary("xor", holds, 1)):

@@ -157,7 +157,9 @@ class Elements:
             return b.branch(operands[0], then, otherwise)
         if op.name == "cf.assert":
             message = op.properties["msg"]
+            around, b.location = b.location, op.location
             b.check(operands[0], message.data if isinstance(message, StringAttr) else "")
+            b.location = around
             return []
         if not op.name.startswith(("arith.", "math.")) or len(op.results) != 1:
             raise CompileError(op_diagnostic(op, "is not supported here"))

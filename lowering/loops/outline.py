@@ -77,7 +77,8 @@ def _is_constant(value: Value) -> bool:
 
 
 def _describe(op: Any) -> Hashable:
-    return op.name, tuple(op.properties.items()), tuple(op.result_types)
+    place = op.location if op.name == "cf.assert" else None  # Its message names that.
+    return op.name, tuple(op.properties.items()), tuple(op.result_types), place
 
 
 class Outliner:

@@ -98,7 +98,7 @@ def fold_in_lanes(
     def add_block(start: Dim, size: Dim, total: Value) -> list[Value]:
         def add_term(position: Dim, part: Sequence[Value]) -> list[Value]:
             # Added to nothing and narrowed again, the term is left as it was loaded.
-            [term] = step(start + position, [b.constant(-0.0, FLOAT64)])
+            [term] = step(start + position, [b.broadcast(b.constant(-0.0, FLOAT64), part[0].lanes)])
             return [part[0] + term.to(FLOAT32)]
 
         [part] = _fold_vectors(b, ops, size, lanes, [b.constant(0, FLOAT32)], add_term)

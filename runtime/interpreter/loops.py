@@ -7,6 +7,7 @@ import numpy as np
 from xdsl.ir import Operation
 
 from torchloom.dialects.builtin_types import array_of, dtype_of, lanes_of, sizes_of
+from torchloom.dialects.locations import assertion_message
 from torchloom.errors import InputError
 from torchloom.runtime.interpreter.core import (
     Array,
@@ -94,7 +95,7 @@ def call(frame: Frame, op: Any, *arguments: Any) -> list[Any]:
 @executes("cf.assert")
 def check(frame: Frame, op: Any, holds: Array) -> list[Any]:
     if not holds.all():
-        raise InputError(op.msg.data)
+        raise InputError(assertion_message(op))
     return []
 
 

@@ -82,6 +82,7 @@ def test_ctrl_c_does_not_wait_for_llvm(monkeypatch):
         finished.append(True)
 
     finished = []
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(jit, "target_machine", busy)
         torchloom.compile(torch.relu, (randn(3),))

@@ -149,3 +149,16 @@ def test_text_is_refused(text, message, tmp_path):
     (path := tmp_path / "model.mlir").write_text(text, "utf-8")
     with pytest.raises(torchloom.CompileError, match=message):
         compiled(path)
+
+
+@pytest.mark.parametrize("backend", ["native", "interpreter"])
+def test_a_check_in_a_program_names_its_own_line(backend):
+    def model(x, first, second):
+        a = x[first]
+        return a, x[second]
+
+    x, good, bad = torch.ones(4), torch.tensor([1]), torch.tensor([9])
+    program = torchloom.compile(model, (x, good, good), backend=backend)
+    for line, indices in enumerate([(bad, good), (good, bad)], model.__code__.co_firstlineno + 1):
+        with pytest.raises(torchloom.InputError, match=f", at test_messages.py:{line} "):
+            program(x, *indices)

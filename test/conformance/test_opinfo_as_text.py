@@ -16,7 +16,7 @@ pytest.importorskip("torch_mlir")
 
 def pytest_generate_tests(metafunc):
     every = metafunc.config.getoption("all")
-    metafunc.parametrize("name", OPS if every else ["interpolate.bicubic", "max_pool2d"])
+    metafunc.parametrize("name", OPS if every else ["interpolate.bilinear"])
 
 
 def agreeing(function, samples, output_type, path):

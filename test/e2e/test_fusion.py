@@ -85,5 +85,5 @@ def test_a_piece_is_not_written_before_the_sizes_of_the_others_are_checked(tmp_p
     # Without export's own range check, as in text from elsewhere.
     lines = (line for line in text.splitlines() if "runtime.assert" not in line)
     (path := tmp_path / "m.mlir").write_text("\n".join(lines))
-    with pytest.raises(torchloom.InputError, match="too small"):
+    with pytest.raises(torchloom.InputError, match="does not fit"):
         torchloom.compile(path, backend="interpreter")(randn(1, 2, 8), randn(1, 2, 5))

@@ -42,6 +42,12 @@ REDUCTIONS = {
     "totals_of_bytes": case(totals, integers(3, 5, 19)),
     "totals_of_halves": case(totals, X.half()),
     "totals_of_bools": case(lambda x: (x.sum(1), x.sum(0, dtype=torch.float32), x.prod()), X > 0),
+    "any_size_across_a_batch": case(
+        lambda x: x.mean((0, 2, 3)),
+        randn(4, 3, 8, 9),
+        dynamic=(ANY_SIZE,),
+        also=[(randn(4, 3, 50, 47),)],
+    ),
     "long_sum": case(lambda x: (x.sum(), x.var(0)), randn(10**6) + 100, backends=["native"]),
     "empty": case(lambda x: (x.sum(1), x.prod(1), x.mean(1), x.all(), x.amax(0)), randn(2, 0)),
     "scalar": case(lambda x: (x.sum(0), x.argmax(), x.cumsum(0), x.softmax(0), x.var()), randn()),

@@ -68,8 +68,8 @@ def test_a_loaded_number_is_a_dependence_and_a_size_is_not(command):
     torchloom.compile(model, torch.ones(4), dynamic_shapes=sizes).save("m.loom")
     plan = Explanation("m.loom", *models.open_module("m.loom"), None, False).plan
     [number], [count] = (node.sources for node in plan.outputs)
-    assert (number.kind, count.kind) == ("copy", "table")
-    assert number.sources[0].sources == plan.inputs
+    assert (number.kind, count.kind) == ("pointwise", "table")
+    assert number.sources == plan.inputs
 
 
 def test_the_text_has_lines_times_and_memory(command, block):

@@ -64,6 +64,8 @@ class Plan:
         for op in main.body.ops:
             if isinstance(op, func.CallOp):
                 self._add_call(op)
+            elif isinstance(op, memref.StoreOp):  # a result that is a Python number
+                self._writers[_whole(op.memref)] = self._sources(op.value)
             elif not isinstance(op, memref.DimOp | memref.AllocOp | memref.ReinterpretCastOp):
                 # A number that is loaded here and handed on is a dependence too.
                 self._writers |= dict.fromkeys(op.results, self._sources(*captured(op)))
