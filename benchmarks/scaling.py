@@ -5,6 +5,7 @@ import tempfile
 import timeit
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -48,14 +49,13 @@ def compile_seconds(count: int) -> dict[str, float]:
             x = (F.avg_pool2d(x, 3, 1, 1) * (1 + n / count) + n).flip(3)
         return x
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, TORCHLOOM_CACHE_BYTES="0"):
         path = Path(folder, "chain.mlir")
         path.write_text(torchloom.lower(chain, (torch.rand(1, 3, 16, 16),), to="torch"))
         steps = {"parse": partial(torchloom.lower, to="torch"), "compile": torchloom.compile}
         return {name: timeit.timeit(partial(step, path), number=1) for name, step in steps.items()}
 
 
-os.environ["TORCHLOOM_CACHE_BYTES"] = "0"
 print("Time with a dynamic batch and image size, over the static time:")
 for name in DYNAMIC:
     module, inputs = ROWS[name]()

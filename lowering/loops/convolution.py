@@ -49,7 +49,7 @@ _FEWEST_PIXELS, _MOST_PIXELS = 96, 512  # of a tile: enough to pay for fetching 
 _FILTERS_AT_ONCE = 64  # whose sums are kept until the rest of the kernel takes them
 _MOST_ROWS = 12  # pixels in registers
 _ITEM_WORK = 1 << 22  # multiply-adds beyond which a tile's filters are shared among threads
-_FEW_TILES = 16
+_FEW_TILES = 8  # Below this many, filters are shared out too, though each share copies the input.
 
 
 def channels_last(op: ConvolutionOp) -> Order:

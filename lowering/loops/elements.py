@@ -120,6 +120,10 @@ class Elements:
     def contiguous_loops(self, op: GenericOp) -> list[int]:
         return contiguous_loops(op, self.indexing, self.inlined, self.buffers)
 
+    def run_length(self, op: GenericOp) -> Dim:
+        """How many adjacent elements the reduction `op` reads at a time."""
+        return product(self.indexing.extents(op)[loop] for loop in self.contiguous_loops(op))
+
     def _value(self, x: SSAValue, scalars: Scalars) -> Value:
         dtype = dtype_of(x.type)
         is_vector_index = dtype is INDEX and self.b.lanes_in(scalars[x]) > 1

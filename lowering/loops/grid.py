@@ -97,9 +97,8 @@ def _nested_taps(s: Scheduling, op: SeparableOp) -> Stage:
 
 
 def _team(s: Scheduling, reductions: Sequence[GenericOp]) -> int:
-    extents = s.kernel.indexing.extents
-    runs = [[extents(op)[loop] for loop in s.elements.contiguous_loops(op)] for op in reductions]
-    if not (lengths := [product(run) for run in runs if run]):
+    lengths = [s.elements.run_length(op) for op in reductions if s.elements.contiguous_loops(op)]
+    if not lengths:
         return 1
     longest = reduce(maximum, lengths)
     if surely(longest <= _LONGEST_FOR_A_WARP) or surely(product(s.kernel.shape) >= _ENOUGH_WARPS):

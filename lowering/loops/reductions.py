@@ -1,6 +1,7 @@
 """Reductions along memory: each lane reduces its own share, and the lanes are combined last."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from xdsl.dialects.linalg.ops import GenericOp
@@ -14,6 +15,8 @@ from torchloom.lowering.loops.memory import Buffer
 from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64
 from torchloom.shape_lib.symbolic import (
     Dim,
+    Truth,
+    all_of,
     choose,
     index_below,
     maximum,
@@ -26,6 +29,7 @@ from torchloom.shape_lib.symbolic import (
 Step = Callable[[Dim, Sequence[Value]], list[Value]]
 
 _FEWEST_ELEMENTS = 8
+_SHORT_RUN = 32  # vectors
 
 # Where a lane starts from. None: from the initial value, which does no harm twice.
 _NEUTRAL: dict[str, int | None] = {
@@ -82,27 +86,32 @@ def contiguous_loops(
     return [] if surely(product(extents[loop] for loop in run) < _FEWEST_ELEMENTS) else run
 
 
+def is_short_run(count: Dim, lanes: int) -> Truth:
+    return all_of(count >= lanes, count <= _SHORT_RUN * lanes)
+
+
+def fold_short_run(
+    b: Builder, lanes: int, op: GenericOp, count: Dim, initial: Sequence[Value], step: Step
+) -> list[Value]:
+    """As `fold_in_lanes`, with no decisions, for a `count` that `is_short_run`."""
+    ops: Any = combiners(op)
+    fold = partial(_fold_rest, b, ops, lanes, 0, count)
+    if _sums_float32(ops, initial):
+        return _add_in_float32(b, fold, initial[0], step)
+    return fold(initial, step)
+
+
 def fold_in_lanes(
-    b: Builder,
-    lanes: int,
-    op: GenericOp,
-    count: Dim,
-    initial: Sequence[Value],
-    step: Step,
+    b: Builder, lanes: int, op: GenericOp, count: Dim, initial: Sequence[Value], step: Step
 ) -> list[Value]:
     """As `b.fold`, for steps that may be reordered."""
     ops: Any = combiners(op)
-    if len(ops) > 1 or not adds_float32_term(ops[0]) or initial[0].dtype is not FLOAT64:
-        return _fold_vectors(b, ops, count, lanes, initial, step)
+    if not _sums_float32(ops, initial):
+        return _fold_vectors(b, ops, lanes, count, initial, step)
 
     def add_block(start: Dim, size: Dim, total: Value) -> list[Value]:
-        def add_term(position: Dim, part: Sequence[Value]) -> list[Value]:
-            # Added to nothing and narrowed again, the term is left as it was loaded.
-            [term] = step(start + position, [b.broadcast(b.constant(-0.0, FLOAT64), part[0].lanes)])
-            return [part[0] + term.to(FLOAT32)]
-
-        [part] = _fold_vectors(b, ops, size, lanes, [b.constant(0, FLOAT32)], add_term)
-        return [total + part.to(FLOAT64)]
+        fold = partial(_fold_vectors, b, ops, lanes, size)
+        return _add_in_float32(b, fold, total, lambda at, state: step(start + at, state))
 
     block = LONGEST_FLOAT32_SUM
     whole = (count - 1) // block
@@ -111,37 +120,65 @@ def fold_in_lanes(
     return add_block(done, count - done, total)
 
 
-def _fold_vectors(
-    b: Builder, ops: Sequence[Any], count: Dim, lanes: int, initial: Sequence[Value], step: Step
+def _sums_float32(ops: Sequence[Operation], initial: Sequence[Value]) -> bool:
+    return len(ops) == 1 and adds_float32_term(ops[0]) and initial[0].dtype is FLOAT64
+
+
+def _add_in_float32(
+    b: Builder, fold: Callable[[Sequence[Value], Step], list[Value]], total: Value, step: Step
 ) -> list[Value]:
-    """Several vectors at a time while they fit, then one. The last steps back over the others."""
+    def add_term(position: Dim, part: Sequence[Value]) -> list[Value]:
+        # Added to nothing and narrowed again, the term is left as it was loaded.
+        [term] = step(position, [b.broadcast(b.constant(-0.0, FLOAT64), part[0].lanes)])
+        return [part[0] + term.to(FLOAT32)]
 
-    def fold(start: Dim, turns: Dim, state: Sequence[Value]) -> list[Value]:
-        width = state[0].lanes
-        return b.fold(turns, state, lambda n, *s: step(start + n * width + b.lane(width), s))
+    [part] = fold([b.constant(0, FLOAT32)], add_term)
+    return [total + part.to(FLOAT64)]
 
-    def narrowed(state: Sequence[Value], width: int) -> list[Value]:
-        return [_across_lanes(b, combiner, x, width) for combiner, x in zip(ops, state)]
+
+def _fold_vectors(
+    b: Builder, ops: Sequence[Any], lanes: int, count: Dim, initial: Sequence[Value], step: Step
+) -> list[Value]:
+    """Several vectors at a time while they fit, then one; or single elements if there are few."""
+
+    def several_at_a_time() -> list[Value]:
+        starts = [b.broadcast(x, wide) for x in neutral_state(b, ops, initial)]
+        state = b.fold(count // wide, starts, lambda n, *s: step(n * wide + b.lane(wide), s))
+        return [_across_lanes(b, combiner, x, lanes) for combiner, x in zip(ops, state)]
 
     def in_vectors() -> list[Value]:
-        wide = 4 * lanes
-        starts = neutral_state(b, ops, initial)
         state = b.branch(
             is_long := count >= 2 * wide,
-            lambda: narrowed(fold(0, count // wide, [b.broadcast(x, wide) for x in starts]), lanes),
-            lambda: [b.broadcast(x, lanes) for x in starts],
+            several_at_a_time,
+            lambda: [b.broadcast(x, lanes) for x in neutral_state(b, ops, initial)],
         )
         done = choose(is_long, count // wide * wide, 0)
-        state = fold(done, (count - done) // lanes, state)
-        if count % lanes != 0:
-            is_new = b.value(b.lane(lanes) >= lanes - count % lanes, BOOL)
-            last = step(count - lanes + b.lane(lanes), state)
-            state = [b.select(is_new, *pair) for pair in zip(last, state)]
-        return [combined(b, *parts) for parts in zip(ops, initial, narrowed(state, 1))]
+        return _fold_rest(b, ops, lanes, done, count, initial, step, state)
 
+    wide = 4 * lanes
     return b.branch(
         count >= lanes, in_vectors, lambda: b.fold(count, initial, lambda n, *s: step(n, s))
     )
+
+
+def _fold_rest(
+    b: Builder,
+    ops: Sequence[Any],
+    lanes: int,
+    done: Dim,
+    count: Dim,
+    initial: Sequence[Value],
+    step: Step,
+    state: Sequence[Value] = (),
+) -> list[Value]:
+    """One vector at a time from `done`, the last stepping back; and then across the lanes."""
+    lane = b.lane(lanes)
+    state = state or [b.broadcast(x, lanes) for x in neutral_state(b, ops, initial)]
+    state = b.fold((count - done) // lanes, state, lambda n, *s: step(done + n * lanes + lane, s))
+    if count % lanes != 0:
+        is_new = b.value(lane >= lanes - count % lanes, BOOL)
+        state = [b.select(is_new, *pair) for pair in zip(step(count - lanes + lane, state), state)]
+    return [combined(b, op, x, _across_lanes(b, op, y, 1)) for op, x, y in zip(ops, initial, state)]
 
 
 def neutral_state(b: Builder, ops: Sequence[Operation], initial: Sequence[Value]) -> list[Value]:

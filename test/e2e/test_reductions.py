@@ -46,7 +46,7 @@ REDUCTIONS = {
         lambda x: x.mean((0, 2, 3)),
         randn(4, 3, 8, 9),
         dynamic=(ANY_SIZE,),
-        also=[(randn(4, 3, 50, 47),)],
+        also=[(randn(4, 3, 50, 47),), (randn(4, 3, 2, 3),)],
     ),
     "long_sum": case(lambda x: (x.sum(), x.var(0)), randn(10**6) + 100, backends=["native"]),
     "empty": case(lambda x: (x.sum(1), x.prod(1), x.mean(1), x.all(), x.amax(0)), randn(2, 0)),

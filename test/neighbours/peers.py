@@ -1,6 +1,7 @@
 """The real torch-mlir and IREE, as functions. Each skips the test if its package is missing."""
 
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,17 @@ from torchloom.runtime.arrays import torch_tensors
 IREE_FLAGS = ["--iree-llvmcpu-target-cpu=host", "--iree-input-demote-f64-to-f32=false"]
 # What `export_and_import` runs for the output type "torch".
 TO_BACKEND = "--pass-pipeline=builtin.module(torchdynamo-export-to-torch-backend-pipeline)"
+
+
+with suppress(ImportError):
+    from torch_mlir.extras.fx_importer import RefTracker
+
+    def _track_and_keep(tracker, tensor, track=RefTracker.track):
+        """torch-mlir knows a weight by its `id`, and takes a new one for one that was freed."""
+        vars(tracker).setdefault("kept", []).append(tensor)
+        return track(tracker, tensor)
+
+    RefTracker.track = _track_and_keep
 
 
 class PeerError(Exception):
