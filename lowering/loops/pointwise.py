@@ -1,7 +1,8 @@
 """The schedule for kernels without an anchor: vectors along the destination's rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
+from typing import Any
 
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import SSAValue
@@ -9,7 +10,7 @@ from xdsl.ir import SSAValue
 from torchloom.dialects.indexing import reduced_loops
 from torchloom.lowering.loops.kernel import Kernel, Scheduling
 from torchloom.lowering.loops.memory import Buffer, allocate_dense
-from torchloom.lowering.loops.reductions import fold_short_run, is_short_run
+from torchloom.lowering.loops.reductions import fold_in_lanes, fold_short_run, is_short_run
 from torchloom.lowering.loops.tiling import (
     TILE_ELEMENTS,
     Span,
@@ -66,18 +67,19 @@ def schedule(s: Scheduling) -> None:
     def write(merged: Shape) -> None:
         s.write(split_index(s, groups, merged))
 
-    def all_tiles() -> None:
+    def all_tiles(fold: Callable[..., Any]) -> None:
+        s.elements.fold_shared = partial(fold, s.b, s.target.lanes(4))
         for box in tiles(s.b, tilings, order):
             sweep(s.b, box, order, write, lanes, registers, order if is_scalar else ())
-
-    def all_short_tiles() -> None:
-        s.elements.fold_shared = partial(fold_short_run, s.b, s.target.lanes(4))
-        all_tiles()
 
     # Deciding anew for each result how to go through a short run would cost as much as the run.
     runs = [s.elements.run_length(op) for op in reductions if s.elements.contiguous_loops(op)]
     is_short = all_of(*(is_short_run(length, s.target.lanes(4)) for length in runs))
-    s.b.branch(is_short is not True and is_short, all_short_tiles, all_tiles)
+    s.b.branch(
+        is_short is not True and is_short,
+        partial(all_tiles, fold_short_run),
+        partial(all_tiles, fold_in_lanes),
+    )
 
 
 def _gathers(s: Scheduling, groups: Sequence[Sequence[int]], axis: int) -> int:

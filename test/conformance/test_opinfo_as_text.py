@@ -1,5 +1,7 @@
 """PyTorch's own samples, through the text that torch-mlir prints for them."""
 
+import re
+
 import pytest
 import torch
 from eager_faults import run_corrected
@@ -12,6 +14,9 @@ from workloads import Lambda
 import torchloom
 
 pytest.importorskip("torch_mlir")
+
+# Its passes assert false for an uneven adaptive max pool, and take an empty stride for 1.
+MISCOMPILED = re.compile(r"runtime.assert': unimplemented|avg_pool2d': the result is declared")
 
 
 def pytest_generate_tests(metafunc):
@@ -26,10 +31,13 @@ def agreeing(function, samples, output_type, path):
     exported = torch.export.export(model, (inputs,))
     try:
         path.write_text(torch_mlir_text(exported, output_type))
-    except PeerError:
+        program = torchloom.compile(path)
+    except (PeerError, torchloom.CompileError) as error:
+        if not isinstance(error, PeerError) and not MISCOMPILED.search(str(error)):
+            raise
         halves = samples[: len(samples) // 2], samples[len(samples) // 2 :]
         return sum(agreeing(function, half, output_type, path) for half in halves if samples[1:])
-    actual = tensors_of(torchloom.compile(path)(*tensors_of(inputs)))
+    actual = tensors_of(program(*tensors_of(inputs)))
     expected = [run_corrected(call, function, *pair)[0] for pair in zip(samples, inputs)]
     try:
         assert_same(actual, tensors_of(expected), layout=False)
