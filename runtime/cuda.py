@@ -4,200 +4,173 @@ The program's host code computes the sizes, and calls back for memory and for ea
 """
 
 import ctypes
-import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
-
 from torchloom.errors import CompileError, InputError
 from torchloom.runtime import abi, driver
-from torchloom.runtime.arrays import NumpyArrays, TorchTensors
+from torchloom.runtime.arrays import NUMPY, NumpyArrays, Result, TorchTensors
 from torchloom.runtime.jit import Library
-from torchloom.runtime.memory import too_large
+from torchloom.runtime.memory import Recycler, too_large
 from torchloom.runtime.ptx import ADVICE
 from torchloom.runtime.signature import Signature
+from torchloom.runtime.workspace import Entry, Inputs, Workspace, address_of, callback
 
 _MOST_BLOCKS = 2**31 - 1
+_MOST_BYTES = 2**62
 _OLDEST_DEVICE = (8, 0)
 
 
 class CudaTensors(TorchTensors):
+    """Its `new` makes tensors on one device: by default, torch's current one."""
+
     PLACE = "is_cuda", "a CUDA device"
 
-    def __init__(self) -> None:
-        if not find_spec("torch") or not find_spec("cuda") or not find_spec("cuda.bindings"):
-            raise CompileError(f"the cuda back end needs torch and cuda-bindings; {ADVICE}")
-        if not (cuda := import_module("torch").cuda).is_available():
-            raise CompileError("the cuda back end needs an NVIDIA GPU, and PyTorch finds none")
-        if cuda.get_device_capability() < _OLDEST_DEVICE:
-            raise CompileError(f"{cuda.get_device_name()} is older than compute capability 8.0")
+    def __init__(self, device: Any = None) -> None:
         super().__init__()
+        self.device = device or self.torch.device("cuda", self.torch.cuda.current_device())
+        self.index: int = self.device.index
+        # torch.cuda.current_stream takes longer than a launch. This is what Triton calls.
+        self.current_stream: Callable[[int], int] = self.torch._C._cuda_getCurrentRawStream
 
-    def device_of(self, tensors: Sequence[Any]) -> Any:
-        return (
-            tensors[0].device
-            if tensors
-            else self.torch.device("cuda", self.torch.cuda.current_device())
-        )
+    def new(self, result: Result) -> tuple[Any, int]:
+        if result.template is None:
+            if result.size >= _MOST_BYTES:
+                raise too_large(result.size)
+            device = "cpu" if result.spec.is_scalar else self.device
+            kind = self.torch.empty(0, dtype=self.dtypes[result.spec.dtype], device=device)
+            result.template = kind.new_empty_strided, result.spec.strides(result.shape)
+        make, strides = result.template
+        x = make(result.shape, strides)
+        return x, x.data_ptr()
 
-    def current_stream(self, device: Any) -> int:
-        return int(self.torch.cuda.current_stream(device).cuda_stream)
+
+def require_device() -> None:
+    if not find_spec("torch") or not find_spec("cuda") or not find_spec("cuda.bindings"):
+        raise CompileError(f"the cuda back end needs torch and cuda-bindings; {ADVICE}")
+    if not (cuda := import_module("torch").cuda).is_available():
+        raise CompileError("the cuda back end needs an NVIDIA GPU, and PyTorch finds none")
+    if cuda.get_device_capability() < _OLDEST_DEVICE:
+        raise CompileError(f"{cuda.get_device_name()} is older than compute capability 8.0")
+
+
+class CudaExecutable:
+    def __init__(
+        self, code: bytes, ptx: str, layout: abi.FrameLayout, signature: Signature
+    ) -> None:
+        require_device()
+        self.ptx, self.layout, self.signature, self.tensors = ptx, layout, signature, CudaTensors()
+        self._library = Library(code, abi.ENTRY)
+        self._entry = Entry(self._library.address)
+        self._positions = [n for n, spec in enumerate(signature.inputs) if not spec.is_scalar]
+        self._loaded = {self.tensors.device: _Loaded(ptx, layout, self.tensors)}
+
+    def run(self, inputs: Inputs, arrays: NumpyArrays) -> list[Any]:
+        devices = [inputs[n][0].device for n in self._positions] or [CudaTensors().device]
+        if devices.count(device := devices[0]) < len(devices) or (
+            arrays is NUMPY and self._positions
+        ):
+            raise self._misplaced(inputs)
+        if not (loaded := self._loaded.get(device)):
+            loaded = _Loaded(self.ptx, self.layout, CudaTensors(device))
+            loaded = self._loaded.setdefault(device, loaded)
+        try:
+            workspace = loaded.idle.pop()
+        except IndexError:
+            workspace = _DeviceWorkspace(self.layout, self.signature, loaded)
+        with loaded.context:
+            results = workspace.call(self._entry, inputs, loaded.tensors)
+        loaded.idle.append(workspace)
+        return results
+
+    def _misplaced(self, inputs: Inputs) -> InputError:
+        devices = [inputs[n][0].device for n in self._positions]
+        if "cpu" in devices:  # Tensors on the CPU have been refused already.
+            return InputError("expected tensors on a CUDA device, but got a NumPy array")
+        found = ", ".join(map(str, devices))
+        return InputError(f"expected tensors on one device, but got them on {found}")
 
 
 class _Loaded:
     """A program's kernels and constants on one device."""
 
-    def __init__(self, ptx: str, layout: abi.FrameLayout, torch: Any, device: Any) -> None:
-        self.frame = (ctypes.c_int64 * layout.words)()
-        for word, callback in _CALLBACKS.items():
-            self.frame[word] = ctypes.cast(callback, ctypes.c_void_p).value or 0
-        for slot in layout.outputs:
-            self.frame[slot + abi.CAPACITY] = -1
-        constants = {slot: torch.from_numpy(data).to(device) for slot, data in layout.constants}
-        for slot, data in constants.items():
-            self.frame[slot] = data.data_ptr()
+    def __init__(self, ptx: str, layout: abi.FrameLayout, tensors: CudaTensors) -> None:
+        self.tensors, self.context = tensors, driver.primary_context(tensors.index)
+        self.idle: list[_DeviceWorkspace] = []
+        constants = {
+            slot: tensors.from_numpy(data).to(tensors.device) for slot, data in layout.constants
+        }
+        self.words = {slot: data.data_ptr() for slot, data in constants.items()}
+        self.words |= {word: address_of(function) for word, function in _CALLBACKS.items()}
         _unload_dropped()
-        module = driver.call("cuModuleLoadData", f"{ptx}\0".encode())
-        weakref.finalize(self, _dropped.append, (device.index, module, constants))
-        names = (abi.kernel_name(n).encode() for n in range(ptx.count(".visible .entry ")))
-        self.kernels = [driver.call("cuModuleGetFunction", module, name) for name in names]
+        with self.context:
+            module = driver.call("cuModuleLoadData", f"{ptx}\0".encode())
+            weakref.finalize(self, _dropped.append, (self.context, module, constants))
+            names = (abi.kernel_name(n).encode() for n in range(ptx.count(".visible .entry ")))
+            self.kernels = [driver.call("cuModuleGetFunction", module, name) for name in names]
 
 
 # Unloading waits for the device, which in a finalizer could spoil somebody's capture of a graph.
-_dropped: list[tuple[int, Any, Any]] = []
+_dropped: list[tuple[driver.Context, Any, Any]] = []
 
 
 def _unload_dropped() -> None:
     with suppress(IndexError):
         while True:
-            device, module, _constants = _dropped.pop()
-            with driver.on_device(device):
+            context, module, _constants = _dropped.pop()
+            with context:
                 driver.call("cuCtxSynchronize")  # Kernels on any stream may need the constants.
                 driver.call("cuModuleUnload", module)
 
 
-class CudaExecutable:
-    def __init__(
-        self,
-        code: bytes,
-        ptx: str,
-        layout: abi.FrameLayout,
-        signature: Signature,
-        tensors: CudaTensors,
-    ) -> None:
-        self.ptx, self.layout, self.signature, self.tensors = ptx, layout, signature, tensors
-        self._library = Library(code, abi.ENTRY)
-        self._entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library.address)
-        self._loaded: dict[Any, _Loaded] = {}
-        device = tensors.device_of([])
-        with driver.on_device(device.index):
-            self._on(device)
+class _DeviceWorkspace(Workspace):
+    """Each call takes its intermediates from torch's allocator, which knows the stream's order."""
 
-    def _on(self, device: Any) -> _Loaded:
-        if device not in self._loaded:
-            self._loaded.setdefault(
-                device, _Loaded(self.ptx, self.layout, self.tensors.torch, device)
-            )
-        return self._loaded[device]
+    def __init__(self, layout: abi.FrameLayout, signature: Signature, loaded: _Loaded) -> None:
+        super().__init__(layout, signature, [Recycler()] * len(layout.outputs), loaded.words)
+        self.kernels, self.tensors, self.stream = loaded.kernels, loaded.tensors, 0
+        self.numbers = [s for s, spec in zip(layout.inputs, signature.inputs) if spec.is_scalar]
+        self._bytes = self.tensors.torch.empty(
+            0, dtype=self.tensors.torch.uint8, device=self.tensors.device
+        )
 
-    def run(self, inputs: Sequence[tuple[Any, int]], arrays: NumpyArrays) -> list[Any]:
-        specs = self.signature.inputs
-        tensors = [x for (x, _), spec in zip(inputs, specs) if not spec.is_scalar]
-        if any(isinstance(x, np.ndarray) for x in tensors):
-            raise InputError("expected tensors on a CUDA device, but got a NumPy array")
-        if len({x.device for x in tensors}) > 1:
-            found = ", ".join(str(x.device) for x in tensors)
-            raise InputError(f"expected tensors on one device, but got them on {found}")
-        device = self.tensors.device_of(tensors)
-        with driver.on_device(device.index):
-            call = _Call(self, self._on(device), device, inputs)
-            _running[address := ctypes.addressof(call.frame)] = call
-            try:
-                self._entry(address)
-            finally:
-                del _running[address]
-        if status := call.frame[abi.STATUS]:
-            raise call.failure or InputError(self.layout.messages[status - 1])
-        return [call.memory[slot] for slot in self.layout.outputs]
+    def call(
+        self, entry: Callable[[int], object], inputs: Inputs, arrays: NumpyArrays
+    ) -> list[Any]:
+        self.stream = self.tensors.current_stream(self.tensors.index)
+        try:
+            return super().call(entry, inputs, arrays)
+        finally:
+            while self.memory:
+                self.frame[self.memory.popitem()[0] + abi.CAPACITY] = 0
 
-
-class _Call:
-    """Its memory is from torch's allocator, which reuses it only in the order of the stream."""
-
-    def __init__(
-        self,
-        program: CudaExecutable,
-        loaded: _Loaded,
-        device: Any,
-        inputs: Sequence[tuple[Any, int]],
-    ) -> None:
-        self.program, self.kernels, self.device = program, loaded.kernels, device
-        self.stream = program.tensors.current_stream(device)
-        self.frame = frame = type(loaded.frame).from_buffer_copy(loaded.frame)
-        self.memory: dict[int, Any] = {}
-        self.numbers = [address for x, address in inputs if isinstance(x, np.ndarray)]
-        self.failure: BaseException | None = None
-        for slot, spec, (x, address) in zip(
-            program.layout.inputs, program.signature.inputs, inputs
-        ):
-            frame[slot], start = address, slot + abi.SIZES
-            frame[start : start + len(spec.order)] = [x.shape[axis] for axis in spec.order]
-
-    def grow(self, slot: int, size: int) -> None:
-        tensors, outputs = self.program.tensors, self.program.layout.outputs
-        device = self.device
-        if slot in outputs:
-            spec = self.program.signature.outputs[outputs.index(slot)]
-            shape = [self.frame[slot + abi.SIZES + axis] for axis in spec.axes]
-            device = "cpu" if spec.is_scalar else device
-            size, strides = math.prod(shape) * spec.dtype.size, spec.strides(shape)
-            make = partial(
-                tensors.torch.empty_strided, shape, strides, dtype=tensors.dtypes[spec.dtype]
-            )
-        else:
-            make = partial(tensors.torch.empty, size, dtype=tensors.torch.uint8)
-        if size >= 2**62:
+    def _intermediate(self, size: int) -> tuple[Any, int]:
+        if size >= _MOST_BYTES:
             raise too_large(size)
-        self.memory[slot] = make(device=device)
-        self.frame[slot], self.frame[slot + abi.CAPACITY] = self.memory[slot].data_ptr(), size
+        memory = self._bytes.new_empty(size)
+        return memory, memory.data_ptr()
 
     def launch(self, kernel: int, blocks: int, threads: int, arguments: int) -> None:
         if blocks > _MOST_BLOCKS:
             raise InputError(f"the call needs {blocks:,} blocks of threads, more than CUDA allows")
-        shape = (blocks, 1, 1, threads, 1, 1)
-        driver.call("cuLaunchKernel", self.kernels[kernel], *shape, 0, self.stream, arguments, 0)
+        function, stream = self.kernels[kernel], self.stream
+        driver.call(
+            "cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, 0
+        )
 
     def read(self, copy: int, address: int, size: int) -> None:
-        if address in self.numbers:  # A Python number, which never leaves the host.
+        if any(self.frame[slot] == address for slot in self.numbers):  # It never leaves the host.
             ctypes.memmove(copy, address, size)
         else:
             driver.call("cuMemcpyDtoHAsync", copy, address, size, self.stream)
             driver.call("cuStreamSynchronize", self.stream)
 
 
-_running: dict[int, _Call] = {}
-
-
-def _callback(method: Callable[..., None], arguments: int) -> Any:
-    def guarded(frame: int, *words: int) -> bool:
-        call = _running[frame]
-        try:
-            method(call, *words)
-        except BaseException as error:  # ctypes would swallow it.
-            call.failure = error
-        return call.failure is None
-
-    return ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_int64] * (1 + arguments))(guarded)
-
-
 _CALLBACKS = {
-    abi.GROW: _callback(_Call.grow, 2),
-    abi.LAUNCH: _callback(_Call.launch, 4),
-    abi.READ: _callback(_Call.read, 3),
+    abi.LAUNCH: callback(_DeviceWorkspace.launch, 4),
+    abi.READ: callback(_DeviceWorkspace.read, 3),
 }

@@ -1,7 +1,5 @@
 """The CUDA driver, through NVIDIA's `cuda-bindings`. Every result is checked."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -10,33 +8,35 @@ from torchloom.errors import DeviceError
 
 
 def call(name: str, *arguments: Any) -> Any:
-    """Gives what the driver's function `name` gives besides its status, if anything."""
-    driver = _bindings()
-    status, *results = getattr(driver, name)(*arguments)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        is_known, text = driver.cuGetErrorString(status)
-        reason = text.decode() if is_known == driver.CUresult.CUDA_SUCCESS else "unknown error"
+    """Calls the driver's function `name`, and gives the last of its results."""
+    results = _function(name)(*arguments)
+    if status := results[0]:  # Success is zero.
+        failed, text = _function("cuGetErrorString")(status)
+        reason = "unknown error" if failed else text.decode()
         raise DeviceError(f"{name} failed with {status.name}: {reason}")
-    return results[0] if results else None
+    return results[-1]
 
 
 @cache
-def _bindings() -> Any:
-    return import_module("cuda.bindings.driver")
+def _function(name: str) -> Any:
+    return getattr(import_module("cuda.bindings.driver"), name)
+
+
+class Context:
+    """Current within `with`: the calling thread may have another one, or none yet."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent", self._handle)
+
+    def __exit__(self, *error: object) -> None:
+        call("cuCtxPopCurrent")
 
 
 @cache
-def _primary_context(device: int) -> Any:
+def primary_context(device: int) -> Context:
     """The one that torch uses. It is kept for as long as the process lives, as torch keeps it."""
     call("cuInit", 0)
-    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device))
-
-
-@contextmanager
-def on_device(device: int) -> Iterator[None]:
-    """The calling thread may have another context, or none yet."""
-    call("cuCtxPushCurrent", _primary_context(device))
-    try:
-        yield
-    finally:
-        call("cuCtxPopCurrent")
+    return Context(call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device)))

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 import torchloom
 from torchloom import pipelines
 from torchloom.program import native_program
-from torchloom.runtime import arrays, memory, native
+from torchloom.runtime import arrays, memory, workspace
 
 PAGE = mmap.PAGESIZE
 mprotect = ctypes.CDLL(None).mprotect
@@ -66,7 +66,7 @@ def _run(program, at_end, args):
     constants = [c._replace(data=guarded(at_end, len(c.data), c.data)) for c in layout.constants]
     code = program._code._replace(layout=dataclasses.replace(layout, constants=tuple(constants)))
     with pytest.MonkeyPatch.context() as patch:
-        for module in (memory, native):
+        for module in (memory, workspace):
             patch.setattr(module, "aligned_bytes", partial(guarded, at_end))
         patch.setattr(arrays, "RECYCLED_BYTES", 1)
         args = tree_map_only(torch.Tensor, partial(guarded_tensor, at_end), args)

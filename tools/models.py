@@ -61,7 +61,7 @@ def call(program: Program, arguments: Sequence[Any]) -> Any:
         return program(**fill(program._calling.parameters, arguments))
     from torch.utils._pytree import tree_map_only
 
-    device = tensors.device_of([])
+    device = tensors.device
     moved = tree_map_only(
         np.ndarray, lambda x: tensors.from_numpy(x.copy("K")).to(device), arguments
     )

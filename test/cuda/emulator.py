@@ -141,12 +141,13 @@ class Driver:
         ctypes.memmove(*self.pending)
 
 
-class HostMemory(TorchTensors):
-    def device_of(self, tensors):
-        return torch.device("cpu", 0)
+class HostMemory(cuda.CudaTensors):
+    PLACE = TorchTensors.PLACE
 
-    def current_stream(self, device):
-        return STREAM
+    def __init__(self, device=None):
+        TorchTensors.__init__(self)
+        self.device, self.index = torch.device("cpu"), 0
+        self.current_stream = lambda index: STREAM
 
 
 @cache
@@ -168,4 +169,5 @@ def emulated():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "compile_ptx", recorded)
         patch.setattr(cuda, "CudaTensors", HostMemory)
+        patch.setattr(cuda, "require_device", lambda: None)
         yield driver

@@ -1,0 +1,130 @@
+"""The frame of one call of generated code at a time, and the callbacks that the code makes."""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torchloom.errors import InputError
+from torchloom.runtime import abi
+from torchloom.runtime.arrays import NUMPY, NumpyArrays, Result
+from torchloom.runtime.memory import Recycler, aligned_bytes
+from torchloom.runtime.signature import Signature, TensorSpec
+
+Inputs = Sequence[tuple[Any, int]]  # dense tensors, with their addresses
+Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_UNLIMITED = 2**63 - 1
+
+
+class Workspace:
+    """Calling back for a result is slow, so one is made beforehand at the shape that it had last,
+    unless the inputs' shapes have changed. The code calls back if that is wrong after all.
+    """
+
+    def __init__(
+        self,
+        layout: abi.FrameLayout,
+        signature: Signature,
+        recyclers: Sequence[Recycler],
+        words: Mapping[int, int],
+    ) -> None:
+        """`words` are those of the frame that never change: the header, and the constants."""
+        self.layout, self.signature, self.recyclers = layout, signature, recyclers
+        self.dynamic_shapes: dict[int, Any] = {
+            n: None for n, spec in enumerate(signature.inputs) if not spec.is_static
+        }
+        self.expected: dict[int, Result | None] = {}  # by slot
+        self.memory: dict[int, Any] = {}
+        self.arrays = NUMPY
+        self.results: list[Any] = []
+        self.failure: BaseException | None = None
+        self.frame = (ctypes.c_int64 * layout.words)()
+        self.address = ctypes.addressof(self.frame)
+        for word, value in {abi.GROW: address_of(_GROW), **words}.items():
+            self.frame[word] = value
+        for slot, spec, recycler in zip(layout.outputs, signature.outputs, recyclers):
+            self._expect(slot, Result(spec, spec.sizes, recycler) if spec.is_static else None)
+            if spec.is_static:
+                self._set_sizes(slot, spec, spec.sizes)
+
+    def call(
+        self, entry: Callable[[int], object], inputs: Inputs, arrays: NumpyArrays
+    ) -> list[Any]:
+        """Gives new tensors of the kind of `arrays`. After an error the workspace is of no use.
+
+        This is most of a small program's time, so it calls as little Python as it can.
+        """
+        frame, address, results = self.frame, self.address, self.results
+        for slot, (_, data) in zip(self.layout.inputs, inputs):
+            frame[slot] = data
+        for n, shape in self.dynamic_shapes.items():
+            if inputs[n][0].shape != shape:
+                self._resize(inputs)
+                break
+        for slot, expected in self.expected.items():
+            x, frame[slot] = arrays.new(expected) if expected else (None, 0)
+            results.append(x)
+        self.arrays, _running[address] = arrays, self
+        try:
+            entry(address)
+        finally:
+            del _running[address]
+            self.results = []
+        if status := frame[abi.STATUS]:
+            raise self.failure or InputError(self.layout.messages[status - 1])
+        return results
+
+    def _expect(self, slot: int, result: Result | None) -> None:
+        self.expected[slot] = result
+        self.frame[slot + abi.CAPACITY] = _UNLIMITED if result else -1
+
+    def _set_sizes(self, slot: int, spec: TensorSpec, shape: Sequence[Any]) -> None:
+        start = slot + abi.SIZES
+        self.frame[start : start + len(shape)] = [shape[axis] for axis in spec.order]
+
+    def _resize(self, inputs: Inputs) -> None:
+        for n in self.dynamic_shapes:
+            self.dynamic_shapes[n] = shape = inputs[n][0].shape
+            self._set_sizes(self.layout.inputs[n], self.signature.inputs[n], shape)
+        for slot, spec in zip(self.layout.outputs, self.signature.outputs):
+            if not spec.is_static:
+                self._expect(slot, None)
+
+    def grow(self, slot: int, size: int) -> None:
+        frame = self.frame
+        if slot in self.expected:
+            spec = self.signature.outputs[n := self.layout.outputs.index(slot)]
+            shape = [frame[slot + abi.SIZES + axis] for axis in spec.axes]
+            self._expect(slot, result := Result(spec, shape, self.recyclers[n]))
+            self.results[n], frame[slot] = self.arrays.new(result)
+        else:
+            self.memory[slot] = None
+            self.memory[slot], frame[slot] = self._intermediate(size)
+            frame[slot + abi.CAPACITY] = size
+
+    def _intermediate(self, size: int) -> tuple[Any, int]:
+        memory = aligned_bytes(size)
+        return memory, memory.ctypes.data
+
+
+_running: dict[int, Workspace] = {}
+
+
+def callback(method: Callable[..., None], arguments: int) -> Any:
+    """A method of the running workspace, as a C function of its frame and some more words."""
+
+    def guarded(frame: int, *words: int) -> bool:
+        workspace = _running[frame]
+        try:
+            method(workspace, *words)
+        except BaseException as error:  # ctypes would swallow it.
+            workspace.failure = error
+        return workspace.failure is None
+
+    return ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_int64] * (1 + arguments))(guarded)
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+_GROW = callback(Workspace.grow, 2)
