@@ -1,10 +1,8 @@
 """The errors that torchloom raises. Every layer may import this module; it imports none."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
-
-
-class TorchloomError(Exception):
-    """Base of every error that torchloom raises."""
 
 
 class Diagnostic(NamedTuple):
@@ -15,15 +13,22 @@ class Diagnostic(NamedTuple):
     line: int = 0
     column: int = 0
 
-    def __str__(self) -> str:
+    def or_at(self, file: str | None = None, line: int = 0, column: int = 0) -> "Diagnostic":
+        """This fault, at the given place unless it has one."""
+        return self if self.file else Diagnostic(self.message, file, line, column)
+
+    def shown_as(self, severity: str) -> str:
         if self.file is None:
             return self.message
         position = ":".join(str(part) for part in (self.file, self.line, self.column) if part)
-        return f"{position}: error: {self.message}"
+        return f"{position}: {severity}: {self.message}"
+
+    def __str__(self) -> str:
+        return self.shown_as("error")
 
 
-class CompileError(TorchloomError):
-    """The program is malformed, invalid, or uses something that torchloom lacks."""
+class TorchloomError(Exception):
+    """Base of every error that torchloom raises."""
 
     def __init__(self, *faults: Diagnostic | str) -> None:
         super().__init__(*faults)
@@ -31,6 +36,10 @@ class CompileError(TorchloomError):
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.diagnostics))
+
+
+class CompileError(TorchloomError):
+    """The program is malformed, invalid, or uses something that torchloom lacks."""
 
 
 class InputError(TorchloomError):
@@ -44,19 +53,25 @@ class DeviceError(TorchloomError):
 class LoadError(TorchloomError):
     """A saved program is unreadable, damaged, too new, or for another processor."""
 
-    def __init__(self, file: str, reason: str) -> None:
-        super().__init__(file, reason)
-
-    def __str__(self) -> str:
-        return f"{self.args[0]}: error: cannot load it: {self.args[1]}"
+    def __init__(self, file: str | None, reason: str) -> None:
+        super().__init__(Diagnostic(f"cannot load it: {reason}", file))
+        self.args = file, reason  # Unpickling passes these.
 
 
 class MismatchError(TorchloomError):
     """`check` found results that differ from eager PyTorch's, first after the pass `stage`."""
 
     def __init__(self, stage: str, diagnostic: Diagnostic) -> None:
-        super().__init__(stage, diagnostic)
-        self.stage, self.diagnostic = stage, diagnostic
+        super().__init__(diagnostic)
+        self.stage, self.diagnostic = self.args = stage, diagnostic
 
-    def __str__(self) -> str:
-        return str(self.diagnostic)
+
+@contextmanager
+def faults_at(file: str | None = None, line: int = 0) -> Iterator[None]:
+    """Gives a place to the compile errors within that have none."""
+    try:
+        yield
+    except CompileError as error:
+        error.diagnostics = [fault.or_at(file, line) for fault in error.diagnostics]
+        error.args = tuple(error.diagnostics)
+        raise

@@ -5,7 +5,7 @@ import os
 import warnings
 
 from torchloom.errors import CompileError, LoadError
-from torchloom.options import check_options
+from torchloom.options import check_options, path_fault
 from torchloom.program import Program, native_program
 from torchloom.runtime import abi, saved
 from torchloom.runtime.saved import Saved
@@ -22,6 +22,8 @@ def load(
     cannot run that code, the program is compiled anew. Raises `LoadError` if it cannot be loaded.
     """
     check_options(backend, threads)
+    if fault := path_fault(path):
+        raise LoadError(None, fault)
     return _revive(read_saved(path), os.fspath(path), backend, threads)
 
 

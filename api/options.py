@@ -1,5 +1,7 @@
 """Checks the options that the public functions share."""
 
+import os
+
 from torchloom.errors import CompileError
 
 BACKENDS = ("native", "interpreter", "cuda")
@@ -9,6 +11,15 @@ def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         listed = ", ".join(map(repr, choices))
         raise CompileError(f"{name} must be one of {listed}, but is {value!r}")
+
+
+def path_fault(path: object) -> str | None:
+    if not isinstance(path, str | os.PathLike):
+        is_in_memory = isinstance(path, bytes) or hasattr(path, "seek")
+        advice = "; to keep a program in memory, use pickle" * is_in_memory
+        return f"the path must be a str or a Path, but is {type(path).__name__}{advice}"
+    text = os.fsdecode(path)
+    return f"{text!r} is not a file's name" if not text or "\0" in text else None
 
 
 def check_options(backend: str, threads: int | None) -> None:

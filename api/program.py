@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from torchloom.errors import CompileError, InputError
+from torchloom.errors import CompileError, InputError, TorchloomError
+from torchloom.options import path_fault
 from torchloom.runtime import saved
 from torchloom.runtime.arrays import NUMPY, NumpyArrays, kind_of, scalar_array, torch_tensors
 from torchloom.runtime.files import atomic_write
@@ -74,6 +75,8 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file for `torchloom.load`: all of it, or else nothing."""
+        if fault := path_fault(path):
+            raise TorchloomError(f"cannot save the program: {fault}")
         contents = self._saved()
         with atomic_write(path) as file:
             saved.write(file, contents)

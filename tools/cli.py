@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
-from torchloom.tools.messages import BROKEN_PIPE, INTERRUPTED, report, say
+from torchloom.tools.messages import BROKEN_PIPE, INTERRUPTED, remark, report
 
 # Modules of `commands`. They import torch and xDSL only once they run, and only if they must.
 COMMANDS = ("compile", "run", "check", "explain")
@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = _parse(sys.argv[1:] if arguments is None else arguments)
         subject = getattr(options, "model", subject)
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: say(f"torchloom: note: {message}")
+            warnings.showwarning = lambda message, *_: remark("torchloom", message)
             status: int = options.run(options)
         sys.stdout.flush()
         return status

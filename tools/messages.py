@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torchloom.errors import CompileError, TorchloomError
+from torchloom.errors import Diagnostic, TorchloomError
 
 INTERRUPTED, BROKEN_PIPE = 130, 141  # the exit statuses that a shell gives for these signals
 
@@ -22,16 +22,24 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def placed(file: object, error: BaseException) -> str:
-    """The text of `error`, as one about `file` unless it names a place of its own."""
+def placed(file: object, error: BaseException) -> list[Diagnostic]:
+    """The faults of `error`, as ones of `file` unless they have a place of their own."""
+    if isinstance(error, TorchloomError):
+        # A failed write has its file in its text.
+        return [d if ": error: " in d.message else d.or_at(str(file)) for d in error.diagnostics]
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename or file}: error: {error.strerror}"
-    if isinstance(error, MemoryError):
-        return f"{file}: error: there is not enough memory"
-    if not isinstance(error, TorchloomError | OSError | ImportError):
-        return f"{file}: error: internal error; please report it: {error!r}"
-    faults = map(str, error.diagnostics if isinstance(error, CompileError) else [error])
-    return "\n".join(f if ": error: " in f else f"{file}: error: {f}" for f in faults)
+        message, file = error.strerror, error.filename or file
+    elif isinstance(error, OSError | ImportError):
+        message = str(error)
+    elif isinstance(error, MemoryError):
+        message = "there is not enough memory"
+    else:
+        message = f"internal error; please report it: {error!r}"
+    return [Diagnostic(message, str(file))]
+
+
+def refusal(file: object, message: str) -> TorchloomError:
+    return TorchloomError(Diagnostic(message, str(file)))
 
 
 def say(line: str) -> None:
@@ -41,7 +49,12 @@ def say(line: str) -> None:
 
 
 def report(file: object, error: BaseException) -> None:
-    say(placed(file, error))
+    for fault in placed(file, error):
+        say(str(fault))
+
+
+def remark(subject: object, message: object) -> None:
+    say(Diagnostic(str(message), str(subject)).shown_as("note"))
 
 
 def note(message: str) -> None:
@@ -63,13 +76,13 @@ class Notes:
             try:
                 yield
             except Exception as error:
-                raise TorchloomError(placed(file, error)) from None
+                raise TorchloomError(*placed(file, error)) from None
         for message in dict.fromkeys(str(warning.message) for warning in caught):
             self._counts[message] += 1
             if self._counts[message] == 1:
-                say(f"{file}: note: {message}")
+                remark(file, message)
 
     def summarize(self) -> None:
         for message, count in self._counts.items():
             if count > 1:
-                say(f"{counted(count, 'file')}: note: {message.partition(';')[0]}")
+                remark(counted(count, "file"), message.partition(";")[0])

@@ -114,7 +114,7 @@ def _run(options: argparse.Namespace) -> list[Diagnostic]:
             errors = []
         except CompileError as error:
             outputs.append("")
-            errors = [d if d.file else Diagnostic(d.message, name, 1, 1) for d in error.diagnostics]
+            errors = [fault.or_at(name, 1, 1) for fault in error.diagnostics]
         faults += mismatches(part, name, errors) if options.verify_diagnostics else errors
     result = f"\n{_SEPARATOR}\n".join(outputs)
     if options.o == "-":

@@ -7,7 +7,8 @@ header beside it.
 import argparse
 from pathlib import Path
 
-from torchloom.errors import CompileError, Diagnostic
+from torchloom.errors import CompileError
+from torchloom.tools.messages import refusal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,9 +30,9 @@ def run(options: argparse.Namespace) -> int:
     model, output = Path(options.model), options.output
     target = target_named(options.target, options.cpu)
     if output.suffix not in (".loom", ".o", ".so"):
-        raise CompileError(Diagnostic("the output must end in .loom, .o or .so", str(output)))
+        raise refusal(output, "the output must end in .loom, .o or .so")
     if output.exists() and model.exists() and output.samefile(model):
-        raise CompileError(Diagnostic("the output would overwrite the model", str(output)))
+        raise refusal(output, "the output would overwrite the model")
     if output.suffix != ".loom":
         header = shipping.write_library(model, output, target, options.name)
         print(f"wrote {output} and {header}")

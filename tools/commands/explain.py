@@ -6,11 +6,11 @@ With -o it writes a self-contained page, which also has the graph and the IR at 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from torchloom.errors import InputError, TorchloomError
+from torchloom.errors import InputError
 from torchloom.tools import models
 from torchloom.tools.data.paths import Writer
 from torchloom.tools.data.samples import ADVICE, Sample, add_sample_arguments
-from torchloom.tools.messages import say
+from torchloom.tools.messages import refusal, remark
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def run(options: Namespace) -> int:
 
     model, page = options.model, options.output
     if page and page.suffix.lower() not in (".html", ".htm"):
-        raise TorchloomError(f"{page}: error: expected a .html file")
+        raise refusal(page, "expected a .html file")
     explanation = Explanation(model, *models.open_module(model), options.threads, bool(page))
     sample = Sample(models.parameters(explanation.program._signature), options)
     try:
@@ -36,7 +36,7 @@ def run(options: Namespace) -> int:
             raise
         explanation.timing = f"Not timed: with {sample.description}, {error}; {ADVICE}."
         if page:
-            say(f"{model}: note: {explanation.timing}")
+            remark(model, explanation.timing)
     if page:
         Writer([model, *sample.files]).write({page: as_page(explanation).encode()})
     else:

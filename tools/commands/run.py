@@ -16,7 +16,7 @@ from torchloom.tools.data.arguments import Arguments, Input, add_input_arguments
 from torchloom.tools.data.layouts import LAYOUTS
 from torchloom.tools.data.paths import Writer, files_in, identity, result_stems
 from torchloom.tools.data.results import SUFFIXES, Results, encoded, lossless_suffix, named_results
-from torchloom.tools.messages import Notes, counted, printable, report, say
+from torchloom.tools.messages import Notes, counted, printable, refusal, report, say
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -52,7 +52,7 @@ def run(options: Namespace) -> int:
         return _Runner(options).into_folder(output)
     wanted = [f".{options.format}"] if options.format else SUFFIXES
     if suffix not in wanted:
-        raise TorchloomError(f"{output}: error: expected a folder, or a {', '.join(wanted)} file")
+        raise refusal(output, f"expected a folder, or a {', '.join(wanted)} file")
     return _Runner(options).into_file(output)
 
 
@@ -66,7 +66,7 @@ class _Runner:
 
     def into_file(self, output: Path) -> int:
         if self._varying():
-            raise TorchloomError(f"{output}: error: the results of many files need a folder")
+            raise refusal(output, "the results of many files need a folder")
         writer = Writer(self.sources)
         writer.check(output)
         arguments = Arguments(self.inputs, self.specs, self.options, self.notes)
@@ -81,7 +81,7 @@ class _Runner:
         from tqdm import tqdm
 
         if not self.inputs:
-            raise TorchloomError(f"{output}: error: with no INPUT, expected a file")
+            raise refusal(output, "with no INPUT, expected a file")
         varying = self._varying() or self.inputs[:1]
         if len(varying) == 1:
             os.stat(varying[0].text)  # A misspelt name is no reason to make a folder.
@@ -118,13 +118,13 @@ class _Runner:
     def _stems(self, paths: Sequence[Path], output: Path) -> dict[Path, str]:
         folders = [path for path in paths if path.is_dir()]
         if identity(output) in map(identity, folders):
-            raise TorchloomError(f"{output}: error: it holds the inputs; name another folder")
+            raise refusal(output, "it holds the inputs; name another folder")
         skipped = {identity(output), identity(self.options.model)}
         files = [
             f for path in paths for f in (files_in(path, skipped) if path in folders else [path])
         ]
         if not files:
-            raise TorchloomError(f"{paths[0]}: error: it holds no files")
+            raise refusal(paths[0], "it holds no files")
         root = os.path.commonpath([os.path.abspath(p if p in folders else p.parent) for p in paths])
         return result_stems(files, root)
 

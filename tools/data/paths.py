@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from torchloom.errors import TorchloomError
 from torchloom.runtime.files import atomic_write
+from torchloom.tools.messages import refusal
 
 _SYSTEM_FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
 
@@ -56,7 +56,7 @@ class Writer:
 
     def check(self, path: Path) -> None:
         if (found := identity(path)) and found in self._kept:
-            raise TorchloomError(f"{path}: error: writing it would overwrite {self._kept[found]}")
+            raise refusal(path, f"writing it would overwrite {self._kept[found]}")
 
     def write(self, files: Mapping[Path, bytes]) -> None:
         for path in files:
