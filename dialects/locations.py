@@ -30,10 +30,23 @@ def diagnostic(op: Operation, message: str) -> Diagnostic:
     return diagnostic(parent, message) if parent else Diagnostic(message)
 
 
+def node_of(op: Operation) -> str:
+    """The ONNX node that `op` came from, if any. In such a file, names stand in for lines."""
+    location: Attribute = op.location
+    while isinstance(location, NameLoc):
+        name, location = location.desc.data, location.location
+        if isinstance(location, FileLineColLoc) and not location.line.data:
+            return f"node '{name}'"
+    return ""
+
+
 def short_place(op: Operation) -> str:
     """Without folders: this goes into programs that are shipped."""
     _, file, line, _ = diagnostic(op, "")
-    return f"{PurePath(file).name}:{line}" if file and line else ""
+    name = PurePath(file or "").name
+    if node := node_of(op):
+        return f"{node} of {name}"
+    return f"{name}:{line}" if line else ""
 
 
 def assertion_message(op: Any) -> str:
@@ -45,8 +58,12 @@ def spelling_of(op: Operation) -> str:
     return getattr(op, "spelling", op.name)
 
 
+def title_of(op: Operation) -> str:
+    return f"'{spelling_of(op)}'" + (f" ({node})" if (node := node_of(op)) else "")
+
+
 def op_diagnostic(op: Operation, message: str) -> Diagnostic:
-    return diagnostic(op, f"'{spelling_of(op)}' {message}")
+    return diagnostic(op, f"{title_of(op)} {message}")
 
 
 @contextmanager
@@ -55,7 +72,7 @@ def blaming(op: Operation) -> Iterator[None]:
     try:
         yield
     except (ShapeError, NotConstantError) as error:
-        culprit = "" if op.name == "func.func" else f"'{spelling_of(op)}': "
+        culprit = "" if op.name == "func.func" else f"{title_of(op)}: "
         raise CompileError(diagnostic(op, f"{culprit}{error}")) from None
     except CompileError as error:
         placed = (d if d.file else diagnostic(op, d.message) for d in error.diagnostics)

@@ -17,11 +17,11 @@ from xdsl.dialects.builtin import (
     TensorType,
     f32,
 )
-from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, BlockArgument, Operation, Region, SSAValue
 
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.builtin_types import dense, scalar_type
-from torchloom.dialects.functions import create_function, name_arguments
+from torchloom.dialects.functions import Attributes, create_function, name_arguments
 from torchloom.dialects.locations import file_location
 from torchloom.dialects.torch_builder import TorchBuilder
 from torchloom.dialects.torch_ops import TerminatorOp, create_operator
@@ -59,6 +59,20 @@ def _tensor_type(type_: onnx.TypeProto) -> types.ValueTensorType:
     )
 
 
+def _input_attributes(type_: onnx.TypeProto) -> Attributes:
+    """What we cannot take is described, for the conversion to report with the rest."""
+    kind, tensor = type_.WhichOneof("value") or "tensor_type", type_.tensor_type
+    if kind != "tensor_type":
+        fault = f"must be a dense tensor, but is of {kind.replace('_', ' ')}"
+    elif tensor.elem_type not in dtypes.BY_ONNX:
+        fault = f"has {_elements(tensor.elem_type)}, which are not supported"
+    elif not tensor.HasField("shape"):
+        fault = "must be a tensor of known rank"
+    else:
+        return {}
+    return {"torch.onnx_meta.unsupported": StringAttr(fault)}
+
+
 class _Importer:
     def __init__(self, path: Path) -> None:
         self.path, self.model = path, read_model(path)
@@ -78,7 +92,7 @@ class _Importer:
         self.b.add(func.ReturnOp(*self._graph(graph)))
         if self.faults:
             raise CompileError(*(Diagnostic(fault, str(self.path)) for fault in self.faults))
-        function = create_function("main", self.block)
+        function = create_function("main", self.block, [_input_attributes(x.type) for x in inputs])
         name_arguments(function, names := [x.name for x in inputs])
         function.location = self.file
         function.attributes |= self._metadata()
@@ -100,27 +114,24 @@ class _Importer:
                 entries["opset_version"] = _integer(opset.version)
         return {f"torch.onnx_meta.{name}": value for name, value in entries.items()}
 
-    def _argument(self, x: onnx.ValueInfoProto) -> SSAValue:
-        self.values[x.name] = self.block.insert_arg(_tensor_type(x.type), len(self.block.args))
-        return self.values[x.name]
+    def _argument(self, x: onnx.ValueInfoProto) -> BlockArgument:
+        argument = self.block.insert_arg(_tensor_type(x.type), len(self.block.args))
+        self.values[x.name] = argument
+        return argument
 
     def _inputs(self, inputs: Sequence[onnx.ValueInfoProto]) -> None:
         self._require_distinct((x.name for x in inputs), "the graph has the input")
-        named: dict[str, tuple[SSAValue, int]] = {}
+        named: dict[str, tuple[BlockArgument, int]] = {}
         for x in inputs:
             ssa, tensor = self._argument(x), x.type.tensor_type
             ssa.name_hint = f"arg{len(self.block.args) - 1}"
-            if not tensor.HasField("shape"):
-                self.faults.append(f"input '{x.name}' must be a tensor of known rank")
-            elif tensor.elem_type not in dtypes.BY_ONNX:
-                self.faults.append(
-                    f"input '{x.name}': {_elements(tensor.elem_type)} are not supported"
-                )
             for axis, dim in enumerate(tensor.shape.dim):
                 name = dim.dim_param
                 if name not in ("", "?") and named.setdefault(name, (ssa, axis)) != (ssa, axis):
-                    sizes = [self.b.call("size.int", *at)[0] for at in (named[name], (ssa, axis))]
-                    message = f"all sizes named '{name}' must be equal"
+                    places = named[name], (ssa, axis)
+                    sizes = [self.b.call("size.int", *at)[0] for at in places]
+                    both = " and ".join(f"{inputs[y.index].name}.size({n})" for y, n in places)
+                    message = f"{both} are both named '{name}', and must be equal"
                     self.b.check(self.b.call("eq.int", *sizes)[0], message)
 
     def _require_distinct(self, names: Iterable[str], owner: str) -> None:

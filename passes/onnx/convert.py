@@ -3,21 +3,20 @@
 from collections.abc import Iterator
 from typing import Any, TypeGuard
 
-from xdsl.dialects.builtin import IntegerAttr, ModuleOp, NameLoc
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from torchloom.dialects.functions import functions
-from torchloom.dialects.locations import diagnostic
+from torchloom.dialects.functions import argument_attributes, argument_names, functions
+from torchloom.dialects.locations import blaming, diagnostic, op_diagnostic
 from torchloom.dialects.torch_ops import OperatorOp, TorchOp
 from torchloom.errors import CompileError, Diagnostic
 from torchloom.passes.dead_code import eliminate_dead_code
 from torchloom.passes.onnx import OPSETS, converts
 from torchloom.passes.onnx.attributes import call, misfits
 from torchloom.passes.onnx.ops import OnnxOps
-from torchloom.shape_lib.meta import ShapeError, TensorMeta, require
-from torchloom.shape_lib.symbolic import NotConstantError
+from torchloom.shape_lib.meta import TensorMeta, require
 
 _OPSET = "torch.onnx_meta.opset_version"
 
@@ -25,7 +24,8 @@ _OPSET = "torch.onnx_meta.opset_version"
 def convert_onnx_to_torch(module: ModuleOp) -> None:
     """Rewrites ONNX operators into aten ops, or reports all those that are not supported."""
     graphs = [f for f in functions(module) if any(map(_is_onnx, f.body.ops))]
-    if faults := [fault for graph in graphs for fault in _unsupported(graph)]:
+    faults = [fault for function in functions(module) for fault in _unsupported_inputs(function)]
+    if faults := faults + [fault for graph in graphs for fault in _unsupported(graph)]:
         raise CompileError(*faults)
     for graph in graphs:
         _Conversion(graph).run()
@@ -41,14 +41,15 @@ def _operator(op: OperatorOp) -> str:
     return op.spelling.removeprefix("onnx.")
 
 
-def _title(op: OperatorOp) -> str:
-    node = f" (node '{op.location.desc.data}')" if isinstance(op.location, NameLoc) else ""
-    return f"'{op.spelling}'{node}"
-
-
 def _opset(function: FuncOp) -> int | None:
     version = function.attributes.get(_OPSET)
     return version.value.data if isinstance(version, IntegerAttr) else None
+
+
+def _unsupported_inputs(function: FuncOp) -> Iterator[Diagnostic]:
+    for name, attributes in zip(argument_names(function), argument_attributes(function)):
+        if isinstance(fault := attributes.get("torch.onnx_meta.unsupported"), StringAttr):
+            yield diagnostic(function, f"input '{name}' {fault.data}")
 
 
 def _unsupported(function: FuncOp) -> Iterator[Diagnostic]:
@@ -58,7 +59,7 @@ def _unsupported(function: FuncOp) -> Iterator[Diagnostic]:
     for op in filter(_is_onnx, function.walk()):
         converter = converts.get(_operator(op))
         for fault in misfits(converter, op) if converter else ["is not supported"]:
-            yield diagnostic(op, f"{_title(op)} {fault}")
+            yield op_diagnostic(op, fault)
 
 
 class _Conversion:
@@ -101,16 +102,14 @@ class _Conversion:
     def _convert(self, op: OperatorOp) -> None:
         ops = self.ops
         ops.wanted = [result.first_use is not None for result in op.results]
-        try:
-            with ops.checking(_title(op)):
+        with blaming(op):
+            with ops.checking(op.spelling):
                 result = call(converts[_operator(op)], ops, [*map(self._input, op.operands)], op)
             if isinstance(result, Region):
                 return _inline(result, op)
             values = result if isinstance(result, tuple) else [result]
             for n, is_wanted in enumerate(ops.wanted):
                 require(n < len(values) or not is_wanted, f"output {n} is not supported")
-        except (ShapeError, NotConstantError) as error:
-            raise CompileError(diagnostic(op, f"{_title(op)}: {error}")) from None
         self.converted.update(zip(op.results, values))
 
 

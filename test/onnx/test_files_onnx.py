@@ -77,7 +77,7 @@ def test_local_functions_are_inlined():
 
 
 def test_one_error_lists_all_that_is_unsupported():
-    body = """(float[2,2] x) => (y) {
+    body = """(float[2,2] x, uint32[2] n, seq(float[2]) s) => (y) {
         ["first"] a = Det(x)
         ["second"] b = Relu<leak=0.5>(a)
         ["third"] c = com.microsoft.Gelu(b)
@@ -86,6 +86,8 @@ def test_one_error_lists_all_that_is_unsupported():
         ["sixth"] y = Concat(e, w)
     }"""
     assert refusal(parsed(body, opset=99, w=np.uint16([1]))) == [
+        "input 'n' has elements of type uint32, which are not supported",
+        "input 's' must be a dense tensor, but is of sequence type",
         "opset 99 is not supported; opsets 7 to 29 can be read",
         "'onnx.Constant' (node 'w') is not supported with value = 'elements of type uint16'",
         "'onnx.Det' (node 'first') is not supported",
@@ -102,7 +104,8 @@ def test_one_error_lists_all_that_is_unsupported():
     [
         ("(float[2] x) => (y) { y = Add(x, z) }", "node 'y' reads 'z', which nothing before it"),
         ("(float[] x) => (y) { y = Neg(x) }", "input 'x' must be a tensor of known rank"),
-        ("(string[2] x) => (y) { y = Neg(x) }", "elements of type string are not supported"),
+        ("(string[2] x) => (y) { y = Neg(x) }", "input 'x' has elements of type string"),
+        ("(uint16[2] x) => (x) {}", "input 'x' has elements of type uint16"),
         ("(float[2] x) => (y) { y = Elu<alpha=1.0, alpha=2.0>(x) }", "attribute 'alpha' 2 times"),
         ("(float[2] x) => (y) { y = Neg(x, x) }", "is not supported with more than 1 input"),
         ("(float[2] x) => (y) { a, y = Neg(x) }", "output 1 is not supported"),
@@ -114,6 +117,27 @@ def test_one_error_lists_all_that_is_unsupported():
 def test_a_faulty_graph(graph, message):
     [fault] = refusal(parsed(graph))
     assert message in fault
+
+
+@pytest.mark.parametrize("backend", ["native", "interpreter"])
+def test_a_failed_check_names_its_node(backend):
+    graph = """(float[1,1,H] x, int64[1] i, int64[1] j, int64[1] k) => (y, q) {
+        ["pool"] p = MaxPool<kernel_shape=[3]>(x)
+        ["first"] a = Gather<axis=2>(p, i)
+        ["second"] b = Gather<axis=2>(p, j)
+        y = Add(a, b)
+        q = Div(i, k)
+    }"""
+    program = compiled(parsed(graph), backend=backend)
+    x, good, bad = random(1, 1, 5), np.int64([1]), np.int64([9])
+    for node, inputs in {
+        "pool": (x[..., :1], good, good, good),
+        "first": (x, bad, good, good),
+        "second": (x, good, bad, good),
+        "q": (x, good, good, 0 * good),
+    }.items():
+        with pytest.raises(torchloom.InputError, match=f", at node '{node}' of model.onnx "):
+            program(*inputs)
 
 
 @pytest.mark.parametrize("data", [b"", b"not a model", adding().SerializeToString()[:40]])

@@ -160,7 +160,7 @@ def test_a_shape_may_be_an_input():
 def test_inputs_have_their_names_and_equal_names_are_equal_sizes():
     program = compiled(model("float[N,2] left, float[N] right", "y = Neg(left)"))
     assert program(right=random(3), left=random(3, 2)).shape == (3, 2)
-    with pytest.raises(torchloom.InputError, match="all sizes named 'N' must be equal"):
+    with pytest.raises(torchloom.InputError, match=r"size\(\d\) are both named 'N', and must"):
         program(random(3, 2), random(4))
 
 
