@@ -17,12 +17,13 @@ from xdsl.ir import Operation, SSAValue
 from torchloom import pipelines
 from torchloom.compiler import build_program, import_entry, level_of
 from torchloom.dialects.functions import entry_function, returned
-from torchloom.dialects.locations import diagnostic
+from torchloom.dialects.locations import diagnostic, title_of
 from torchloom.dialects.printer import to_text
 from torchloom.dialects.torch_types import ValueTensorType
 from torchloom.dialects.verifier import verify
 from torchloom.errors import CompileError, Diagnostic, InputError, MismatchError, TorchloomError
 from torchloom.frontend.eager import run_eagerly
+from torchloom.frontend.sources import is_traced
 from torchloom.lowering.expand import expand_loom_ops
 from torchloom.lowering.torch_to_linalg import convert_torch_to_linalg
 from torchloom.passes.decompose import decompose
@@ -55,7 +56,7 @@ def check(model: Any, inputs: Any, *, dynamic_shapes: Any = None) -> str:
         raise CompileError("check needs inputs to run the model on")
     args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
     args = pytree.tree_map_only(np.ndarray, lambda x: torch_tensors().from_numpy(x.copy()), args)
-    module, calling = import_entry(model, args, dynamic_shapes)
+    module, calling = import_entry(model, args if is_traced(model) else None, dynamic_shapes)
     leaves = calling.flatten(args, {}, len(entry_function(module).args)) if calling else list(args)
     return check_module(module, leaves, model, calling)
 
@@ -80,7 +81,7 @@ def check_module(
             announce(f"checking {stage}")
             if fault := _fault(stage, snapshot, inputs, expected):
                 culprit = _culprit(module, stage, inputs)
-                place = diagnostic(culprit, f"'{getattr(culprit, 'spelling', culprit.name)}'")
+                place = diagnostic(culprit, title_of(culprit))
                 message = f"{place.message} first differs from eager after {stage}: {fault}"
                 raise MismatchError(stage, place._replace(message=message))
             report.append(stage)

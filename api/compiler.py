@@ -17,8 +17,9 @@ from torchloom.dialects.printer import to_text
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.verifier import verify
 from torchloom.errors import CompileError
+from torchloom.examples import apply_examples
 from torchloom.frontend.mlir import parse_text
-from torchloom.frontend.sources import import_model
+from torchloom.frontend.sources import import_model, is_traced
 from torchloom.lowering.llvm.cpu import emit_llvm
 from torchloom.lowering.llvm.grid import emit_grid
 from torchloom.lowering.targeting import set_target, target_of
@@ -49,8 +50,9 @@ def compile(
     """Compiles a module, a function, a traced or exported program, or a .mlir, .pt2 or .onnx file.
 
     `example_inputs` and `dynamic_shapes` are as for `torch.export.export`; files and exported
-    programs need neither. `backend` is "native", "interpreter" or "cuda"; examples on a GPU make
-    "native" mean "cuda". `threads` defaults to all the cores that this process may use.
+    programs need neither, and examples must fit them. `backend` is "native", "interpreter" or
+    "cuda"; examples on a GPU make "native" mean "cuda". `threads` defaults to all the cores that
+    this process may use.
     Raises `CompileError` if the model cannot be compiled.
     """
     check_options(backend, threads)
@@ -113,6 +115,8 @@ def import_entry(
         if function.parent is not None:
             module.body.block.erase_op(function)
     entry.sym_name = StringAttr("main")
+    if example_inputs is not None and not is_traced(model):
+        apply_examples(module, calling or flat_calling(module), example_inputs)
     return module, calling
 
 
@@ -144,7 +148,7 @@ def _compile_module(
     module: ModuleOp, calling: Calling | None, backend: str, threads: int | None, announce: Announce
 ) -> Program:
     if backend == "cuda":
-        cuda.CudaTensors()  # Without a device, say so at once.
+        cuda.require_device()  # Without a device, say so at once.
         set_target(module, CUDA.name)
     source, calling = source_of(module), calling or flat_calling(module)
     if backend == "native":
@@ -187,7 +191,7 @@ def build_program(
     if backend == "cuda":
         text, layout, kernels = emit_grid(module)
         code, ptx = compile_object(host(), [text], [abi.ENTRY]), compile_ptx(kernels)
-        executable = cuda.CudaExecutable(code, ptx, layout, signature, cuda.CudaTensors())
+        executable = cuda.CudaExecutable(code, ptx, layout, signature)
     else:
         executable = InterpretedExecutable(module, signature)
     return Program(executable, calling, source, backend=backend, threads=threads)

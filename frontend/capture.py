@@ -27,7 +27,7 @@ from torchloom.frontend.autocast import (
 )
 from torchloom.frontend.failures import explain
 from torchloom.frontend.operators import is_importable, target_of
-from torchloom.frontend.tracing import TracedModel
+from torchloom.frontend.tracing import Trace, TracedModel
 from torchloom.frontend.vision import size_generic_torchvision
 from torchloom.runtime.arrays import torch_tensors
 
@@ -50,6 +50,7 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
         raise CompileError(f"dynamic_shapes is {dynamic_shapes!r}; {_SHAPES_ADVICE}")
     if not is_exported and example_inputs is None:
         raise CompileError("example_inputs are needed to compile a module or a function")
+    trace = Trace()
     # An exported program is finished: the caller's autocast applies only to what is traced here.
     try:
         with (
@@ -61,12 +62,12 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
             if isinstance(model, Path):
                 model = _load(model)
             elif not is_exported:
-                model = _export(model, example_inputs, dynamic_shapes)
+                model = _export(model, example_inputs, dynamic_shapes, trace)
             return _in_known_ops(model)
     except TorchloomError:
         raise
     except Exception as error:
-        raise CompileError(explain(error)) from error
+        raise CompileError(explain(error, trace)) from error
 
 
 @contextmanager
@@ -121,12 +122,12 @@ def _keywords(model: Any, example_inputs: Any) -> list[str]:
     return keywords if len(keywords) == len(example_inputs) else []
 
 
-def _export(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
+def _export(model: Any, example_inputs: Any, dynamic_shapes: Any, trace: Trace) -> ExportedProgram:
     if keywords := _keywords(model, example_inputs):
         example_inputs = [example_inputs[name] for name in keywords]
     args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
     args = pytree.tree_map(_as_example, args)
-    names = keywords or _parameter_names(model, len(args))
+    names = trace.names = keywords or _parameter_names(model, len(args))
     if isinstance(dynamic_shapes, dict):
         dynamic_shapes = _by_position(dynamic_shapes, names)
     if isinstance(model, torch.jit.ScriptModule):
@@ -139,7 +140,7 @@ def _export(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
     any_size = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     with torch.no_grad(), any_size, size_generic_torchvision():
         program = torch.export.export(
-            TracedModel(model, keywords), args, dynamic_shapes=dynamic_shapes, strict=False
+            TracedModel(model, keywords, trace), args, dynamic_shapes=dynamic_shapes, strict=False
         )
     program.module_call_graph[0].signature.forward_arg_names = names
     remove_private_mutation(program.graph)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, OutputSpec
 from torch.utils import _pytree as pytree
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -20,11 +20,12 @@ from torchloom.dialects.functions import (
     order_attribute,
 )
 from torchloom.dialects.loom import TARGET
-from torchloom.errors import CompileError
+from torchloom.errors import CompileError, faults_at
 from torchloom.frontend import guards
 from torchloom.frontend.complex_pairs import Complex
 from torchloom.frontend.layouts import memory_order
 from torchloom.frontend.nodes import NodeImporter, has_complex, type_of_example
+from torchloom.frontend.terms import source_line
 from torchloom.frontend.tracing import TRAINING_ADVICE
 from torchloom.runtime.nesting import Calling, Leaf, leaf_names
 from torchloom.shape_lib.meta import TensorMeta
@@ -37,12 +38,19 @@ def import_exported(program: ExportedProgram) -> tuple[ModuleOp, Calling]:
     return _Importer(program).run()
 
 
+def _line_of(x: Any) -> tuple[Any, ...]:
+    return (source_line(x) if isinstance(x, fx.Node) else None) or ()
+
+
+def _state_name(target: str | None) -> str:
+    return (target or "").removeprefix("model.")
+
+
 class _Importer(NodeImporter):
     def __init__(self, program: ExportedProgram) -> None:
         self.program, self.block = program, Block()
         super().__init__(self.block)
         self.argument_attributes: list[Attributes] = []
-        self.names: dict[str | None, str] = {}  # the user's for each argument, by export's
 
     def run(self) -> tuple[ModuleOp, Calling]:
         parameters = self._inputs()
@@ -75,15 +83,19 @@ class _Importer(NodeImporter):
             if isinstance(leaf, Leaf):
                 dynamic += self._argument(node, names[leaf.position])
         inputs = guards.guard_names(program, [self.values[node] for node in given])
-        checks = dict(guards.relation_guards(program, dynamic, inputs))
-        checks.update(guards.range_guards(program, dynamic))
-        for condition, message in reversed(checks.items()):
+        checks = {c: (m, at) for (c, m), at in guards.relation_guards(program, dynamic, inputs)}
+        checks |= {c: (m, None) for c, m in guards.range_guards(program, dynamic)}
+        for condition, (message, place) in reversed(checks.items()):
             if condition is not True:
+                self.move_to(place)
                 self.b.check(condition, message)
+        self.move_to(None)
         state = {**program.state_dict, **program.constants}
         for node, spec in specs.items():
             if node not in self.values and node.users:
-                self.values[node] = self.weight(state.get(spec.target or ""))
+                with faults_at(*_line_of(next(iter(node.users)))):
+                    name = f"'{_state_name(spec.target)}'"
+                    self.values[node] = self.weight(state.get(spec.target or ""), name)
         return parameters
 
     def _argument(self, node: fx.Node, name: str) -> list[tuple[Symbol, Any]]:
@@ -113,26 +125,29 @@ class _Importer(NodeImporter):
                 f"{name} must be dense and on {place}, but is {x.layout} on {x.device}"
             )
 
+    def _check_output(self, output: Any, spec: OutputSpec, value: Any) -> None:
+        if spec.kind == OutputKind.USER_INPUT_MUTATION:
+            changed = self.names[spec.target]
+            raise CompileError(f"the model modifies its input '{changed}'; have it work on a copy")
+        if spec.kind != OutputKind.USER_OUTPUT:
+            changed = _state_name(spec.target)
+            raise CompileError(f"the model modifies its state '{changed}', {TRAINING_ADVICE}")
+        if isinstance(value, Complex):
+            raise CompileError(f"a result is {output.meta['val'].dtype}, but {_COMPLEX_ADVICE}")
+        if isinstance(output, fx.Node):
+            self._check_place("a result", output.meta.get("val"))
+
     def _outputs(self, outputs: Sequence[Any]) -> tuple[Any, list[Attributes]]:
         leaves: list[Any] = []
         operands: list[SSAValue] = []
         attributes: list[Attributes] = []
         for output, spec in zip(outputs, self.program.graph_signature.output_specs):
-            if spec.kind == OutputKind.USER_INPUT_MUTATION:
-                changed = self.names[spec.target]
-                raise CompileError(
-                    f"the model modifies its input '{changed}'; have it work on a copy"
-                )
-            if spec.kind != OutputKind.USER_OUTPUT:
-                changed = (spec.target or "").removeprefix("model.")
-                raise CompileError(f"the model modifies its state '{changed}', {TRAINING_ADVICE}")
             value = self.values[output] if isinstance(output, fx.Node) else output
-            if isinstance(value, Complex):
-                raise CompileError(f"a result is {output.meta['val'].dtype}, but {_COMPLEX_ADVICE}")
+            with faults_at(*_line_of(output)):
+                self._check_output(output, spec, value)
             if value is None or isinstance(value, int | float | str):
                 leaves.append(value)
                 continue
-            self._check_place("a result", output.meta.get("val"))
             leaves.append(Leaf(len(operands)))
             operands.append(self.b.operand(value))
             attributes.append(order_attribute(memory_order(output.meta.get("val"))))

@@ -7,7 +7,8 @@ from types import FrameType
 import torch
 
 from torchloom.errors import Diagnostic
-from torchloom.frontend.tracing import MODIFIES_OTHERS, TracedModel, users_frame
+from torchloom.frontend.terms import Place, Terms, with_python_sizes
+from torchloom.frontend.tracing import MODIFIES_OTHERS, Trace, TracedModel, guard_line, users_frame
 
 _NESTS = "but must be a tensor, a number, or a tuple, list or dict of those"
 _REWORDINGS = {
@@ -22,20 +23,32 @@ _REWORDINGS = {
     r"You marked (\w+) as dynamic but .* constant \((\d+)\)": (
         r"dynamic_shapes has the Dim '\1', but the model works only where that is \2"
     ),
+    r"You marked (.*?) as dynamic but .* constant \((\d+)\)": (
+        r"dynamic_shapes makes \1 dynamic, but the model works only where that is \2; "
+        "leave it out, or use Dim.AUTO"
+    ),
+    r"^(.*) = (\d+) is not equal to (.*) = (\d+)$": (
+        r"dynamic_shapes has one Dim for \3 and \1, but in the examples they are \4 and \2"
+    ),
+    r"^Expected shape\[(\d+)\] = (\d+) of input Tensor to be of the form (.*), where": (
+        r"an example has the size \2 along axis \1, but its Dim is \3"
+    ),
+    r"unhashable type: non-nested SymInt": "a dynamic size cannot be a key of a dict or a set",
     r"(?s)^Constraints violated \((.*?)\)!.*Suggested fixes:(.*)": (
         r"the model does not work for all values of \1; use Dim.DYNAMIC, or write:\2"
     ),
-    r"^Constraints violated": "the model fails for some sizes in dynamic_shapes; use Dim.AUTO",
+    r"^Constraints violated \((.*?)\)!": r"the model fails for some values of \1; use Dim.AUTO",
 }
 
 
-def explain(error: Exception) -> Diagnostic:
+def explain(error: Exception, trace: Trace) -> Diagnostic:
     if isinstance(error, RecursionError):
         return Diagnostic("the model, or its arguments or results, are nested too deeply")
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
     is_in_model = any(frame.f_code is TracedModel.forward.__code__ for frame, _ in frames)
-    place = (users_frame(frames) if is_in_model else None) or ()
+    place = (users_frame(frames) if is_in_model else _fixing_line(str(error), trace)) or ()
     reason = re.split(r"\n\n|\nFor more information", str(error).strip())[0]
+    reason = _without_symbols(reason, trace)
     for pattern, wording in _REWORDINGS.items():
         if match := re.search(pattern, reason):
             return Diagnostic(match.expand(wording), *place)
@@ -46,6 +59,32 @@ def explain(error: Exception) -> Diagnostic:
         return Diagnostic(f"example_inputs must hold the model's arguments, but {reason}")
     layer = _layer([frame for frame, _ in frames])
     return Diagnostic(f"cannot capture the model{layer}: {type(error).__name__}: {reason}", *place)
+
+
+def _without_symbols(text: str, trace: Trace) -> str:
+    """A dynamic size becomes the example's, for which the model failed, as it would in eager."""
+    terms = Terms({}).of_data_symbols(trace.graph) if trace.graph else {}
+    if trace.shapes:
+        terms |= {str(symbol): str(n) for symbol, n in trace.shapes.backed_var_to_val.items()}
+    # PyTorch writes some shapes as `3xs1xs2`.
+    text = re.sub(r"(?<![a-wyzA-Z_])(zu?f|[su])\d+", lambda m: terms.get(m[0], m[0]), text)
+    for n, name in enumerate(trace.names):
+        text = text.replace(f"L['args'][{n}]", name)
+    return with_python_sizes(text)
+
+
+def _fixing_line(text: str, trace: Trace) -> Place | None:
+    """Where the model fixed the dynamic size that export complains of."""
+    if not (shapes := trace.shapes) or not (marked := re.search("You marked (.*?) as dyn", text)):
+        return None
+    dims = shapes.source_name_to_debug_name
+    fixed = {
+        symbol
+        for symbol, sources in shapes.var_to_sources.items()
+        if any(marked[1] in (source.name, dims.get(source.name)) for source in sources)
+    }
+    equalities = (g for g in shapes.guards if g.expr.is_Equality and g.expr.free_symbols & fixed)
+    return next(filter(None, map(guard_line, equalities)), None)
 
 
 def _layer(frames: list[FrameType]) -> str:

@@ -15,8 +15,10 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
-from torchloom.errors import CompileError
+from torchloom.errors import CompileError, Diagnostic
 from torchloom.frontend.operators import SIZE_ARITHMETIC
+from torchloom.frontend.terms import Place, with_python_sizes
+from torchloom.frontend.tracing import guard_line
 from torchloom.shape_lib.meta import Requirement, TensorMeta
 from torchloom.shape_lib.symbolic import Dim, Symbol, all_of, equal, symbols_of
 
@@ -25,6 +27,8 @@ from torchloom.shape_lib.symbolic import Dim, Symbol, all_of, equal, symbols_of
 _PYTORCH_CODE = re.compile(rf"/torch/|{re.escape(os.path.dirname(__file__))}/")
 _OPERATOR_CODE = re.compile(r"/torch/_")
 _LAYOUT_CODE = re.compile(r"/torch/(_prims|_subclasses|_meta)|in _reshape_view_helper")
+
+_SYMBOL = re.compile(r"\bs\d+\b")
 
 _PYTHON_OPERATORS: dict[Any, Any] = {
     ast.Add: operator.add,
@@ -90,37 +94,41 @@ def range_guards(
                 )
         code = PythonPrinter().doprint(expression)
         expected = _evaluate(ast.parse(code, mode="eval").body, roots)
-        form = re.sub(r"\bs\d+\b", "k", code)
+        form = _SYMBOL.sub("k", code)
         rule = f"be {form} for some k" if size in symbols_of(expected) else f"equal {expected}"
         yield Requirement(equal(size, expected), f"{size} must {rule}")
 
 
 def relation_guards(
     program: ExportedProgram, sizes: Sequence[tuple[Symbol, Any]], inputs: Mapping[str, Any]
-) -> Iterator[Requirement]:
-    """The branches that the model took on sizes. `inputs` has values by export's names."""
+) -> Iterator[tuple[Requirement, Place | None]]:
+    """The branches that the model took on sizes, and where. `inputs` is by export's names."""
     known = {**inputs, **{str(root): size for root, size in _roots(sizes).items()}}
-    for code in _guard_codes(program):
-        tree = ast.parse(code, mode="eval").body
-        try:
-            condition = _evaluate(tree, known)
-        except (KeyError, IndexError, AttributeError) as error:
-            raise CompileError(f"cannot check what export assumed: {code}") from error
+    for code, place in _guard_codes(program):
+        text = _SYMBOL.sub(lambda match: str(known.get(match[0], match[0])), code)
         for name, value in inputs.items():
             for axis, size in enumerate(value.dims if isinstance(value, TensorMeta) else ()):
-                code = code.replace(f"{name}.size()[{axis}]", str(size))
-        code = re.sub(r"\bs\d+\b", lambda match: str(known.get(match[0], match[0])), code)
-        yield Requirement(condition, f"the model was captured assuming that {code}")
+                text = text.replace(f"{name}.size()[{axis}]", str(size))
+            if not isinstance(value, TensorMeta):
+                text = text.replace(name, str(value))
+        try:
+            condition = _evaluate(ast.parse(code, mode="eval").body, known)
+        except (KeyError, IndexError, AttributeError) as error:
+            fault = f"cannot check what export assumed: {with_python_sizes(text)}"
+            raise CompileError(Diagnostic(fault, *place or ())) from error
+        yield Requirement(condition, f"the model was captured assuming that {text}"), place
 
 
-def _guard_codes(program: ExportedProgram) -> list[str]:
+def _guard_codes(program: ExportedProgram) -> list[tuple[str, Place | None]]:
     """Python expressions. Where export still knows who asked, its own bookkeeping is left out."""
     fake_mode = detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
     shapes = fake_mode and fake_mode.shape_env
     if not shapes or not shapes.guards:
         # A file has lost the origins. There `> 1` is kept, as it may be the model's own question.
         return [
-            c for c in program._guards_code if not _only_chose_layout(c) or re.search("[<>]", c)
+            (c, None)
+            for c in program._guards_code
+            if not _only_chose_layout(c) or re.search("[<>]", c)
         ]
     is_decomposed = any("original_aten" in node.meta for node in program.graph.nodes)
     ignored = _LAYOUT_CODE if is_decomposed else _OPERATOR_CODE
@@ -130,7 +138,7 @@ def _guard_codes(program: ExportedProgram) -> list[str]:
         code = PythonPrinter().doprint(shapes.replace(guard.expr))
         is_for_layout = _PYTORCH_CODE.search(origin) and _only_chose_layout(code)
         if not ignored.search(origin) and not is_for_layout:
-            codes.append(code)
+            codes.append((code, guard_line(guard)))
     return codes
 
 

@@ -1,7 +1,6 @@
 """Turns the nodes of an exported graph into ops of the torch dialect."""
 
 import operator
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +22,7 @@ from torchloom.frontend.complex_ops import on_parts
 from torchloom.frontend.complex_pairs import Complex, real_ops
 from torchloom.frontend.layouts import dense_order, memory_order
 from torchloom.frontend.operators import IGNORED, SIZE_ARITHMETIC, is_random, target_of
+from torchloom.frontend.terms import Place, Terms, source_line
 from torchloom.frontend.tracing import TRAINING_ADVICE
 from torchloom.runtime.arrays import torch_tensors
 from torchloom.shape_lib import dtypes
@@ -37,8 +37,6 @@ from torchloom.shape_lib.symbolic import (
     symbols_of,
 )
 
-_FRAME = re.compile(r'File "(.*)", line (\d+), in')
-_LIBRARY_FILE = re.compile(r"[/\\](torch[/\\](nn|fx|_)|frontend[/\\]tracing\.py)")
 _ENUMS: dict[Any, int] = {
     torch.strided: 0,
     torch.contiguous_format: 0,
@@ -73,13 +71,6 @@ def has_complex(example: Any) -> bool:
     return any(isinstance(x, torch.Tensor) and x.is_complex() for x in pytree.tree_leaves(example))
 
 
-def _source_line(node: fx.Node) -> tuple[str, int] | None:
-    """The innermost frame that is the model's own. The paths may be another machine's."""
-    frames = [(file, int(n)) for file, n in _FRAME.findall(node.meta.get("stack_trace") or "")]
-    own = [frame for frame in frames if not _LIBRARY_FILE.search(frame[0])] or frames
-    return own[-1] if own else None
-
-
 def _input_example(node: fx.Node) -> Any:
     return node.all_input_nodes[0].meta["val"]
 
@@ -112,10 +103,14 @@ class NodeImporter:
         self.b = TorchBuilder(block.add_op)
         self.values: dict[fx.Node, Any] = {}
         self.device: torch.device | None = None
+        self.names: dict[str | None, str] = {}  # the user's for each argument, by export's
+        self.terms = Terms(self.names)
+
+    def move_to(self, where: Place | None) -> None:
+        self.b.location = file_location(*where) if where else UnknownLoc()
 
     def add(self, node: fx.Node) -> None:
-        where = _source_line(node)
-        self.b.location = file_location(*where) if where else UnknownLoc()
+        self.move_to(where := source_line(node))
         try:
             self.values[node] = self._node(node)
         except (CompileError, NotConstantError, ShapeError) as error:
@@ -125,13 +120,13 @@ class NodeImporter:
         """A tensor with its sizes, or a symbolic number, for the value in `ssa`."""
         return self.b.traced(any_value_of(ssa.type, name), ssa)
 
-    def weight(self, tensor: Any) -> Any:
+    def weight(self, tensor: Any, name: str) -> Any:
         if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
-            raise CompileError(f"the model holds a {type(tensor).__name__} without tensor data")
+            raise CompileError(f"the model's {name} is a {type(tensor).__name__} without data")
         if tensor.is_complex():
             tensor = tensor.resolve_conj()
-            return Complex(tensor.real, tensor.imag).map(self.weight)
-        _dtype(tensor.dtype)
+            return Complex(tensor.real, tensor.imag).map(lambda part: self.weight(part, name))
+        _dtype(tensor.dtype, f"the model's {name}")
         # Once NumPy has seen a tensor, its owner can never resize it.
         return self.known(self.b.literal(torch_tensors().to_numpy(tensor.clone())))
 
@@ -163,15 +158,9 @@ class NodeImporter:
         if target == "sym_numel":
             return product(args[0].dims)
         if target == "_assert_scalar":
-            message = re.sub(
-                r"Runtime assertion failed for expression (.*) on node .*",
-                r"the model requires \1",
-                args[1],
-            )
-            message = re.sub(r"\bEq\(([^,()]+), ([^,()]+)\)", r"\1 == \2", message)
-            message = re.sub(r"\bNe\(([^,()]+), ([^,()]+)\)", r"\1 != \2", message)
-            origin = ", where u stands for a number from data" * bool(re.search(r"\bu\d", message))
-            return self.b.check(args[0], message + origin)
+            is_exports = args[1].startswith("Runtime assertion failed")  # It is in symbols.
+            message = f"the model requires {self.terms.of(node.args[0])}" if is_exports else args[1]
+            return self.b.check(args[0], message)
         if target == "_local_scalar_dense":
             callee, target = torch.ops.aten.item.default, "item"
         if target == "_neg_view":  # The imaginary part of a conjugate.

@@ -6,7 +6,9 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from torchloom.errors import CompileError, Diagnostic
+from torchloom.dialects.functions import entry_function
+from torchloom.dialects.locations import file_location
+from torchloom.errors import CompileError, Diagnostic, faults_at
 from torchloom.frontend.mlir import parse_text, read_text
 from torchloom.runtime.nesting import Calling
 
@@ -40,10 +42,32 @@ def import_model(
             if dynamic_shapes is not None:
                 raise CompileError("dynamic_shapes does not apply to ONNX; name sizes in the model")
             return _import_onnx(model)
+    return _import_pytorch(model, example_inputs, dynamic_shapes)
+
+
+def is_traced(model: Any) -> bool:
+    """Whether the model's signature comes from examples. Files and exported programs have one."""
+    if isinstance(model, str | os.PathLike):
+        return False
+    from torch.export import ExportedProgram
+
+    return not isinstance(model, ExportedProgram)
+
+
+def _import_pytorch(
+    model: Any, example_inputs: Any, dynamic_shapes: Any
+) -> tuple[ModuleOp, Calling]:
+    """What no op is to blame for is reported at the model's definition, or else at its file."""
     from torchloom.frontend.capture import capture
     from torchloom.frontend.exported import import_exported
+    from torchloom.frontend.tracing import definition_line
 
-    return import_exported(capture(model, example_inputs, dynamic_shapes))
+    place = (str(model), 0) if isinstance(model, Path) else definition_line(model)
+    with faults_at(*place or ()):
+        module, calling = import_exported(capture(model, example_inputs, dynamic_shapes))
+    if place:
+        entry_function(module).location = file_location(*place)
+    return module, calling
 
 
 def _import_onnx(path: Path) -> tuple[ModuleOp, Calling]:

@@ -5,20 +5,24 @@ import os
 import re
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.overrides import TorchFunctionMode
 
 from torchloom.errors import CompileError, Diagnostic
 from torchloom.frontend.autocast import GpuResizesInFloat32
 from torchloom.frontend.constants import Constants
-from torchloom.frontend.layouts import EagerLayouts
+from torchloom.frontend.eager_layouts import EagerLayouts
 from torchloom.frontend.symbolic_grids import SymbolicGrids
 from torchloom.frontend.symbolic_pools import SymbolicPools
+from torchloom.frontend.terms import Place, as_stack_trace, line_in
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<")
 _DECISIONS = {"__bool__", "is_nonzero", "equal", "allclose"}
@@ -30,35 +34,72 @@ TRAINING_ADVICE = "which a program never does: is it in training mode? Call .eva
 MODIFIES_OTHERS = f"the model modifies a tensor that it refers to, {TRAINING_ADVICE}"
 
 
-def users_frame(frames: Iterable[tuple[Any, int]]) -> tuple[str, int] | None:
+def _is_users(file: str) -> bool:
+    return file in ("<stdin>", "<string>") or not file.startswith(_LIBRARIES)
+
+
+def definition_line(model: Any) -> Place | None:
+    """Where a function or a module's `forward` starts, if it is the user's."""
+    while isinstance(model, partial):
+        model = model.func
+    if not inspect.isroutine(model):
+        model = getattr(model, "forward", None) or type(model).__call__
+    code = getattr(inspect.unwrap(model), "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code and _is_users(code.co_filename) else None
+
+
+def guard_line(guard: Any) -> Place | None:
+    """Where the model, or an op that it called, asked about a size."""
+    asker = guard.sloc.framework_loc
+    if isinstance(asker, traceback.FrameSummary) and _is_users(asker.filename):
+        return asker.filename, asker.lineno or 0
+    return line_in(guard.sloc.maybe_user_loc)
+
+
+def users_frame(frames: Iterable[tuple[Any, int]]) -> Place | None:
     """The innermost of `frames`, which are given innermost first, that is the model's own code."""
     for frame, line in frames:
         if frame.f_code is TracedModel.forward.__code__:
             break
-        name = frame.f_code.co_filename
-        if name in ("<stdin>", "<string>") or not name.startswith(_LIBRARIES):
-            return name, line
+        if _is_users(frame.f_code.co_filename):
+            return frame.f_code.co_filename, line
     return None
 
 
-def _current_line() -> tuple[str, int] | None:
+def _current_line() -> Place | None:
     return users_frame(traceback.walk_stack(inspect.currentframe()))
 
 
+@dataclass
+class Trace:
+    """What export has found so far, which explains a failure. `names` are the parameters'."""
+
+    names: Sequence[str] = ()
+    graph: torch.fx.Graph | None = None
+    shapes: ShapeEnv | None = None
+
+
 class _SourceLines(TorchFunctionMode):
-    """Marks each new node with the user's line. Export itself records only `forward` methods."""
+    """Marks new nodes and guards with the user's line. Export records only `forward` methods."""
+
+    def __init__(self, shapes: ShapeEnv | None) -> None:
+        super().__init__()
+        self.guards = shapes.guards if shapes else []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = len(self.guards)
         result = func(*args, **kwargs or {})
         mode = get_proxy_mode()
         if mode is not None and (place := _current_line()):
+            stack_trace = as_stack_trace(place)
+            self.guards[before:] = [
+                guard._replace(sloc=replace(guard.sloc, maybe_user_loc=stack_trace))
+                for guard in self.guards[before:]
+            ]
             for node in reversed(mode.tracer.graph.nodes):
                 if node.op == "placeholder" or node.meta.get("is_placed"):
                     break
-                node.meta |= {
-                    "is_placed": True,
-                    "stack_trace": 'File "{}", line {}, in'.format(*place),
-                }
+                node.meta |= {"is_placed": True, "stack_trace": stack_trace}
         return result
 
 
@@ -99,9 +140,9 @@ class TracedModel(torch.nn.Module):
     With `keywords`, the arguments are passed on under those names.
     """
 
-    def __init__(self, model: Callable[..., Any], keywords: Sequence[str] = ()) -> None:
+    def __init__(self, model: Callable[..., Any], keywords: Sequence[str], trace: Trace) -> None:
         super().__init__()
-        self.model, self.keywords = model, keywords
+        self.model, self.keywords, self.trace = model, keywords, trace
         real = self._state()
         # Export replaces every tensor that it finds on a module, but does not look in closures.
         self.real_state = lambda: real
@@ -112,10 +153,12 @@ class TracedModel(torch.nn.Module):
     def forward(self, *args: Any) -> Any:
         mode, real = get_proxy_mode(), self.real_state()  # type: ignore[no-untyped-call]
         assert mode is not None
+        trace, fake_mode = self.trace, detect_fake_mode()
+        trace.graph, trace.shapes = mode.tracer.graph, fake_mode and fake_mode.shape_env
         state = ((x, real[name]) for name, x in self._state().items() if name in real)
         reads = _ConstantReads(Constants(mode.tracer, state))
         with (
-            _SourceLines(),
+            _SourceLines(trace.shapes),
             reads,
             _NoOutsideWrites(),
             EagerLayouts(),

@@ -1,6 +1,9 @@
 """Errors for honest mistakes speak the user's terms."""
 
+import io
 import pickle
+import re
+from functools import partial
 
 import pytest
 import torch
@@ -8,8 +11,10 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import torchloom
+from torchloom.frontend.capture import capture
 
 X = torch.rand(1, 3, 8, 8)
+ANY_SIZE = {2: Dim.DYNAMIC, 3: Dim.DYNAMIC}
 RELU = """// größe
 func.func @main(%x: !torch.vtensor<[2],f32>) -> !torch.vtensor<[2],f32> {
   %0 = torch.aten.relu %x : !torch.vtensor<[2],f32> -> !torch.vtensor<[2],f32>
@@ -30,14 +35,14 @@ def compiled(*arguments, **options):
     ("model", "inputs", "message"),
     [
         (torch.nn.ReLU, (X,), r"^the model is a class; pass an instance: ReLU\(...\)$"),
-        (double, (X, X), "^example_inputs must hold .* takes 1 positional argument but 2"),
-        (double, (object(),), "^an example is of type object, but must be a tensor"),
-        (double, (X.to(torch.uint16),), "^image is torch.uint16, which is not supported"),
-        (double, (torch.ones([1] * 40),), "^image may have 32 dimensions, not 40$"),
+        (double, (X, X), ": example_inputs must hold .* takes 1 positional argument but 2"),
+        (double, (object(),), ": an example is of type object, but must be a tensor"),
+        (double, (X.to(torch.uint16),), ": image is torch.uint16, which is not supported"),
+        (double, (torch.ones([1] * 40),), ": image may have 32 dimensions, not 40$"),
         (
             lambda x: object(),
             (X,),
-            "^a result is of type object, but must be a tensor",
+            ": a result is of type object, but must be a tensor",
         ),
         (lambda a, b: b.add_(a), (X, X.clone()), "modifies its input 'b'"),
         (lambda a, b: b.add_(a), (X, X), "modifies an input that shares memory"),
@@ -76,9 +81,132 @@ def test_a_program_is_not_a_model():
         torchloom.check(compiled(double, (X,)), (X,))
 
 
-def test_sizes_from_data_are_compared_as_in_python():
-    with pytest.raises(torchloom.InputError, match=r"requires u\d == u\d, where u stands for"):
-        compiled(lambda x: x[x > 0] + x[x > 2], (X,))(X)
+def head(x, n):
+    rows = n.item()
+    torch._check(rows % 2 == 0)
+    torch._check(rows <= x.shape[2])
+    return x[:, :, :rows]
+
+
+def scaled(x, n):
+    torch._check((factor := n.float().item()) > 3.5)
+    return x * factor
+
+
+def even(x, n):
+    y = x + n
+    return y if x.shape[3] % 2 else -y
+
+
+def line_of(function, offset=0):
+    return f"test_messages.py:{function.__code__.co_firstlineno + offset}"
+
+
+@pytest.mark.parametrize(
+    ("model", "n", "message"),
+    [
+        (head, 3, f"requires <item() at {line_of(head, 1)}> % 2 == 0"),
+        (head, 10, f"requires <item() at {line_of(head, 1)}> <= x.size(2)"),
+        (scaled, 3, f"requires <item() at {line_of(scaled, 1)}> > 3.5"),
+        (lambda x, n: x[x > 0] + x[x > n], 4, ">.size(0) == <index() #2 at test_messages.py:"),
+        (even, 4, f"assuming that (x.size(3) % 2) == 0, at {line_of(even, 2)}"),
+    ],
+)
+def test_what_export_assumed_is_in_the_users_terms(model, n, message):
+    program = compiled(model, (X, torch.tensor(4)), dynamic_shapes=(ANY_SIZE, None))
+    with pytest.raises(torchloom.InputError, match=re.escape(message)):
+        program(X[..., :7], torch.tensor(n))
+
+
+def flattened(image):
+    rows = image.flatten(1)
+    return rows @ torch.ones(192, 2)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda x: x + torch.ones(5, 5), "tensor a (8) must match the size of tensor b (5)"),
+        (lambda x: F.max_pool2d(x, 20), "Given input size: (3x8x8)"),
+        (lambda x: x.nonzero() @ torch.ones(3, 3).long(), "got [<nonzero() at test_messages.py:"),
+        (flattened, f"{line_of(flattened, 2)}: error: dynamic_shapes makes image.size(2) dynamic"),
+    ],
+)
+def test_a_failure_at_dynamic_sizes_has_no_symbols(model, message):
+    with pytest.raises(torchloom.CompileError, match=re.escape(message)):
+        compiled(model, (X,), dynamic_shapes=({2: Dim.DYNAMIC},))
+
+
+def test_one_dim_for_unequal_examples_names_both():
+    with pytest.raises(torchloom.CompileError, match=r"a.size\(2\) and b.size\(2\), .* 8 and 4$"):
+        compiled(lambda a, b: (a, b), (X, X[:, :, :4]), dynamic_shapes=[{2: Dim("h")}] * 2)
+
+
+class Spectrum(torch.nn.Module):
+    def forward(self, image):
+        image = image + 1
+        return torch.fft.fft(image)
+
+
+def brighten(image):
+    half = image / 2
+    image.add_(half)
+    return half
+
+
+@pytest.mark.parametrize(
+    ("model", "example", "line"),
+    [
+        (double, X.to(torch.uint16), line_of(double)),
+        (partial(torch.no_grad()(double)), X.cfloat(), line_of(double)),
+        (double, torch.ones([1] * 40), line_of(double)),
+        (Spectrum(), X.to("meta"), line_of(Spectrum.forward)),
+        (Spectrum(), X, line_of(Spectrum.forward, 2)),
+        (brighten, X.clone(), line_of(brighten, 2)),
+    ],
+)
+def test_a_fault_in_the_signature_has_a_line(model, example, line):
+    with pytest.raises(torchloom.CompileError, match=f"{line}: error: "):
+        compiled(model, (example,))
+
+
+@pytest.fixture(params=["torch", "linalg", "exported"])
+def finished(request, tmp_path):
+    """A model that has a signature of its own."""
+    exported = capture(double, (X,), (ANY_SIZE,))
+    if request.param == "exported":
+        return exported
+    (path := tmp_path / "model.mlir").write_text(torchloom.lower(exported, to=request.param))
+    return path
+
+
+def test_examples_must_fit_a_finished_model(finished):
+    for examples in (X[..., :5], [X.numpy()], {"image": X}):
+        assert "@main" in torchloom.lower(finished, examples)
+    for examples, message in [
+        ((X, X), "expected 1 argument (image), but got 2"),
+        (X[0], "expected float32[1, 3, ?, ?] for image, but got float32[3, 8, 8]"),
+        ((X.double().numpy(),), "but got float64[1, 3, 8, 8]"),
+        ("cuda", "but got str"),
+    ]:
+        with pytest.raises(torchloom.CompileError, match=f"do not fit .*{re.escape(message)}"):
+            compiled(finished, examples)
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        (None, "must be a str or a Path, but is NoneType$"),
+        (io.BytesIO(), "but is BytesIO; .* use pickle$"),
+        ("", "'' is not a file's name$"),
+        ("a\0b", "is not a file's name$"),
+    ],
+)
+def test_what_is_no_path_is_refused(path, message):
+    with pytest.raises(torchloom.LoadError, match=message):
+        torchloom.load(path)
+    with pytest.raises(torchloom.TorchloomError, match=f"^cannot save .*{message}"):
+        compiled(double, (X,)).save(path)
 
 
 @pytest.mark.parametrize(
