@@ -1,24 +1,74 @@
+"""Every block of Python in the manual runs."""
+
 import re
 import runpy
+import textwrap
 from pathlib import Path
 
+import harness
 import pytest
+import torch
+
+from torchloom.lowering.linalg import lowers
+from torchloom.lowering.linalg import views as view_lowerings
+from torchloom.passes.onnx import converts, elementwise
+from torchloom.shape_lib.rules import RULES
+from torchloom.shape_lib.rules import views as view_rules
 
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+# These need something first, so each has a test of its own. That for the GPU would need one.
+APART = {"adding-an-op.md", "neighbours.md", "onnx.md", "gpu.md"}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/deployment.md"])
+def blocks_of(page):
+    text = (ROOT / page).read_text("utf-8")
+    return [textwrap.dedent(b) for b in re.findall(r"```py\w*\n(.*?) *```", text, re.DOTALL)]
+
+
+def run(block, **names):
+    exec(block, names)
+    return names
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks_of(p) and p.name not in APART], ids=lambda p: p.name
+)
 def test_the_python_in_the_manual_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert blocks
-    for block in blocks:
-        exec(block, {})
+    for block in blocks_of(page):
+        run(block)
 
 
 def test_the_routes_to_torch_mlir_and_iree_run():
     for package in ("torch_mlir", "iree.compiler", "iree.runtime"):
         pytest.importorskip(package)
-    test_the_python_in_the_manual_runs("docs/neighbours.md")
+    from_torch_mlir, to_iree = blocks_of("docs/neighbours.md")
+    run(from_torch_mlir)
+    run(to_iree)
+
+
+def test_the_added_op_works_in_place_of_the_real_one(monkeypatch):
+    rule, lowering, test = blocks_of("docs/adding-an-op.md")
+    for table, block, home in ((RULES, rule, view_rules), (lowers, lowering, view_lowerings)):
+        monkeypatch.delitem(table, "select.int")
+        run(block, **vars(home))
+        assert "select.int" in table
+    eval(f"{{{test}}}", vars(harness))["select"].check()
+
+
+def test_the_onnx_example_runs_on_the_added_operator(monkeypatch, tmp_path):
+    parser = pytest.importorskip("onnx.parser")
+    example, converter = blocks_of("docs/onnx.md")
+    monkeypatch.delitem(converts, "Gelu")
+    run(converter, **vars(elementwise))
+    model = parser.parse_model("""<ir_version: 10, opset_import: ["": 20]>
+        main (float[N,3,224,224] input) => (y) { y = Gelu<approximate="tanh">(input) }""")
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    monkeypatch.chdir(tmp_path)
+    names = run(example)
+    expected = torch.nn.functional.gelu(torch.from_numpy(names["images"]), approximate="tanh")
+    torch.testing.assert_close(torch.from_numpy(names["scores"]), expected)
 
 
 def test_the_demo_equals_eager(capsys):
