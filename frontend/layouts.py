@@ -3,20 +3,14 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+from torch._prims_common import are_strides_like_channels_last_or_false
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.overrides import TorchFunctionMode
 
 from torchloom.errors import CompileError
 from torchloom.shape_lib.indices import Order, strides_of
 
-_CHANNELS_LAST: dict[Order, torch.memory_format] = {
-    (0, 2, 3, 1): torch.channels_last,
-    (0, 2, 3, 4, 1): torch.channels_last_3d,
-}
 
-
-def _hint(size: Any) -> int:
+def hint(size: Any) -> int:
     """A size or a stride for the example inputs; one that depends on data is taken to be large."""
     if isinstance(size, int):
         return size
@@ -24,18 +18,38 @@ def _hint(size: Any) -> int:
     return int(expression.xreplace(dict.fromkeys(expression.free_symbols, 1024)))
 
 
+def hinted(x: torch.Tensor) -> tuple[list[int], list[int]]:
+    """The sizes and the strides for the example inputs."""
+    return list(map(hint, x.shape)), list(map(hint, x.stride()))
+
+
+def channels_last(rank: int) -> Order:
+    plain = tuple(range(rank))
+    return (*plain[:1], *plain[2:], *plain[1:2])
+
+
+def suggested_order(sizes: list[int], strides: list[int]) -> Order:
+    """Eager's `suggest_memory_format`, which heeds even the stride of an axis of size 1."""
+    if are_strides_like_channels_last_or_false(sizes, strides):
+        return channels_last(len(sizes))
+    return tuple(range(len(sizes)))
+
+
 def memory_order(x: Any, only_dense: bool = False) -> Order:
     """The axes of a tensor from outermost to innermost, preferring PyTorch's named formats."""
     if not isinstance(x, torch.Tensor):
         return ()
-    sizes, strides = list(map(_hint, x.shape)), list(map(_hint, x.stride()))
+    sizes, strides = hinted(x)
     plain = tuple(range(x.dim()))
     moving = sorted((axis for axis in plain if sizes[axis] > 1), key=lambda axis: -strides[axis])
     steps = [strides[axis] for axis in moving]
     is_dense = tuple(steps) == strides_of([sizes[axis] for axis in moving])
     if 0 in sizes or 0 in steps or (only_dense and not is_dense):
         return plain
-    for order in (plain, (*plain[:1], *plain[2:], *plain[1:2])):
+    # A size that is 1 only in the example hides an order that matters at other sizes.
+    may_grow = any(isinstance(size, torch.SymInt) for size in x.shape[1:])
+    preferred = suggested_order(sizes, strides) if may_grow else plain
+    for order in (preferred, plain, channels_last(x.dim())):
         if [axis for axis in order if axis in moving] == moving:
             return order
     return (*(axis for axis in plain if axis not in moving), *moving)
@@ -44,7 +58,7 @@ def memory_order(x: Any, only_dense: bool = False) -> Order:
 def dense_order(x: torch.Tensor) -> Order:
     """As `memory_order`, for a use of the strides themselves: they must follow at every size."""
     order, step = memory_order(x), 1
-    for axis in reversed(order if _hint(x.numel()) else ()):
+    for axis in reversed(order if hint(x.numel()) else ()):
         size, stride = x.shape[axis], x.stride(axis)
         if not (statically_known_true(size == 1) or statically_known_true(stride == step)):
             raise CompileError(
@@ -52,17 +66,3 @@ def dense_order(x: torch.Tensor) -> Order:
             )
         step *= size
     return order
-
-
-class EagerLayouts(TorchFunctionMode):
-    """Keeps channels last through the ops that do so in eager, but not on fake tensors."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        names_dims = len(args) > 2 or "dims" in (kwargs or {})
-        is_roll = func in (torch.roll, torch.Tensor.roll) and names_dims
-        if is_roll or func in (F.group_norm, torch.group_norm):
-            source = args[0] if args else kwargs["input"]
-            if memory_format := _CHANNELS_LAST.get(memory_order(source)):
-                return result.clone(memory_format=memory_format)
-        return result

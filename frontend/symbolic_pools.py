@@ -13,10 +13,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._prims_common import suggest_memory_format
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils import _pytree as pytree
 
+from torchloom.frontend.eager_layouts import eager_order
 from torchloom.shape_lib.meta import ShapeError, TensorMeta
 from torchloom.shape_lib.rules import RULES
 from torchloom.shape_lib.rules.pool import POOL_RANKS
@@ -85,15 +85,8 @@ def _fake_results(name: str, x: torch.Tensor, *args: Any) -> Any:
         result, *indices = pytree.tree_leaves(RULES[name](TensorMeta(shape, None), *arguments))
     except ShapeError as error:  # Raised anew, so that the user's line is blamed, not the rule's.
         raise ValueError(f"{name}: {error}") from None
-    sizes, rank = [*map(to_torch, result.shape)], POOL_RANKS[name]
-    # Eager runs these as 2-D pools over a single row.
-    is_row = rank == 1 and name != "max_pool1d"
-    keeps_layout = x.dim() == rank + 2 and (rank == 2 or is_row or name.startswith("max_pool3d"))
-    if is_row:
-        x, sizes = x.unsqueeze(-2), [*sizes[:-1], 1, sizes[-1]]
-    layout = suggest_memory_format(x) if keeps_layout else torch.contiguous_format
-    y = torch.empty(sizes, dtype=x.dtype, device=x.device, memory_format=layout)
-    y = y.squeeze(-2) if is_row else y
+    sizes, order = [*map(to_torch, result.shape)], eager_order(name, x) or range(x.dim())
+    y = x.new_empty([sizes[axis] for axis in order]).movedim([*range(x.dim())], [*order])
     return (y, torch.empty_like(y, dtype=torch.int64)) if indices else y
 
 

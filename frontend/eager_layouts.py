@@ -1,0 +1,108 @@
+"""Gives results the layouts that eager's CPU kernels give, where fake tensors get others.
+
+They do for some ops always, and for more when a stride is symbolic. A rule takes an op's
+arguments, and gives the order of its results' axes, or None to leave them as they are.
+"""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from torchloom.frontend.layouts import channels_last, hint, hinted, memory_order, suggested_order
+from torchloom.shape_lib.indices import Order, strides_of
+
+_FORMATS: dict[Order, torch.memory_format] = {
+    channels_last(4): torch.channels_last,
+    channels_last(5): torch.channels_last_3d,
+}
+
+
+def _contiguous(input: torch.Tensor, *_: Any, **__: Any) -> Order:
+    return tuple(range(input.dim()))
+
+
+def _as_input(input: torch.Tensor, *_: Any, **__: Any) -> Order:
+    return suggested_order(*hinted(input))
+
+
+def _as_one_row(input: torch.Tensor, *_: Any, **__: Any) -> Order:
+    """Eager runs these as 2-D pools."""
+    sizes, strides = hinted(input)
+    strides.insert(-1, sizes[-1] * strides[-1])
+    sizes.insert(-1, 1)
+    is_last = suggested_order(sizes, strides) == channels_last(4)
+    return channels_last(3) if is_last else _contiguous(input)
+
+
+def _as_volumes(input: torch.Tensor, *_: Any, **__: Any) -> Order:
+    """Without a batch the channels are axis 0, and they stay last only if the input is dense."""
+    if input.dim() != 4:
+        return _as_input(input)
+    moving = [axis for axis in memory_order(input, only_dense=True) if hint(input.shape[axis]) > 1]
+    is_last = len(moving) > 1 and moving == [*sorted(moving)[1:], 0]
+    return (1, 2, 3, 0) if is_last else _contiguous(input)
+
+
+def _padded(input: torch.Tensor, pad: Any, mode: str = "constant", value: Any = 0) -> Order | None:
+    only_crops = mode == "constant" and all(hint(width) <= 0 for width in pad)
+    return None if only_crops or mode == "circular" else _as_input(input)
+
+
+def _rolled(input: torch.Tensor, shifts: Any, dims: Any = ()) -> Order | None:
+    """Eager concatenates two pieces for each axis, and an empty one makes the whole contiguous."""
+    moves = list(zip(pytree.tree_leaves(shifts), pytree.tree_leaves(dims)))
+    if not moves or not hint(input.numel()):
+        return None
+    has_pieces = all(hint(shift) % hint(input.shape[axis]) for shift, axis in moves)
+    return _as_input(input) if has_pieces else _contiguous(input)
+
+
+_RULES: dict[str, Callable[..., Order | None]] = {
+    r"_?upsample_\w+[123]d(_aa)?|pixel_(un)?shuffle|group_norm": _as_input,
+    r"(adaptive_)?(avg|max)_(un)?pool2d(_with_indices)?": _as_input,
+    r"(adaptive_)?avg_pool1d|adaptive_max_pool1d|max_pool1d_with_indices": _as_one_row,
+    r"max_pool3d(_with_indices)?": _as_volumes,
+    r"im2col": lambda input, *_, **__: tuple(range(input.dim() - 1)),
+    r"pad": _padded,
+    r"roll": _rolled,
+}
+
+
+def eager_order(name: str, *args: Any, **kwargs: Any) -> Order | None:
+    rule = next((rule for names, rule in _RULES.items() if re.fullmatch(names, name)), None)
+    return rule(*args, **kwargs) if rule else None
+
+
+def _stored(order: Order, x: torch.Tensor) -> torch.Tensor:
+    sizes, strides = hinted(x)
+    if 0 in sizes or tuple(strides) == strides_of(sizes, order):
+        return x
+    if order in _FORMATS or order == _contiguous(x):
+        return x.clone(memory_format=_FORMATS.get(order, torch.contiguous_format))
+    dense = x.permute(order).clone(memory_format=torch.contiguous_format)
+    return dense.movedim(_contiguous(x), order)
+
+
+def _aten_name(func: Any) -> str:
+    if isinstance(func, OpOverload | OpOverloadPacket) and not str(func).startswith("aten."):
+        return ""
+    return "im2col" if func is F.unfold else getattr(func, "__name__", "").partition(".")[0]
+
+
+class EagerLayouts(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, named = func(*args, **kwargs or {}), dict(kwargs or {})
+        x = args[0] if args else named.pop("input", named.pop("self", None))
+        if not isinstance(x, torch.Tensor):
+            return result
+        order = eager_order(_aten_name(func), x, *args[1:], **named)
+        if order is None or not x.is_cpu:
+            return result
+        return pytree.tree_map(partial(_stored, order), result)
