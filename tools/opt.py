@@ -1,6 +1,7 @@
 """torchloom-opt: parses MLIR text, runs passes on it, and prints it."""
 
 import argparse
+import difflib
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +20,17 @@ from torchloom.tools.messages import INTERRUPTED
 _SEPARATOR = "// -----"
 
 _ANCHORS = ("builtin.module", "func.func", "any")
+_NOT_TEXT = {
+    ".loom": "this is a compiled program, not MLIR text; 'torchloom explain -o' shows its IR",
+    **dict.fromkeys(
+        (".pt2", ".onnx"), 'this is not MLIR text; torchloom.lower(path, to="torch") gives that'
+    ),
+}
+
+
+def _advice(word: str) -> str:
+    names = difflib.get_close_matches(word.lstrip("-"), [*PASSES, *PIPELINES], n=1, cutoff=0.8)
+    return f"did you mean --{names[0]}?" if names else "see --help"
 
 
 def parse_pipeline(text: str) -> list[str]:
@@ -34,7 +46,7 @@ def parse_pipeline(text: str) -> list[str]:
             raise argparse.ArgumentTypeError(f"cannot run passes on '{name}'")
         if name and not opens:
             if name not in PASSES and name not in PIPELINES:
-                raise argparse.ArgumentTypeError(f"'{name}' is not a pass; see --help")
+                raise argparse.ArgumentTypeError(f"'{name}' is not a pass; {_advice(name)}")
             names.append(name)
     if depth:
         raise argparse.ArgumentTypeError(f"a '(' is not closed in '{text}'")
@@ -105,6 +117,8 @@ def _transform(text: str, name: str, options: argparse.Namespace) -> str:
 
 def _run(options: argparse.Namespace) -> list[Diagnostic]:
     name = "<stdin>" if options.file == "-" else options.file
+    if fault := _NOT_TEXT.get(Path(name).suffix.lower()):
+        return [Diagnostic(fault, name)]
     text = decode(sys.stdin.buffer.read(), name) if options.file == "-" else read_text(Path(name))
     outputs: list[str] = []
     faults: list[Diagnostic] = []
@@ -129,7 +143,12 @@ def _run(options: argparse.Namespace) -> list[Diagnostic]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given = sys.argv[1:] if arguments is None else arguments
-    options = _argument_parser().parse_args([re.sub(r"^-(?=[a-z][\w-])", "--", a) for a in given])
+    parser = _argument_parser()
+    options, unknown = parser.parse_known_args(
+        [re.sub(r"^-(?=[a-z][\w-])", "--", a) for a in given]
+    )
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}; {_advice(unknown[0])}")
     try:
         faults = _run(options)
     except CompileError as error:

@@ -47,6 +47,19 @@ def test_files_that_cannot_be_opened_are_named(tmp_path, capsys):
     assert write.startswith(f"{missing}: error: cannot write it")
 
 
+@pytest.mark.parametrize("word", ["--canonicalise", "canonicalize", "--pass-pipeline=canonicalise"])
+def test_a_misspelt_pass_gets_a_suggestion(word, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([str(NEAREST), word])
+    assert capsys.readouterr().err.endswith("; did you mean --canonicalize?\n")
+
+
+@pytest.mark.parametrize("name", ["model.pt2", "model.onnx", "model.loom"])
+def test_other_models_are_not_read_as_text(name, capsys):
+    assert main([name]) == 1
+    assert "not MLIR text; " in capsys.readouterr().err
+
+
 def test_a_crash_in_a_pass_is_a_diagnostic(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setitem(PASSES, "dce", lambda module: 1 / 0)
