@@ -22,6 +22,7 @@ from torchloom.dialects.printer import to_text
 from torchloom.dialects.torch_types import ValueTensorType
 from torchloom.dialects.verifier import verify
 from torchloom.errors import CompileError, Diagnostic, InputError, MismatchError, TorchloomError
+from torchloom.examples import check_arguments
 from torchloom.frontend.eager import run_eagerly
 from torchloom.frontend.sources import is_traced
 from torchloom.lowering.expand import expand_loom_ops
@@ -57,7 +58,9 @@ def check(model: Any, inputs: Any, *, dynamic_shapes: Any = None) -> str:
     args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
     args = pytree.tree_map_only(np.ndarray, lambda x: torch_tensors().from_numpy(x.copy()), args)
     module, calling = import_entry(model, args if is_traced(model) else None, dynamic_shapes)
-    leaves = calling.flatten(args, {}, len(entry_function(module).args)) if calling else list(args)
+    nesting = calling or flat_calling(module)
+    leaves = nesting.flatten(args, {}, len(entry_function(module).args))
+    check_arguments(module, nesting, leaves)
     return check_module(module, leaves, model, calling)
 
 
@@ -111,6 +114,8 @@ def _expected(
             model = model.module()
         results = model(*args, **kwargs)
     except Exception as error:
+        if isinstance(model, torch.fx.GraphModule):  # Its checks speak in export's symbols.
+            build_program(_runnable(module.clone()), None, "interpreter")(*inputs)
         raise InputError(f"eager PyTorch fails on these inputs: {error}") from error
     pairs = zip(pytree.tree_leaves(calling.result), pytree.tree_leaves(results))
     return [result for template, result in pairs if isinstance(template, Leaf)]

@@ -1,5 +1,6 @@
 """`compile` and `lower`: from whatever the user has to a program, or to text."""
 
+import os
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr, TensorType
@@ -23,7 +24,7 @@ from torchloom.frontend.sources import import_model, is_traced
 from torchloom.lowering.llvm.cpu import emit_llvm
 from torchloom.lowering.llvm.grid import emit_grid
 from torchloom.lowering.targeting import set_target, target_of
-from torchloom.options import check_choice, check_options
+from torchloom.options import check_choice, check_options, path_fault
 from torchloom.program import Executable, Program, native_program
 from torchloom.progress import Announce, progress
 from torchloom.reproducer import reproducible
@@ -104,6 +105,8 @@ def import_entry(
 ) -> tuple[ModuleOp, Calling | None]:
     if isinstance(model, Program):
         raise CompileError("the model is compiled already; pass what it was compiled from")
+    if isinstance(model, str | os.PathLike) and (fault := path_fault(model)):
+        raise CompileError(fault)
     with reproducible():
         module, calling = import_model(model, example_inputs, dynamic_shapes)
     entry = entry_function(module)

@@ -1,5 +1,6 @@
 """Example inputs for a model that has a signature of its own: a file, or an exported program."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -19,19 +20,24 @@ from torchloom.signatures import signature_of, tensor_names
 _NUMBERS: dict[Any, dtypes.DType] = {BOOL: dtypes.BOOL, INT: dtypes.INT64, FLOAT: dtypes.FLOAT64}
 
 
+def check_arguments(module: ModuleOp, calling: Calling, leaves: Sequence[Any]) -> None:
+    """Raises what a call of the program would for their kinds, dtypes and static sizes."""
+    for x, spec in zip(leaves, _input_specs(module, calling)):
+        if spec:
+            _check(x, spec)
+
+
 def apply_examples(module: ModuleOp, calling: Calling, examples: Any) -> None:
     """They must be what the program would take. As for any model, those on a GPU choose it."""
     is_named = isinstance(examples, dict) and examples.keys() <= calling.parameters.keys()
     args = examples if isinstance(examples, tuple | list) else () if is_named else (examples,)
-    specs = _input_specs(module, calling)
+    entry = entry_function(module)
     try:
-        leaves = calling.flatten(args, examples if is_named else {}, len(specs))
-        for x, spec in zip(leaves, specs):
-            if spec:
-                _check(x, spec)
+        leaves = calling.flatten(args, examples if is_named else {}, len(entry.args))
+        check_arguments(module, calling, leaves)
     except InputError as error:
         fault = f"example_inputs do not fit the model, which needs none: {error}"
-        raise CompileError(diagnostic(entry_function(module), fault)) from None
+        raise CompileError(diagnostic(entry, fault)) from None
     if any(getattr(x, "is_cuda", False) for x in leaves):
         set_target(module, CUDA.name)
 

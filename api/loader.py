@@ -24,7 +24,14 @@ def load(
     check_options(backend, threads)
     if fault := path_fault(path):
         raise LoadError(None, fault)
-    return _revive(read_saved(path), os.fspath(path), backend, threads)
+    try:
+        stored = read_saved(path)
+    except LoadError as error:
+        if os.path.isfile(path) and os.path.splitext(path)[1] in (".pt2", ".onnx", ".mlir"):
+            file, reason = error.args
+            raise LoadError(file, f"{reason}; a model goes to torchloom.compile") from None
+        raise
+    return _revive(stored, os.fspath(path), backend, threads)
 
 
 def read_saved(path: str | os.PathLike[str]) -> Saved:

@@ -25,13 +25,11 @@ from torchloom.frontend.autocast import (
     spell_out_inner_conversions,
     uses_autocast,
 )
-from torchloom.frontend.failures import explain
+from torchloom.frontend.failures import SHAPES_ADVICE, explain
 from torchloom.frontend.operators import is_importable, target_of
 from torchloom.frontend.tracing import Trace, TracedModel
 from torchloom.frontend.vision import size_generic_torchvision
 from torchloom.runtime.arrays import torch_tensors
-
-_SHAPES_ADVICE = "give an entry for each argument, such as ({2: torch.export.Dim.DYNAMIC},)"
 
 
 def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
@@ -39,7 +37,7 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
     if is_exported and dynamic_shapes is not None:
         raise CompileError("dynamic_shapes must be given when the program is exported")
     if not is_exported and not callable(model):
-        kinds = "a module, a function, a traced or exported program, or a path"
+        kinds = "a module, a function, a traced or exported program, or a file's path"
         raise CompileError(f"the model must be {kinds}, but is {type(model).__name__}")
     if isinstance(model, type) and issubclass(model, torch.nn.Module):
         raise CompileError(f"the model is a class; pass an instance: {model.__name__}(...)")
@@ -47,7 +45,7 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
         dynamic_shapes,
         dict | list | tuple | torch.export.ShapesCollection | torch.export.AdditionalInputs | None,
     ):
-        raise CompileError(f"dynamic_shapes is {dynamic_shapes!r}; {_SHAPES_ADVICE}")
+        raise CompileError(f"dynamic_shapes is {dynamic_shapes!r}; {SHAPES_ADVICE}")
     if not is_exported and example_inputs is None:
         raise CompileError("example_inputs are needed to compile a module or a function")
     trace = Trace()
@@ -59,6 +57,9 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
             autocast_only_on([] if is_exported else DEVICES),
         ):
             warnings.simplefilter("ignore", FutureWarning)
+            warnings.filterwarnings(
+                "ignore", r"The tensor attributes? \S*_flat_weights"
+            )  # an RNN's
             if isinstance(model, Path):
                 model = _load(model)
             elif not is_exported:
@@ -115,11 +116,17 @@ def _keywords(model: Any, example_inputs: Any) -> list[str]:
     """A dict whose keys all name parameters holds keyword arguments; any other is one argument."""
     if not isinstance(example_inputs, dict):
         return []
-    named = (
-        p.name for p in _parameters(model) if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
-    )
-    keywords = [name for name in named if name in example_inputs]
-    return keywords if len(keywords) == len(example_inputs) else []
+    parameters = [
+        p for p in _parameters(model) if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+    ]
+    keywords = [p.name for p in parameters if p.name in example_inputs]
+    if not (unknown := [key for key in example_inputs if key not in keywords]):
+        return keywords
+    required = [p for p in parameters if p.default is p.empty]
+    if len(required) > 1:
+        names = [p.name for p in parameters]
+        raise CompileError(f"example_inputs names {unknown}, but the parameters are {names}")
+    return []
 
 
 def _export(model: Any, example_inputs: Any, dynamic_shapes: Any, trace: Trace) -> ExportedProgram:
@@ -149,9 +156,14 @@ def _export(model: Any, example_inputs: Any, dynamic_shapes: Any, trace: Trace) 
 
 
 def _check_axes(name: str, x: Any, axes: Any) -> None:
-    """Export ignores an axis that does not exist, and the program would be static."""
-    if isinstance(x, torch.Tensor) and isinstance(axes, dict) and set(axes) - set(range(x.dim())):
+    if not isinstance(x, torch.Tensor) or not isinstance(axes, dict):
+        return
+    if set(axes) - set(range(x.dim())):  # Export would ignore them, and the program be static.
         raise CompileError(f"dynamic_shapes names axes {list(axes)} of {name}, which has {x.dim()}")
+    for axis, dim in axes.items():
+        if isinstance(dim, str | type) or (isinstance(dim, int) and dim != x.shape[axis]):
+            fault = f"dynamic_shapes has {dim!r} for {name}.size({axis}), which is {x.shape[axis]}"
+            raise CompileError(f"{fault}; use torch.export.Dim.DYNAMIC, or a Dim('name')")
 
 
 def _as_example(x: Any) -> Any:
@@ -165,7 +177,7 @@ def _by_position(dynamic_shapes: dict[str, Any], names: list[str]) -> list[Any]:
     if unknown := [name for name in dynamic_shapes if name not in names]:
         if len(unknown) > 1 or not isinstance(rest := dynamic_shapes[unknown[0]], tuple):
             fault = f"dynamic_shapes names {unknown}, but the parameters are {names}"
-            raise CompileError(f"{fault}; {_SHAPES_ADVICE}")
+            raise CompileError(f"{fault}; {SHAPES_ADVICE}")
         named = names[: len(names) - len(rest)]  # The rest are `*args`.
         return [*(dynamic_shapes.get(name) for name in named), *rest]
     return [dynamic_shapes.get(name) for name in names]

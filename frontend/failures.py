@@ -10,6 +10,7 @@ from torchloom.errors import Diagnostic
 from torchloom.frontend.terms import Place, Terms, with_python_sizes
 from torchloom.frontend.tracing import MODIFIES_OTHERS, Trace, TracedModel, guard_line, users_frame
 
+SHAPES_ADVICE = "give an entry for each argument, such as ({2: torch.export.Dim.DYNAMIC},)"
 _NESTS = "but must be a tensor, a number, or a tuple, list or dict of those"
 _REWORDINGS = {
     r"is mutated in the forward method": MODIFIES_OTHERS,
@@ -45,8 +46,10 @@ def explain(error: Exception, trace: Trace) -> Diagnostic:
     if isinstance(error, RecursionError):
         return Diagnostic("the model, or its arguments or results, are nested too deeply")
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-    is_in_model = any(frame.f_code is TracedModel.forward.__code__ for frame, _ in frames)
-    place = (users_frame(frames) if is_in_model else _fixing_line(str(error), trace)) or ()
+    call = next(
+        (frame for frame, _ in frames if frame.f_code is TracedModel.forward.__code__), None
+    )
+    place = (users_frame(frames) if call else _fixing_line(str(error), trace)) or ()
     reason = re.split(r"\n\n|\nFor more information", str(error).strip())[0]
     reason = _without_symbols(reason, trace)
     for pattern, wording in _REWORDINGS.items():
@@ -56,7 +59,12 @@ def explain(error: Exception, trace: Trace) -> Diagnostic:
     reason = reason.replace("`inputs", "`example_inputs")
     reason = re.sub(r"`(example_inputs|dynamic_shapes)\[0\]", r"`\1", reason)
     if isinstance(error, TypeError) and not place and " positional argument" in reason:
-        return Diagnostic(f"example_inputs must hold the model's arguments, but {reason}")
+        args = call.f_locals["args"] if call else ()
+        is_shape = len(args) > 1 and all(type(x) is int for x in args)
+        advice = f"; for that shape, pass torch.rand{args}" * is_shape
+        return Diagnostic(f"example_inputs must hold the model's arguments, but {reason}{advice}")
+    if not call and "`dynamic_shapes" in reason:
+        return Diagnostic(f"{reason}; {SHAPES_ADVICE}")
     layer = _layer([frame for frame, _ in frames])
     return Diagnostic(f"cannot capture the model{layer}: {type(error).__name__}: {reason}", *place)
 

@@ -29,11 +29,10 @@ def import_model(
         model = Path(model)
         suffix = model.suffix.lower()
         if suffix not in (".mlir", ".mlirbc", ".onnx", ".pt2"):
-            shown = str(model) if len(str(model)) < 256 and "\n" not in str(model) else "the model"
-            advice = _OTHER_FILES.get(suffix, "")
-            raise CompileError(
-                Diagnostic(f"expected the path of a .mlir, .onnx or .pt2 file{advice}", shown)
-            )
+            fault = "expected the path of a .mlir, .onnx or .pt2 file"
+            if len(str(model)) >= 256 or "\n" in str(model):
+                raise CompileError(f"{fault}, but got text; write it to a file")
+            raise CompileError(Diagnostic(fault + _OTHER_FILES.get(suffix, ""), str(model)))
         if suffix in (".mlir", ".mlirbc"):  # Bytecode is refused, with advice.
             if dynamic_shapes is not None:
                 raise CompileError("dynamic_shapes does not apply to text; write '?' in its types")

@@ -154,7 +154,7 @@ class TracedModel(torch.nn.Module):
         mode, real = get_proxy_mode(), self.real_state()  # type: ignore[no-untyped-call]
         assert mode is not None
         trace, fake_mode = self.trace, detect_fake_mode()
-        trace.graph, trace.shapes = mode.tracer.graph, fake_mode and fake_mode.shape_env
+        trace.graph, trace.shapes = mode.tracer.graph, getattr(fake_mode, "shape_env", None)
         state = ((x, real[name]) for name, x in self._state().items() if name in real)
         reads = _ConstantReads(Constants(mode.tracer, state))
         with (
@@ -172,5 +172,8 @@ class TracedModel(torch.nn.Module):
                 return self.model(*args)
             except GuardOnDataDependentSymNode as error:  # Export would print its whole graph.
                 place = users_frame(list(traceback.walk_tb(error.__traceback__))[::-1])
-                fault = f"{_DATA_DEPENDENT}, or torch._check"
+                fault = (
+                    "the model's control flow, or an int() or float(), depends on the values in an "
+                    "input; use torch.where, .item() or torch._check"
+                )
                 raise CompileError(Diagnostic(fault, *place or ())) from None

@@ -3,6 +3,7 @@
 import io
 import pickle
 import re
+import warnings
 from functools import partial
 
 import pytest
@@ -50,6 +51,11 @@ def compiled(*arguments, **options):
         (lambda x: x.sum().item() > 0 or x, (X,), r"messages.py:\d+: .*control flow.*_check$"),
         (lambda x: x.inverse(), (X,), r"messages.py:\d+: error: '.*linalg_inv.*' is not supported"),
         (torch.nn.Sequential(torch.nn.Conv2d(4, 5, 3)), (X,), r"at Conv2d\(4, 5, .*got 3 channels"),
+        (lambda x: x / float(x.max()), (X,), r"or an int\(\) or float\(\), .* .item\(\)"),
+        (double, (1, 3, 8, 8), r"were given; for that shape, pass torch.rand\(1, 3, 8, 8\)$"),
+        (lambda a, b: a, {"a": X, "c": X}, r"names \['c'\], but the parameters are \['a', 'b'\]$"),
+        (RELU, None, "^expected the path of .* but got text; write it to a file$"),
+        ("a\0.mlir", None, "is not a file's name$"),
         ("model.loom", None, "use torchloom.load"),
         ("weights.pth", None, "load this one with PyTorch"),
     ],
@@ -64,8 +70,13 @@ def test_a_model_is_refused_with_nothing_printed(model, inputs, message, capfd):
     ("shapes", "message"),
     [
         (True, "^dynamic_shapes is True; give an entry for each argument"),
-        ((None, None), "`example_inputs` has 1 elements, but `dynamic_shapes` has 2 elements$"),
-        (({2: "height"},), r"at `dynamic_shapes\[0\]` .* got 'height' instead\)$"),
+        (
+            (None, None),
+            "`example_inputs` has 1 elements, but `dynamic_shapes` has 2 elements; give",
+        ),
+        (({2: "height"},), r"^dynamic_shapes has 'height' for input.size\(2\), .* use torch"),
+        (({0: -1},), r"^dynamic_shapes has -1 for input.size\(0\), which is 1; use torch"),
+        ((Dim.DYNAMIC,), r"^Unexpected .* at `dynamic_shapes\[0\]` .*; give an entry for each"),
         (({2: Dim("h", min=16)},), "^an example has the size 8, but its Dim has min=16$"),
         (({1: Dim("c")},), "^dynamic_shapes has the Dim 'c', but .* only where that is 3$"),
         (({2: Dim("h")},), r"^the model does not work for all .* h;.*\n  h = Dim\('h', min=5\)$"),
@@ -74,6 +85,19 @@ def test_a_model_is_refused_with_nothing_printed(model, inputs, message, capfd):
 def test_dynamic_shapes_are_refused(shapes, message):
     with pytest.raises(torchloom.CompileError, match=message):
         compiled(torch.nn.Conv2d(3, 1, 5), (X,), dynamic_shapes=shapes)
+
+
+def test_a_model_is_not_a_saved_program(tmp_path):
+    (path := tmp_path / "model.mlir").write_text(RELU, "utf-8")
+    with pytest.raises(torchloom.LoadError, match=r"a model goes to torchloom\.compile$"):
+        torchloom.load(path)
+
+
+def test_a_recurrent_layer_is_captured_without_a_warning():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        capture(torch.nn.GRU(8, 2), (X[0, :1],), None)
+    assert not [w for w in caught if w.category is UserWarning]
 
 
 def test_a_program_is_not_a_model():
@@ -116,6 +140,18 @@ def test_what_export_assumed_is_in_the_users_terms(model, n, message):
     program = compiled(model, (X, torch.tensor(4)), dynamic_shapes=(ANY_SIZE, None))
     with pytest.raises(torchloom.InputError, match=re.escape(message)):
         program(X[..., :7], torch.tensor(n))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ((X.double(), torch.tensor(4)), "^expected float32.* for x, but got float64"),
+        ((X, torch.tensor(3)), r"^the model requires <item\(\) at .*> % 2 == 0"),
+    ],
+)
+def test_check_blames_no_pass_for_wrong_inputs(inputs, message):
+    with pytest.raises(torchloom.InputError, match=message):
+        torchloom.check(capture(head, (X, torch.tensor(4)), None), inputs)
 
 
 def flattened(image):
