@@ -47,7 +47,9 @@ LAYOUTS = {
     "unfolded_pixels": laid_out(lambda x: F.unfold(x, 1), CLIP),
     "cropped_any_size": laid_out(on_planes, IMAGE[..., 1:, 1:], IMAGE),
     "cropped_row_any_size": laid_out(on_planes, IMAGE[..., :1, 1:], IMAGE),
-    "pixel_any_size": laid_out(doubled, channels_last(randn(2, 4, 1, 1)), IMAGE),
+    "pixel_any_size": laid_out(
+        doubled, IMAGE[..., :1, :1].clone(memory_format=torch.channels_last), IMAGE
+    ),
     "one_pixel_result_any_size": laid_out(
         lambda x: F.avg_pool2d(x, 4), IMAGE, channels_last(randn(2, 4, 9, 8))
     ),
