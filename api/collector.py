@@ -10,7 +10,11 @@ _MANY_MODULES = 50
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Importing and compiling make many objects, and each full scan walks all of torch too."""
+    """Importing and compiling make many objects, and each full scan walks all of torch too.
+
+    Decorate a function that holds IR. After a `with` inside it the collector would find the IR
+    alive and age it, and old garbage piles up until the next full scan, hundreds of compiles later.
+    """
     was_enabled, modules = gc.isenabled(), len(sys.modules)
     gc.disable()
     try:

@@ -40,6 +40,7 @@ from torchloom.signatures import flat_calling, signature_of, tensor_names
 LEVELS = ("torch", "linalg", "loops", "llvm", "ptx")
 
 
+@collector_paused()
 def compile(
     model: Any,
     example_inputs: Any = None,
@@ -57,7 +58,7 @@ def compile(
     Raises `CompileError` if the model cannot be compiled.
     """
     check_options(backend, threads)
-    with collector_paused(), progress() as announce:
+    with progress() as announce:
         announce("importing")
         module, calling = import_entry(model, example_inputs, dynamic_shapes)
         if backend == "native" and target_of(module).is_gpu:
@@ -65,18 +66,20 @@ def compile(
         return _compile_module(module, calling, backend, threads, announce)
 
 
+@collector_paused()
 def compile_source(source: Source, calling: Calling, backend: str, threads: int | None) -> Program:
-    with collector_paused(), progress() as announce:
+    with progress() as announce:
         set_target(module := parse_source(source), None)
         return _compile_module(module, calling, backend, threads, announce)
 
 
+@collector_paused()
 def lower(
     model: Any, example_inputs: Any = None, *, to: str = "linalg", dynamic_shapes: Any = None
 ) -> str:
     """The text of a model at one level: "torch", "linalg", "loops", "llvm" or "ptx"."""
     check_choice("to", to, LEVELS)
-    with collector_paused(), progress() as announce:
+    with progress() as announce:
         announce("importing")
         module, _ = import_entry(model, example_inputs, dynamic_shapes)
         if to == "ptx":
