@@ -1,9 +1,11 @@
 """Arithmetic on multi-dimensional indices and dense layouts."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from torchloom.shape_lib.symbolic import Dim, product, total
 
+T = TypeVar("T")
 Shape = tuple[Dim, ...]
 Order = tuple[int, ...]
 """The axes of a dense tensor from outermost to innermost: channels_last is (0, 2, 3, 1)."""
@@ -35,5 +37,5 @@ def unravel(position: Dim, shape: Sequence[Dim]) -> Shape:
     return tuple(reversed(index))
 
 
-def replaced(index: Sequence[Dim], axis: int, value: Dim) -> Shape:
+def replaced(index: Sequence[T], axis: int, value: T) -> tuple[T, ...]:
     return (*index[:axis], value, *index[axis + 1 :])

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from xdsl.ir import Operation, SSAValue
 
@@ -157,17 +157,17 @@ class Scheduling:
         """The anchor's axes as they lie in the destination."""
         return self.kernel.anchor_order(self.destinations[0].order)
 
+    def write_from(self, stage: Stage, index: Shape) -> None:
+        """Runs the rest of the kernel on the anchor's results at `index`, which `stage` gives."""
+        assert self.kernel.anchor is not None
+        self.elements.given = {self.kernel.anchor: stage}
+        own = {cut.follower: at - cut.start for at, cut in zip(index, self.kernel.crop)}
+        self.write(tuple(own.get(axis, 0) for axis in range(len(self.kernel.shape))))
+
     def finish(
         self, box: Box, stage: Stage, registers: int = 1, barred: Collection[int] = ()
     ) -> None:
-        """Runs the rest of the kernel on a `box` of the anchor's results, which `stage` gives."""
-        crop, rank = self.kernel.crop, len(self.kernel.shape)
-        assert self.kernel.anchor is not None
-        self.elements.given = {self.kernel.anchor: stage}
-
-        def write(index: Shape) -> None:
-            own = {cut.follower: at - cut.start for at, cut in zip(index, crop)}
-            self.write(tuple(own.get(axis, 0) for axis in range(rank)))
-
-        box = [Span.of(1) if cut.is_reduced else span for span, cut in zip(box, crop)]
+        """As `write_from`, for a whole `box`."""
+        box = [Span.of(1) if cut.is_reduced else span for span, cut in zip(box, self.kernel.crop)]
+        write = partial(self.write_from, stage)
         sweep(self.b, box, self.anchor_order(), write, self.target.lanes(4), registers, barred)

@@ -1,11 +1,11 @@
 """The schedule for `loom.separable`: one axis after another, through a tile in the cache.
 
 Vectors run along the input's rows in memory. A pass along any other axis then has scalar taps and
-needs nothing special. A pass along the rows themselves either slides a small window over a padded
-copy, or else transposes a band of rows, so that its taps are scalar too.
+needs nothing special. A pass along the rows themselves slides a small window over a padded copy,
+or follows the diagonals of its weights, or else transposes a band of rows to have scalar taps too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from torchloom.dialects.builtin_types import dtype_of
@@ -14,6 +14,7 @@ from torchloom.dialects.kernels import is_cheap
 from torchloom.dialects.loom import SeparableOp
 from torchloom.lowering.builder.taps import AxisReduction, axis_reductions
 from torchloom.lowering.builder.values import Value
+from torchloom.lowering.loops import diagonals
 from torchloom.lowering.loops.bands import REGISTERS, Bands, ByteBands, Rows
 from torchloom.lowering.loops.elements import Stage
 from torchloom.lowering.loops.kernel import Scheduling
@@ -28,9 +29,11 @@ from torchloom.lowering.loops.tiling import (
     tiles,
 )
 from torchloom.shape_lib.dtypes import INT64
-from torchloom.shape_lib.indices import Order, Shape
+from torchloom.shape_lib.indices import Order, Shape, replaced
 from torchloom.shape_lib.symbolic import (
     Dim,
+    Truth,
+    all_of,
     ceil_div,
     choose,
     maximum,
@@ -75,8 +78,15 @@ class SeparableSchedule:
     def run(self) -> None:
         if self.op.is_ordered:
             return self._run_passes([self.reductions[dim] for dim in sorted(self.reductions)[::-1]])
-        # The innermost pass costs most, so it goes where the other axes are shortest.
         inward = [self.reductions[dim] for dim in self.order if dim in self.reductions]
+        self.b.branch(
+            self._suits_diagonals(),
+            lambda: self._run_diagonals(inward),
+            lambda: self._run_in_cheaper_order(inward),
+        )
+
+    def _run_in_cheaper_order(self, inward: Sequence[AxisReduction]) -> None:
+        """The innermost pass costs most, so it goes where the other axes are shortest."""
         shrinks = product(r.after for r in inward[:-1]) <= product(r.before for r in inward[:-1])
         if all(r.tables is None for r in inward):
             shrinks = True
@@ -85,15 +95,54 @@ class SeparableSchedule:
         )
 
     def _run_passes(self, passes: Sequence[AxisReduction]) -> None:
-        tilings = self._tilings(passes)
-        limits = {r.dim: self._longest_input(r, tilings[r.dim]) for r in passes}
-        for outputs in tiles(self.b, tilings, self.order, 1 if self.is_banded else _TILES_TOGETHER):
-            box = list(outputs)
-            for r in passes:
-                box[r.dim] = self._inputs(r, outputs[r.dim], limits[r.dim])
+        together = 1 if self.is_banded else _TILES_TOGETHER
+        for box, outputs in self._tiles(self._tilings(passes), together):
             self._run_tile(passes, box, outputs)
 
+    def _run_diagonals(self, inward: Sequence[AxisReduction]) -> None:
+        b, row, across, [*others, along] = self.b, self.row, self._outer_axes()[-1], inward
+        table = diagonals.Diagonals(b, along, self.wanted[row], self.rows.dtypes[0], self.lanes)
+        tilings = [Tiling.of(span, 1) for span in self.wanted]
+        tilings[row] = Tiling.of(self.wanted[row], self.wanted[row].size)
+        rows = self.wanted[across]
+        tilings[across] = Tiling(rows, diagonals.ROWS, ceil_div(rows.size, diagonals.ROWS), True)
+        together = ceil_div(TILE_ELEMENTS, diagonals.ROWS * maximum(self.wanted[row].size, 1))
+        for box, outputs in self._tiles(tilings, together):
+            stage, _, barred = self._reduced_tile(others, box, outputs)
+            room = replaced(box, row, table.room(box[row]))
+            self.rows.fill(stored := self.rows.scratch(room, self.order), stage, box, barred)
+            table.repeat_edges(stored[0], box)
+            table.sweep(
+                stored[0], outputs, across, lambda at, x: self.s.write_from(lambda _: [x], at)
+            )
+
+    def _outer_axes(self) -> list[int]:
+        return [dim for dim in self.order if dim != self.row and self.wanted[dim].size != 1]
+
+    def _suits_diagonals(self) -> Truth:
+        sizes, outer = [span.size for span in self.wanted], self._outer_axes()
+        ends_in_rows = split_run(sizes, self.s.anchor_order(), long=[self.row]) == (self.row, [])
+        if not (self.is_banded and outer and ends_in_rows) or self.tail:
+            return False
+        if any(cut.is_reduced for cut in self.s.kernel.crop):
+            return False
+        rows = product(sizes[dim] for dim in outer)
+        along = self.reductions[self.row]
+        return all_of(
+            sizes[outer[-1]] >= diagonals.ROWS,
+            diagonals.suits(along, self.wanted[self.row], rows, self.lanes),
+        )
+
     # Tiles
+
+    def _tiles(self, tilings: Sequence[Tiling], together: Dim) -> Iterator[tuple[list[Span], Box]]:
+        """Each tile's inputs and outputs."""
+        limits = {dim: self._longest_input(r, tilings[dim]) for dim, r in self.reductions.items()}
+        for outputs in tiles(self.b, tilings, self.order, together):
+            box = list(outputs)
+            for dim, r in self.reductions.items():
+                box[dim] = self._inputs(r, outputs[dim], limits[dim])
+            yield box, outputs
 
     def _tilings(self, passes: Sequence[AxisReduction]) -> list[Tiling]:
         tilings = [Tiling.of(span, span.size) for span in self.wanted]
@@ -172,6 +221,17 @@ class SeparableSchedule:
         return False
 
     def _run_tile(self, passes: Sequence[AxisReduction], box: list[Span], outputs: Box) -> None:
+        stage, order, barred = self._reduced_tile(passes, box, outputs)
+        if split_run([span.size for span in box], self.s.anchor_order(), long=barred)[0] in barred:
+            self.rows.fill(stored := self.rows.scratch(box, order), stage, box, barred)
+            stage, barred = self._reader(stored), []
+        self.s.finish(box, stage, REGISTERS, barred)
+
+    def _reduced_tile(
+        self, passes: Sequence[AxisReduction], box: list[Span], outputs: Box
+    ) -> tuple[Stage, Order, list[int]]:
+        """The tile after `passes`, its order, and the axes barred to vectors. Updates `box`."""
+
         def source(index: Shape) -> list[Value]:
             return [self.s.elements.at(x, index) for x in self.op.inputs]
 
@@ -206,9 +266,7 @@ class SeparableSchedule:
             box[r.dim] = outputs[r.dim]
             stage, is_stored = partial(self._reduced, r, stage), False
             barred = [] if self._slides(r) else [r.dim]
-        if split_run([span.size for span in box], final_order, long=barred)[0] in barred:
-            stage, barred = store(box), []
-        self.s.finish(box, stage, REGISTERS, barred)
+        return stage, order, barred
 
     def _bands(self, r: AxisReduction) -> type[Bands]:
         return ByteBands if r.tables and r.tables.shift else Bands

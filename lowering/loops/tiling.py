@@ -92,7 +92,7 @@ class Tiling:
 
 
 def tiles(
-    b: Builder, tilings: Sequence[Tiling], order: Sequence[int], together: int = 1
+    b: Builder, tilings: Sequence[Tiling], order: Sequence[int], together: Dim = 1
 ) -> Iterator[list[Span]]:
     """The threaded loop over all tiles, with the axes in `order` from slowest to fastest.
 
@@ -103,6 +103,12 @@ def tiles(
         for n in b.each(minimum(together, product(counts) - task * together)):
             numbers = dict(zip(order, unravel(task * together + n, counts)))
             yield [tiling.tile(numbers.get(axis, 0)) for axis, tiling in enumerate(tilings)]
+
+
+def each_index(b: Builder, box: Box) -> Iterator[Shape]:
+    sizes = [span.size for span in box]
+    for n in b.each(product(sizes)):
+        yield tuple(span.start + i for span, i in zip(box, unravel(n, sizes)))
 
 
 def scratch(b: Builder, box: Box, order: Order, dtype: DType, lanes: int) -> Buffer:

@@ -102,6 +102,32 @@ ANTIALIASED = {
     ),
 }
 
+def with_infinite_edges(x):
+    return with_holes(x).index_fill(-1, torch.tensor([0, x.shape[-1] - 1]), float("inf"))
+
+
+# Rows that change little in length, and enough of them for the schedule along diagonals.
+MILD = {
+    "shorter": case(smooth((13, 35)), with_holes(randn(1, 3, 20, 61))),
+    "edges_repeat": case(resize((11, 45)), with_infinite_edges(randn(1, 3, 9, 39))),
+    "cubic_edges_repeat": case(
+        resize((11, 41), mode="bicubic"), with_infinite_edges(randn(1, 3, 9, 47).double())
+    ),
+    "cropped": case(lambda x: resize((30, 70))(x * x)[:, :, 7:25, 11:60] * 2, randn(1, 2, 13, 90)),
+    "volume": case(resize((7, 5, 33), mode="trilinear"), randn(1, 1, 4, 9, 50).bfloat16()),
+    "signals": case(resize(37, mode="linear", align_corners=True), randn(1, 33, 35)),
+    "scale_disagrees": case(
+        lambda x: aten.upsample_bilinear2d.default(x, [17, 40], False, None, 0.3),
+        randn(1, 2, 9, 44),
+    ),
+    "any_size": case(
+        resize((17, 40), mode="bicubic"),
+        randn(1, 2, 9, 44),
+        dynamic=(ANY_SIZE,),
+        also=[(with_holes(randn(1, 2, 30, width)),) for width in (31, 32, 40, 80, 81)],
+    ),
+}
+
 UINT8 = {
     "bilinear": case(resize((19, 31)), integers(1, 3, 12, 50)),
     "bicubic": case(resize((9, 14), mode="bicubic"), integers(1, 3, 20, 17)),
@@ -254,6 +280,7 @@ DYNAMIC = {
 test_nearest = checked(NEAREST)
 test_filtered = checked(FILTERED)
 test_antialiased = checked(ANTIALIASED)
+test_mild = checked(MILD)
 test_uint8 = checked(UINT8)
 test_plain_overloads = checked(PLAIN_OVERLOADS)
 test_dynamic = checked(DYNAMIC)
