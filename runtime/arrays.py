@@ -14,9 +14,16 @@ from torchloom.runtime.memory import RECYCLED_BYTES, Recycler
 from torchloom.runtime.signature import TensorSpec, describe
 from torchloom.shape_lib import dtypes
 
+_SIZES_ADVICE = "; a size may vary only if it was compiled as dynamic"
+
 
 def _mismatch(spec: TensorSpec, given: str) -> InputError:
     return InputError(f"expected {spec} for {spec.name}, but got {given}")
+
+
+def _other_tensor(spec: TensorSpec, dtype: object, shape: Sequence[int]) -> InputError:
+    is_resized = len(shape) == len(spec.sizes) and not spec.accepts(shape)
+    return _mismatch(spec, describe(dtype, shape) + _SIZES_ADVICE * is_resized)
 
 
 class Result:
@@ -33,7 +40,7 @@ class NumpyArrays:
         """`x`, checked and if need be copied into the layout of `spec`; and its address."""
         dtype = x.dtype if x.dtype.isnative else x.dtype.newbyteorder()
         if dtype != spec.dtype.numpy or not spec.accepts(x.shape):
-            raise _mismatch(spec, describe(x.dtype, x.shape))
+            raise _other_tensor(spec, x.dtype, x.shape)
         laid_out = np.require(x.transpose(spec.order), spec.dtype.numpy, ["C", "A", "E"])
         return laid_out.transpose(spec.axes), laid_out.ctypes.data
 
@@ -66,7 +73,7 @@ class TorchTensors(NumpyArrays):
             )
         shape = x.shape
         if x.dtype is not self.dtypes[spec.dtype] or not spec.accepts(shape):
-            raise _mismatch(spec, describe(x.dtype, shape))
+            raise _other_tensor(spec, x.dtype, shape)
         if x.is_neg() or not (x if spec.is_row_major else x.permute(spec.order)).is_contiguous():
             x = x.detach().resolve_neg().permute(spec.order).contiguous().permute(spec.axes)
         try:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from torchloom.errors import TorchloomError
+from torchloom.errors import Diagnostic, TorchloomError
 
 
 @contextmanager
@@ -31,4 +31,5 @@ def atomic_write(path: str | os.PathLike[str], is_durable: bool = True) -> Itera
             finally:
                 draft.unlink(missing_ok=True)
     except OSError as error:
-        raise TorchloomError(f"{path}: error: cannot write it: {error.strerror or error}") from None
+        fault = Diagnostic(f"cannot write it: {error.strerror or error}", str(path))
+        raise TorchloomError(fault) from None

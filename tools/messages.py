@@ -25,8 +25,7 @@ def counted(count: int, noun: str) -> str:
 def placed(file: object, error: BaseException) -> list[Diagnostic]:
     """The faults of `error`, as ones of `file` unless they have a place of their own."""
     if isinstance(error, TorchloomError):
-        # A failed write has its file in its text.
-        return [d if ": error: " in d.message else d.or_at(str(file)) for d in error.diagnostics]
+        return [d.or_at(str(file)) for d in error.diagnostics]
     if isinstance(error, OSError) and error.strerror:
         message, file = error.strerror, error.filename or file
     elif isinstance(error, OSError | ImportError):

@@ -166,7 +166,7 @@ def item(x: TensorMeta) -> Dim | Float | Truth | None:
     require(equal(product(x.dims), 1), f"input must have one element, but has shape {list(x.dims)}")
     if x.dtype is None:
         return None
-    value = Symbol("item", low=None)
+    value = Symbol("item()", low=None)
     if x.dtype.kind == "bool":
         return negate(equal(value, 0))
     return Real.make("symbol", value) if x.dtype.is_float else value

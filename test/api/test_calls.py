@@ -89,7 +89,7 @@ def test_bfloat16_arrays_and_mixed_kinds(backend):
         ((X, X), r"expected 1 argument \(image\), but got 2"),
         ((X.double(),), r"expected float32\[2, 3, 64, 48\] for image, but got float64\[2, 3, 64"),
         ((X.int().numpy(),), r"expected float32.* but got int32\[2, 3, 64, 48\]"),
-        ((X[:1],), r"expected float32\[2, 3, 64, 48\] for image, but got float32\[1, 3, 64, 48\]"),
+        ((X[:1],), r"\[2, 3, 64, 48\] for image, but got float32\[1, 3, 64, 48\]; .* as dynamic"),
         ((X[None].numpy(),), r"but got float32\[1, 2, 3, 64, 48\]"),
         ((np.array(["x"], np.dtypes.StringDType()),), "but got StringDType"),
         (([1.0],), "but got list, which is neither"),
