@@ -17,7 +17,7 @@ def _fake_grid(theta: torch.Tensor, size: Sequence[int], align_corners: bool) ->
     return theta.new_empty((size[0], *size[2:], len(size) - 2))
 
 
-torch.library.register_fake("torchloom::affine_grid_generator", _fake_grid, lib=TWINS)
+TWINS.impl("affine_grid_generator", _fake_grid, "Meta")
 
 
 def _traced(theta: torch.Tensor, size: Sequence[int], align_corners: bool | None = None) -> Any:

@@ -95,6 +95,7 @@ for _name in POOL_RANKS:
     _schema = str(_op._schema).removeprefix("aten::").replace("Tensor self", "Tensor input")
     TWINS.define(_schema.replace(", int", ", SymInt"))
     TWINS.impl(_name, _op, "CPU")
-    torch.library.register_fake(f"torchloom::{_name}", partial(_fake_results, _name), lib=TWINS)
+    # register_fake would look up its caller's source, which slows the first compile.
+    TWINS.impl(_name, partial(_fake_results, _name), "Meta")
 for _name in _FLOAT32_UNDER_AUTOCAST:
     torch.library.register_autocast(f"torchloom::{_name}", "cpu", torch.float32, lib=TWINS)
