@@ -27,6 +27,7 @@ from torchloom.frontend.autocast import (
 )
 from torchloom.frontend.failures import SHAPES_ADVICE, explain
 from torchloom.frontend.operators import is_importable, target_of
+from torchloom.frontend.shape_envs import forget_shape_queries, untrack_examples
 from torchloom.frontend.tracing import Trace, TracedModel
 from torchloom.frontend.vision import size_generic_torchvision
 from torchloom.runtime.arrays import torch_tensors
@@ -48,6 +49,7 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
         raise CompileError(f"dynamic_shapes is {dynamic_shapes!r}; {SHAPES_ADVICE}")
     if not is_exported and example_inputs is None:
         raise CompileError("example_inputs are needed to compile a module or a function")
+    forget_shape_queries()
     trace = Trace()
     # An exported program is finished: the caller's autocast applies only to what is traced here.
     try:
@@ -150,6 +152,7 @@ def _export(model: Any, example_inputs: Any, dynamic_shapes: Any, trace: Trace) 
             TracedModel(model, keywords, trace), args, dynamic_shapes=dynamic_shapes, strict=False
         )
     program.module_call_graph[0].signature.forward_arg_names = names
+    untrack_examples(program)
     remove_private_mutation(program.graph)
     program.graph_module.recompile()
     return program
