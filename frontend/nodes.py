@@ -157,6 +157,10 @@ class NodeImporter:
             return strides_of(args[0].dims, dense_order(_input_example(node)))[args[1]]
         if target == "sym_numel":
             return product(args[0].dims)
+        if target == "sym_storage_offset" and all(
+            (user.target, *user.args[1:]) == (operator.ge, 0) for user in node.users
+        ):
+            return 0  # Export checks the sign of a slice's offset, which cannot be wrong.
         if target == "_assert_scalar":
             is_exports = args[1].startswith("Runtime assertion failed")  # It is in symbols.
             message = f"the model requires {self.terms.of(node.args[0])}" if is_exports else args[1]

@@ -51,6 +51,12 @@ DYNAMIC = {
     "cat": at_any_size(lambda x: torch.cat([x, x * 2], 3)),
     "pad": at_any_size(lambda x: F.pad(x, (1, 2, 3, 0))),
     "unfold": at_any_size(lambda x: F.unfold(x, 2)),
+    "narrow_from_data": case(
+        lambda x, start: x.narrow(1, start.item(), 3),
+        randn(2, 9),
+        torch.tensor(2),
+        also=[(randn(2, 9), torch.tensor(start)) for start in (6, -3, -9)],
+    ),
 }
 
 test_views = checked(VIEWS)
