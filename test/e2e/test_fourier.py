@@ -64,30 +64,29 @@ def there_and_back(x):
     return parts(spectrum := fft.rfft(x)), fft.irfft(spectrum * spectrum, n=x.shape[-1])
 
 
-def by_value(function, *inputs, backends=("native",), **options):
-    """Eager's layouts here are those of its FFT library."""
-    return case(function, *inputs, layout=False, backends=backends, **options)
+def natively(function, *inputs, backends=("native",), **options):
+    return case(function, *inputs, backends=backends, **options)
 
 
 EXTREMES = torch.tensor([0, 3e30, 1e-30, math.inf, math.nan])
 
 FOURIER = {
-    "global filter": by_value(
+    "global filter": natively(
         global_filter, X, randn(3, 4, 7, 2), backends=("native", "interpreter", "linalg")
     ),
-    "fourier unit": by_value(
+    "fourier unit": natively(
         fourier_unit,
         *(X, randn(6, 6, 1, 1)),
         dynamic=(ANY_SIZE, None),
         also=[(randn(2, 3, 9, 12), randn(6, 6, 1, 1))],
     ),
-    "damped centre": by_value(damped_centre, X),
-    "low modes": by_value(LowModes(), X),
-    "arithmetic": by_value(arithmetic, X),
-    "magnitudes": by_value(lambda x: torch.complex(x, x[:, None]).abs().log(), EXTREMES),
-    "one dimension": by_value(in_one_dimension, X.double()),
-    "factored": by_value(there_and_back, randn(2, 3 * 131)),
-    "long": by_value(there_and_back, randn(2**16)),
+    "damped centre": natively(damped_centre, X),
+    "low modes": natively(LowModes(), X),
+    "arithmetic": natively(arithmetic, X),
+    "magnitudes": natively(lambda x: torch.complex(x, x[:, None]).abs().log(), EXTREMES),
+    "one dimension": natively(in_one_dimension, X.double()),
+    "factored": natively(there_and_back, randn(2, 3 * 131)),
+    "long": natively(there_and_back, randn(2**16)),
 }
 
 test_fourier = checked(FOURIER)

@@ -70,7 +70,7 @@ def dynamic(T):
         "resize_and_crop": at_any_size(T.Compose([T.Resize(12), T.CenterCrop(9)]), floats, (2, 3)),
         "resize_to_size": at_any_size(T.Resize((12, 12)), floats, (2, 3)),
         "resize_at_most": at_any_size(T.Resize(12, InterpolationMode.NEAREST, 18)),
-        "center_crop": at_any_size(T.CenterCrop((8, 9)), layout=False),
+        "center_crop": at_any_size(T.CenterCrop((8, 9))),
         "resized_crop": at_any_size(
             lambda x: F.resized_crop(x, -1, 2, 9, 10, [5, 6]), floats, (2, 3)
         ),
