@@ -52,7 +52,7 @@ def call(n: int) -> None:
 
 
 def compile_(n: int) -> None:
-    """Exported beforehand: torch keeps some 15 kB of each export in its own caches."""
+    """Exported beforehand: torch.fx keeps the source of each graph, some 10 kB an export."""
     torchloom.compile(exported[n % len(images)])(images[n % len(images)].tile(2, 1))
 
 
