@@ -39,10 +39,7 @@ SIZE_ARITHMETIC: dict[Any, Callable[..., Any]] = {
 }
 
 # Ops that the importer handles itself, or that mean nothing once a program is exported.
-_BUILT_IN = {
-    *("sym_size.int", "sym_stride.int", "sym_numel", "sym_storage_offset"),
-    *("_assert_scalar", "_local_scalar_dense"),
-}
+_BUILT_IN = {"sym_size.int", "sym_stride.int", "sym_numel", "_assert_scalar", "_local_scalar_dense"}
 IGNORED = {"_assert_tensor_metadata", "sym_constrain_range_for_size", "sym_constrain_range"}
 
 
