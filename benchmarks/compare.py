@@ -12,13 +12,13 @@ from typing import Any
 
 import contenders
 import torch
-from timing import median_gpu_times, median_times, with_peak_bytes
+from timing import median_gpu_times, median_times, replayed_time, with_peak_bytes
 from torch.utils._pytree import tree_leaves, tree_map
 from variations import VARIATIONS
 from workloads import KERNELS, MODELS
 
 GROUPS = {"kernels": KERNELS, "variations": VARIATIONS, "models": MODELS}
-GPU_COLUMNS = ["torchloom", "eager", "inductor", "ratio", "moved, MB", "of copy speed"]
+GPU_COLUMNS = ["torchloom", "eager", "inductor", "ratio", "replayed", "moved, MB", "of copy speed"]
 
 
 def is_right(result: Any, expected: Any) -> bool:
@@ -86,11 +86,17 @@ def measure_on_gpu(name: str, workload: Any) -> float:
                 calls[peer.__name__] = call
     moved = sum(x.nbytes for x in tree_leaves((inputs, expected)))
     block = torch.empty(moved // 2, dtype=torch.uint8, device="cuda")
-    times = median_gpu_times(calls | {"copy": block.clone})
+    times = median_gpu_times(calls)
+    replayed, copy = replayed_time(calls["torchloom"]), replayed_time(block.clone)
     best = min(times.get(peer, math.inf) for peer in ("eager", "inductor")) / times["torchloom"]
     cells = [f"{times[key] * 1e3:.3g}" if key in times else "fails" for key in GPU_COLUMNS[:3]]
-    share = times["copy"] / times["torchloom"]
-    print("|", " | ".join([name, *cells, f"{best:.2f}", f"{moved / 1e6:.0f}", f"{share:.0%}"]), "|")
+    cells += [
+        f"{best:.2f}",
+        f"{replayed * 1e3:.3g}",
+        f"{moved / 1e6:.0f}",
+        f"{copy / replayed:.0%}",
+    ]
+    print("|", " | ".join([name, *cells]), "|", flush=True)
     return best
 
 
