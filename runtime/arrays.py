@@ -21,7 +21,7 @@ def _mismatch(spec: TensorSpec, given: str) -> InputError:
     return InputError(f"expected {spec} for {spec.name}, but got {given}")
 
 
-def _other_tensor(spec: TensorSpec, dtype: object, shape: Sequence[int]) -> InputError:
+def _other_tensor(spec: TensorSpec, dtype: object, shape: tuple[int, ...]) -> InputError:
     is_resized = len(shape) == len(spec.sizes) and not spec.accepts(shape)
     return _mismatch(spec, describe(dtype, shape) + _SIZES_ADVICE * is_resized)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from torchloom.errors import CompileError, InputError
 from torchloom.runtime import abi, driver
-from torchloom.runtime.arrays import NUMPY, NumpyArrays, Result, TorchTensors
+from torchloom.runtime.arrays import NumpyArrays, Result, TorchTensors
 from torchloom.runtime.jit import Library
 from torchloom.runtime.memory import Recycler, too_large
 from torchloom.runtime.ptx import ADVICE
@@ -70,29 +70,29 @@ class CudaExecutable:
         self._loaded = {self.tensors.device: _Loaded(ptx, layout, self.tensors)}
 
     def run(self, inputs: Inputs, arrays: NumpyArrays) -> list[Any]:
-        devices = [inputs[n][0].device for n in self._positions] or [CudaTensors().device]
-        if devices.count(device := devices[0]) < len(devices) or (
-            arrays is NUMPY and self._positions
-        ):
-            raise self._misplaced(inputs)
-        if not (loaded := self._loaded.get(device)):
-            loaded = _Loaded(self.ptx, self.layout, CudaTensors(device))
-            loaded = self._loaded.setdefault(device, loaded)
+        positions = self._positions
+        device = inputs[positions[0]][0].device if positions else CudaTensors().device
+        for n in positions[1:]:
+            if inputs[n][0].device != device:
+                found = ", ".join(str(inputs[n][0].device) for n in positions)
+                raise InputError(f"expected tensors on one CUDA device, but got them on {found}")
+        loaded = self._loaded.get(device) or self._load(device)
         try:
             workspace = loaded.idle.pop()
         except IndexError:
             workspace = _DeviceWorkspace(self.layout, self.signature, loaded)
-        with loaded.context:
+        if loaded.context.is_current():
             results = workspace.call(self._entry, inputs, loaded.tensors)
+        else:
+            with loaded.context:
+                results = workspace.call(self._entry, inputs, loaded.tensors)
         loaded.idle.append(workspace)
         return results
 
-    def _misplaced(self, inputs: Inputs) -> InputError:
-        devices = [inputs[n][0].device for n in self._positions]
-        if "cpu" in devices:  # Tensors on the CPU have been refused already.
-            return InputError("expected tensors on a CUDA device, but got a NumPy array")
-        found = ", ".join(map(str, devices))
-        return InputError(f"expected tensors on one device, but got them on {found}")
+    def _load(self, device: Any) -> "_Loaded":
+        if isinstance(device, str):  # A tensor on the CPU has been refused already.
+            raise InputError("expected tensors on a CUDA device, but got a NumPy array")
+        return self._loaded.setdefault(device, _Loaded(self.ptx, self.layout, CudaTensors(device)))
 
 
 class _Loaded:
@@ -143,7 +143,7 @@ class _DeviceWorkspace(Workspace):
     ) -> list[Any]:
         self.stream = self.tensors.current_stream(self.tensors.index)
         try:
-            return super().call(entry, inputs, arrays)
+            return Workspace.call(self, entry, inputs, arrays)
         finally:
             while self.memory:
                 self.frame[self.memory.popitem()[0] + abi.CAPACITY] = 0

@@ -28,6 +28,9 @@ class Context:
     def __init__(self, handle: Any) -> None:
         self._handle = handle
 
+    def is_current(self) -> bool:
+        return int(call("cuCtxGetCurrent")) == int(self._handle)
+
     def __enter__(self) -> None:
         call("cuCtxPushCurrent", self._handle)
 
