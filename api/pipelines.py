@@ -25,6 +25,7 @@ from torchloom.passes.nest_concats import nest_concats
 from torchloom.passes.onnx.convert import convert_onnx_to_torch
 from torchloom.passes.plan_memory import plan_memory
 from torchloom.passes.refine_shapes import refine_shapes
+from torchloom.passes.split_separable import split_separable
 from torchloom.passes.symbolic_shapes import check_symbolic_shapes
 from torchloom.passes.winograd import prepare_winograd
 
@@ -46,6 +47,7 @@ PASSES: dict[str, Callable[[ModuleOp], None]] = {
     "loom-fold-constants": fold_constants,
     "loom-keep-order": keep_order_before_rounding,
     "loom-winograd": prepare_winograd,
+    "loom-split-separable": split_separable,
     "loom-nest-concats": nest_concats,
     "loom-fuse": fuse,
     "convert-linalg-to-loops": convert_linalg_to_loops,
@@ -109,6 +111,7 @@ PIPELINES = {
         "From linalg, with or without loom ops, to the loops that the back ends run.",
         [
             "loom-winograd",
+            "loom-split-separable",
             "loom-nest-concats",
             "loom-fuse",
             "convert-linalg-to-loops",

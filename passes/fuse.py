@@ -2,7 +2,8 @@
 
 Working back from the results, an op joins its reader's kernel if that computes no element twice.
 Views and casts join every reader. A resize or a pool joins the one kernel that reads a box of it,
-and then computes just that box.
+and then computes just that box. On a GPU, arithmetic costs less than a launch and a trip through
+memory, so an elementwise op joins its one kernel even if that computes elements again.
 """
 
 from collections import Counter, defaultdict
@@ -19,12 +20,14 @@ from torchloom.dialects.dataflow import captured, is_tensor, producer
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing, Read, as_crop, reduced_loops
 from torchloom.dialects.kernels import is_anchor, is_cheap
-from torchloom.dialects.loom import AnchorOp
+from torchloom.dialects.loom import AnchorOp, SeparableOp
+from torchloom.lowering.targeting import target_of
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.symbolic import Symbol, index_below, product, surely, terms
 
 # Generating a kernel recurses through its ops.
 _DEEPEST_KERNEL = 24
+_MOST_RECOMPUTED = 8  # elements of an op, for one of its kernel's results
 
 
 @dataclass(eq=False)
@@ -48,12 +51,12 @@ class _Demand(NamedTuple):
 def fuse(module: ModuleOp) -> None:
     """Groups linalg ops into kernels (scf.execute_region) that keep nothing in memory."""
     for function in functions(module):
-        _Fusion(function).run()
+        _Fusion(function, target_of(module).is_gpu).run()
 
 
 class _Fusion:
-    def __init__(self, function: func.FuncOp) -> None:
-        self.indexing = Indexing(function)
+    def __init__(self, function: func.FuncOp, recomputes: bool) -> None:
+        self.indexing, self.recomputes = Indexing(function), recomputes
         self.ops = list(function.body.ops)
         self.position = {op: n for n, op in enumerate(self.ops)}
         self.demands: dict[SSAValue, list[_Demand]] = defaultdict(list)
@@ -128,6 +131,8 @@ class _Fusion:
         if reduced_loops(op) and any(demand.kernel.has_anchor for demand in demands):
             return False
         places = {(demand.kernel, demand.read.index) for demand in demands}
+        if self.recomputes and isinstance(op, GenericOp) and not reduced_loops(op):
+            return len(places) <= _MOST_RECOMPUTED and len({kernel for kernel, _ in places}) <= 1
         return len(places) <= 1 and all(demand.once for demand in demands)
 
     def _only_moves(self, op: Operation) -> bool:
@@ -164,10 +169,13 @@ class _Fusion:
         kernel = taken or self._new_kernel(op).kernel
         kernel.ops.append(op)
         kernel.has_anchor = True
-        self.stored.update(operand for operand in op.operands if operand not in op.streamed)
-        for operand in op.streamed:
+        tables = op.tables if self.recomputes and isinstance(op, SeparableOp) else ()
+        computed = [*op.streamed, *filter(is_tensor, tables)]
+        self.stored.update(operand for operand in op.operands if operand not in computed)
+        for operand in computed:
             read = Read(operand, tuple(map(index_below, self.indexing.shape(operand))))
-            self.demands[operand].append(_Demand(kernel, op, read, True, _DEEPEST_KERNEL // 2))
+            once = operand in op.streamed
+            self.demands[operand].append(_Demand(kernel, op, read, once, _DEEPEST_KERNEL // 2))
 
     def _take_readers(self, anchor: AnchorOp, demands: list[_Demand]) -> _Kernel | None:
         """The kernels that read `anchor`, made into one, if all read the same box and no more."""

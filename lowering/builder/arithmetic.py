@@ -69,6 +69,9 @@ def integer_type_for(*values: Dim) -> DType:
 class Arithmetic(Scopes):
     """A symbol stands for a bound `Value` or for the lane; code that uses a lane is vector code."""
 
+    narrows_scalars = False
+    """Whether scalar indices too are computed in 32 bits where they fit, as suits a GPU."""
+
     def __init__(self, block: Block) -> None:
         super().__init__(block)
         self._bound: dict[Symbol, tuple[int, int, Callable[[], Value]]] = {}
@@ -259,9 +262,14 @@ class Arithmetic(Scopes):
             return self.constant(x, dtype)
         if not isinstance(x, Sym):
             return self._computed(x, BOOL if isinstance(x, Cond) else FLOAT64).to(dtype)
-        if self.lanes_in(x) == 1:
-            return self._computed(x, INDEX).to(dtype)
-        return self._computed(x, integer_type_for(x)).to(dtype)
+        if self.narrows_scalars and dtype is INDEX and (offset := terms(x).get(())):
+            return self.value(x - offset, INDEX) + offset  # It can be part of a load or a store.
+        return self._computed(x, self._type_for(x)).to(dtype)
+
+    def _type_for(self, *values: Dim) -> DType:
+        if self.lanes_in(*values) > 1:
+            return integer_type_for(*values)
+        return INT32 if self.narrows_scalars and integer_type_for(*values) is INT32 else INDEX
 
     def _computed(self, node: Node, dtype: DType) -> Value:
         def make() -> Value:
@@ -289,7 +297,7 @@ class Arithmetic(Scopes):
         coefficients = terms(x)
         uniform = {m: c for m, c in coefficients.items() if self.lanes_in(*m) == 1}
         parts = []
-        if dtype is not INDEX and uniform:
+        if 0 < len(uniform) < len(coefficients):
             parts.append(self.value(from_terms(uniform), dtype))
             coefficients = {m: c for m, c in coefficients.items() if m not in uniform}
         for monomial in sorted(coefficients, key=depth):
@@ -301,14 +309,13 @@ class Arithmetic(Scopes):
         return total
 
     def _integers(self, *operands: Dim) -> list[Value]:
-        dtype = INDEX if self.lanes_in(*operands) == 1 else integer_type_for(*operands)
-        return [self.value(operand, dtype) for operand in operands]
+        return [self.value(operand, self._type_for(*operands)) for operand in operands]
 
     def _integer(self, x: Sym) -> Value:
         if x.op == "trunc":
             return self.value(x.args[0], INT64)
         if x.op == "choose":
-            dtype = INDEX if self.lanes_in(x) == 1 else integer_type_for(x)
+            dtype = self._type_for(x)
             return self.select(x.args[0], *(self.value(arg, dtype) for arg in x.args[1:]))
         names = {"min": "arith.minsi", "max": "arith.maxsi", "floordiv": "arith.floordivsi"}
         is_natural = x.op == "floordiv" and all(bounds(arg)[0] >= 0 for arg in x.args)

@@ -30,8 +30,6 @@ def parameter_list(operands: Sequence[Operand]) -> str:
 
 
 class FunctionEmitter:
-    ROLLED_LOOP_HINT: str | None = "disable"
-
     def __init__(self, module: ModuleEmitter) -> None:
         self.module, self.w = module, Writer(module.declarations, module.target)
         self.values: dict[SSAValue, Operand] = {}
@@ -186,10 +184,13 @@ class FunctionEmitter:
             f"  {x.text} = phi {x.type} [{first.text}, %{before}], [{then.text}, %{w.block}]"
             for x, first, then in zip(carried, (low, *initial), following)
         ]
-        hint = "full" if unrolled_size(op) else self.ROLLED_LOOP_HINT
+        hint = "full" if unrolled_size(op) else None if self._llvm_unrolls(op) else "disable"
         w.do(f"br label %{head}" + (f", !llvm.loop {self.module.loop_hint(hint)}" if hint else ""))
         w.start(end)
         return carried[1:]
+
+    def _llvm_unrolls(self, loop: Operation) -> bool:
+        return False
 
     def _scf_parallel(self, op: Operation, *bounds: Operand) -> None:
         if len(bounds) != 3 or op.results:

@@ -110,7 +110,6 @@ class _HostEmitter(FunctionEmitter):
 
 class _KernelEmitter(FunctionEmitter):
     module: _GridEmitter
-    ROLLED_LOOP_HINT = None  # Scalar loops are what LLVM's own unrolling suits.
 
     def __init__(self, module: _GridEmitter) -> None:
         super().__init__(module)
@@ -131,6 +130,10 @@ class _KernelEmitter(FunctionEmitter):
         attributes = f'nounwind convergent "nvvm.maxntid"="{self.threads}" "nvvm.minctasm"="2"'
         header = f"ptx_kernel void @{name}({parameter_list(parameters)}) {attributes}"
         self.module.kernels.append(w.definition(header))
+
+    def _llvm_unrolls(self, loop: Operation) -> bool:
+        """A loop with several sums has enough loads under way, and unrolling costs registers."""
+        return len(loop.results) < 3 or constant_of(loop.operands[1]) is not None
 
     def _register(self, name: str, limit: int | None) -> Operand:
         value = self.w.external(I32, f"llvm.nvvm.read.ptx.sreg.{name}")

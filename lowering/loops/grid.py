@@ -11,22 +11,20 @@ from typing import Any
 from xdsl.dialects.builtin import IntegerAttr, i64
 from xdsl.dialects.linalg.ops import GenericOp
 
-from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.indexing import reduced_loops
 from torchloom.dialects.loom import BLOCK, TEAM, ScatterOp, SeparableOp
 from torchloom.lowering.builder.control import Builder
-from torchloom.lowering.builder.taps import axis_reductions
 from torchloom.lowering.builder.values import Value
-from torchloom.lowering.loops.elements import Stage
+from torchloom.lowering.loops.grid_taps import NestedTaps
 from torchloom.lowering.loops.kernel import Scheduling
 from torchloom.lowering.loops.pointwise import merged_axes, split_index
 from torchloom.lowering.loops.reductions import Step, combined, combiners, neutral_state
 from torchloom.lowering.loops.scatter import apply_update
 from torchloom.shape_lib.indices import Shape, replaced, unravel
-from torchloom.shape_lib.symbolic import Dim, ceil_div, maximum, minimum, product, surely
+from torchloom.shape_lib.symbolic import Dim, ceil_div, constant, maximum, minimum, product, surely
 
 WARP = 32
-_BLOCK_THREADS = 256
+_BLOCK_THREADS = 128
 _WIDE_TEAM = 512
 _LONGEST_FOR_A_WARP = 2048  # terms of a reduction
 _ENOUGH_WARPS = 4096  # to fill a large device
@@ -34,21 +32,28 @@ _RESULTS_PER_THREAD = 4  # Memory is busy only if each thread has several loads 
 
 
 def schedule(s: Scheduling) -> None:
+    s.b.narrows_scalars = True
     if isinstance(anchor := s.kernel.anchor, ScatterOp):
         return _scatter(s, anchor)
-    if isinstance(anchor, SeparableOp):
-        s.elements.given = {anchor: _nested_taps(s, anchor)}
+    taps = NestedTaps(s, anchor) if isinstance(anchor, SeparableOp) else None
+    if taps:
         groups = [[axis] for axis in s.destinations[0].order if s.kernel.shape[axis] != 1]
     else:
         groups = merged_axes(s)
     sizes = [product(s.kernel.shape[axis] for axis in group) for group in groups]
     reductions = [op for op in s.kernel.ops if isinstance(op, GenericOp) and reduced_loops(op)]
 
-    def write(index: Shape) -> None:
-        s.write(split_index(s, groups, index))
+    def write(*merged: Shape) -> None:
+        indices = [split_index(s, groups, index) for index in merged]
+        if taps:
+            s.elements.given = {taps.op: taps.stage_for(indices)}
+        for index in indices:
+            s.write(index)
 
     if not reductions and sizes and not surely(product(sizes) < _ENOUGH_WARPS * WARP):
-        return _launch_several(s.b, sizes, write)
+        sharing = [n for n, group in enumerate(groups) if taps and taps.are_shared_along(group[0])]
+        axes = (n for n in (*sharing, *range(len(sizes))) if not surely(sizes[n] < 3))
+        return _launch_several(s.b, sizes, next(axes, 0), write)
     if (team := _team(s, reductions)) > 1:
         s.elements.fold_shared = partial(_fold_in_team, s, team)
     _launch(s.b, sizes, write, team)
@@ -64,36 +69,23 @@ def _launch(b: Builder, sizes: Sequence[Dim], body: Callable[[Shape], Any], team
             body(unravel(block * teams + member, sizes))
 
 
-def _launch_several(b: Builder, sizes: Sequence[Dim], body: Callable[[Shape], None]) -> None:
-    """A thread takes several indices of an outer axis. Where they run out it repeats the last."""
-    axis = next((n for n, size in enumerate(sizes) if not surely(size < 3)), 0)
+def _launch_several(b: Builder, sizes: Sequence[Dim], axis: int, body: Callable[..., None]) -> None:
+    """A thread takes several indices of `axis` at once. Where they run out it repeats the last."""
     size, several = sizes[axis], _RESULTS_PER_THREAD
-    if isinstance(size, int):
-        several = -(-size // -(-size // several))
     apart = ceil_div(size, several)
-    if axis == len(sizes) - 1:
+    if axis == len(sizes) - 1 and not surely(size < 2 * WARP):
         apart = ceil_div(apart, WARP) * WARP  # Each warp then starts on a cache line.
+    if isinstance(size, int):
+        several = constant(ceil_div(size, apart))
+
+    def place(first: Dim, n: int) -> Dim:
+        at = first + n * apart
+        return at if surely((n + 1) * apart <= size) else minimum(at, size - 1)
 
     def each(index: Shape) -> None:
-        for n in b.each(several):
-            at = index[axis] + n * apart
-            body(replaced(index, axis, at if several * apart == size else minimum(at, size - 1)))
+        body(*(replaced(index, axis, place(index[axis], n)) for n in range(several)))
 
     _launch(b, replaced(sizes, axis, apart), each)
-
-
-def _nested_taps(s: Scheduling, op: SeparableOp) -> Stage:
-    """A loop over the taps of each axis, the last innermost: the order that any op allows."""
-
-    def stage(index: Shape) -> list[Value]:
-        return [s.elements.at(x, index) for x in op.inputs]
-
-    def around(inner: Stage, r: Any) -> Stage:
-        return partial(r.reduced, inner, dtypes=[dtype_of(x.type) for x in op.inputs], lanes=1)
-
-    reductions = list(axis_reductions(s.b, op, s.kernel.indexing, s.elements.at))
-    first: Stage = stage
-    return reduce(around, reversed(reductions), first)
 
 
 def _team(s: Scheduling, reductions: Sequence[GenericOp]) -> int:

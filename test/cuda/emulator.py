@@ -32,6 +32,7 @@ PROTOTYPES = {
     "cuDevicePrimaryCtxRetain": [OUT, c_int],
     "cuCtxPushCurrent": [c_void_p],
     "cuCtxPopCurrent": [OUT],
+    "cuCtxGetCurrent": [OUT],
     "cuCtxSynchronize": [],
     "cuGetErrorString": [c_int, POINTER(c_char_p)],
     "cuModuleLoadData": [OUT, c_char_p],
@@ -103,6 +104,9 @@ class Driver:
 
     def cuCtxPopCurrent(self, context):
         context[0] = self.contexts.pop()
+
+    def cuCtxGetCurrent(self, context):
+        context[0] = self.contexts[-1] if self.contexts else None
 
     def cuGetErrorString(self, code, text):
         text[0] = b"the stand-in's reason"

@@ -35,6 +35,9 @@ CASES = {
         lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), randn(2, 5, 9, 8).half()
     ),
     "several_per_thread": case(resize((130, 150)), with_holes(randn(1, 7, 20, 30))),
+    "pooled_together": case(
+        lambda x: F.max_pool2d(x, 3, 1, 1, return_indices=True), with_holes(randn(1, 5, 130, 210))
+    ),
     "flat": case(lambda x: (x * 2, x > 0), randn(140_001)),
     "bytes": any_size(
         resize((11, 23), antialias=True),

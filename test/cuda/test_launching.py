@@ -9,17 +9,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 from emulator import emulated
-from harness import assert_same, randn
+from harness import ANY_SIZE, assert_same, randn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim
 
 import torchloom
 from torchloom import dynamo_graphs
 from torchloom.frontend.capture import capture
+from torchloom.runtime.driver import primary_context
 from torchloom.tools.cli import main
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 with_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+ONE_LAUNCH = ["cuCtxGetCurrent", "cuCtxPushCurrent", "cuLaunchKernel", "cuCtxPopCurrent"]
 
 
 @pytest.fixture
@@ -53,7 +56,7 @@ def test_examples_on_a_gpu_choose_the_back_end(driver):
     program, x = torchloom.compile(exported_on_gpu(halve, 1, 2, 8, 8)), randn(1, 2, 8, 8)
     driver.calls.clear()
     assert_same(program(x), halve(x))
-    assert driver.calls == ["cuCtxPushCurrent", "cuLaunchKernel", "cuCtxPopCurrent"]
+    assert driver.calls == ONE_LAUNCH
     with pytest.raises(torchloom.InputError, match="on a CUDA device, but got a NumPy array"):
         program(x.numpy())
 
@@ -100,9 +103,28 @@ def test_only_a_size_from_data_waits_for_the_device(driver):
     by_data = torchloom.compile(torch.nonzero, (x,), backend="cuda")
     driver.calls.clear()
     assert_same(by_number(x, 5), (x.repeat(5), 10))
-    assert driver.calls == ["cuCtxPushCurrent", "cuLaunchKernel", "cuCtxPopCurrent"]
+    assert driver.calls == ONE_LAUNCH
     assert_same(by_data(x.relu()), x.relu().nonzero(), layout=False)
     assert driver.calls.count("cuStreamSynchronize") == 1
+
+
+def test_a_context_that_is_current_is_left_alone(driver):
+    program, x = torchloom.compile(torch.neg, (randn(4),), backend="cuda"), randn(4)
+    with primary_context(0):
+        driver.calls.clear()
+        assert_same(program(x), -x)
+        assert driver.calls == ["cuCtxGetCurrent", "cuLaunchKernel"]
+
+
+def test_coordinates_and_weights_take_no_launch_of_their_own(driver):
+    def model(x, grid):
+        return halve(x), F.grid_sample(x, grid, align_corners=False)
+
+    inputs = randn(1, 3, 8, 10), randn(1, 4, 4, 2)
+    program = torchloom.compile(model, inputs, dynamic_shapes=(ANY_SIZE, None), backend="cuda")
+    driver.calls.clear()
+    assert_same(program(*inputs), model(*inputs))
+    assert driver.calls.count("cuLaunchKernel") == 2
 
 
 def test_a_bad_index_is_an_assertion_on_the_device(driver):

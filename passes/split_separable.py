@@ -1,0 +1,77 @@
+"""A GPU's thread visits every combination of its axes' taps, so wide windows go axis by axis."""
+
+from xdsl.dialects import arith, tensor
+from xdsl.dialects.builtin import ArrayAttr, IndexType, ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import Rewriter
+
+from torchloom.dialects.builtin_types import dtype_of, tensor_type
+from torchloom.dialects.functions import functions
+from torchloom.dialects.indexing import Indexing
+from torchloom.dialects.loom import AxisAttr, SeparableOp
+from torchloom.lowering.targeting import target_of
+from torchloom.shape_lib.indices import replaced
+from torchloom.shape_lib.symbolic import product, surely
+
+# Costs, in taps.
+_STORING_AN_ELEMENT = 8
+_A_LAUNCH = 8_000_000
+
+
+def split_separable(module: ModuleOp) -> None:
+    """For a GPU, splits a resize or a pool in two where that saves more taps than it costs."""
+    for function in functions(module) if target_of(module).is_gpu else ():
+        indexing = Indexing(function)
+        # From the last, because `indexing` does not know what replaces an op.
+        for op in [op for op in reversed(function.body.ops) if isinstance(op, SeparableOp)]:
+            first = len(op.axes) - 1 if op.is_ordered else 0  # The outermost reads whole rows.
+            if len(op.axes) > 1 and len(op.inputs) == 1 and _pays(op, first, indexing):
+                _split(op, first, indexing)
+
+
+def _pays(op: SeparableOp, first: int, indexing: Indexing) -> bool:
+    axes = op.axes_with_tables()
+    taps = [indexing.value(tables.limit) if tables else axis.taps for axis, tables in axes]
+    dim, after = axes[first][0].dim, indexing.shape(op.outputs[0])
+    between = product(replaced(indexing.shape(op.inputs[0]), dim, after[dim]))
+    others = product(after) * product(replaced(taps, first, 1))
+    apart = between * (taps[first] + _STORING_AN_ELEMENT) + others + _A_LAUNCH
+    has_few = all(isinstance(count, int) for count in taps)  # Otherwise there may be thousands.
+    return not has_few or surely(apart < others * taps[first])
+
+
+def _split(op: SeparableOp, first: int, indexing: Indexing) -> None:
+    """Reduces the axis number `first` in an op of its own, and leaves `op` the others."""
+    [x], [output], axes = op.inputs, op.outputs, list(op.axes)
+    dim, added = axes[first].data.dim, list[Operation]()
+
+    def size_of(like: SSAValue, axis: int) -> SSAValue:
+        added.append(number := arith.ConstantOp.from_int_and_width(axis, IndexType()))
+        added.append(size := tensor.DimOp(like, number))
+        return size.result
+
+    shape = replaced(indexing.shape(x), dim, indexing.shape(output)[dim])
+    dynamic = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+    sizes = [size_of(output if axis == dim else x, axis) for axis in dynamic]
+    added.append(empty := tensor.EmptyOp(sizes, tensor_type(shape, dtype_of(x.type))))
+    start = sum(axis.data.tables for axis in axes[:first])
+    own = slice(start, start + axes[first].data.tables)
+    tables = list(op.tables)
+
+    def part(
+        source: SSAValue, tables: list[SSAValue], to: SSAValue, axes: list[AxisAttr]
+    ) -> SSAValue:
+        properties = {"combiner": op.combiner, "ordered": op.ordered, "axes": ArrayAttr(axes)}
+        added.append(
+            new := SeparableOp(
+                operands=[[source], tables, [to]], result_types=[[to.type]], properties=properties
+            )
+        )
+        return new.res[0]
+
+    between = part(x, tables[own], empty.tensor, [axes.pop(first)])
+    del tables[own]
+    part(between, tables, output, axes)
+    for new in added:
+        new.location = op.location
+    Rewriter.replace_op(op, added)
