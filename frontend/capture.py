@@ -26,13 +26,14 @@ from torchloom.frontend.autocast import (
     uses_autocast,
 )
 from torchloom.frontend.failures import SHAPES_ADVICE, explain
+from torchloom.frontend.leftovers import leaving_nothing_behind, untrack_examples
 from torchloom.frontend.operators import is_importable, target_of
-from torchloom.frontend.shape_envs import forget_shape_queries, untrack_examples
 from torchloom.frontend.tracing import Trace, TracedModel
 from torchloom.frontend.vision import size_generic_torchvision
 from torchloom.runtime.arrays import torch_tensors
 
 
+@leaving_nothing_behind()
 def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
     is_exported = isinstance(model, Path | ExportedProgram)
     if is_exported and dynamic_shapes is not None:
@@ -49,7 +50,6 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
         raise CompileError(f"dynamic_shapes is {dynamic_shapes!r}; {SHAPES_ADVICE}")
     if not is_exported and example_inputs is None:
         raise CompileError("example_inputs are needed to compile a module or a function")
-    forget_shape_queries()
     trace = Trace()
     # An exported program is finished: the caller's autocast applies only to what is traced here.
     try:

@@ -1,12 +1,14 @@
 """What a compile must not leave behind. `test/endurance/leaks.py` measures the memory itself."""
 
 import gc
+import inspect
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import ANY_SIZE, randn
+from torch.fx.graph_module import _loader
 from xdsl.dialects.builtin import ModuleOp
 
 import torchloom
@@ -33,6 +35,14 @@ def test_ir_is_garbage_when_the_collector_resumes(compiler, monkeypatch):
     monkeypatch.setattr(gc, "enable", resume)
     compiler(exported)
     assert survivors == [[]]
+
+
+def test_the_source_of_our_graphs_is_forgotten_and_not_that_of_others():
+    theirs = torch.fx.symbolic_trace(halve)
+    before = list(_loader.eval_cache)
+    torchloom.lower(halve, (X,), to="torch")
+    assert list(_loader.eval_cache) == before
+    assert "avg_pool2d" in inspect.getsource(theirs.forward)
 
 
 def test_a_dynamic_export_is_freed():

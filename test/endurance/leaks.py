@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 
 import torchloom
-from torchloom.frontend.capture import capture
 
 os.environ["TORCHLOOM_CACHE_BYTES"] = "0"
 
@@ -52,14 +51,13 @@ def call(n: int) -> None:
 
 
 def compile_(n: int) -> None:
-    """Exported beforehand: torch.fx keeps the source of each graph, some 10 kB an export."""
-    torchloom.compile(exported[n % len(images)])(images[n % len(images)].tile(2, 1))
+    x = images[n % len(images)].tile(2, 1)
+    torchloom.compile(shrink, (x,))(x)
 
 
 images = [torch.rand(1, 3, size, 50) for size in (1, 9, 9, 30, 130)]
 any_size = ({2: torch.export.Dim.DYNAMIC},)
 program = torchloom.compile(shrink, (images[1],), dynamic_shapes=any_size)
-exported = [capture(shrink, (x.tile(2, 1),), None) for x in images]
 results = [
     growth("100,000 calls", 100_000, call, 1 << 20),
     growth("500 compiles", 500, compile_, 2 << 20),
