@@ -29,6 +29,7 @@ _OPERATOR_CODE = re.compile(r"/torch/_")
 _LAYOUT_CODE = re.compile(r"/torch/(_prims|_subclasses|_meta)|in _reshape_view_helper")
 
 _SYMBOL = re.compile(r"\bs\d+\b")
+_STRIDE = re.compile(r"\.(stride|storage_offset)\(\)")
 
 _PYTHON_OPERATORS: dict[Any, Any] = {
     ast.Add: operator.add,
@@ -132,10 +133,17 @@ def _guard_codes(program: ExportedProgram) -> list[tuple[str, Place | None]]:
         ]
     is_decomposed = any("original_aten" in node.meta for node in program.graph.nodes)
     ignored = _LAYOUT_CODE if is_decomposed else _OPERATOR_CODE
+    strides = {
+        str(symbol): source.name
+        for symbol, sources in shapes.var_to_sources.items()
+        for source in sources[:1]
+        if _STRIDE.search(source.name)
+    }
     codes = []
     for guard in shapes.guards:
         origin = str(guard.sloc.framework_loc)
         code = PythonPrinter().doprint(shapes.replace(guard.expr))
+        code = _SYMBOL.sub(lambda match: strides.get(match[0], match[0]), code)
         is_for_layout = _PYTORCH_CODE.search(origin) and _only_chose_layout(code)
         if not ignored.search(origin) and not is_for_layout:
             codes.append((code, guard_line(guard)))
@@ -146,7 +154,7 @@ def _only_chose_layout(code: str) -> bool:
     """PyTorch asks about strides, and whether a size exceeds 1, to lay out a fake tensor."""
     is_comparison = isinstance(ast.parse(code, mode="eval").body, ast.Compare)
     exceeds_one = is_comparison and re.search(r"^1 (<|!=) |^2 <= | (>|!=) 1$| >= 2$", code)
-    return bool(exceeds_one or re.search(r"\.(stride|storage_offset)\(\)", code))
+    return bool(exceeds_one or _STRIDE.search(code))
 
 
 def _evaluate(node: ast.expr, inputs: Mapping[str, Any]) -> Any:
