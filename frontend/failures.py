@@ -2,14 +2,18 @@
 
 import re
 import traceback
+from numbers import Real
 from types import FrameType
 
 import torch
+from torch.utils import _pytree as pytree
 
 from torchloom.errors import Diagnostic
 from torchloom.frontend.terms import Place, Terms, with_python_sizes
 from torchloom.frontend.tracing import MODIFIES_OTHERS, Trace, TracedModel, guard_line, users_frame
+from torchloom.shape_lib.rules.resize import LONGEST_AXIS
 
+_INTERPOLATE = torch.nn.functional.interpolate.__code__
 SHAPES_ADVICE = "give an entry for each argument, such as ({2: torch.export.Dim.DYNAMIC},)"
 _NESTS = "but must be a tensor, a number, or a tuple, list or dict of those"
 _REWORDINGS = {
@@ -34,6 +38,7 @@ _REWORDINGS = {
     r"^Expected shape\[(\d+)\] = (\d+) of input Tensor to be of the form (.*), where": (
         r"an example has the size \2 along axis \1, but its Dim is \3"
     ),
+    r"at dispatch key DispatchKey\.Sparse": "sparse tensors are not supported; use .to_dense()",
     r"unhashable type: non-nested SymInt": "a dynamic size cannot be a key of a dict or a set",
     r"(?s)^Constraints violated \((.*?)\)!.*Suggested fixes:(.*)": (
         r"the model does not work for all values of \1; use Dim.DYNAMIC, or write:\2"
@@ -50,6 +55,8 @@ def explain(error: Exception, trace: Trace) -> Diagnostic:
         (frame for frame, _ in frames if frame.f_code is TracedModel.forward.__code__), None
     )
     place = (users_frame(frames) if call else _fixing_line(str(error), trace)) or ()
+    if fault := _resize_fault([frame for frame, _ in frames]):
+        return Diagnostic(fault, *place)
     reason = re.split(r"\n\n|\nFor more information", str(error).strip())[0]
     reason = _without_symbols(reason, trace)
     for pattern, wording in _REWORDINGS.items():
@@ -93,6 +100,16 @@ def _fixing_line(text: str, trace: Trace) -> Place | None:
     }
     equalities = (g for g in shapes.guards if g.expr.is_Equality and g.expr.free_symbols & fixed)
     return next(filter(None, map(guard_line, equalities)), None)
+
+
+def _resize_fault(frames: list[FrameType]) -> str | None:
+    """Export traces a resize without checking its size, and then fails in some arithmetic."""
+    call = next((frame.f_locals for frame in frames if frame.f_code is _INTERPOLATE), {})
+    for name in ("size", "scale_factor"):
+        for number in pytree.tree_leaves(given := call.get(name)):
+            if isinstance(number, Real) and not 0 < float(number) <= LONGEST_AXIS:
+                return f"interpolate: {name} must be positive and below 2^31, but is {given}"
+    return None
 
 
 def _layer(frames: list[FrameType]) -> str:
