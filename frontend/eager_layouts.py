@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -55,6 +56,10 @@ def _padded(input: torch.Tensor, pad: Any, mode: str = "constant", value: Any = 
     return None if only_crops or mode == "circular" else _as_input(input)
 
 
+def _filled(input: torch.Tensor, pad: Any, value: Any = 0) -> Order | None:
+    return _padded(input, pad)
+
+
 def _rolled(input: torch.Tensor, shifts: Any, dims: Any = ()) -> Order | None:
     """Eager concatenates two pieces for each axis, and an empty one makes the whole contiguous."""
     moves = list(zip(pytree.tree_leaves(shifts), pytree.tree_leaves(dims)))
@@ -65,12 +70,14 @@ def _rolled(input: torch.Tensor, shifts: Any, dims: Any = ()) -> Order | None:
 
 
 _RULES: dict[str, Callable[..., Order | None]] = {
-    r"_?upsample_\w+[123]d(_aa)?|pixel_(un)?shuffle|group_norm": _as_input,
-    r"(adaptive_)?(avg|max)_(un)?pool2d(_with_indices)?": _as_input,
+    r"_?upsample_\w+[123]d(_aa)?|(pixel_|pixel_un|channel_)shuffle|group_norm": _as_input,
+    r"(reflection|replication)_pad[123]d": _as_input,
+    r"(_?adaptive_)?(avg|max)_(un)?pool2d(_with_indices)?": _as_input,
     r"(adaptive_)?avg_pool1d|adaptive_max_pool1d|max_pool1d_with_indices": _as_one_row,
     r"max_pool3d(_with_indices)?": _as_volumes,
     r"im2col": lambda input, *_, **__: tuple(range(input.dim() - 1)),
     r"pad": _padded,
+    r"constant_pad_nd": _filled,
     r"roll": _rolled,
 }
 
@@ -90,6 +97,14 @@ def _stored(order: Order, x: torch.Tensor) -> torch.Tensor:
     return dense.movedim(_contiguous(x), order)
 
 
+def _viewed(x: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+    """Even a view of the same shape restrides a batch of one, which then is not channels_last."""
+    is_single = view.dim() > 1 and statically_known_true(view.shape[0] == 1)
+    if is_single and hinted(view) == hinted(x) and _as_input(view) in _FORMATS:
+        return view.squeeze(0).unsqueeze(0)
+    return view
+
+
 def _aten_name(func: Any) -> str:
     if isinstance(func, OpOverload | OpOverloadPacket) and not str(func).startswith("aten."):
         return ""
@@ -102,7 +117,9 @@ class EagerLayouts(TorchFunctionMode):
         x = args[0] if args else named.pop("input", named.pop("self", None))
         if not isinstance(x, torch.Tensor):
             return result
-        order = eager_order(_aten_name(func), x, *args[1:], **named)
+        if (name := _aten_name(func)) in ("view", "view_as", "reshape", "reshape_as"):
+            return _viewed(x, result)
+        order = eager_order(name, x, *args[1:], **named)
         if order is None or not x.is_cpu:
             return result
         return pytree.tree_map(partial(_stored, order), result)

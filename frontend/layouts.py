@@ -9,13 +9,17 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torchloom.errors import CompileError
 from torchloom.shape_lib.indices import Order, strides_of
 
+_LARGE = 1024
+
 
 def hint(size: Any) -> int:
-    """A size or a stride for the example inputs; one that depends on data is taken to be large."""
-    if isinstance(size, int):
-        return size
+    """An integer's value for the example inputs; one that depends on data is taken to be large."""
+    if isinstance(size, torch.Tensor):
+        return _LARGE
+    if not isinstance(size, torch.SymInt):
+        return int(size)
     expression = size.node.expr.xreplace(size.node.shape_env.backed_var_to_val)
-    return int(expression.xreplace(dict.fromkeys(expression.free_symbols, 1024)))
+    return int(expression.xreplace(dict.fromkeys(expression.free_symbols, _LARGE)))
 
 
 def hinted(x: torch.Tensor) -> tuple[list[int], list[int]]:

@@ -83,7 +83,7 @@ def _pad_symmetric(original: Any, image: Tensor, padding: Sequence[int]) -> Tens
         head = image.narrow(axis, 0, before)
         tail = image.narrow(axis, image.shape[axis] - after, after)
         image = torch.cat([head.flip(axis), image, tail.flip(axis)], axis)
-    return image
+    return image.contiguous()  # as after the original's indexing
 
 
 _REPLACEMENTS: dict[tuple[str, str], Callable[..., Any]] = {

@@ -1,8 +1,10 @@
 """Results lie in memory as eager's do, where export's fake tensors would have them otherwise."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from harness import ANY_SIZE, case, channels_last, checked, randn
+from torchvision.transforms.v2.functional import pad
 
 IMAGE, VOLUME = channels_last(randn(2, 4, 6, 5)), channels_last(randn(2, 4, 3, 6, 5))
 CLIP = randn(3, 6, 5, 4).movedim(-1, 0)
@@ -37,6 +39,23 @@ def on_planes(x):
     )
 
 
+def by_aten_names(x):
+    return (
+        torch.constant_pad_nd(x, (1, 1), 2.0),
+        torch.ops.aten.replication_pad2d(x, (1, 1, 1, 1)),
+        torch.ops.aten._adaptive_avg_pool2d(x, (2, 2)),
+        torch.channel_shuffle(x, 2),
+    )
+
+
+def moved_by(n, x):
+    return F.pad(x, (n, n)), x.roll(n, 2)
+
+
+def padded_after_views(x):
+    return [F.pad(y, (1, 1)) for y in (x, x.reshape(-1, *x.shape[1:]), x.view_as(x))]
+
+
 LAYOUTS = {
     "unbatched_volume": laid_out(pooled_volumes, CLIP),
     "unbatched_volume_any_size": laid_out(pooled_volumes, CLIP, randn(3, 7, 4, 4).movedim(-1, 0)),
@@ -57,8 +76,17 @@ LAYOUTS = {
         lambda x: torch.cat([doubled(x[:, :1]), doubled(x)], 1), IMAGE
     ),
     "rolled": laid_out(lambda x: [x.roll(1, 2), x.roll((1, 2), (2, 0)), x.roll(7)], IMAGE),
+    "by_a_numpy_integer": laid_out(lambda x: moved_by(np.int64(2), x), IMAGE),
+    "by_a_tensor": laid_out(lambda x: moved_by(torch.tensor(2), x), IMAGE),
     "by_keyword": laid_out(lambda x: torch.roll(input=x, shifts=1, dims=2), IMAGE),
     "aten_op": laid_out(lambda x: torch.ops.aten.max_pool3d.default(x, [2, 2, 2]), CLIP),
+    "aten_names_any_size": laid_out(by_aten_names, IMAGE[..., 1:, 1:], IMAGE),
+    "aten_padded_volume": laid_out(lambda x: torch.ops.aten.reflection_pad3d(x, [1] * 6), VOLUME),
+    "viewed_batch_of_one": laid_out(padded_after_views, IMAGE[:1]),
+    "viewed_batch_of_one_any_size": laid_out(padded_after_views, IMAGE[:1], IMAGE[1:]),
+    "mirrored_any_size": laid_out(
+        lambda x: [pad(y, [1, 2], 0, "symmetric") for y in (x, x[0])], IMAGE, IMAGE[..., 1:]
+    ),
     "viewed_afterwards": laid_out(lambda x: F.max_pool3d(x, 2).movedim(0, -1).view(-1), CLIP),
 }
 
