@@ -2,7 +2,7 @@
 
 The frame is an array of words. A header is followed by one slot for each buffer: its address, its
 capacity in bytes, and its sizes in memory order. The caller fills in the inputs and constants.
-Before the code uses any other slot it calls `GROW` if the capacity is short. It also does if a
+Before the code uses any other slot it requests `GROW` if the capacity is short. It also does if a
 result has other sizes than its slot says, once it has written the right ones.
 """
 
@@ -12,22 +12,24 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-VERSION = 1  # Saved code of another version is compiled anew.
+VERSION = 2  # Saved code of another version is compiled anew.
 ENTRY = "main"
 
 # The header
 PARALLEL_FOR = 0  # void (*)(task, void *environment, int64_t count, int64_t threads)
 THREADS = 1
-GROW = 2  # bool (*)(int64_t *frame, int64_t slot, int64_t bytes)
+CALL_BACK = 2  # bool (*)(int64_t *frame): does what `REQUEST` says, or gives false
 STATUS = 3  # 0, REFUSED, or one more than the index of a message
 WATCH = 4  # void (*)(int64_t call), or null: told of each call that `main` is about to make
-HEADER_WORDS = 5
+REQUEST = 5  # Its kind, and then its arguments.
+HEADER_WORDS = 10
 
-# For a GPU, addresses are the device's, and the first two words are these instead.
-LAUNCH = 0  # bool (*)(frame, int64_t kernel, int64_t blocks, int64_t threads, void **arguments)
-READ = 1  # bool (*)(frame, void *copy, void *address, int64_t bytes)
+# The kinds of request. Only code for a GPU, whose addresses are the device's, makes the last two.
+GROW = 0  # slot, bytes
+LAUNCH = 1  # kernel, blocks, threads, void **arguments
+READ = 2  # void *copy, void *address, bytes
 
-REFUSED = -1  # The status once a callback has given false.
+REFUSED = -1  # The status once the callback has given false.
 
 # A slot
 ADDRESS, CAPACITY, SIZES = 0, 1, 2

@@ -18,7 +18,7 @@ from torchloom.runtime.jit import Library
 from torchloom.runtime.memory import Recycler, too_large
 from torchloom.runtime.ptx import ADVICE
 from torchloom.runtime.signature import Signature
-from torchloom.runtime.workspace import Entry, Inputs, Workspace, address_of, callback
+from torchloom.runtime.workspace import Entry, Inputs, Workspace
 
 _MOST_BLOCKS = 2**31 - 1
 _MOST_BYTES = 2**62
@@ -105,7 +105,6 @@ class _Loaded:
             slot: tensors.from_numpy(data).to(tensors.device) for slot, data in layout.constants
         }
         self.words = {slot: data.data_ptr() for slot, data in constants.items()}
-        self.words |= {word: address_of(function) for word, function in _CALLBACKS.items()}
         _unload_dropped()
         with self.context:
             module = driver.call("cuModuleLoadData", f"{ptx}\0".encode())
@@ -143,7 +142,7 @@ class _DeviceWorkspace(Workspace):
     ) -> list[Any]:
         self.stream = self.tensors.current_stream(self.tensors.index)
         try:
-            return Workspace.call(self, entry, inputs, arrays)
+            return super().call(entry, inputs, arrays)
         finally:
             while self.memory:
                 self.frame[self.memory.popitem()[0] + abi.CAPACITY] = 0
@@ -154,23 +153,23 @@ class _DeviceWorkspace(Workspace):
         memory = self._bytes.new_empty(size)
         return memory, memory.data_ptr()
 
-    def launch(self, kernel: int, blocks: int, threads: int, arguments: int) -> None:
+    def serve(self, kind: int, first: int, second: int, *others: int) -> None:
+        if kind == abi.LAUNCH:
+            self._launch(first, second, *others)
+        elif kind == abi.READ:
+            self._read(first, second, others[0])
+        else:
+            super().serve(kind, first, second)
+
+    def _launch(self, kernel: int, blocks: int, threads: int, arguments: int) -> None:
         if blocks > _MOST_BLOCKS:
             raise InputError(f"the call needs {blocks:,} blocks of threads, more than CUDA allows")
-        function, stream = self.kernels[kernel], self.stream
-        driver.call(
-            "cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, 0
-        )
+        shape = (blocks, 1, 1, threads, 1, 1)
+        driver.call("cuLaunchKernel", self.kernels[kernel], *shape, 0, self.stream, arguments, 0)
 
-    def read(self, copy: int, address: int, size: int) -> None:
+    def _read(self, copy: int, address: int, size: int) -> None:
         if any(self.frame[slot] == address for slot in self.numbers):  # It never leaves the host.
             ctypes.memmove(copy, address, size)
         else:
             driver.call("cuMemcpyDtoHAsync", copy, address, size, self.stream)
             driver.call("cuStreamSynchronize", self.stream)
-
-
-_CALLBACKS = {
-    abi.LAUNCH: callback(_DeviceWorkspace.launch, 4),
-    abi.READ: callback(_DeviceWorkspace.read, 3),
-}

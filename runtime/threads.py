@@ -11,6 +11,10 @@ from torchloom.runtime.target import Target, host
 PARALLEL_FOR = "torchloom_parallel_for"
 _SPIN_HINTS = {"x86_64": ("llvm.x86.sse2.pause", ""), "aarch64": ("llvm.aarch64.hint", "i32 1")}
 _loading = threading.Lock()
+# A child must not inherit the lock from a thread that it does not have.
+os.register_at_fork(
+    before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
+)
 
 
 def usable_cores() -> int:

@@ -1,7 +1,8 @@
-"""The frame of one call of generated code at a time, and the callbacks that the code makes."""
+"""The frame of one call of generated code at a time, and what the code requests through it."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 from torchloom.errors import InputError
@@ -12,6 +13,7 @@ from torchloom.runtime.signature import Signature, TensorSpec
 
 Inputs = Sequence[tuple[Any, int]]  # dense tensors, with their addresses
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_Callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
 _UNLIMITED = 2**63 - 1
 
 
@@ -39,7 +41,9 @@ class Workspace:
         self.failure: BaseException | None = None
         self.frame = (ctypes.c_int64 * layout.words)()
         self.address = ctypes.addressof(self.frame)
-        for word, value in {abi.GROW: address_of(_GROW), **words}.items():
+        next(server := _serve(weakref.proxy(self)))  # A cycle would keep the memory for long.
+        self._callback = _Callback(server.send)
+        for word, value in {abi.CALL_BACK: address_of(self._callback), **words}.items():
             self.frame[word] = value
         for slot, spec, recycler in zip(layout.outputs, signature.outputs, recyclers):
             self._expect(slot, Result(spec, spec.sizes, recycler) if spec.is_static else None)
@@ -53,7 +57,7 @@ class Workspace:
 
         This is most of a small program's time, so it calls as little Python as it can.
         """
-        frame, address, results = self.frame, self.address, self.results
+        frame, results = self.frame, self.results
         for slot, (_, data) in zip(self.layout.inputs, inputs):
             frame[slot] = data
         for n, shape in self.dynamic_shapes.items():
@@ -63,12 +67,9 @@ class Workspace:
         for slot, expected in self.expected.items():
             x, frame[slot] = arrays.new(expected) if expected else (None, 0)
             results.append(x)
-        self.arrays, _running[address] = arrays, self
-        try:
-            entry(address)
-        finally:
-            del _running[address]
-            self.results = []
+        self.arrays = arrays
+        entry(self.address)
+        self.results = []
         if status := frame[abi.STATUS]:
             raise self.failure or InputError(self.layout.messages[status - 1])
         return results
@@ -89,7 +90,8 @@ class Workspace:
             if not spec.is_static:
                 self._expect(slot, None)
 
-    def grow(self, slot: int, size: int) -> None:
+    def serve(self, kind: int, slot: int, size: int, *_: int) -> None:
+        """Code for a CPU requests only `GROW`."""
         frame = self.frame
         if slot in self.expected:
             spec = self.signature.outputs[n := self.layout.outputs.index(slot)]
@@ -106,25 +108,21 @@ class Workspace:
         return memory, memory.ctypes.data
 
 
-_running: dict[int, Workspace] = {}
+def _serve(workspace: Workspace) -> Generator[bool, object, None]:
+    """The callback, as a generator's `send`, because ctypes would swallow an error.
 
-
-def callback(method: Callable[..., None], arguments: int) -> Any:
-    """A method of the running workspace, as a C function of its frame and some more words."""
-
-    def guarded(frame: int, *words: int) -> bool:
-        workspace = _running[frame]
-        try:
-            method(workspace, *words)
-        except BaseException as error:  # ctypes would swallow it.
-            workspace.failure = error
-        return workspace.failure is None
-
-    return ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_int64] * (1 + arguments))(guarded)
+    A function would not do: Ctrl-C during native code is raised on entering it, before any `try`.
+    """
+    try:
+        while True:
+            yield True
+            workspace.serve(*workspace.frame[abi.REQUEST : abi.HEADER_WORDS])
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        workspace.failure = error
+    yield False
 
 
 def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
-_GROW = callback(Workspace.grow, 2)

@@ -58,7 +58,11 @@ class _Writer(FunctionWriter):
 
 
 def _grow(w: _Writer, interface: Interface) -> str:
-    slot, size = w.offset(_FRAME, "i64", Operand(I64, "%slot")), Operand(I64, "%size")
+    """The callback. Code for a CPU requests nothing else."""
+    slot, size = (
+        w.offset(_FRAME, "i64", w.get(_FRAME, abi.REQUEST + 1)),
+        w.get(_FRAME, abi.REQUEST + 2),
+    )
     w.return_if(w.binary("icmp sle", size, w.get(slot, abi.CAPACITY)), literal(I1, 1))
     w.external(VOID, "free", w.get(slot, abi.ADDRESS, POINTER))
     w.set(slot, abi.ADDRESS, _NULL)
@@ -68,7 +72,7 @@ def _grow(w: _Writer, interface: Interface) -> str:
     w.return_if(w.binary("icmp ne", error, 0), literal(I1, 0))
     w.set(slot, abi.CAPACITY, size)
     w.do("ret i1 true")
-    return w.definition(f"internal i1 @grow({_FRAME}, i64 %slot, i64 %size)")
+    return w.definition(f"internal i1 @grow({_FRAME})")
 
 
 def _create(w: _Writer, interface: Interface) -> str:
@@ -83,7 +87,7 @@ def _create(w: _Writer, interface: Interface) -> str:
     w.return_if(w.is_null(frame), _NULL)
     w.set(frame, abi.THREADS, w.select(w.binary("icmp sgt", threads, 0), threads, cores))
     w.set(frame, abi.PARALLEL_FOR, Operand(POINTER, f"@{PARALLEL_FOR}"))
-    w.set(frame, abi.GROW, Operand(POINTER, "@grow"))
+    w.set(frame, abi.CALL_BACK, Operand(POINTER, "@grow"))
     for slot, _ in interface.layout.constants:
         w.set(frame, slot + abi.ADDRESS, Operand(POINTER, f"@constant.{slot}"))
     for slot in interface.layout.outputs:

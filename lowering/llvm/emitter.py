@@ -123,9 +123,14 @@ class FunctionEmitter:
         with w.rarely(is_unfit):
             for place, own in zip(places, sizes):
                 self._set_word(place, own)
-            grown = w.call(I1, self._word(abi.GROW, POINTER).text, FRAME, literal(I64, slot), size)
-            self._fail_if(w.binary("xor", grown, 1), abi.REFUSED)
+            self._request(abi.GROW, literal(I64, slot), size)
         return self._word(slot + abi.ADDRESS, POINTER)
+
+    def _request(self, kind: int, *arguments: Operand) -> None:
+        for n, word in enumerate((literal(I64, kind), *arguments)):
+            self._set_word(abi.REQUEST + n, word)
+        succeeded = self.w.call(I1, self._word(abi.CALL_BACK, POINTER).text, FRAME)
+        self._fail_if(self.w.binary("xor", succeeded, 1), abi.REFUSED)
 
     def _memref_alloc(self, op: Operation, *sizes: Operand) -> list[Operand]:
         slots, [x] = self.module.slots, op.results

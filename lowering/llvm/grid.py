@@ -16,7 +16,6 @@ from torchloom.dialects.locations import assertion_message, op_diagnostic
 from torchloom.dialects.loom import BLOCK, SCALAR, TEAM
 from torchloom.errors import CompileError
 from torchloom.lowering.llvm.emitter import (
-    FRAME,
     FunctionEmitter,
     parameter_list,
 )
@@ -80,12 +79,12 @@ class _HostEmitter(FunctionEmitter):
             w.do(f"store {w.cast('zext', value, 'i8') if value.type == I1 else value}, {place}")
             w.do(f"store {place}, {w.offset(table, 'i64', n)}")
         shape = [literal(I64, number), count, literal(I64, _mapped(op, BLOCK))]
-        self._call_back(abi.LAUNCH, *shape, table)
+        self._request(abi.LAUNCH, *shape, table)
 
     def _memref_load(self, op: Operation, *place: Operand) -> list[Operand]:
         """A size that depends on data: the host must wait for it."""
         w, (address, element, size) = self.w, element_address(self.w, op, 0, *place)
-        self._call_back(abi.READ, copy := w.stack_memory(I64), address, literal(I64, size))
+        self._request(abi.READ, copy := w.stack_memory(I64), address, literal(I64, size))
         return [from_memory(w, op, w.let(element, f"load {element}, {copy}"))]
 
     def _memref_store(self, op: Operation, *operands: Operand) -> None:
@@ -102,10 +101,6 @@ class _HostEmitter(FunctionEmitter):
         raise CompileError(op_diagnostic(op, "must be within a loop over blocks"))
 
     _vector_load = _vector_gather = _vector_store
-
-    def _call_back(self, word: int, *arguments: Operand) -> None:
-        succeeded = self.w.call(I1, self._word(word, POINTER).text, FRAME, *arguments)
-        self._fail_if(self.w.binary("xor", succeeded, 1), abi.REFUSED)
 
 
 class _KernelEmitter(FunctionEmitter):

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from harness import assert_same, randn
 
 import torchloom
+from torchloom.runtime.threads import _loading
 
 X = randn(4, 16, 128, 128)
 
@@ -68,6 +70,31 @@ def test_a_fork_after_use_leaves_both_sides_working(program):
     expected = program(array)
     assert in_a_fork(lambda: np.array_equal(program(array), expected))
     assert np.array_equal(program(array), expected)
+
+
+def test_a_fork_waits_for_another_thread_to_load_the_pool(exported):
+    program, array = torchloom.compile(exported), X.numpy()
+    _loading.acquire()
+    threading.Timer(0.2, _loading.release).start()
+    assert in_a_fork(lambda: program(array).shape == X.shape)
+
+
+def test_a_signal_during_native_code_is_raised_though_the_code_calls_back():
+    def sized_by_data(x, n):
+        return torch.ones((x.sin().sum() * 0 + n).long().item())
+
+    def interrupt(*_):
+        raise TimeoutError
+
+    x, sizes = randn(1 << 20), [torch.tensor(5.0), torch.tensor(7.0)]
+    program = torchloom.compile(sized_by_data, (x, sizes[0]))
+    usual = signal.signal(signal.SIGALRM, interrupt)
+    for _ in range(5):
+        with pytest.raises(TimeoutError):
+            signal.setitimer(signal.ITIMER_REAL, 0.02)
+            for n in sizes * 1000:
+                assert len(program(x, n)) == n
+    signal.signal(signal.SIGALRM, usual)
 
 
 def test_callers_may_be_concurrent(program):
