@@ -23,7 +23,7 @@ from torchloom.dialects.kernels import is_anchor, is_cheap
 from torchloom.dialects.loom import AnchorOp, SeparableOp
 from torchloom.lowering.targeting import target_of
 from torchloom.shape_lib.indices import Shape
-from torchloom.shape_lib.symbolic import Symbol, index_below, product, surely, terms
+from torchloom.shape_lib.symbolic import Symbol, index_below, product, surely, symbols_of, terms
 
 # Generating a kernel recurses through its ops.
 _DEEPEST_KERNEL = 24
@@ -131,9 +131,17 @@ class _Fusion:
         if reduced_loops(op) and any(demand.kernel.has_anchor for demand in demands):
             return False
         places = {(demand.kernel, demand.read.index) for demand in demands}
-        if self.recomputes and isinstance(op, GenericOp) and not reduced_loops(op):
+        if self.recomputes and self._is_elementwise(op):
             return len(places) <= _MOST_RECOMPUTED and len({kernel for kernel, _ in places}) <= 1
         return len(places) <= 1 and all(demand.once for demand in demands)
+
+    def _is_elementwise(self, op: Operation) -> bool:
+        """Whether `op` reads in no loop and at no loaded index, where repeats cannot be counted."""
+        if not isinstance(op, GenericOp) or reduced_loops(op):
+            return False
+        index = self._own_index(op)
+        used = symbols_of(*(at for read in self.indexing.reads(op, index) for at in read.index))
+        return all(map(self.indexing.is_size, used - symbols_of(*index)))
 
     def _only_moves(self, op: Operation) -> bool:
         size = dtype_of(op.results[0].type).size
@@ -157,7 +165,8 @@ class _Fusion:
         count, available = product(extents), product(self.indexing.shape(read.tensor))
         if surely(count <= available):
             return True
-        if surely(count > available) and not read.is_conditional:
+        # Padding reads each element once though it has more results, but rarely so many more.
+        if surely(count >= 3 * available if read.is_conditional else count > available):
             return False
         # Sizes do not tell, so ask whether every loop moves the read by whole steps.
         steps = {f for i in read.index for term in terms(i) for f in term if isinstance(f, Symbol)}

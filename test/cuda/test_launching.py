@@ -127,6 +127,24 @@ def test_coordinates_and_weights_take_no_launch_of_their_own(driver):
     assert driver.calls.count("cuLaunchKernel") == 2
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x, grid: F.grid_sample(x, grid, align_corners=False),
+        lambda x, grid: F.fold(F.unfold(x, 3, padding=1), 4, 3, padding=1),
+    ],
+)
+def test_a_chain_of_lookups_is_not_recomputed(driver, step):
+    def model(x, grid):
+        return step(step(step(x, grid), grid), grid)
+
+    inputs = randn(1, 2, 4, 4), randn(1, 4, 4, 2)
+    program = torchloom.compile(model, inputs, backend="cuda")
+    driver.calls.clear()
+    assert_same(program(*inputs), model(*inputs))
+    assert driver.calls.count("cuLaunchKernel") >= 3
+
+
 def test_a_bad_index_is_an_assertion_on_the_device(driver):
     program = torchloom.compile(lambda x, i: x[i], (randn(4), torch.tensor([1])), backend="cuda")
     program(randn(4), torch.tensor([9]))
