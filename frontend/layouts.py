@@ -18,7 +18,8 @@ def hint(size: Any) -> int:
         return _LARGE
     if not isinstance(size, torch.SymInt):
         return int(size)
-    expression = size.node.expr.xreplace(size.node.shape_env.backed_var_to_val)
+    node: Any = size.node
+    expression = node.expr.xreplace(node.shape_env.backed_var_to_val)
     return int(expression.xreplace(dict.fromkeys(expression.free_symbols, _LARGE)))
 
 
