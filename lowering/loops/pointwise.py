@@ -1,15 +1,14 @@
 """The schedule for kernels without an anchor: vectors along the destination's rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
 from xdsl.dialects.linalg.ops import GenericOp
-from xdsl.ir import SSAValue
 
 from torchloom.dialects.indexing import reduced_loops
-from torchloom.lowering.loops.kernel import Kernel, Scheduling
-from torchloom.lowering.loops.memory import Buffer, allocate_dense
+from torchloom.lowering.loops.kernel import Scheduling
+from torchloom.lowering.loops.memory import allocate_dense
 from torchloom.lowering.loops.reductions import fold_in_lanes, fold_short_run, is_short_run
 from torchloom.lowering.loops.tiling import (
     TILE_ELEMENTS,
@@ -21,7 +20,7 @@ from torchloom.lowering.loops.tiling import (
     tiles,
 )
 from torchloom.lowering.loops.transpose import transpose
-from torchloom.shape_lib.indices import Order, Shape, unravel
+from torchloom.shape_lib.indices import Shape, unravel
 from torchloom.shape_lib.symbolic import (
     Dim,
     all_of,
@@ -36,7 +35,6 @@ from torchloom.shape_lib.symbolic import (
 
 _TRANSPOSED_LINES = 64  # of a tile, along the axis that is computed in vectors
 _WIDEST_SHUFFLED_STRIDE = 4
-_GATHERS_WORTH_A_COPY = 2  # for each element of the copy
 
 
 def schedule(s: Scheduling) -> None:
@@ -140,19 +138,6 @@ def _schedule_transposed(
         for x, y in zip(computed, turned):
             transpose(b, x, y, rows, columns, lanes)
         sweep(b, box, order, write, lanes, barred=[across])
-
-
-def cheaper_layouts(kernel: Kernel, buffers: Mapping[SSAValue, Buffer]) -> dict[SSAValue, Order]:
-    """Sources that are looked up in so often that a copy pays, with a plain axis innermost."""
-    reads, orders = kernel.stored_reads(kernel.index, buffers), {}
-    for x in dict.fromkeys(read.tensor for read in reads):
-        own, source = [read.index for read in reads if read.tensor is x], buffers[x]
-        moving = [axis for axis in source.order if source.shape[axis] != 1]
-        plain = [a for a in moving if own[0][a] in kernel.index and not surely(source.shape[a] < 8)]
-        is_rare = len(own) * product(kernel.shape) < _GATHERS_WORTH_A_COPY * product(source.shape)
-        if plain and kernel.lookups_of(own[0][moving[-1]]) and not surely(is_rare):
-            orders[x] = (*(axis for axis in source.order if axis != plain[-1]), plain[-1])
-    return orders
 
 
 def _reduced_size(s: Scheduling, op: GenericOp) -> Dim:
