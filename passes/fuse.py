@@ -46,6 +46,11 @@ class _Demand(NamedTuple):
     read: Read
     once: bool
     depth: int
+    branch: object = None  # the innermost conditional read on the way; no two share their code
+
+    @property
+    def place(self) -> tuple[_Kernel, Shape, object]:
+        return self.kernel, self.read.index, self.branch
 
 
 def fuse(module: ModuleOp) -> None:
@@ -78,7 +83,7 @@ class _Fusion:
             if isinstance(op, AnchorOp):
                 self._place_anchor(op, demands)
             elif self.stored.isdisjoint(op.results) and self._may_inline(op, demands):
-                for demand in {(d.kernel, d.read.index): d for d in demands}.values():
+                for demand in {d.place: d for d in demands}.values():
                     self._join(op, demand)
             elif isinstance(op, tensor.ConcatOp):
                 self.stored.update(op.operands)  # Each piece is written straight into place.
@@ -130,9 +135,9 @@ class _Fusion:
                 return False
         if reduced_loops(op) and any(demand.kernel.has_anchor for demand in demands):
             return False
-        places = {(demand.kernel, demand.read.index) for demand in demands}
+        places = {demand.place for demand in demands}
         if self.recomputes and self._is_elementwise(op):
-            return len(places) <= _MOST_RECOMPUTED and len({kernel for kernel, _ in places}) <= 1
+            return len(places) <= _MOST_RECOMPUTED and len({d.kernel for d in demands}) <= 1
         return len(places) <= 1 and all(demand.once for demand in demands)
 
     def _is_elementwise(self, op: Operation) -> bool:
@@ -154,9 +159,12 @@ class _Fusion:
             kernel.ops.append(op)
         own_reads = self.indexing.reads(op, self._own_index(op))
         for read, own in zip(self.indexing.reads(op, demand.read.index), own_reads):
+            branch = (op, read.tensor) if read.is_conditional else demand.branch
             read = replace(read, is_conditional=read.is_conditional or demand.read.is_conditional)
             once = demand.once and self._reads_once(op, own)
-            self.demands[read.tensor].append(_Demand(kernel, op, read, once, demand.depth + 1))
+            self.demands[read.tensor].append(
+                _Demand(kernel, op, read, once, demand.depth + 1, branch)
+            )
 
     def _reads_once(self, op: Operation, read: Read) -> bool:
         if not isinstance(op, GenericOp):

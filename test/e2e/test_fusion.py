@@ -55,6 +55,19 @@ def test_nothing_in_between_reaches_memory(name):
     assert text.count("func.call") == 1
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: torch.cat([x[..., :8].sin(), x[..., 8:].cos()], -1) * x,
+        lambda x: F.pad(x[..., 1:-1], (1, 1)) + x,
+        lambda x: F.fold(F.unfold(x, 3, padding=1), 16, 3, padding=1),
+    ],
+)
+def test_a_chain_is_cut_where_each_step_would_multiply_the_work(step):
+    text = torchloom.lower(lambda x: step(step(step(x))), randn(1, 2, 16, 16), to="loops")
+    assert text.count("func.call") == 3
+
+
 def test_an_activation_is_applied_by_the_layer_before_it():
     """The layer after it copies parts of its input several times."""
     model = torch.nn.Sequential(torch.nn.Linear(9, 20), torch.nn.Tanh(), torch.nn.Linear(20, 5))
