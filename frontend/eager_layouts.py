@@ -69,6 +69,13 @@ def _rolled(input: torch.Tensor, shifts: Any, dims: Any = ()) -> Order | None:
     return _as_input(input) if has_pieces else _contiguous(input)
 
 
+def _joined(tensors: Any, *_: Any, **__: Any) -> Order | None:
+    """Fake tensors lose channels_last only when sizes are dynamic."""
+    is_dynamic = any(isinstance(size, torch.SymInt) for x in tensors for size in x.shape)
+    first, *others = set(map(_as_input, tensors))
+    return first if is_dynamic and not others and first in _FORMATS else None
+
+
 _RULES: dict[str, Callable[..., Order | None]] = {
     r"_?upsample_\w+[123]d(_aa)?|(pixel_|pixel_un|channel_)shuffle|group_norm": _as_input,
     r"(reflection|replication)_pad[123]d": _as_input,
@@ -78,6 +85,7 @@ _RULES: dict[str, Callable[..., Order | None]] = {
     r"im2col": lambda input, *_, **__: tuple(range(input.dim() - 1)),
     r"pad": _padded,
     r"constant_pad_nd": _filled,
+    r"cat|concat|concatenate": _joined,
     r"roll": _rolled,
 }
 
@@ -115,11 +123,12 @@ class EagerLayouts(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, named = func(*args, **kwargs or {}), dict(kwargs or {})
         x = args[0] if args else named.pop("input", named.pop("self", None))
-        if not isinstance(x, torch.Tensor):
+        first = x[0] if isinstance(x, list | tuple) and x else x
+        if not isinstance(first, torch.Tensor):
             return result
         if (name := _aten_name(func)) in ("view", "view_as", "reshape", "reshape_as"):
-            return _viewed(x, result)
+            return _viewed(first, result)
         order = eager_order(name, x, *args[1:], **named)
-        if order is None or not x.is_cpu:
+        if order is None or not first.is_cpu:
             return result
         return pytree.tree_map(partial(_stored, order), result)

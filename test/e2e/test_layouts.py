@@ -87,6 +87,9 @@ LAYOUTS = {
     "mirrored_any_size": laid_out(
         lambda x: [pad(y, [1, 2], 0, "symmetric") for y in (x, x[0])], IMAGE, IMAGE[..., 1:]
     ),
+    "joined_any_size": laid_out(
+        lambda x: torch.cat([x[..., 2:], x[..., :2]], -1), IMAGE, channels_last(randn(2, 4, 3, 8))
+    ),
     "viewed_afterwards": laid_out(lambda x: F.max_pool3d(x, 2).movedim(0, -1).view(-1), CLIP),
 }
 
