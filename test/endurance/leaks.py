@@ -28,12 +28,13 @@ def resources() -> tuple[int, ...]:
 
 def growth(title: str, count: int, step: Callable[[int], object], most_bytes: int) -> bool:
     """Whether `count` steps grew nothing by more than the allocators' noise, once warm."""
-    for n in range(count // 5):
-        step(n)
-    before = resources()
-    for n in range(count // 5, count // 5 + count):
-        step(n)
-    grown = [now - then for now, then in zip(resources(), before)]
+    readings = []
+    # Each reading collects garbage, which Python itself puts off until there are megabytes of it.
+    for _ in range(6):
+        for n in range(count // 5):
+            step(n)
+        readings.append(resources())
+    grown = [now - then for now, then in zip(readings[-1], readings[0])]
     print(title, "grew by {:,} bytes, {} objects, {} mappings, {} threads, {} files".format(*grown))
     return all(n <= most for n, most in zip(grown, (most_bytes, 500, 20, 0, 0)))
 
