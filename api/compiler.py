@@ -23,7 +23,6 @@ from torchloom.frontend.mlir import parse_text
 from torchloom.frontend.sources import import_model, is_traced
 from torchloom.lowering.llvm.cpu import emit_llvm
 from torchloom.lowering.llvm.grid import emit_grid
-from torchloom.lowering.targeting import set_target, target_of
 from torchloom.options import check_choice, check_options, path_fault
 from torchloom.program import Executable, Program, native_program
 from torchloom.progress import Announce, progress
@@ -35,6 +34,7 @@ from torchloom.runtime.nesting import Calling
 from torchloom.runtime.ptx import compile_ptx
 from torchloom.runtime.saved import MachineCode, Source
 from torchloom.runtime.target import CUDA, host
+from torchloom.runtime.targeting import set_target, target_of
 from torchloom.signatures import flat_calling, signature_of, tensor_names
 
 LEVELS = ("torch", "linalg", "loops", "llvm", "ptx")

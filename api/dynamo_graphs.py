@@ -16,7 +16,7 @@ from torchloom.compiler import compile
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.errors import CompileError, InputError
 from torchloom.frontend.capture import capture
-from torchloom.frontend.operators import is_importable, target_of
+from torchloom.frontend.operators import is_importable, op_name_of
 from torchloom.shape_lib import dtypes
 
 Graph = Callable[..., Any]
@@ -77,7 +77,7 @@ class Compiled:
             return self.graph, []
         whole = program.module(check_guards=False)
         calls = [node for node in whole.graph.nodes if node.op == "call_function"]
-        lacking = sorted({target_of(node.target) for node in calls if not _is_ours(node)})
+        lacking = sorted({op_name_of(node.target) for node in calls if not _is_ours(node)})
         # Our results never alias, so a graph that writes in place cannot be cut into parts.
         if not lacking or any(
             getattr(getattr(n.target, "_schema", None), "is_mutable", False) for n in calls
@@ -114,9 +114,9 @@ def _tensors(node: fx.Node) -> list[torch.Tensor]:
 
 
 def _is_ours(node: fx.Node) -> bool:
-    if target_of(node.target) == "getitem":
+    if op_name_of(node.target) == "getitem":
         return _is_ours(node.all_input_nodes[0])
-    devices, schema = _devices(node), SCHEMAS.get(target_of(node.target))
+    devices, schema = _devices(node), SCHEMAS.get(op_name_of(node.target))
     if devices == {"cuda"} and schema and schema.family in _NOT_ON_GPU:
         return False
     known = all(str(x.dtype).removeprefix("torch.") in dtypes.BY_NAME for x in _tensors(node))

@@ -9,11 +9,11 @@ from torchloom.dialects.functions import entry_function, has_torch
 from torchloom.dialects.locations import diagnostic
 from torchloom.dialects.torch_types import BOOL, FLOAT, INT, ValueTensorType
 from torchloom.errors import CompileError, InputError
-from torchloom.lowering.targeting import set_target
 from torchloom.runtime.arrays import kind_of, scalar_array
 from torchloom.runtime.nesting import Calling
 from torchloom.runtime.signature import TensorSpec, describe
 from torchloom.runtime.target import CUDA
+from torchloom.runtime.targeting import set_target
 from torchloom.shape_lib import dtypes
 from torchloom.signatures import signature_of, tensor_names
 

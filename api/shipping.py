@@ -19,7 +19,6 @@ from torchloom.lowering.c_library.functions import emit_functions
 from torchloom.lowering.c_library.header import MARK, emit_header
 from torchloom.lowering.c_library.interface import FUNCTIONS, Interface
 from torchloom.lowering.llvm.cpu import emit_llvm
-from torchloom.lowering.targeting import set_target, target_of
 from torchloom.progress import progress
 from torchloom.reproducer import reproducible
 from torchloom.runtime import saved
@@ -27,6 +26,7 @@ from torchloom.runtime.files import atomic_write
 from torchloom.runtime.jit import compile_object
 from torchloom.runtime.nesting import Calling
 from torchloom.runtime.target import NATIVE, Target, host
+from torchloom.runtime.targeting import set_target, target_of
 from torchloom.runtime.threads import pool_source
 from torchloom.signatures import flat_calling, signature_of
 

@@ -9,7 +9,7 @@ import torch
 
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.frontend.complex_ops import COMPLEX_OPS
-from torchloom.frontend.operators import is_importable, is_random, target_of
+from torchloom.frontend.operators import is_importable, is_random, op_name_of
 from torchloom.passes.decompositions import decomposes
 
 PAGE = Path(__file__).with_name("ops.md")
@@ -90,14 +90,14 @@ def gap_rows(missing: set[torch._ops.OpOverload]) -> Iterable[str]:
     for reason, applies in REASONS.items():
         if found := set(filter(applies, missing)):
             missing = missing - found
-            yield f"| {reason} | {listed(map(target_of, found))} |"
+            yield f"| {reason} | {listed(map(op_name_of, found))} |"
     if missing:
         raise NotImplementedError(f"Core ATen has ops that torchloom lacks: {missing}")
 
 
 def page() -> str:
     core = core_ops()
-    others = {op for op in core if not is_importable(op) and target_of(op) not in COMPLEX_OPS}
+    others = {op for op in core if not is_importable(op) and op_name_of(op) not in COMPLEX_OPS}
     tabled = others & torch.export.default_decompositions().materialize().keys()
     return TEMPLATE.format(
         count=len(ATEN),
@@ -106,7 +106,7 @@ def page() -> str:
         version=".".join(torch.__version__.split(".")[:2]),
         core=len(core),
         taken=len(core) - len(others),
-        tabled=listed(map(target_of, tabled)),
+        tabled=listed(map(op_name_of, tabled)),
         gaps="\n".join(gap_rows(others - tabled)),
     )
 

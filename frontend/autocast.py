@@ -11,7 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.overrides import TorchFunctionMode
 
-from torchloom.frontend.operators import target_of
+from torchloom.frontend.operators import op_name_of
 
 DEVICES = ("cpu", "cuda")
 
@@ -52,7 +52,7 @@ class GpuResizesInFloat32(TorchFunctionMode):
 
 
 def uses_autocast(module: fx.GraphModule) -> bool:
-    regions = (node for node in _calls(module) if target_of(node.target) == "wrap_with_autocast")
+    regions = (node for node in _calls(module) if op_name_of(node.target) == "wrap_with_autocast")
     return any(map(torch.is_autocast_enabled, DEVICES)) or any(regions)
 
 

@@ -27,7 +27,7 @@ from torchloom.frontend.autocast import (
 )
 from torchloom.frontend.failures import SHAPES_ADVICE, explain
 from torchloom.frontend.leftovers import leaving_nothing_behind, untrack_examples
-from torchloom.frontend.operators import is_importable, target_of
+from torchloom.frontend.operators import is_importable, op_name_of
 from torchloom.frontend.tracing import Trace, TracedModel
 from torchloom.frontend.vision import size_generic_torchvision
 from torchloom.runtime.arrays import torch_tensors
@@ -198,7 +198,7 @@ def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
     unguarded = copy.copy(program)
     unguarded._guards_code = []
     decomposed: ExportedProgram = unguarded.run_decompositions(
-        {op: f for op, f in table.items() if target_of(op) not in SCHEMAS}
+        {op: f for op, f in table.items() if op_name_of(op) not in SCHEMAS}
     )
     decomposed._guards_code = program._guards_code
     return _remove_effect_tokens(decomposed)  # They would hide which op has the effect.

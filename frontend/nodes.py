@@ -21,7 +21,7 @@ from torchloom.errors import CompileError, Diagnostic
 from torchloom.frontend.complex_ops import on_parts
 from torchloom.frontend.complex_pairs import Complex, real_ops
 from torchloom.frontend.layouts import dense_order, memory_order
-from torchloom.frontend.operators import IGNORED, SIZE_ARITHMETIC, is_random, target_of
+from torchloom.frontend.operators import IGNORED, SIZE_ARITHMETIC, is_random, op_name_of
 from torchloom.frontend.terms import Place, Terms, source_line
 from torchloom.frontend.tracing import TRAINING_ADVICE
 from torchloom.runtime.arrays import torch_tensors
@@ -144,7 +144,7 @@ class NodeImporter:
         return argument
 
     def _node(self, node: fx.Node) -> Any:
-        callee, target, args = node.target, target_of(node.target), self._convert(node.args)
+        callee, target, args = node.target, op_name_of(node.target), self._convert(node.args)
         if node.op != "call_function" or target in IGNORED:
             return None
         if callee is operator.getitem:
@@ -182,7 +182,7 @@ class NodeImporter:
         return [*args, *(self._convert(node.kwargs.get(p.name, p.default_value)) for p in rest)]
 
     def _complex_call(self, node: fx.Node, callee: Any, args: list[Any]) -> Any:
-        target, [example, *_] = target_of(callee), pytree.tree_leaves([node.meta.get("val")])
+        target, [example, *_] = op_name_of(callee), pytree.tree_leaves([node.meta.get("val")])
         if not isinstance(example, torch.Tensor) or not hasattr(callee, "_schema"):
             raise CompileError(f"{target} is not supported on complex numbers")
         args, dtype = self._completed(node, callee, args), self._convert(example.dtype)
@@ -191,7 +191,7 @@ class NodeImporter:
 
     def _call(self, node: fx.Node, callee: Any, args: list[Any]) -> Any:
         args = self._completed(node, callee, args)
-        target = _overload_for(target_of(callee), args)
+        target = _overload_for(op_name_of(callee), args)
         for n, parameter in enumerate(SCHEMAS[target].parameters):
             if parameter.type == "Tensor" and not isinstance(args[n], Traced):
                 args[n] = self._number_as_tensor(node, args[n])

@@ -43,7 +43,7 @@ _BUILT_IN = {"sym_size.int", "sym_stride.int", "sym_numel", "_assert_scalar", "_
 IGNORED = {"_assert_tensor_metadata", "sym_constrain_range_for_size", "sym_constrain_range"}
 
 
-def target_of(callee: Any) -> str:
+def op_name_of(callee: Any) -> str:
     """An op's name as `SCHEMAS` has it, whether or not it is there."""
     if isinstance(callee, torch._ops.OpOverload):
         return re.sub(r"^(aten|torchloom)\.|\.default$", "", str(callee))
@@ -52,7 +52,7 @@ def target_of(callee: Any) -> str:
 
 def is_importable(callee: Any) -> bool:
     if isinstance(callee, torch._ops.OpOverload):
-        return target_of(callee) in SCHEMAS or target_of(callee) in _BUILT_IN | IGNORED
+        return op_name_of(callee) in SCHEMAS or op_name_of(callee) in _BUILT_IN | IGNORED
     return callee is operator.getitem or callee in SIZE_ARITHMETIC
 
 

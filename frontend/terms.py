@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.fx.graph import magic_methods
 
-from torchloom.frontend.operators import SIZE_ARITHMETIC, target_of
+from torchloom.frontend.operators import SIZE_ARITHMETIC, op_name_of
 
 Place = tuple[str, int]  # a file and a line
 
@@ -53,7 +53,7 @@ class Terms:
             return f"[{', '.join(map(self.of, x))}]"
         if not isinstance(x, fx.Node):
             return repr(x)
-        target = target_of(x.target)
+        target = op_name_of(x.target)
         if x.op == "placeholder":
             return self._names.get(x.name, x.name)
         if target == "sym_size.int":
@@ -71,8 +71,8 @@ class Terms:
     def _result(self, node: fx.Node) -> str:
         """Such as `<item() at model.py:3>`, with a number for a further one in that line."""
         if node not in self._results:
-            is_part = target_of(node.target) == "getitem"
-            name = target_of((node.all_input_nodes[0] if is_part else node).target)
+            is_part = op_name_of(node.target) == "getitem"
+            name = op_name_of((node.all_input_nodes[0] if is_part else node).target)
             name = {"_local_scalar_dense": "item"}.get(name, name.partition(".")[0])
             place = source_line(node)
             at = f" at {PurePath(place[0]).name}:{place[1]}" if place else ""

@@ -21,7 +21,7 @@ from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing, Read, as_crop, reduced_loops
 from torchloom.dialects.kernels import is_anchor, is_cheap
 from torchloom.dialects.loom import AnchorOp, SeparableOp
-from torchloom.lowering.targeting import target_of
+from torchloom.runtime.targeting import target_of
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.symbolic import Symbol, index_below, product, surely, symbols_of, terms
 
@@ -173,8 +173,8 @@ class _Fusion:
         count, available = product(extents), product(self.indexing.shape(read.tensor))
         if surely(count <= available):
             return True
-        # Padding reads each element once though it has more results, but rarely so many more.
-        if surely(count >= 3 * available if read.is_conditional else count > available):
+        # Padding reads each element once though it has more results, but rarely twice as many.
+        if surely(count >= 2 * available if read.is_conditional else count > available):
             return False
         # Sizes do not tell, so ask whether every loop moves the read by whole steps.
         steps = {f for i in read.index for term in terms(i) for f in term if isinstance(f, Symbol)}

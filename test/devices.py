@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 import torchloom
 from torchloom import compiler
-from torchloom.lowering.targeting import set_target
+from torchloom.runtime.targeting import set_target
 
 chosen = None
 

@@ -38,7 +38,7 @@ def open_module(model: str) -> tuple["ModuleOp", Calling]:
     """The model as it is imported, to be compiled for this machine."""
     from torchloom.compiler import import_entry, parse_source
     from torchloom.loader import read_saved
-    from torchloom.lowering.targeting import set_target
+    from torchloom.runtime.targeting import set_target
     from torchloom.signatures import flat_calling
 
     calling: Calling | None

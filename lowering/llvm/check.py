@@ -6,10 +6,10 @@ from torchloom.dialects.dataflow import is_tensor
 from torchloom.dialects.functions import entry_function, has_torch, returned
 from torchloom.lowering.llvm.cpu import emit_llvm
 from torchloom.lowering.llvm.grid import emit_grid
-from torchloom.lowering.targeting import target_of
 from torchloom.runtime import abi
 from torchloom.runtime.jit import compile_object
 from torchloom.runtime.ptx import compile_ptx
+from torchloom.runtime.targeting import target_of
 
 
 def check_code_generation(module: ModuleOp) -> None:

@@ -12,8 +12,8 @@ from torchloom.errors import CompileError
 from torchloom.lowering.llvm.emitter import FRAME, FunctionEmitter, parameter_list
 from torchloom.lowering.llvm.module import ModuleEmitter
 from torchloom.lowering.llvm.writer import I64, POINTER, VOID, Operand, Type, literal, llvm_type
-from torchloom.lowering.targeting import target_of
 from torchloom.runtime import abi
+from torchloom.runtime.targeting import target_of
 
 _ALIGNMENT = 64
 

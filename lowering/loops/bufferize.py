@@ -35,7 +35,7 @@ from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.layouts import cheaper_layouts, layouts_to_suit, natural_order
 from torchloom.lowering.loops.memory import Buffer, allocate, allocate_dense, as_storage
 from torchloom.lowering.loops.outline import Outliner
-from torchloom.lowering.targeting import target_of
+from torchloom.runtime.targeting import target_of
 from torchloom.shape_lib.indices import Order, Shape
 from torchloom.shape_lib.symbolic import Dim, all_of, product
 

@@ -4,7 +4,7 @@ import torch
 from harness import case, checked, randn
 
 from torchloom.frontend.complex_ops import COMPLEX_OPS
-from torchloom.frontend.operators import is_importable, is_random, target_of
+from torchloom.frontend.operators import is_importable, is_random, op_name_of
 
 aten = torch.ops.aten
 
@@ -25,5 +25,5 @@ def test_every_core_op_is_accounted_for():
     ops = (getattr(getattr(aten, name), overload or "default") for name, _, overload in parts)
     core = [op for op in ops if torch.Tag.core in op.tags]
     inference = (op for op in core if not is_random(op) and "_backward" not in op.name())
-    others = {target_of(op) for op in inference if not is_importable(op)} - COMPLEX_OPS
+    others = {op_name_of(op) for op in inference if not is_importable(op)} - COMPLEX_OPS
     assert others == {*REPLACED, *LEFT_OUT}

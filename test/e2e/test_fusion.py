@@ -60,7 +60,7 @@ def test_nothing_in_between_reaches_memory(name):
     [
         lambda x: torch.cat([x[..., :8].sin(), x[..., 8:].cos()], -1) * x,
         lambda x: F.pad(x[..., 1:-1], (1, 1)) + x,
-        lambda x: F.fold(F.unfold(x, 3, padding=1), 16, 3, padding=1),
+        lambda x: F.fold(F.unfold(x, 3, 1, 1, 2), 16, 3, 1, 1, 2),
     ],
 )
 def test_a_chain_is_cut_where_each_step_would_multiply_the_work(step):

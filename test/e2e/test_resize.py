@@ -102,6 +102,7 @@ ANTIALIASED = {
     ),
 }
 
+
 def with_infinite_edges(x):
     return with_holes(x).index_fill(-1, torch.tensor([0, x.shape[-1] - 1]), float("inf"))
 

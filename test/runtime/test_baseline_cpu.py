@@ -8,8 +8,8 @@ from harness import assert_same, channels_last, integers, randn, with_holes
 from torchloom import pipelines
 from torchloom.compiler import build_program
 from torchloom.frontend.sources import import_model
-from torchloom.lowering.targeting import set_target
 from torchloom.runtime.target import host
+from torchloom.runtime.targeting import set_target
 
 pytestmark = pytest.mark.skipif(not host().is_x86, reason="runs x86-64 code")
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -8,9 +8,9 @@ from harness import assert_same, channels_last, integers, randn
 from torchloom import pipelines
 from torchloom.compiler import build_program, import_entry
 from torchloom.lowering.llvm.cpu import emit_llvm
-from torchloom.lowering.targeting import set_target
 from torchloom.runtime.jit import compile_object
 from torchloom.runtime.target import TARGETS, obstacle_to_running
+from torchloom.runtime.targeting import set_target
 
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 WEIGHT = randn(40, 24, 3, 3) / 10
