@@ -105,11 +105,13 @@ def _stored(order: Order, x: torch.Tensor) -> torch.Tensor:
     return dense.movedim(_contiguous(x), order)
 
 
-def _viewed(x: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
-    """Even a view of the same shape restrides a batch of one, which then is not channels_last."""
-    is_single = view.dim() > 1 and statically_known_true(view.shape[0] == 1)
-    if is_single and hinted(view) == hinted(x) and _as_input(view) in _FORMATS:
-        return view.squeeze(0).unsqueeze(0)
+def _viewed(view: torch.Tensor) -> torch.Tensor:
+    """Any view restrides axes of size 1 as `unsqueeze` does, which decides on channels_last."""
+    for axis in reversed(range(view.dim() - 1)) if channels_last(view.dim()) in _FORMATS else ():
+        sizes, strides = hinted(view)
+        is_other = strides[axis] != sizes[axis + 1] * strides[axis + 1]
+        if is_other and statically_known_true(view.shape[axis] == 1):
+            view = view.squeeze(axis).unsqueeze(axis)
     return view
 
 
@@ -127,7 +129,7 @@ class EagerLayouts(TorchFunctionMode):
         if not isinstance(first, torch.Tensor):
             return result
         if (name := _aten_name(func)) in ("view", "view_as", "reshape", "reshape_as"):
-            return _viewed(first, result)
+            return _viewed(result)
         order = eager_order(name, x, *args[1:], **named)
         if order is None or not first.is_cpu:
             return result

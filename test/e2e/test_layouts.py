@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from harness import ANY_SIZE, case, channels_last, checked, randn
-from torchvision.transforms.v2.functional import pad
+from torchvision.transforms.v2.functional import pad, resized_crop
 
 IMAGE, VOLUME = channels_last(randn(2, 4, 6, 5)), channels_last(randn(2, 4, 3, 6, 5))
 CLIP = randn(3, 6, 5, 4).movedim(-1, 0)
@@ -84,6 +84,9 @@ LAYOUTS = {
     "aten_padded_volume": laid_out(lambda x: torch.ops.aten.reflection_pad3d(x, [1] * 6), VOLUME),
     "viewed_batch_of_one": laid_out(padded_after_views, IMAGE[:1]),
     "viewed_batch_of_one_any_size": laid_out(padded_after_views, IMAGE[:1], IMAGE[1:]),
+    "viewed_row": laid_out(
+        lambda x: [resized_crop(y, 1, 1, 1, 3, [5, 6]) for y in (x, x[:1])], IMAGE, IMAGE * 2
+    ),
     "mirrored_any_size": laid_out(
         lambda x: [pad(y, [1, 2], 0, "symmetric") for y in (x, x[0])], IMAGE, IMAGE[..., 1:]
     ),
