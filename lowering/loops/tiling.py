@@ -207,22 +207,26 @@ def _choose_strips(
         half = 1 << (length * depth).bit_length() - 1
         return b.lane(half) if half == length * depth else _two_halves(b, half, length * depth)
 
-    def wide() -> Iterator[tuple[Dim, Dim]]:
-        for n in b.each(size // widest if widest > lanes else 0):
-            yield n * widest, vector(widest)
+    def strips(width: int, count: Dim, first: Dim = 0) -> Iterator[tuple[Dim, Dim]]:
+        for n in b.each(count):
+            yield _overlapping(first + n, width, size), vector(width)
 
     def narrow(width: int, done: Dim = 0) -> Iterator[tuple[Dim, Dim]]:
-        for n in b.each(ceil_div(size - done, width)):
-            yield _overlapping(done // width + n, width, size), vector(width)
+        return strips(width, ceil_div(size - done, width), done // width)
 
     def long() -> Iterator[tuple[Dim, Dim]]:
-        yield from wide()
-        if not isinstance(size, int) or widest == lanes < size:
-            yield from narrow(lanes, size // widest * widest if widest > lanes else 0)
-        elif rest := min(
-            constant(round_up(size % widest or size * (widest == lanes), lanes)), size
-        ):
-            yield size - rest, vector(rest)
+        if widest == lanes and not (isinstance(size, int) and size <= lanes):
+            yield from narrow(lanes)
+        elif not isinstance(size, int):
+            # One more wide strip costs less than narrow ones for over half of it.
+            count = (size + widest // 2 - 1) // widest
+            yield from strips(widest, count)
+            yield from narrow(lanes, count * widest)
+        else:
+            for n in b.each(size // widest):
+                yield n * widest, vector(widest)
+            if rest := min(constant(round_up(size % widest, lanes)), size):
+                yield size - rest, vector(rest)
 
     def short(half: int) -> None:
         """Rows of less than twice `half`."""
