@@ -33,7 +33,7 @@ GROWING = {
 
 
 def ratio(first: partial, second: partial) -> float:
-    times = median_times({"first": first, "second": second})
+    times = median_times({"first": first, "second": second}, cuts=8)
     return times["second"] / times["first"]
 
 
