@@ -109,23 +109,21 @@ class Diagonals:
     def sweep(
         self, x: Buffer, box: Box, across: int, write: Callable[[Shape, Value], None]
     ) -> None:
-        """Writes the outputs in `box`, which has a multiple of `ROWS` along `across`."""
+        """Writes the outputs in `box`, which is `ROWS` whole rows, neighbours along `across`."""
         b, dim, lane = self.b, self.r.dim, self.b.lane(ROWS * self.lanes)
-        blocks = replaced(box, across, Span.of(box[across].size // ROWS))
-        for block in each_index(b, replaced(blocks, dim, Span.of(1))):
-            rows = replaced(
-                block, across, box[across].start + block[across] * ROWS + lane // self.lanes
-            )
-            for strip in b.each(self.strips):
-                first, count = self._reach(strip)
+        rows = replaced(
+            [span.start for span in box], across, box[across].start + lane // self.lanes
+        )
+        for strip in b.each(self.strips):
+            first, count = self._reach(strip)
 
-                def add_diagonal(n: Dim, total: Value) -> list[Value]:
-                    weight = self.weights.load(b, (strip, n, lane % self.lanes))
-                    pixels = x.load(b, replaced(rows, dim, first + n + lane % self.lanes))
-                    bits = INT32 if weight.dtype.bits == 32 else INT64
-                    taps = b.select(weight.bitcast(bits).eq(bits.lowest), 0.0, pixels)
-                    return [b.multiply_add(taps, weight, total)]
+            def add_diagonal(n: Dim, total: Value) -> list[Value]:
+                weight = self.weights.load(b, (strip, n, lane % self.lanes))
+                pixels = x.load(b, replaced(rows, dim, first + n + lane % self.lanes))
+                bits = INT32 if weight.dtype.bits == 32 else INT64
+                taps = b.select(weight.bitcast(bits).eq(bits.lowest), 0.0, pixels)
+                return [b.multiply_add(taps, weight, total)]
 
-                zeros = b.broadcast(b.constant(-0.0, x.storage.dtype), ROWS * self.lanes)
-                [total] = b.fold(count, [zeros], add_diagonal)
-                write(replaced(rows, dim, self._start(strip) + lane % self.lanes), total)
+            zeros = b.broadcast(b.constant(-0.0, x.storage.dtype), ROWS * self.lanes)
+            [total] = b.fold(count, [zeros], add_diagonal)
+            write(replaced(rows, dim, self._start(strip) + lane % self.lanes), total)
