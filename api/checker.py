@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
@@ -35,6 +34,7 @@ from torchloom.runtime.arrays import torch_tensors
 from torchloom.runtime.nesting import Calling, Leaf, fill
 from torchloom.runtime.signature import describe
 from torchloom.signatures import flat_calling
+from torchloom.torch_internals import pytree
 
 _IMPORT, _NATIVE, _SAVED = "import and plain lowering", "native code", "saved code"
 

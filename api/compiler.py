@@ -57,6 +57,18 @@ def compile(
     this process may use.
     Raises `CompileError` if the model cannot be compiled.
     """
+    return compile_quietly(model, example_inputs, dynamic_shapes, threads, backend)
+
+
+@collector_paused()
+def compile_quietly(
+    model: Any,
+    example_inputs: Any,
+    dynamic_shapes: Any,
+    threads: int | None,
+    backend: str = "native",
+) -> Program:
+    """`compile` for a graph that is not the user's own, so without advice on how to write it."""
     check_options(backend, threads)
     with progress() as announce:
         announce("importing")

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _pytree as pytree
 
 from torchloom.frontend.autocast import gives_recorded_dtype
 from torchloom.frontend.operators import is_importable
+from torchloom.torch_internals import StorageWeakRef, pytree, schema_of
 
 
 def storages(*nodes: fx.Node) -> set[StorageWeakRef]:
@@ -20,7 +19,7 @@ def storages(*nodes: fx.Node) -> set[StorageWeakRef]:
 
 def written_by(node: fx.Node) -> list[fx.Node]:
     """The arguments that an op changes."""
-    parameters = node.target._schema.arguments if hasattr(node.target, "_schema") else []
+    parameters = getattr(schema_of(node.target), "arguments", [])
     given = dict(zip((p.name for p in parameters), node.args)) | node.kwargs
     written = pytree.tree_leaves([given.get(p.name) for p in parameters if p.is_write])
     return [x for x in written if isinstance(x, fx.Node)]
@@ -54,7 +53,7 @@ def _functional_form(node: fx.Node) -> Any:
     functional: Any = getattr(getattr(torch.ops.aten, name, None), overload, None)
     if namespace != "aten" or not is_importable(functional):
         return None
-    ours, theirs = ([str(p.type) for p in op._schema.arguments] for op in (functional, in_place))
+    ours, theirs = ([str(p.type) for p in schema_of(op).arguments] for op in (functional, in_place))
     if ours != theirs:
         return None
     # In place, the result is converted to the first argument's dtype.

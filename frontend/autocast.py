@@ -7,11 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch.overrides import TorchFunctionMode
 
 from torchloom.frontend.operators import op_name_of
+from torchloom.torch_internals import OpOverload, call_on_fakes, has_autocast_rule
 
 DEVICES = ("cpu", "cuda")
 
@@ -30,12 +29,11 @@ def autocast_only_on(devices: Container[str]) -> Iterator[None]:
 def gives_recorded_dtype(callee: Any, node: fx.Node) -> bool:
     """Whether `callee`, on the arguments of `node` without autocast, gives that node's dtype."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
-    example, fake_mode = node.meta.get("val"), detect_fake_mode(args)
-    if not isinstance(example, torch.Tensor) or fake_mode is None:
+    if not isinstance(example := node.meta.get("val"), torch.Tensor):
         return True
-    # PyTorch's C++ kernels would fix dynamic sizes; its Python ones are what export traced.
-    with fake_mode, enable_python_dispatcher(), autocast_only_on([]):
-        return bool(callee(*args, **kwargs).dtype == example.dtype)
+    with autocast_only_on([]):
+        result = call_on_fakes(callee, args, kwargs)
+    return result is None or result.dtype == example.dtype
 
 
 class GpuResizesInFloat32(TorchFunctionMode):
@@ -77,7 +75,7 @@ def _calls(module: fx.GraphModule) -> list[fx.Node]:
 def _converts_inside(node: fx.Node) -> bool:
     op: Any = node.target
     return (
-        isinstance(op, torch._ops.OpOverload)
-        and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.AutocastCPU)
+        isinstance(op, OpOverload)
+        and not has_autocast_rule(op)
         and not gives_recorded_dtype(op, node)
     )

@@ -12,9 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
-from torch.fx.experimental import _config as shape_config
-from torch.utils import _pytree as pytree
 
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.errors import CompileError, Diagnostic, TorchloomError
@@ -26,11 +23,20 @@ from torchloom.frontend.autocast import (
     uses_autocast,
 )
 from torchloom.frontend.failures import SHAPES_ADVICE, explain
-from torchloom.frontend.leftovers import leaving_nothing_behind, untrack_examples
 from torchloom.frontend.operators import is_importable, op_name_of
 from torchloom.frontend.tracing import Trace, TracedModel
 from torchloom.frontend.vision import size_generic_torchvision
 from torchloom.runtime.arrays import torch_tensors
+from torchloom.torch_internals import (
+    compiled_forward,
+    guards_as_text,
+    leaving_nothing_behind,
+    pytree,
+    set_guards_as_text,
+    sizes_may_be_0_or_1,
+    untrack_examples,
+    without_effect_tokens,
+)
 
 
 @leaving_nothing_behind()
@@ -140,14 +146,12 @@ def _export(model: Any, example_inputs: Any, dynamic_shapes: Any, trace: Trace) 
     if isinstance(dynamic_shapes, dict):
         dynamic_shapes = _by_position(dynamic_shapes, names)
     if isinstance(model, torch.jit.ScriptModule):
-        model = model._c._get_method("forward")  # Export mistakes the module for its Python class.
+        model = compiled_forward(model)
     if isinstance(dynamic_shapes, list | tuple):
         for name, x, axes in zip(names, args, dynamic_shapes):
             _check_axes(name, x, axes)
         dynamic_shapes = (tuple(dynamic_shapes),)
-    # Otherwise export takes a dynamic size to be at least 2, and `if size == 1` leaves no guard.
-    any_size = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    with torch.no_grad(), any_size, size_generic_torchvision():
+    with torch.no_grad(), sizes_may_be_0_or_1(), size_generic_torchvision():
         program = torch.export.export(
             TracedModel(model, keywords, trace), args, dynamic_shapes=dynamic_shapes, strict=False
         )
@@ -194,11 +198,10 @@ def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
     elif all(map(is_importable, calls)):
         return program
     table = torch.export.default_decompositions().materialize()
-    # A retrace runs the guards, but cannot when they name the elements of `*args`.
     unguarded = copy.copy(program)
-    unguarded._guards_code = []
+    set_guards_as_text(unguarded, [])
     decomposed: ExportedProgram = unguarded.run_decompositions(
         {op: f for op, f in table.items() if op_name_of(op) not in SCHEMAS}
     )
-    decomposed._guards_code = program._guards_code
-    return _remove_effect_tokens(decomposed)  # They would hide which op has the effect.
+    set_guards_as_text(decomposed, guards_as_text(program))
+    return without_effect_tokens(decomposed)

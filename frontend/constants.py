@@ -6,12 +6,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import is_fake
-from torch.fx.experimental.proxy_tensor import get_proxy_slot
-from torch.utils._python_dispatch import _disable_current_modes
 
 from torchloom.frontend.aliases import storages, written_by
 from torchloom.frontend.operators import is_random
+from torchloom.torch_internals import is_fake, node_of, outside_of_the_trace
 
 
 class Constants:
@@ -19,24 +17,20 @@ class Constants:
 
     def __init__(self, tracer: Any, state: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
         self.tracer = tracer
-        self.state = {self._node(stand_in): real for stand_in, real in state}
+        self.state = {node_of(stand_in, tracer): real for stand_in, real in state}
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """`function` of the real tensors; NotImplemented if one is not a constant."""
-        nodes = [self._node(x) if isinstance(x, torch.Tensor) else None for x in args]
+        nodes = [node_of(x, self.tracer) if isinstance(x, torch.Tensor) else None for x in args]
         history = self._history({node for node in nodes if node})
         is_untraced = any(is_fake(x) and node is None for x, node in zip(args, nodes))
         if is_untraced or not all(map(self._is_repeatable, history)):
             return NotImplemented
         values: dict[fx.Node, Any] = {}
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
+        with outside_of_the_trace():
             for node in history:
                 values[node] = self._run(node, values)
             return function(*(values[n] if n else x for x, n in zip(args, nodes)), **kwargs)
-
-    def _node(self, x: torch.Tensor) -> fx.Node | None:
-        slot = get_proxy_slot(x, self.tracer, None)
-        return None if slot is None else slot.proxy.node
 
     def _history(self, needed: set[fx.Node]) -> list[fx.Node]:
         """The nodes that `needed` come from, with those that wrote to them through any view."""

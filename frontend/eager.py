@@ -16,6 +16,7 @@ from torchloom.runtime.arrays import torch_tensors
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.rules import RULES
 from torchloom.shape_lib.rules.pool import POOL_RANKS, is_spelled_for_onnx
+from torchloom.torch_internals import schema_of
 
 
 def _refuse(op: TorchOp) -> Any:
@@ -49,7 +50,7 @@ def _apply(op: TorchOp, arguments: list[Any]) -> Any:
     name, _, overload = op.spelling.removeprefix("torch.aten.").partition(".")
     callee = getattr(getattr(torch.ops.aten, name), overload or "default")
     positional, named = [], {}
-    for parameter, argument in zip(callee._schema.arguments, arguments):
+    for parameter, argument in zip(schema_of(callee).arguments, arguments):
         if argument is not None and "ScalarType" in str(parameter.real_type):
             argument = torch_tensors().dtypes[dtypes.BY_CODE[argument]]
         if parameter.kwarg_only:

@@ -11,13 +11,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._ops import OpOverload, OpOverloadPacket
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from torchloom.frontend.layouts import channels_last, hint, hinted, memory_order, suggested_order
 from torchloom.shape_lib.indices import Order, strides_of
+from torchloom.torch_internals import OpOverload, OpOverloadPacket, pytree, statically_known_true
 
 _FORMATS: dict[Order, torch.memory_format] = {
     channels_last(4): torch.channels_last,

@@ -8,7 +8,6 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, OutputSpec
-from torch.utils import _pytree as pytree
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block, SSAValue
@@ -30,6 +29,7 @@ from torchloom.frontend.tracing import TRAINING_ADVICE
 from torchloom.runtime.nesting import Calling, Leaf, leaf_names
 from torchloom.shape_lib.meta import TensorMeta
 from torchloom.shape_lib.symbolic import Symbol
+from torchloom.torch_internals import expression_of, pytree
 
 _COMPLEX_ADVICE = "complex numbers can only be intermediates; use torch.view_as_real"
 
@@ -112,7 +112,7 @@ class _Importer(NodeImporter):
         pairs = (
             zip(value.dims, example.shape) if isinstance(value, TensorMeta) else [(value, example)]
         )
-        return [(size, like.node.expr) for size, like in pairs if isinstance(size, Symbol)]
+        return [(size, expression_of(like)) for size, like in pairs if isinstance(size, Symbol)]
 
     def _check_place(self, name: str, x: Any) -> None:
         """All that a program takes and gives is on the device of its first tensor."""

@@ -6,12 +6,12 @@ from numbers import Real
 from types import FrameType
 
 import torch
-from torch.utils import _pytree as pytree
 
 from torchloom.errors import Diagnostic
 from torchloom.frontend.terms import Place, Terms, with_python_sizes
 from torchloom.frontend.tracing import MODIFIES_OTHERS, Trace, TracedModel, guard_line, users_frame
 from torchloom.shape_lib.rules.resize import LONGEST_AXIS
+from torchloom.torch_internals import pytree
 
 _INTERPOLATE = torch.nn.functional.interpolate.__code__
 SHAPES_ADVICE = "give an entry for each argument, such as ({2: torch.export.Dim.DYNAMIC},)"

@@ -3,11 +3,15 @@
 from typing import Any
 
 import torch
-from torch._prims_common import are_strides_like_channels_last_or_false
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torchloom.errors import CompileError
 from torchloom.shape_lib.indices import Order, strides_of
+from torchloom.torch_internals import (
+    are_strides_like_channels_last_or_false,
+    example_values,
+    expression_of,
+    statically_known_true,
+)
 
 _LARGE = 1024
 
@@ -18,8 +22,7 @@ def hint(size: Any) -> int:
         return _LARGE
     if not isinstance(size, torch.SymInt):
         return int(size)
-    node: Any = size.node
-    expression = node.expr.xreplace(node.shape_env.backed_var_to_val)
+    expression = expression_of(size).xreplace(example_values(size))
     return int(expression.xreplace(dict.fromkeys(expression.free_symbols, _LARGE)))
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 from xdsl.dialects.builtin import UnknownLoc
 from xdsl.ir import Attribute, Block, SSAValue
 
@@ -36,6 +35,7 @@ from torchloom.shape_lib.symbolic import (
     product,
     symbols_of,
 )
+from torchloom.torch_internals import pytree, schema_of
 
 _ENUMS: dict[Any, int] = {
     torch.strided: 0,
@@ -178,12 +178,12 @@ class NodeImporter:
         return self._call(node, callee, args)
 
     def _completed(self, node: fx.Node, callee: Any, args: list[Any]) -> list[Any]:
-        rest = callee._schema.arguments[len(args) :]
+        rest = schema_of(callee).arguments[len(args) :]
         return [*args, *(self._convert(node.kwargs.get(p.name, p.default_value)) for p in rest)]
 
     def _complex_call(self, node: fx.Node, callee: Any, args: list[Any]) -> Any:
         target, [example, *_] = op_name_of(callee), pytree.tree_leaves([node.meta.get("val")])
-        if not isinstance(example, torch.Tensor) or not hasattr(callee, "_schema"):
+        if not isinstance(example, torch.Tensor) or not schema_of(callee):
             raise CompileError(f"{target} is not supported on complex numbers")
         args, dtype = self._completed(node, callee, args), self._convert(example.dtype)
         part = pytree.tree_map(lambda x: any_value_of(type_of_example(x)), node.meta["val"])
@@ -243,9 +243,7 @@ class NodeImporter:
         """Keeps the op by name, so that one error can list all that is missing."""
         example = node.meta.get("val")
         examples = example if isinstance(example, list | tuple) else [example]
-        name = (
-            str(node.target).removesuffix(".default") if hasattr(node.target, "_schema") else target
-        )
+        name = str(node.target).removesuffix(".default") if schema_of(node.target) else target
         inputs = [self.values[x] for x in node.all_input_nodes]
         operands = [x.ssa for x in inputs if isinstance(x, Traced)]
         op = create_operator(f"torch.{name}", operands, list(map(type_of_example, examples)))

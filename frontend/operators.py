@@ -12,6 +12,7 @@ import torch
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.shape_lib import numbers, symbolic
 from torchloom.shape_lib.symbolic import all_of, any_of, negate, real, trunc
+from torchloom.torch_internals import OpOverload, sym_sqrt
 
 SIZE_ARITHMETIC: dict[Any, Callable[..., Any]] = {
     **{
@@ -35,7 +36,7 @@ SIZE_ARITHMETIC: dict[Any, Callable[..., Any]] = {
     torch.sym_max: numbers.greatest,
     torch.sym_ite: symbolic.choose,
     torch.sym_sum: symbolic.total,
-    torch._sym_sqrt: partial(real, "sqrt"),  # type: ignore[attr-defined]
+    sym_sqrt: partial(real, "sqrt"),
 }
 
 # Ops that the importer handles itself, or that mean nothing once a program is exported.
@@ -45,13 +46,13 @@ IGNORED = {"_assert_tensor_metadata", "sym_constrain_range_for_size", "sym_const
 
 def op_name_of(callee: Any) -> str:
     """An op's name as `SCHEMAS` has it, whether or not it is there."""
-    if isinstance(callee, torch._ops.OpOverload):
+    if isinstance(callee, OpOverload):
         return re.sub(r"^(aten|torchloom)\.|\.default$", "", str(callee))
     return str(getattr(callee, "__name__", callee))
 
 
 def is_importable(callee: Any) -> bool:
-    if isinstance(callee, torch._ops.OpOverload):
+    if isinstance(callee, OpOverload):
         return op_name_of(callee) in SCHEMAS or op_name_of(callee) in _BUILT_IN | IGNORED
     return callee is operator.getitem or callee in SIZE_ARITHMETIC
 

@@ -13,14 +13,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, redispatch_function
-from torch.utils import _pytree as pytree
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 from torchloom.frontend.eager_layouts import eager_order
+from torchloom.frontend.patching import patched
 from torchloom.shape_lib.meta import ShapeError, TensorMeta
 from torchloom.shape_lib.rules import RULES
 from torchloom.shape_lib.rules.pool import POOL_RANKS
 from torchloom.shape_lib.symbolic import Dim, Sym, Symbol
+from torchloom.torch_internals import pytree, schema_of
 
 TWINS = torch.library.Library("torchloom", "FRAGMENT")
 _OPERATORS: dict[str, Callable[..., Any]] = {"floordiv": operator.floordiv, "min": torch.sym_min}
@@ -33,8 +35,9 @@ class SymbolicPools(TorchFunctionMode):
         if inspect.isfunction(func):
             may_pool = "pool" in name or name == "interpolate"
             if may_pool and func.__module__ == "torch.nn.functional":
-                with self:  # The op is called further in.
-                    return redispatch_function(func, types, args, kwargs)
+                # The op is called further in. The function must not hand itself back to this mode.
+                with self, patched(F, "has_torch_function_unary", lambda *_: False):
+                    return func(*args, **kwargs)
         elif (name := name.removesuffix(".default")) in POOL_RANKS:
             arguments = _bound(name, args, kwargs)
             if _needs_twin(name, arguments):
@@ -45,7 +48,7 @@ class SymbolicPools(TorchFunctionMode):
 def _bound(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """All of a call's arguments by name, with a list wherever the schema has one."""
     arguments = {}
-    for n, parameter in enumerate(getattr(torch.ops.aten, name).default._schema.arguments):
+    for n, parameter in enumerate(schema_of(getattr(torch.ops.aten, name).default).arguments):
         key = parameter.name if n else "input"
         named = kwargs.get(key, kwargs.get(parameter.name, parameter.default_value))
         value = args[n] if n < len(args) else named
@@ -92,7 +95,7 @@ def _fake_results(name: str, x: torch.Tensor, *args: Any) -> Any:
 
 for _name in POOL_RANKS:
     _op = getattr(torch.ops.aten, _name).default
-    _schema = str(_op._schema).removeprefix("aten::").replace("Tensor self", "Tensor input")
+    _schema = str(schema_of(_op)).removeprefix("aten::").replace("Tensor self", "Tensor input")
     TWINS.define(_schema.replace(", int", ", SymInt"))
     TWINS.impl(_name, _op, "CPU")
     # register_fake would look up its caller's source, which slows the first compile.

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.graph import magic_methods
 
 from torchloom.frontend.operators import SIZE_ARITHMETIC, op_name_of
+from torchloom.torch_internals import depends_on_data, magic_methods
 
 Place = tuple[str, int]  # a file and a line
 
@@ -88,7 +88,7 @@ class Terms:
             example = node.meta.get("val")
             sizes = enumerate(example.shape) if isinstance(example, torch.Tensor) else ()
             for suffix, x in [("", example), *((f".size({n})", size) for n, size in sizes)]:
-                is_from_data = isinstance(x, _SYMBOLIC) and not x.node.has_hint()
+                is_from_data = isinstance(x, _SYMBOLIC) and depends_on_data(x)
                 if is_from_data and str(x) not in terms:
                     terms[str(x)] = self.of(node) + suffix
         return terms

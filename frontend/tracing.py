@@ -10,10 +10,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
-from torch._subclasses.fake_tensor import is_fake
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.overrides import TorchFunctionMode
 
 from torchloom.errors import CompileError, Diagnostic
@@ -23,6 +19,13 @@ from torchloom.frontend.eager_layouts import EagerLayouts
 from torchloom.frontend.symbolic_grids import SymbolicGrids
 from torchloom.frontend.symbolic_pools import SymbolicPools
 from torchloom.frontend.terms import Place, as_stack_trace, line_in
+from torchloom.torch_internals import (
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    current_shapes,
+    current_tracer,
+    is_fake,
+)
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<")
 _DECISIONS = {"__bool__", "is_nonzero", "equal", "allclose"}
@@ -89,14 +92,14 @@ class _SourceLines(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         before = len(self.guards)
         result = func(*args, **kwargs or {})
-        mode = get_proxy_mode()
-        if mode is not None and (place := _current_line()):
+        tracer = current_tracer()
+        if tracer is not None and (place := _current_line()):
             stack_trace = as_stack_trace(place)
             self.guards[before:] = [
                 guard._replace(sloc=replace(guard.sloc, maybe_user_loc=stack_trace))
                 for guard in self.guards[before:]
             ]
-            for node in reversed(mode.tracer.graph.nodes):
+            for node in reversed(tracer.graph.nodes):
                 if node.op == "placeholder" or node.meta.get("is_placed"):
                     break
                 node.meta |= {"is_placed": True, "stack_trace": stack_trace}
@@ -151,12 +154,10 @@ class TracedModel(torch.nn.Module):
         return dict([*self.named_parameters(), *self.named_buffers()])
 
     def forward(self, *args: Any) -> Any:
-        mode, real = get_proxy_mode(), self.real_state()  # type: ignore[no-untyped-call]
-        assert mode is not None
-        trace, fake_mode = self.trace, detect_fake_mode()
-        trace.graph, trace.shapes = mode.tracer.graph, getattr(fake_mode, "shape_env", None)
+        trace, tracer, real = self.trace, current_tracer(), self.real_state()  # type: ignore[no-untyped-call]
+        trace.graph, trace.shapes = tracer.graph, current_shapes()
         state = ((x, real[name]) for name, x in self._state().items() if name in real)
-        reads = _ConstantReads(Constants(mode.tracer, state))
+        reads = _ConstantReads(Constants(tracer, state))
         with (
             _SourceLines(trace.shapes),
             reads,

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, sym_max, sym_min
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from torchloom.torch_internals import as_subclass_of_sym_int, statically_known_true
 
 
 class _Changed:
@@ -46,7 +47,10 @@ def _resized_size(original: Any, sizes: Any, size: Any, max_size: Any, *options:
             if max_size is not None:
                 longest = sym_max(*new)
                 new = [side * sym_min(longest, max_size) // longest for side in new]
-    return [_ChangedInt(n) if isinstance(n, int) else _ChangedSymInt(n.node) for n in new]
+    return [
+        _ChangedInt(n) if isinstance(n, int) else as_subclass_of_sym_int(_ChangedSymInt, n)
+        for n in new
+    ]
 
 
 def _padded_narrow(image: Tensor, axis: int, start: Any, length: Any, *margins: Any) -> Tensor:

@@ -31,11 +31,12 @@ class CudaTensors(TorchTensors):
     PLACE = "is_cuda", "a CUDA device"
 
     def __init__(self, device: Any = None) -> None:
+        from torchloom.torch_internals import raw_stream_getter
+
         super().__init__()
         self.device = device or self.torch.device("cuda", self.torch.cuda.current_device())
         self.index: int = self.device.index
-        # torch.cuda.current_stream takes longer than a launch. This is what Triton calls.
-        self.current_stream: Callable[[int], int] = self.torch._C._cuda_getCurrentRawStream
+        self.current_stream: Callable[[int], int] = raw_stream_getter()
 
     def new(self, result: Result) -> tuple[Any, int]:
         if result.template is None:

@@ -59,11 +59,11 @@ def call(program: Program, arguments: Sequence[Any]) -> Any:
     """Calls `program` with a flat list, and with the constants that were compiled in."""
     if (tensors := program._tensors) is None:
         return program(**fill(program._calling.parameters, arguments))
-    from torch.utils._pytree import tree_map_only
+    from torchloom.torch_internals import pytree
 
     device = tensors.device
-    moved = tree_map_only(
+    moved = pytree.tree_map_only(
         np.ndarray, lambda x: tensors.from_numpy(x.copy("K")).to(device), arguments
     )
     results = program(**fill(program._calling.parameters, moved))
-    return tree_map_only(tensors.torch.Tensor, tensors.to_numpy, results)
+    return pytree.tree_map_only(tensors.torch.Tensor, tensors.to_numpy, results)

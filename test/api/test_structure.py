@@ -39,13 +39,14 @@ def test_imports_run_one_way(folder):
     for path in (ROOT / folder).rglob("*.py"):
         for name in imported_by(path):
             package, part, *_ = [*name.split("."), ""]
-            if package == "torchloom" and part not in ("errors", folder):
+            if package == "torchloom" and part not in ("errors", "torch_internals", folder):
                 home = part if part in HEIGHTS else "api"
                 assert home == folder or HEIGHTS[home] < HEIGHTS[folder], f"{path} imports {name}"
 
 
-def test_errors_import_nothing_of_ours():
-    assert not [name for name in imported_by(ROOT / "api" / "errors.py") if "torchloom" in name]
+@pytest.mark.parametrize("file", ["errors.py", "torch_internals.py"])
+def test_what_every_layer_may_import_imports_nothing_of_ours(file):
+    assert not [name for name in imported_by(ROOT / "api" / file) if "torchloom" in name]
 
 
 def packages_loaded_by(code):
