@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 
 import platformdirs
@@ -62,7 +62,7 @@ def _compiler_digest() -> str:
     folders = (Path(import_module(f"torchloom{name}").__path__[0]) for name in _PACKAGES)
     files = {file for folder in folders for file in folder.rglob("*.*")}
     sources = (file.read_bytes() for file in sorted(files) if file.suffix in (".py", ".txt", ".ll"))
-    versions = (str(import_module(name).__version__).encode() for name in _LIBRARIES)
+    versions = (metadata.version(name).encode() for name in _LIBRARIES)
     return _digest([*sources, *versions])
 
 

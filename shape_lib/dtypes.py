@@ -1,9 +1,10 @@
 """Element types, under their PyTorch, MLIR and NumPy names, and PyTorch's promotion of them."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 
@@ -34,9 +35,11 @@ class DType:
         """Bytes that one element takes in memory."""
         return max(self.bits // 8, 1)
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(ml_dtypes.bfloat16 if self is BFLOAT16 else self.name)
+        if self is BFLOAT16:
+            import_module("ml_dtypes")  # It teaches NumPy the name, but takes most of a second.
+        return np.dtype(self.name)
 
     @property
     def widened(self) -> "DType":
@@ -74,6 +77,11 @@ BY_MLIR = {dtype.mlir: dtype for dtype in ALL}
 BY_ONNX = dict(zip((9, 2, 3, 5, 6, 7, 10, 16, 1, 11), ALL))  # TensorProto.DataType
 
 KIND_ORDER = {"bool": 0, "int": 1, "float": 2}
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    """Unlike a comparison with `BFLOAT16.numpy`, this imports nothing."""
+    return dtype.name == BFLOAT16.name
 
 
 def promote(a: DType, b: DType) -> DType:

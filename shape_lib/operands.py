@@ -5,10 +5,10 @@ from functools import reduce
 from itertools import zip_longest
 from typing import TypeAlias
 
-import ml_dtypes
+import numpy as np
 
 from torchloom.shape_lib import dtypes
-from torchloom.shape_lib.dtypes import BOOL, FLOAT32, INT64, KIND_ORDER, DType
+from torchloom.shape_lib.dtypes import BFLOAT16, BOOL, FLOAT32, INT64, KIND_ORDER, DType
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import (
     TensorMeta,
@@ -68,7 +68,7 @@ def known_dtype(x: TensorMeta) -> DType:
 
 
 def largest_finite(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
+    return (2 - 2**-7) * 2.0**127 if dtype is BFLOAT16 else float(np.finfo(dtype.numpy).max)
 
 
 def require_fits(number: Operand, dtype: DType | None, name: str) -> None:

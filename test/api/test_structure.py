@@ -65,13 +65,13 @@ assert main([{str(POOL)!r}, "--convert-torch-to-linalg"]) == 0
 assert np.allclose(torchloom.compile({str(POOL)!r})(np.ones((32, 384, 25, 25), np.float32)), 1)
 """)
     assert "xdsl" in loaded
-    assert "torch" not in loaded
+    assert not loaded & {"torch", "ml_dtypes"}
 
 
 def test_running_native_code_needs_neither_torch_nor_xdsl():
     loaded = packages_loaded_by("import torchloom.program, torchloom.runtime.native")
     assert "numpy" in loaded
-    assert not loaded & {"torch", "xdsl"}
+    assert not loaded & {"torch", "xdsl", "ml_dtypes"}
 
 
 def test_each_schema_is_pytorchs():

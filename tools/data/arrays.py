@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from torchloom.errors import InputError
 from torchloom.runtime.signature import TensorSpec, describe
-from torchloom.shape_lib.dtypes import BFLOAT16
+from torchloom.shape_lib.dtypes import BFLOAT16, is_bfloat16
 from torchloom.tools.messages import note
 
 Range = tuple[float, float]
@@ -55,7 +55,7 @@ def fitted(x: NDArray[Any], spec: TensorSpec, range_: Range | None) -> NDArray[A
     if x.dtype.str == "|V2":  # All that numpy.save records of bfloat16
         x = x.view(BFLOAT16.numpy)
     shape = x.shape if x.ndim == len(spec.sizes) else (1, *x.shape)
-    if not spec.accepts(shape) or not (x.dtype.kind in "biuf" or x.dtype == BFLOAT16.numpy):
+    if not spec.accepts(shape) or not (x.dtype.kind in "biuf" or is_bfloat16(x.dtype)):
         raise InputError(f"expected {spec} for {spec.name}, but got {describe(x.dtype, x.shape)}")
     if x.dtype != np.uint8 or not spec.dtype.is_float:
         return converted(x.reshape(shape), spec)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from torchloom.errors import InputError
 from torchloom.runtime.nesting import Leaf, children_of
-from torchloom.shape_lib.dtypes import BFLOAT16
+from torchloom.shape_lib.dtypes import is_bfloat16
 from torchloom.tools.data.layouts import possible_layouts
 from torchloom.tools.data.write_image import FORMATS, encoded_image
 
@@ -44,9 +44,7 @@ def result_names(template: Any) -> dict[int, str]:
 def named_results(nest: Any, only: str | None) -> Results:
     arrays = {name: np.asarray(x) for name, x in _by_name(nest).items()}
     # NumPy's files cannot say bfloat16, and float32 holds it exactly.
-    results = {
-        k: x.astype(np.float32) if x.dtype == BFLOAT16.numpy else x for k, x in arrays.items()
-    }
+    results = {k: x.astype(np.float32) if is_bfloat16(x.dtype) else x for k, x in arrays.items()}
     if only is not None and only not in results:
         raise InputError(f"there is no result '{only}'; there are {', '.join(results)}")
     if not results:
