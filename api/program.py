@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from torchloom.errors import CompileError, InputError, TorchloomError
-from torchloom.options import path_fault
+from torchloom.options import check_platform, path_fault
 from torchloom.runtime import saved
 from torchloom.runtime.arrays import NUMPY, NumpyArrays, kind_of, scalar_array, torch_tensors
 from torchloom.runtime.files import atomic_write
@@ -16,7 +16,6 @@ from torchloom.runtime.nesting import Calling, Leaf, fill
 from torchloom.runtime.saved import MachineCode, Saved, Source
 from torchloom.runtime.signature import Signature, describe
 from torchloom.runtime.target import obstacle_to_running
-from torchloom.runtime.threads import usable_cores
 
 
 class Executable(Protocol):
@@ -110,9 +109,8 @@ class Program:
 def native_program(
     code: MachineCode, calling: Calling, threads: int | None, source: Source | None
 ) -> Program:
+    check_platform()
     if obstacle := obstacle_to_running(code.triple, code.features):
         raise CompileError(f"the program cannot run here: {obstacle}")
-    executable = NativeExecutable(
-        code.object, code.layout, code.signature, threads or usable_cores()
-    )
+    executable = NativeExecutable(code.object, code.layout, code.signature, threads)
     return Program(executable, calling, source, code, threads=threads)

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from timing import median_times
 
-from torchloom.runtime.threads import parallel_for_address, usable_cores
+from torchloom.runtime.cores import usable_cores
+from torchloom.runtime.threads import parallel_for_address
 
 libc, count = ctypes.CDLL(None), usable_cores()
 nothing = ctypes.cast(libc.sched_getcpu, ctypes.c_void_p)  # It ignores its arguments.

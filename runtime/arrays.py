@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torchloom.errors import InputError
 from torchloom.runtime.memory import RECYCLED_BYTES, Recycler
 from torchloom.runtime.signature import TensorSpec, describe
+from torchloom.runtime.storages import StorageRecycler
 from torchloom.shape_lib import dtypes
 
 _SIZES_ADVICE = "; a size may vary only if it was compiled as dynamic"
@@ -26,11 +27,18 @@ def _other_tensor(spec: TensorSpec, dtype: object, shape: tuple[int, ...]) -> In
     return _mismatch(spec, describe(dtype, shape) + _SIZES_ADVICE * is_resized)
 
 
+class Recyclers:
+    """The memory of one output, for either kind of tensor."""
+
+    def __init__(self) -> None:
+        self.arrays, self.tensors = Recycler(), StorageRecycler()
+
+
 class Result:
     """How to make one of a program's results at one shape."""
 
-    def __init__(self, spec: TensorSpec, shape: Sequence[Any], recycler: Recycler) -> None:
-        self.spec, self.shape, self.recycler = spec, shape, recycler
+    def __init__(self, spec: TensorSpec, shape: Sequence[Any], recyclers: Recyclers) -> None:
+        self.spec, self.shape, self.recyclers = spec, shape, recyclers
         self.size: int = math.prod(shape) * spec.dtype.size
         self.template: Any = None  # A small tensor is made fastest after one like it.
 
@@ -46,7 +54,7 @@ class NumpyArrays:
 
     def new(self, result: Result) -> tuple[Any, int]:
         spec, shape = result.spec, result.shape
-        memory, address = result.recycler.take(result.size)
+        memory, address = result.recyclers.arrays.take(result.size)
         laid_out = memory.view(spec.dtype.numpy).reshape([shape[axis] for axis in spec.order])
         return laid_out.transpose(spec.axes), address
 
@@ -88,9 +96,11 @@ class TorchTensors(NumpyArrays):
         if result.template is None:
             dtype, strides = self.dtypes[result.spec.dtype], result.spec.strides(result.shape)
             if result.size >= RECYCLED_BYTES:
-                memory, address = result.recycler.take(result.size)
-                flat = self.torch.frombuffer(memory, dtype=dtype)
-                return flat.as_strided_(result.shape, strides), address
+                x, recycler = (
+                    self.torch.empty(0, dtype=dtype, device="cpu"),
+                    result.recyclers.tensors,
+                )
+                return x, recycler.fill(self.torch, x, result.size, result.shape, strides)
             result.template = self.torch.empty_strided(
                 result.shape, strides, dtype=dtype, device="cpu"
             )
@@ -103,7 +113,7 @@ class TorchTensors(NumpyArrays):
         return np.asarray(x.numpy(force=True))
 
     def from_numpy(self, array: NDArray[Any]) -> Any:
-        if array.dtype == dtypes.BFLOAT16.numpy:
+        if dtypes.is_bfloat16(array.dtype):
             return self.torch.from_numpy(array.view(np.int16)).view(self.torch.bfloat16)
         return self.torch.from_numpy(array)
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from torchloom.errors import CompileError, InputError
 from torchloom.runtime import abi, driver
-from torchloom.runtime.arrays import NumpyArrays, Result, TorchTensors
+from torchloom.runtime.arrays import NumpyArrays, Recyclers, Result, TorchTensors
 from torchloom.runtime.jit import Library
-from torchloom.runtime.memory import Recycler, too_large
+from torchloom.runtime.memory import too_large
 from torchloom.runtime.ptx import ADVICE
 from torchloom.runtime.signature import Signature
 from torchloom.runtime.workspace import Entry, Inputs, Workspace
@@ -131,7 +131,7 @@ class _DeviceWorkspace(Workspace):
     """Each call takes its intermediates from torch's allocator, which knows the stream's order."""
 
     def __init__(self, layout: abi.FrameLayout, signature: Signature, loaded: _Loaded) -> None:
-        super().__init__(layout, signature, [Recycler()] * len(layout.outputs), loaded.words)
+        super().__init__(layout, signature, [Recyclers()] * len(layout.outputs), loaded.words)
         self.kernels, self.tensors, self.stream = loaded.kernels, loaded.tensors, 0
         self.numbers = [s for s, spec in zip(layout.inputs, signature.inputs) if spec.is_scalar]
         self._bytes = self.tensors.torch.empty(

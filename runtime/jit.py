@@ -54,14 +54,17 @@ def optimize(module: Any, target: Target, machine: Any, exported: Container[str]
 class Library:
     """Loaded code. It is freed with this object, which must therefore outlive any call."""
 
-    def __init__(self, code: bytes, symbol: str) -> None:
+    def __init__(self, code: bytes, *symbols: str) -> None:
         _initialize()
         # JITLink keeps code and data close together, as the small code model needs. A linker
         # never forgets a library, so each has its own.
         self._linker = llvm.create_lljit_compiler(use_jit_link=True)
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for symbol in symbols:
+            builder.export_symbol(symbol)
         try:
-            self._tracker = builder.export_symbol(symbol).link(self._linker, "program")
+            self._tracker = builder.link(self._linker, "program")
         except RuntimeError as error:
             raise CompileError(f"cannot load the generated code: {error}") from None
-        self.address: int = self._tracker[symbol]
+        self.addresses: dict[str, int] = {symbol: self._tracker[symbol] for symbol in symbols}
+        self.address = self.addresses[symbols[0]]

@@ -2,26 +2,40 @@
 
 import os
 from collections import deque
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchloom.errors import InputError
+from torchloom.runtime import cgroups
 
 _ALIGNMENT = 64
 # From this size the system hands out fresh pages, whose faults cost more than most kernels.
 RECYCLED_BYTES = 1 << 16
-_PHYSICAL_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def too_large(size: int) -> InputError:
-    return InputError(f"the call needs a buffer of {size:,} bytes, which is not to be had")
+def too_large(size: int, reason: str = "") -> InputError:
+    return InputError(f"the call needs a buffer of {size:,} bytes, which is not to be had{reason}")
+
+
+@cache
+def _limits() -> dict[str, int | None]:
+    has_pages = "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ())
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if has_pages else None
+    return {"the container's limit": cgroups.memory_limit(), "the machine's memory": physical}
+
+
+def require_room(size: int) -> None:
+    """A system that overcommits would grant more than there is, and then kill us."""
+    for name, limit in _limits().items():
+        if limit and size > limit:
+            raise too_large(size, f": {name} is {limit:,} bytes")
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
-    if size > _PHYSICAL_BYTES:  # A system that overcommits would grant it, and then kill us.
-        raise too_large(size)
+    require_room(size)
     try:
         block = np.empty(size + _ALIGNMENT, np.uint8)
     except MemoryError:

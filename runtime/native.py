@@ -8,11 +8,11 @@ from itertools import pairwise
 from typing import Any
 
 from torchloom.runtime import abi
-from torchloom.runtime.arrays import NUMPY, NumpyArrays
+from torchloom.runtime.arrays import NUMPY, NumpyArrays, Recyclers
+from torchloom.runtime.cores import cores_before_binding, default_threads, quick_torch_threads
 from torchloom.runtime.jit import Library
-from torchloom.runtime.memory import Recycler
 from torchloom.runtime.signature import Signature
-from torchloom.runtime.threads import parallel_for_address
+from torchloom.runtime.threads import parallel_for_address, start_workers_on
 from torchloom.runtime.workspace import Entry, Inputs, Workspace, address_of
 
 _Watch = ctypes.CFUNCTYPE(None, ctypes.c_int64)
@@ -20,17 +20,28 @@ _Watch = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 
 class NativeExecutable:
     def __init__(
-        self, code: bytes, layout: abi.FrameLayout, signature: Signature, threads: int
+        self, code: bytes, layout: abi.FrameLayout, signature: Signature, threads: int | None
     ) -> None:
-        self.layout, self.signature, self.threads = layout, signature, threads
+        self.layout, self.signature, self._threads = layout, signature, threads
         self._library = Library(code, abi.ENTRY)
         self._entry = Entry(self._library.address)
-        self._recyclers = [Recycler() for _ in signature.outputs]
+        self._recyclers = [Recyclers() for _ in signature.outputs]
         self._idle: list[Workspace] = []
+        self._torch_threads = quick_torch_threads()
+
+    @property
+    def threads(self) -> int:
+        """How many a call would use now."""
+        return self._threads or default_threads()
+
+    def _choose_threads(self, workspace: Workspace) -> None:
+        self._torch_threads = quick_torch_threads()
+        workspace.torch_threads, workspace.frame[abi.THREADS] = self._torch_threads(), self.threads
+        start_workers_on(cores_before_binding())
 
     def _new_workspace(self) -> Workspace:
         words = {slot: data.ctypes.data for slot, data in self.layout.constants}
-        words |= {abi.PARALLEL_FOR: parallel_for_address(), abi.THREADS: self.threads}
+        words[abi.PARALLEL_FOR] = parallel_for_address()
         return Workspace(self.layout, self.signature, self._recyclers, words)
 
     def run(self, inputs: Inputs, arrays: NumpyArrays) -> list[Any]:
@@ -38,6 +49,9 @@ class NativeExecutable:
             workspace = self._idle.pop()
         except IndexError:
             workspace = self._new_workspace()
+        # The other limits are slow to ask for, and seldom change unless this one does.
+        if self._torch_threads() != workspace.torch_threads:
+            self._choose_threads(workspace)
         results = workspace.call(self._entry, inputs, arrays)
         self._idle.append(workspace)
         return results
@@ -46,7 +60,7 @@ class NativeExecutable:
         """Runs on arrays again and again, and gives the seconds of each call that `main` made."""
         starts: defaultdict[int, float] = defaultdict(time.perf_counter)
         watch = _Watch(starts.__getitem__)  # No Python code, in which ctypes would swallow Ctrl-C.
-        workspace = self._new_workspace()
+        self._choose_threads(workspace := self._new_workspace())
         workspace.call(self._entry, inputs, NUMPY)  # The first run allocates.
         workspace.frame[abi.WATCH] = address_of(watch)
         while True:

@@ -10,6 +10,7 @@
 @owner = internal global i32 0, align 64     ; the process whose thread is running a job, or 0
 @home = internal global i32 0                ; the process that the workers live in
 @workers = internal global i64 0
+@attributes = internal global ptr null       ; the pthread_attr_t of new workers, if any
 @mutex = internal global [128 x i8] zeroinitializer, align 64
 @wakeup = internal global [128 x i8] zeroinitializer, align 64
 
@@ -88,6 +89,12 @@ done:
   ret void
 }
 
+define void @torchloom_set_worker_attributes(ptr %attributes) {
+entry:
+  store atomic ptr %attributes, ptr @attributes release, align 8
+  ret void
+}
+
 ; Starts workers until there are %wanted, or the system refuses. A forked child starts afresh.
 define internal void @hire(i32 %process, i64 %wanted) {
 entry:
@@ -111,7 +118,8 @@ check:
   br i1 %is_short, label %start, label %done
 
 start:
-  %error = call i32 @pthread_create(ptr %thread, ptr null, ptr @worker, ptr null)
+  %attributes = load atomic ptr, ptr @attributes acquire, align 8
+  %error = call i32 @pthread_create(ptr %thread, ptr %attributes, ptr @worker, ptr null)
   %has_started = icmp eq i32 %error, 0
   br i1 %has_started, label %started, label %done
 

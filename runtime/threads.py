@@ -1,5 +1,6 @@
 """Loads the thread pool of `thread_pool.ll`."""
 
+import ctypes
 import os
 import threading
 from functools import cache
@@ -9,16 +10,14 @@ from torchloom.runtime.jit import Library, compile_object
 from torchloom.runtime.target import Target, host
 
 PARALLEL_FOR = "torchloom_parallel_for"
+_SET_ATTRIBUTES = "torchloom_set_worker_attributes"
 _SPIN_HINTS = {"x86_64": ("llvm.x86.sse2.pause", ""), "aarch64": ("llvm.aarch64.hint", "i32 1")}
 _loading = threading.Lock()
 # A child must not inherit the lock from a thread that it does not have.
-os.register_at_fork(
-    before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
-)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
+    )
 
 
 def pool_source(target: Target) -> str:
@@ -31,9 +30,26 @@ def pool_source(target: Target) -> str:
 
 @cache
 def _pool() -> Library:
-    return Library(compile_object(host(), [pool_source(host())], [PARALLEL_FOR]), PARALLEL_FOR)
+    symbols = PARALLEL_FOR, _SET_ATTRIBUTES
+    return Library(compile_object(host(), [pool_source(host())], symbols), *symbols)
 
 
 def parallel_for_address() -> int:
     with _loading:  # A second copy would be freed under its workers.
         return _pool().address
+
+
+def start_workers_on(cores: set[int]) -> None:
+    """For workers that are yet to start. Given none, they inherit their caller's cores."""
+    with _loading:
+        set_attributes = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_pool().addresses[_SET_ATTRIBUTES])
+        set_attributes(_attributes(frozenset(cores)) if cores else None)
+
+
+@cache  # The pool may read them at any time.
+def _attributes(cores: frozenset[int]) -> ctypes.Array[ctypes.c_int64]:
+    libc, attributes = ctypes.CDLL(None), (ctypes.c_int64 * 16)()  # room for any pthread_attr_t
+    mask = sum(1 << core for core in cores).to_bytes(max(cores) // 64 * 8 + 8, "little")
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setaffinity_np(attributes, ctypes.c_size_t(len(mask)), mask)
+    return attributes

@@ -7,8 +7,8 @@ from typing import Any
 
 from torchloom.errors import InputError
 from torchloom.runtime import abi
-from torchloom.runtime.arrays import NUMPY, NumpyArrays, Result
-from torchloom.runtime.memory import Recycler, aligned_bytes
+from torchloom.runtime.arrays import NUMPY, NumpyArrays, Recyclers, Result
+from torchloom.runtime.memory import aligned_bytes
 from torchloom.runtime.signature import Signature, TensorSpec
 
 Inputs = Sequence[tuple[Any, int]]  # dense tensors, with their addresses
@@ -26,7 +26,7 @@ class Workspace:
         self,
         layout: abi.FrameLayout,
         signature: Signature,
-        recyclers: Sequence[Recycler],
+        recyclers: Sequence[Recyclers],
         words: Mapping[int, int],
     ) -> None:
         """`words` are those of the frame that never change: the header, and the constants."""
@@ -37,6 +37,7 @@ class Workspace:
         self.expected: dict[int, Result | None] = {}  # by slot
         self.memory: dict[int, Any] = {}
         self.arrays = NUMPY
+        self.torch_threads: int | None = 0  # what the frame's threads were chosen under
         self.results: list[Any] = []
         self.failure: BaseException | None = None
         self.frame = (ctypes.c_int64 * layout.words)()

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 import torchloom
 from torchloom import pipelines
 from torchloom.program import native_program
-from torchloom.runtime import arrays, memory, workspace
+from torchloom.runtime import arrays, memory, storages, workspace
 
 PAGE = mmap.PAGESIZE
 mprotect = ctypes.CDLL(None).mprotect
@@ -33,6 +33,10 @@ def guarded(at_end, size, content=None):
     rights = mmap.PROT_READ | mmap.PROT_WRITE * (content is None)
     assert not mprotect(pages.ctypes.data + PAGE, length, rights)
     return block
+
+
+def guarded_storage(at_end, _, size):
+    return torch.from_numpy(guarded(at_end, size)).untyped_storage()
 
 
 def guarded_tensor(at_end, x):
@@ -68,6 +72,7 @@ def _run(program, at_end, args):
     with pytest.MonkeyPatch.context() as patch:
         for module in (memory, workspace):
             patch.setattr(module, "aligned_bytes", partial(guarded, at_end))
+        patch.setattr(storages, "new_storage", partial(guarded_storage, at_end))
         patch.setattr(arrays, "RECYCLED_BYTES", 1)
         args = tree_map_only(torch.Tensor, partial(guarded_tensor, at_end), args)
         return native_program(code, program._calling, None, None)(*args)

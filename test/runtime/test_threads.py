@@ -2,7 +2,9 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +14,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import assert_same, randn
+from torch.utils.data import DataLoader
 
 import torchloom
+from torchloom.runtime import cores
 from torchloom.runtime.threads import _loading
 
 X = randn(4, 16, 128, 128)
@@ -63,6 +67,92 @@ def test_threads_start_only_when_asked_for_and_worth_it(exported, program):
     assert in_a_fork(lambda: threads_after(alone, array) == 1)
     assert in_a_fork(lambda: threads_after(small, array[:1, :1, :4, :4]) == 1)
     assert in_a_fork(lambda: threads_after(program, array) == 3)
+
+
+def threads_started_by(program):
+    before = len(os.listdir("/proc/self/task"))
+    program(X.numpy())
+    return len(os.listdir("/proc/self/task")) - before
+
+
+@pytest.fixture
+def eight_cores(monkeypatch):
+    monkeypatch.setattr(cores, "usable_cores", lambda: 8)
+    monkeypatch.setattr(cores, "_cpu_limit", lambda: None)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+
+@pytest.fixture(scope="module")
+def saved(exported, tmp_path_factory):
+    torchloom.compile(exported).save(path := tmp_path_factory.mktemp("threads") / "blur.loom")
+    return path
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.parametrize("origin", ["compiled", "loaded", "unpickled"])
+def test_the_default_follows_torch_from_call_to_call(exported, saved, eight_cores, origin):
+    program = torchloom.compile(exported) if origin == "compiled" else torchloom.load(saved)
+    if origin == "unpickled":
+        program = pickle.loads(pickle.dumps(program))
+
+    def started_under(count):
+        torch.set_num_threads(count)
+        return threads_started_by(program)
+
+    assert in_a_fork(lambda: [started_under(count) for count in (1, 3, 20)] == [0, 2, 5])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_a_data_loader_worker_uses_one_thread_unless_told(saved, program, eight_cores):
+    (default := torchloom.load(saved))(X)
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 120}
+    loader = DataLoader([default, program], None, collate_fn=threads_started_by, **options)
+    assert list(loader) == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("variable", "quota", "expected"),
+    [("3", None, 3), (" 4,2", None, 4), ("5", 2, 2), ("99", 99, 8), ("0", 6, 6), ("x", None, 8)],
+)
+def test_the_default_is_the_least_limit(eight_cores, monkeypatch, variable, quota, expected):
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.setattr(cores, "_cpu_limit", lambda: quota)
+    monkeypatch.delitem(sys.modules, "torch")
+    assert cores.default_threads() == expected
+    assert "torch" not in sys.modules
+
+
+BOUND = """
+import os, sys, numpy as np, torchloom
+os.sched_setaffinity(0, {before})
+program = torchloom.load(sys.argv[1], threads={threads})
+import torch
+torch.set_num_threads(2)
+assert len(os.sched_getaffinity(0)) == 1
+if {after}:
+    os.sched_setaffinity(0, {after})
+others = os.listdir("/proc/self/task")
+program(np.ones((4, 16, 128, 128), "f4"))
+print([os.sched_getaffinity(int(n)) for n in os.listdir("/proc/self/task") if n not in others])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or cores.default_threads() < 2, reason="needs 2 cores")
+@pytest.mark.parametrize("pinned", ["by OpenMP", "by taskset", "later"])
+def test_workers_escape_only_openmps_pinning(saved, pinned):
+    first, second = sorted(os.sched_getaffinity(0))[:2]
+    before, after, threads, workers = {
+        "by OpenMP": ({first, second}, None, None, [{first, second}]),
+        "by taskset": ({second}, None, None, []),
+        "later": ({first, second}, {second}, 2, [{second}]),
+    }[pinned]
+    done = subprocess.run(
+        [sys.executable, "-c", BOUND.format(before=before, after=after, threads=threads), saved],
+        env=os.environ | {"OMP_PROC_BIND": "true", "OMP_PLACES": "threads"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.strip() == str(workers), done.stderr
 
 
 def test_a_fork_after_use_leaves_both_sides_working(program):
