@@ -20,7 +20,7 @@ from torchloom.passes.fold_constants import fold_constants
 from torchloom.passes.fuse import fuse
 from torchloom.passes.idioms import rewrite_idioms
 from torchloom.passes.inline import inline_calls
-from torchloom.passes.keep_order import keep_order_before_rounding
+from torchloom.passes.keep_order import keep_order_before_rounding, mark_ops_before_rounding
 from torchloom.passes.nest_concats import nest_concats
 from torchloom.passes.onnx.convert import convert_onnx_to_torch
 from torchloom.passes.plan_memory import plan_memory
@@ -41,6 +41,7 @@ PASSES: dict[str, Callable[[ModuleOp], None]] = {
     "torch-verify-backend-contract": check_contract,
     "canonicalize": canonicalize,
     "torch-fold-batch-norm": fold_batch_norm,
+    "torch-keep-order": mark_ops_before_rounding,
     "convert-torch-to-loom": convert_torch_to_linalg,
     "loom-expand": expand_loom_ops,
     "linalg-make-portable": make_portable,
@@ -96,7 +97,7 @@ PIPELINES = {
         "From any torch program to linalg with loom ops, with constants folded.",
         [
             TO_CONTRACT,
-            *("canonicalize", "cse", "torch-fold-batch-norm", "dce"),
+            *("canonicalize", "cse", "torch-fold-batch-norm", "dce", "torch-keep-order"),
             *("convert-torch-to-loom", "dce", "loom-fold-constants", "dce", "loom-keep-order"),
         ],
     ),

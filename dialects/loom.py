@@ -28,6 +28,8 @@ from torchloom.shape_lib.symbolic import Dim
 
 ORDER = "torchloom.order"
 """On an argument, a result or a torch op's input: its axes in memory, if not row-major."""
+ROUNDED = "torchloom.rounded"
+"""On a torch op whose result goes into a float that is rounded to an integer."""
 NAME = "torchloom.name"
 """On an argument: what the user calls it."""
 UNSIGNED = "torchloom.unsigned"

@@ -89,7 +89,7 @@ def convolution(context: Expansion, op: ConvolutionOp) -> Sequence[Tensor]:
     b, split = context.b, op.channel_dim
     x, weights, like = map(context.tensor, (op.input, op.weights, op.output))
 
-    def term(index: Shape, reduced: Shape) -> Value:
+    def step(index: Shape, reduced: Shape, total: Value) -> list[Value]:
         batch, filter_, (*taps, channel) = index[:split], index[split], reduced
         if op.depthwise:
             source, weight = filter_, weights[*taps, filter_]
@@ -103,10 +103,10 @@ def convolution(context: Expansion, op: ConvolutionOp) -> Sequence[Tensor]:
         at = [a.position(index[a.dim], k) for a, k in zip(op.windows, taps)]
         inside = all_of(*map(within, at, x.shape[split + 1 :]))
         pixel = b.when(inside, lambda: x[*batch, source, *at], lambda: b.constant(0, x.dtype))
-        return pixel * weight
+        return [b.multiply_add(pixel, weight, total)]
 
     channels = 1 if op.depthwise else weights.shape[-2]
-    return [b.sum(like, [*(axis.taps for axis in op.windows), channels], term)]
+    return b.reduce([b.full(like, 0)], [*(axis.taps for axis in op.windows), channels], step)
 
 
 @expands("loom.scatter")

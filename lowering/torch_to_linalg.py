@@ -19,7 +19,7 @@ from torchloom.dialects.functions import (
     returned,
 )
 from torchloom.dialects.locations import blaming, op_diagnostic
-from torchloom.dialects.loom import ORDER, SCALAR, UNSIGNED
+from torchloom.dialects.loom import ORDER, ROUNDED, SCALAR, UNSIGNED
 from torchloom.dialects.torch_ops import LiteralOp, TorchOp
 from torchloom.dialects.torch_types import NUMBERS, ValueTensorType
 from torchloom.dialects.torch_values import any_value_of, results_of
@@ -136,6 +136,7 @@ class _FunctionLowering:
         b.input_order = (
             order_of(op.attributes, arguments[0].rank) if ORDER in op.attributes else None
         )
+        b.is_rounded = ROUNDED in op.attributes
         if len(results) == 1:
             return [lowers[op.target](b, results[0], *arguments)]
         used = [

@@ -1,24 +1,63 @@
-"""Where a sum ends up as an integer, its last bit can decide a pixel, so it is not reordered."""
+"""Where a float ends up as an integer, its last bit can decide a pixel, so it must be eager's."""
+
+from collections.abc import Callable, Iterator
 
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from torchloom.dialects.dataflow import captured, is_tensor
 from torchloom.dialects.functions import functions
-from torchloom.dialects.loom import SeparableOp
+from torchloom.dialects.loom import ROUNDED, SeparableOp
+from torchloom.dialects.torch_ops import TorchOp
+from torchloom.dialects.torch_types import ListType, ValueTensorType
 from torchloom.dialects.upstream import ROUNDINGS
+
+_WHOLE_RESULTS = {
+    *("round", "floor", "ceil", "trunc"),
+    *("floor_divide", "floor_divide.Scalar", "div.Tensor_mode", "div.Scalar_mode"),
+}
+
+
+def mark_ops_before_rounding(module: ModuleOp) -> None:
+    """Has the torch ops whose results are rounded to integers lowered in eager's order."""
+    for op in _before_rounding(module, _is_torch_rounding):
+        if "float" in map(_kind, op.results):
+            op.attributes[ROUNDED] = UnitAttr()
 
 
 def keep_order_before_rounding(module: ModuleOp) -> None:
     """Has the resizes whose results are rounded to integers sum exactly as PyTorch does."""
+    for op in _before_rounding(module, lambda op: any(x.name in ROUNDINGS for x in op.walk())):
+        if isinstance(op, SeparableOp) and _has_float_weights(op):
+            op.ordered = UnitAttr()
+
+
+def _before_rounding(module: ModuleOp, rounds: Callable[[Operation], bool]) -> Iterator[Operation]:
+    """The ops whose tensors reach one that `rounds`."""
     for function in functions(module):
         rounded: set[SSAValue] = set()
         for op in reversed(function.body.ops):
-            is_rounded = not rounded.isdisjoint(op.results)
-            if is_rounded and isinstance(op, SeparableOp) and _has_float_weights(op):
-                op.ordered = UnitAttr()
-            if is_rounded or any(inner.name in ROUNDINGS for inner in op.walk()):
-                rounded.update(filter(is_tensor, captured(op)))
+            if is_rounded := not rounded.isdisjoint(op.results):
+                yield op
+            if is_rounded or rounds(op):
+                rounded.update(filter(_may_hold_elements, captured(op)))
+
+
+def _may_hold_elements(x: SSAValue) -> bool:
+    return is_tensor(x) or isinstance(x.type, ValueTensorType | ListType)
+
+
+def _kind(x: SSAValue) -> str | None:
+    dtype = x.type.data.dtype if isinstance(x.type, ValueTensorType) else None
+    return dtype.kind if dtype else None
+
+
+def _is_torch_rounding(op: Operation) -> bool:
+    if not isinstance(op, TorchOp) or "float" not in map(_kind, op.operands):
+        return False
+    return op.target in _WHOLE_RESULTS or (
+        op.target == "_to_copy" and _kind(op.results[0]) == "int"
+    )
 
 
 def _has_float_weights(op: SeparableOp) -> bool:

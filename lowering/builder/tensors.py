@@ -70,6 +70,9 @@ class TensorBuilder(Builder):
     input_order: Order | None = None
     """The memory order that eager saw for the input of the op being lowered, if not row-major."""
 
+    is_rounded = False
+    """Whether that op's result ends up as an integer, which makes eager's order worth its cost."""
+
     _generic: _Generic | None = None
 
     def _tensor(self, ssa: SSAValue, like: Ranked) -> Tensor:

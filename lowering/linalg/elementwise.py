@@ -10,11 +10,12 @@ from torchloom.dialects.schemas import SCHEMAS
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
-from torchloom.shape_lib.dtypes import BOOL, DType
+from torchloom.shape_lib.dtypes import BOOL, FLOAT16, DType
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.operands import largest_finite, result_dtype
 from torchloom.shape_lib.rules.elementwise import TRIGONOMETRIC
+from torchloom.shape_lib.symbolic import product
 
 Function = Callable[..., Value]
 
@@ -44,10 +45,22 @@ def in_common_type(function: Function, b: TensorBuilder, result: Ranked, *operan
 
 
 def scaled_sum(sign: Function, b: TensorBuilder, result: Ranked, *operands: Any) -> Tensor:
-    x, other, alpha = operands
-    if alpha == 1:
+    """Eager rounds numbers to the result's type first, and fuses the product into the sum."""
+    x, other, alpha = (n if isinstance(n, Tensor) else b.value(n, result.dtype) for n in operands)
+    if operands[-1] == 1:
         return pointwise(sign, b, result, x, other)
-    return pointwise(lambda p, q, scale: sign(p, q * scale), b, result, x, other, alpha)
+
+    def fused(p: Value, q: Value, scale: Value) -> Value:
+        return b.multiply_add(q, scale if sign is operator.add else -scale, p)
+
+    return pointwise(fused, b, result, x, other, alpha)
+
+
+def scaling(function: Function, b: TensorBuilder, result: Ranked, x: Tensor, by: Any) -> Tensor:
+    """As `pointwise`, but a factor or a divisor of one element is not rounded to 16 bits."""
+    if isinstance(by, Tensor) and product(by.shape) == 1 and by.dtype is not result.dtype:
+        return pointwise(function, b, result, x.to(result.dtype), by, dtype=result.dtype.widened)
+    return pointwise(function, b, result, x, by)
 
 
 def register(lowering: Callable[..., Tensor], functions: dict[str, Function]) -> None:
@@ -86,7 +99,8 @@ def _ignoring_nan(extreme: Function, a: Value, b: Value) -> Value:
 def _lerp(start: Value, end: Value, weight: Value) -> Value:
     """Goes from the nearer end, so that both are met exactly."""
     is_near = abs(weight) < 0.5
-    return select(is_near, start, end) + select(is_near, weight, weight - 1) * (end - start)
+    origin, share = select(is_near, start, end), select(is_near, weight, weight - 1)
+    return start.builder.multiply_add(share, end - start, origin)
 
 
 def _shifted(shift: Function, x: Value, count: Value) -> Value:
@@ -134,7 +148,7 @@ def divide(b: TensorBuilder, result: Ranked, x: Tensor, other: Any, mode: str | 
         return _whole("trunc", exact.to(result.dtype) if is_tensor else exact)
 
     modes: dict[str | None, Function] = {"trunc": truncated, "floor": floor_divide}
-    return pointwise(modes.get(mode, operator.truediv), b, result, x, other)
+    return scaling(modes.get(mode, operator.truediv), b, result, x, other)
 
 
 # Powers
@@ -177,7 +191,16 @@ def power(base: Value, exponent: Any) -> Value:
 
 @lowers("pow.Tensor_Scalar")
 def power_of_number(b: TensorBuilder, result: Ranked, x: Tensor, exponent: Any) -> Tensor:
-    return pointwise(lambda base: power(base, exponent), b, result, x)
+    dtype = result.dtype
+
+    def as_eager(base: Value) -> Value:
+        """Its shortcuts end at the cube. In bfloat16 they round each step; float16 has none."""
+        if exponent in _PLAIN_POWERS and exponent < 4 and dtype is not FLOAT16:
+            return power(base.to(dtype), exponent)
+        return _power(base, b.value(exponent, dtype).to(base.dtype))
+
+    is_rounded = b.is_rounded and dtype.is_float
+    return pointwise(as_eager if is_rounded else partial(power, exponent=exponent), b, result, x)
 
 
 # The rest
@@ -192,9 +215,6 @@ register(
         **{name: partial(_whole, name) for name in ("floor", "ceil", "trunc")},
         "round": partial(_whole, "roundeven"),
         "frac": lambda x: x - x.math("trunc"),
-        "mul": operator.mul,
-        "div": operator.truediv,
-        "floor_divide": floor_divide,
         "reciprocal": lambda x: 1 / x,
         "neg": operator.neg,
         "abs": abs,
@@ -203,14 +223,13 @@ register(
         "copysign": lambda x, sign: x.math("copysign", sign),
         "atan2": lambda y, x: y.math("atan2", x),
         "pow.Tensor_Tensor": _power,
-        "pow.Scalar": _power,
         "maximum": Value.maximum,
         "minimum": Value.minimum,
         "fmax": partial(_ignoring_nan, Value.maximum),
         "fmin": partial(_ignoring_nan, Value.minimum),
         "clamp": clamp,
         "lerp": _lerp,
-        "addcmul": lambda x, p, q, scale: x + scale * p * q,
+        "addcmul": lambda x, p, q, scale: x.builder.multiply_add(scale * p, q, x),
         "bitwise_and": operator.and_,
         "bitwise_or": operator.or_,
         "bitwise_xor": operator.xor,
@@ -234,11 +253,13 @@ register(
         "logical_or": lambda p, q: p.to(BOOL) | q.to(BOOL),
         "logical_xor": lambda p, q: p.to(BOOL) ^ q.to(BOOL),
         "logical_not": lambda x: x.eq(0),
+        "pow.Scalar": _power,
         "remainder": _remainder,
         "remainder.Scalar_Tensor": _remainder,
         "fmod": lambda x, divisor: x.remainder(_divisor(divisor)),
     },
 )
+register(scaling, {"mul": operator.mul, "div": operator.truediv, "floor_divide": floor_divide})
 register(scaled_sum, {"add": operator.add, "sub": operator.sub})
 
 

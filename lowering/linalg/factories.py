@@ -3,7 +3,8 @@
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Number, Value
 from torchloom.lowering.linalg import lowers
-from torchloom.shape_lib.dtypes import FLOAT64, INT64
+from torchloom.lowering.linalg.eager_order import EAGER_LANES
+from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64, INT64
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.symbolic import Dim, maximum
 
@@ -18,7 +19,17 @@ def arange(
     b: TensorBuilder, result: Ranked, start: Number, end: Number, step: Number, *options: object
 ) -> Tensor:
     dtype = FLOAT64 if result.dtype.is_float else INT64
-    return b.tabulate(result, lambda i: b.value(i, dtype) * step + start)
+
+    def plain(i: Dim) -> Value:
+        return b.value(i, dtype) * step + start
+
+    def by_vectors(i: Dim) -> Value:
+        """Eager fills two vectors at a time, each counting on from its rounded first element."""
+        lane, length = i % EAGER_LANES, result.shape[0]
+        counted = plain(i - lane).to(FLOAT32).to(dtype) + b.value(lane, dtype) * step
+        return b.select(i < length - length % (2 * EAGER_LANES), counted, plain(i))
+
+    return b.tabulate(result, by_vectors if b.is_rounded and result.dtype is FLOAT32 else plain)
 
 
 @lowers("linspace")

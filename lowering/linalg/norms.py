@@ -12,7 +12,7 @@ from torchloom.lowering.linalg.reductions import Reduction, Term, deviation, fin
 from torchloom.lowering.linalg.views import reshape, shaped
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import Ranked
-from torchloom.shape_lib.symbolic import Float
+from torchloom.shape_lib.symbolic import Dim, Float
 
 Parameter: TypeAlias = Tensor | None
 Results: TypeAlias = Sequence[Any]
@@ -24,8 +24,10 @@ def _reciprocal_deviation(variance: Tensor, eps: Float) -> Tensor:
 
 
 def _affine(x: Value, weight: Parameter, bias: Parameter, index: Shape) -> Value:
-    x = x if weight is None else x * weight.broadcast_at(index).to(x.dtype)
-    return x if bias is None else x + bias.broadcast_at(index).to(x.dtype)
+    scale, shift = (p and p.broadcast_at(index).to(x.dtype) for p in (weight, bias))
+    if scale is None:
+        return x if shift is None else x + shift
+    return x * scale if shift is None else x.builder.multiply_add(x, scale, shift)
 
 
 def _by_channel(
@@ -42,10 +44,12 @@ def _by_channel(
     """
     b, like = x.builder, Ranked(leading, x.dtype.widened)
     scale = b.tabulate(like, lambda *i: _affine(reciprocal(i).to(like.dtype), weight, None, i))
-    shift = b.tabulate(like, lambda *i: _affine(-mean(i).to(like.dtype) * scale[i], None, bias, i))
-    return b.tabulate(
-        x, lambda *i: x[i].to(like.dtype) * scale.broadcast_at(i[:2]) + shift.broadcast_at(i[:2])
-    )
+    shift = b.tabulate(like, lambda *i: _affine(-mean(i).to(like.dtype), scale, bias, i))
+
+    def element(*index: Dim) -> Value:
+        return _affine(x[index].to(like.dtype), scale, shift, index[:2])
+
+    return b.tabulate(x, element)
 
 
 def _with_statistics(results: Results, output: Tensor, *statistics: Tensor) -> list[Tensor | None]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from operator import mul
+from operator import mul, truediv
 from typing import Any
 
 from torchloom.dialects.loom import Axis
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.linalg import lowers
+from torchloom.lowering.linalg.eager_order import window_sums
 from torchloom.lowering.linalg.padding import read_padded
 from torchloom.lowering.linalg.reductions import mean
 from torchloom.shape_lib.dtypes import INT16, INT32, INT64, UINT8
@@ -99,15 +100,19 @@ def average(
     x: Tensor,
     taps: Sequence[Taps],
     counts: Sequence[Callable[[Dim], Dim]],
+    divides_in_turn: bool = False,
 ) -> Tensor:
-    """Sums the taps, and divides by the product of each axis's count."""
+    """Sums the taps, and divides by each axis's count or by their product."""
     dtype = x.dtype.widened
-    [sums] = b.separable("sum", [x.to(dtype)], taps)
+    if b.is_rounded:
+        sums = window_sums(Ranked(result.shape, dtype), x.to(dtype), taps)
+    else:
+        [sums] = b.separable("sum", [x.to(dtype)], taps)
     divisors = [b.tabulate(Ranked((axis.size,), dtype), count) for axis, count in zip(taps, counts)]
 
     def element(*index: Dim) -> Any:
         factors = (divisor[index[own.axis.dim]] for divisor, own in zip(divisors, taps))
-        return sums[index] / reduce(mul, factors)
+        return reduce(truediv, factors if divides_in_turn else [reduce(mul, factors)], sums[index])
 
     return b.tabulate(result, element)
 
@@ -151,7 +156,7 @@ def adaptive_average_pool(
     if product(result.shape[-rank:]) == 1:  # One window is a plain reduction, as it is in eager.
         return mean(b, result, x, list(_spatial_dims(x, rank)))
     counts = [partial(count, *pair) for pair in zip(x.shape[-rank:], result.shape[-rank:])]
-    return average(b, result, x, adaptive(b, x, result, rank), counts)
+    return average(b, result, x, adaptive(b, x, result, rank), counts, divides_in_turn=b.is_rounded)
 
 
 def largest(

@@ -27,6 +27,7 @@ Term = Callable[[Shape], Value]
 
 # Terms in a block of a running total, and blocks in a block of those. Each level is a few kernels.
 _SCAN_BLOCKS = (16, 256)
+_LARGEST_BLOCK = 16  # terms; eager spreads longer rows over lanes
 
 
 class Combiner(NamedTuple):
@@ -45,7 +46,7 @@ class Reduction:
     """Some axes of a tensor's shape. A term is a function of an index into that shape."""
 
     def __init__(self, x: Tensor, dims: Dims) -> None:
-        self.b, self.axes = x.builder, axes_of(dims, x.rank)
+        self.b, self.x, self.axes = x.builder, x, axes_of(dims, x.rank)
         self.extents = [x.shape[axis] for axis in self.axes]
         self.count = product(self.extents)
         self.shape = tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape))
@@ -62,10 +63,18 @@ class Reduction:
 
     def combined(self, combiner: Combiner, dtype: DType, term: Term) -> Tensor:
         dtype = dtype.widened
+        if combiner is SUM and self.b.is_rounded and self._is_small_block():
+            rows = Reduction(self.x, self.axes[1:]).combined(SUM, dtype, term)
+            return Reduction(rows, self.axes[:1]).combined(SUM, dtype, rows.__getitem__)
         if combiner is SUM and dtype is FLOAT32 and not surely(self.count <= LONGEST_FLOAT32_SUM):
             dtype, combiner = FLOAT64, _SUM_OF_FLOAT32
         initial = self.b.full(Ranked(self.shape, dtype), combiner.identity(dtype))
         return self.over([initial], lambda i, old: [combiner.combine(old, term(i).to(dtype))])[0]
+
+    def _is_small_block(self) -> bool:
+        """Whether it is two short axes that lie apart. Eager sums each row of those by itself."""
+        are_apart = len(self.axes) == 2 and self.axes[1] - self.axes[0] > 1
+        return are_apart and surely(self.count <= _LARGEST_BLOCK)
 
     def mean(self, dtype: DType, term: Term) -> Tensor:
         return self.combined(SUM, dtype, term).map(lambda sum_: sum_ / self.count, dtype.widened)

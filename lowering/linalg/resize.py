@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 from torchloom.dialects.loom import Axis
@@ -10,7 +11,9 @@ from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg import tap_tables as tables
+from torchloom.lowering.linalg.eager_order import EAGER_LANES, weighted_sum
 from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType, promote
+from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.rules.resize import OVERLOADS, Resize, ResizedAxis, resized_axes
 from torchloom.shape_lib.symbolic import Dim, Truth, all_of, any_of, equal, surely
@@ -37,7 +40,31 @@ def resize(kind: Resize, b: TensorBuilder, result: Ranked, x: Tensor, *arguments
         return x
     taps = [_taps(b, kind, axis, x.dtype, by_pixel) for axis in axes]
     [mixed] = b.separable("sum", [x.to(INT32 if x.dtype is UINT8 else x.dtype.widened)], taps)
+    is_plain_bilinear = kind.mode == "bilinear" and not kind.antialias and x.dtype is FLOAT32
+    if b.is_rounded and is_plain_bilinear and by_pixel is not False:
+        return b.tabulate(
+            result, lambda *i: b.when(by_pixel, lambda: _by_corners(x, taps, i), lambda: mixed[i])
+        )
     return mixed.to(x.dtype)
+
+
+def _by_corners(x: Tensor, taps: Sequence[Taps], index: Shape) -> Value:
+    """One pixel of eager's channels-last kernel. Its last few channels add in another order."""
+    b, (batch, channel, *point) = x.builder, index
+
+    def ends(axis: Taps, output: Dim) -> list[tuple[Dim, Value]]:
+        *pixels, weights = axis.tables
+        last = x.shape[axis.axis.dim] - 1
+        return [(b.index(own[output], 0, last), weights[output, k]) for k, own in enumerate(pixels)]
+
+    corners = list(product(*map(ends, taps, point)))
+    values = [x[batch, channel, row, column] for (row, _), (column, _) in corners]
+    weights = [down * across for (_, down), (_, across) in corners]
+    return b.when(
+        channel < x.shape[1] - x.shape[1] % EAGER_LANES,
+        lambda: weighted_sum(values, weights, (2, 3, 1, 0)),
+        lambda: weighted_sum(values, weights, (1, 0, 2, 3)),
+    )
 
 
 def _eager_goes_by_pixel(b: TensorBuilder, x: Tensor, axes: Sequence[ResizedAxis]) -> Truth:

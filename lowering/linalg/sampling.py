@@ -3,20 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from operator import and_
+from itertools import product
+from operator import and_, mul
 from typing import NamedTuple
 
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
+from torchloom.lowering.linalg.eager_order import weighted_sum
 from torchloom.lowering.linalg.resample import mixing_type, saturated
-from torchloom.lowering.linalg.tap_tables import CUBIC
+from torchloom.lowering.linalg.tap_tables import cubic
 from torchloom.shape_lib.dtypes import INT32, DType, promote
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.rules.sampling import MODES, PADDINGS
 from torchloom.shape_lib.symbolic import Dim, constant, equal, maximum
 
 _TAP_COUNTS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
+_CUBIC = cubic(-0.75, near=(True, True), far=(False, False, False))
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class _SampledAxis:
     def weight(self, at: Value, tap: Dim) -> Value:
         b, fraction = self.b, at - at.math("floor")
         if self.mode == "bicubic":
-            return b.select(fraction.is_nan(), fraction, CUBIC.weight(abs(fraction - (tap - 1))))
+            return b.select(fraction.is_nan(), fraction, _CUBIC.weight(abs(fraction - (tap - 1))))
         weight = b.select(equal(tap, 0), 1 - fraction, fraction)
         return b.select(weight.is_nan(), 0, weight) if self.in_volume else weight
 
@@ -115,6 +118,7 @@ def grid_sample(
     tables = [_tabulate_taps(axis, grid, len(axes) - 1 - n, dtype) for n, axis in enumerate(axes)]
     # On the last pixel a linear sample has a tap outside, whatever the padding.
     stays_inside = padding != "zeros" and name != "bilinear"
+    as_eager = b.is_rounded and not as_onnx
 
     def element(n: Dim, channel: Dim, *point: Dim) -> Value:
         def read(pixels: Sequence[Value]) -> Value:
@@ -130,11 +134,24 @@ def grid_sample(
             taps = [blend(*chosen, pixels[n, k, *point]) for k in range(_TAP_COUNTS[name])]
             if weights is None:
                 return taps[0]
-            return _dot(
-                [tap.to(dtype) for tap in taps], [weights[n, k, *point] for k in range(len(taps))]
+            terms = (
+                [tap.to(dtype) for tap in taps],
+                [weights[n, k, *point] for k in range(len(taps))],
             )
+            is_eagers_row = as_eager and len(chosen) == 1
+            return weighted_sum(*terms, (1, 0, 2, 3), 1) if is_eagers_row else weighted_sum(*terms)
 
-        return saturated(blend(), x.dtype)
+        def by_corners() -> Value:
+            """Eager gives each corner one weight, and in a volume fuses nothing."""
+            values, weights = [], []
+            for corner in product((0, 1), repeat=len(axes)):
+                taps = list(zip(tables, corner))
+                values.append(read([own.pixels[n, k, *point] for own, k in taps]).to(dtype))
+                factors = [own.weights[n, k, *point] for own, k in taps[::-1] if own.weights]
+                weights.append(reduce(mul, factors))
+            return weighted_sum(values, weights, fused=0 if in_volume else None)
+
+        return saturated(by_corners() if as_eager and name == "bilinear" else blend(), x.dtype)
 
     return b.tabulate(result, element)
 
@@ -142,13 +159,6 @@ def grid_sample(
 for _name in ("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"):
     lowers[_name] = partial(grid_sample, False)
 lowers["torchloom.grid_sample"] = partial(grid_sample, True)
-
-
-def _dot(values: Sequence[Value], weights: Sequence[Value]) -> Value:
-    total = values[0] * weights[0]
-    for value, weight in zip(values[1:], weights[1:]):
-        total = total.builder.multiply_add(value, weight, total)
-    return total
 
 
 def _pixel_centres(b: TensorBuilder, size: Dim, align_corners: bool, dtype: DType) -> Tensor:
@@ -167,6 +177,6 @@ def affine_grid(
     def element(n: Dim, *index: Dim) -> Value:
         *point, row = index
         *scales, shift = (theta[n, row, k].to(dtype) for k in range(len(point) + 1))
-        return _dot([centre[i] for centre, i in zip(centres, point)][::-1], scales) + shift
+        return weighted_sum([centre[i] for centre, i in zip(centres, point)][::-1], scales) + shift
 
     return b.tabulate(result, element)

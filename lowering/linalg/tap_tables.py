@@ -6,7 +6,7 @@ fused multiply-add included: computing them more exactly moves pixels.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from operator import add
 from typing import NamedTuple
@@ -30,14 +30,14 @@ def _triangle(d: Value) -> Value:
     return (1 - d).maximum(0)
 
 
-def _cubic(a: float, d: Value, fuses_last_step: bool) -> Value:
+def _cubic(a: float, fuses_near: Sequence[bool], fuses_far: Sequence[bool], d: Value) -> Value:
     """Rounded as in PyTorch: near a root, that decides the sign that an infinite pixel gets."""
 
-    def last_step(x: Value, constant: float) -> Value:
-        return x.math("fma", d, constant) if fuses_last_step else x * d + constant
+    def step(is_fused: bool, x: Value | float, constant: float) -> Value:
+        return d.math("fma", x, constant) if is_fused else d * x + constant
 
-    near = last_step(d.math("fma", a + 2, -(a + 3)) * d, 1)
-    far = last_step(d.math("fma", a, -5 * a).math("fma", d, 8 * a), -4 * a)
+    near = step(fuses_near[1], step(fuses_near[0], a + 2, -(a + 3)) * d, 1)
+    far = step(fuses_far[2], step(fuses_far[1], step(fuses_far[0], a, -5 * a), 8 * a), -4 * a)
     return d.builder.select(d < 1, near, d.builder.select(d < 2, far, 0))
 
 
@@ -48,13 +48,16 @@ def _lanczos(d: Value) -> Value:
     return d.builder.select(d < 3, sinc(d) * sinc(d / 3), 0)
 
 
-def cubic(a: float, fuses_last_step: bool = False) -> Filter:
-    return Filter(2, partial(_cubic, a, fuses_last_step=fuses_last_step))
+def cubic(
+    a: float, near: Sequence[bool] = (True, False), far: Sequence[bool] = (True, True, False)
+) -> Filter:
+    """`near` and `far` tell which steps of Horner's rule are fused, in each of the two pieces."""
+    return Filter(2, partial(_cubic, a, near, far))
 
 
 TRIANGLE = Filter(1, _triangle)
 CUBIC = cubic(-0.75)
-SOFT_CUBIC = cubic(-0.5, fuses_last_step=True)
+SOFT_CUBIC = cubic(-0.5, near=(True, True), far=(True, True, True))
 LANCZOS = Filter(3, _lanczos)
 
 
