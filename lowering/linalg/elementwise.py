@@ -10,7 +10,7 @@ from torchloom.dialects.schemas import SCHEMAS
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
-from torchloom.shape_lib.dtypes import BOOL, FLOAT16, DType
+from torchloom.shape_lib.dtypes import BFLOAT16, BOOL, DType
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.operands import largest_finite, result_dtype
@@ -194,9 +194,9 @@ def power_of_number(b: TensorBuilder, result: Ranked, x: Tensor, exponent: Any) 
     dtype = result.dtype
 
     def as_eager(base: Value) -> Value:
-        """Its shortcuts end at the cube. In bfloat16 they round each step; float16 has none."""
-        if exponent in _PLAIN_POWERS and exponent < 4 and dtype is not FLOAT16:
-            return power(base.to(dtype), exponent)
+        """Its shortcuts end at the cube, and in bfloat16 they round each step."""
+        if exponent in _PLAIN_POWERS and exponent < 4:
+            return power(base.to(dtype) if dtype is BFLOAT16 else base, exponent)
         return _power(base, b.value(exponent, dtype).to(base.dtype))
 
     is_rounded = b.is_rounded and dtype.is_float
