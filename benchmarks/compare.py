@@ -12,6 +12,7 @@ from typing import Any
 
 import contenders
 import torch
+from checks import is_near, require_eagers_answer
 from timing import median_gpu_times, median_times, replayed_time, with_peak_bytes
 from torch.utils._pytree import tree_leaves, tree_map
 from variations import VARIATIONS
@@ -19,20 +20,6 @@ from workloads import KERNELS, MODELS
 
 GROUPS = {"kernels": KERNELS, "variations": VARIATIONS, "models": MODELS}
 GPU_COLUMNS = ["torchloom", "eager", "inductor", "ratio", "replayed", "moved, MB", "of copy speed"]
-
-
-def is_right(result: Any, expected: Any) -> bool:
-    """Loose enough for any sound order of arithmetic; the tests hold torchloom to much more."""
-    ours, theirs = [torch.as_tensor(x) for x in tree_leaves(result)], tree_leaves(expected)
-    if [x.shape for x in ours] != [x.shape for x in theirs]:
-        return False
-    for x, y in zip(ours, theirs):
-        slack = (
-            max(1e-3, torch.finfo(y.dtype).eps * 2) * y.abs().max() if y.is_floating_point() else 1
-        )
-        if ((x.double() - y.double()).abs() <= slack).double().mean() < 0.9:
-            return False
-    return True
 
 
 def measure(name: str, workload: Any, peers: list[str]) -> float:
@@ -43,13 +30,12 @@ def measure(name: str, workload: Any, peers: list[str]) -> float:
     calls = {"torchloom": contenders.loom(module, inputs)}
     compile_time = time.perf_counter() - start
     result, memory = with_peak_bytes(calls["torchloom"])
-    if not is_right(result, expected):
-        raise SystemExit(f"torchloom is wrong on {name}")
+    require_eagers_answer(name, result, expected)
     calls["eager"], cells = contenders.eager(module, inputs), {}
     for peer in peers:
         try:
             call = contenders.PEERS[peer](module, inputs)
-            calls |= {peer: call} if is_right(call(), expected) else {}
+            calls |= {peer: call} if is_near(call(), expected) else {}
             cells[peer] = "wrong"
         except ImportError:
             cells[peer] = "absent"
@@ -77,12 +63,11 @@ def measure_on_gpu(name: str, workload: Any) -> float:
     expected = module(*inputs)
     inputs = tuple(x.cuda() for x in inputs)
     calls = {"torchloom": contenders.loom(module.cuda(), inputs)}
-    if not is_right(tree_map(torch.Tensor.cpu, calls["torchloom"]()), expected):
-        raise SystemExit(f"torchloom is wrong on {name}")
+    require_eagers_answer(name, tree_map(torch.Tensor.cpu, calls["torchloom"]()), expected)
     for peer in (contenders.eager, contenders.inductor):
         with contextlib.suppress(Exception):  # such as a dtype that its kernel lacks
             call = peer(module, inputs)
-            if is_right(tree_map(torch.Tensor.cpu, call()), expected):
+            if is_near(tree_map(torch.Tensor.cpu, call()), expected):
                 calls[peer.__name__] = call
     moved = sum(x.nbytes for x in tree_leaves((inputs, expected)))
     block = torch.empty(moved // 2, dtype=torch.uint8, device="cuda")
