@@ -54,13 +54,13 @@ def write_library(model: Path, output: Path, target: str | None, name: str | Non
         with reproducible(compiler.source_of(module), announce) as announce:
             compiler.lower_module(module, "loops", announce)
             (text, layout), processor = emit_llvm(module), target_of(module)
-            interface = Interface(name, signature_of(module, calling), layout)
+            interface = Interface(name, signature_of(module, calling), layout, processor)
             texts = [emit_functions(interface), text, pool_source(processor)]
             code = compile_object(processor, texts, [f"{name}_{f}" for f in FUNCTIONS])
     if output.suffix == ".so":
         code = _linked(code, processor)
     with atomic_write(output) as file, atomic_write(header) as declarations:
-        declarations.write(emit_header(interface, processor).encode())
+        declarations.write(emit_header(interface).encode())
         file.write(code)
     return header
 

@@ -1,7 +1,11 @@
-"""The functions that the header declares, as LLVM IR. A session is a frame (`runtime/abi.py`)."""
+"""The functions that the header declares, as LLVM IR that any processor can run.
+
+A session is a frame (`runtime/abi.py`), and then a word that says whether the processor will do.
+"""
 
 from torchloom.lowering.c_library import interface as codes
 from torchloom.lowering.c_library.interface import Interface
+from torchloom.lowering.c_library.processor import CHECK, baseline_attributes, emit_check
 from torchloom.lowering.llvm.writer import (
     I1,
     I32,
@@ -15,6 +19,7 @@ from torchloom.lowering.llvm.writer import (
     literal,
 )
 from torchloom.runtime import abi
+from torchloom.runtime.target import Target
 from torchloom.runtime.threads import PARALLEL_FOR
 
 _FRAME, _NULL = Operand(POINTER, "%frame"), Operand(POINTER, "null")
@@ -25,14 +30,18 @@ _CORE_MASK = Type("i1024")  # Linux's cpu_set_t
 def emit_functions(interface: Interface) -> str:
     declarations = {PARALLEL_FOR: f"declare void @{PARALLEL_FOR}(ptr, ptr, i64, i64)"}
     definitions = [
-        function(_Writer(declarations), interface)
+        function(_Writer(declarations, interface.target), interface)
         for function in (_grow, _create, _run, _message, _destroy)
     ]
+    definitions.append(emit_check(FunctionWriter(declarations), interface.target))
     constants = [
         bytes_constant(f"constant.{slot}", data, _ALIGNMENT)
         for slot, data in interface.layout.constants
     ]
-    texts = [*interface.messages, "not a return code of this library"]
+    known = interface.messages
+    texts = [
+        known.get(code, "not a return code of this library") for code in _table_codes(interface)
+    ]
     messages = [
         bytes_constant(f"message.{n}", f"{text}\0".encode()) for n, text in enumerate(texts)
     ]
@@ -41,7 +50,19 @@ def emit_functions(interface: Interface) -> str:
     return "\n".join([*definitions, *declarations.values(), *messages, *constants])
 
 
+def _table_codes(interface: Interface) -> range:
+    """The codes that `@messages` has a text for. The last stands for all that mean nothing."""
+    return range(min(interface.messages), max(interface.messages) + 2)
+
+
 class _Writer(FunctionWriter):
+    def __init__(self, declarations: dict[str, str], target: Target) -> None:
+        super().__init__(declarations)
+        self._attributes = baseline_attributes(target)
+
+    def definition(self, header: str) -> str:
+        return super().definition(f"{header} {self._attributes}")
+
     def get(self, words: Operand, index: Operand | int, type_: Type = I64) -> Operand:
         return self.let(type_, f"load {type_}, {self.offset(words, 'i64', index)}")
 
@@ -83,8 +104,11 @@ def _create(w: _Writer, interface: Interface) -> str:
         "trunc", w.intrinsic("ctpop", w.let(_CORE_MASK, f"load {_CORE_MASK}, {mask}")), "i64"
     )
     threads = w.cast("sext", Operand(I32, "%threads"), "i64")
-    frame = w.external(POINTER, "calloc", literal(I64, interface.layout.words), literal(I64, 8))
+    words = interface.layout.words
+    frame = w.external(POINTER, "calloc", literal(I64, words + 1), literal(I64, 8))
     w.return_if(w.is_null(frame), _NULL)
+    # Asked once, because a virtual machine takes microseconds to answer.
+    w.set(frame, words, w.cast("zext", w.call(I1, CHECK), "i64"))
     w.set(frame, abi.THREADS, w.select(w.binary("icmp sgt", threads, 0), threads, cores))
     w.set(frame, abi.PARALLEL_FOR, Operand(POINTER, f"@{PARALLEL_FOR}"))
     w.set(frame, abi.CALL_BACK, Operand(POINTER, "@grow"))
@@ -101,6 +125,7 @@ def _run(w: _Writer, interface: Interface) -> str:
     inputs, outputs = Operand(POINTER, "%inputs"), Operand(POINTER, "%outputs")
     for pointer in (_FRAME, *[inputs] * bool(layout.inputs), *[outputs] * bool(layout.outputs)):
         w.return_if(w.is_null(pointer), codes.NULL_ARGUMENT)
+    w.return_if(w.binary("icmp eq", w.get(_FRAME, layout.words), 0), codes.OLD_PROCESSOR)
     for n, (slot, spec) in enumerate(zip(layout.inputs, signature.inputs)):
         tensor = w.offset(inputs, "i64", n * words)
         is_missing = w.is_null(data := w.get(tensor, 0, POINTER))
@@ -125,8 +150,10 @@ def _run(w: _Writer, interface: Interface) -> str:
 
 
 def _message(w: _Writer, interface: Interface) -> str:
-    code = w.intrinsic("umin", Operand(I32, "%code"), literal(I32, len(interface.messages)))
-    w.do(f"ret {w.get(Operand(POINTER, '@messages'), w.cast('zext', code, 'i64'), POINTER)}")
+    listed = _table_codes(interface)
+    place = w.binary("sub", Operand(I32, "%code"), listed.start)
+    place = w.intrinsic("umin", place, literal(I32, len(listed) - 1))
+    w.do(f"ret {w.get(Operand(POINTER, '@messages'), w.cast('zext', place, 'i64'), POINTER)}")
     return w.definition(f"ptr @{interface.name}_message(i32 %code)")
 
 

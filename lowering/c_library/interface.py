@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from torchloom.runtime.abi import FrameLayout
 from torchloom.runtime.signature import Signature
+from torchloom.runtime.target import Target
 
 FUNCTIONS = ("create", "run", "message", "destroy")
 
 # Return codes. Every later one says that the inputs do not fit the program.
 OK, NULL_ARGUMENT, OUT_OF_MEMORY, FIRST_BAD_INPUT = range(4)
+OLD_PROCESSOR = -2  # Callers take -1 for no code at all.
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class Interface:
     name: str
     signature: Signature
     layout: FrameLayout
+    target: Target
 
     @property
     def rank(self) -> int:
@@ -28,8 +31,14 @@ class Interface:
         return FIRST_BAD_INPUT + len(self.signature.inputs)
 
     @property
-    def messages(self) -> list[str]:
+    def messages(self) -> dict[int, str]:
         """By return code."""
         shapes = (f"expected {spec} for {spec.name}" for spec in self.signature.inputs)
         general = ("success", "a pointer is null", "out of memory")
-        return [*general, *shapes, *self.layout.messages]
+        too_old = (
+            f"the library needs a processor of level {self.target.name}, and this one is older"
+        )
+        return {
+            OLD_PROCESSOR: too_old,
+            **dict(enumerate([*general, *shapes, *self.layout.messages])),
+        }

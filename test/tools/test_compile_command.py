@@ -19,6 +19,7 @@ from torchloom.runtime.target import host
 from torchloom.tools.cli import main
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "c"
+NEAREST = Path(__file__).parents[1] / "api" / "inputs" / "nearest_tiny.mlir"
 ARM_CC = "aarch64-linux-gnu-gcc"
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
 
@@ -86,6 +87,45 @@ def test_the_c_example_equals_eager(patches, tmp_path, target, cc, runner):
     refused = run(1920, 1080)
     assert (refused.returncode, refused.stdout) == (1, b"")
     assert b"expected uint8[1080, 1920, 3]" in refused.stderr
+
+
+@needs("cc", "qemu-x86_64")
+@pytest.mark.skipif(not host().is_x86, reason="links x86-64 code")
+@pytest.mark.parametrize(
+    ("output", "level", "too_old", "new_enough"),
+    [
+        ("m.o", "x86-64", [], ["qemu64"]),
+        ("m.o", "x86-64-v2", ["qemu64", "Penryn", "Nehalem,-popcnt"], ["Nehalem"]),
+        (
+            "m.o",
+            "x86-64-v3",
+            ["qemu64", "IvyBridge", "Haswell,-xsave", "Haswell,level=6"],
+            ["Haswell"],
+        ),
+        ("m.so", "x86-64-v3", ["qemu64", "Haswell,-fma", "Haswell,-abm"], ["Haswell"]),
+        ("m.o", "x86-64-v4", ["qemu64", "Haswell"], []),
+    ],
+)
+def test_an_old_processor_gets_an_error(tmp_path, output, level, too_old, new_enough):
+    code, source, program = tmp_path / output, tmp_path / "main.c", tmp_path / "main"
+    assert compile_(NEAREST, "-o", code, "--cpu", level) == 0
+    source.write_text(r"""#include <stdio.h>
+        #include "m.h"
+        int main(void) {
+            static float pixels[64 * 4 * 4] = {7};
+            m_tensor image = {pixels, {1, 64, 4, 4}}, result;
+            m_session *session = m_create(2);
+            int code = m_run(session, &image, &result);
+            if (code == M_OK) printf("%g", ((float *)result.data)[1]);
+            if (code == M_OLD_PROCESSOR) printf("%s", m_message(code));
+            m_destroy(session);
+            return 0;
+        }""")
+    subprocess.run(["cc", *STRICT, source, code, "-pthread", "-lm", "-o", program], check=True)
+    message = f"the library needs a processor of level {level}, and this one is older"
+    for cpu in too_old + new_enough:
+        printed = subprocess.check_output(["qemu-x86_64", "-cpu", cpu, program], text=True)
+        assert printed == (message if cpu in too_old else "7"), cpu
 
 
 class Tensor(ctypes.Structure):
@@ -167,7 +207,6 @@ def test_a_saved_program_for_another_processor(halves, tmp_path):
 def test_a_refusal_writes_nothing(tmp_path, capsys, monkeypatch, output, options, message):
     monkeypatch.setenv("CC", "no-such-cc")
     (tmp_path / "mine.h").write_text("int mine;")
-    model = Path(__file__).parents[1] / "api" / "inputs" / "nearest_tiny.mlir"
-    assert compile_(model, "-o", tmp_path / output, *options) == 1
+    assert compile_(NEAREST, "-o", tmp_path / output, *options) == 1
     assert message in capsys.readouterr().err
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"mine.h": "int mine;"}
