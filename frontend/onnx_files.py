@@ -32,18 +32,33 @@ def read_tensor(tensor: onnx.TensorProto, model: Path) -> NDArray[Any]:
         if min(tensor.dims, default=0) < 0:
             raise ValueError(f"its shape is {list(tensor.dims)}")
         if tensor.data_location == tensor.EXTERNAL:
-            return _read_external(tensor, model.parent)
+            return _read_external(tensor, model)
         return onnx.numpy_helper.to_array(tensor)
     except (OSError, ValueError, RuntimeError) as error:
         message = f"cannot read the tensor '{tensor.name}': {error}"
         raise CompileError(Diagnostic(message, str(model))) from None
 
 
-def _read_external(tensor: onnx.TensorProto, folder: Path) -> NDArray[Any]:
+def _folders_of(model: Path) -> list[Path]:
+    """Where a model's weights may really be, so that a stranger's model can read nothing else.
+
+    In the Hugging Face cache, a repository's files are links into its `blobs`. Large ones lead
+    on from there to the `blobs` that all repositories share.
+    """
+    folders = [model.parent.resolve()]
+    if model.is_symlink():
+        store = (model.parent / model.readlink()).parent.resolve()
+        if store.name == "blobs":
+            folders += [store, store.parent.parent / "blobs"]
+    return folders
+
+
+def _read_external(tensor: onnx.TensorProto, model: Path) -> NDArray[Any]:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = Path(entries.get("location", ""))
-    file = (folder / location).resolve()
-    if location.is_absolute() or ".." in location.parts or folder.resolve() not in file.parents:
+    file = (model.parent / location).resolve()
+    is_the_models = any(folder in file.parents for folder in _folders_of(model))
+    if location.is_absolute() or ".." in location.parts or not is_the_models:
         raise ValueError(f"'{location}' is not inside the model's folder")
     if not file.is_file():
         raise ValueError(f"there is no file '{location}' beside the model")

@@ -52,6 +52,41 @@ def test_external_weights_elsewhere_are_refused(location, tmp_path):
         torchloom.compile(path)
 
 
+def cached(cache, weights):
+    """A model as the Hugging Face cache keeps it, whose blob of weights is or leads to `weights`."""
+    blobs, snapshot = cache / "models--a--b/blobs", cache / "models--a--b/snapshots/1/onnx"
+    for folder in (blobs, snapshot, weights.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    weights.write_bytes(WEIGHT.tobytes())
+    if weights != blobs / "22":
+        (blobs / "22").symlink_to(os.path.relpath(weights, blobs))
+    with_external_weight(blobs, location="model.onnx_data").rename(blobs / "11")
+    (snapshot / "model.onnx").symlink_to("../../../blobs/11")
+    (snapshot / "model.onnx_data").symlink_to("../../../blobs/22")
+    return snapshot / "model.onnx"
+
+
+@pytest.mark.parametrize("weights", ["models--a--b/blobs/22", "blobs/33/3344"])
+def test_external_weights_are_read_from_the_hugging_face_cache(weights, tmp_path):
+    program = torchloom.compile(cached(tmp_path, tmp_path / weights))
+    np.testing.assert_array_equal(program(WEIGHT), 2 * WEIGHT)
+
+
+@pytest.mark.parametrize("weights", ["token", "models--a--b/refs/main", "other/blobs/22"])
+def test_a_link_out_of_the_caches_blobs_is_refused(weights, tmp_path):
+    with pytest.raises(torchloom.CompileError, match="is not inside the model's folder"):
+        torchloom.compile(cached(tmp_path, tmp_path / weights))
+
+
+def test_a_link_to_a_model_does_not_open_up_the_folder_that_it_leads_to(tmp_path):
+    (tmp_path / "w.bin").write_bytes(WEIGHT.tobytes())
+    (folder := tmp_path / "links").mkdir()
+    (folder / "w.bin").symlink_to(tmp_path / "w.bin")
+    (folder / "model.onnx").symlink_to(with_external_weight(tmp_path, location="w.bin"))
+    with pytest.raises(torchloom.CompileError, match="is not inside the model's folder"):
+        torchloom.compile(folder / "model.onnx")
+
+
 @pytest.mark.parametrize(
     "entries", [{"offset": 4}, {"offset": -4}, {"offset": "x"}, {"length": 8}, {"location": "no"}]
 )
