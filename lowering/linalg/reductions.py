@@ -266,6 +266,8 @@ lowers.update(
         "prod.dim_int": partial(_combined, PRODUCT),
         "amax": partial(_combined, MAX),
         "amin": partial(_combined, MIN),
+        "torchloom.amax": partial(_combined, MAX),
+        "torchloom.amin": partial(_combined, MIN),
         "any.dims": partial(_truth, MAX),
         "all.dims": partial(_truth, PRODUCT),
         "argmax": partial(_position_of_extreme, MAX),

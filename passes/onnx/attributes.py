@@ -24,10 +24,12 @@ from torchloom.passes.onnx.ops import ElementType, OnnxOps
 from torchloom.shape_lib.dtypes import BY_ONNX
 
 _PREFIX = "torch.onnx."
+_DEFAULT_IF_EMPTY = ("auto_pad", "reduction")  # As ONNX Runtime reads them.
 
 
 def attributes_of(op: Operation) -> dict[str, Any]:
     values = {name.removeprefix(_PREFIX): _value(value) for name, value in op.attributes.items()}
+    values = {name: x for name, x in values.items() if name not in _DEFAULT_IF_EMPTY or x != ""}
     # Subgraphs lose their names, and are in alphabetical order.
     return values | ({"subgraphs": list(op.regions)} if op.regions else {})
 

@@ -1,13 +1,15 @@
 """Arithmetic, comparisons, casts and activations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, Literal
+
+import numpy as np
 
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.known import Known
 from torchloom.passes.onnx.ops import ElementType, OnnxOps, Tensor
-from torchloom.shape_lib.dtypes import BY_ONNX
+from torchloom.shape_lib.dtypes import BY_ONNX, FLOAT32, FLOAT64, DType, promote
 from torchloom.shape_lib.meta import TensorMeta, require
 from torchloom.shape_lib.operands import require_same_dtype
 
@@ -31,15 +33,15 @@ def _binary(target: str, *last: Any) -> Callable[..., Tensor]:
     return convert
 
 
-def _variadic(target: str, *last: Any) -> Callable[..., Tensor]:
+def _variadic(target: str) -> Callable[..., Tensor]:
     def convert(ops: OnnxOps, first: Tensor, /, *others: Tensor) -> Tensor:
-        return reduce(lambda a, b: _combined(ops, target, a, b, *last), others, first)
+        return reduce(lambda a, b: _combined(ops, target, a, b), others, first)
 
     return convert
 
 
 _NAMED_AS_IN_ATEN = (
-    *("Abs", "Neg", "Sign", "Reciprocal", "Sqrt", "Floor", "Ceil", "Round"),
+    *("Abs", "Neg", "Reciprocal", "Sqrt", "Floor", "Ceil", "Round"),
     *("Exp", "Expm1", "Log", "Log1p", "Erf", "Relu", "Sigmoid", "HardSwish", "Mish"),
     *("Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Asin", "Acos", "Atan"),
     *("Asinh", "Acosh", "Atanh"),
@@ -66,13 +68,19 @@ converts.update(
     PRelu=_binary("_prelu_kernel"),
     Max=_variadic("maximum"),
     Min=_variadic("minimum"),
-    Sum=_variadic("add.Tensor", 1),
 )
 
 
 def _scalar_in(x: Tensor) -> Any:
     """The number in a constant of one element, or else None."""
     return x.array.item() if isinstance(x, Known) and x.array.size == 1 else None
+
+
+@converts("Sign")
+def sign(ops: OnnxOps, x: Tensor, /) -> Tensor:
+    """ONNX Runtime keeps a NaN, except in 16 bits. Aten never does."""
+    signs = ops("sign", x)
+    return ops("where.self", ops("isnan", x), x, signs) if x.dtype in (FLOAT32, FLOAT64) else signs
 
 
 @converts("Div")
@@ -89,18 +97,39 @@ def modulo(ops: OnnxOps, a: Tensor, b: Tensor, /, *, fmod: int = 0) -> Tensor:
 
 @converts("Pow")
 def power(ops: OnnxOps, x: Tensor, exponent: Tensor, /) -> Tensor:
-    if (
-        x.dtype.is_float
-        and (number := _scalar_in(exponent)) is not None
-        and exponent.rank <= x.rank
-    ):
+    number = _scalar_in(exponent) if exponent.rank <= x.rank else None
+    if x.dtype.is_float and number is not None:
         return ops("pow.Tensor_Scalar", x, number)
-    return ops.cast(ops("pow.Tensor_Tensor", x, exponent), x.dtype)
+    if number is not None and number in range(64):  # Exact, even where float64 would round.
+        return ops("pow.Tensor_Scalar", x, int(number))
+    operands = [
+        ops.cast(operand, _common_dtype(x.dtype, exponent.dtype)) for operand in (x, exponent)
+    ]
+    return ops.cast(ops("pow.Tensor_Tensor", *operands), x.dtype)
+
+
+def _common_dtype(a: DType, b: DType) -> DType:
+    """One that keeps the digits of both. Aten would round an integer to the float beside it."""
+    return promote(a, b) if a.is_float == b.is_float else FLOAT64
+
+
+def _wide_sum(ops: OnnxOps, first: Tensor, others: Sequence[Tensor]) -> Tensor:
+    """A partial sum of 16-bit floats is neither rounded nor overflows."""
+    total = ops.widened(first)
+    for x in others:
+        require_same_dtype(first, x, "each input")
+        total = ops("add.Tensor", total, ops.widened(x), 1)
+    return total
+
+
+@converts("Sum")
+def sum_(ops: OnnxOps, first: Tensor, /, *others: Tensor) -> Tensor:
+    return ops.cast(_wide_sum(ops, first, others), first.dtype)
 
 
 @converts("Mean")
 def mean(ops: OnnxOps, first: Tensor, /, *others: Tensor) -> Tensor:
-    return ops("div.Scalar", converts["Sum"](ops, first, *others), 1 + len(others))
+    return ops.cast(ops("div.Scalar", _wide_sum(ops, first, others), 1 + len(others)), first.dtype)
 
 
 @converts("Where")
@@ -144,10 +173,16 @@ def cast_like(
 def clip(
     ops: OnnxOps, x: Tensor, /, min: Tensor | float | None = None, max: Tensor | float | None = None
 ) -> Tensor:
-    if min is None and max is None:
-        return x
     low, high = (None if limit is None else ops.number(limit) for limit in (min, max))
-    return ops("clamp", x, low, high)
+    # Attributes are float32, and ONNX Runtime clips 16-bit floats as such until opset 12.
+    clipped = ops.widened(x) if ops.opset < 12 else x
+    # A limit that is left out is the last finite number, which no size comes near.
+    if x.dtype.is_float and not (isinstance(x, Known) and x.is_symbolic):
+        largest = float(np.nextafter(*np.array([np.inf, 0], clipped.dtype.numpy)))
+        low, high = -largest if low is None else low, largest if high is None else high
+    if low is None and high is None:
+        return x
+    return ops.cast(ops("clamp", clipped, low, high), x.dtype)
 
 
 @converts("LeakyRelu")
@@ -157,7 +192,7 @@ def leaky_relu(ops: OnnxOps, x: Tensor, /, *, alpha: float = 0.01) -> Tensor:
 
 @converts("ThresholdedRelu")
 def thresholded_relu(ops: OnnxOps, x: Tensor, /, *, alpha: float = 1.0) -> Tensor:
-    return ops("where.ScalarOther", ops("gt.Scalar", x, alpha), x, 0)
+    return ops("where.ScalarOther", ops("gt.Scalar", ops.widened(x), alpha), x, 0)
 
 
 @converts("Elu")

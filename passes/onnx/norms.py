@@ -143,7 +143,7 @@ def local_response_norm(
     beta: float = 0.75,
     bias: float = 1.0,
 ) -> Tensor:
-    wide = ops.cast(x, x.dtype.widened)
+    wide = ops.widened(x)
     rows = ops("view", ops("square", wide), [x.shape[0], channels_of(x), product(x.shape[2:])])
     rows = padded(ops, rows, [((size - 1) // 2, size // 2), (0, 0)])
     means = ops("avg_pool2d", rows, [size, 1], [1, 1], [0, 0], False, True, None)

@@ -74,6 +74,9 @@ class OnnxOps(Tracer):
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
         return x if x.dtype is dtype else converted(self, x, dtype)
 
+    def widened(self, x: Tensor) -> Tensor:
+        return self.cast(x, x.dtype.widened)
+
     def numbers(self, x: Tensor | Sequence[Any] | float) -> list[Any]:
         """The elements of an attribute or of a small input, read at run time if need be."""
         if not isinstance(x, TensorMeta):

@@ -105,7 +105,7 @@ def lp_pool(
     x.require_dtype(*FLOATS)
     require(p >= 1, f"p must be at least 1, but is {p}")
     geometry = kernel_shape, strides, pads, dilations, auto_pad, bool(ceil_mode)
-    powers = ops("pow.Tensor_Scalar", ops("abs", ops.cast(x, x.dtype.widened)), p)
+    powers = ops("pow.Tensor_Scalar", ops("abs", ops.widened(x)), p)
     sums = _average(ops, powers, windows_of(_spatial(x), *geometry), True, 1)
     return ops.cast(ops("pow.Tensor_Scalar", sums, 1 / p), x.dtype)
 

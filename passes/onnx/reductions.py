@@ -5,8 +5,8 @@ from collections.abc import Callable
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.ops import Ints, OnnxOps, Tensor, axes_of
 from torchloom.passes.onnx.views import flatten, padded
-from torchloom.shape_lib.dtypes import BOOL
-from torchloom.shape_lib.symbolic import constant, product
+from torchloom.shape_lib.dtypes import FLOAT64, INT64
+from torchloom.shape_lib.symbolic import constant, maximum, product, surely
 
 Reducer = Callable[[OnnxOps, Tensor, list[int]], Tensor]
 """Keeps the rank. With no axes it does only what it does to each element."""
@@ -17,10 +17,17 @@ def _sum(ops: OnnxOps, x: Tensor, axes: list[int]) -> Tensor:
 
 
 def _mean(ops: OnnxOps, x: Tensor, axes: list[int]) -> Tensor:
-    if axes and x.dtype.is_float:
-        return ops("mean.dim", x, axes, True, None)
+    """The mean of nothing is 0, as in ONNX Runtime."""
+    if not axes:
+        return x
     count = product(x.shape[axis] for axis in axes)
-    return ops("div.Scalar_mode", _sum(ops, x, axes), count, "trunc") if axes else x
+    if not x.dtype.is_float:
+        total = _sum(ops, ops.cast(x, INT64), axes)
+        return ops("div.Scalar_mode", total, maximum(count, 1), "trunc")
+    mean = ops("mean.dim", x, axes, True, None)
+    if surely(count > 0):
+        return mean
+    return ops("where.ScalarOther", ops("gt.Scalar", ops.constant(count, INT64), 0), mean, 0)
 
 
 def _product(ops: OnnxOps, x: Tensor, axes: list[int]) -> Tensor:
@@ -31,18 +38,19 @@ def _product(ops: OnnxOps, x: Tensor, axes: list[int]) -> Tensor:
 
 def _extreme(target: str) -> Reducer:
     def reduce(ops: OnnxOps, x: Tensor, axes: list[int]) -> Tensor:
-        if any(x.shape[axis] == 0 for axis in axes):
-            neutral = x.dtype.lowest if target == "amax" else x.dtype.highest
-            shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-            return ops.full(shape, bool(neutral) if x.dtype is BOOL else neutral, x.dtype)
-        return ops(target, x, axes, True) if axes else x
+        for_aten = surely(*(x.shape[axis] > 0 for axis in axes))
+        return ops(target if for_aten else f"torchloom.{target}", x, axes, True) if axes else x
 
     return reduce
 
 
 def _sum_of_squares(ops: OnnxOps, x: Tensor, axes: list[int]) -> Tensor:
-    x = ops.cast(x, x.dtype.widened)
-    return _sum(ops, ops("square", x), axes)
+    return _sum(ops, ops("square", ops.widened(x)), axes)
+
+
+def _in_floats(reducer: Reducer) -> Reducer:
+    """Integers go through float64, where aten would let them overflow and then round to float32."""
+    return lambda ops, x, axes: reducer(ops, x if x.dtype.is_float else ops.cast(x, FLOAT64), axes)
 
 
 _REDUCERS: dict[str, Reducer] = {
@@ -53,9 +61,9 @@ _REDUCERS: dict[str, Reducer] = {
     "Min": _extreme("amin"),
     "SumSquare": _sum_of_squares,
     "L1": lambda ops, x, axes: _sum(ops, ops("abs", x), axes),
-    "L2": lambda ops, x, axes: ops("sqrt", _sum_of_squares(ops, x, axes)),
-    "LogSum": lambda ops, x, axes: ops("log", _sum(ops, x, axes)),
-    "LogSumExp": lambda ops, x, axes: ops("logsumexp", x, axes, True) if axes else x,
+    "L2": _in_floats(lambda ops, x, axes: ops("sqrt", _sum_of_squares(ops, x, axes))),
+    "LogSum": _in_floats(lambda ops, x, axes: ops("log", _sum(ops, ops.widened(x), axes))),
+    "LogSumExp": _in_floats(lambda ops, x, axes: ops("logsumexp", x, axes, True) if axes else x),
 }
 
 

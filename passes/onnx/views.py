@@ -26,6 +26,8 @@ from torchloom.shape_lib.symbolic import (
     total,
 )
 
+_LONGER_THAN_ANY_AXIS = 2**40
+
 
 def _resolved(ops: OnnxOps, x: Tensor, shape: Tensor, allowzero: int) -> list[Dim]:
     """Settles 0 and -1 in tensors, so that the sizes are plain symbols in index arithmetic."""
@@ -127,7 +129,9 @@ def split(
 
 
 def _sliced(ops: OnnxOps, x: Tensor, axis: int, start: Dim, end: Dim, step: Dim) -> Tensor:
-    if step > 0:
+    if step >= _LONGER_THAN_ANY_AXIS:  # An address would overflow with it.
+        return _sliced(ops, _sliced(ops, x, axis, start, end, 1), axis, 0, 1, 1)
+    if step >= 0:
         return ops("slice.Tensor", x, axis, start, end, step)
     size = x.shape[axis]
     # Both ends as positions in the flipped tensor.
@@ -136,7 +140,7 @@ def _sliced(ops: OnnxOps, x: Tensor, axis: int, start: Dim, end: Dim, step: Dim)
         for at in (start, end)
     )
     flipped = ops("flip", x, [axis])
-    return ops("slice.Tensor", flipped, axis, minimum(first, size - 1), last, min(-step, 2**62))
+    return _sliced(ops, flipped, axis, minimum(first, size - 1), last, -step)
 
 
 @converts("Slice")
@@ -280,4 +284,5 @@ def columns_to_image(
 
 @converts("Trilu")
 def triangle(ops: OnnxOps, x: Tensor, k: Tensor | int = 0, /, *, upper: int = 1) -> Tensor:
-    return ops("triu" if upper else "tril", x, ops.number(k))
+    diagonal = clamp(ops.number(k), -_LONGER_THAN_ANY_AXIS, _LONGER_THAN_ANY_AXIS)
+    return ops("triu" if upper else "tril", x, diagonal)

@@ -43,11 +43,17 @@ def mean(x: TensorMeta, dims: Dims, keepdim: bool, dtype: Dim | None = None) -> 
     return result
 
 
+@rule("torchloom.amax", "torchloom.amin")
+def extreme_or_identity(x: TensorMeta, dims: Dims, keepdim: bool) -> TensorMeta:
+    """The maximum of nothing is the dtype's lowest value, and the minimum its highest."""
+    return TensorMeta(reduced_shape(x, dims, keepdim), x.dtype)
+
+
 @rule("amax", "amin")
 def extreme(x: TensorMeta, dims: Dims, keepdim: bool) -> TensorMeta:
     for axis in axes_of(dims, x.rank):
         require(x.dims[axis] > 0, f"dimension {axis} is empty, and so has no extreme")
-    return TensorMeta(reduced_shape(x, dims, keepdim), x.dtype)
+    return extreme_or_identity(x, dims, keepdim)
 
 
 @rule("max.dim", "min.dim")

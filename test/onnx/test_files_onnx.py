@@ -53,7 +53,7 @@ def test_external_weights_elsewhere_are_refused(location, tmp_path):
 
 
 def cached(cache, weights):
-    """A model as the Hugging Face cache keeps it, whose blob of weights is or leads to `weights`."""
+    """A model in a Hugging Face cache, whose blob of weights is or leads to `weights`."""
     blobs, snapshot = cache / "models--a--b/blobs", cache / "models--a--b/snapshots/1/onnx"
     for folder in (blobs, snapshot, weights.parent):
         folder.mkdir(parents=True, exist_ok=True)
