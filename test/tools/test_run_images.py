@@ -115,6 +115,43 @@ def test_a_photo_is_turned_upright(command, file):
     assert np.array_equal(tensor, np.rot90(RGB, -1))
 
 
+def exif_of(*tags):
+    """Each tag is its number, its type, its count and four bytes of value."""
+    entries = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+
+
+@pytest.mark.parametrize("file", ["in.jpg", "in.png"])
+def test_a_mistyped_exif_tag_does_no_harm(command, file):
+    turned, resolution_as_text = (0x0112, 3, 1, b"\6"), (0x011A, 2, 3, b"72")
+    exif = exif_of(turned, resolution_as_text)
+    tensor, said = given(command, RGB, "[7,6,3],ui8", file=file, exif=exif)
+    assert np.array_equal(tensor, np.rot90(Image.open(file), -1)) and "note" not in said
+
+
+@pytest.mark.parametrize("exif", [exif_of((0x0112, 2, 3, b"up")), b"Exif\0\0not a TIFF header"])
+def test_a_damaged_orientation_is_noted(command, exif):
+    tensor, said = given(command, RGB, "[6,7,3],ui8", exif=exif)
+    assert np.array_equal(tensor, RGB) and "not turned upright" in said
+
+
+def test_a_photo_of_200_megapixels_opens(command):
+    Image.new("L", (16320, 12240), 128).save("in.jpg")
+    passing("[?,?],ui8")
+    assert "note" not in command("run m.mlir in.jpg -o out.npy")
+    tensor = np.load("out.npy", mmap_mode="r")
+    assert tensor.shape == (12240, 16320) and (tensor[-1] == 128).all()
+    del tensor
+    Path("out.npy").unlink()
+
+
+@pytest.mark.parametrize("height", [20_001, 60_000])
+def test_too_many_pixels_are_refused(command, height):
+    Path("in.pgm").write_text(f"P5 25000 {height} 255 ")
+    passing("[?,?],ui8")
+    assert "more than 500,000,000 pixels" in command("run m.mlir in.pgm -o out.npy", 1)
+
+
 def test_further_frames_are_noted(command):
     more = {"save_all": True, "append_images": [Image.fromarray(ALPHA)]}
     tensor, said = given(command, GREY, "[?,?],ui8", file="in.tif", **more)

@@ -32,8 +32,15 @@ def read_arrays(path: Path) -> NDArray[Any] | dict[str, NDArray[Any]]:
 
 
 def scaled(pixels: NDArray[Any], white: int, range_: Range, spec: TensorSpec) -> NDArray[Any]:
+    """By a table of the shades, since a large photo in float64 would take gigabytes."""
     low, high = range_
-    return np.asarray(pixels / white * (high - low) + low, spec.dtype.numpy)
+    shades = np.arange(white + 1) / white * (high - low) + low
+    return np.asarray(shades.astype(spec.dtype.numpy)[pixels])
+
+
+def as_bytes(pixels: NDArray[Any], white: int) -> NDArray[Any]:
+    shades = np.rint(np.linspace(0, 255, white + 1)).astype(np.uint8)
+    return pixels if white == 255 else shades[pixels]
 
 
 def converted(x: NDArray[Any], spec: TensorSpec) -> NDArray[Any]:

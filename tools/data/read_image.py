@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageColor, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageColor
 
 from torchloom.errors import InputError
 from torchloom.runtime.signature import TensorSpec
 from torchloom.shape_lib.dtypes import BOOL, UINT8
-from torchloom.tools.data.arrays import converted, scaled
+from torchloom.tools.data.arrays import as_bytes, converted, scaled
+from torchloom.tools.data.decode_image import decode
+from torchloom.tools.data.deep_image import Colour, DeepImage, note_ignored_alpha
 from torchloom.tools.data.layouts import MODES, possible_layouts, rearranged, size_of
 from torchloom.tools.messages import note
 
@@ -21,25 +23,25 @@ class Picture:
 
     def __init__(self, path: Path, spec: TensorSpec, options: Namespace) -> None:
         self._spec, self._options = spec, options
-        image = _decoded(path)
-        self.layout = _layout(image, spec, options.layout)
-        pixels, self.white = self._pixels(image, size_of("C", self.layout, spec.sizes))
-        self.tensor = rearranged(self._numbers(np.atleast_3d(pixels)), "HWC", self.layout)
+        decoded = decode(path)
+        self.layout = _layout(decoded.upright_size, spec, options.layout)
+        pixels, self.white = self._pixels(decoded.image, size_of("C", self.layout, spec.sizes))
+        numbers = self._numbers(decoded.upright(np.atleast_3d(pixels)))
+        self.tensor = rearranged(numbers, "HWC", self.layout)
 
-    def _pixels(self, image: Image.Image, channels: int | None) -> tuple[NDArray[Any], int | None]:
+    def _pixels(
+        self, image: Image.Image | DeepImage, channels: int | None
+    ) -> tuple[NDArray[Any], int | None]:
         """With the number that stands for white, if the numbers are brightness at all."""
         spec = self._spec
+        if isinstance(image, DeepImage):
+            background = _colour(name) if (name := self._options.background) else None
+            return image.in_channels(channels, background, spec.name), image.white
         takes_labels = spec.dtype.kind == "int" and spec.dtype is not UINT8 and channels == 1
         if image.mode in ("P", "PA") and (takes_labels or self._options.indices):
             if channels not in (1, None):
                 raise InputError(f"indices are one channel, but {spec.name} has {channels}")
             return np.atleast_3d(np.asarray(image))[..., 0], None
-        if image.mode.startswith(("I", "F")):  # Pillow's conversions would clip these to 8 bits.
-            grey, white = np.asarray(image), 65535 if image.mode.startswith("I;16") else None
-            if channels in (2, 4) and not white:
-                raise InputError(f"its numbers have no range, so {spec.name} can be given no alpha")
-            planes = [np.full_like(grey, white) if p == "A" else grey for p in MODES[channels or 1]]
-            return np.dstack(planes), white
         return np.asarray(self._in_channels(image, channels)), 255
 
     def _in_channels(self, image: Image.Image, channels: int | None) -> Image.Image:
@@ -53,12 +55,12 @@ class Picture:
             has_alpha = False
         mode = MODES[channels or (1 if is_grey else 3) + has_alpha]
         if has_alpha and "A" not in mode and np.asarray(image.getchannel("A")).min() < 255:
-            note(f"transparency is ignored for {name}; --background blends it with a colour")
-        if image.mode != "RGBA" and not is_grey:
+            note_ignored_alpha(name)
+        if image.mode not in ("RGB", "RGBA") and not is_grey:
             image = image.convert("RGB")
         if "L" in mode and not is_grey and np.ptp(np.asarray(image)[..., :3], axis=2).any():
             note(f"colours are turned to grey for {name}{hint}")
-        return image.convert(mode)
+        return image if image.mode == mode else image.convert(mode)  # It would copy.
 
     def _numbers(self, pixels: NDArray[Any]) -> NDArray[Any]:
         spec, white, range_ = self._spec, self.white, self._options.range
@@ -72,39 +74,20 @@ class Picture:
                     f"{spec.name} is a mask, but this has several shades besides black"
                 )
             return np.asarray(pixels != 0)
-        if white == 65535 and spec.dtype is UINT8:
-            note(f"16 bits are rounded to 8 for {spec.name}")
-            return np.asarray(np.rint(pixels / 257), np.uint8)
+        if white and white > 255 and spec.dtype is UINT8:
+            note(f"{white.bit_length()} bits are rounded to 8 for {spec.name}")
+            return as_bytes(pixels, white)
         return converted(pixels, spec)
 
 
-def _decoded(path: Path) -> Image.Image:
-    with path.open("rb") as file:
-        try:
-            image: Image.Image = Image.open(file)
-            storage = str([tile.args for tile in getattr(image, "tile", ())])
-            if not image.mode.startswith("I") and any(f";16{end}" in storage for end in "BLN"):
-                note("Pillow reads only 8 of its 16 bits, as it is not plain grey; .npy keeps all")
-            # A camera's further frames are previews and depth maps.
-            if getattr(image, "is_animated", False) and image.format != "MPO":
-                note("only the first of its frames is read")
-            if (image.format, image.mode) == ("PPM", "I"):
-                image = image.convert("I;16")
-            return ImageOps.exif_transpose(image)
-        except UnidentifiedImageError:
-            raise InputError("it is not an image that Pillow reads, or a .npy or .npz") from None
-        except Exception as error:  # Each decoder has its own.
-            raise InputError(f"cannot read it: {error}") from None
-
-
-def _colour(name: str) -> tuple[int, ...]:
+def _colour(name: str) -> Colour:
     try:
         return ImageColor.getrgb(name)[:3]
     except ValueError:
         raise InputError(f"--background takes a name or #rrggbb, but is '{name}'") from None
 
 
-def _layout(image: Image.Image, spec: TensorSpec, chosen: str | None) -> str:
+def _layout(size: tuple[int, int], spec: TensorSpec, chosen: str | None) -> str:
     sizes, subject = spec.sizes, f"{spec.name} is {spec}"
     possible = possible_layouts(sizes, chosen)
     if not possible:
@@ -117,12 +100,12 @@ def _layout(image: Image.Image, spec: TensorSpec, chosen: str | None) -> str:
     fitting = [
         layout
         for layout, (width, height) in wanted.items()
-        if (width or image.width, height or image.height) == image.size
+        if (width or size[0], height or size[1]) == size
     ]
     if not fitting:
-        width, height = (size or "any" for size in wanted[likely[0]])
+        width, height = (fixed or "any" for fixed in wanted[likely[0]])
         raise InputError(
-            f"it is {image.width} x {image.height} pixels, but {subject}, which as {likely[0]} "
+            f"it is {size[0]} x {size[1]} pixels, but {subject}, which as {likely[0]} "
             f"takes {width} x {height}; resize it, or export the model with dynamic sizes"
         )
     if len(fitting) > 1:

@@ -53,7 +53,7 @@ def encoded_image(
     if x.dtype == np.float32 and is_grey and "F" in format_.modes and range_ is None:
         pass
     elif x.dtype.kind == "f" or range_:
-        is_deep = source and source.white == 65535 and is_grey and "I;16" in format_.modes
+        is_deep = source and (source.white or 0) > 255 and is_grey and "I;16" in format_.modes
         pixels = _shades(name, pixels, range_, options.range, np.uint16 if is_deep else np.uint8)
     elif x.dtype != np.uint8 and is_grey and format_ is _JPEG:
         raise InputError(f"{subject}, and JPEG would change its labels; use .png")

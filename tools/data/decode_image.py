@@ -1,0 +1,98 @@
+"""Decodes an image file: a TIFF with tifffile, and any other with Pillow."""
+
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from torchloom.errors import InputError
+from torchloom.tools.data.deep_image import DeepImage
+from torchloom.tools.messages import note
+
+# A small file can claim any size. Pillow's own limit is below what a phone takes.
+MOST_PIXELS = Image.MAX_IMAGE_PIXELS = 500_000_000
+
+_TOO_LARGE = f"it has more than {MOST_PIXELS:,} pixels, which is the limit"
+_TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+class Decoded(NamedTuple):
+    """An image as it is stored, and the EXIF `orientation` that says how it is to be seen."""
+
+    image: Image.Image | DeepImage
+    orientation: int
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        width, height = self.image.size
+        return (height, width) if self.orientation > 4 else (width, height)
+
+    def upright(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        pixels = pixels.swapaxes(0, 1) if self.orientation > 4 else pixels
+        pixels = pixels[::-1] if self.orientation in (3, 4, 7, 8) else pixels
+        pixels = pixels[:, ::-1] if self.orientation in (2, 3, 6, 7) else pixels
+        return np.ascontiguousarray(pixels)
+
+
+def decode(path: Path) -> Decoded:
+    with path.open("rb") as file:
+        try:
+            if not file.peek().startswith(_TIFF_MAGIC):
+                return decode_with_pillow(file)
+            from torchloom.tools.data.decode_tiff import decode_tiff
+
+            return decode_tiff(file)
+        except (InputError, ImportError, MemoryError):
+            raise
+        except UnidentifiedImageError:
+            raise InputError("it is not an image that Pillow reads, or a .npy or .npz") from None
+        except Image.DecompressionBombError:
+            raise InputError(_TOO_LARGE) from None
+        except Exception as error:  # Each decoder has its own.
+            raise InputError(f"cannot read it: {error}") from None
+
+
+def require_within_limit(pixels: int) -> None:
+    if pixels > MOST_PIXELS:
+        raise InputError(_TOO_LARGE)
+
+
+def note_further_frames() -> None:
+    note("only the first of its frames is read")
+
+
+def orientation_from(tag: object) -> int:
+    for orientation in range(9):
+        if tag == orientation:
+            return orientation or 1  # Some cameras write 0 when they cannot tell.
+    note("its orientation tag is damaged, so it is not turned upright")
+    return 1
+
+
+def decode_with_pillow(file: BinaryIO) -> Decoded:
+    image = Image.open(file)
+    require_within_limit(image.width * image.height)
+    storage = str([tile.args for tile in getattr(image, "tile", ())])
+    if not image.mode.startswith("I") and any(f";16{end}" in storage for end in "BLN"):
+        note("Pillow reads only 8 of its 16 bits, as it is not plain grey; .npy keeps all")
+    # A camera's further frames are previews and depth maps.
+    if getattr(image, "is_animated", False) and image.format != "MPO":
+        note_further_frames()
+    image.load()
+    orientation = orientation_from(_orientation_tag(image))
+    if not image.mode.startswith(("I", "F")):
+        return Decoded(image, orientation)
+    grey = np.asarray(image)[..., None]
+    if image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I"):
+        return Decoded(DeepImage(grey.astype(np.uint16), 65535), orientation)
+    return Decoded(DeepImage(grey, None), orientation)
+
+
+def _orientation_tag(image: Image.Image) -> object:
+    """`exif_transpose` would write all the tags anew, and fail on any of an unexpected type."""
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except Exception:  # Damage to the metadata leaves the pixels good.
+        return None
