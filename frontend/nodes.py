@@ -19,6 +19,7 @@ from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.errors import CompileError, Diagnostic
 from torchloom.frontend.complex_ops import on_parts
 from torchloom.frontend.complex_pairs import Complex, real_ops
+from torchloom.frontend.default_dtype import computing_in, default_taken
 from torchloom.frontend.layouts import dense_order, memory_order
 from torchloom.frontend.operators import IGNORED, SIZE_ARITHMETIC, is_random, op_name_of
 from torchloom.frontend.terms import Place, Terms, source_line
@@ -147,6 +148,8 @@ class NodeImporter:
         callee, target, args = node.target, op_name_of(node.target), self._convert(node.args)
         if node.op != "call_function" or target in IGNORED:
             return None
+        if target in SCHEMAS and SCHEMAS[target].results and node.meta.get("val") is None:
+            return None  # TorchScript asked for a size, and went on with the number.
         if callee is operator.getitem:
             return args[0][args[1]]
         if callee in SIZE_ARITHMETIC:
@@ -192,14 +195,19 @@ class NodeImporter:
     def _call(self, node: fx.Node, callee: Any, args: list[Any]) -> Any:
         args = self._completed(node, callee, args)
         target = _overload_for(op_name_of(callee), args)
+        example: Any = node.meta.get("val")
+        if (default := default_taken(target, args, example)) not in (None, torch.float32):
+            target, args = computing_in(
+                self._convert(default), real_ops(self.b, None), target, args
+            )
+        like = next((x for x in args if isinstance(x, Traced)), None)
         for n, parameter in enumerate(SCHEMAS[target].parameters):
             if parameter.type == "Tensor" and not isinstance(args[n], Traced):
-                args[n] = self._number_as_tensor(node, args[n])
+                args[n] = self._number_as_tensor(args[n], like, example)
             elif parameter.type.endswith("[]") and not isinstance(args[n], list):
                 args[n] = [args[n]]
         if target == "as_strided":
             args[3] = _offset_within(_input_example(node), args[3])
-        example: Any = node.meta.get("val")
         if target == "split.Tensor":
             size = args[0].dims[args[2]]
             if symbols_of(size, args[1]):
@@ -223,18 +231,15 @@ class NodeImporter:
         self.b.check(all_of(last <= length, count == 1 or last > 0), message)
         return [*[length] * (count - 1), last]
 
-    def _number_as_tensor(self, node: fx.Node, number: Any) -> Any:
+    def _number_as_tensor(self, number: Any, like: Any, example: torch.Tensor) -> Any:
         """A tensor without dimensions that takes part in type promotion as the number would."""
-        others = [x.meta["val"] for x in node.all_input_nodes]
-        like = next((x for x in others if isinstance(x, torch.Tensor)), node.meta["val"])
-        own = scalar_dtype(number)
-        dtype = _dtype(like.dtype)
+        own, dtype = scalar_dtype(number), like.dtype if like else _dtype(example.dtype)
         if dtypes.KIND_ORDER[own.kind] > dtypes.KIND_ORDER[dtype.kind]:
             dtype = own
-        elif like.dim() and like is not node.meta["val"]:
+        elif like and like.rank:
             dtype = dtypes.FLOAT64 if own.is_float else own  # Unrounded; the other's dtype wins.
-        elif node.meta["val"].is_floating_point():
-            dtype = _dtype(node.meta["val"].dtype)
+        elif example.is_floating_point():
+            dtype = _dtype(example.dtype)
         result = type_of(TensorMeta((), dtype))
         [ssa] = self.b.call("scalar_tensor", number, dtype, None, None, None, results=[result])
         return self.known(ssa)
