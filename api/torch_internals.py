@@ -79,6 +79,11 @@ def compiled_forward(module: torch.jit.ScriptModule) -> Any:
     return module._c._get_method("forward")
 
 
+def is_held_by_torch(x: torch.Tensor) -> bool:
+    """Whether more than Python refers to it, as a TorchScript module does to its buffers."""
+    return bool(x._use_count() > 1)
+
+
 def raw_stream_getter() -> Any:
     """`torch.cuda.current_stream` takes longer than a launch. This is what Triton calls."""
     return torch._C._cuda_getCurrentRawStream

@@ -19,6 +19,7 @@ from torchloom.frontend.eager_layouts import EagerLayouts
 from torchloom.frontend.symbolic_grids import SymbolicGrids
 from torchloom.frontend.symbolic_pools import SymbolicPools
 from torchloom.frontend.terms import Place, as_stack_trace, line_in
+from torchloom.frontend.torchscript import ScriptedSizes
 from torchloom.torch_internals import (
     GuardOnDataDependentSymNode,
     ShapeEnv,
@@ -163,6 +164,7 @@ class TracedModel(torch.nn.Module):
             reads,
             _NoOutsideWrites(),
             EagerLayouts(),
+            ScriptedSizes(),
             SymbolicGrids(),
             SymbolicPools(),
             GpuResizesInFloat32(),
