@@ -215,7 +215,7 @@ class NodeImporter:
         count = len(SCHEMAS[target].results)
         examples = example if count > 1 else [example] * count
         results = self.b.call(target, *args, results=[type_of_example(x) for x in examples])
-        if target.lstrip("_").startswith(("upsample", "as_strided")):
+        if target.lstrip("_").startswith(("upsample", "as_strided", "sum.dim", "mean.dim")):
             # What eager gives for these depends on how their input lies in memory.
             order = memory_order(_input_example(node), only_dense=True)
             results[0].owner.attributes |= order_attribute(order)  # type: ignore[union-attr]

@@ -1,5 +1,6 @@
 """Reductions. Until the last step a reduced axis stays, one wide, so that results broadcast."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from torchloom.lowering.builder.arithmetic import (
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
+from torchloom.lowering.linalg.eager_order import row_sum
 from torchloom.lowering.linalg.elementwise import pointwise, power, select
 from torchloom.lowering.linalg.padding import read_padded
 from torchloom.lowering.linalg.views import reshape
@@ -21,13 +23,13 @@ from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from torchloom.shape_lib.indices import Shape, ravel, replaced
 from torchloom.shape_lib.meta import Ranked, axis_of
 from torchloom.shape_lib.rules.reductions import Dims, axes_of
-from torchloom.shape_lib.symbolic import Dim, ceil_div, minimum, product, surely
+from torchloom.shape_lib.symbolic import Dim, ceil_div, constant, minimum, product, surely
 
 Term = Callable[[Shape], Value]
 
 # Terms in a block of a running total, and blocks in a block of those. Each level is a few kernels.
 _SCAN_BLOCKS = (16, 256)
-_LARGEST_BLOCK = 16  # terms; eager spreads longer rows over lanes
+_LONGEST_ORDERED = 64  # terms of a sum in eager's order, which is unrolled
 
 
 class Combiner(NamedTuple):
@@ -46,7 +48,7 @@ class Reduction:
     """Some axes of a tensor's shape. A term is a function of an index into that shape."""
 
     def __init__(self, x: Tensor, dims: Dims) -> None:
-        self.b, self.x, self.axes = x.builder, x, axes_of(dims, x.rank)
+        self.b, self.axes = x.builder, axes_of(dims, x.rank)
         self.extents = [x.shape[axis] for axis in self.axes]
         self.count = product(self.extents)
         self.shape = tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape))
@@ -63,18 +65,10 @@ class Reduction:
 
     def combined(self, combiner: Combiner, dtype: DType, term: Term) -> Tensor:
         dtype = dtype.widened
-        if combiner is SUM and self.b.is_rounded and self._is_small_block():
-            rows = Reduction(self.x, self.axes[1:]).combined(SUM, dtype, term)
-            return Reduction(rows, self.axes[:1]).combined(SUM, dtype, rows.__getitem__)
         if combiner is SUM and dtype is FLOAT32 and not surely(self.count <= LONGEST_FLOAT32_SUM):
             dtype, combiner = FLOAT64, _SUM_OF_FLOAT32
         initial = self.b.full(Ranked(self.shape, dtype), combiner.identity(dtype))
         return self.over([initial], lambda i, old: [combiner.combine(old, term(i).to(dtype))])[0]
-
-    def _is_small_block(self) -> bool:
-        """Whether it is two short axes that lie apart. Eager sums each row of those by itself."""
-        are_apart = len(self.axes) == 2 and self.axes[1] - self.axes[0] > 1
-        return are_apart and surely(self.count <= _LARGEST_BLOCK)
 
     def mean(self, dtype: DType, term: Term) -> Tensor:
         return self.combined(SUM, dtype, term).map(lambda sum_: sum_ / self.count, dtype.widened)
@@ -115,9 +109,38 @@ def _truth(
     return truths.to(result.dtype) if dims == [] else _combined(combiner, b, result, truths, dims)
 
 
+def _summed(x: Tensor, dims: Dims, dtype: DType) -> Tensor:
+    """If it is short and will be rounded, in eager's order: along memory first, and then across."""
+    b, reduction, dtype = x.builder, Reduction(x, dims), dtype.widened
+    axes, count, order = reduction.axes, reduction.count, list(b.input_order or range(x.rank))
+    is_short = isinstance(count, int) and 1 < count <= _LONGEST_ORDERED
+    if not (b.is_rounded and is_short and dtype is FLOAT32):
+        return reduction.combined(SUM, dtype, x.__getitem__)
+    order = [axis for axis in order if x.shape[axis] != 1]
+    ordered = [axis for axis in order if axis in axes]
+    if order[-len(ordered) :] == ordered:
+
+        def element(*index: Dim) -> Value:
+            places = itertools.product(*(range(constant(x.shape[axis])) for axis in ordered))
+            moves = (dict(zip(ordered, place)) for place in places)
+            return row_sum([x[[m.get(*i) for i in enumerate(index)]].to(dtype) for m in moves])
+
+        return b.tabulate(Ranked(reduction.shape, dtype), element)
+    if len(ordered) == 2 and order.index(ordered[1]) - order.index(ordered[0]) > 1:
+        rows = _summed(x, ordered[1], dtype)
+        return Reduction(rows, ordered[0]).combined(SUM, dtype, rows.__getitem__)
+    return reduction.combined(SUM, dtype, x.__getitem__)
+
+
+@lowers("sum.dim_IntList")
+def total(b: TensorBuilder, result: Ranked, x: Tensor, dims: Dims, *options: object) -> Tensor:
+    return finished(result, _summed(x.to(result.dtype), dims, result.dtype))
+
+
 @lowers("mean.dim")
 def mean(b: TensorBuilder, result: Ranked, x: Tensor, dims: Dims, *options: object) -> Tensor:
-    return finished(result, Reduction(x, dims).mean(result.dtype, x.__getitem__))
+    sums, count = _summed(x, dims, result.dtype), Reduction(x, dims).count
+    return finished(result, sums.map(lambda sum_: sum_ / count, result.dtype.widened))
 
 
 def _first_extreme(combiner: Combiner, x: Tensor, dims: Dims) -> list[Tensor]:
@@ -262,7 +285,6 @@ def _scan(
 
 lowers.update(
     {
-        "sum.dim_IntList": partial(_combined, SUM),
         "prod.dim_int": partial(_combined, PRODUCT),
         "amax": partial(_combined, MAX),
         "amin": partial(_combined, MIN),

@@ -64,6 +64,12 @@ OPS = {
     },
     "powers_in_16_bits": to_the_bit(lambda x: (x**2.2, x**4, 2.2**x), X.abs().bfloat16()),
     "means": to_the_bit(means, X),
+    "sums_of_rows": to_the_bit(
+        lambda x: [*(x[..., :n].sum(2) for n in (5, 7, 8, 13, 43)), x.view(-1, 5, 9).mean((1, 2))],
+        randn(3, 7, 45),
+    ),
+    "means_of_blocks": to_the_bit(lambda x: [x.view(2, 2, 8, 4, 8).mean((2, 4))], X),
+    "means_of_channels_last": to_the_bit(lambda x: [x.mean(1)], channels_last(CHANNELS)),
     "batch_norm": to_the_bit(
         lambda x, p: [F.batch_norm(x, *p)], X, randn(4, 4).abs().add(0.1).unbind()
     ),
