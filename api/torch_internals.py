@@ -81,7 +81,7 @@ def compiled_forward(module: torch.jit.ScriptModule) -> Any:
 
 def is_held_by_torch(x: torch.Tensor) -> bool:
     """Whether more than Python refers to it, as a TorchScript module does to its buffers."""
-    return bool(x._use_count() > 1)
+    return bool(x._use_count() > 1)  # type: ignore[attr-defined]
 
 
 def raw_stream_getter() -> Any:

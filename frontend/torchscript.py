@@ -1,5 +1,6 @@
 """TorchScript holds sizes in real tensors, and reads them back through ops instead of methods."""
 
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -31,7 +32,7 @@ def _equal(a: Any, b: Any) -> bool:
 
 
 # Ops that read a tensor's value, as Python would call them: there constants give theirs.
-_READS = {
+_READS: dict[Any, Callable[..., Any]] = {
     aten.item.default: _item,
     aten.is_nonzero.default: bool,
     aten.equal.default: _equal,
@@ -59,7 +60,7 @@ class ScriptedSizes(TorchFunctionMode):
         return _READS.get(func, func)(*args, **kwargs or {})
 
     def __exit__(self, *failure: Any) -> None:
-        super().__exit__(*failure)
+        super().__exit__(*failure)  # type: ignore[no-untyped-call]
         if not any(failure):
             for size in self.written.values():
                 _write_to_a_copy(size, current_tracer())

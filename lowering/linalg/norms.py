@@ -24,7 +24,7 @@ def _reciprocal_deviation(variance: Tensor, eps: Float) -> Tensor:
 
 
 def _affine(x: Value, weight: Parameter, bias: Parameter, index: Shape) -> Value:
-    scale, shift = (p and p.broadcast_at(index).to(x.dtype) for p in (weight, bias))
+    scale, shift = (p.broadcast_at(index).to(x.dtype) if p else None for p in (weight, bias))
     if scale is None:
         return x if shift is None else x + shift
     return x * scale if shift is None else x.builder.multiply_add(x, scale, shift)
