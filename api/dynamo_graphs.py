@@ -1,123 +1,142 @@
-"""Compiles a graph from `torch.compile` as a whole, or else in parts around what we lack."""
+"""Decides which ops of a functional graph from `torch.compile` are compiled."""
 
-import itertools
-import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import operator
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from functools import cache
 from typing import Any
 
 import torch
 from torch import fx
-from torch.export import Dim
-from torch.fx.passes.split_module import split_module
-from torch.utils import _pytree as pytree
 
-from torchloom.compiler import compile
 from torchloom.dialects.schemas import SCHEMAS
-from torchloom.errors import CompileError, InputError
-from torchloom.frontend.capture import capture
-from torchloom.frontend.operators import is_importable, op_name_of
+from torchloom.dynamo_parts import is_free, split, tensors_of
+from torchloom.dynamo_variants import Graph, Settings, Variants, is_always_dense
+from torchloom.dynamo_weights import Frozen
+from torchloom.errors import CompileError
+from torchloom.frontend.layouts import memory_order
+from torchloom.frontend.nodes import has_complex
+from torchloom.frontend.operators import is_importable, is_random, op_name_of
 from torchloom.shape_lib import dtypes
-
-Graph = Callable[..., Any]
+from torchloom.shape_lib.indices import Order
 
 _NOT_ON_GPU = ("contraction", "einsum")
-_MOST_VARIANTS = 8  # of one graph, for sizes that no earlier one takes
 
 
-def dynamic_axes(example: Any) -> Any:
-    if isinstance(example, torch.Tensor):
-        return {
-            n: Dim.AUTO for n, size in enumerate(example.shape) if isinstance(size, torch.SymInt)
-        }
-    return Dim.AUTO if isinstance(example, torch.SymInt) else None
+def in_parts(graph: fx.GraphModule, has_fixed_weights: bool, settings: Settings) -> Graph:
+    """Raises `CompileError` if no part of the graph is safe to compile."""
+    if names := _names(filter(_addresses_storage, graph.graph.nodes)):
+        raise CompileError(f"it depends on where a tensor lies in its storage ({names})")
+
+    def compiled(part: fx.GraphModule, instead: Graph | None = None) -> Graph:
+        examples = [node.meta.get("val") for node in part.graph.find_nodes(op="placeholder")]
+        variants = Variants(_with_layouts_pinned(part), examples, settings, instead)
+        return Frozen(variants) if has_fixed_weights else variants
+
+    def around_what_we_lack(graph: fx.GraphModule) -> Graph:
+        ours, others = _divide(graph, _is_ours)
+        # AOTAutograd has moved all writes to inputs to the end, as copies.
+        if names := _names(node for node in others if op_name_of(node.target) != "copy_"):
+            settings.warn(f"these ops run in eager: {names}")
+        return split(graph, ours, compiled)
+
+    def whole_if_complex(graph: fx.GraphModule) -> Graph:
+        """Complex numbers can be within a program, but cannot pass between two."""
+        ours, others = _divide(graph, lambda node: _is_ours(node) or has_complex(tensors_of(node)))
+        if others or not has_complex(list(map(tensors_of, ours))):
+            return around_what_we_lack(graph)
+        return split(graph, ours, lambda part: compiled(part, _lazily(around_what_we_lack, part)))
+
+    return _lazily(whole_if_complex, graph)
 
 
-class Compiled:
-    """A graph, compiled when it is first called, and again for inputs that no program takes."""
-
-    def __init__(self, graph: Graph, dynamic_shapes: Any = None, is_part: bool = False) -> None:
-        self.graph, self.dynamic_shapes, self.is_part = graph, dynamic_shapes, is_part
-        self.programs: list[Graph] = []
-        self.mixed: Graph | None = None
-
-    def __call__(self, *inputs: Any) -> Any:
-        for program in self.programs:
-            with suppress(InputError):
-                return program(*inputs)
-        if self.mixed is None and len(self.programs) < _MOST_VARIANTS and self._compile(inputs):
-            with suppress(InputError):  # Eager raises the error that the caller knows.
-                return self.programs[-1](*inputs)
-        return (self.mixed or self.graph)(*inputs)
-
-    def prepare(self, inputs: Sequence[Any]) -> bool:
-        """Whether the whole graph compiles, which also means that it has no effects."""
-        return bool(self.programs) or (self.mixed is None and self._compile(inputs))
-
-    def _compile(self, inputs: Sequence[Any]) -> bool:
-        try:
-            self.programs.append(
-                compile(self.graph, tuple(inputs), dynamic_shapes=self.dynamic_shapes)
-            )
-        except CompileError as error:
-            self.mixed, lacking = (self.graph, []) if self.is_part else self._split(inputs)
-            what = (
-                f"these ops run in eager: {', '.join(lacking)}"
-                if lacking
-                else f"a graph runs in eager: {error}"
-            )
-            warnings.warn(f"torchloom: {what}", stacklevel=1)
-        return self.mixed is None
-
-    def _split(self, inputs: Sequence[Any]) -> tuple[Graph, list[str]]:
-        """The graph with each run of ops that we have compiled, and the names of the others."""
-        try:
-            program = capture(self.graph, tuple(inputs), self.dynamic_shapes)
-        except CompileError:
-            return self.graph, []
-        whole = program.module(check_guards=False)
-        calls = [node for node in whole.graph.nodes if node.op == "call_function"]
-        lacking = sorted({op_name_of(node.target) for node in calls if not _is_ours(node)})
-        # Our results never alias, so a graph that writes in place cannot be cut into parts.
-        if not lacking or any(
-            getattr(getattr(n.target, "_schema", None), "is_mutable", False) for n in calls
-        ):
-            return self.graph, []
-        on_gpu = any("cuda" in _devices(node) for node in calls)
-
-        def is_compiled(node: fx.Node) -> bool:  # A program has one device.
-            return _is_ours(node) and not (on_gpu and "cpu" in _devices(node))
-
-        runs = [(is_ours, list(run)) for is_ours, run in itertools.groupby(calls, is_compiled)]
-        part_of = {node: number for number, (_, run) in enumerate(runs) for node in run}
-        whole.graph.set_codegen(fx.graph.CodeGen())
-        split = split_module(
-            whole, whole, lambda node: part_of.get(node, 0), keep_original_order=True
-        )
-        for number, (is_ours, _) in enumerate(runs):
-            if is_ours:
-                part = getattr(split, f"submod_{number}")
-                delattr(split, f"submod_{number}")
-                inputs = part.graph.find_nodes(op="placeholder")
-                axes = tuple(dynamic_axes(node.meta.get("val")) for node in inputs) or None
-                setattr(split, f"submod_{number}", Compiled(part, axes, is_part=True))
-        return split, lacking
+def _lazily(build: Callable[[fx.GraphModule], Graph], graph: fx.GraphModule) -> Graph:
+    """Builds at the first call. Dynamo would take a warning that is raised for a failure."""
+    built = cache(lambda: build(graph))
+    return lambda *inputs: built()(*inputs)
 
 
-def _devices(node: fx.Node) -> set[str]:
-    return {x.device.type for x in _tensors(node)}
+def _names(nodes: Iterable[fx.Node]) -> str:
+    return ", ".join(sorted({op_name_of(node.target) for node in nodes} - {"getitem"}))
 
 
-def _tensors(node: fx.Node) -> list[torch.Tensor]:
-    values = pytree.tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
-    return [x for x in values if isinstance(x, torch.Tensor)]
+def _addresses_storage(node: fx.Node) -> bool:
+    """A program's tensors each start a storage of their own."""
+    name = op_name_of(node.target) if node.op == "call_function" else ""
+    has_offset = name == "as_strided" and node.args[3:] not in ((), (None,))
+    return has_offset or name.startswith(("as_strided_", "set.", "set_.", "resize"))
+
+
+def _divide(
+    graph: fx.GraphModule, is_ours: Callable[[fx.Node], bool]
+) -> tuple[list[fx.Node], list[fx.Node]]:
+    """The nodes that a program can have, and the others that do any work."""
+    calls = [node for node in graph.graph.nodes if node.op == "call_function"]
+    on_gpu = any(x.is_cuda for node in calls for x in tensors_of(node))
+    ours, others = [], []
+    for node in calls:
+        # A program has one device.
+        if is_ours(node) and not (on_gpu and any(x.is_cpu for x in tensors_of(node))):
+            ours.append(node)
+        elif tensors_of(node) and not is_free(node):
+            others.append(node)
+    return ours, others
 
 
 def _is_ours(node: fx.Node) -> bool:
-    if op_name_of(node.target) == "getitem":
+    if node.target is operator.getitem:
         return _is_ours(node.all_input_nodes[0])
-    devices, schema = _devices(node), SCHEMAS.get(op_name_of(node.target))
-    if devices == {"cuda"} and schema and schema.family in _NOT_ON_GPU:
-        return False
-    known = all(str(x.dtype).removeprefix("torch.") in dtypes.BY_NAME for x in _tensors(node))
-    return known and devices in (set(), {"cpu"}, {"cuda"}) and is_importable(node.target)
+    tensors = tensors_of(node)
+    return (
+        is_importable(node.target)
+        and {x.device.type for x in tensors} in (set(), {"cpu"}, {"cuda"})
+        and all(str(x.dtype).removeprefix("torch.") in dtypes.BY_NAME for x in tensors)
+        and all(x.layout is torch.strided for x in tensors)
+        and not _needs_eager(node)
+    )
+
+
+def _needs_eager(node: fx.Node) -> bool:
+    """Whether a call of an op that we have is one that a program would refuse, or get wrong."""
+    name, tensors = op_name_of(node.target), tensors_of(node)
+    family = SCHEMAS[name].family if name in SCHEMAS else None
+    if name in ("as_strided", "sym_stride.int"):  # A program's tensors have no gaps.
+        source = node.all_input_nodes[0]
+        is_laid_out_by_export = name != "as_strided" and source.op != "placeholder"
+        return is_laid_out_by_export or not is_always_dense(source.meta["val"])
+    if family == "norms":
+        # Of mixed dtypes, the statistics for a backward pass are not what fake tensors say.
+        is_mixed = len({x.dtype for x in tensors}) > 1
+        has_statistics = any(user.users and user.args[1:] != (0,) for user in node.users)
+        return name == "_native_batch_norm_legit_functional" or (is_mixed and has_statistics)
+    if name == "convolution" and _is_dynamic(node.args[1]):
+        return True  # The size of its filters must be fixed.
+    if family in _NOT_ON_GPU:
+        return any(x.is_cuda for x in tensors)
+    return is_random(node.target)
+
+
+def _is_dynamic(node: Any) -> bool:
+    return not all(isinstance(size, int) for size in node.meta["val"].shape)
+
+
+def _with_layouts_pinned(part: fx.GraphModule) -> fx.GraphModule:
+    """`as_strided`, and what follows the part, count on the layouts of AOTAutograd's trace.
+
+    Export knows less about the sizes, and may choose others.
+    """
+    graph = deepcopy(part.graph)
+    for node in list(graph.nodes):
+        if node.op == "output" or op_name_of(node.target) == "as_strided":
+            for source in node.all_input_nodes:
+                if isinstance(x := source.meta.get("val"), torch.Tensor) and is_always_dense(x):
+                    with graph.inserting_before(node):
+                        pinned = graph.call_function(_laid_out, (source, memory_order(x)))
+                    node.replace_input_with(source, pinned)
+    return fx.GraphModule(part, graph)
+
+
+def _laid_out(x: torch.Tensor, order: Order) -> Any:
+    if memory_order(x) == order:
+        return x
+    return x.permute(order).contiguous().movedim(tuple(range(x.dim())), order)

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from torchloom.dynamo_graphs import Compiled, Graph
+from torchloom.dynamo_variants import Graph, Variants
+from torchloom.torch_internals import is_module_state
 
 
 class _WithWeights(torch.nn.Module):
@@ -21,41 +22,43 @@ class _WithWeights(torch.nn.Module):
             self.register_buffer(f"weight_{n}", weight.detach())
 
     def forward(self, *others: Any) -> Any:
-        sources = {True: iter(self._buffers.values()), False: iter(others)}
+        sources = {True: iter(self.buffers(recurse=False)), False: iter(others)}
         return self.run(*(next(sources[is_weight]) for is_weight in self.is_weight))
 
 
 class Frozen:
     """A graph with its weights compiled in, for as long as they stay as in the first call."""
 
-    def __init__(self, graph: Graph, examples: Sequence[Any], axes: Sequence[Any]) -> None:
-        self.graph, self.is_weight = graph, [_is_weight(x) for x in examples]
-        self.axes = self._others(axes) or None
-        self.copies: list[tuple[torch.Tensor, bytearray]] = []
+    def __init__(self, general: Variants) -> None:
+        self.general = general
+        self.copies: list[tuple[torch.Tensor, bytearray]] | None = None
 
-    def _others(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(x for x, is_weight in zip(inputs, self.is_weight) if not is_weight)
-
-    def fits(self, inputs: Sequence[Any]) -> bool:
-        if not (weights := list(itertools.compress(inputs, self.is_weight))):
-            return False
-        if not self.copies:
-            self.compiled = Compiled(_WithWeights(self.graph, inputs, self.is_weight), self.axes)
-            self.copies = [(x.detach(), bytearray(_bytes(x))) for x in weights]
-        is_eager = self.compiled.mixed is self.compiled.graph
-        # The bytes are compared, because a write through `.data` leaves no other trace.
-        return all(
-            x.is_set_to(old) and (is_eager or copy == _bytes(x))
-            for x, (old, copy) in zip(weights, self.copies)
+    def _freeze(self, inputs: Sequence[Any]) -> list[tuple[torch.Tensor, bytearray]]:
+        general, self.is_weight = self.general, list(map(_is_weight, inputs))
+        self.is_other = [not is_weight for is_weight in self.is_weight]
+        self.frozen = Variants(
+            _WithWeights(general.graph, inputs, self.is_weight),
+            list(itertools.compress(general.examples, self.is_other)),
+            general.settings,
+            general.instead and _WithWeights(general.instead, inputs, self.is_weight),
         )
+        weights = itertools.compress(inputs, self.is_weight)
+        return [(x.detach(), bytearray(_bytes(x))) for x in weights]
 
     def __call__(self, *inputs: Any) -> Any:
-        return self.compiled(*self._others(inputs))
+        if self.copies is None:
+            self.copies = self._freeze(inputs)
+        # The bytes are compared, because a write through `.data` leaves no other trace.
+        if self.copies and all(
+            x.is_set_to(old) and copy == _bytes(x)
+            for x, (old, copy) in zip(itertools.compress(inputs, self.is_weight), self.copies)
+        ):
+            return self.frozen(*itertools.compress(inputs, self.is_other))
+        return self.general(*inputs)
 
 
 def _is_weight(x: Any) -> bool:
-    is_state = isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
-    return is_state and x.is_cpu and x.layout is torch.strided and x.numel() > 0
+    return is_module_state(x) and x.is_cpu and x.layout is torch.strided and x.numel() > 0
 
 
 def _bytes(x: torch.Tensor) -> Any:

@@ -197,4 +197,4 @@ def test_torch_compile_on_a_gpu():
     x = randn(1, 3, 20, 20).cuda()
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert_same(torch.compile(model, backend="torchloom")(x), model(x))
-    assert any("these ops run in eager: conv2d" in str(warning.message) for warning in caught)
+    assert any("these ops run in eager: convolution" in str(warning.message) for warning in caught)
