@@ -149,7 +149,7 @@ def test_sizes_that_depend_on_data(calls):
 def test_new_sizes_and_new_weights(calls):
     model = network().eval()
     ours = compiled(model)
-    for size in (8, 10, 13, 21):
+    for size in (8, 10, 14, 22):  # PyTorch 2.11 traces a pool again for an odd size.
         model[0].weight.data.add_(1)
         assert_same(ours(randn(2, 3, size, 9)), model(randn(2, 3, size, 9)))
     assert (len(calls), len(set(calls))) == (4, 3)
