@@ -16,7 +16,8 @@ def collector_paused() -> Iterator[None]:
     alive and age it, and old garbage piles up until the next full scan, hundreds of compiles later.
     """
     was_enabled, modules = gc.isenabled(), len(sys.modules)
-    gc.disable()
+    if was_enabled:  # Otherwise another thread may be about to enable it for good.
+        gc.disable()
     try:
         yield
     finally:

@@ -1,6 +1,7 @@
 """`compile` and `lower`: from whatever the user has to a program, or to text."""
 
 import os
+import warnings
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr, TensorType
@@ -35,7 +36,7 @@ from torchloom.runtime.ptx import compile_ptx
 from torchloom.runtime.saved import MachineCode, Source
 from torchloom.runtime.target import CUDA, host
 from torchloom.runtime.targeting import set_target, target_of
-from torchloom.signatures import flat_calling, signature_of, tensor_names
+from torchloom.signatures import flat_calling, signature_of, tensor_names, with_checks
 
 LEVELS = ("torch", "linalg", "loops", "llvm", "ptx")
 
@@ -57,7 +58,10 @@ def compile(
     this process may use.
     Raises `CompileError` if the model cannot be compiled.
     """
-    return compile_quietly(model, example_inputs, dynamic_shapes, threads, backend)
+    program = compile_quietly(model, example_inputs, dynamic_shapes, threads, backend)
+    for advice in program._calling.advice:
+        warnings.warn(advice, stacklevel=3)  # past the decorator
+    return program
 
 
 @collector_paused()
@@ -135,7 +139,7 @@ def import_entry(
     entry.sym_name = StringAttr("main")
     if example_inputs is not None and not is_traced(model):
         apply_examples(module, calling or flat_calling(module), example_inputs)
-    return module, calling
+    return module, calling and with_checks(calling, module)
 
 
 def level_of(module: ModuleOp) -> str:

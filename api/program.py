@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -48,6 +49,12 @@ class Program:
         self._tensors: Any = getattr(executable, "tensors", None)  # on a device
         self._scalars = [n for n, spec in enumerate(outputs) if spec.is_scalar]
         self._takes_tensors = not all(spec.is_scalar for spec in self._inputs)
+        self._may_warn = any(spec.dtype.is_float for spec in outputs)  # of a lost gradient
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        """What a call must satisfy beyond the dtypes and static sizes, each with its line."""
+        return self._calling.assumptions
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         specs = self._inputs
@@ -59,7 +66,11 @@ class Program:
             x = scalar_array(x, spec) if spec.is_scalar else x
             if (kind := kind_of(x, spec)) is not NUMPY:
                 arrays = kind = self._tensors or kind
+                if x.requires_grad and self._may_warn:
+                    self._warn_of_gradient(spec.name)
             inputs.append(kind.dense(x, spec))
+        for layout in self._calling.laid_out:
+            layout.check(leaves[layout.position])
         try:
             results = self._executable.run(inputs, arrays)
         except InputError as error:
@@ -71,6 +82,15 @@ class Program:
         for n in self._scalars:
             results[n] = results[n].item()
         return fill(self._calling.result, results)
+
+    def _warn_of_gradient(self, name: str) -> None:
+        if sys.modules["torch"].is_grad_enabled():
+            self._may_warn = False
+            warnings.warn(
+                f"{name} requires a gradient, but a torchloom program's results carry none; "
+                'detach it, or train with torch.compile(model, backend="torchloom")',
+                stacklevel=3,
+            )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file for `torchloom.load`: all of it, or else nothing."""

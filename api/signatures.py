@@ -1,5 +1,6 @@
 """What a module's entry function takes and gives, as the runtime describes it."""
 
+from dataclasses import replace
 from typing import Any
 
 from xdsl.dialects.builtin import MemRefType, ModuleOp, TensorType
@@ -13,17 +14,29 @@ from torchloom.dialects.functions import (
     order_of,
     result_attributes,
 )
-from torchloom.dialects.locations import blaming
+from torchloom.dialects.locations import blaming, short_place
 from torchloom.dialects.loom import SCALAR, UNSIGNED
+from torchloom.dialects.torch_ops import AssertOp
 from torchloom.errors import CompileError
-from torchloom.runtime.nesting import Calling, leaf_names
+from torchloom.runtime.nesting import RECORDED_SIZE, Calling, as_assumption, leaf_names
 from torchloom.runtime.signature import Signature, TensorSpec
 from torchloom.shape_lib.dtypes import UINT8
 
 
 def flat_calling(module: ModuleOp) -> Calling:
     entry = entry_function(module)
-    return Calling.flat(argument_names(entry), len(entry.function_type.outputs))
+    calling = Calling.flat(argument_names(entry), len(entry.function_type.outputs))
+    return with_checks(calling, module)
+
+
+def with_checks(calling: Calling, module: ModuleOp) -> Calling:
+    """`module` is as it was imported, so it has not yet the checks of each op's own arguments."""
+    checks = (
+        ", at ".join(filter(None, (as_assumption(op.attribute_arguments()[0]), short_place(op))))
+        for op in entry_function(module).body.ops
+        if isinstance(op, AssertOp) and not op.attribute_arguments()[0].startswith(RECORDED_SIZE)
+    )
+    return replace(calling, checks=tuple(dict.fromkeys(checks)))
 
 
 def tensor_names(calling: Calling) -> tuple[list[str], list[str]]:

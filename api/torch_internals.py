@@ -7,13 +7,16 @@ To support another release of PyTorch, start here. Any layer may import this mod
 # ruff: noqa: E402
 
 import linecache
+import os
+import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any
 
+import sympy
 import torch
 
 OLDEST, NEWEST = (2, 11), (2, 16)
@@ -27,6 +30,8 @@ if not OLDEST <= tuple(map(int, torch.__version__.split(".")[:2])) <= NEWEST:
 
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.convert_frame import compile_lock
+from torch._export import non_strict_utils
 from torch._export.utils import _get_shape_env_from_gm
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload, OpOverloadPacket
@@ -34,8 +39,11 @@ from torch._prims_common import are_strides_like_channels_last_or_false
 from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
+from torch.fx._symbolic_trace import _Patcher
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental import sym_node, symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
     ShapeEnv,
@@ -43,9 +51,11 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.fx.graph import magic_methods
 from torch.fx.graph_module import _loader
+from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.functions import Identity
 
 __all__ = [
     "GuardOnDataDependentSymNode",  # tells a branch on data from a failure of the model
@@ -54,15 +64,78 @@ __all__ = [
     "ShapeEnv",  # holds what a trace knows and assumes of sizes
     "StorageWeakRef",  # tells which fake tensors share memory
     "are_strides_like_channels_last_or_false",  # eager's `suggest_memory_format`, for numbers
+    "compile_lock",  # Tracing changes global state. Dynamo holds this lock while it does.
     "is_fake",  # tells a traced tensor from one that the model refers to
     "magic_methods",  # how a graph's operators are written in Python
     "pytree",  # export describes its arguments and results in these terms
     "statically_known_true",  # asks about sizes without adding a guard
 ]
 
+# A child would inherit the lock, and that state, from a thread that it does not have.
+os.register_at_fork(
+    before=compile_lock.acquire,
+    after_in_parent=compile_lock.release,
+    after_in_child=compile_lock.release,
+)
+
+
+def _by_thread(own: Callable[..., Any], others: Callable[..., Any]) -> Callable[..., Any]:
+    thread = threading.get_ident()
+    return lambda *args, **kwargs: (own if threading.get_ident() == thread else others)(
+        *args, **kwargs
+    )
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    original, is_own = getattr(owner, name), name in vars(owner)
+    setattr(owner, name, function)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original) if is_own else delattr(owner, name)
+
+
+def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
+    """For this thread alone. `replacement` gets the original function, and a call's arguments."""
+    original = getattr(owner, name)
+    return _replaced(owner, name, _by_thread(partial(replacement, original), original))
+
+
+@contextmanager
+def sparing_other_threads(model: Any) -> Iterator[None]:
+    """Export takes over `min`, `max` and all modules' calls, and makes the model's weights fake."""
+    state = {
+        (id(module), name): x
+        for module in (model.modules() if isinstance(model, torch.nn.Module) else ())
+        for name, x in [*module._parameters.items(), *module._buffers.items()]
+    }
+    attribute, extreme = torch.nn.Module.__getattr__, non_strict_utils._tensor_min_max
+
+    def real_attribute(module: Any, name: str) -> Any:
+        x = attribute(module, name)
+        return state.get((id(module), name), x) if is_fake(x) else x
+
+    def real_extreme(*args: Any, real_callable: Any, tensor_callable: Any, **kwargs: Any) -> Any:
+        return real_callable(*args, **kwargs)
+
+    def patch_method(
+        original: Any, patcher: Any, cls: type, name: str, new: Any, **kwargs: Any
+    ) -> Any:
+        return original(patcher, cls, name, _by_thread(new, getattr(cls, name)), **kwargs)
+
+    with (
+        _replaced(torch.nn.Module, "__getattr__", _by_thread(attribute, real_attribute)),
+        _replaced(non_strict_utils, "_tensor_min_max", _by_thread(extreme, real_extreme)),
+        patched(_Patcher, "patch_method", patch_method),
+    ):
+        yield
+
+
 # Ops
 
 sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]  # what a graph calls for `math.sqrt`
+metadata_assertion = torch.ops.aten._assert_tensor_metadata.default  # is never dropped as unused
 
 
 def schema_of(callee: Any) -> Any:
@@ -116,6 +189,11 @@ def outside_of_the_trace() -> Iterator[None]:
         yield
 
 
+def subclasses_override_functions() -> bool:
+    """False while a subclass's `__torch_function__` calls the function that it overrides."""
+    return torch._C._is_torch_function_enabled()
+
+
 def call_on_fakes(callee: Any, args: Any, kwargs: Any) -> Any:
     """An op's result for the examples of a graph; None if there are none among its arguments."""
     if (fake_mode := detect_fake_mode(args)) is None:
@@ -129,13 +207,17 @@ def call_on_fakes(callee: Any, args: Any, kwargs: Any) -> Any:
 
 
 def expression_of(number: Any) -> Any:
-    """A `SymInt`, `SymFloat` or `SymBool` as a SymPy tree, which no public function gives."""
-    return number.node.expr
+    """An `int` or a `SymInt` as a SymPy tree, which no public function gives."""
+    return sympy.Integer(number) if isinstance(number, int) else number.node.expr
 
 
-def example_values(number: Any) -> dict[Any, Any]:
-    """What each symbol of its trace is for the example inputs. Asking with `int` would fix it."""
-    return dict(number.node.shape_env.backed_var_to_val)
+def symbol_of(size: torch.SymInt) -> Any:
+    """An input's own symbol. In `expression_of`, whatever it was found to equal takes its place."""
+    return size.node._expr
+
+
+def shapes_behind(number: Any) -> Any:
+    return number.node.shape_env
 
 
 def depends_on_data(number: Any) -> bool:
@@ -147,17 +229,152 @@ def as_subclass_of_sym_int(cls: type, number: torch.SymInt) -> Any:
     return cls(number.node)
 
 
-def sizes_may_be_0_or_1() -> Any:
-    """Otherwise export takes a dynamic size to be at least 2, and `size == 1` leaves no guard."""
-    return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+@contextmanager
+def sizes_as_in_python() -> Iterator[None]:
+    """Keeps a trace from deciding questions by rules that Python's numbers do not follow.
+
+    It would take a dynamic size to be at least 2, and arithmetic on floats to be associative.
+    """
+
+    def create_symbol(original: Any, shapes: Any, example: Any, *args: Any, **kwargs: Any) -> Any:
+        is_zero = isinstance(example, int) and example == 0  # It would be positive all the same.
+        with patched(symbolic_shapes, "make_symbol", nonnegative) if is_zero else nullcontext():
+            return original(shapes, example, *args, **kwargs)
+
+    def nonnegative(original: Any, *args: Any, positive: Any, **facts: Any) -> Any:
+        return original(*args, nonnegative=positive, **facts)
+
+    def bracketed(x: Any) -> Any:
+        if x.pytype is not float or not (x.expr.is_Add or x.expr.is_Mul):
+            return x
+        return SymNode(Identity(x.expr), x.shape_env, float, x.hint, fx_node=x.fx_node)
+
+    def arithmetic(original: Any, *operands: Any) -> Any:
+        # A tracer records the call, and then repeats it to get the result.
+        return original(*(operands if current_tracer() else map(bracketed, operands)))
+
+    with ExitStack() as stack:
+        stack.enter_context(shape_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
+        stack.enter_context(patched(ShapeEnv, "create_symbol", create_symbol))
+        for name in ("_add", "_sub", "_mul"):
+            stack.enter_context(patched(SymNode, name, arithmetic))
+        yield
+
+
+@contextmanager
+def answering_questions(listen: Callable[[Any, bool], bool]) -> Iterator[None]:
+    """Tells `listen` each fact about sizes that code asks for, as it holds for the examples.
+
+    Export's own list lacks any that follows from earlier ones. The second argument says that the
+    code insists on the fact, by `torch._check` or `int`, where a branch would take either answer.
+    The trace learns the fact, and simplifies by it, only if `listen` returns true.
+    """
+    is_checking = False
+
+    def check(original: Any, *args: Any) -> Any:
+        nonlocal is_checking
+        is_checking = True
+        try:
+            return original(*args)
+        finally:
+            is_checking = False
+
+    def evaluate(original: Any, shapes: Any, question: Any, *args: Any, **kwargs: Any) -> Any:
+        ask = partial(original, shapes, question, *args, **kwargs)
+        if not question.free_symbols or shapes._suppress_guards_tls():
+            return ask()
+        if not question.free_symbols <= shapes.backed_var_to_val.keys():
+            known, answer = len(shapes.guards), ask()  # It involves data, but may not need it.
+            for guard in shapes.guards[known:]:
+                listen(guard.expr, True)
+            return answer
+        with shapes.suppress_guards():
+            answer = ask()
+        if isinstance(question, sympy.Expr):
+            learns = listen(sympy.Eq(question, answer, evaluate=False), True)
+        else:
+            learns = listen(question if answer else ~question, is_checking)
+        return ask() if learns else answer
+
+    with patched(ShapeEnv, "evaluate_expr", evaluate), patched(SymNode, "expect_true", check):
+        yield
+
+
+@contextmanager
+def noticing_arithmetic(notice: Callable[[str, Any, list[Any], Any], None]) -> Iterator[None]:
+    """Tells of operations that SymPy may simplify: their name, function, operands and result."""
+
+    def operate(name: str, original: Any, *operands: Any) -> Any:
+        result = original(*operands)
+        if current_tracer():  # It records the call, and then repeats it to get the result.
+            notice(name, sym_node.magic_methods[name], [x.expr for x in operands], result.expr)
+        return result
+
+    names = "eq ne lt le gt ge sym_min sym_max abs int_truediv float_truediv int_floordiv mod"
+    with ExitStack() as stack:
+        for name in names.split():
+            stack.enter_context(patched(SymNode, f"_{name}", partial(operate, name)))
+        yield
+
+
+def ask_about_layout(x: torch.Tensor) -> None:
+    """As a tracer does for each result that it records."""
+    _extract_tensor_metadata(x)
+
+
+def complete_ranges(shapes: Any) -> None:
+    """A loaded program has no range for the strides of an input with gaps, and a retrace fails."""
+    for symbol in shapes.backed_var_to_val.keys() - shapes.var_to_range.keys():
+        if symbol.is_Symbol:
+            shapes.var_to_range[symbol] = shapes._default_value_range()
+
+
+def is_about_strides(expression: Any, shapes: Any) -> bool:
+    """Whether it has a symbol for a stride or an offset of an input with gaps."""
+    sources = (shapes.var_to_sources.get(symbol, ()) for symbol in expression.free_symbols)
+    names = (getattr(getattr(source[0], "prop", None), "name", "") for source in sources if source)
+    return not {"STRIDE", "STORAGE_OFFSET"}.isdisjoint(names)
+
+
+def symbols_named(name: str, shapes: Any) -> set[Any]:
+    """Export's errors call a size by its source, or by its `Dim`."""
+    dims = shapes.source_name_to_debug_name
+    return {
+        symbol
+        for symbol, sources in shapes.var_to_sources.items()
+        if any(name in (source.name, dims.get(source.name)) for source in sources)
+    }
+
+
+def examples_of_symbols(shapes: Any) -> dict[Any, Any]:
+    """What each symbol is for the example inputs. Asking with `int` would fix it."""
+    return dict(shapes.backed_var_to_val)
 
 
 # Exported programs
 
+_FAKE_KERNELS = tuple(
+    os.path.join(os.path.dirname(torch.__file__), name)
+    for name in ("_decomp", "_meta_registrations", "_ops", "_prims", "_refs", "_subclasses")
+)
+
 
 def shapes_of(program: ExportedProgram) -> Any:
-    """Its `ShapeEnv`, if it has dynamic sizes. That of a loaded file has no guards."""
+    """Its `ShapeEnv`, if it has dynamic sizes."""
     return _get_shape_env_from_gm(program.graph_module)
+
+
+def recorded_guards(program: ExportedProgram) -> list[tuple[Any, Any, bool]] | None:
+    """Each guard, its file and line, and whether an op's fake kernel asked. None for a file."""
+    shapes = shapes_of(program)
+    if shapes is None or not any(shapes.var_to_sources.values()):
+        return None  # What guards it has are from loading it.
+    frames = [guard.sloc.framework_loc for guard in shapes.guards]
+    places = [(x.filename, x.lineno) if hasattr(x, "filename") else None for x in frames]
+    return [
+        (guard.expr, place, place is not None and place[0].startswith(_FAKE_KERNELS))
+        for guard, place in zip(shapes.guards, places)
+    ]
 
 
 def guards_as_text(program: ExportedProgram) -> list[str]:

@@ -1,45 +1,54 @@
 """Turns any PyTorch model into an `ExportedProgram` of functional ops that we know."""
 
+import ast
 import copy
-import inspect
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.export import ExportedProgram
 
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.errors import CompileError, Diagnostic, TorchloomError
 from torchloom.frontend.aliases import remove_private_mutation
+from torchloom.frontend.arguments import SHAPES_ADVICE, Arguments, arguments_of
 from torchloom.frontend.autocast import (
     DEVICES,
     autocast_only_on,
     spell_out_inner_conversions,
     uses_autocast,
 )
-from torchloom.frontend.failures import SHAPES_ADVICE, explain
+from torchloom.frontend.containers import without_classes
+from torchloom.frontend.exported_guards import guards_of, layout_questions
+from torchloom.frontend.failures import explain
+from torchloom.frontend.findings import Findings
+from torchloom.frontend.guards import recording_guards
 from torchloom.frontend.operators import is_importable, op_name_of
-from torchloom.frontend.tracing import Trace, TracedModel
+from torchloom.frontend.retraces import refuse_random_programs, waive_for_empty_inputs, with_classes
+from torchloom.frontend.terms import Place, line_in
+from torchloom.frontend.tracing import Trace, TracedModel, is_models_own
+from torchloom.frontend.views import erase_idle_contiguous
 from torchloom.frontend.vision import size_generic_torchvision
-from torchloom.runtime.arrays import torch_tensors
+from torchloom.frontend.watcher import Draw, Watcher
 from torchloom.torch_internals import (
+    compile_lock,
     compiled_forward,
-    guards_as_text,
+    complete_ranges,
     leaving_nothing_behind,
-    pytree,
     set_guards_as_text,
-    sizes_may_be_0_or_1,
+    shapes_of,
+    sizes_as_in_python,
+    sparing_other_threads,
     untrack_examples,
     without_effect_tokens,
 )
 
 
-@leaving_nothing_behind()
 def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
     is_exported = isinstance(model, Path | ExportedProgram)
     if is_exported and dynamic_shapes is not None:
@@ -60,19 +69,22 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
     # An exported program is finished: the caller's autocast applies only to what is traced here.
     try:
         with (
+            compile_lock,
+            leaving_nothing_behind(),
+            sparing_other_threads(model),
             warnings.catch_warnings(),
             _without_logged_tracebacks(),
             autocast_only_on([] if is_exported else DEVICES),
         ):
             warnings.simplefilter("ignore", FutureWarning)
-            warnings.filterwarnings(
-                "ignore", r"The tensor attributes? \S*_flat_weights"
-            )  # an RNN's
+            warnings.filterwarnings("ignore", "The tensor attribute")  # assigned, which we undo
             if isinstance(model, Path):
                 model = _load(model)
             elif not is_exported:
-                model = _export(model, example_inputs, dynamic_shapes, trace)
-            return _in_known_ops(model)
+                arguments = arguments_of(model, example_inputs, dynamic_shapes)
+                trace.names = arguments.names
+                model = _export(model, arguments, trace)
+            return _in_known_ops(model if Findings.are_on(model) else _examined(model))
     except TorchloomError:
         raise
     except Exception as error:
@@ -108,86 +120,58 @@ def _load(path: Path) -> ExportedProgram:
         raise CompileError(Diagnostic(f"cannot read it: {reason}", str(path))) from error
 
 
-def _parameters(model: Any) -> list[inspect.Parameter]:
-    try:
-        return list(inspect.signature(getattr(model, "forward", model)).parameters.values())
-    except (TypeError, ValueError):
-        return []
+def _export(model: Any, arguments: Arguments, trace: Trace) -> ExportedProgram:
+    def retrace(others: Arguments) -> tuple[ExportedProgram | None, Sequence[Draw]]:
+        watcher = Watcher(model, is_models_own)
+        try:
+            return _trace(model, others, Trace(), watcher), watcher.draws
+        except Exception:
+            return None, watcher.draws
 
-
-def _parameter_names(model: Any, count: int) -> list[str]:
-    names = [p.name for p in _parameters(model) if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    return [*names, *(f"arg{n}" for n in range(len(names), count))][:count]
-
-
-def _keywords(model: Any, example_inputs: Any) -> list[str]:
-    """A dict whose keys all name parameters holds keyword arguments; any other is one argument."""
-    if not isinstance(example_inputs, dict):
-        return []
-    parameters = [
-        p for p in _parameters(model) if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
-    ]
-    keywords = [p.name for p in parameters if p.name in example_inputs]
-    if not (unknown := [key for key in example_inputs if key not in keywords]):
-        return keywords
-    required = [p for p in parameters if p.default is p.empty]
-    if len(required) > 1:
-        names = [p.name for p in parameters]
-        raise CompileError(f"example_inputs names {unknown}, but the parameters are {names}")
-    return []
-
-
-def _export(model: Any, example_inputs: Any, dynamic_shapes: Any, trace: Trace) -> ExportedProgram:
-    if keywords := _keywords(model, example_inputs):
-        example_inputs = [example_inputs[name] for name in keywords]
-    args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
-    args = pytree.tree_map(_as_example, args)
-    names = trace.names = keywords or _parameter_names(model, len(args))
-    if isinstance(dynamic_shapes, dict):
-        dynamic_shapes = _by_position(dynamic_shapes, names)
-    if isinstance(model, torch.jit.ScriptModule):
-        model = compiled_forward(model)
-    if isinstance(dynamic_shapes, list | tuple):
-        for name, x, axes in zip(names, args, dynamic_shapes):
-            _check_axes(name, x, axes)
-        dynamic_shapes = (tuple(dynamic_shapes),)
-    with torch.no_grad(), sizes_may_be_0_or_1(), size_generic_torchvision():
-        program = torch.export.export(
-            TracedModel(model, keywords, trace), args, dynamic_shapes=dynamic_shapes, strict=False
-        )
-    program.module_call_graph[0].signature.forward_arg_names = names
-    untrack_examples(program)
-    remove_private_mutation(program.graph)
-    program.graph_module.recompile()
+    watcher = Watcher(model, is_models_own)
+    program = _trace(model, arguments, trace, watcher)
+    refuse_random_programs(program, watcher.draws, arguments, retrace)
+    waive_for_empty_inputs(program, arguments, retrace)
+    template = arguments.template
+    if watcher.sees_classes:
+        template = with_classes(program, arguments, retrace)
+    else:
+        template = without_classes(template)
+    trace.findings.arguments = dict(zip(arguments.names, template))
     return program
 
 
-def _check_axes(name: str, x: Any, axes: Any) -> None:
-    if not isinstance(x, torch.Tensor) or not isinstance(axes, dict):
-        return
-    if set(axes) - set(range(x.dim())):  # Export would ignore them, and the program be static.
-        raise CompileError(f"dynamic_shapes names axes {list(axes)} of {name}, which has {x.dim()}")
-    for axis, dim in axes.items():
-        if isinstance(dim, str | type) or (isinstance(dim, int) and dim != x.shape[axis]):
-            fault = f"dynamic_shapes has {dim!r} for {name}.size({axis}), which is {x.shape[axis]}"
-            raise CompileError(f"{fault}; use torch.export.Dim.DYNAMIC, or a Dim('name')")
+def _trace(model: Any, arguments: Arguments, trace: Trace, watcher: Watcher) -> ExportedProgram:
+    if isinstance(model, torch.jit.ScriptModule):
+        model = compiled_forward(model)
+    try:
+        with torch.no_grad(), sizes_as_in_python(), size_generic_torchvision():
+            program = torch.export.export(
+                TracedModel(model, arguments, trace, watcher),
+                arguments.examples,
+                dynamic_shapes=arguments.dynamic_shapes,
+                strict=False,
+            )
+    finally:
+        watcher.restore()
+    program.module_call_graph[0].signature.forward_arg_names = arguments.names
+    untrack_examples(program)
+    trace.findings.add_views(program)
+    erase_idle_contiguous(program.graph)
+    remove_private_mutation(program.graph)
+    program.graph_module.recompile()
+    return trace.findings.attach_to(program)
 
 
-def _as_example(x: Any) -> Any:
-    """A tensor of its own: export would take two uses of one tensor for a single input."""
-    if isinstance(x, np.ndarray):
-        x = torch_tensors().from_numpy(x.astype(x.dtype.newbyteorder("=")))
-    return x.detach() if isinstance(x, torch.Tensor) else x
-
-
-def _by_position(dynamic_shapes: dict[str, Any], names: list[str]) -> list[Any]:
-    if unknown := [name for name in dynamic_shapes if name not in names]:
-        if len(unknown) > 1 or not isinstance(rest := dynamic_shapes[unknown[0]], tuple):
-            fault = f"dynamic_shapes names {unknown}, but the parameters are {names}"
-            raise CompileError(f"{fault}; {SHAPES_ADVICE}")
-        named = names[: len(names) - len(rest)]  # The rest are `*args`.
-        return [*(dynamic_shapes.get(name) for name in named), *rest]
-    return [dynamic_shapes.get(name) for name in names]
+def _examined(theirs: ExportedProgram) -> ExportedProgram:
+    """A program that the user exported, with the findings that can still be made."""
+    if shapes := shapes_of(theirs):
+        complete_ranges(shapes)
+    findings = Findings(guards_of(theirs))
+    if any(isinstance(guard.fact, ast.expr) for guard in findings.guards):
+        findings.layout_questions = layout_questions(theirs)
+    findings.add_views(theirs)
+    return findings.attach_to(copy.copy(theirs))
 
 
 def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
@@ -198,10 +182,16 @@ def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
     elif all(map(is_importable, calls)):
         return program
     table = torch.export.default_decompositions().materialize()
+    findings, shapes = Findings.of(program), shapes_of(program)
+    findings = replace(findings, guards=list(findings.guards))
     unguarded = copy.copy(program)
     set_guards_as_text(unguarded, [])
-    decomposed: ExportedProgram = unguarded.run_decompositions(
-        {op: f for op, f in table.items() if op_name_of(op) not in SCHEMAS}
-    )
-    set_guards_as_text(decomposed, guards_as_text(program))
-    return without_effect_tokens(decomposed)
+
+    def line() -> Place | None:
+        return line_in(torch.fx.traceback.get_current_meta().get("stack_trace"))
+
+    with sizes_as_in_python(), recording_guards(findings.guards, shapes, line, is_model=False):
+        decomposed: ExportedProgram = unguarded.run_decompositions(
+            {op: f for op, f in table.items() if op_name_of(op) not in SCHEMAS}
+        )
+    return findings.attach_to(without_effect_tokens(decomposed))

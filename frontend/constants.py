@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from torchloom.frontend.aliases import storages, written_by
-from torchloom.frontend.operators import is_random
+from torchloom.frontend.operators import is_importable, is_random, op_name_of
 from torchloom.torch_internals import is_fake, node_of, outside_of_the_trace
 
 
@@ -31,6 +31,14 @@ class Constants:
             for node in history:
                 values[node] = self._run(node, values)
             return function(*(values[n] if n else x for x, n in zip(args, nodes)), **kwargs)
+
+    def random_source(self, *args: Any) -> str | None:
+        """An op that drew random numbers on which these tensors depend."""
+        nodes = (node_of(x, self.tracer) for x in args if isinstance(x, torch.Tensor))
+        targets = (node.target for node in self._history(set(filter(None, nodes))))
+        return next(
+            (op_name_of(op) for op in targets if is_random(op) and not is_importable(op)), None
+        )
 
     def _history(self, needed: set[fx.Node]) -> list[fx.Node]:
         """The nodes that `needed` come from, with those that wrote to them through any view."""

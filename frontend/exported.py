@@ -20,16 +20,20 @@ from torchloom.dialects.functions import (
 )
 from torchloom.dialects.loom import TARGET
 from torchloom.errors import CompileError, faults_at
-from torchloom.frontend import guards
+from torchloom.frontend.assumptions import Assumptions, InputSize
 from torchloom.frontend.complex_pairs import Complex
-from torchloom.frontend.layouts import memory_order
+from torchloom.frontend.exported_guards import argument_spellings
+from torchloom.frontend.findings import Findings
+from torchloom.frontend.layouts import hinted, memory_order
 from torchloom.frontend.nodes import NodeImporter, has_complex, type_of_example
+from torchloom.frontend.recorded_sizes import RecordedSizes
 from torchloom.frontend.terms import source_line
 from torchloom.frontend.tracing import TRAINING_ADVICE
-from torchloom.runtime.nesting import Calling, Leaf, leaf_names
+from torchloom.runtime.nesting import Calling, Leaf, fill, leaf_names
+from torchloom.runtime.signature import Layout
 from torchloom.shape_lib.meta import TensorMeta
 from torchloom.shape_lib.symbolic import Symbol
-from torchloom.torch_internals import expression_of, pytree
+from torchloom.torch_internals import pytree
 
 _COMPLEX_ADVICE = "complex numbers can only be intermediates; use torch.view_as_real"
 
@@ -46,11 +50,21 @@ def _state_name(target: str | None) -> str:
     return (target or "").removeprefix("model.")
 
 
+def _names_of_all(templates: dict[str, Any], leaves: Sequence[Any], what: str) -> list[str]:
+    """Export also looks into the classes that were registered with it, but a program cannot."""
+    if len(names := leaf_names(templates)) != sum(isinstance(x, Leaf) for x in leaves):
+        raise CompileError(f"{what} has a container that is no tuple, list, mapping or dataclass")
+    return names
+
+
 class _Importer(NodeImporter):
     def __init__(self, program: ExportedProgram) -> None:
         self.program, self.block = program, Block()
         super().__init__(self.block)
+        self.findings = Findings.of(program)
         self.argument_attributes: list[Attributes] = []
+        self.laid_out: list[Layout] = []
+        self.advice: tuple[str, ...] = ()
 
     def run(self) -> tuple[ModuleOp, Calling]:
         parameters = self._inputs()
@@ -61,7 +75,14 @@ class _Importer(NodeImporter):
         function = create_function("main", self.block, self.argument_attributes, attributes)
         name_arguments(function, leaf_names(parameters))
         marks = {TARGET: StringAttr("cuda")} if self.device and self.device.type == "cuda" else {}
-        return ModuleOp([function], marks), Calling(parameters, result)
+        calling = Calling(
+            parameters,
+            result,
+            tuple(self.findings.ordered),
+            laid_out=tuple(self.laid_out),
+            advice=self.advice,
+        )
+        return ModuleOp([function], marks), calling
 
     def _inputs(self) -> dict[str, Any]:
         program, positions = self.program, itertools.count()
@@ -77,19 +98,17 @@ class _Importer(NodeImporter):
         parameters: dict[str, Any] = (
             dict(zip(declared or [f"arg{n}" for n in range(len(args))], args)) | kwargs
         )
-        names, dynamic = leaf_names(parameters), []
-        for node, leaf in zip(given, leaves):
+        if self.findings.arguments is not None:
+            parameters = fill(self.findings.arguments, leaves)
+        names, dynamic = _names_of_all(parameters, leaves, "an argument"), []
+        for n, (node, leaf) in enumerate(zip(given, leaves)):
             self.values[node] = leaf
             if isinstance(leaf, Leaf):
                 dynamic += self._argument(node, names[leaf.position])
-        inputs = guards.guard_names(program, [self.values[node] for node in given])
-        checks = {c: (m, at) for (c, m), at in guards.relation_guards(program, dynamic, inputs)}
-        checks |= {c: (m, None) for c, m in guards.range_guards(program, dynamic)}
-        for condition, (message, place) in reversed(checks.items()):
-            if condition is not True:
-                self.move_to(place)
-                self.b.check(condition, message)
-        self.move_to(None)
+                if n in self.findings.laid_out:
+                    example = hinted(node.meta["val"])
+                    self.laid_out.append(Layout.of(names[leaf.position], leaf.position, *example))
+        self._assume(dynamic, argument_spellings(program, [self.values[node] for node in given]))
         state = {**program.state_dict, **program.constants}
         for node, spec in specs.items():
             if node not in self.values and node.users:
@@ -98,8 +117,20 @@ class _Importer(NodeImporter):
                     self.values[node] = self.weight(state.get(spec.target or ""), name)
         return parameters
 
-    def _argument(self, node: fx.Node, name: str) -> list[tuple[Symbol, Any]]:
-        """Adds a function argument, and pairs its dynamic sizes with export's forms of them."""
+    def _assume(self, sizes: Sequence[InputSize], inputs: dict[str, Any]) -> None:
+        assumptions = Assumptions(self.program, sizes)
+        assumptions.add_guards(self.findings, inputs)
+        for condition, message, place in assumptions:
+            self.move_to(place)
+            self.b.check(condition, message)
+        self.move_to(None)
+        self.recorded, self.advice = (
+            RecordedSizes(assumptions.symbols, self.program.graph),
+            tuple(assumptions.pinned()),
+        )
+
+    def _argument(self, node: fx.Node, name: str) -> list[InputSize]:
+        """Adds a function argument, and gives its dynamic sizes."""
         example = node.meta["val"]
         self._check_place(name, example)
         if has_complex(example):
@@ -112,7 +143,7 @@ class _Importer(NodeImporter):
         pairs = (
             zip(value.dims, example.shape) if isinstance(value, TensorMeta) else [(value, example)]
         )
-        return [(size, expression_of(like)) for size, like in pairs if isinstance(size, Symbol)]
+        return [InputSize(name, size, like) for size, like in pairs if isinstance(size, Symbol)]
 
     def _check_place(self, name: str, x: Any) -> None:
         """All that a program takes and gives is on the device of its first tensor."""
@@ -152,4 +183,9 @@ class _Importer(NodeImporter):
             operands.append(self.b.operand(value))
             attributes.append(order_attribute(memory_order(output.meta.get("val"))))
         self.b.add(func.ReturnOp(*operands))
-        return pytree.tree_unflatten(leaves, self.program.call_spec.out_spec), attributes
+        if self.findings.arguments is None:
+            result = pytree.tree_unflatten(leaves, self.program.call_spec.out_spec)
+        else:
+            result = fill(self.findings.result, leaves)
+        _names_of_all({"result": result}, leaves, "a result")
+        return result, attributes

@@ -8,13 +8,13 @@ from types import FrameType
 import torch
 
 from torchloom.errors import Diagnostic
+from torchloom.frontend.arguments import SHAPES_ADVICE
 from torchloom.frontend.terms import Place, Terms, with_python_sizes
-from torchloom.frontend.tracing import MODIFIES_OTHERS, Trace, TracedModel, guard_line, users_frame
+from torchloom.frontend.tracing import MODIFIES_OTHERS, Trace, TracedModel, users_frame
 from torchloom.shape_lib.rules.resize import LONGEST_AXIS
-from torchloom.torch_internals import pytree
+from torchloom.torch_internals import examples_of_symbols, pytree, symbols_named
 
 _INTERPOLATE = torch.nn.functional.interpolate.__code__
-SHAPES_ADVICE = "give an entry for each argument, such as ({2: torch.export.Dim.DYNAMIC},)"
 _NESTS = "but must be a tensor, a number, or a tuple, list or dict of those"
 _REWORDINGS = {
     r"is mutated in the forward method": MODIFIES_OTHERS,
@@ -80,7 +80,7 @@ def _without_symbols(text: str, trace: Trace) -> str:
     """A dynamic size becomes the example's, for which the model failed, as it would in eager."""
     terms = Terms({}).of_data_symbols(trace.graph) if trace.graph else {}
     if trace.shapes:
-        terms |= {str(symbol): str(n) for symbol, n in trace.shapes.backed_var_to_val.items()}
+        terms |= {str(symbol): str(n) for symbol, n in examples_of_symbols(trace.shapes).items()}
     # PyTorch writes some shapes as `3xs1xs2`.
     text = re.sub(r"(?<![a-wyzA-Z_])(zu?f|[su])\d+", lambda m: terms.get(m[0], m[0]), text)
     for n, name in enumerate(trace.names):
@@ -92,14 +92,10 @@ def _fixing_line(text: str, trace: Trace) -> Place | None:
     """Where the model fixed the dynamic size that export complains of."""
     if not (shapes := trace.shapes) or not (marked := re.search("You marked (.*?) as dyn", text)):
         return None
-    dims = shapes.source_name_to_debug_name
-    fixed = {
-        symbol
-        for symbol, sources in shapes.var_to_sources.items()
-        if any(marked[1] in (source.name, dims.get(source.name)) for source in sources)
-    }
-    equalities = (g for g in shapes.guards if g.expr.is_Equality and g.expr.free_symbols & fixed)
-    return next(filter(None, map(guard_line, equalities)), None)
+    fixed, guards = symbols_named(marked[1], shapes), trace.findings.guards
+    return next(
+        (g.place for g in guards if g.fact.is_Equality and g.fact.free_symbols & fixed), None
+    )
 
 
 def _resize_fault(frames: list[FrameType]) -> str | None:

@@ -8,8 +8,9 @@ from torchloom.errors import CompileError
 from torchloom.shape_lib.indices import Order, strides_of
 from torchloom.torch_internals import (
     are_strides_like_channels_last_or_false,
-    example_values,
+    examples_of_symbols,
     expression_of,
+    shapes_behind,
     statically_known_true,
 )
 
@@ -22,7 +23,7 @@ def hint(size: Any) -> int:
         return _LARGE
     if not isinstance(size, torch.SymInt):
         return int(size)
-    expression = expression_of(size).xreplace(example_values(size))
+    expression = expression_of(size).xreplace(examples_of_symbols(shapes_behind(size)))
     return int(expression.xreplace(dict.fromkeys(expression.free_symbols, _LARGE)))
 
 

@@ -22,9 +22,11 @@ from torchloom.frontend.complex_pairs import Complex, real_ops
 from torchloom.frontend.default_dtype import computing_in, default_taken
 from torchloom.frontend.layouts import dense_order, memory_order
 from torchloom.frontend.operators import IGNORED, SIZE_ARITHMETIC, is_random, op_name_of
+from torchloom.frontend.recorded_sizes import RecordedSizes
 from torchloom.frontend.terms import Place, Terms, source_line
 from torchloom.frontend.tracing import TRAINING_ADVICE
 from torchloom.runtime.arrays import torch_tensors
+from torchloom.runtime.nesting import ASSUMING, REQUIRES
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.indices import strides_of
 from torchloom.shape_lib.meta import ShapeError, TensorMeta
@@ -106,6 +108,7 @@ class NodeImporter:
         self.device: torch.device | None = None
         self.names: dict[str | None, str] = {}  # the user's for each argument, by export's
         self.terms = Terms(self.names)
+        self.recorded = RecordedSizes({})
 
     def move_to(self, where: Place | None) -> None:
         self.b.location = file_location(*where) if where else UnknownLoc()
@@ -166,7 +169,7 @@ class NodeImporter:
             return 0  # Export checks the sign of a slice's offset, which cannot be wrong.
         if target == "_assert_scalar":
             is_exports = args[1].startswith("Runtime assertion failed")  # It is in symbols.
-            message = f"the model requires {self.terms.of(node.args[0])}" if is_exports else args[1]
+            message = REQUIRES + self.terms.of(node.args[0]) if is_exports else args[1]
             return self.b.check(args[0], message)
         if target == "_local_scalar_dense":
             callee, target = torch.ops.aten.item.default, "item"
@@ -222,12 +225,17 @@ class NodeImporter:
         if SCHEMAS[target].results == ("Tensor[]",):
             results = self.b.unpack(results[0], [type_of_example(x) for x in example])
         values = [self.known(result) for result in results]
-        return values if isinstance(example, list | tuple) else next(iter(values), None)
+        self.values[node] = (
+            values if isinstance(example, list | tuple) else next(iter(values), None)
+        )
+        for condition, message in self.recorded.doubts(node, target, args, self.values):
+            self.b.check(condition, message)
+        return self.values[node]
 
     def _pieces(self, size: Dim, length: Dim, count: int) -> list[Dim]:
         """The sizes of a dynamic `split`, which must give as many pieces as in the example."""
         last = size - length * (count - 1)
-        message = f"the model was captured assuming that {size} splits into {count} of {length}"
+        message = f"{ASSUMING}{size} splits into {count} of {length}"
         self.b.check(all_of(last <= length, count == 1 or last > 0), message)
         return [*[length] * (count - 1), last]
 

@@ -42,6 +42,8 @@ SIZE_ARITHMETIC: dict[Any, Callable[..., Any]] = {
 # Ops that the importer handles itself, or that mean nothing once a program is exported.
 _BUILT_IN = {"sym_size.int", "sym_stride.int", "sym_numel", "_assert_scalar", "_local_scalar_dense"}
 IGNORED = {"_assert_tensor_metadata", "sym_constrain_range_for_size", "sym_constrain_range"}
+# Their values are the same either way, and the layout of their argument decides which.
+VIEW_OR_COPY = {"contiguous", "flatten", "ravel", "reshape", "reshape_as"}
 
 
 def op_name_of(callee: Any) -> str:
@@ -55,6 +57,11 @@ def is_importable(callee: Any) -> bool:
     if isinstance(callee, OpOverload):
         return op_name_of(callee) in SCHEMAS or op_name_of(callee) in _BUILT_IN | IGNORED
     return callee is operator.getitem or callee in SIZE_ARITHMETIC
+
+
+def reads_only_sizes(callee: Any) -> bool:
+    name = op_name_of(callee).partition(".")[0]
+    return name.startswith(("sym_", "new_")) or name.endswith("_like")
 
 
 def is_random(callee: Any) -> bool:

@@ -17,12 +17,11 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from torchloom.frontend.eager_layouts import eager_order
-from torchloom.frontend.patching import patched
 from torchloom.shape_lib.meta import ShapeError, TensorMeta
 from torchloom.shape_lib.rules import RULES
 from torchloom.shape_lib.rules.pool import POOL_RANKS
 from torchloom.shape_lib.symbolic import Dim, Sym, Symbol
-from torchloom.torch_internals import pytree, schema_of
+from torchloom.torch_internals import patched, pytree, schema_of
 
 TWINS = torch.library.Library("torchloom", "FRAGMENT")
 _OPERATORS: dict[str, Callable[..., Any]] = {"floordiv": operator.floordiv, "min": torch.sym_min}

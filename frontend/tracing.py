@@ -4,22 +4,33 @@ import inspect
 import os
 import re
 import traceback
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import sympy
 import torch
 from torch.overrides import TorchFunctionMode
 
+from torchloom import torch_internals
 from torchloom.errors import CompileError, Diagnostic
+from torchloom.frontend.arguments import Arguments
 from torchloom.frontend.autocast import GpuResizesInFloat32
 from torchloom.frontend.constants import Constants
+from torchloom.frontend.containers import forget_iteration, saw_order, split, watched
 from torchloom.frontend.eager_layouts import EagerLayouts
+from torchloom.frontend.findings import Findings
+from torchloom.frontend.guards import recording_guards
+from torchloom.frontend.recorded_sizes import keep_ops_that_only_gave_sizes
+from torchloom.frontend.stand_ins import StandIns
 from torchloom.frontend.symbolic_grids import SymbolicGrids
 from torchloom.frontend.symbolic_pools import SymbolicPools
-from torchloom.frontend.terms import Place, as_stack_trace, line_in
+from torchloom.frontend.terms import Place, as_stack_trace
 from torchloom.frontend.torchscript import ScriptedSizes
+from torchloom.frontend.views import RecordedContiguous
+from torchloom.frontend.watcher import Watcher
+from torchloom.runtime.nesting import named_nodes
 from torchloom.torch_internals import (
     GuardOnDataDependentSymNode,
     ShapeEnv,
@@ -28,17 +39,26 @@ from torchloom.torch_internals import (
     is_fake,
 )
 
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<")
+_LIBRARIES = (
+    *(os.path.dirname(file) + os.sep for file in (torch.__file__, sympy.__file__, __file__)),
+    torch_internals.__file__,
+    "<",
+)
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _DECISIONS = {"__bool__", "is_nonzero", "equal", "allclose"}
 _READS = _DECISIONS | {"item", "tolist", "__int__", "__index__", "__float__"}
 _IN_PLACE = re.compile(r"[a-z]\w*_|__(setitem|iadd|isub|imul|idiv|itruediv|ifloordiv)__")
 
 _DATA_DEPENDENT = "the model's control flow depends on the values in an input; use torch.where"
+_RANDOM_ADVICE = "which a program never draws; draw them outside it, and pass them in"
 TRAINING_ADVICE = "which a program never does: is it in training mode? Call .eval()"
 MODIFIES_OTHERS = f"the model modifies a tensor that it refers to, {TRAINING_ADVICE}"
 
 
-def _is_users(file: str) -> bool:
+def is_models_own(file: str) -> bool:
+    """The user's code, or that of a library such as torchvision."""
+    if file.startswith(_STANDARD_LIBRARY) and "-packages" not in file:
+        return False
     return file in ("<stdin>", "<string>") or not file.startswith(_LIBRARIES)
 
 
@@ -49,15 +69,11 @@ def definition_line(model: Any) -> Place | None:
     if not inspect.isroutine(model):
         model = getattr(model, "forward", None) or type(model).__call__
     code = getattr(inspect.unwrap(model), "__code__", None)
-    return (code.co_filename, code.co_firstlineno) if code and _is_users(code.co_filename) else None
-
-
-def guard_line(guard: Any) -> Place | None:
-    """Where the model, or an op that it called, asked about a size."""
-    asker = guard.sloc.framework_loc
-    if isinstance(asker, traceback.FrameSummary) and _is_users(asker.filename):
-        return asker.filename, asker.lineno or 0
-    return line_in(guard.sloc.maybe_user_loc)
+    return (
+        (code.co_filename, code.co_firstlineno)
+        if code and is_models_own(code.co_filename)
+        else None
+    )
 
 
 def users_frame(frames: Iterable[tuple[Any, int]]) -> Place | None:
@@ -65,7 +81,7 @@ def users_frame(frames: Iterable[tuple[Any, int]]) -> Place | None:
     for frame, line in frames:
         if frame.f_code is TracedModel.forward.__code__:
             break
-        if _is_users(frame.f_code.co_filename):
+        if is_models_own(frame.f_code.co_filename):
             return frame.f_code.co_filename, line
     return None
 
@@ -81,29 +97,20 @@ class Trace:
     names: Sequence[str] = ()
     graph: torch.fx.Graph | None = None
     shapes: ShapeEnv | None = None
+    findings: Findings = field(default_factory=Findings)
 
 
 class _SourceLines(TorchFunctionMode):
-    """Marks new nodes and guards with the user's line. Export records only `forward` methods."""
-
-    def __init__(self, shapes: ShapeEnv | None) -> None:
-        super().__init__()
-        self.guards = shapes.guards if shapes else []
+    """Marks new nodes with the user's line. Export records only those of `forward` methods."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = len(self.guards)
         result = func(*args, **kwargs or {})
         tracer = current_tracer()
         if tracer is not None and (place := _current_line()):
-            stack_trace = as_stack_trace(place)
-            self.guards[before:] = [
-                guard._replace(sloc=replace(guard.sloc, maybe_user_loc=stack_trace))
-                for guard in self.guards[before:]
-            ]
             for node in reversed(tracer.graph.nodes):
                 if node.op == "placeholder" or node.meta.get("is_placed"):
                     break
-                node.meta |= {"is_placed": True, "stack_trace": stack_trace}
+                node.meta |= {"is_placed": True, "stack_trace": as_stack_trace(place)}
         return result
 
 
@@ -119,6 +126,9 @@ class _ConstantReads(TorchFunctionMode):
         if name in _READS:
             if (value := self.constants.call(func, *args, **kwargs or {})) is not NotImplemented:
                 return value
+            if op := self.constants.random_source(*args):
+                fault = f"the model's control flow or sizes depend on random numbers ({op})"
+                raise CompileError(Diagnostic(f"{fault}, {_RANDOM_ADVICE}", *_current_line() or ()))
             if name in _DECISIONS:
                 raise CompileError(Diagnostic(_DATA_DEPENDENT, *_current_line() or ()))
         return func(*args, **kwargs or {})
@@ -139,44 +149,57 @@ class _NoOutsideWrites(TorchFunctionMode):
 
 
 class TracedModel(torch.nn.Module):
-    """Any callable, as the module with positional parameters that export wants.
+    """Any callable, as the module with positional parameters and plain nests that export wants."""
 
-    With `keywords`, the arguments are passed on under those names.
-    """
-
-    def __init__(self, model: Callable[..., Any], keywords: Sequence[str], trace: Trace) -> None:
+    def __init__(
+        self, model: Callable[..., Any], arguments: Arguments, trace: Trace, watcher: Watcher
+    ) -> None:
         super().__init__()
-        self.model, self.keywords, self.trace = model, keywords, trace
-        real = self._state()
+        self.model = model
+        given = arguments, trace, watcher, self._state()
         # Export replaces every tensor that it finds on a module, but does not look in closures.
-        self.real_state = lambda: real
+        self.given = lambda: given
 
     def _state(self) -> dict[str, torch.Tensor]:
         return dict([*self.named_parameters(), *self.named_buffers()])
 
     def forward(self, *args: Any) -> Any:
-        trace, tracer, real = self.trace, current_tracer(), self.real_state()  # type: ignore[no-untyped-call]
+        arguments, trace, watcher, real = self.given()  # type: ignore[no-untyped-call]
+        tracer, findings, stand_ins = current_tracer(), trace.findings, StandIns()
         trace.graph, trace.shapes = tracer.graph, current_shapes()
         state = ((x, real[name]) for name, x in self._state().items() if name in real)
-        reads = _ConstantReads(Constants(tracer, state))
         with (
-            _SourceLines(trace.shapes),
-            reads,
+            recording_guards(findings.guards, trace.shapes, _current_line, is_model=True),
+            _SourceLines(),
+            _ConstantReads(Constants(tracer, state)),
             _NoOutsideWrites(),
+            RecordedContiguous(),
             EagerLayouts(),
             ScriptedSizes(),
             SymbolicGrids(),
             SymbolicPools(),
             GpuResizesInFloat32(),
+            stand_ins.for_subclasses(),
         ):
-            try:
-                if self.keywords:
-                    return self.model(**dict(zip(self.keywords, args)))
-                return self.model(*args)
-            except GuardOnDataDependentSymNode as error:  # Export would print its whole graph.
-                place = users_frame(list(traceback.walk_tb(error.__traceback__))[::-1])
-                fault = (
-                    "the model's control flow, or an int() or float(), depends on the values in an "
-                    "input; use torch.where, .item() or torch._check"
-                )
-                raise CompileError(Diagnostic(fault, *place or ())) from None
+            named = dict(zip(arguments.names, watched(arguments.for_the_model(args))))
+            mappings = [
+                (n, x) for n, x in named_nodes(named) if isinstance(x, Mapping) and len(x) > 1
+            ]
+            forget_iteration(mappings)
+            with watcher.watching():
+                result = self._call(named, arguments.are_keywords)
+            findings.ordered = [name for name, mapping in mappings if saw_order(mapping)]
+            result, findings.result = split(result, stand_ins.traced)
+        keep_ops_that_only_gave_sizes(tracer, result)
+        return result
+
+    def _call(self, named: dict[str, Any], are_keywords: bool) -> Any:
+        try:
+            return self.model(**named) if are_keywords else self.model(*named.values())
+        except GuardOnDataDependentSymNode as error:  # Export would print its whole graph.
+            place = users_frame(list(traceback.walk_tb(error.__traceback__))[::-1])
+            fault = (
+                "the model's control flow, or an int() or float(), depends on the values in an "
+                "input; use torch.where, .item() or torch._check"
+            )
+            raise CompileError(Diagnostic(fault, *place or ())) from None

@@ -2,10 +2,14 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, MutableMapping, Sequence
+import sys
+from collections.abc import Container, Iterator, Mapping, MutableMapping, Sequence
+from enum import Enum
+from functools import reduce
 from typing import Any
 
 from torchloom.errors import InputError
+from torchloom.runtime.signature import Layout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,12 +17,85 @@ class Leaf:
     position: int
 
 
+@dataclasses.dataclass(frozen=True)
+class Named:
+    """A class, or a member of an enum. A file has only its name, as `module:Class.MEMBER`."""
+
+    name: str
+    value: Any = dataclasses.field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, value: Any) -> "Named":
+        if isinstance(value, Enum):
+            return cls(f"{cls.of(type(value)).name}.{value.name}", value)
+        return cls(f"{value.__module__}:{value.__qualname__}", value)
+
+    def find(self) -> Any:
+        """None unless its module is imported: a file must not make us import anything."""
+        if self.value is not None:
+            return self.value
+        module, _, path = self.name.partition(":")
+        return reduce(lambda x, n: getattr(x, n, None), path.split("."), sys.modules.get(module))
+
+    def __repr__(self) -> str:
+        return self.name.partition(":")[2].rpartition("<locals>.")[2]
+
+
+@dataclasses.dataclass(frozen=True)
+class Typed:
+    """A tensor whose class matters, such as a mask. An argument may have any of `classes`."""
+
+    classes: tuple[Named, ...]
+    tensor: Any
+    attributes: dict[str, Any]
+
+    def filled(self, leaves: Sequence[Any]) -> Any:
+        tensor, attributes = fill(self.tensor, leaves), fill(self.attributes, leaves)
+        if isinstance(tensor, Leaf):
+            return Typed(self.classes, tensor, attributes)
+        cls = self.classes[0].find() if hasattr(tensor, "as_subclass") else None
+        if not isinstance(cls, type) or cls is type(tensor):
+            return tensor
+        tensor = tensor.as_subclass(cls)
+        vars(tensor).update(
+            {k: x.find() if isinstance(x, Named) else x for k, x in attributes.items()}
+        )
+        return tensor
+
+    def check(self, given: Any, name: str) -> None:
+        """A NumPy array has no such class, and is taken for what is expected."""
+        if not hasattr(given, "as_subclass"):
+            return
+        cls = Named.of(type(given))
+        if (PLAIN if cls.name in _ALSO_PLAIN else cls) not in self.classes:
+            raise InputError(
+                f"expected {self.classes[0]} for {name}, as when compiling, but got {cls}; "
+                "the model tells them apart"
+            )
+        for key, expected in self.attributes.items():
+            actual = getattr(given, key, None)
+            if (Named.of(actual) if isinstance(actual, Enum) else _as_tuple(actual)) != _as_tuple(
+                expected
+            ):
+                raise InputError(
+                    f"expected {expected!r} for {name}.{key}, as when compiling, but got {actual!r}"
+                )
+
+
+PLAIN = Named("torch:Tensor")
+_ALSO_PLAIN = ("torch.nn.parameter:Parameter",)
+
+
+def _as_tuple(x: Any) -> Any:
+    return tuple(x) if isinstance(x, list) else x
+
+
 def children_of(node: Any) -> Mapping[Any, Any] | None:
     if isinstance(node, Mapping):
         return node
     if isinstance(node, list | tuple):
         return dict(enumerate(node))
-    if dataclasses.is_dataclass(node) and not isinstance(node, Leaf | type):
+    if dataclasses.is_dataclass(node) and not isinstance(node, Leaf | Named | Typed | type):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     return None
 
@@ -27,13 +104,21 @@ def fill(template: Any, leaves: Sequence[Any]) -> Any:
     """The nest of `template`, with containers of the same types, around `leaves`."""
     if isinstance(template, Leaf):
         return leaves[template.position]
+    if isinstance(template, Typed):
+        return template.filled(leaves)
     if (children := children_of(template)) is None:
         return template
-    filled = {key: fill(child, leaves) for key, child in children.items()}
-    if isinstance(template, list | tuple):
-        return getattr(template, "_make", type(template))(list(filled.values()))
-    result: Any = copy.copy(template)
-    for key, child in filled.items():
+    return rebuilt(template, {key: fill(child, leaves) for key, child in children.items()})
+
+
+def rebuilt(container: Any, children: dict[Any, Any]) -> Any:
+    """A container like the given one, with other children."""
+    if isinstance(container, list | tuple):
+        return getattr(container, "_make", type(container))(list(children.values()))
+    if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
+        return type(container)(children)  # type: ignore[call-arg]
+    result: Any = copy.copy(container)
+    for key, child in children.items():
         if isinstance(result, MutableMapping):
             result[key] = child
         else:
@@ -41,8 +126,13 @@ def fill(template: Any, leaves: Sequence[Any]) -> Any:
     return result
 
 
-def collect(template: Any, given: Any, leaves: list[Any], name: str) -> None:
+def collect(
+    template: Any, given: Any, leaves: list[Any], name: str, ordered: Container[str]
+) -> None:
     """Puts what `given` has for each leaf into `leaves`. All else must equal the template."""
+    if isinstance(template, Typed):
+        template.check(given, name)
+        template = template.tensor
     if isinstance(template, Leaf):
         leaves[template.position] = given
         return
@@ -57,12 +147,17 @@ def collect(template: Any, given: Any, leaves: list[Any], name: str) -> None:
             )
     elif actual is None or actual.keys() != expected.keys():
         raise InputError(f"expected {_describe(template)} for {name}, but got {_describe(given)}")
+    elif name in ordered and list(actual) != list(expected):
+        raise InputError(
+            f"expected the keys of {name} in the order {list(expected)}, because the model "
+            f"iterates over them, but got {list(actual)}"
+        )
     else:
         for key, child in expected.items():
-            collect(child, actual[key], leaves, _child_name(name, template, key))
+            collect(child, actual[key], leaves, child_name(name, template, key), ordered)
 
 
-def _child_name(name: str, node: Any, key: Any) -> str:
+def child_name(name: str, node: Any, key: Any) -> str:
     return f"{name}.{node._fields[key]}" if hasattr(node, "_fields") else f"{name}[{key!r}]"
 
 
@@ -86,12 +181,40 @@ def _describe(node: Any) -> str:
     )
 
 
+ASSUMING, REQUIRES = "the model was captured assuming that ", "the model requires "
+RECORDED_SIZE = "the model was captured assuming that a size after "  # nearly always holds
+
+
+def as_assumption(message: str) -> str:
+    """The message of a check, as an entry of a list."""
+    return message.removeprefix(ASSUMING).removeprefix(REQUIRES)
+
+
 @dataclasses.dataclass(frozen=True)
 class Calling:
-    """The templates of a program's parameters, by name, and of its result."""
+    """The templates of a program's parameters, by name, and of its result; and what they omit."""
 
     parameters: dict[str, Any]
     result: Any
+    ordered: tuple[str, ...] = ()  # the names of the mappings whose order counts
+    laid_out: tuple[Layout, ...] = ()
+    checks: tuple[str, ...] = ()  # what the code requires of sizes and numbers
+    advice: tuple[str, ...] = ()  # for whoever compiles; it is not saved
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        layouts = (f"{x.name} lies in memory as its example did" for x in self.laid_out)
+        return (*self._of_templates(), *layouts, *self.checks)
+
+    def _of_templates(self) -> Iterator[str]:
+        for name, node in named_nodes(self.parameters):
+            if isinstance(node, Typed):
+                yield f"type({name}) is {' or '.join(map(repr, node.classes))}"
+                yield from (f"{name}.{key} == {x!r}" for key, x in node.attributes.items())
+            elif name in self.ordered:
+                yield f"list({name}) == {list(node)}"
+            elif not isinstance(node, Leaf) and children_of(node) is None:
+                yield f"{name} == {node!r}"
 
     @classmethod
     def flat(cls, names: Sequence[str], results: int) -> "Calling":
@@ -109,16 +232,28 @@ class Calling:
             )
         leaves: list[Any] = [None] * count
         for name, template in self.parameters.items():
-            collect(template, given[name], leaves, name)
+            collect(template, given[name], leaves, name, self.ordered)
         return leaves
 
 
-def leaf_names(parameters: Mapping[str, Any]) -> list[str]:
-    """How the user would spell each leaf, such as `images[0]`, in the order of their positions."""
-    names, pending = {}, list(parameters.items())
+def named_nodes(parameters: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each part of the nests, and how the user would spell it, such as `images[0]`."""
+    pending = list(parameters.items())[::-1]
     while pending:
         name, node = pending.pop()
+        yield name, node
+        children = (children_of(node) or {}).items()
+        pending += [(child_name(name, node, key), child) for key, child in children][::-1]
+
+
+def leaf_names(parameters: Mapping[str, Any]) -> list[str]:
+    """In the order of the leaves' positions."""
+    names = {}
+    for name, node in named_nodes(parameters):
+        if isinstance(node, Typed):
+            attributes = {f"{name}.{key}": x for key, x in node.attributes.items()}
+            names |= {x.position: n for n, x in named_nodes(attributes) if isinstance(x, Leaf)}
+            node = node.tensor
         if isinstance(node, Leaf):
             names[node.position] = name
-        pending += [(_child_name(name, node, k), x) for k, x in (children_of(node) or {}).items()]
     return [names[position] for position in sorted(names)]

@@ -4,17 +4,17 @@ import dataclasses
 import hashlib
 import json
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 from torchloom.errors import LoadError
 from torchloom.runtime import abi, templates
 from torchloom.runtime.memory import aligned_copy
-from torchloom.runtime.nesting import Calling
-from torchloom.runtime.signature import Signature, TensorSpec
+from torchloom.runtime.nesting import Calling, as_assumption
+from torchloom.runtime.signature import Layout, Signature, TensorSpec
 from torchloom.shape_lib import dtypes
 
-VERSION = 1
+VERSION = 2
 _MANIFEST, _TEXT, _OBJECT = "manifest.json", "program.mlir", "code.o"
 
 
@@ -62,6 +62,9 @@ def write(file: IO[bytes], saved: Saved) -> templates.Classes:
         "version": VERSION,
         "parameters": [[k, templates.encode(v, classes)] for k, v in calling.parameters.items()],
         "result": templates.encode(calling.result, classes),
+        "ordered": calling.ordered,
+        "laid_out": calling.laid_out,
+        "checks": calling.checks,
         "weights": {name: member(data) for name, data in source.weights.items()},
         "code": {"triple": code.triple, "features": sorted(code.features), "abi": code.abi_version},
         "interface": interface,
@@ -107,21 +110,37 @@ def _decode(manifest: Any, member: Callable[[str], bytes], classes: templates.Cl
     constants = (abi.Constant(slot, aligned_copy(member(at))) for slot, at in frame["constants"])
     lists = {key: tuple(frame[key]) for key in ("inputs", "outputs", "buffers", "messages")}
     layout = abi.FrameLayout(words=frame["words"], constants=tuple(constants), **lists)
+    text = member(_TEXT).decode()
+    if manifest["version"] == 1:
+        manifest |= {
+            "ordered": [],
+            "laid_out": [],
+            "checks": _checks_of_version_1(text, layout.messages),
+        }
     taken: list[int] = []
     given: list[int] = []
     calling = Calling(
         {str(k): templates.decode(v, classes, taken) for k, v in manifest["parameters"]},
         templates.decode(manifest["result"], classes, given),
+        tuple(map(str, manifest["ordered"])),
+        tuple(Layout(str(n), int(at), tuple(o), bool(d)) for n, at, o, d in manifest["laid_out"]),
+        tuple(map(str, manifest["checks"])),
     )
     if sorted(taken) != list(range(len(inputs))) or not set(given) <= set(range(len(outputs))):
         raise ValueError("its parameters or its result do not fit its code")
     weights = {name: member(at) for name, at in manifest["weights"].items()}
     triple, features = str(machine["triple"]), frozenset(map(str, machine["features"]))
     return Saved(
-        Source(member(_TEXT).decode(), weights),
+        Source(text, weights),
         calling,
         MachineCode(triple, features, object_, layout, Signature(inputs, outputs), machine["abi"]),
     )
+
+
+def _checks_of_version_1(text: str, messages: Sequence[str]) -> list[str]:
+    """The code's messages that the text has too. The others are the ops' own, added later."""
+    own = (m for m in messages if f'"{m.rpartition(", at ")[0] or m}"' in text)
+    return list(dict.fromkeys(map(as_assumption, own)))
 
 
 def _seal(interface: Any, object_: bytes) -> str:

@@ -11,13 +11,13 @@ from functools import cache
 from typing import Any
 
 from torchloom.errors import TorchloomError
-from torchloom.runtime.nesting import Leaf, children_of
+from torchloom.runtime.nesting import Leaf, Named, Typed, children_of
 
-Classes = dict[str, type]
+Classes = dict[str, Any]
 
 
 class Record(dict[str, Any]):
-    """Stands in for a dataclass."""
+    """Stands in for a dataclass, or for a mapping that is no dict, such as a `BatchFeature`."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -51,6 +51,11 @@ def encode(node: Any, classes: Classes) -> Any:
         return {"tensor": node.position}
     if isinstance(node, float):
         return {"float": node.hex()}
+    if isinstance(node, Named):
+        classes |= {node.name: node.value} if node.value is not None else {}
+        return {"named": node.name}
+    if isinstance(node, Typed):
+        return {"typed": [encode(part, classes) for part in vars(node).values()]}
     if (children := children_of(node)) is None:
         if not isinstance(node, int | str | None):
             raise TorchloomError(f"a program that takes or gives {node!r} cannot be saved")
@@ -63,7 +68,8 @@ def encode(node: Any, classes: Classes) -> Any:
         fields = getattr(node, "__match_args__", ())
         kind = "list" if isinstance(node, list) else "tuple"
         return {kind: items, "class": name, **({"keys": list(fields)} if fields else {})}
-    kind = "record" if dataclasses.is_dataclass(node) or isinstance(node, Record) else "dict"
+    is_dict = isinstance(node, dict) and not isinstance(node, Record)
+    kind = "dict" if is_dict and not dataclasses.is_dataclass(node) else "record"
     return {kind: items, "class": name, "keys": [encode(key, classes) for key in children]}
 
 
@@ -77,12 +83,18 @@ def decode(entry: Any, classes: Mapping[str, Any], tensors: list[int]) -> Any:
             return Leaf(position)
         case {"float": str(number)}:
             return float.fromhex(number)
+        case {"named": str(name)}:
+            return Named(name, classes.get(name))
+        case {"typed": parts}:
+            return Typed(*(decode(part, classes, tensors) for part in parts))
     [kind] = entry.keys() & {"list", "tuple", "dict", "record"}
     items = [decode(item, classes, tensors) for item in entry[kind]]
     keys = tuple(decode(key, classes, []) for key in entry.get("keys", ()))
     cls = classes.get(entry["class"]) or _stand_in(kind, entry["class"], keys)
     if kind in ("list", "tuple"):
         return getattr(cls, "_make", cls)(items)
+    if issubclass(cls, Mapping) and not issubclass(cls, dict):
+        return cls(dict(zip(keys, items, strict=True)))  # type: ignore[call-arg]
     node = cls.__new__(cls)
     for key, item in zip(keys, items, strict=True):
         if isinstance(node, dict):

@@ -12,6 +12,8 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import os
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, reduce
 from typing import Any, Self, TypeAlias, TypeVar
@@ -21,6 +23,10 @@ T = TypeVar("T")
 
 _serials = itertools.count()
 _interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
+_interning = threading.RLock()  # Two threads must not each make the same node.
+os.register_at_fork(
+    before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
+)
 
 
 class NotConstantError(TypeError):
@@ -35,7 +41,10 @@ class Node:
 
     @classmethod
     def make(cls, op: str, *args: Any) -> Self:
-        node: Self = _interned.setdefault((cls, op, args), cls(op, args))
+        node: Self | None = _interned.get(key := (cls, op, args))
+        if node is None:
+            with _interning:
+                node = _interned.setdefault(key, cls(op, args))
         return node
 
     @cached_property

@@ -20,7 +20,8 @@ LAYERS = [
     ["shape_lib"],
     ["dialects"],
     ["runtime"],
-    ["frontend", "passes", "lowering"],
+    ["passes", "lowering"],
+    ["frontend"],
     ["api"],
     ["tools"],
 ]

@@ -8,6 +8,7 @@ import io
 import logging
 import os
 import random
+import re
 import sys
 import tempfile
 import time
@@ -98,6 +99,14 @@ def wrong(found):
     return WRONG, "{}: {}".format(*next(iter(found.items())))
 
 
+def is_exports_fault(ours, exported, program, call):
+    """A file cannot tell the model's branch on a size being 0 or 1 from its ops' (docs/api.md)."""
+    checked = run(exported.module(), program, call)
+    if not re.search(r"Guard failed: .* (!= 1|> 1|>= 2)$|_base|NoneType", str(checked.error)):
+        return not differences(ours, checked)
+    return not differences(ours, run(exported.module(check_guards=False), program, call))
+
+
 def agree_or_refuse(program, model, compile_it, load_pytorchs=None):
     try:
         compiled = compile_it()
@@ -113,7 +122,7 @@ def agree_or_refuse(program, model, compile_it, load_pytorchs=None):
             yield call, refusal if is_refusal else WRONG, brief(ours.error)
         elif not (found := differences(ours, eager)):
             yield call, RIGHT, ""
-        elif load_pytorchs and not differences(ours, run(load_pytorchs(), program, call)):
+        elif load_pytorchs and is_exports_fault(ours, load_pytorchs(), program, call):
             yield call, NOT_OURS, "the exported module gives the same"
         else:
             yield call, *wrong(found)
@@ -137,7 +146,7 @@ def by_pt2(program, model, folder):
         program,
         model,
         lambda: torchloom.compile(path),
-        lambda: torch.export.load(path).module(),
+        lambda: torch.export.load(path),
     )
 
 
