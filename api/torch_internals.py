@@ -36,7 +36,7 @@ from torch._export.utils import _get_shape_env_from_gm
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._prims_common import are_strides_like_channels_last_or_false
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.export import ExportedProgram
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.fx._symbolic_trace import _Patcher
@@ -58,6 +58,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import Identity
 
 __all__ = [
+    "FakeTensor",  # the class of traced tensors, whose methods can be watched
     "GuardOnDataDependentSymNode",  # tells a branch on data from a failure of the model
     "OpOverload",  # the type of a graph's ops
     "OpOverloadPacket",  # the type of `torch.ops.aten.add`

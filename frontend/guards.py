@@ -9,19 +9,23 @@ a view (`views.py`).
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import sympy
 from torch.overrides import TorchFunctionMode
 
+from torchloom.dialects.schemas import SCHEMAS
 from torchloom.frontend.operators import VIEW_OR_COPY, op_name_of
 from torchloom.frontend.terms import Place
 from torchloom.torch_internals import (
+    FakeTensor,
     answering_questions,
     current_tracer,
     examples_of_symbols,
     is_about_strides,
     noticing_arithmetic,
+    patched,
 )
 
 
@@ -36,12 +40,22 @@ class _Calls(TorchFunctionMode):
 
     name: str | None = None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.name = op_name_of(func).partition(".")[0]
+    def run(self, name: str, func: Any, *args: Any, **kwargs: Any) -> Any:
+        outer, self.name = self.name, name
         try:
-            return func(*args, **kwargs or {})
+            return func(*args, **kwargs)
         finally:
-            self.name = None
+            self.name = outer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.run(op_name_of(func), partial(func, *args, **kwargs or {}))
+
+    @property
+    def only_lays_out(self) -> bool:
+        """Whether its questions choose a layout or a view, or check that writes do not overlap."""
+        name, dot, overload = (self.name or "").partition(".")
+        is_write = name.endswith("_") and name[:-1] + dot + overload in SCHEMAS
+        return is_write or name in VIEW_OR_COPY or name in ("is_contiguous", "to", "type_as")
 
 
 @contextmanager
@@ -57,7 +71,7 @@ def recording_guards(
             return True  # A retrace makes a symbol of a constant argument, and then fixes it.
         if is_about_strides(fact, shapes) and (calls.name or not is_model):
             return False  # A program lays its input out anew, and no op's values depend on that.
-        is_in_op = current_tracer() is None or calls.name in VIEW_OR_COPY
+        is_in_op = current_tracer() is None or calls.only_lays_out
         is_kept = not is_in_op or (is_required and _settles_a_symbol(fact))
         if is_kept and all(fact != guard.fact for guard in guards):
             guards.append(Guard(fact, line()))
@@ -79,7 +93,9 @@ def recording_guards(
         if fact != sympy.true and all(fact != guard.fact for guard in guards):
             guards.append(Guard(fact, line()))
 
-    with calls, answering_questions(listen), noticing_arithmetic(notice):
+    # No mode sees a call from within one of torch's own functions, such as attention.
+    inner_calls = patched(FakeTensor, "contiguous", partial(calls.run, "contiguous"))
+    with calls, inner_calls, answering_questions(listen), noticing_arithmetic(notice):
         yield
 
 
