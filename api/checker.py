@@ -31,7 +31,7 @@ from torchloom.passes.refine_shapes import refine_shapes
 from torchloom.program import Program
 from torchloom.progress import progress
 from torchloom.runtime.arrays import torch_tensors
-from torchloom.runtime.nesting import Calling, Leaf, fill
+from torchloom.runtime.nesting import Calling, Leaf, Typed, children_of, fill
 from torchloom.runtime.signature import describe
 from torchloom.signatures import flat_calling
 from torchloom.torch_internals import pytree
@@ -117,8 +117,18 @@ def _expected(
         if isinstance(model, torch.fx.GraphModule):  # Its checks speak in export's symbols.
             build_program(_runnable(module.clone()), None, "interpreter")(*inputs)
         raise InputError(f"eager PyTorch fails on these inputs: {error}") from error
-    pairs = zip(pytree.tree_leaves(calling.result), pytree.tree_leaves(results))
-    return [result for template, result in pairs if isinstance(template, Leaf)]
+    return list(_leaves(calling.result, results))
+
+
+def _leaves(template: Any, nest: Any) -> Iterator[Any]:
+    if isinstance(template, Typed):
+        yield nest.as_subclass(torch.Tensor)
+        yield from _leaves(template.attributes, vars(nest))
+    elif isinstance(template, Leaf):
+        yield nest
+    else:
+        for key, child in (children_of(template) or {}).items():
+            yield from _leaves(child, (children_of(nest) or {})[key])
 
 
 def _eager_values(module: ModuleOp, inputs: Sequence[Any]) -> dict[SSAValue, Any]:

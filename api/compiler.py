@@ -54,8 +54,8 @@ def compile(
 
     `example_inputs` and `dynamic_shapes` are as for `torch.export.export`; files and exported
     programs need neither, and examples must fit them. `backend` is "native", "interpreter" or
-    "cuda"; examples on a GPU make "native" mean "cuda". `threads` defaults to all the cores that
-    this process may use.
+    "cuda"; examples on a GPU make "native" mean "cuda". `threads` defaults to as many as the
+    process and PyTorch may use at the time of each call.
     Raises `CompileError` if the model cannot be compiled.
     """
     program = compile_quietly(model, example_inputs, dynamic_shapes, threads, backend)

@@ -159,6 +159,21 @@ def is_held_by_torch(x: torch.Tensor) -> bool:
     return bool(x._use_count() > 1)  # type: ignore[attr-defined]
 
 
+def python_behind(model: Any) -> Any:
+    """The function that a trace runs in place of a TorchScript function, if the model is one."""
+    is_scripted = isinstance(model, torch.jit.ScriptFunction)
+    return getattr(model, "_torchdynamo_inline", None) if is_scripted else None
+
+
+@contextmanager
+def without_python_behind(function: Any) -> Iterator[None]:
+    python = vars(function).pop("_torchdynamo_inline")
+    try:
+        yield
+    finally:
+        function._torchdynamo_inline = python
+
+
 def raw_stream_getter() -> Any:
     """`torch.cuda.current_stream` takes longer than a launch. This is what Triton calls."""
     return torch._C._cuda_getCurrentRawStream

@@ -14,7 +14,7 @@ import torch
 from torch.export import ExportedProgram
 
 from torchloom.dialects.schemas import SCHEMAS
-from torchloom.errors import CompileError, Diagnostic, TorchloomError
+from torchloom.errors import CompileError, TorchloomError
 from torchloom.frontend.aliases import remove_private_mutation
 from torchloom.frontend.arguments import SHAPES_ADVICE, Arguments, arguments_of
 from torchloom.frontend.autocast import (
@@ -30,7 +30,9 @@ from torchloom.frontend.findings import Findings
 from torchloom.frontend.guards import recording_guards
 from torchloom.frontend.operators import is_importable, op_name_of
 from torchloom.frontend.retraces import refuse_random_programs, waive_for_empty_inputs, with_classes
+from torchloom.frontend.saved_exports import load_export
 from torchloom.frontend.terms import Place, line_in
+from torchloom.frontend.torchscript import scripted_as_it_runs
 from torchloom.frontend.tracing import Trace, TracedModel, is_models_own
 from torchloom.frontend.views import erase_idle_contiguous
 from torchloom.frontend.vision import size_generic_torchvision
@@ -79,11 +81,12 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
             warnings.simplefilter("ignore", FutureWarning)
             warnings.filterwarnings("ignore", "The tensor attribute")  # assigned, which we undo
             if isinstance(model, Path):
-                model = _load(model)
+                model = load_export(model)
             elif not is_exported:
                 arguments = arguments_of(model, example_inputs, dynamic_shapes)
                 trace.names = arguments.names
-                model = _export(model, arguments, trace)
+                with scripted_as_it_runs(model, arguments.examples):
+                    model = _export(model, arguments, trace)
             return _in_known_ops(model if Findings.are_on(model) else _examined(model))
     except TorchloomError:
         raise
@@ -98,7 +101,7 @@ def _without_logged_tracebacks() -> Iterator[None]:
     def is_shown(record: logging.LogRecord) -> bool:
         return not record.exc_info and "Unable to find user code" not in str(record.msg)
 
-    names = ("_subclasses.fake_tensor", "export", "fx.experimental.symbolic_shapes")
+    names = ("_subclasses.fake_tensor", "fx.experimental.symbolic_shapes")
     loggers = [logging.getLogger(f"torch.{name}") for name in names]
     for logger in loggers:
         logger.addFilter(is_shown)
@@ -107,17 +110,6 @@ def _without_logged_tracebacks() -> Iterator[None]:
     finally:
         for logger in loggers:
             logger.removeFilter(is_shown)
-
-
-def _load(path: Path) -> ExportedProgram:
-    try:
-        with path.open("rb") as file:
-            return torch.export.load(file)
-    except Exception as error:
-        reason = (
-            error.strerror if isinstance(error, OSError) else "not a program from torch.export.save"
-        )
-        raise CompileError(Diagnostic(f"cannot read it: {reason}", str(path))) from error
 
 
 def _export(model: Any, arguments: Arguments, trace: Trace) -> ExportedProgram:

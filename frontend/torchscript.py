@@ -1,6 +1,7 @@
 """TorchScript holds sizes in real tensors, and reads them back through ops instead of methods."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -13,7 +14,10 @@ from torchloom.torch_internals import (
     current_tracer,
     is_fake,
     is_held_by_torch,
+    python_behind,
+    pytree,
     schema_of,
+    without_python_behind,
 )
 
 aten = torch.ops.aten
@@ -79,3 +83,30 @@ def _write_to_a_copy(size: torch.Tensor, tracer: Any) -> None:
         node.replace_all_uses_with(copy, lambda user: user is not copy)
         if not node.users:
             tracer.graph.erase_node(node)
+
+
+@contextmanager
+def scripted_as_it_runs(model: Any, examples: Any) -> Iterator[None]:
+    """A trace runs the Python that a TorchScript function was made from, which keeps sizes dynamic.
+
+    That must not happen if it has come to do something else, as by a change to a global.
+    """
+    python = python_behind(model)
+    with (
+        without_python_behind(model)
+        if python and _differ(model, python, examples)
+        else nullcontext()
+    ):
+        yield
+
+
+def _differ(a: Callable[..., Any], b: Callable[..., Any], examples: Any) -> bool:
+    try:
+        with torch.no_grad(), torch.random.fork_rng([]):
+            results = [
+                f(*pytree.tree_map_only(torch.Tensor, torch.clone, examples)) for f in (a, b)
+            ]
+        torch.testing.assert_close(*results, equal_nan=True)
+    except Exception:
+        return True
+    return False

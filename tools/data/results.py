@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchloom.errors import InputError
-from torchloom.runtime.nesting import Leaf, children_of
+from torchloom.runtime.nesting import Leaf, Typed, children_of
 from torchloom.shape_lib.dtypes import is_bfloat16
 from torchloom.tools.data.layouts import possible_layouts
 from torchloom.tools.data.write_image import FORMATS, encoded_image
@@ -53,6 +53,7 @@ def named_results(nest: Any, only: str | None) -> Results:
 
 
 def _leaves(nest: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    nest = nest.tensor if isinstance(nest, Typed) else nest
     if (children := children_of(nest)) is not None:
         for key, child in zip(getattr(nest, "_fields", children), children.values()):
             yield from _leaves(child, (*keys, str(key)))

@@ -34,6 +34,7 @@ class Explanation:
         self, name: str, module: ModuleOp, calling: Calling, threads: int | None, keeps_ir: bool
     ) -> None:
         self.name, self.target = name, target_of(module).name
+        self.assumptions = calling.assumptions
         self.levels: dict[str, str] = {}
         self.timing = "Not timed."
         origins = Origins(entry_function(module))

@@ -41,8 +41,13 @@ def as_page(explanation: Explanation) -> str:
         tag("title", f"{name} - torchloom"),
         tag("style", files(__package__).joinpath("page.css").read_text("utf-8")),
     )
-    sections = {
+    sections: dict[str, Iterable[Element]] = {
         "Signature": [_signature(explanation)],
+        **(
+            {"Assumptions": [_table(zip(explanation.assumptions))]}
+            if explanation.assumptions
+            else {}
+        ),
         "Time": _time(explanation),
         "Kernels": _kernels(explanation),
         "Memory": _memory(explanation),

@@ -23,6 +23,8 @@ def _lines(explanation: Explanation) -> Iterator[str]:
         [("in", node.name, node.type) for node in plan.inputs]
         + [("out", node.name, node.type) for node in plan.outputs]
     )
+    if explanation.assumptions:
+        yield from ("", "Assumptions", *(f"  {text}" for text in explanation.assumptions))
     yield ""
     yield counted(len(plan.calls), "kernel") + f", {in_milliseconds(total)}" * bool(total)
     yield f"  {explanation.timing}"

@@ -1,0 +1,274 @@
+"""Classes, containers, random generators and caches: what a model sees and no graph records."""
+
+import collections
+import functools
+import pickle
+import random
+import types
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from harness import assert_same, integers, randn
+from torch import nn
+from torch.export import Dim
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+import torchloom
+
+X, PIXELS = randn(4), integers(3, 12, 16)
+MASK = tv_tensors.Mask(integers(12, 16, high=2) * 20)
+
+
+def compiled(model, *examples, **options):
+    return torchloom.compile(model, examples, **{"backend": "interpreter", **options})
+
+
+def boxes(format="XYXY", canvas_size=(12, 16)):
+    return tv_tensors.BoundingBoxes([[1.0, 2, 9, 8]], format=format, canvas_size=canvas_size)
+
+
+def assert_same_kinds(actual, expected):
+    assert_same(actual, expected)
+    assert [(type(x), vars(x)) for x in actual] == [(type(x), vars(x)) for x in expected]
+
+
+def test_a_sample_keeps_its_classes_also_in_a_file(tmp_path):
+    transform = v2.Compose([v2.Resize((6, 9)), v2.Pad(1), v2.ConvertBoundingBoxFormat("XYWH")])
+    sample = tv_tensors.Image(PIXELS), MASK, boxes()
+    (program := torchloom.compile(transform, sample)).save(tmp_path / "m.loom")
+    for twin in (program, pickle.loads(pickle.dumps(program)), torchloom.load(tmp_path / "m.loom")):
+        assert_same_kinds(twin(*sample), transform(*sample))
+        with pytest.raises(torchloom.InputError, match=r"Mask for arg1, .* but got Tensor"):
+            twin(sample[0], MASK + 0, boxes())
+        with pytest.raises(torchloom.InputError, match=r"XYXY for arg2\.format"):
+            twin(*sample[:2], boxes("XYWH"))
+        with pytest.raises(torchloom.InputError, match=r"\(12, 16\) for arg2\.canvas_size"):
+            twin(*sample[:2], boxes(canvas_size=(9, 9)))
+    assert "arg2.canvas_size == (12, 16)" in program.assumptions
+    assert "equal to eager" in torchloom.check(v2.Resize((6, 9)), sample)
+
+
+def test_a_model_may_make_tv_tensors_with_dynamic_metadata():
+    def function(x):
+        frames = tv_tensors.BoundingBoxes(x[0, :2, :4], format="XYXY", canvas_size=x.shape[1:])
+        return v2.ToImage()(x), frames
+
+    program = compiled(function, PIXELS, dynamic_shapes=({1: Dim.DYNAMIC, 2: Dim.DYNAMIC},))
+    assert_same_kinds(program(integers(3, 5, 7)), function(integers(3, 5, 7)))
+
+
+def test_a_plain_example_allows_an_image_only_where_that_changes_nothing():
+    resize = v2.Compose([v2.ToImage(), v2.Resize(6)])
+    program = compiled(resize, PIXELS)
+    assert_same_kinds([program(tv_tensors.Image(PIXELS))], [resize(tv_tensors.Image(PIXELS))])
+    with pytest.raises(torchloom.InputError, match="but got Mask"):
+        program(tv_tensors.Mask(PIXELS))
+    by_class = v2.ToDtype({tv_tensors.Image: torch.float32, "others": None})
+    with pytest.raises(torchloom.InputError, match="but got Image"):
+        compiled(by_class, PIXELS)(tv_tensors.Image(PIXELS))
+
+
+def is_mask(x):
+    return isinstance(x, tv_tensors.Mask)
+
+
+def test_classes_count_only_if_the_model_asks():
+    plain = MASK + 0
+    assert_same(compiled(lambda x: x + 1, plain)(MASK), plain + 1)
+    assert_same(compiled(lambda x: x + 1, MASK)(plain), plain + 1)
+    with pytest.raises(torchloom.InputError, match="but got Mask"):
+        compiled(lambda x: x if is_mask(x) else x + 1, plain)(MASK)
+
+
+class Depth(torch.Tensor):
+    pass
+
+
+def test_a_users_subclass_passes_through_ops():
+    def function(x):
+        return x * 2 if isinstance(x + 1, Depth) else x
+
+    assert_same_kinds(
+        [compiled(function, X.as_subclass(Depth))(X.as_subclass(Depth))],
+        [(X * 2).as_subclass(Depth)],
+    )
+
+
+@pytest.mark.parametrize("kind", [collections.UserDict, types.MappingProxyType])
+def test_any_mapping_may_be_an_argument_and_a_result(kind):
+    result = compiled(lambda d: kind({"y": [-d["x"], 3]}), kind({"x": X}), backend="native")(
+        kind({"x": X})
+    )
+    assert type(result) is kind
+    assert_same(dict(result), {"y": [-X, 3]})
+
+
+def test_a_hugging_face_processor(tmp_path):
+    from transformers import BatchFeature, CLIPImageProcessor
+
+    processor = CLIPImageProcessor(size={"shortest_edge": 8}, crop_size=8)
+    process, image = functools.partial(processor, return_tensors="pt"), integers(3, 48, 96)
+    with pytest.warns(UserWarning, match="can hardly vary"):
+        program = torchloom.compile(process, (image,), dynamic_shapes=({1: Dim.AUTO, 2: Dim.AUTO},))
+    program.save(tmp_path / "m.loom")
+    results = [twin(image) for twin in (program, pickle.loads(pickle.dumps(program)))]
+    assert [type(result) for result in results] == [BatchFeature] * 2
+    for result in (*results, torchloom.load(tmp_path / "m.loom")(image)):
+        assert_same(result.pixel_values, process(image).pixel_values)
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+@pytest.mark.parametrize("keys", [list, lambda d: list(d.keys()), lambda d: list({**d}), reversed])
+def test_the_order_of_a_dict_counts_if_the_model_iterates(keys, kind):
+    def function(batch):
+        return torch.cat([batch["in"][key] for key in keys(batch["in"])])
+
+    ordered = {"in": kind(a=X, b=-X)}
+    program = compiled(function, ordered)
+    assert_same(program(ordered), function(ordered))
+    assert program.assumptions == ("list(batch['in']) == ['a', 'b']",)
+    with pytest.raises(torchloom.InputError, match=r"keys of batch\['in'\] in the order"):
+        program({"in": kind(b=-X, a=X)})
+
+
+def test_the_order_of_a_dict_is_free_otherwise():
+    program = compiled(lambda d: (d["a"] - d.get("b"), d), {"a": X, "b": 2 * X})
+    difference, same = program({"b": X, "a": 3 * X})
+    assert_same((difference, same), (2 * X, {"a": 3 * X, "b": X}))
+
+
+OWN, MODERN = random.Random(1), np.random.default_rng(1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * random.random(),
+        lambda x: -x if random.random() < 1e-6 else x,
+        lambda x: -x if random.random() > 1 - 1e-6 else x,
+        lambda x: x.roll(random.randint(0, 3)),
+        lambda x: x * random.gauss(0, 1),
+        lambda x: x * OWN.random(),
+        lambda x: -x if np.random.rand() < 1e-6 else x,
+        lambda x: x + torch.from_numpy(np.random.randn(4)),
+        lambda x: x * MODERN.random(),
+        lambda x: x * np.random.default_rng().random(),
+    ],
+)
+def test_draws_that_change_the_program_are_refused(function):
+    states = random.getstate(), OWN.getstate(), np.random.get_state()[1].tolist()
+    line = function.__code__.co_firstlineno
+    with pytest.raises(torchloom.CompileError, match=f"py:{line}: .*random numbers from Python"):
+        compiled(function, X)
+    assert states == (random.getstate(), OWN.getstate(), np.random.get_state()[1].tolist())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x if random.random() < 0 else -x,
+        lambda x: -x if np.random.uniform(0, 1) >= 0 else x,
+        lambda x: x * np.random.default_rng(0).random(),
+    ],
+)
+def test_draws_that_change_nothing_are_compiled(function):
+    assert_same(compiled(function, X)(X), function(X))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [v2.RandomHorizontalFlip(), v2.RandomCrop(4), v2.RandomResizedCrop(4), v2.ColorJitter(0.2)],
+)
+def test_random_transforms_are_blamed_on_randomness(transform):
+    with pytest.raises(torchloom.CompileError, match="random numbers") as caught:
+        compiled(transform, PIXELS)
+    assert "input" not in str(caught.value)
+
+
+TABLES, TABLE = {}, None
+
+
+@functools.lru_cache
+def memoized(length):
+    return torch.arange(float(length))
+
+
+def in_a_global(x):
+    global TABLE
+    if TABLE is None:
+        TABLE = torch.arange(4.0)
+    return x + TABLE
+
+
+def in_a_closure():
+    table = None
+
+    def function(x):
+        nonlocal table
+        table = torch.arange(4.0) if table is None else table
+        return x + table
+
+    return function
+
+
+class Caching(nn.Module):
+    shared = None
+
+    def __init__(self):
+        super().__init__()
+        self.length, self.tables, self.helper = 0, [], types.SimpleNamespace(table=None)
+
+    def forward(self, x):
+        if self.length != len(x):
+            self.length, self.table = len(x), torch.arange(4.0)
+            self.tables.append(self.table * 2)
+        if self.helper.table is None:
+            self.helper.table = torch.ones(4)
+        if Caching.shared is None:
+            Caching.shared = torch.ones(4)
+        return x + self.table + self.tables[-1] + self.helper.table + self.shared
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        nn.Sequential(Caching()),
+        lambda x: x + memoized(len(x)),
+        lambda x: x + TABLES.setdefault(len(x), torch.arange(4.0)),
+        in_a_global,
+        in_a_closure(),
+    ],
+)
+def test_caches_stay_as_they_were(model):
+    result = compiled(model, X)(X)
+    assert type(model(X)) is torch.Tensor
+    assert_same(result, model(X))
+
+
+def test_a_failed_compile_leaves_the_model_as_it_was():
+    model = nn.Sequential(Caching(), nn.Linear(3, 3))
+    with pytest.raises(torchloom.CompileError):
+        compiled(model, X)
+    assert (model[0].length, model[0].tables, hasattr(model[0], "table")) == (0, [], False)
+
+
+def test_a_lost_gradient_gives_one_warning():
+    program, x = compiled(lambda x: x * 2, X), X.clone().requires_grad_()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        with torch.no_grad():
+            program(x)
+        assert not caught
+        program(x), program(x)
+    assert [(w.filename, str(w.message)[:21]) for w in caught] == [
+        (__file__, "x requires a gradient")
+    ]
+
+
+def test_a_traced_function_is_compiled_as_it_runs():
+    gain = 2
+    traced = torch.jit.trace(lambda x: x * gain, X)
+    gain = 3
+    assert_same(compiled(traced, X)(X), X * 2)
