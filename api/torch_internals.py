@@ -73,11 +73,12 @@ __all__ = [
 ]
 
 # A child would inherit the lock, and that state, from a thread that it does not have.
-os.register_at_fork(
-    before=compile_lock.acquire,
-    after_in_parent=compile_lock.release,
-    after_in_child=compile_lock.release,
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=compile_lock.acquire,
+        after_in_parent=compile_lock.release,
+        after_in_child=compile_lock.release,
+    )
 
 
 def _by_thread(own: Callable[..., Any], others: Callable[..., Any]) -> Callable[..., Any]:
@@ -165,15 +166,6 @@ def python_behind(model: Any) -> Any:
     return getattr(model, "_torchdynamo_inline", None) if is_scripted else None
 
 
-@contextmanager
-def without_python_behind(function: Any) -> Iterator[None]:
-    python = vars(function).pop("_torchdynamo_inline")
-    try:
-        yield
-    finally:
-        function._torchdynamo_inline = python
-
-
 def raw_stream_getter() -> Any:
     """`torch.cuda.current_stream` takes longer than a launch. This is what Triton calls."""
     return torch._C._cuda_getCurrentRawStream
@@ -252,10 +244,10 @@ def sizes_as_in_python() -> Iterator[None]:
     It would take a dynamic size to be at least 2, and arithmetic on floats to be associative.
     """
 
-    def create_symbol(original: Any, shapes: Any, example: Any, *args: Any, **kwargs: Any) -> Any:
-        is_zero = isinstance(example, int) and example == 0  # It would be positive all the same.
+    def create_symbol(original: Any, shapes: Any, val: Any, *args: Any, **kwargs: Any) -> Any:
+        is_zero = isinstance(val, int) and val == 0  # It would be positive all the same.
         with patched(symbolic_shapes, "make_symbol", nonnegative) if is_zero else nullcontext():
-            return original(shapes, example, *args, **kwargs)
+            return original(shapes, val, *args, **kwargs)
 
     def nonnegative(original: Any, *args: Any, positive: Any, **facts: Any) -> Any:
         return original(*args, nonnegative=positive, **facts)

@@ -85,8 +85,7 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
             elif not is_exported:
                 arguments = arguments_of(model, example_inputs, dynamic_shapes)
                 trace.names = arguments.names
-                with scripted_as_it_runs(model, arguments.examples):
-                    model = _export(model, arguments, trace)
+                model = _export(scripted_as_it_runs(model, arguments.examples), arguments, trace)
             return _in_known_ops(model if Findings.are_on(model) else _examined(model))
     except TorchloomError:
         raise

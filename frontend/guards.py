@@ -16,7 +16,7 @@ import sympy
 from torch.overrides import TorchFunctionMode
 
 from torchloom.dialects.schemas import SCHEMAS
-from torchloom.frontend.operators import VIEW_OR_COPY, op_name_of
+from torchloom.frontend.operators import SIZE_ARITHMETIC, VIEW_OR_COPY, op_name_of
 from torchloom.frontend.terms import Place
 from torchloom.torch_internals import (
     FakeTensor,
@@ -48,7 +48,8 @@ class _Calls(TorchFunctionMode):
             self.name = outer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.run(op_name_of(func), partial(func, *args, **kwargs or {}))
+        call = partial(func, *args, **kwargs or {})
+        return call() if func in SIZE_ARITHMETIC else self.run(op_name_of(func), call)
 
     @property
     def only_lays_out(self) -> bool:

@@ -1,7 +1,6 @@
 """TorchScript holds sizes in real tensors, and reads them back through ops instead of methods."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -17,7 +16,6 @@ from torchloom.torch_internals import (
     python_behind,
     pytree,
     schema_of,
-    without_python_behind,
 )
 
 aten = torch.ops.aten
@@ -85,19 +83,23 @@ def _write_to_a_copy(size: torch.Tensor, tracer: Any) -> None:
             tracer.graph.erase_node(node)
 
 
-@contextmanager
-def scripted_as_it_runs(model: Any, examples: Any) -> Iterator[None]:
-    """A trace runs the Python that a TorchScript function was made from, which keeps sizes dynamic.
+class _Calling(torch.nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.function = function
 
-    That must not happen if it has come to do something else, as by a change to a global.
+    def forward(self, *args: Any) -> Any:
+        return self.function(*args)
+
+
+def scripted_as_it_runs(model: Any, examples: Any) -> Any:
+    """Export runs the Python that a TorchScript function was made from, which keeps sizes dynamic.
+
+    If that has come to do something else, as by a change to a global, a module must hide it.
     """
-    python = python_behind(model)
-    with (
-        without_python_behind(model)
-        if python and _differ(model, python, examples)
-        else nullcontext()
-    ):
-        yield
+    if (python := python_behind(model)) and _differ(model, python, examples):
+        return torch.jit.trace(_Calling(model), examples, check_trace=False)
+    return model
 
 
 def _differ(a: Callable[..., Any], b: Callable[..., Any], examples: Any) -> bool:

@@ -24,9 +24,12 @@ T = TypeVar("T")
 _serials = itertools.count()
 _interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
 _interning = threading.RLock()  # Two threads must not each make the same node.
-os.register_at_fork(
-    before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_interning.acquire,
+        after_in_parent=_interning.release,
+        after_in_child=_interning.release,
+    )
 
 
 class NotConstantError(TypeError):

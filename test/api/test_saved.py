@@ -18,11 +18,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import ANY_SIZE, assert_same, randn
+from torchvision import tv_tensors
+from torchvision.transforms import v2
 
 import torchloom
 from torchloom.runtime import target
 
 VERSION_1 = Path(__file__).parent / "inputs" / "version_1.loom"
+VERSION_2 = VERSION_1.with_name("version_2.loom")
 WEIGHT = torch.arange(108.0).view(4, 3, 3, 3).sin()
 
 Pair = collections.namedtuple("Pair", "low high")
@@ -66,6 +69,45 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("backend", ["native", "interpreter"])
 def test_a_version_1_file_opens(backend):
     assert_is_version_1(torchloom.load(VERSION_1, backend=backend))
+
+
+def in_version_2(sample):
+    """What `VERSION_2` holds, for any height of the image. That file is never written anew."""
+    image, flipped = sample["image"].clone(), v2.functional.horizontal_flip(sample["boxes"])
+    image.reshape(-1)[0] = 7
+    return collections.UserDict(
+        keys=list(sample), image=image if image.shape[1] > 2 else -image, boxes=flipped
+    )
+
+
+def sample_of_version_2(height):
+    boxes = tv_tensors.BoundingBoxes([[1.0, 2, 3, 4]], format="XYXY", canvas_size=(9, 5))
+    return {"image": randn(3, height, 5), "boxes": boxes}
+
+
+@pytest.mark.filterwarnings("ignore:.*compiling it anew")
+@pytest.mark.parametrize("backend", ["native", "interpreter"])
+def test_a_version_2_file_opens(backend):
+    program, sample = torchloom.load(VERSION_2, backend=backend), sample_of_version_2(4)
+    result, expected = program(sample), in_version_2(sample)
+    assert_same(dict(result), dict(expected))
+    assert vars(result["boxes"]) == vars(expected["boxes"])
+    assert {
+        "list(sample) == ['image', 'boxes']",
+        "sample['boxes'].canvas_size == (9, 5)",
+        "sample['image'] lies in memory as its example did",
+    } < set(program.assumptions)
+    with pytest.raises(torchloom.InputError, match=r"size\(1\) > 2"):
+        program(sample_of_version_2(2))
+
+
+@pytest.mark.filterwarnings("ignore:.*compiling it anew")
+def test_a_version_1_file_has_assumptions():
+    assert torchloom.load(VERSION_1).assumptions == ("gain == 0.5",)
+    # It holds `x + 1 if x.shape[0] > 4 else x`, and is never written anew.
+    program = torchloom.load(VERSION_1.with_name("version_1_with_a_branch.loom"))
+    assert program.assumptions == ("x.size(0) must be at least 5, at branch.py:2",)
+    assert_same(program(torch.ones(5)), torch.full((5,), 2.0))
 
 
 def test_saving_again_gives_the_same_file(saved, tmp_path):
@@ -171,8 +213,8 @@ def test_a_bad_file_is_named_with_the_cause(saved, tmp_path, spoil, cause):
 
 
 def test_a_newer_or_missing_file(saved, tmp_path):
-    with pytest.raises(torchloom.LoadError, match=r"new\.loom.*version 2, newer.*upgrade"):
-        torchloom.load(rewritten(saved, tmp_path / "new.loom", lambda m: m.update(version=2)))
+    with pytest.raises(torchloom.LoadError, match=r"new\.loom.*version 3, newer.*upgrade"):
+        torchloom.load(rewritten(saved, tmp_path / "new.loom", lambda m: m.update(version=3)))
     with pytest.raises(torchloom.LoadError, match=r"none\.loom.*No such file"):
         torchloom.load(tmp_path / "none.loom")
 

@@ -195,7 +195,7 @@ def test_assumptions_are_in_the_users_terms_and_are_saved(tmp_path):
     assert program.assumptions == (
         "mode == 'fit'",
         f"image.size(2) > image.size(3) - 2, at test_assumptions.py:{line}",
-        "image.size(0) must be at most 8",
+        f"image.size(0) must be at most 8, at test_assumptions.py:{line - 1}",
     )
     program.save(tmp_path / "m.loom")
     assert torchloom.load(tmp_path / "m.loom").assumptions == program.assumptions
@@ -209,7 +209,7 @@ def test_a_network_assumes_nothing_of_its_own():
 
 
 def shortest_side(x):
-    return F.interpolate(x, (4, int(4 * x.shape[3] / x.shape[2])))
+    return F.interpolate(x, (24, int(24 * x.shape[3] / x.shape[2])))
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_any_mapping_may_be_an_argument_and_a_result(kind):
 
 
 def test_a_hugging_face_processor(tmp_path):
-    from transformers import BatchFeature, CLIPImageProcessor
+    from transformers import CLIPImageProcessor
 
     processor = CLIPImageProcessor(size={"shortest_edge": 8}, crop_size=8)
     process, image = functools.partial(processor, return_tensors="pt"), integers(3, 48, 96)
@@ -115,7 +115,7 @@ def test_a_hugging_face_processor(tmp_path):
         program = torchloom.compile(process, (image,), dynamic_shapes=({1: Dim.AUTO, 2: Dim.AUTO},))
     program.save(tmp_path / "m.loom")
     results = [twin(image) for twin in (program, pickle.loads(pickle.dumps(program)))]
-    assert [type(result) for result in results] == [BatchFeature] * 2
+    assert [type(result) for result in results] == [type(process(image))] * 2
     for result in (*results, torchloom.load(tmp_path / "m.loom")(image)):
         assert_same(result.pixel_values, process(image).pixel_values)
 

@@ -115,6 +115,13 @@ def test_a_program_that_refuses_random_sizes_is_still_explained(command):
     assert command("explain m.pt2 x.npy", 1).startswith("m.pt2: error: ")
 
 
+def test_assumptions_are_explained(command):
+    export(torch.nn.ReLU(), torch.ones(4), dynamic_shapes=[{0: torch.export.Dim("rows", max=9)}])
+    assert "Assumptions\n  input.size(0) must be at most 9\n" in command("explain m.pt2")
+    command("explain m.pt2 -o page.html")
+    assert "input.size(0) must be at most 9" in Page("page.html").text
+
+
 @pytest.mark.parametrize("level", ["linalg", "loops"])
 def test_lower_levels_are_explained(command, level):
     passing("[?,3],f32", "int")
