@@ -66,7 +66,7 @@ class Program:
             x = scalar_array(x, spec) if spec.is_scalar else x
             if (kind := kind_of(x, spec)) is not NUMPY:
                 arrays = kind = self._tensors or kind
-                if x.requires_grad and self._may_warn:
+                if self._may_warn and x.requires_grad:  # type: ignore[union-attr]
                     self._warn_of_gradient(spec.name)
             inputs.append(kind.dense(x, spec))
         for layout in self._calling.laid_out:

@@ -55,7 +55,7 @@ class StandIns(TorchFunctionMode):
         if not (stand_ins := [x for x in leaves if id(x) in self._pairs]):
             return func(*args, **kwargs)
         if subclasses_override_functions():  # In eager they come first; a mode comes before them.
-            classes = tuple(dict.fromkeys(map(type, stand_ins)))
+            classes: Any = tuple(dict.fromkeys(map(type, stand_ins)))
             with self:
                 for cls in classes:
                     result = cls.__torch_function__(func, classes, args, kwargs)

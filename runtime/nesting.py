@@ -248,7 +248,7 @@ def named_nodes(parameters: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def leaf_names(parameters: Mapping[str, Any]) -> list[str]:
     """In the order of the leaves' positions."""
-    names = {}
+    names: dict[int, str] = {}
     for name, node in named_nodes(parameters):
         if isinstance(node, Typed):
             attributes = {f"{name}.{key}": x for key, x in node.attributes.items()}

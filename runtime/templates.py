@@ -94,7 +94,7 @@ def decode(entry: Any, classes: Mapping[str, Any], tensors: list[int]) -> Any:
     if kind in ("list", "tuple"):
         return getattr(cls, "_make", cls)(items)
     if issubclass(cls, Mapping) and not issubclass(cls, dict):
-        return cls(dict(zip(keys, items, strict=True)))  # type: ignore[call-arg]
+        return cls(dict(zip(keys, items, strict=True)))
     node = cls.__new__(cls)
     for key, item in zip(keys, items, strict=True):
         if isinstance(node, dict):

@@ -44,7 +44,7 @@ class Node:
 
     @classmethod
     def make(cls, op: str, *args: Any) -> Self:
-        node: Self | None = _interned.get(key := (cls, op, args))
+        node: Self = _interned.get(key := (cls, op, args), None)
         if node is None:
             with _interning:
                 node = _interned.setdefault(key, cls(op, args))
