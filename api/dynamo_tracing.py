@@ -13,6 +13,7 @@ from torchloom import torch_internals
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dynamo_variants import Graph
 from torchloom.errors import CompileError
+from torchloom.frontend.aliases import storages_in
 from torchloom.frontend.eager_layouts import EagerLayouts
 from torchloom.frontend.layouts import memory_order
 from torchloom.frontend.operators import is_importable, is_random, op_name_of
@@ -147,12 +148,22 @@ def _decompositions(has_gradients: bool) -> dict[Any, Any]:
     """Some give no true values for the further results that an op keeps for its backward pass."""
     table: dict[Any, Any] = torch.export.default_decompositions().materialize()
     return {
-        op: decomposition
+        op: partial(_without_aliases, decomposition)
         for op, decomposition in table.items()
         if not (is_importable(op) or is_random(op) or op.is_view)
         and not (schema := torch_internals.schema_of(op)).is_mutable
         and not (has_gradients and len(schema.returns) > 1)
     }
+
+
+def _without_aliases(decomposition: Any, *args: Any, **kwargs: Any) -> Any:
+    """One may come down to a view, where the op itself gives new memory."""
+    taken = storages_in(args)
+    return torch_internals.pytree.tree_map_only(
+        torch.Tensor,
+        lambda y: y.clone() if storages_in(y) & taken else y,
+        decomposition(*args, **kwargs),
+    )
 
 
 def _restore_attention(kernel: fx.Node) -> None:

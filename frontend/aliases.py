@@ -12,7 +12,11 @@ from torchloom.torch_internals import StorageWeakRef, pytree, schema_of
 
 
 def storages(*nodes: fx.Node) -> set[StorageWeakRef]:
-    examples = pytree.tree_leaves([node.meta.get("val") for node in nodes])
+    return storages_in([node.meta.get("val") for node in nodes])
+
+
+def storages_in(nest: Any) -> set[StorageWeakRef]:
+    examples = pytree.tree_leaves(nest)
     tensors = (x for x in examples if isinstance(x, torch.Tensor) and x.layout == torch.strided)
     return {StorageWeakRef(x.untyped_storage()) for x in tensors}
 

@@ -6,6 +6,7 @@ arguments, and gives the order of its results' axes, or None to leave them as th
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,16 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from torchloom.frontend.aliases import storages_in
 from torchloom.frontend.layouts import channels_last, hint, hinted, memory_order, suggested_order
 from torchloom.shape_lib.indices import Order, strides_of
-from torchloom.torch_internals import OpOverload, OpOverloadPacket, pytree, statically_known_true
+from torchloom.torch_internals import (
+    OpOverload,
+    OpOverloadPacket,
+    outside_of_the_trace,
+    pytree,
+    statically_known_true,
+)
 
 _FORMATS: dict[Order, torch.memory_format] = {
     channels_last(4): torch.channels_last,
@@ -113,6 +121,34 @@ def _viewed(view: torch.Tensor) -> torch.Tensor:
     return view
 
 
+def _loses_channels_last(func: Any, result: Any, args: Any, kwargs: Any) -> bool:
+    """A decoded image with a batch of one in front has the order, but does not count as such.
+
+    Some elementwise ops keep that stride of the batch, and fake ones never do. Eager is asked.
+    """
+    if not isinstance(result, torch.Tensor) or _as_input(result) not in _FORMATS:
+        return False
+    sizes, tensors = hinted(result)[0], pytree.tree_leaves((args, kwargs))
+    peers = [x for x in tensors if isinstance(x, torch.Tensor) and hinted(x)[0] == sizes]
+    if sizes[0] != 1 or all(_as_input(x) in _FORMATS for x in peers) or not result.is_cpu:
+        return False
+    if storages_in(result) & storages_in(peers):
+        return False
+    plans = pytree.tree_map_only(
+        torch.Tensor, lambda x: partial(_ones, *hinted(x), x.dtype), (args, kwargs)
+    )
+    plans = pytree.tree_map_only(torch.SymInt, hint, plans)
+    plans = pytree.tree_map_only(torch.SymFloat, lambda _: 1.0, plans)
+    with suppress(RuntimeError, IndexError), outside_of_the_trace(), torch.random.fork_rng([]):
+        args, kwargs = pytree.tree_map_only(partial, lambda make: make(), plans)
+        return _as_input(func(*args, **kwargs)) not in _FORMATS
+    return False
+
+
+def _ones(sizes: list[int], strides: list[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(sizes, strides, dtype=dtype).fill_(1)
+
+
 def _aten_name(func: Any) -> str:
     if isinstance(func, OpOverload | OpOverloadPacket) and not str(func).startswith("aten."):
         return ""
@@ -129,6 +165,8 @@ class EagerLayouts(TorchFunctionMode):
         if (name := _aten_name(func)) in ("view", "view_as", "reshape", "reshape_as"):
             return _viewed(result)
         order = eager_order(name, x, *args[1:], **named)
+        if order is None and _loses_channels_last(func, result, args, kwargs or {}):
+            return _viewed(result)
         if order is None or not first.is_cpu:
             return result
         return pytree.tree_map(partial(_stored, order), result)

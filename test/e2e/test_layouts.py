@@ -1,6 +1,7 @@
 """Results lie in memory as eager's do, where export's fake tensors would have them otherwise."""
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from harness import ANY_SIZE, case, channels_last, checked, randn
@@ -97,3 +98,13 @@ LAYOUTS = {
 }
 
 test_layouts = checked(LAYOUTS)
+
+
+@pytest.mark.parametrize("step", [lambda x: x + 3, torch.neg, lambda x: x * x.mean(), torch.clone])
+@pytest.mark.parametrize("dynamic", [None, (ANY_SIZE,)])
+def test_a_decoded_image_with_a_batch_in_front(step, dynamic):
+    def function(x):
+        return torch.cat([step(x)] * 2, 2), F.pad(step(x), (1, 1))
+
+    x = randn(6, 8, 3).permute(2, 0, 1)[None]
+    case(function, x, dynamic=dynamic, backends=("interpreter",)).check()

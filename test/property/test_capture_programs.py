@@ -6,6 +6,7 @@ To run many: python test/property/test_capture_programs.py FIRST COUNT [--roads 
 import argparse
 import io
 import logging
+import math
 import os
 import random
 import re
@@ -14,7 +15,8 @@ import tempfile
 import time
 import warnings
 from collections import Counter
-from contextlib import contextmanager, nullcontext, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -30,6 +32,7 @@ from harness import assert_same, tensors_of
 import torchloom
 from torchloom import compiler
 from torchloom.collector import collector_paused
+from torchloom.torch_internals import guards_as_text, recorded_guards
 
 PROGRAMS = 10 * int(os.environ.get("TORCHLOOM_EXAMPLES", 1))
 NATIVE_EVERY = 10
@@ -99,15 +102,22 @@ def wrong(found):
     return WRONG, "{}: {}".format(*next(iter(found.items())))
 
 
-def is_exports_fault(ours, exported, program, call):
-    """A file cannot tell the model's branch on a size being 0 or 1 from its ops' (docs/api.md)."""
-    checked = run(exported.module(), program, call)
-    if not re.search(r"Guard failed: .* (!= 1|> 1|>= 2)$|_base|NoneType", str(checked.error)):
-        return not differences(ours, checked)
-    return not differences(ours, run(exported.module(check_guards=False), program, call))
+def is_exports_fault(exported, program, ours, call):
+    """Export misses a branch on a size being 0 or 1, or has it look like an op's (docs/api.md)."""
+    guards = recorded_guards(exported) or ()
+    names = exported.module_call_graph[0].signature.forward_arg_names
+    scope = {"L": dict(zip(names, program.pack(*call.tensors()))), "math": math, "torch": torch}
+    for text, (_, _, is_from_op) in zip(guards_as_text(exported), guards):
+        is_layout = is_from_op or re.search(r" (!= 1|> 1|>= 2)$", text)
+        with suppress(ZeroDivisionError):
+            if not is_layout and not eval(text, scope):
+                return False
+    theirs = run(exported.module(check_guards=False), program, call)
+    is_small = any(size < 2 for x in ours.inputs for size in x.shape)
+    return not differences(ours, theirs) or (is_small and theirs.error is not None)
 
 
-def agree_or_refuse(program, model, compile_it, load_pytorchs=None):
+def agree_or_refuse(program, model, compile_it, is_excused=None):
     try:
         compiled = compile_it()
     except Exception as error:
@@ -120,9 +130,11 @@ def agree_or_refuse(program, model, compile_it, load_pytorchs=None):
             refusal = RAISES if eager.error else REFUSED
             is_refusal = isinstance(ours.error, torchloom.InputError)
             yield call, refusal if is_refusal else WRONG, brief(ours.error)
+        elif "view size is not compatible" in str(eager.error):
+            yield call, NOT_OURS, "a program takes any strides, which eager's view does not"
         elif not (found := differences(ours, eager)):
             yield call, RIGHT, ""
-        elif load_pytorchs and is_exports_fault(ours, load_pytorchs(), program, call):
+        elif is_excused and is_excused(ours, call):
             yield call, NOT_OURS, "the exported module gives the same"
         else:
             yield call, *wrong(found)
@@ -146,7 +158,7 @@ def by_pt2(program, model, folder):
         program,
         model,
         lambda: torchloom.compile(path),
-        lambda: torch.export.load(path),
+        partial(is_exports_fault, exported, program),
     )
 
 
