@@ -103,7 +103,7 @@ def wrong(found):
 
 
 def is_exports_fault(exported, program, ours, call):
-    """Export misses a branch on a size being 0 or 1, or has it look like an op's (docs/api.md)."""
+    """Export misses a branch on a size being 0 or 1, or has it look like an op's (capture.md)."""
     guards = recorded_guards(exported) or ()
     names = exported.module_call_graph[0].signature.forward_arg_names
     scope = {"L": dict(zip(names, program.pack(*call.tensors()))), "math": math, "torch": torch}
