@@ -81,7 +81,7 @@ class Program:
             raise InputError(f"{error} (called with {', '.join(given)})") from None
         for n in self._scalars:
             results[n] = results[n].item()
-        return fill(self._calling.result, results)
+        return fill(self._calling.result_for(leaves), results)
 
     def _warn_of_gradient(self, name: str) -> None:
         if sys.modules["torch"].is_grad_enabled():

@@ -98,10 +98,19 @@ def _replaced(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[N
         setattr(owner, name, original) if is_own else delattr(owner, name)
 
 
-def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
+@contextmanager
+def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
     """For this thread alone. `replacement` gets the original function, and a call's arguments."""
-    original = getattr(owner, name)
-    return _replaced(owner, name, _by_thread(partial(replacement, original), original))
+    original, is_active = getattr(owner, name), True
+
+    def own(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs) if is_active else original(*args, **kwargs)
+
+    try:
+        with _replaced(owner, name, _by_thread(own, original)):
+            yield
+    finally:
+        is_active = False  # A module that was imported meanwhile may have kept it.
 
 
 @contextmanager

@@ -4,8 +4,8 @@ import ast
 import copy
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,14 +29,20 @@ from torchloom.frontend.failures import explain
 from torchloom.frontend.findings import Findings
 from torchloom.frontend.guards import recording_guards
 from torchloom.frontend.operators import is_importable, op_name_of
-from torchloom.frontend.retraces import refuse_random_programs, waive_for_empty_inputs, with_classes
+from torchloom.frontend.retraces import (
+    ordered_mappings,
+    refuse_random_programs,
+    waive_for_empty_inputs,
+    with_classes,
+)
 from torchloom.frontend.saved_exports import load_export
 from torchloom.frontend.terms import Place, line_in
 from torchloom.frontend.torchscript import scripted_as_it_runs
 from torchloom.frontend.tracing import Trace, TracedModel, is_models_own
 from torchloom.frontend.views import erase_idle_contiguous
 from torchloom.frontend.vision import size_generic_torchvision
-from torchloom.frontend.watcher import Draw, Watcher
+from torchloom.frontend.watcher import Watcher
+from torchloom.runtime.nesting import Typed, named_nodes
 from torchloom.torch_internals import (
     compile_lock,
     compiled_forward,
@@ -79,7 +85,9 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
             autocast_only_on([] if is_exported else DEVICES),
         ):
             warnings.simplefilter("ignore", FutureWarning)
-            warnings.filterwarnings("ignore", "The tensor attribute")  # assigned, which we undo
+            warnings.filterwarnings(
+                "ignore", r"The tensor attributes? \S*_flat_weights"
+            )  # an RNN's
             if isinstance(model, Path):
                 model = load_export(model)
             elif not is_exported:
@@ -112,23 +120,26 @@ def _without_logged_tracebacks() -> Iterator[None]:
 
 
 def _export(model: Any, arguments: Arguments, trace: Trace) -> ExportedProgram:
-    def retrace(others: Arguments) -> tuple[ExportedProgram | None, Sequence[Draw]]:
-        watcher = Watcher(model, is_models_own)
-        try:
-            return _trace(model, others, Trace(), watcher), watcher.draws
-        except Exception:
-            return None, watcher.draws
+    def retrace(
+        arguments: Arguments, quantile: float | None = None
+    ) -> tuple[ExportedProgram | None, Watcher]:
+        watcher = Watcher(model, is_models_own, quantile)
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            return _trace(model, arguments, Trace(), watcher), watcher
+        return None, watcher
 
-    watcher = Watcher(model, is_models_own)
-    program = _trace(model, arguments, trace, watcher)
-    refuse_random_programs(program, watcher.draws, arguments, retrace)
+    watcher = Watcher(model, is_models_own, None)
+    program, findings = _trace(model, arguments, trace, watcher), trace.findings
+    refuse_random_programs(program, watcher, arguments, retrace)
     waive_for_empty_inputs(program, arguments, retrace)
-    template = arguments.template
-    if watcher.sees_classes:
+    findings.ordered = ordered_mappings(program, arguments, retrace)
+    nests = ({"": arguments.template}, {"": findings.result})
+    keeps_classes = all(any(isinstance(x, Typed) for _, x in named_nodes(n)) for n in nests)
+    if watcher.sees_classes or keeps_classes:
         template = with_classes(program, arguments, retrace)
     else:
-        template = without_classes(template)
-    trace.findings.arguments = dict(zip(arguments.names, template))
+        template = without_classes(arguments.template, watcher.names)
+    findings.arguments = dict(zip(arguments.names, template))
     return program
 
 
@@ -144,7 +155,7 @@ def _trace(model: Any, arguments: Arguments, trace: Trace, watcher: Watcher) -> 
                 strict=False,
             )
     finally:
-        watcher.restore()
+        watcher.snapshot.restore()
     program.module_call_graph[0].signature.forward_arg_names = arguments.names
     untrack_examples(program)
     trace.findings.add_views(program)

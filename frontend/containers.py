@@ -1,7 +1,6 @@
 """Between the nests that a model takes and gives, and the simpler ones that export knows."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container
 from enum import Enum
 from typing import Any
 
@@ -11,50 +10,6 @@ from torchloom.errors import CompileError
 from torchloom.frontend.stand_ins import is_python_subclass
 from torchloom.runtime.nesting import Leaf, Named, Typed, children_of, rebuilt
 from torchloom.torch_internals import pytree
-
-
-class _Watched:
-    """A dict that notes whether the model went through its keys, and so saw their order."""
-
-    was_iterated = False
-
-
-def _watched_class(base: Any) -> Any:
-    def noting(name: str) -> Any:
-        def method(self: _Watched, *args: Any, **kwargs: Any) -> Any:
-            self.was_iterated = True
-            return getattr(base, name)(self, *args, **kwargs)
-
-        return method
-
-    names = ("__iter__", "__reversed__", "keys", "values", "items", "popitem", "copy")
-    cls = type(base.__name__, (_Watched, base), {name: noting(name) for name in names})
-    pytree.register_pytree_node(
-        cls, lambda d: (list(d.values()), list(d)), lambda values, keys: base(zip(keys, values))
-    )
-    return cls
-
-
-_WATCHED = {base: _watched_class(base) for base in (dict, OrderedDict)}
-
-
-def watched(nest: Any) -> Any:
-    """`nest`, with dicts that `saw_order` can be asked about."""
-    if (children := children_of(nest)) is None:
-        return nest
-    children = {key: watched(child) for key, child in children.items()}
-    return _WATCHED[type(nest)](children) if type(nest) in _WATCHED else rebuilt(nest, children)
-
-
-def forget_iteration(mappings: Iterable[tuple[str, Any]]) -> None:
-    for _, mapping in mappings:
-        if isinstance(mapping, _Watched):
-            mapping.was_iterated = False
-
-
-def saw_order(mapping: Any) -> bool:
-    """Taken to be so for a class that cannot be watched."""
-    return mapping.was_iterated if isinstance(mapping, _Watched) else True
 
 
 def split(nest: Any, bare: Callable[[torch.Tensor], Any]) -> tuple[Any, Any]:
@@ -112,10 +67,10 @@ def _is_constant(x: Any) -> bool:
     return isinstance(x, int | float | str | None)
 
 
-def without_classes(template: Any) -> Any:
-    """For the arguments of a model that ignores their classes. It may still read attributes."""
+def without_classes(template: Any, names: Container[str]) -> Any:
+    """For the arguments of a model that ignores their classes. `names` are those in its code."""
     if isinstance(template, Typed):
-        return template if template.attributes else template.tensor
+        return template if any(key in names for key in template.attributes) else template.tensor
     if not (children := children_of(template)):
         return template
-    return rebuilt(template, {key: without_classes(child) for key, child in children.items()})
+    return rebuilt(template, {key: without_classes(x, names) for key, x in children.items()})

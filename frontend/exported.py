@@ -1,7 +1,7 @@
 """Imports an `ExportedProgram` as a function: its arguments, guards, weights and results."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,13 +23,13 @@ from torchloom.errors import CompileError, faults_at
 from torchloom.frontend.assumptions import Assumptions, InputSize
 from torchloom.frontend.complex_pairs import Complex
 from torchloom.frontend.exported_guards import argument_spellings
-from torchloom.frontend.findings import Findings
-from torchloom.frontend.layouts import hinted, memory_order
+from torchloom.frontend.findings import Findings, user_inputs
+from torchloom.frontend.layouts import hint, hinted, memory_order
 from torchloom.frontend.nodes import NodeImporter, has_complex, type_of_example
 from torchloom.frontend.recorded_sizes import RecordedSizes
 from torchloom.frontend.terms import source_line
 from torchloom.frontend.tracing import TRAINING_ADVICE
-from torchloom.runtime.nesting import Calling, Leaf, fill, leaf_names
+from torchloom.runtime.nesting import Calling, Leaf, Typed, fill, leaf_names, named_nodes
 from torchloom.runtime.signature import Layout
 from torchloom.shape_lib.meta import TensorMeta
 from torchloom.shape_lib.symbolic import Symbol
@@ -64,6 +64,7 @@ class _Importer(NodeImporter):
         self.findings = Findings.of(program)
         self.argument_attributes: list[Attributes] = []
         self.laid_out: list[Layout] = []
+        self.other_result: Any = None
         self.advice: tuple[str, ...] = ()
 
     def run(self) -> tuple[ModuleOp, Calling]:
@@ -80,9 +81,19 @@ class _Importer(NodeImporter):
             result,
             tuple(self.findings.ordered),
             laid_out=tuple(self.laid_out),
-            advice=self.advice,
+            other_result=self.other_result,
+            advice=(*self.advice, *self._pinned_by_metadata(parameters)),
         )
         return ModuleOp([function], marks), calling
+
+    def _pinned_by_metadata(self, parameters: dict[str, Any]) -> Iterator[str]:
+        """Boxes carry the size of their image."""
+        tensors = (node.meta.get("val") for node in user_inputs(self.program))
+        sizes = [n for x in tensors for n in getattr(x, "shape", ()) if not isinstance(n, int)]
+        for name, node in named_nodes(parameters):
+            for key, value in node.attributes.items() if isinstance(node, Typed) else ():
+                if isinstance(value, tuple | list) and set(value) & set(map(hint, sizes)):
+                    yield f"{name}.{key} must stay {value}, though such a size is dynamic"
 
     def _inputs(self) -> dict[str, Any]:
         program, positions = self.program, itertools.count()
@@ -187,5 +198,6 @@ class _Importer(NodeImporter):
             result = pytree.tree_unflatten(leaves, self.program.call_spec.out_spec)
         else:
             result = fill(self.findings.result, leaves)
+            self.other_result = fill(self.findings.other_result, leaves)
         _names_of_all({"result": result}, leaves, "a result")
         return result, attributes

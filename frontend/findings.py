@@ -26,6 +26,7 @@ class Findings:
     guards: list[Guard] = field(default_factory=list)
     arguments: Any = None  # a template, by parameter; None if the user exported the model
     result: Any = None
+    other_result: Any = None  # for a first argument of the other class that it may have
     laid_out: Sequence[int] = ()  # the leaves whose layout decides what a write does
     layout_questions: Sequence[Any] = ()  # guards of a file that its ops explain
     ordered: Sequence[str] = ()  # the names of the mappings whose order the model saw

@@ -1,9 +1,9 @@
 """Traces a model again under other conditions, to show that they do not change its program."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import sympy
 import torch
@@ -11,41 +11,62 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from torchloom.errors import CompileError, Diagnostic
-from torchloom.frontend import generators
 from torchloom.frontend.aliases import storages
 from torchloom.frontend.arguments import Arguments
 from torchloom.frontend.findings import Findings, user_inputs
+from torchloom.frontend.generators import QUANTILES, state_of
 from torchloom.frontend.guards import is_about_emptiness, may_be_zero
 from torchloom.frontend.operators import IGNORED, op_name_of
-from torchloom.frontend.watcher import Draw
-from torchloom.runtime.nesting import PLAIN, Leaf, Named, Typed, children_of, rebuilt
+from torchloom.frontend.watcher import Watcher
+from torchloom.runtime.nesting import (
+    PLAIN,
+    Leaf,
+    Named,
+    Typed,
+    children_of,
+    leaf_names,
+    named_nodes,
+    rebuilt,
+)
 from torchloom.torch_internals import examples_of_symbols, expression_of, pytree, shapes_of
 
-# Gives None where the model fails, and the draws that it made.
-Retrace = Callable[[Arguments], tuple[ExportedProgram | None, Sequence[Draw]]]
+
+class Retrace(Protocol):
+    def __call__(
+        self, arguments: Arguments, quantile: float | None = None
+    ) -> tuple[ExportedProgram | None, Watcher]:
+        """Gives None where the model fails. With a `quantile`, its random draws lie there."""
+
 
 _IMAGE = Named("torchvision.tv_tensors._image:Image")
 
 
-def _listing(program: ExportedProgram) -> list[str]:
-    """Its ops, without those that give their argument back, as wrapping it in a class does."""
-    numbers: dict[fx.Node, int] = {}
+def _listing(program: ExportedProgram) -> tuple[list[str], list[Any]]:
+    """Its ops, without those that give their argument back, and the line that gives each result."""
+    numbers: dict[fx.Node, str] = {}
     lines: list[str] = []
-    for node in program.graph.nodes:
+    *nodes, output = program.graph.nodes
+    for node in nodes:
         name, sources = op_name_of(node.target), node.all_input_nodes
-        if name.partition(".")[0] in ("to", "alias", "detach") and storages(node) == storages(
-            sources[0]
-        ):
+        may_be_idle = name.partition(".")[0] in ("to", "alias", "detach")
+        if may_be_idle and storages(node) == storages(sources[0]):
             numbers[node] = numbers[sources[0]]
         elif name not in IGNORED:
-            operands = fx.map_arg((node.args, node.kwargs), lambda x: f"%{numbers[x]}")
-            numbers[node] = len(lines)
-            lines.append(f"{name}{operands}")
-    return lines
+            numbers[node] = f"%{len(lines)}"
+            lines.append(f"{name}{fx.map_arg((node.args, node.kwargs), numbers.__getitem__)}")
+    return lines, list(fx.map_arg(output.args[0], numbers.__getitem__))
+
+
+def _named_results(program: ExportedProgram, leaves: Sequence[Any]) -> dict[str, Any]:
+    names = leaf_names({"result": Findings.of(program).result})
+    return dict(zip(names, map(repr, leaves)))
 
 
 def _computes_the_same(a: ExportedProgram, b: ExportedProgram | None) -> bool:
-    if b is None or _listing(a) != _listing(b):
+    if b is None:
+        return False
+    (lines, results), (other_lines, other_results) = _listing(a), _listing(b)
+    if (lines, _named_results(a, results)) != (other_lines, _named_results(b, other_results)):
         return False
     ours, theirs = ({guard.fact for guard in Findings.of(x).guards} for x in (a, b))
     pairs = zip(a.constants.values(), b.constants.values())
@@ -53,22 +74,42 @@ def _computes_the_same(a: ExportedProgram, b: ExportedProgram | None) -> bool:
 
 
 def refuse_random_programs(
-    program: ExportedProgram, draws: Sequence[Draw], arguments: Arguments, retrace: Retrace
+    program: ExportedProgram, watcher: Watcher, arguments: Arguments, retrace: Retrace
 ) -> None:
     """A draw may be idle, as in `if random.random() < p and self.training`."""
-    drawn = [draw.generator for draw in draws if draw.generator is not None]
-    for word in generators.EXTREMES if draws else ():
-        if all(map(generators.can_be_forced, drawn)):
-            with generators.forced(drawn, word):
-                other, again = retrace(arguments)
-            is_forced = all(any(draw.generator is x for x in drawn) for draw in again)
-            if is_forced and _computes_the_same(program, other):
-                continue
-        fault = (
-            "the model draws random numbers from Python or NumPy, and one draw would be compiled "
-            "in; draw them outside it, and pass them as tensors"
-        )
-        raise CompileError(Diagnostic(fault, *draws[0].place or ()))
+    ends = [(generator, state_of(generator)) for generator in watcher.drawn_generators()]
+    trials = QUANTILES if watcher.private.were_used else [None] * bool(ends or watcher.uses_entropy)
+    for quantile in trials:
+        other, again = retrace(arguments, quantile)
+        # Other generators cannot be steered, so the model must seed them itself.
+        is_seeded = not again.is_unseeded and all(state_of(x) == end for x, end in ends)
+        if not (is_seeded and _computes_the_same(program, other)):
+            fault = (
+                "the model draws random numbers from Python or NumPy, and one draw would be "
+                "compiled in; draw them outside it, and pass them as tensors"
+            )
+            raise CompileError(Diagnostic(fault, *watcher.line_of_draw() or ()))
+
+
+def ordered_mappings(program: ExportedProgram, arguments: Arguments, retrace: Retrace) -> list[str]:
+    """The names of the arguments' mappings whose order changes the program."""
+
+    def reordered(node: Any, mapping: Any, keys: list[Any]) -> Any:
+        if not (children := children_of(node)):
+            return node
+        order = keys if node is mapping else children
+        return rebuilt(node, {key: reordered(children[key], mapping, keys) for key in order})
+
+    def counts(mapping: Any) -> bool:
+        """Between them, these orders move every key, and swap every pair."""
+        first, *others = mapping
+        orders = dict.fromkeys([(*others, first), (*others[::-1], first)])
+        templates = (reordered(arguments.template, mapping, list(keys)) for keys in orders)
+        programs = (retrace(arguments._replace(template=template))[0] for template in templates)
+        return not all(_computes_the_same(program, other) for other in programs)
+
+    nodes = named_nodes(dict(zip(arguments.names, arguments.template)))
+    return [name for name, x in nodes if isinstance(x, Mapping) and len(x) > 1 and counts(x)]
 
 
 def with_classes(program: ExportedProgram, arguments: Arguments, retrace: Retrace) -> Any:
@@ -93,11 +134,11 @@ def with_classes(program: ExportedProgram, arguments: Arguments, retrace: Retrac
     others = {PLAIN: _IMAGE, _IMAGE: PLAIN} if _IMAGE.find() else {}
     strict = typed(arguments.template, lambda x: x)
     swapped = typed(strict, lambda x: replace(x, classes=(others[x.classes[0]],)))
-    if swapped != strict and _computes_the_same(
-        program, retrace(arguments._replace(template=swapped))[0]
-    ):
-        return typed(strict, lambda x: replace(x, classes=(*x.classes, others[x.classes[0]])))
-    return strict
+    other = retrace(arguments._replace(template=swapped))[0] if swapped != strict else None
+    if other is None or not _computes_the_same(program, other):
+        return strict
+    Findings.of(program).other_result = Findings.of(other).result
+    return typed(strict, lambda x: replace(x, classes=(*x.classes, others[x.classes[0]])))
 
 
 def waive_for_empty_inputs(

@@ -12,7 +12,7 @@ from torchloom.errors import CompileError, Diagnostic
 _IMPORT_FIRST = "import the module that defines it, and then call torchloom.compile"
 _CAUSES = {
     r"resolve torch\.ops\.(\w+)\.(\w+)": rf"it needs the op \1::\2; {_IMPORT_FIRST}",
-    r"Deserializing (\S+) in pytree is not registered": rf"it needs the class \1; {_IMPORT_FIRST}",
+    r"Deserializing (\S+) in pytree": rf"it needs the class \1; {_IMPORT_FIRST}",
     r"GLOBAL (\S+) was not an allowed|No module named '(\S+)'": rf"it needs \1\2; {_IMPORT_FIRST}",
 }
 

@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from torchloom.errors import CompileError, Diagnostic
 from torchloom.frontend.arguments import Arguments
 from torchloom.frontend.autocast import GpuResizesInFloat32
 from torchloom.frontend.constants import Constants
-from torchloom.frontend.containers import forget_iteration, saw_order, split, watched
+from torchloom.frontend.containers import split
 from torchloom.frontend.eager_layouts import EagerLayouts
 from torchloom.frontend.findings import Findings
 from torchloom.frontend.guards import recording_guards
@@ -30,7 +30,6 @@ from torchloom.frontend.terms import Place, as_stack_trace
 from torchloom.frontend.torchscript import ScriptedSizes
 from torchloom.frontend.views import RecordedContiguous
 from torchloom.frontend.watcher import Watcher
-from torchloom.runtime.nesting import named_nodes
 from torchloom.torch_internals import (
     GuardOnDataDependentSymNode,
     ShapeEnv,
@@ -181,14 +180,9 @@ class TracedModel(torch.nn.Module):
             GpuResizesInFloat32(),
             stand_ins.for_subclasses(),
         ):
-            named = dict(zip(arguments.names, watched(arguments.for_the_model(args))))
-            mappings = [
-                (n, x) for n, x in named_nodes(named) if isinstance(x, Mapping) and len(x) > 1
-            ]
-            forget_iteration(mappings)
+            named = dict(zip(arguments.names, arguments.for_the_model(args)))
             with watcher.watching():
                 result = self._call(named, arguments.are_keywords)
-            findings.ordered = [name for name, mapping in mappings if saw_order(mapping)]
             result, findings.result = split(result, stand_ins.traced)
         keep_ops_that_only_gave_sizes(tracer, result)
         return result

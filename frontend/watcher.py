@@ -6,22 +6,17 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from torchloom.frontend.generators import has_moved, is_generator, set_state, state_of
+from torchloom.frontend.generators import PrivateGenerators, is_generator, state_of
 from torchloom.frontend.python_state import Snapshot
 from torchloom.frontend.stand_ins import is_python_subclass
 from torchloom.frontend.terms import Place
 
 # NumPy seeds a new generator through the first.
 _ENTROPY = random.SystemRandom.getrandbits.__code__, random.SystemRandom.random.__code__
-
-
-class Draw(NamedTuple):
-    generator: Any  # None for the system's entropy
-    place: Place | None
 
 
 @contextmanager
@@ -45,38 +40,50 @@ class _Paused(TorchFunctionMode):
 class Watcher:
     """Each function that starts shows what it can reach: its arguments and the globals it names."""
 
-    def __init__(self, model: Any, is_users: Callable[[str], bool]) -> None:
-        self.sees_classes = False  # Some code names a subclass of `Tensor`.
-        self.draws: list[Draw] = []
+    def __init__(self, model: Any, is_users: Callable[[str], bool], quantile: float | None) -> None:
+        self.sees_classes = False  # Some code can reach a subclass of `Tensor`.
+        self.names: set[Any] = set()  # all that the code has, and its strings
+        self.private = PrivateGenerators(quantile)
+        self.uses_entropy = self.is_unseeded = False
         self._is_users = is_users
-        self._functions: set[CodeType] = set()
-        self._code: CodeType | None = None
-        self._generators: dict[int, tuple[Any, Any, CodeType | None]] = {}
-        self._snapshot = Snapshot(model, self._meet)
+        self._functions: dict[CodeType, None] = {}
+        self._generators: dict[int, tuple[Any, str]] = {}
+        self.snapshot = Snapshot(model, self._meet)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with _Paused(), _tracing_calls(self._on_call):
+        with self.private.in_place(), _Paused(), _tracing_calls(self._on_call):
             yield
 
-    def restore(self) -> None:
-        """Leaves objects and generators as they were, and notes which of those were drawn from."""
-        self._snapshot.restore()
-        for generator, state, code in self._generators.values():
-            if has_moved(generator, state):
-                self.draws.append(Draw(generator, _line_of_draw(code)))
-                set_state(generator, state)
+    def drawn_generators(self) -> list[Any]:
+        """Other than the private ones."""
+        return [x for x, state in self._generators.values() if state_of(x) != state]
+
+    def line_of_draw(self) -> Place | None:
+        """The first that has a word for randomness."""
+        for code in self._functions:
+            for x in dis.get_instructions(code):
+                is_named = isinstance(x.argval, str) and ("rand" in x.argval or "rng" in x.argval)
+                if is_named and x.positions and x.positions.lineno:
+                    return code.co_filename, x.positions.lineno
+        return None
 
     def _on_call(self, frame: FrameType, *_: Any) -> None:
         code = frame.f_code
         if code in _ENTROPY:
-            self.draws.append(Draw(None, _line_of_draw(self._code)))
+            self.uses_entropy = True
+            # A `RandomState` takes entropy even if it then gets a seed.
+            self.is_unseeded |= (
+                not frame.f_back or "RandomState" not in frame.f_back.f_code.co_names
+            )
         elif self._is_users(code.co_filename) and code.co_name != "<module>":
-            self._code = code
+            if frame.f_globals.get("__name__", "").startswith("torchvision.tv_tensors"):
+                return  # The classes' own methods treat them as any tensor.
             for x in frame.f_locals.values():
-                self._snapshot.add(x)
+                self.snapshot.add(x)
             if code not in self._functions:
-                self._functions.add(code)
+                self._functions[code] = None
+                self.names.update(code.co_names, (x for x in code.co_consts if isinstance(x, str)))
                 self._follow_names(frame.f_globals, code.co_names)
                 self._follow_names(dict(frame.f_locals), (*frame.f_locals, *code.co_names))
                 # A function may import what it uses.
@@ -85,30 +92,20 @@ class Watcher:
     def _follow_names(
         self, variables: dict[str, Any], names: tuple[str, ...], depth: int = 3
     ) -> None:
-        """Through modules too, as in `np.random.rand`."""
-        self._snapshot.add_globals(variables)
+        """Through modules too, as in `tv_tensors.Mask`."""
+        self.snapshot.add_globals(variables)
         for x in (variables[name] for name in names if name in variables):
-            self.sees_classes |= is_python_subclass(x) and variables.get("__name__") != x.__module__
             if not isinstance(x, ModuleType):
-                self._snapshot.add(x)
-            elif (
-                depth
-                and vars(x) is not variables
-                and x.__name__.partition(".")[0] not in ("torch", "sys")
-            ):
+                self.snapshot.add(x)
+            elif depth and vars(x) is not variables and not _is_known(x):
                 self._follow_names(vars(x), names, depth - 1)
 
     def _meet(self, x: Any) -> None:
+        self.sees_classes |= is_python_subclass(x)
         if is_generator(x) and id(x) not in self._generators:
-            self._generators[id(x)] = x, state_of(x), self._code
+            self._generators[id(x)] = x, state_of(x)
 
 
-def _line_of_draw(code: CodeType | None) -> Place | None:
-    """The first in a function that has a word for randomness, or else where the function starts."""
-    if code is None:
-        return None
-    named = (
-        x for x in dis.get_instructions(code) if "rand" in str(x.argval) or "rng" in str(x.argval)
-    )
-    line = next((x.positions.lineno for x in named if x.positions), None)
-    return code.co_filename, line or code.co_firstlineno
+def _is_known(module: ModuleType) -> bool:
+    """These hold no caches of the model's, and their generators have been replaced."""
+    return module.__name__.partition(".")[0] in ("numpy", "random", "sys", "torch")

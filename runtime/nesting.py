@@ -3,9 +3,10 @@
 import copy
 import dataclasses
 import sys
+from collections import UserDict
 from collections.abc import Container, Iterator, Mapping, MutableMapping, Sequence
 from enum import Enum
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 from torchloom.errors import InputError
@@ -66,8 +67,7 @@ class Typed:
         """A NumPy array has no such class, and is taken for what is expected."""
         if not hasattr(given, "as_subclass"):
             return
-        cls = Named.of(type(given))
-        if (PLAIN if cls.name in _ALSO_PLAIN else cls) not in self.classes:
+        if (cls := _class_of(given)) not in self.classes:
             raise InputError(
                 f"expected {self.classes[0]} for {name}, as when compiling, but got {cls}; "
                 "the model tells them apart"
@@ -83,7 +83,11 @@ class Typed:
 
 
 PLAIN = Named("torch:Tensor")
-_ALSO_PLAIN = ("torch.nn.parameter:Parameter",)
+
+
+def _class_of(x: Any) -> Named:
+    cls = Named.of(type(x))
+    return PLAIN if cls.name == "torch.nn.parameter:Parameter" else cls
 
 
 def _as_tuple(x: Any) -> Any:
@@ -115,9 +119,11 @@ def rebuilt(container: Any, children: dict[Any, Any]) -> Any:
     """A container like the given one, with other children."""
     if isinstance(container, list | tuple):
         return getattr(container, "_make", type(container))(list(children.values()))
-    if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
-        return type(container)(children)  # type: ignore[call-arg]
+    if isinstance(container, Mapping) and not isinstance(container, dict | UserDict):
+        return type(container)(children)  # type: ignore[call-arg]  # A copy may share its items.
     result: Any = copy.copy(container)
+    if isinstance(container, Mapping) and list(container) != list(children):
+        result.clear()
     for key, child in children.items():
         if isinstance(result, MutableMapping):
             result[key] = child
@@ -158,7 +164,7 @@ def collect(
 
 
 def child_name(name: str, node: Any, key: Any) -> str:
-    return f"{name}.{node._fields[key]}" if hasattr(node, "_fields") else f"{name}[{key!r}]"
+    return f"{name}.{node._fields[key]}" if hasattr(type(node), "_fields") else f"{name}[{key!r}]"
 
 
 def _is_same_constant(template: Any, given: Any) -> bool:
@@ -199,12 +205,25 @@ class Calling:
     ordered: tuple[str, ...] = ()  # the names of the mappings whose order counts
     laid_out: tuple[Layout, ...] = ()
     checks: tuple[str, ...] = ()  # what the code requires of sizes and numbers
+    other_result: Any = None  # for an argument of the second class that it may have
     advice: tuple[str, ...] = ()  # for whoever compiles; it is not saved
 
     @property
     def assumptions(self) -> tuple[str, ...]:
         layouts = (f"{x.name} lies in memory as its example did" for x in self.laid_out)
         return (*self._of_templates(), *layouts, *self.checks)
+
+    @cached_property
+    def _either_class(self) -> Typed:
+        nodes = named_nodes(self.parameters)
+        return next(x for _, x in nodes if isinstance(x, Typed) and len(x.classes) > 1)
+
+    def result_for(self, leaves: Sequence[Any]) -> Any:
+        if self.other_result is None:
+            return self.result
+        argument = self._either_class
+        is_other = _class_of(leaves[argument.tensor.position]) == argument.classes[1]
+        return self.other_result if is_other else self.result
 
     def _of_templates(self) -> Iterator[str]:
         for name, node in named_nodes(self.parameters):

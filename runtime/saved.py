@@ -62,6 +62,7 @@ def write(file: IO[bytes], saved: Saved) -> templates.Classes:
         "version": VERSION,
         "parameters": [[k, templates.encode(v, classes)] for k, v in calling.parameters.items()],
         "result": templates.encode(calling.result, classes),
+        "other_result": templates.encode(calling.other_result, classes),
         "ordered": calling.ordered,
         "laid_out": calling.laid_out,
         "checks": calling.checks,
@@ -125,6 +126,7 @@ def _decode(manifest: Any, member: Callable[[str], bytes], classes: templates.Cl
         tuple(map(str, manifest["ordered"])),
         tuple(Layout(str(n), int(at), tuple(o), bool(d)) for n, at, o, d in manifest["laid_out"]),
         tuple(map(str, manifest["checks"])),
+        templates.decode(manifest.get("other_result"), classes, given),
     )
     if sorted(taken) != list(range(len(inputs))) or not set(given) <= set(range(len(outputs))):
         raise ValueError("its parameters or its result do not fit its code")

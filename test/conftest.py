@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 
 import pytest
 
@@ -20,6 +21,19 @@ def pytest_configure(config):
     import devices
 
     devices.chosen = config.getoption("device")
+
+
+def pytest_collection_modifyitems(items):
+    """Eager is the reference, and some releases of it lack these."""
+    import torch
+
+    lacking = {
+        "lanczos": not hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"),
+        "torchscript|traced": not hasattr(torch.jit, "trace"),
+    }
+    for item in items:
+        if any(lacks and re.search(words, item.nodeid) for words, lacks in lacking.items()):
+            item.add_marker(pytest.mark.skip(reason=f"not in PyTorch {torch.__version__}"))
 
 
 def pytest_collection_finish():

@@ -185,7 +185,7 @@ def test_errors_share_a_base():
 
 
 @pytest.mark.parametrize(
-    "convert", [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(1, 3, 5, 5))]
+    "convert", [lambda m: torch.jit.script(m), lambda m: torch.jit.trace(m, torch.ones(1, 3, 5, 5))]
 )
 def test_torchscript_modules_with_weights(convert):
     model = torch.nn.Sequential(

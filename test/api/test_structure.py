@@ -78,6 +78,8 @@ def test_running_native_code_needs_neither_torch_nor_xdsl():
 def test_each_schema_is_pytorchs():
     for schema in (schema for schema in SCHEMAS.values() if not schema.is_own):
         name, _, overload = schema.text.partition("(")[0].partition(".")
+        if "lanczos" in name and not hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"):
+            continue
         theirs = torch._C._get_schema(name, overload)
         assert schema.text == str(theirs)
         assert [p.name for p in schema.parameters] == [a.name for a in theirs.arguments]

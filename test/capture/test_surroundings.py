@@ -3,6 +3,7 @@
 import ast
 import builtins
 import gc
+import random
 import re
 import subprocess
 import sys
@@ -58,6 +59,23 @@ def test_a_model_runs_in_one_thread_while_another_captures_it():
     model[0].register_forward_hook(run_beside)
     program = torchloom.compile(model, (x,), backend="interpreter")
     assert_same([program(x), *results], [expected, expected, x[0].max()])
+
+
+def test_what_other_threads_do_meanwhile_stays_done():
+    class Server:
+        def __init__(self):
+            self.draws = []
+
+        def step(self, x):
+            (thread := threading.Thread(target=lambda: self.draws.append(random.random()))).start()
+            thread.join()
+            return x if random.random() < 0 else -x
+
+    random.seed(5)
+    torchloom.lower((server := Server()).step, (randn(2),), to="torch")
+    random.seed(5)
+    assert server.draws
+    assert server.draws == [random.random() for _ in server.draws]
 
 
 class Photos(Dataset):

@@ -83,6 +83,30 @@ def test_classes_count_only_if_the_model_asks():
         compiled(lambda x: x if is_mask(x) else x + 1, plain)(MASK)
 
 
+def test_classes_may_be_in_a_table():
+    model = nn.Identity()
+    model.gains = {tv_tensors.Mask: 1}
+    model.forward = lambda x: x * model.gains.get(type(x), 2)
+    with pytest.raises(torchloom.InputError, match="but got Mask"):
+        compiled(model, MASK + 0)(MASK)
+
+
+@pytest.mark.parametrize("example", [PIXELS, tv_tensors.Image(PIXELS)])
+def test_a_result_follows_the_class_of_the_image(example):
+    program = pickle.loads(pickle.dumps(compiled(resize := v2.Resize(6), example)))
+    for image in (PIXELS, tv_tensors.Image(PIXELS)):
+        assert_same_kinds([program(image)], [resize(image)])
+
+
+def test_metadata_counts_only_if_it_is_read():
+    other = boxes(canvas_size=(9, 9))
+    assert_same(compiled(lambda b: b * 2, boxes())(other), other * 2)
+    with pytest.raises(torchloom.InputError, match="canvas_size"):
+        compiled(lambda b: b * b.canvas_size[0], boxes())(other)
+    with pytest.warns(UserWarning, match=r"canvas_size must stay \(12, 16\)"):
+        compiled(v2.Pad(1), PIXELS, boxes(), dynamic_shapes=({1: Dim.DYNAMIC}, None))
+
+
 class Depth(torch.Tensor):
     pass
 
@@ -97,13 +121,43 @@ def test_a_users_subclass_passes_through_ops():
     )
 
 
-@pytest.mark.parametrize("kind", [collections.UserDict, types.MappingProxyType])
+class Wrapping(collections.abc.MutableMapping):
+    def __init__(self, items):
+        self.inner = dict(items)
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+    def __setitem__(self, key, value):
+        self.inner[key] = value
+
+    def __delitem__(self, key):
+        del self.inner[key]
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+
+@pytest.mark.parametrize("kind", [collections.UserDict, types.MappingProxyType, Wrapping])
 def test_any_mapping_may_be_an_argument_and_a_result(kind):
     result = compiled(lambda d: kind({"y": [-d["x"], 3]}), kind({"x": X}), backend="native")(
         kind({"x": X})
     )
     assert type(result) is kind
     assert_same(dict(result), {"y": [-X, 3]})
+
+
+def test_a_hugging_face_model():
+    from transformers import ViTConfig, ViTModel
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "image_size": 8, "patch_size": 4}
+    model = ViTModel(ViTConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)).eval()
+    program = compiled(model, randn(2, 3, 8, 8), dynamic_shapes=({0: Dim.DYNAMIC},))
+    with torch.no_grad():
+        assert_same(program(randn(1, 3, 8, 8)), model(randn(1, 3, 8, 8)), tolerance=1e-4)
 
 
 def test_a_hugging_face_processor(tmp_path):
@@ -140,6 +194,13 @@ def test_the_order_of_a_dict_is_free_otherwise():
     assert_same((difference, same), (2 * X, {"a": 3 * X, "b": X}))
 
 
+def test_a_dict_is_a_plain_one_and_may_be_unpacked():
+    def function(d):
+        return (lambda a, b: a - b)(**d) if type(d) is dict else -d["a"]
+
+    assert_same(compiled(function, {"a": X, "b": 2 * X})({"b": X, "a": 3 * X}), 2 * X)
+
+
 OWN, MODERN = random.Random(1), np.random.default_rng(1)
 
 
@@ -152,6 +213,9 @@ OWN, MODERN = random.Random(1), np.random.default_rng(1)
         lambda x: x.roll(random.randint(0, 3)),
         lambda x: x * random.gauss(0, 1),
         lambda x: x * OWN.random(),
+        lambda x: -x if 0.32 < random.random() < 0.5 else x,
+        lambda x: x * random.choice([1, 1, 2]),
+        lambda x: x * np.random.RandomState().rand(),
         lambda x: -x if np.random.rand() < 1e-6 else x,
         lambda x: x + torch.from_numpy(np.random.randn(4)),
         lambda x: x * MODERN.random(),
@@ -159,11 +223,11 @@ OWN, MODERN = random.Random(1), np.random.default_rng(1)
     ],
 )
 def test_draws_that_change_the_program_are_refused(function):
-    states = random.getstate(), OWN.getstate(), np.random.get_state()[1].tolist()
+    states = random.getstate(), np.random.get_state()[1].tolist()
     line = function.__code__.co_firstlineno
     with pytest.raises(torchloom.CompileError, match=f"py:{line}: .*random numbers from Python"):
         compiled(function, X)
-    assert states == (random.getstate(), OWN.getstate(), np.random.get_state()[1].tolist())
+    assert states == (random.getstate(), np.random.get_state()[1].tolist())
 
 
 @pytest.mark.parametrize(
@@ -172,6 +236,8 @@ def test_draws_that_change_the_program_are_refused(function):
         lambda x: x if random.random() < 0 else -x,
         lambda x: -x if np.random.uniform(0, 1) >= 0 else x,
         lambda x: x * np.random.default_rng(0).random(),
+        lambda x: x * np.random.RandomState(0).rand(),
+        lambda x: (lambda generator: x * generator.random())(random.Random(0)),
     ],
 )
 def test_draws_that_change_nothing_are_compiled(function):
@@ -246,6 +312,34 @@ def test_caches_stay_as_they_were(model):
     result = compiled(model, X)(X)
     assert type(model(X)) is torch.Tensor
     assert_same(result, model(X))
+
+
+class Slotted:
+    __slots__ = ("table",)
+
+
+def test_other_kinds_of_cache_stay_as_they_were(tmp_path, monkeypatch):
+    (tmp_path / "lazy_table.py").write_text("import torch\nTABLE = torch.arange(4.0)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    recent, slotted = collections.deque(maxlen=2), Slotted()
+    used, grids = collections.OrderedDict(a=1, b=2), {}
+
+    def function(x):
+        from lazy_table import TABLE
+
+        recent.append(x)
+        slotted.table = used["c"] = x + TABLE
+        used.move_to_end("a")
+        return grids.setdefault(4, Wrapping({"table": TABLE}))["table"] + x
+
+    result = compiled(function, X)(X)
+    assert (list(recent), list(used), grids, hasattr(slotted, "table")) == (
+        [],
+        ["a", "b"],
+        {},
+        False,
+    )
+    assert_same(result, function(X))
 
 
 def test_a_failed_compile_leaves_the_model_as_it_was():

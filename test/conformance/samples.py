@@ -70,6 +70,7 @@ OPS = {
     **{
         name: Op(getattr(torch.ops.aten, name), INFOS["_upsample_bilinear2d_aa"])
         for name in ("_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa")
+        if hasattr(torch.ops.aten, name)
     },
     **{
         f"lp_pool{n}d": FloatOp(getattr(F, f"lp_pool{n}d"), INFOS[f"avg_pool{n}d"], to_lp_pool)

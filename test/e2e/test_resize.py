@@ -248,7 +248,7 @@ DYNAMIC = {
     "by_scale": at_any_size(resize(scale=1.3, mode="bicubic")),
     "nearest": at_any_size(resize(scale=1.7, mode="nearest"), exact=True),
     "nearest_doubled": at_any_size(resize(scale=2, mode="nearest"), exact=True),
-    "antialiased": at_any_size(smooth((12, 9), mode="lanczos")),
+    "lanczos": at_any_size(smooth((12, 9), mode="lanczos")),
     "uint8": at_any_size(smooth((12, 12), mode="bicubic"), integers),
     "uint8_plain": at_any_size(resize((12, 12), mode="bicubic"), integers),
     "channels_last": at_any_size(resize((9, 33)), lambda *shape: channels_last(randn(*shape))),

@@ -75,7 +75,9 @@ def test_the_sizes_are_those_of_the_example_and_not_of_the_trace():
     assert_same(torchloom.compile(traced, other)(other), traced(other))
 
 
-@pytest.mark.parametrize("convert", [torch.jit.script, lambda model: torch.jit.trace(model, X)])
+@pytest.mark.parametrize(
+    "convert", [lambda model: torch.jit.script(model), lambda model: torch.jit.trace(model, X)]
+)
 def test_a_counter_is_not_a_size(convert):
     model = convert(Counts())
     before = model.count.item()

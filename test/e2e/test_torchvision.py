@@ -87,7 +87,7 @@ OTHERS = {
         backends=("native",),
     ),
     "longest_side": at_any_size(v2.Resize(None, max_size=24)),
-    "lanczos": case(v2.Resize(9, InterpolationMode.LANCZOS), PIXELS, backends=QUICK),
+    "lanczos": case(lambda x: v2.Resize(9, InterpolationMode.LANCZOS)(x), PIXELS, backends=QUICK),
     "pad_with_colour": case(v2.Pad(2, (1, 2, 3)), PIXELS, backends=QUICK),
     "weights_transforms": at_any_size(
         ResNet18_Weights.DEFAULT.transforms(),

@@ -130,8 +130,8 @@ def agree_or_refuse(program, model, compile_it, is_excused=None):
             refusal = RAISES if eager.error else REFUSED
             is_refusal = isinstance(ours.error, torchloom.InputError)
             yield call, refusal if is_refusal else WRONG, brief(ours.error)
-        elif "view size is not compatible" in str(eager.error):
-            yield call, NOT_OURS, "a program takes any strides, which eager's view does not"
+        elif re.search("view size is not compatible|tensor of 0 elements", str(eager.error)):
+            yield call, NOT_OURS, "a program takes any strides, and knows what -1 stood for"
         elif not (found := differences(ours, eager)):
             yield call, RIGHT, ""
         elif is_excused and is_excused(ours, call):
@@ -191,6 +191,8 @@ def by_torch_compile(program, model, folder):
             continue
         pytorchs = pytorchs or dynamo_runs(program, model, "aot_eager", eager_runs)
         excused = differences(pytorchs.get(call, eager), eager, ASPECTS)
+        if ".roll(" in program.source:  # Its format depends on the shift (docs/numerics.md).
+            excused["layout"] = ""
         if own := {aspect: text for aspect, text in found.items() if aspect not in excused}:
             yield call, *wrong(own)
         else:

@@ -10,6 +10,8 @@ MODES = {
     "filtered": [("bilinear", 2), ("bicubic", 2), ("linear", 1), ("trilinear", 3)],
     "antialiased": [("bilinear", 2), ("bicubic", 2), ("lanczos", 2)],
 }
+if not hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"):
+    MODES["antialiased"].pop()
 
 
 @st.composite
