@@ -119,9 +119,12 @@ def rebuilt(container: Any, children: dict[Any, Any]) -> Any:
     """A container like the given one, with other children."""
     if isinstance(container, list | tuple):
         return getattr(container, "_make", type(container))(list(children.values()))
-    if isinstance(container, Mapping) and not isinstance(container, dict | UserDict):
-        return type(container)(children)  # type: ignore[call-arg]  # A copy may share its items.
-    result: Any = copy.copy(container)
+    if not isinstance(container, Mapping) or isinstance(container, dict | UserDict):
+        result: Any = copy.copy(container)
+    elif isinstance(container, MutableMapping):  # A shallow copy would share the dict within it.
+        result = copy.deepcopy(container, {id(x): x for x in container.values()})
+    else:
+        return type(container)(children)  # type: ignore[call-arg]
     if isinstance(container, Mapping) and list(container) != list(children):
         result.clear()
     for key, child in children.items():

@@ -7,6 +7,7 @@ read in the same way.
 import dataclasses
 from collections import OrderedDict, namedtuple
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -94,7 +95,10 @@ def decode(entry: Any, classes: Mapping[str, Any], tensors: list[int]) -> Any:
     if kind in ("list", "tuple"):
         return getattr(cls, "_make", cls)(items)
     if issubclass(cls, Mapping) and not issubclass(cls, dict):
-        return cls(dict(zip(keys, items, strict=True)))
+        children = dict(zip(keys, items, strict=True))
+        with suppress(TypeError):  # Its constructor may take something else.
+            return cls(children)
+        return Record(children)
     node = cls.__new__(cls)
     for key, item in zip(keys, items, strict=True):
         if isinstance(node, dict):

@@ -44,10 +44,8 @@ class Node:
 
     @classmethod
     def make(cls, op: str, *args: Any) -> Self:
-        node: Self = _interned.get(key := (cls, op, args), None)
-        if node is None:
-            with _interning:
-                node = _interned.setdefault(key, cls(op, args))
+        with _interning:
+            node: Self = _interned.setdefault((cls, op, args), cls(op, args))
         return node
 
     @cached_property

@@ -150,6 +150,21 @@ def test_any_mapping_may_be_an_argument_and_a_result(kind):
     assert_same(dict(result), {"y": [-X, 3]})
 
 
+class Empty(Wrapping):
+    def __init__(self):
+        super().__init__({})
+
+
+def test_each_result_is_a_mapping_of_its_own():
+    def function(x):
+        (result := Empty())["y"] = -x
+        return result
+
+    program = compiled(function, X, backend="native")
+    results = [program(X), program(2 * X), pickle.loads(pickle.dumps(program))(3 * X)]
+    assert_same([result["y"] for result in results], [-X, -2 * X, -3 * X])
+
+
 def test_a_hugging_face_model():
     from transformers import ViTConfig, ViTModel
 
