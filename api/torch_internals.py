@@ -32,7 +32,10 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
 from torch._export import non_strict_utils
-from torch._export.utils import _get_shape_env_from_gm
+from torch._export.utils import (
+    _collect_all_valid_cia_ops_for_aten_namespace,
+    _get_shape_env_from_gm,
+)
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._prims_common import are_strides_like_channels_last_or_false
@@ -509,6 +512,8 @@ def python_kernels(kernels: dict[tuple[Any, str], Any]) -> Iterator[None]:
 
     These kernels apply whatever table of decompositions the trace is given.
     """
+    # Torch lists the composite ops once for all, and must see its own kernels then.
+    _collect_all_valid_cia_ops_for_aten_namespace()
     saved = {op: dict(op.py_kernels) for op, _ in kernels}
     try:
         for (op, name), kernel in kernels.items():

@@ -29,7 +29,7 @@ from xdsl.ir.affine import (
 from xdsl.parser import AttrParser, Parser, UnresolvedOperand
 from xdsl.parser.affine_parser import AffineParser
 from xdsl.utils.exceptions import ParseError
-from xdsl.utils.mlir_lexer import MLIRTokenKind
+from xdsl.utils.mlir_lexer import MLIRLexer, MLIRTokenKind
 
 from torchloom.dialects.context import LoomContext
 from torchloom.dialects.locations import file_location
@@ -65,6 +65,12 @@ class _SemiAffineParser(AffineParser):
         if binop.text in _SEMI_AFFINE and not isinstance(rhs, AffineConstantExpr):
             return AffineBinaryOpExpr(_SEMI_AFFINE[binop.text], lhs, rhs)
         return super()._create_binop_expr(lhs, rhs, binop)
+
+
+# With xDSL's own pattern, a string without an end takes time exponential in its length.
+MLIRLexer._unescaped_characters_regex = re.compile(
+    MLIRLexer._unescaped_characters_regex.pattern.replace("]+|", "]++|")
+)
 
 
 class _LoomParser(Parser):

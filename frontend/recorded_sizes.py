@@ -33,6 +33,9 @@ class RecordedSizes:
         """For the op that `node` became. `values` has what it and each earlier node became."""
         examples = pytree.tree_leaves([node.meta.get("val")])
         shapes = [x.shape if isinstance(x, Tensor) else () for x in examples]
+        if isinstance(node.meta.get("val"), tuple):  # Unused results may only serve gradients.
+            used = {user.args[1] for user in node.users if user.users}
+            shapes = [shape if n in used else () for n, shape in enumerate(shapes)]
         is_computed = node in self._computed  # Otherwise the passes drop the op, with its checks.
         is_static = all(isinstance(size, int) for shape in shapes for size in shape)
         if not self._symbols or (is_static and is_computed):

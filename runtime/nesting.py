@@ -217,14 +217,13 @@ class Calling:
         return (*self._of_templates(), *layouts, *self.checks)
 
     @cached_property
-    def _either_class(self) -> Typed:
+    def _either_class(self) -> Typed | None:
         nodes = named_nodes(self.parameters)
-        return next(x for _, x in nodes if isinstance(x, Typed) and len(x.classes) > 1)
+        return next((x for _, x in nodes if isinstance(x, Typed) and len(x.classes) > 1), None)
 
     def result_for(self, leaves: Sequence[Any]) -> Any:
-        if self.other_result is None:
+        if self.other_result is None or (argument := self._either_class) is None:
             return self.result
-        argument = self._either_class
         is_other = _class_of(leaves[argument.tensor.position]) == argument.classes[1]
         return self.other_result if is_other else self.result
 

@@ -238,3 +238,14 @@ def test_running_out_of_variants_warns_once(calls, monkeypatch):
         for size in 2, 3, 4, 5, 2:
             assert_same(double(integers(size)), integers(size) * 2)
     assert (len(caught), len(calls), len(set(calls))) == (1, 3, 2)
+
+
+def test_pytorch_still_decomposes_resizes_afterwards():
+    code = """
+import torch
+torch.compile(lambda x: torch.logaddexp(x, x), backend="torchloom")(torch.ones(2))
+assert torch.ops.aten._upsample_nearest_exact1d.vec in torch.export.default_decompositions()
+import torch._export.utils as utils
+assert torch.ops.aten._upsample_nearest_exact1d.vec in utils._collect_all_valid_cia_ops()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

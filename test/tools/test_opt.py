@@ -100,3 +100,9 @@ def test_a_malformed_pipeline_is_explained(pipeline, message, capsys):
     with pytest.raises(SystemExit):
         main([f"--pass-pipeline={pipeline}"])
     assert message in capsys.readouterr().err
+
+
+def test_a_long_string_without_an_end_is_an_error(tmp_path):
+    (path := tmp_path / "m.mlir").write_text(f'%0 = "{"a" * 200}\n')
+    with pytest.raises(torchloom.CompileError, match="closing string"):
+        torchloom.lower(path)
