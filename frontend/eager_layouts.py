@@ -39,6 +39,18 @@ def _as_input(input: torch.Tensor, *_: Any, **__: Any) -> Order:
     return suggested_order(*hinted(input))
 
 
+def _filtered(input: torch.Tensor, *_: Any, **__: Any) -> Order:
+    """Some releases keep the pixels of a decoded image interleaved, whatever its batch's stride."""
+    (batch, channels, *_size), strides = hinted(input)
+    if input.dtype != torch.uint8 or batch != 1 or strides[1::2] != [1, channels]:
+        return _as_input(input)
+    if (order := _as_input(input)) in _FORMATS:
+        return order
+    with outside_of_the_trace():
+        image = torch.zeros(2, 2, channels, dtype=torch.uint8, device="cpu").permute(2, 0, 1)[None]
+        return _as_input(F.interpolate(image, (3, 3), mode="bilinear"))
+
+
 def _as_one_row(input: torch.Tensor, *_: Any, **__: Any) -> Order:
     """Eager runs these as 2-D pools."""
     sizes, strides = hinted(input)
@@ -83,6 +95,7 @@ def _joined(tensors: Any, *_: Any, **__: Any) -> Order | None:
 
 
 _RULES: dict[str, Callable[..., Order | None]] = {
+    r"_?upsample_(bilinear|bicubic|lanczos)2d(_aa)?": _filtered,
     r"_?upsample_\w+[123]d(_aa)?|(pixel_|pixel_un|channel_)shuffle|group_norm": _as_input,
     r"(reflection|replication)_pad[123]d": _as_input,
     r"(_?adaptive_)?(avg|max)_(un)?pool2d(_with_indices)?": _as_input,

@@ -9,10 +9,11 @@ from typing import Any
 
 import sympy
 import torch
+import torch.nn.functional as F
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
-from torchloom.frontend.aliases import storages, written_by
+from torchloom.frontend.aliases import storages, storages_in, written_by
 from torchloom.frontend.guards import Guard, may_be_zero
 from torchloom.frontend.layouts import channels_last
 from torchloom.frontend.operators import VIEW_OR_COPY, op_name_of
@@ -40,6 +41,15 @@ class RecordedContiguous(TorchFunctionMode):
                 "memory_format", torch.contiguous_format
             )
         return alias
+
+
+class IdleDropout(TorchFunctionMode):
+    """Eager gives the input itself. Some releases trace a copy, which a write would tell."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, options = func(*args, **kwargs or {}), kwargs or {}
+        is_idle = func is F.dropout and not (options["training"] and options["p"])
+        return args[0] if is_idle and not storages_in(result) & storages_in(args) else result
 
 
 def erase_idle_contiguous(graph: fx.Graph) -> None:

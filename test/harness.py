@@ -31,6 +31,10 @@ TOLERANCES = {
 ANY_SIZE = {2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC}
 
 
+def since(release, reason):
+    return pytest.mark.skipif(torch.__version__ < release, reason=f"before {release}, {reason}")
+
+
 def _generator(*key):
     return torch.Generator().manual_seed(zlib.crc32(repr(key).encode()))
 

@@ -9,11 +9,13 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import since
 from torch.export import Dim
 
 import torchloom
 from torchloom.frontend.capture import capture
 
+NEWER_EXPORT = since("2.14", "export checks less of a convolution, and cannot check a float")
 X = torch.rand(1, 3, 8, 8)
 ANY_SIZE = {2: Dim.DYNAMIC, 3: Dim.DYNAMIC}
 RELU = """// größe
@@ -82,8 +84,16 @@ def test_a_model_is_refused_with_nothing_printed(model, inputs, message, capfd):
         (({0: -1},), r"^dynamic_shapes has -1 for input.size\(0\), which is 1; use torch"),
         ((Dim.DYNAMIC,), r"^Unexpected .* at `dynamic_shapes\[0\]` .*; give an entry for each"),
         (({2: Dim("h", min=16)},), "^an example has the size 8, but its Dim has min=16$"),
-        (({1: Dim("c")},), "^dynamic_shapes has the Dim 'c', but .* only where that is 3$"),
-        (({2: Dim("h")},), r"^the model does not work for all .* h;.*\n  h = Dim\('h', min=5\)$"),
+        pytest.param(
+            ({1: Dim("c")},),
+            "^dynamic_shapes has the Dim 'c', but .* only where that is 3$",
+            marks=NEWER_EXPORT,
+        ),
+        pytest.param(
+            ({2: Dim("h")},),
+            r"^the model does not work for all .* h;.*\n  h = Dim\('h', min=5\)$",
+            marks=NEWER_EXPORT,
+        ),
     ],
 )
 def test_dynamic_shapes_are_refused(shapes, message):
@@ -135,7 +145,9 @@ def line_of(function, offset=0):
     [
         (head, 3, f"requires <item() at {line_of(head, 1)}> % 2 == 0"),
         (head, 10, f"requires <item() at {line_of(head, 1)}> <= x.size(2)"),
-        (scaled, 3, f"requires <item() at {line_of(scaled, 1)}> > 3.5"),
+        pytest.param(
+            scaled, 3, f"requires <item() at {line_of(scaled, 1)}> > 3.5", marks=NEWER_EXPORT
+        ),
         (lambda x, n: x[x > 0] + x[x > n], 4, ">.size(0) == <index() #2 at test_messages.py:"),
         (even, 4, f"assuming that (x.size(3) % 2) == 0, at {line_of(even, 2)}"),
     ],

@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import ANY_SIZE, assert_same, channels_last, randn
+from harness import ANY_SIZE, assert_same, channels_last, randn, since
 from torch import nn
 from torch.export import Dim
 from torchvision.transforms import v2
@@ -168,9 +168,10 @@ def test_an_export_keeps_its_branches_and_takes_results_of_one_pixel(is_saved, l
         torch.export.save(model, model := tmp_path / "model.pt2")
     for _ in range(2):  # The first compile must leave the export as it was.
         program = torchloom.compile(model, backend="interpreter")
-        assert_verdicts(program, portrait_or_not, [(1, 6, 5), (3, 30, 7)], [(2, 10, 20)])
+        assert_verdicts(program, portrait_or_not, [(1, 7, 5), (3, 31, 9)], [(2, 10, 20)])
 
 
+@since("2.14", "PyTorch may fail to load this file")
 def test_a_saved_export_of_a_view(tmp_path):
     def function(x):
         return (x + 1)[..., 1:].mul_(2)

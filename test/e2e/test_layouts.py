@@ -96,6 +96,8 @@ LAYOUTS = {
     ),
     "viewed_afterwards": laid_out(lambda x: F.max_pool3d(x, 2).movedim(0, -1).view(-1), CLIP),
 }
+if torch.__version__ < "2.14":  # Export takes the size of such a slice to depend on data.
+    del LAYOUTS["joined_any_size"]
 
 test_layouts = checked(LAYOUTS)
 
