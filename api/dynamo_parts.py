@@ -30,7 +30,8 @@ def is_free(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_free(node.all_input_nodes[0])
     is_size = node.target in SIZE_ARITHMETIC or op_name_of(node.target) in _SIZES
-    return is_size or getattr(node.target, "is_view", False)
+    is_view = getattr(node.target, "is_view", False) or op_name_of(node.target) == "_unsafe_view"
+    return is_size or is_view
 
 
 def split(

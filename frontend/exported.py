@@ -104,13 +104,7 @@ class _Importer(NodeImporter):
             arg.value if isinstance(arg, ConstantArgument) else Leaf(next(positions))
             for arg in given.values()
         ]
-        args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
-        declared = program.module_call_graph[0].signature.forward_arg_names
-        parameters: dict[str, Any] = (
-            dict(zip(declared or [f"arg{n}" for n in range(len(args))], args)) | kwargs
-        )
-        if self.findings.arguments is not None:
-            parameters = fill(self.findings.arguments, leaves)
+        parameters = self._parameters(leaves)
         names, dynamic = _names_of_all(parameters, leaves, "an argument"), []
         for n, (node, leaf) in enumerate(zip(given, leaves)):
             self.values[node] = leaf
@@ -127,6 +121,14 @@ class _Importer(NodeImporter):
                     name = f"'{_state_name(spec.target)}'"
                     self.values[node] = self.weight(state.get(spec.target or ""), name)
         return parameters
+
+    def _parameters(self, leaves: list[Any]) -> dict[str, Any]:
+        """The nest of each parameter, by its name."""
+        if self.findings.arguments is not None:
+            return dict(fill(self.findings.arguments, leaves))
+        args, kwargs = pytree.tree_unflatten(leaves, self.program.call_spec.in_spec)
+        declared = self.program.module_call_graph[0].signature.forward_arg_names
+        return dict(zip(declared or [f"arg{n}" for n in range(len(args))], args), **kwargs)
 
     def _assume(self, sizes: Sequence[InputSize], inputs: dict[str, Any]) -> None:
         assumptions = Assumptions(self.program, sizes)

@@ -27,6 +27,13 @@ def hint(size: Any) -> int:
     return int(expression.xreplace(dict.fromkeys(expression.free_symbols, _LARGE)))
 
 
+def has_example(size: Any) -> bool:
+    """False for a size that depends on data."""
+    if not isinstance(size, torch.SymInt):
+        return True
+    return bool(expression_of(size).free_symbols <= examples_of_symbols(shapes_behind(size)).keys())
+
+
 def hinted(x: torch.Tensor) -> tuple[list[int], list[int]]:
     """The sizes and the strides for the example inputs."""
     return list(map(hint, x.shape)), list(map(hint, x.stride()))

@@ -28,7 +28,7 @@ from torchloom.frontend.symbolic_grids import SymbolicGrids
 from torchloom.frontend.symbolic_pools import SymbolicPools
 from torchloom.frontend.terms import Place, as_stack_trace
 from torchloom.frontend.torchscript import ScriptedSizes
-from torchloom.frontend.views import IdleDropout, RecordedContiguous
+from torchloom.frontend.views import EagerViews, IdleDropout, RecordedContiguous
 from torchloom.frontend.watcher import Watcher
 from torchloom.torch_internals import (
     GuardOnDataDependentSymNode,
@@ -173,6 +173,7 @@ class TracedModel(torch.nn.Module):
             _ConstantReads(Constants(tracer, state)),
             _NoOutsideWrites(),
             RecordedContiguous(),
+            EagerViews(),
             IdleDropout(),
             EagerLayouts(),
             ScriptedSizes(),

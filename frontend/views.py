@@ -5,6 +5,7 @@ That matters only where the model writes to one of the two tensors, and then loo
 
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import sympy
@@ -15,15 +16,17 @@ from torch.overrides import TorchFunctionMode
 
 from torchloom.frontend.aliases import storages, storages_in, written_by
 from torchloom.frontend.guards import Guard, may_be_zero
-from torchloom.frontend.layouts import channels_last
+from torchloom.frontend.layouts import channels_last, has_example, hinted, memory_order
 from torchloom.frontend.operators import VIEW_OR_COPY, op_name_of
 from torchloom.frontend.terms import source_line
 from torchloom.torch_internals import (
+    base_of,
     current_tracer,
     examples_of_symbols,
     expression_of,
     is_about_strides,
     node_of,
+    outside_of_the_trace,
     schema_of,
 )
 
@@ -41,6 +44,32 @@ class RecordedContiguous(TorchFunctionMode):
                 "memory_format", torch.contiguous_format
             )
         return alias
+
+
+class EagerViews(TorchFunctionMode):
+    """Makes a view wherever eager does. With dynamic sizes, a fake `reshape` may copy instead."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if op_name_of(func).partition(".")[0] not in ("flatten", "reshape", "reshape_as"):
+            return result
+        x = args[0] if args else kwargs["input"]
+        if base_of(result) is base_of(x) or not _has_view(x, result):
+            return result
+        view = x.view(result.shape)
+        if (tracer := current_tracer()) and (node := node_of(view, tracer)):
+            node.meta["is_reshape"] = True
+        return view
+
+
+def _has_view(x: torch.Tensor, reshaped: torch.Tensor) -> bool:
+    """Whether eager can give the example `x` that shape without a copy."""
+    if not all(map(has_example, (*x.shape, *x.stride(), *reshaped.shape))):
+        return False
+    with outside_of_the_trace(), suppress(RuntimeError):
+        torch.empty_strided(*hinted(x), dtype=torch.uint8, device="cpu").view(hinted(reshaped)[0])
+        return True
+    return False
 
 
 class IdleDropout(TorchFunctionMode):
@@ -64,8 +93,12 @@ def deciding_layouts(graph: fx.Graph) -> set[fx.Node]:
     nodes = list(graph.nodes)
     if not any(map(written_by, nodes)):
         return set()
-    bases = {node: _base(node) for node in nodes}
-    deciding = {node for node in nodes if _is_view_or_copy(node) and _is_told_apart(node, bases)}
+    deciding = {
+        node
+        for bases in _families(nodes)
+        for node in bases
+        if _is_view_or_copy(node) and _is_told_apart(node, bases)
+    }
     sources = {node.all_input_nodes[0] for node in deciding}
     for node in reversed(nodes):
         if (
@@ -81,16 +114,32 @@ def deciding_layouts(graph: fx.Graph) -> set[fx.Node]:
 
 def view_guards(deciding: set[fx.Node], shapes: Any) -> Iterator[Guard]:
     examples = examples_of_symbols(shapes) if shapes else {}
+    keeping_layouts = [
+        fact
+        for fact in _facts_that_keep_layouts(deciding)
+        if fact.free_symbols <= examples.keys() and fact.xreplace(examples) == sympy.true
+    ]
     for node in sorted(filter(_is_view_or_copy, deciding)) if examples else ():
         x = node.all_input_nodes[0].meta["val"]
         facts, count = _view_or_copy(node, x), _tree(x.numel())
+        unless = sympy.Eq(may_be_zero(count), 0)
+        if count.free_symbols <= examples.keys():
+            yield from (Guard(fact, source_line(node), unless) for fact in keeping_layouts)
         symbols = count.free_symbols.union(*(fact.free_symbols for fact in facts))
         # No call has the strides of an input with gaps, and sizes from data have no example.
         if not any(is_about_strides(fact, shapes) for fact in facts) and symbols <= examples.keys():
             pinned = sympy.And(*(sympy.Eq(s, examples[s]) for s in count.free_symbols))
             fact = next((fact for fact in facts if fact.xreplace(examples) == sympy.true), pinned)
             if fact != sympy.true:
-                yield Guard(fact, source_line(node), sympy.Eq(may_be_zero(count), 0))
+                yield Guard(fact, source_line(node), unless)
+
+
+def _facts_that_keep_layouts(nodes: set[fx.Node]) -> Iterator[Any]:
+    """An op may take a channels_last image with an axis of size 0 or 1 for a contiguous one."""
+    for x in (node.meta.get("val") for node in sorted(nodes)):
+        if (order := memory_order(x)) != tuple(sorted(order)):
+            sizes = (size for size in x.shape[1:] if not isinstance(size, int))
+            yield from (fact for size in sizes if (fact := expression_of(size) > 1) != sympy.true)
 
 
 def _memory_format(node: fx.Node) -> Any:
@@ -101,7 +150,8 @@ def _memory_format(node: fx.Node) -> Any:
 
 
 def _is_view_or_copy(node: fx.Node) -> bool:
-    return op_name_of(node.target).partition(".")[0] in VIEW_OR_COPY or "contiguous_as" in node.meta
+    is_marked = "contiguous_as" in node.meta or "is_reshape" in node.meta
+    return is_marked or op_name_of(node.target).partition(".")[0] in VIEW_OR_COPY
 
 
 def _base(node: fx.Node) -> fx.Node | None:
@@ -116,15 +166,22 @@ def _base(node: fx.Node) -> fx.Node | None:
     )
 
 
+def _families(nodes: list[fx.Node]) -> list[dict[fx.Node, fx.Node | None]]:
+    """The sets of nodes that may share memory, each node with its base. The first has none."""
+    families: dict[fx.Node, dict[fx.Node, fx.Node | None]] = {}
+    for node in nodes:
+        families[node] = families[base] if (base := _base(node)) else {}
+        families[node][node] = base
+    return [family for node, family in families.items() if family[node] is None]
+
+
 def _is_told_apart(node: fx.Node, bases: dict[fx.Node, fx.Node | None]) -> bool:
-    root = node
-    while base := bases[root]:
-        root = base
+    root = next(iter(bases))
     before, beyond = {root}, {node}  # the names of the source's memory, and of the result's
     for x, base in bases.items():
         if x is not node and (side := next((s for s in (before, beyond) if base in s), None)):
             side.add(x)
-    later = [x for x in bases if x > node]
+    later = sorted({user for x in bases for user in x.users if user > node})
     for written, other in ((before, beyond), (beyond, before)):
         rest = list(itertools.dropwhile(lambda x: written.isdisjoint(written_by(x)), later))
         if any(other.intersection(x.all_input_nodes) for x in rest[1:]):

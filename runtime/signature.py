@@ -69,28 +69,31 @@ class Signature:
 
 
 class Layout(NamedTuple):
-    """How an argument must lie in memory, where that decides whether a `reshape` is a view."""
+    """How an argument must lie in memory, where that decides whether a `reshape` is a view.
+
+    Axes of size 1 count too: their strides decide whether eager keeps a tensor channels_last.
+    """
 
     name: str
     position: int
-    order: Order  # of the axes that are longer than 1 in the example, outermost first
+    order: Order  # outermost first
     is_dense: bool
 
     @classmethod
     def of(cls, name: str, position: int, sizes: Sequence[int], strides: Sequence[int]) -> "Layout":
-        moving = sorted((n for n, size in enumerate(sizes) if size > 1), key=lambda n: -strides[n])
-        is_dense = tuple(strides[n] for n in moving) == strides_of([sizes[n] for n in moving])
-        return cls(name, position, tuple(moving), is_dense)
+        order = tuple(sorted(range(len(sizes)), key=lambda n: (-strides[n], sizes[n] <= 1)))
+        return cls(name, position, order, _is_dense(sizes, strides, order))
 
     def check(self, x: Any) -> None:
         strides = x.stride() if hasattr(x, "stride") else [n // x.itemsize for n in x.strides]
-        given = self.of(self.name, self.position, x.shape, strides)
-        # An axis that was not seen in the example is taken to be where it is counted.
-        order = [*(n for n in range(x.ndim) if n not in self.order), *self.order]
-        order = sorted(order) if list(self.order) == sorted(self.order) else order
-        is_same = list(given.order) == [n for n in order if n in given.order]
-        if 0 not in x.shape and not (is_same and given.is_dense == self.is_dense):
+        steps = [strides[n] for n in self.order]
+        is_dense = _is_dense(x.shape, strides, self.order)
+        if steps != sorted(steps, reverse=True) or is_dense != self.is_dense:
             raise InputError(
                 f"expected {self.name} to lie in memory as its example did, because the model "
                 "writes through a reshape or a contiguous() that may or may not copy"
             )
+
+
+def _is_dense(sizes: Sequence[int], strides: Sequence[int], order: Order) -> bool:
+    return tuple(strides) == strides_of([size or 1 for size in sizes], order)

@@ -61,6 +61,12 @@ def written_through_a_copy(x):
     return y
 
 
+def written_through_a_view(x):
+    y = F.avg_pool2d(x, 2)
+    y[..., 1:].flatten(2).add_(3)  # a view while one column is left
+    return y
+
+
 def written_in_part(x):
     y = x + 1
     y[:, 0] *= 2
@@ -91,6 +97,7 @@ BRANCHES = {
         [(0, 2, 2)],
     ),
     "view_or_copy": (written_through_a_copy, [(2, 3, 4), (1, 2, 2), (0, 1, 2)], [(2, 1, 4)]),
+    "view_of_a_column": (written_through_a_view, [(2, 8, 5)], [(2, 8, 6)]),
     "only_layouts": (written_in_part, [(2, 3, 4), (1, 1, 1), (0, 3, 1), (2, 0, 3)], []),
     "broadcast_slice": (lambda x: x * x[:1], [(2, 3, 4), (1, 1, 1)], []),
     "shortcut_for_nothing": (v2.Resize((4, 5)), [(2, 3, 4), (0, 6, 7), (1, 1, 1)], []),

@@ -117,6 +117,16 @@ def is_exports_fault(exported, program, ours, call):
     return not differences(ours, theirs) or (is_small and theirs.error is not None)
 
 
+def fails_only_in_dead_code(model, program, ours, eager, call):
+    """Whether PyTorch gives our result too, once it has dropped the ops that nothing uses."""
+    if not isinstance(eager.error, IndexError):
+        return False
+    example = program.pack(*program.calls[0].tensors())
+    exported = torch.export.export(model, example, dynamic_shapes=program.dynamic_shapes())
+    pruned = exported.run_decompositions({}).module(check_guards=False)
+    return not differences(ours, run(pruned, program, call))
+
+
 def agree_or_refuse(program, model, compile_it, is_excused=None):
     try:
         compiled = compile_it()
@@ -134,6 +144,8 @@ def agree_or_refuse(program, model, compile_it, is_excused=None):
             yield call, NOT_OURS, "a program takes any strides, and knows what -1 stood for"
         elif not (found := differences(ours, eager)):
             yield call, RIGHT, ""
+        elif "returns" in found and fails_only_in_dead_code(model, program, ours, eager, call):
+            yield call, NOT_OURS, "the op that raises in eager has a result that nothing uses"
         elif is_excused and is_excused(ours, call):
             yield call, NOT_OURS, "the exported module gives the same"
         else:
@@ -242,6 +254,23 @@ def test_calls_agree_with_eager_or_are_refused(road):
     # The example is left out: a program that is pinned to it must not count as a success.
     totals = Counter(verdict for outcomes, _ in tried for _, verdict, _ in outcomes[1:])
     assert totals[RIGHT] > (totals[RIGHT] + totals[REFUSED] + totals[IN_EAGER]) / 3, totals
+
+
+@pytest.mark.parametrize(
+    "seed, road",
+    [
+        (821, "compile"),
+        (1063, "compile"),
+        (1075, "torch.compile"),
+        (1118, "compile"),
+        (1228, "compile"),
+        (1334, "compile"),
+        (1339, "pt2"),
+    ],
+)
+def test_programs_that_write_through_a_reshape_or_to_an_unused_tensor(seed, road):
+    outcomes, report = try_program(seed, road)
+    assert not report and RIGHT in {verdict for _, verdict, _ in outcomes}, report
 
 
 def main():
