@@ -126,8 +126,10 @@ def view_guards(deciding: set[fx.Node], shapes: Any) -> Iterator[Guard]:
         if count.free_symbols <= examples.keys():
             yield from (Guard(fact, source_line(node), unless) for fact in keeping_layouts)
         symbols = count.free_symbols.union(*(fact.free_symbols for fact in facts))
-        # No call has the strides of an input with gaps, and sizes from data have no example.
-        if not any(is_about_strides(fact, shapes) for fact in facts) and symbols <= examples.keys():
+        if symbols <= examples.keys():  # Sizes from data have no example.
+            # The strides of an input with gaps are fixed, and so its sizes must be too.
+            if any(is_about_strides(fact, shapes) for fact in facts):
+                facts = ()
             pinned = sympy.And(*(sympy.Eq(s, examples[s]) for s in count.free_symbols))
             fact = next((fact for fact in facts if fact.xreplace(examples) == sympy.true), pinned)
             if fact != sympy.true:
@@ -136,7 +138,7 @@ def view_guards(deciding: set[fx.Node], shapes: Any) -> Iterator[Guard]:
 
 def _facts_that_keep_layouts(nodes: set[fx.Node]) -> Iterator[Any]:
     """An op may take a channels_last image with an axis of size 0 or 1 for a contiguous one."""
-    for x in (node.meta.get("val") for node in sorted(nodes)):
+    for x in (node.meta["val"] for node in sorted(nodes)):
         if (order := memory_order(x)) != tuple(sorted(order)):
             sizes = (size for size in x.shape[1:] if not isinstance(size, int))
             yield from (fact for size in sizes if (fact := expression_of(size) > 1) != sympy.true)
@@ -199,7 +201,7 @@ def _tree(number: Any) -> Any:
     )
 
 
-def _view_or_copy(node: fx.Node, x: torch.Tensor) -> tuple[Any, Any]:
+def _view_or_copy(node: fx.Node, x: torch.Tensor) -> tuple[Any, ...]:
     """Facts that ensure a view, and a copy.
 
     A view needs each axis to follow on the next in memory, unless the result parts them too.

@@ -124,7 +124,7 @@ def _decode(manifest: Any, member: Callable[[str], bytes], classes: templates.Cl
         {str(k): templates.decode(v, classes, taken) for k, v in manifest["parameters"]},
         templates.decode(manifest["result"], classes, given),
         tuple(map(str, manifest["ordered"])),
-        tuple(Layout(str(n), int(at), tuple(o), bool(d)) for n, at, o, d in manifest["laid_out"]),
+        tuple(_layout(*entry) for entry in manifest["laid_out"]),
         tuple(map(str, manifest["checks"])),
         templates.decode(manifest.get("other_result"), classes, given),
     )
@@ -159,3 +159,9 @@ def _decode_spec(entry: Any) -> TensorSpec:
     sizes, order = tuple(entry["sizes"]), tuple(entry["order"])
     dtype = dtypes.BY_NAME[entry["dtype"]]
     return TensorSpec(entry["name"], dtype, sizes, order, entry["is_scalar"])
+
+
+def _layout(name: str, position: int, order: list[int], strides: list[int] | bool) -> Layout:
+    """For a dense argument, `strides` may be just True."""
+    gaps = () if isinstance(strides, bool) else tuple(strides)
+    return Layout(str(name), int(position), tuple(order), gaps)

@@ -77,18 +77,19 @@ class Layout(NamedTuple):
     name: str
     position: int
     order: Order  # outermost first
-    is_dense: bool
+    strides: tuple[int, ...]  # if the example has gaps; otherwise none, and it must be dense
 
     @classmethod
     def of(cls, name: str, position: int, sizes: Sequence[int], strides: Sequence[int]) -> "Layout":
         order = tuple(sorted(range(len(sizes)), key=lambda n: (-strides[n], sizes[n] <= 1)))
-        return cls(name, position, order, _is_dense(sizes, strides, order))
+        return cls(
+            name, position, order, () if _is_dense(sizes, strides, order) else tuple(strides)
+        )
 
     def check(self, x: Any) -> None:
         strides = x.stride() if hasattr(x, "stride") else [n // x.itemsize for n in x.strides]
-        steps = [strides[n] for n in self.order]
         is_dense = _is_dense(x.shape, strides, self.order)
-        if steps != sorted(steps, reverse=True) or is_dense != self.is_dense:
+        if not (tuple(strides) == self.strides if self.strides else is_dense):
             raise InputError(
                 f"expected {self.name} to lie in memory as its example did, because the model "
                 "writes through a reshape or a contiguous() that may or may not copy"

@@ -266,6 +266,7 @@ def test_calls_agree_with_eager_or_are_refused(road):
         (1228, "compile"),
         (1334, "compile"),
         (1339, "pt2"),
+        (2033, "compile"),
     ],
 )
 def test_programs_that_write_through_a_reshape_or_to_an_unused_tensor(seed, road):
