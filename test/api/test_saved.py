@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import ANY_SIZE, assert_same, randn
+from harness import ANY_SIZE, assert_same, integers, randn
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
@@ -69,6 +69,22 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("backend", ["native", "interpreter"])
 def test_a_version_1_file_opens(backend):
     assert_is_version_1(torchloom.load(VERSION_1, backend=backend))
+
+
+@pytest.mark.filterwarnings("ignore:.*compiling it anew")
+def test_a_version_1_pickle_opens():
+    assert_is_version_1(pickle.loads(VERSION_1.with_suffix(".pickle").read_bytes()))
+
+
+@pytest.mark.filterwarnings("ignore:.*compiling it anew")
+@pytest.mark.parametrize("backend", ["native", "interpreter"])
+def test_a_version_1_file_of_loom_ops_opens(backend):
+    """It was compiled from linalg text that has each kind of axis and of convolution."""
+    program = torchloom.load(VERSION_1.with_name("version_1_of_loom_ops.loom"), backend=backend)
+    image = integers(1, 3, 9, 11)
+    small = F.interpolate(image, (6, 7), mode="bilinear", antialias=True).float()
+    large = F.interpolate(F.avg_pool2d(small, 2), (7, 8))
+    assert_same(program(image), F.conv2d(F.conv2d(large, WEIGHT[:3, :1], groups=3), WEIGHT))
 
 
 def in_version_2(sample):
