@@ -26,8 +26,8 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	links=$$(mktemp -d) && mkdir $$links/torchloom && \
-	ln -s "$(CURDIR)"/api/*.py $$links/torchloom && \
-	for folder in dialects frontend lowering passes runtime shape_lib tools; do \
+	ln -s "$(CURDIR)"/api/* $$links/torchloom && \
+	for folder in base dialects driver frontend interpreter lowering passes runtime shape_lib tools; do \
 	    ln -s "$(CURDIR)/$$folder" $$links/torchloom; done && \
 	MYPYPATH=$$links $(BIN)/mypy -p torchloom; status=$$?; rm -r $$links; exit $$status
 

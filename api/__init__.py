@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from torchloom.collector import collector_paused
-from torchloom.errors import CompileError, InputError, LoadError, TorchloomError
+from torchloom.base.collector import collector_paused
+from torchloom.base.errors import CompileError, InputError, LoadError, TorchloomError
 
 if TYPE_CHECKING:
     from torchloom.checker import check

@@ -13,28 +13,35 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from torchloom import pipelines
-from torchloom.compiler import build_program, import_entry, level_of
+from torchloom.base.errors import (
+    CompileError,
+    Diagnostic,
+    InputError,
+    MismatchError,
+    TorchloomError,
+)
+from torchloom.base.progress import progress
+from torchloom.base.torch_internals import pytree
+from torchloom.compiler import build_program, import_uncompiled
 from torchloom.dialects.functions import entry_function, returned
 from torchloom.dialects.locations import diagnostic, title_of
 from torchloom.dialects.printer import to_text
 from torchloom.dialects.torch_types import ValueTensorType
 from torchloom.dialects.verifier import verify
-from torchloom.errors import CompileError, Diagnostic, InputError, MismatchError, TorchloomError
-from torchloom.examples import check_arguments
-from torchloom.frontend.eager import run_eagerly
+from torchloom.driver import pipelines
+from torchloom.driver.compilation import level_of
+from torchloom.driver.examples import check_arguments
+from torchloom.driver.signatures import flat_calling
+from torchloom.frontend.pytorch.eager import run_eagerly
 from torchloom.frontend.sources import is_traced
 from torchloom.lowering.expand import expand_loom_ops
 from torchloom.lowering.torch_to_linalg import convert_torch_to_linalg
 from torchloom.passes.decompose import decompose
 from torchloom.passes.refine_shapes import refine_shapes
 from torchloom.program import Program
-from torchloom.progress import progress
 from torchloom.runtime.arrays import torch_tensors
 from torchloom.runtime.nesting import Calling, Leaf, Typed, children_of, fill
 from torchloom.runtime.signature import describe
-from torchloom.signatures import flat_calling
-from torchloom.torch_internals import pytree
 
 _IMPORT, _NATIVE, _SAVED = "import and plain lowering", "native code", "saved code"
 
@@ -57,7 +64,7 @@ def check(model: Any, inputs: Any, *, dynamic_shapes: Any = None) -> str:
         raise CompileError("check needs inputs to run the model on")
     args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
     args = pytree.tree_map_only(np.ndarray, lambda x: torch_tensors().from_numpy(x.copy()), args)
-    module, calling = import_entry(model, args if is_traced(model) else None, dynamic_shapes)
+    module, calling = import_uncompiled(model, args if is_traced(model) else None, dynamic_shapes)
     nesting = calling or flat_calling(module)
     leaves = nesting.flatten(args, {}, len(entry_function(module).args))
     check_arguments(module, nesting, leaves)

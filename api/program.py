@@ -1,28 +1,21 @@
-"""A compiled program."""
+"""A compiled program. It imports the compiler only if it must be compiled again."""
 
 import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
-from torchloom.errors import CompileError, InputError, TorchloomError
-from torchloom.options import check_platform, path_fault
+from torchloom.base.errors import CompileError, InputError, LoadError, TorchloomError
+from torchloom.base.options import path_fault
 from torchloom.runtime import saved
-from torchloom.runtime.arrays import NUMPY, NumpyArrays, kind_of, scalar_array, torch_tensors
+from torchloom.runtime.arrays import NUMPY, kind_of, scalar_array, torch_tensors
+from torchloom.runtime.builds import Executable, native_build
 from torchloom.runtime.files import atomic_write
-from torchloom.runtime.native import NativeExecutable
 from torchloom.runtime.nesting import Calling, Leaf, fill
-from torchloom.runtime.saved import MachineCode, Saved, Source
-from torchloom.runtime.signature import Signature, describe
-from torchloom.runtime.target import obstacle_to_running
-
-
-class Executable(Protocol):
-    signature: Signature
-
-    def run(self, inputs: Sequence[tuple[Any, int]], arrays: NumpyArrays) -> list[Any]: ...
+from torchloom.runtime.saved import MachineCode, Saved, Source, obstacle_to_loading
+from torchloom.runtime.signature import describe
+from torchloom.runtime.templates import Classes
 
 
 class Program:
@@ -103,14 +96,13 @@ class Program:
     def _saved(self) -> Saved:
         assert self._source is not None
         if self._code is None:
-            from torchloom.compiler import compile_source
+            from torchloom.driver.compilation import compile_source
 
-            self._code = compile_source(self._source, self._calling, "native", None)._saved().code
+            self._code = compile_source(self._source, self._calling, "native", None).code
+        assert self._code is not None
         return Saved(self._source, self._calling, self._code)
 
     def __reduce__(self) -> Any:
-        from torchloom.loader import unpickle
-
         classes = saved.write(file := io.BytesIO(), self._saved())
         return unpickle, (file.getvalue(), classes, *self._options)
 
@@ -126,11 +118,25 @@ class Program:
         return f"<torchloom.Program ({inputs}) -> {outputs or None}>"
 
 
-def native_program(
-    code: MachineCode, calling: Calling, threads: int | None, source: Source | None
-) -> Program:
-    check_platform()
-    if obstacle := obstacle_to_running(code.triple, code.features):
-        raise CompileError(f"the program cannot run here: {obstacle}")
-    executable = NativeExecutable(code.object, code.layout, code.signature, threads)
-    return Program(executable, calling, source, code, threads=threads)
+def unpickle(data: bytes, classes: Classes, backend: str, threads: int | None) -> Program:
+    """Pickles name this function, so it stays as it is."""
+    name = "the pickled program"
+    return revive(saved.read(io.BytesIO(data), name, classes), name, backend, threads)
+
+
+def revive(stored: Saved, name: str, backend: str, threads: int | None) -> Program:
+    obstacle = obstacle_to_loading(stored)
+    if backend == "native" and obstacle is None:
+        return Program(*native_build(stored.code, stored.calling, threads, stored.source))
+    reason = obstacle if backend == "native" else f"the {backend} back end was asked for"
+    try:
+        from torchloom.driver.compilation import compile_source
+    except ImportError as error:
+        advice = f"compiling it anew needs {error.name}, which is not installed"
+        raise LoadError(name, f"{reason}; {advice}") from error
+    if backend == "native":
+        warnings.warn(f"{name}: {reason}; compiling it anew", stacklevel=3)
+    try:
+        return Program(*compile_source(stored.source, stored.calling, backend, threads))
+    except CompileError as error:
+        raise LoadError(name, f"{reason}; compiling it anew failed: {error}") from error

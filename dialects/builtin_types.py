@@ -20,7 +20,7 @@ from xdsl.dialects.builtin import (
 )
 from xdsl.ir import Attribute
 
-from torchloom.errors import CompileError
+from torchloom.base.errors import CompileError
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.symbolic import Dim

@@ -13,10 +13,10 @@ from xdsl.dialects.builtin import (
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
+from torchloom.base.errors import CompileError
 from torchloom.dialects.dataflow import yielded
 from torchloom.dialects.locations import diagnostic
 from torchloom.dialects.loom import NAME, ORDER
-from torchloom.errors import CompileError
 from torchloom.shape_lib.indices import Order
 
 Attributes = Mapping[str, Attribute]

@@ -18,11 +18,11 @@ from xdsl.ir.affine import (
     AffineSymExpr,
 )
 
+from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import sizes_of
 from torchloom.dialects.dataflow import is_tensor, producer, yielded
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.upstream import integer_property, predicate_of
-from torchloom.errors import CompileError
 from torchloom.shape_lib import symbolic
 from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.symbolic import Cond, Dim, Sym, Symbol, index_below, substitute

@@ -8,7 +8,7 @@ from typing import Any
 from xdsl.dialects.builtin import CallSiteLoc, FileLineColLoc, IntAttr, NameLoc, StringAttr
 from xdsl.ir import Attribute, Operation
 
-from torchloom.errors import CompileError, Diagnostic
+from torchloom.base.errors import CompileError, Diagnostic
 from torchloom.shape_lib.meta import ShapeError
 from torchloom.shape_lib.symbolic import NotConstantError
 

@@ -10,13 +10,13 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.traits import IsolatedFromAbove, IsTerminator
 from xdsl.utils.exceptions import VerifyException
 
+from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import sizes_of
 from torchloom.dialects.functions import argument_attributes, argument_names, result_attributes
 from torchloom.dialects.indexing import enclosing_generic
 from torchloom.dialects.locations import blaming, op_diagnostic
 from torchloom.dialects.loom import SCALAR, UNSIGNED
 from torchloom.dialects.upstream import integer_property
-from torchloom.errors import CompileError
 
 
 def verify(op: Operation, visible: set[SSAValue] | None = None) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from torchloom.dialects.schemas import SCHEMAS
-from torchloom.frontend.complex_ops import COMPLEX_OPS
-from torchloom.frontend.operators import is_importable, is_random, op_name_of
+from torchloom.frontend.pytorch.importer.complex_ops import COMPLEX_OPS
+from torchloom.frontend.pytorch.operators import is_importable, is_random, op_name_of
 from torchloom.passes.decompositions import decomposes
 
 PAGE = Path(__file__).with_name("ops.md")

@@ -1,1 +1,1 @@
-"""From PyTorch programs and from MLIR text to IR."""
+"""Turns a PyTorch model, an ONNX file or MLIR text into IR."""

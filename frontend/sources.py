@@ -6,10 +6,10 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
+from torchloom.base.errors import CompileError, Diagnostic, faults_at
 from torchloom.dialects.functions import entry_function
 from torchloom.dialects.locations import file_location
-from torchloom.errors import CompileError, Diagnostic, faults_at
-from torchloom.frontend.mlir import parse_text, read_text
+from torchloom.frontend.mlir.parser import parse_text, read_text
 from torchloom.runtime.nesting import Calling
 
 _OTHER_FILES = {
@@ -57,9 +57,9 @@ def _import_pytorch(
     model: Any, example_inputs: Any, dynamic_shapes: Any
 ) -> tuple[ModuleOp, Calling]:
     """What no op is to blame for is reported at the model's definition, or else at its file."""
-    from torchloom.frontend.capture import capture
-    from torchloom.frontend.exported import import_exported
-    from torchloom.frontend.tracing import definition_line
+    from torchloom.frontend.pytorch.capture.export import capture
+    from torchloom.frontend.pytorch.capture.tracing import definition_line
+    from torchloom.frontend.pytorch.importer.exported import import_exported
 
     place = (str(model), 0) if isinstance(model, Path) else definition_line(model)
     with faults_at(*place or ()):
@@ -71,7 +71,7 @@ def _import_pytorch(
 
 def _import_onnx(path: Path) -> tuple[ModuleOp, Calling]:
     try:
-        from torchloom.frontend.onnx import import_onnx
+        from torchloom.frontend.onnx.importer import import_onnx
     except ImportError as error:
         advice = f"reading ONNX needs the extra 'onnx': pip install 'torchloom[onnx]' ({error})"
         raise CompileError(Diagnostic(advice, str(path))) from None

@@ -6,6 +6,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block, SSAValue
 
+from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import dtype_of, tensor_type
 from torchloom.dialects.functions import (
     Attributes,
@@ -24,7 +25,6 @@ from torchloom.dialects.torch_ops import LiteralOp, TorchOp
 from torchloom.dialects.torch_types import NUMBERS, ValueTensorType
 from torchloom.dialects.torch_values import any_value_of, results_of
 from torchloom.dialects.verifier import require_addressable
-from torchloom.errors import CompileError
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.linalg import lowers
 from torchloom.shape_lib.dtypes import FLOAT64, UINT8

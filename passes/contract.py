@@ -3,11 +3,11 @@
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
+from torchloom.base.errors import CompileError, Diagnostic
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.functions import functions, has_torch, returned
 from torchloom.dialects.locations import diagnostic, op_diagnostic
 from torchloom.dialects.torch_ops import TorchOp
-from torchloom.errors import CompileError, Diagnostic
 from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.rules import RULES
 

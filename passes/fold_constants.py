@@ -9,12 +9,12 @@ from xdsl.dialects.func import FuncOp
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation, SSAValue
 
+from torchloom.base.errors import InputError
 from torchloom.dialects.builtin_types import dense, dtype_of, sizes_of
 from torchloom.dialects.dataflow import captured, is_tensor, producer
 from torchloom.dialects.functions import functions
 from torchloom.dialects.kernels import is_cheap, is_uniform
-from torchloom.errors import InputError
-from torchloom.runtime.interpreter import Interpreter
+from torchloom.interpreter import Interpreter
 
 # Elements. A larger result is stored only if padding alone could make it so large.
 _LARGEST_TRIVIAL = 1 << 12

@@ -21,7 +21,7 @@ from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing, Read, as_crop, reduced_loops
 from torchloom.dialects.kernels import is_anchor, is_cheap
 from torchloom.dialects.loom import AnchorOp, SeparableOp
-from torchloom.runtime.targeting import target_of
+from torchloom.dialects.targets import target_of
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.symbolic import Symbol, index_below, product, surely, symbols_of, terms
 

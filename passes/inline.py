@@ -5,9 +5,9 @@ from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from torchloom.base.errors import CompileError
 from torchloom.dialects.functions import functions, has_torch, is_public, returned
 from torchloom.dialects.locations import op_diagnostic
-from torchloom.errors import CompileError
 
 _MOST_OPS = 1_000_000  # Functions that each call the next one twice would fill the memory.
 

@@ -9,7 +9,7 @@ from torchloom.dialects.builtin_types import dtype_of, tensor_type
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.loom import AxisAttr, SeparableOp
-from torchloom.runtime.targeting import target_of
+from torchloom.dialects.targets import target_of
 from torchloom.shape_lib.indices import replaced
 from torchloom.shape_lib.symbolic import product, surely
 

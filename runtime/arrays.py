@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchloom.errors import InputError
+from torchloom.base.errors import InputError
 from torchloom.runtime.memory import RECYCLED_BYTES, Recycler
 from torchloom.runtime.signature import TensorSpec, describe
 from torchloom.runtime.storages import StorageRecycler

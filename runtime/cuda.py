@@ -11,8 +11,9 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from torchloom.errors import CompileError, InputError
-from torchloom.runtime import abi, driver
+from torchloom.base.errors import CompileError, InputError
+from torchloom.runtime import abi
+from torchloom.runtime import cuda_driver as driver
 from torchloom.runtime.arrays import NumpyArrays, Recyclers, Result, TorchTensors
 from torchloom.runtime.jit import Library
 from torchloom.runtime.memory import too_large
@@ -31,7 +32,7 @@ class CudaTensors(TorchTensors):
     PLACE = "is_cuda", "a CUDA device"
 
     def __init__(self, device: Any = None) -> None:
-        from torchloom.torch_internals import raw_stream_getter
+        from torchloom.base.torch_internals import raw_stream_getter
 
         super().__init__()
         self.device = device or self.torch.device("cuda", self.torch.cuda.current_device())

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from torchloom.errors import Diagnostic, TorchloomError
+from torchloom.base.errors import Diagnostic, TorchloomError
 
 
 @contextmanager

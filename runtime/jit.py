@@ -6,9 +6,9 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from torchloom.errors import CompileError
+from torchloom.base.errors import CompileError
+from torchloom.base.target import Target
 from torchloom.runtime.interruptible import interruptible
-from torchloom.runtime.target import Target
 
 
 @cache

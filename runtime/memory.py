@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchloom.errors import InputError
+from torchloom.base.errors import InputError
 from torchloom.runtime import cgroups
 
 _ALIGNMENT = 64

@@ -9,7 +9,7 @@ from enum import Enum
 from functools import cached_property, reduce
 from typing import Any
 
-from torchloom.errors import InputError
+from torchloom.base.errors import InputError
 from torchloom.runtime.signature import Layout
 
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from torchloom.errors import CompileError
+from torchloom.base.errors import CompileError
+from torchloom.base.target import CUDA
 from torchloom.runtime.interruptible import interruptible
 from torchloom.runtime.jit import optimize, target_machine
-from torchloom.runtime.target import CUDA
 
 ADVICE = "install torchloom with the extra 'cuda'"
 

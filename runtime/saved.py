@@ -3,11 +3,13 @@
 import dataclasses
 import hashlib
 import json
+import os
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
-from torchloom.errors import LoadError
+from torchloom.base.errors import LoadError
+from torchloom.base.target import obstacle_to_running
 from torchloom.runtime import abi, templates
 from torchloom.runtime.memory import aligned_copy
 from torchloom.runtime.nesting import Calling, as_assumption
@@ -165,3 +167,17 @@ def _layout(name: str, position: int, order: list[int], strides: list[int] | boo
     """For a dense argument, `strides` may be just True."""
     gaps = () if isinstance(strides, bool) else tuple(strides)
     return Layout(str(name), int(position), tuple(order), gaps)
+
+
+def read_saved(path: str | os.PathLike[str]) -> Saved:
+    try:
+        with open(os.fspath(path), "rb") as file:
+            return read(file, os.fspath(path))
+    except OSError as error:
+        raise LoadError(os.fspath(path), error.strerror or str(error)) from None
+
+
+def obstacle_to_loading(stored: Saved) -> str | None:
+    if stored.code.abi_version != abi.VERSION:
+        return "its code is from another release of torchloom"
+    return obstacle_to_running(stored.code.triple, stored.code.features)

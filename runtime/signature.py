@@ -6,7 +6,7 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from torchloom.errors import InputError
+from torchloom.base.errors import InputError
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.indices import Order, strides_of
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from torchloom.errors import TorchloomError
+from torchloom.base.errors import TorchloomError
 from torchloom.runtime.nesting import Leaf, Named, Typed, children_of
 
 Classes = dict[str, Any]

@@ -6,8 +6,8 @@ import threading
 from functools import cache
 from importlib.resources import files
 
+from torchloom.base.target import Target, host
 from torchloom.runtime.jit import Library, compile_object
-from torchloom.runtime.target import Target, host
 
 PARALLEL_FOR = "torchloom_parallel_for"
 _SET_ATTRIBUTES = "torchloom_set_worker_attributes"

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
-from torchloom.errors import InputError
+from torchloom.base.errors import InputError
 from torchloom.runtime import abi
 from torchloom.runtime.arrays import NUMPY, NumpyArrays, Recyclers, Result
 from torchloom.runtime.memory import aligned_bytes

@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 import torchloom
 from torchloom import compiler
-from torchloom.runtime.targeting import set_target
+from torchloom.dialects.targets import set_target
+from torchloom.driver.compilation import import_entry, lower_module
 
 chosen = None
 
@@ -38,9 +39,9 @@ def _on_gpu(model, inputs):
 
 
 def _interpreted(model, inputs):
-    module, calling = compiler.import_entry(model, inputs, None)
+    module, calling = import_entry(model, inputs, None)
     set_target(module, "cuda")
-    compiler.lower_module(module, "loops", lambda step: None)
+    lower_module(module, "loops", lambda step: None)
     return compiler.build_program(module, calling, "interpreter")
 
 

@@ -15,9 +15,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import torchloom
-from torchloom import pipelines
-from torchloom.program import native_program
+from torchloom.driver import pipelines
 from torchloom.runtime import arrays, memory, storages, workspace
+from torchloom.runtime.builds import native_build
 
 PAGE = mmap.PAGESIZE
 mprotect = ctypes.CDLL(None).mprotect
@@ -75,4 +75,4 @@ def _run(program, at_end, args):
         patch.setattr(storages, "new_storage", partial(guarded_storage, at_end))
         patch.setattr(arrays, "RECYCLED_BYTES", 1)
         args = tree_map_only(torch.Tensor, partial(guarded_tensor, at_end), args)
-        return native_program(code, program._calling, None, None)(*args)
+        return torchloom.Program(*native_build(code, program._calling, None, None))(*args)

@@ -17,10 +17,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 import torchloom
-from torchloom.collector import collector_paused
-from torchloom.compiler import build_program, import_entry, lower_module
-from torchloom.frontend.capture import capture
-from torchloom.frontend.mlir import parse_text
+from torchloom.base.collector import collector_paused
+from torchloom.compiler import build_program
+from torchloom.driver.compilation import import_entry, lower_module
+from torchloom.frontend.mlir.parser import parse_text
+from torchloom.frontend.pytorch.capture.export import capture
 
 TOLERANCES = {
     torch.float64: 1e-12,

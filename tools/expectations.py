@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from torchloom.errors import Diagnostic
+from torchloom.base.errors import Diagnostic
 
 _EXPECTATION = re.compile(
     r"expected-(?P<kind>error|warning|note|remark)(?P<regex>-re)?\s*"

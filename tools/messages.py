@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torchloom.errors import Diagnostic, TorchloomError
+from torchloom.base.errors import Diagnostic, TorchloomError
 
 INTERRUPTED, BROKEN_PIPE = 130, 141  # the exit statuses that a shell gives for these signals
 

@@ -36,10 +36,10 @@ def open_program(model: str, backend: str = "native", threads: int | None = None
 
 def open_module(model: str) -> tuple["ModuleOp", Calling]:
     """The model as it is imported, to be compiled for this machine."""
-    from torchloom.compiler import import_entry, parse_source
-    from torchloom.loader import read_saved
-    from torchloom.runtime.targeting import set_target
-    from torchloom.signatures import flat_calling
+    from torchloom.dialects.targets import set_target
+    from torchloom.driver.compilation import import_entry, parse_source
+    from torchloom.driver.signatures import flat_calling
+    from torchloom.runtime.saved import read_saved
 
     calling: Calling | None
     if is_saved(model):
@@ -59,7 +59,7 @@ def call(program: Program, arguments: Sequence[Any]) -> Any:
     """Calls `program` with a flat list, and with the constants that were compiled in."""
     if (tensors := program._tensors) is None:
         return program(**fill(program._calling.parameters, arguments))
-    from torchloom.torch_internals import pytree
+    from torchloom.base.torch_internals import pytree
 
     device = tensors.device
     moved = pytree.tree_map_only(

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from torchloom.base.errors import CompileError, Diagnostic
 from torchloom.dialects.printer import to_text
 from torchloom.dialects.verifier import verify
-from torchloom.errors import CompileError, Diagnostic
-from torchloom.frontend.mlir import decode, parse_text, read_text
-from torchloom.pipelines import PASSES, PIPELINES, passes_of
-from torchloom.reproducer import reproducible
+from torchloom.driver.pipelines import PASSES, PIPELINES, passes_of
+from torchloom.driver.reproducer import reproducible
+from torchloom.frontend.mlir.parser import decode, parse_text, read_text
 from torchloom.runtime.saved import Source
 from torchloom.tools.expectations import mismatches
 from torchloom.tools.messages import INTERRUPTED

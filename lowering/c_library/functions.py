@@ -3,6 +3,7 @@
 A session is a frame (`runtime/abi.py`), and then a word that says whether the processor will do.
 """
 
+from torchloom.base.target import Target
 from torchloom.lowering.c_library import interface as codes
 from torchloom.lowering.c_library.interface import Interface
 from torchloom.lowering.c_library.processor import CHECK, baseline_attributes, emit_check
@@ -19,7 +20,6 @@ from torchloom.lowering.llvm.writer import (
     literal,
 )
 from torchloom.runtime import abi
-from torchloom.runtime.target import Target
 from torchloom.runtime.threads import PARALLEL_FOR
 
 _FRAME, _NULL = Operand(POINTER, "%frame"), Operand(POINTER, "null")

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from torchloom.base.target import Target
 from torchloom.runtime.abi import FrameLayout
 from torchloom.runtime.signature import Signature
-from torchloom.runtime.target import Target
 
 FUNCTIONS = ("create", "run", "message", "destroy")
 

@@ -1,5 +1,6 @@
 """Asks the processor whether it has a target's features, in LLVM IR that any processor runs."""
 
+from torchloom.base.target import Target
 from torchloom.lowering.llvm.writer import (
     I1,
     I32,
@@ -10,7 +11,6 @@ from torchloom.lowering.llvm.writer import (
     Type,
     literal,
 )
-from torchloom.runtime.target import Target
 
 CHECK = "@has_features"
 

@@ -6,14 +6,14 @@ from xdsl.dialects import memref
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
+from torchloom.base.errors import CompileError
 from torchloom.dialects.dataflow import captured
 from torchloom.dialects.locations import op_diagnostic
-from torchloom.errors import CompileError
+from torchloom.dialects.targets import target_of
 from torchloom.lowering.llvm.emitter import FRAME, FunctionEmitter, parameter_list
 from torchloom.lowering.llvm.module import ModuleEmitter
 from torchloom.lowering.llvm.writer import I64, POINTER, VOID, Operand, Type, literal, llvm_type
 from torchloom.runtime import abi
-from torchloom.runtime.targeting import target_of
 
 _ALIGNMENT = 64
 

@@ -11,10 +11,10 @@ from typing import Any
 from xdsl.dialects import func, memref, scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import dtype_of, sizes_of
 from torchloom.dialects.locations import assertion_message, blaming, op_diagnostic
 from torchloom.dialects.loom import THREADED
-from torchloom.errors import CompileError
 from torchloom.lowering.llvm.instructions import Writer, emits
 from torchloom.lowering.llvm.module import ModuleEmitter
 from torchloom.lowering.llvm.unrolling import constant_of, unrolled_size

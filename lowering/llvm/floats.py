@@ -1,7 +1,7 @@
 """Conversions to and from 16-bit floats, in integer ops where LLVM would call a missing library."""
 
+from torchloom.base.target import Target
 from torchloom.lowering.llvm.writer import FunctionWriter, Operand, literal
-from torchloom.runtime.target import Target
 from torchloom.shape_lib.dtypes import BFLOAT16, DType
 
 _SIGNLESS = 0x7FFFFFFF

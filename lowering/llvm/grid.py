@@ -9,12 +9,13 @@ from xdsl.dialects import memref
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
+from torchloom.base.errors import CompileError
+from torchloom.base.target import CUDA, host
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.dataflow import captured, producer
 from torchloom.dialects.functions import result_attributes, returned
 from torchloom.dialects.locations import assertion_message, op_diagnostic
 from torchloom.dialects.loom import BLOCK, SCALAR, TEAM
-from torchloom.errors import CompileError
 from torchloom.lowering.llvm.emitter import (
     FunctionEmitter,
     parameter_list,
@@ -36,7 +37,6 @@ from torchloom.lowering.llvm.writer import (
 )
 from torchloom.lowering.loops.grid import WARP
 from torchloom.runtime import abi
-from torchloom.runtime.target import CUDA, host
 
 _ALL_LANES = literal(I32, -1)
 

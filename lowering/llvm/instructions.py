@@ -8,9 +8,10 @@ import numpy as np
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 from xdsl.ir import Operation
 
+from torchloom.base.errors import CompileError
+from torchloom.base.target import Target
 from torchloom.dialects.builtin_types import array_of, dtype_of, sizes_of
 from torchloom.dialects.upstream import predicate_of
-from torchloom.errors import CompileError
 from torchloom.lowering.llvm import floats
 from torchloom.lowering.llvm.writer import (
     FunctionWriter,
@@ -21,7 +22,6 @@ from torchloom.lowering.llvm.writer import (
     literal_of,
     llvm_type,
 )
-from torchloom.runtime.target import Target
 from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64
 from torchloom.shape_lib.registry import Registry
 

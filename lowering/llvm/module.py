@@ -7,13 +7,13 @@ from xdsl.dialects import memref
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp
 from xdsl.ir import SSAValue
 
+from torchloom.base.errors import CompileError
+from torchloom.base.target import Target
 from torchloom.dialects.builtin_types import array_of, sizes_of
 from torchloom.dialects.functions import entry_function, functions, returned
 from torchloom.dialects.locations import op_diagnostic
-from torchloom.errors import CompileError
 from torchloom.runtime import abi
 from torchloom.runtime.memory import aligned_copy
-from torchloom.runtime.target import Target
 
 
 class ModuleEmitter:

@@ -12,6 +12,7 @@ from xdsl.dialects import arith, func, memref, scf, tensor
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 from xdsl.ir import Block, Operation, SSAValue
 
+from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import INDEX, dtype_of, memref_type, tensor_type
 from torchloom.dialects.dataflow import captured, is_tensor, producer, yielded
 from torchloom.dialects.functions import (
@@ -26,8 +27,8 @@ from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_uniform
 from torchloom.dialects.locations import blaming, diagnostic, op_diagnostic
 from torchloom.dialects.loom import SCALAR, ConvolutionOp
+from torchloom.dialects.targets import target_of
 from torchloom.dialects.upstream import integer_property
-from torchloom.errors import CompileError
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.elements import Elements
@@ -35,7 +36,6 @@ from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.layouts import cheaper_layouts, layouts_to_suit, natural_order
 from torchloom.lowering.loops.memory import Buffer, allocate, allocate_dense, as_storage
 from torchloom.lowering.loops.outline import Outliner
-from torchloom.runtime.targeting import target_of
 from torchloom.shape_lib.indices import Order, Shape
 from torchloom.shape_lib.symbolic import Dim, all_of, product
 

@@ -10,12 +10,12 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Block, Operation, SSAValue
 
+from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import INDEX, array_of, dtype_of
 from torchloom.dialects.dataflow import is_tensor, producer
 from torchloom.dialects.indexing import Indexing, apply_map, evaluate_symbolically, reduced_loops
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.upstream import integer_property
-from torchloom.errors import CompileError
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.memory import Buffer, load

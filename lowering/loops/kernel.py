@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 from xdsl.ir import Operation, SSAValue
 
+from torchloom.base.target import Target
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.dataflow import captured, is_tensor, producer
 from torchloom.dialects.indexing import Cut, Indexing, Read, as_crop
@@ -15,7 +16,6 @@ from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.loops.elements import Elements, Stage
 from torchloom.lowering.loops.memory import Buffer
 from torchloom.lowering.loops.tiling import Box, Span, sweep
-from torchloom.runtime.target import Target
 from torchloom.shape_lib.dtypes import INT32, INT64
 from torchloom.shape_lib.indices import Order, Shape
 from torchloom.shape_lib.symbolic import Dim, index_below, split_multiple, symbols_of

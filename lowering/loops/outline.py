@@ -8,6 +8,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, FusedLoc, IndexType
 from xdsl.ir import Block, Operation, SSAValue
 
+from torchloom.base.target import Target
 from torchloom.dialects.builtin_types import INDEX, tensor_type
 from torchloom.dialects.dataflow import captured, is_tensor, producer
 from torchloom.dialects.functions import create_function
@@ -18,7 +19,6 @@ from torchloom.lowering.loops.elements import Elements
 from torchloom.lowering.loops.kernel import Kernel, Scheduling
 from torchloom.lowering.loops.memory import Buffer, as_storage
 from torchloom.lowering.loops.schedules import schedule
-from torchloom.runtime.target import Target
 from torchloom.shape_lib.symbolic import Symbol, all_of, symbols_of
 
 

@@ -8,10 +8,10 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from torchloom.base.errors import CompileError, Diagnostic
 from torchloom.dialects.functions import argument_attributes, argument_names, functions
 from torchloom.dialects.locations import blaming, diagnostic, op_diagnostic
 from torchloom.dialects.torch_ops import OperatorOp, TorchOp
-from torchloom.errors import CompileError, Diagnostic
 from torchloom.passes.dead_code import eliminate_dead_code
 from torchloom.passes.onnx import OPSETS, converts
 from torchloom.passes.onnx.attributes import call, misfits

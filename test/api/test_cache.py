@@ -7,7 +7,7 @@ import torch
 from harness import assert_same, channels_last, randn
 
 import torchloom
-from torchloom import compiler
+from torchloom.lowering import backends
 
 TINY = Path(__file__).parent / "inputs" / "nearest_tiny.mlir"
 
@@ -22,8 +22,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def compiles(monkeypatch):
     """Compiles and checks a program, and tells whether code had to be made for it."""
-    made, make = [], compiler.compile_object
-    monkeypatch.setattr(compiler, "compile_object", lambda *args: made.append(1) or make(*args))
+    made, make = [], backends.compile_object
+    monkeypatch.setattr(backends, "compile_object", lambda *args: made.append(1) or make(*args))
 
     def run(weight=1.0, factor=2, x=None):
         weights, before = torch.full((300,), 1.0), len(made)
@@ -45,7 +45,7 @@ def test_only_the_same_program_is_found(compiles):
 
 def test_another_compiler_finds_nothing(compiles, monkeypatch):
     assert compiles()
-    monkeypatch.setattr("torchloom.cache._compiler_digest", lambda: "later")
+    monkeypatch.setattr("torchloom.driver.cache._compiler_digest", lambda: "later")
     assert compiles()
 
 

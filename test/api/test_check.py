@@ -7,7 +7,7 @@ from harness import randn
 from xdsl.dialects import arith
 
 import torchloom
-from torchloom import pipelines
+from torchloom.driver import pipelines
 from torchloom.lowering.linalg import lowers
 from torchloom.lowering.llvm.instructions import emits
 

@@ -12,7 +12,7 @@ from torch.fx.graph_module import _loader
 from xdsl.dialects.builtin import ModuleOp
 
 import torchloom
-from torchloom.frontend.capture import capture
+from torchloom.frontend.pytorch.capture.export import capture
 
 X = randn(1, 3, 8, 9)
 

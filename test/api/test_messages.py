@@ -13,7 +13,7 @@ from harness import since
 from torch.export import Dim
 
 import torchloom
-from torchloom.frontend.capture import capture
+from torchloom.frontend.pytorch.capture.export import capture
 
 NEWER_EXPORT = since("2.14", "export checks less of a convolution, and cannot check a float")
 X = torch.rand(1, 3, 8, 8)

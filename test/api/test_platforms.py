@@ -29,7 +29,7 @@ torchloom.compile(sys.argv[1])
 
 def test_windows_is_told_what_to_do():
     done = subprocess.run([sys.executable, "-c", AS_WINDOWS, POOL], capture_output=True, text=True)
-    assert done.stderr.splitlines()[-1].startswith("torchloom.errors.CompileError"), done.stderr
+    assert "errors.CompileError: " in done.stderr.splitlines()[-1], done.stderr
     assert done.stderr.count("for Windows on AMD64; on Windows, run it in WSL") == 2, done.stderr
 
 

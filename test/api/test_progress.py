@@ -2,7 +2,7 @@ import io
 import sys
 import threading
 
-from torchloom import progress
+from torchloom.base import progress
 
 
 class Terminal(io.StringIO):

@@ -22,7 +22,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import torchloom
-from torchloom.runtime import target
+from torchloom.base import target
 
 VERSION_1 = Path(__file__).parent / "inputs" / "version_1.loom"
 VERSION_2 = VERSION_1.with_name("version_2.loom")
@@ -261,7 +261,7 @@ def test_no_manifest_gives_more_than_an_error_of_ours(saved, tmp_path, monkeypat
         if rng.random() < 0.2:
             del node[key]
 
-    monkeypatch.setitem(sys.modules, "torchloom.compiler", None)  # to be quick
+    monkeypatch.setitem(sys.modules, "torchloom.driver.compilation", None)  # to be quick
     rng, refused = random.Random(0), 0
     for _ in range(150 * int(os.environ.get("TORCHLOOM_EXAMPLES", 1))):
         try:

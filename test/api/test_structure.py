@@ -4,9 +4,11 @@ import ast
 import re
 import subprocess
 import sys
+import tomllib
+from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
 
-import pytest
 import torch
 
 from torchloom.dialects.schemas import SCHEMAS
@@ -16,38 +18,50 @@ from torchloom.shape_lib.rules import RULES
 
 ROOT = Path(__file__).parents[2]
 POOL = Path(__file__).parent / "inputs" / "inception_avg_pool.mlir"
-LAYERS = [
-    ["shape_lib"],
-    ["dialects"],
-    ["runtime"],
-    ["passes", "lowering"],
-    ["frontend"],
-    ["api"],
-    ["tools"],
+LAYERS = [  # Each may import those before it.
+    *("base", "shape_lib", "runtime", "dialects", "interpreter"),
+    *("lowering", "passes", "frontend", "driver", "api", "tools"),
 ]
-HEIGHTS = {folder: height for height, layer in enumerate(LAYERS) for folder in layer}
+MODULES = {
+    ".".join(("torchloom", *path.relative_to(ROOT).with_suffix("").parts))
+    .replace("torchloom.api", "torchloom")
+    .removesuffix(".__init__"): path
+    for layer in LAYERS
+    for path in (ROOT / layer).rglob("*.py")
+}
 
 
-def imported_by(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            yield from (prefix + alias.name for alias in node.names)
+@cache
+def imported_by(module):
+    """Our modules that it imports, at the top or within a function."""
+    names = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            members = (f"{node.module}.{alias.name}" for alias in node.names)
+            names |= {name if name in MODULES else node.module for name in members}
+    return names & MODULES.keys()
 
 
-@pytest.mark.parametrize("folder", HEIGHTS)
-def test_imports_run_one_way(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        for name in imported_by(path):
-            package, part, *_ = [*name.split("."), ""]
-            if package == "torchloom" and part not in ("errors", "torch_internals", folder):
-                home = part if part in HEIGHTS else "api"
-                assert home == folder or HEIGHTS[home] < HEIGHTS[folder], f"{path} imports {name}"
+def height(module):
+    return LAYERS.index(MODULES[module].relative_to(ROOT).parts[0])
 
 
-@pytest.mark.parametrize("file", ["errors.py", "torch_internals.py"])
-def test_what_every_layer_may_import_imports_nothing_of_ours(file):
-    assert not [name for name in imported_by(ROOT / "api" / file) if "torchloom" in name]
+def test_imports_run_down_the_layers():
+    pairs = [(module, other) for module in MODULES for other in imported_by(module)]
+    assert len(pairs) > len(MODULES)
+    assert [(module, other) for module, other in pairs if height(other) > height(module)] == []
+
+
+def test_no_modules_import_each_other():
+    TopologicalSorter({module: imported_by(module) for module in MODULES}).prepare()
+
+
+def test_every_package_is_installed():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    packages = {name for name, path in MODULES.items() if path.stem == "__init__"}
+    assert set(project["tool"]["setuptools"]["packages"]) == packages
 
 
 def packages_loaded_by(code):

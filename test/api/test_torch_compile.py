@@ -11,7 +11,7 @@ from harness import assert_same, integers, randn
 from torch import nn
 
 import torchloom
-from torchloom import dynamo_variants
+from torchloom.dynamo import variants as dynamo_variants
 
 pytestmark = pytest.mark.usefixtures("calls")
 compiled = partial(torch.compile, backend="torchloom")

@@ -159,7 +159,7 @@ for _ in range(2): torchloom.lower(torch.neg, torch.ones(1), to="torch")
 
 
 def test_the_oldest_and_newest_pytorch_are_those_that_are_tested():
-    from torchloom.torch_internals import NEWEST, OLDEST
+    from torchloom.base.torch_internals import NEWEST, OLDEST
 
     for name, version in ("oldest", OLDEST), ("newest", NEWEST):
         pin = (ROOT / ".ci" / f"requirements-{name}.txt").read_text()

@@ -16,11 +16,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from torchloom import compiler
+from torchloom.base.target import host
+from torchloom.lowering import backends
 from torchloom.runtime import cuda
 from torchloom.runtime.arrays import TorchTensors
 from torchloom.runtime.jit import Library, compile_object
-from torchloom.runtime.target import host
 
 CONTEXT, STREAM = 0xC0, 0x57
 INVALID_VALUE, INVALID_CONTEXT, NOT_FOUND, ASSERT = 1, 201, 500, 710
@@ -164,14 +164,14 @@ def _driver():
 
 @contextmanager
 def emulated():
-    driver, compile_ptx = _driver(), compiler.compile_ptx
+    driver, compile_ptx = _driver(), backends.compile_ptx
 
     def recorded(text):
         driver.sources[ptx := compile_ptx(text)] = text
         return ptx
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler, "compile_ptx", recorded)
+        patch.setattr(backends, "compile_ptx", recorded)
         patch.setattr(cuda, "CudaTensors", HostMemory)
         patch.setattr(cuda, "require_device", lambda: None)
         yield driver

@@ -12,7 +12,7 @@ import workloads
 from harness import ANY_SIZE, case, channels_last, integers, randn, with_holes
 
 import torchloom
-from torchloom.frontend.capture import capture
+from torchloom.frontend.pytorch.capture.export import capture
 
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="the emulator needs a C compiler")
 

@@ -14,9 +14,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim
 
 import torchloom
-from torchloom import dynamo_graphs
-from torchloom.frontend.capture import capture
-from torchloom.runtime.driver import primary_context
+from torchloom.dynamo import graphs as dynamo_graphs
+from torchloom.frontend.pytorch.capture.export import capture
+from torchloom.runtime.cuda_driver import primary_context
 from torchloom.tools.cli import main
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

@@ -9,7 +9,7 @@ from harness import ANY_SIZE, assert_same, case, channels_last, checked, integer
 from torch import nn
 
 import torchloom
-from torchloom.frontend.capture import capture
+from torchloom.frontend.pytorch.capture.export import capture
 
 X, WEIGHT, KERNEL = randn(2, 3, 4, 6), randn(6, 6), randn(3, 3, 1, 1)
 

@@ -3,8 +3,8 @@
 import torch
 from harness import case, checked, randn
 
-from torchloom.frontend.complex_ops import COMPLEX_OPS
-from torchloom.frontend.operators import is_importable, is_random, op_name_of
+from torchloom.frontend.pytorch.importer.complex_ops import COMPLEX_OPS
+from torchloom.frontend.pytorch.operators import is_importable, is_random, op_name_of
 
 aten = torch.ops.aten
 

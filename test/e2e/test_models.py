@@ -10,10 +10,11 @@ from torch.export import Dim
 from xdsl.dialects import memref
 
 import torchloom
-from torchloom import pipelines
-from torchloom.compiler import build_program, import_entry
+from torchloom.compiler import build_program
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.functions import entry_function
+from torchloom.driver import pipelines
+from torchloom.driver.compilation import import_entry
 
 
 def lived_in(model):

@@ -10,7 +10,7 @@ import torch
 
 from torchloom.dialects.functions import entry_function, result_attributes
 from torchloom.dialects.loom import SCALAR, UNSIGNED
-from torchloom.frontend.mlir import parse_text
+from torchloom.frontend.mlir.parser import parse_text
 from torchloom.runtime.arrays import torch_tensors
 
 IREE_FLAGS = ["--iree-llvmcpu-target-cpu=host", "--iree-input-demote-f64-to-f32=false"]

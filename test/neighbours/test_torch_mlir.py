@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from workloads import Lambda
 
 import torchloom
-from torchloom.frontend.capture import capture
+from torchloom.frontend.pytorch.capture.export import capture
 
 fx = pytest.importorskip("torch_mlir.fx")
 

@@ -184,7 +184,7 @@ def test_a_file_that_is_no_model(data, tmp_path):
 
 def test_a_missing_package_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    monkeypatch.delitem(sys.modules, "torchloom.frontend.onnx", raising=False)
+    monkeypatch.delitem(sys.modules, "torchloom.frontend.onnx.importer", raising=False)
     with pytest.raises(torchloom.CompileError, match=r"pip install 'torchloom\[onnx\]'"):
         torchloom.compile(tmp_path / "model.onnx")
 

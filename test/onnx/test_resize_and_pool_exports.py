@@ -13,9 +13,9 @@ from torch import nn
 from torch.nn.functional import interpolate
 
 import torchloom
-from torchloom import pipelines
-from torchloom.compiler import import_entry
 from torchloom.dialects.printer import to_text
+from torchloom.driver import pipelines
+from torchloom.driver.compilation import import_entry
 
 
 class Calling(nn.Module):

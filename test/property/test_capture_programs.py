@@ -31,8 +31,9 @@ from harness import assert_same, tensors_of
 
 import torchloom
 from torchloom import compiler
-from torchloom.collector import collector_paused
-from torchloom.torch_internals import guards_as_text, recorded_guards
+from torchloom.base.collector import collector_paused
+from torchloom.base.torch_internals import guards_as_text, recorded_guards
+from torchloom.driver.compilation import build_lowered, lower_module
 
 PROGRAMS = 10 * int(os.environ.get("TORCHLOOM_EXAMPLES", 1))
 NATIVE_EVERY = 10
@@ -228,10 +229,10 @@ def interpreting_linalg():
     """Schedules and LLVM are most of a compile's time, and capture is over before they begin."""
 
     def build(module, calling, *_):
-        compiler.lower_module(module, "linalg", lambda step: None)
-        return compiler.build_program(module, calling, "interpreter")
+        lower_module(module, "linalg", lambda step: None)
+        return build_lowered(module, calling, "interpreter")
 
-    return mock.patch.object(compiler, "_compile_module", build)
+    return mock.patch.object(compiler, "compile_module", build)
 
 
 def try_program(seed, road, native_every=NATIVE_EVERY):

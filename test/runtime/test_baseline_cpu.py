@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 from harness import assert_same, channels_last, integers, randn, with_holes
 
-from torchloom import pipelines
+from torchloom.base.target import host
 from torchloom.compiler import build_program
+from torchloom.dialects.targets import set_target
+from torchloom.driver import pipelines
 from torchloom.frontend.sources import import_model
-from torchloom.runtime.target import host
-from torchloom.runtime.targeting import set_target
 
 pytestmark = pytest.mark.skipif(not host().is_x86, reason="runs x86-64 code")
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -5,7 +5,7 @@ import pytest
 
 import torchloom
 from torchloom.compiler import build_program
-from torchloom.frontend.mlir import parse_text
+from torchloom.frontend.mlir.parser import parse_text
 
 ACCESSES = {
     "tensor.extract": ("tensor", "%y = tensor.extract %x[%i] : tensor<8xf32>", 7),

@@ -5,12 +5,13 @@ import torch
 import torch.nn.functional as F
 from harness import assert_same, channels_last, integers, randn
 
-from torchloom import pipelines
-from torchloom.compiler import build_program, import_entry
+from torchloom.base.target import TARGETS, obstacle_to_running
+from torchloom.compiler import build_program
+from torchloom.dialects.targets import set_target
+from torchloom.driver import pipelines
+from torchloom.driver.compilation import import_entry
 from torchloom.lowering.llvm.cpu import emit_llvm
 from torchloom.runtime.jit import compile_object
-from torchloom.runtime.target import TARGETS, obstacle_to_running
-from torchloom.runtime.targeting import set_target
 
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 WEIGHT = randn(40, 24, 3, 3) / 10

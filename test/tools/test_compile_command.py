@@ -15,7 +15,7 @@ import workloads
 from harness import ANY_SIZE, assert_same, channels_last, memory_cap, randn
 
 import torchloom
-from torchloom.runtime.target import host
+from torchloom.base.target import host
 from torchloom.tools.cli import main
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "c"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from torchloom.pipelines import PASSES, PIPELINES, TO_LINALG
+from torchloom.driver.pipelines import PASSES, PIPELINES, TO_LINALG
 from torchloom.tools.opt import main
 
 TESTS = Path(__file__).parents[1]

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import torchloom
-from torchloom.frontend.mlir import parse_text
-from torchloom.pipelines import PASSES, PIPELINES
+from torchloom.driver.pipelines import PASSES, PIPELINES
+from torchloom.frontend.mlir.parser import parse_text
 from torchloom.tools.opt import main
 
 NEAREST = Path(__file__).parents[1] / "api" / "inputs" / "nearest_tiny.mlir"

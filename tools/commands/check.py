@@ -7,10 +7,10 @@ from argparse import ArgumentParser, Namespace
 
 import numpy as np
 
-from torchloom.errors import InputError
-from torchloom.loader import obstacle_to_loading, read_saved
+from torchloom.base.errors import InputError
 from torchloom.program import Program
 from torchloom.runtime.arrays import torch_tensors
+from torchloom.runtime.saved import obstacle_to_loading, read_saved
 from torchloom.tools import models
 from torchloom.tools.data.samples import ADVICE, Sample, add_sample_arguments
 from torchloom.tools.messages import printable

@@ -7,7 +7,7 @@ header beside it.
 import argparse
 from pathlib import Path
 
-from torchloom.errors import CompileError
+from torchloom.base.errors import CompileError
 from torchloom.tools.messages import refusal
 
 
@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from torchloom import shipping
-    from torchloom.runtime.target import target_named
+    from torchloom.base.target import target_named
+    from torchloom.driver import shipping
 
     model, output = Path(options.model), options.output
     target = target_named(options.target, options.cpu)

@@ -6,7 +6,7 @@ With -o it writes a self-contained page, which also has the graph and the IR at 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from torchloom.errors import InputError
+from torchloom.base.errors import InputError
 from torchloom.tools import models
 from torchloom.tools.data.paths import Writer
 from torchloom.tools.data.samples import ADVICE, Sample, add_sample_arguments

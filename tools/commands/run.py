@@ -8,8 +8,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchloom.errors import InputError, TorchloomError
-from torchloom.options import BACKENDS
+from torchloom.base.errors import InputError, TorchloomError
+from torchloom.base.options import BACKENDS
 from torchloom.runtime.signature import describe
 from torchloom.tools import models
 from torchloom.tools.data.arguments import Arguments, Input, add_input_arguments

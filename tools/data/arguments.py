@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torchloom.errors import InputError
+from torchloom.base.errors import InputError
 from torchloom.runtime.arrays import scalar_array
 from torchloom.runtime.signature import TensorSpec
 from torchloom.tools.data import arrays

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchloom.errors import InputError
+from torchloom.base.errors import InputError
 from torchloom.runtime.signature import TensorSpec, describe
 from torchloom.shape_lib.dtypes import BFLOAT16, is_bfloat16
 from torchloom.tools.messages import note

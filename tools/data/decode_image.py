@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from torchloom.errors import InputError
+from torchloom.base.errors import InputError
 from torchloom.tools.data.deep_image import DeepImage
 from torchloom.tools.messages import note
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PREDICTOR, TiffFile, TiffPage
 
-from torchloom.errors import InputError
+from torchloom.base.errors import InputError
 from torchloom.tools.data.arrays import as_bytes
 from torchloom.tools.data.decode_image import (
     Decoded,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from torchloom.errors import InputError
+from torchloom.base.errors import InputError
 from torchloom.tools.data.layouts import MODES
 from torchloom.tools.messages import note
 

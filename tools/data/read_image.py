@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageColor
 
-from torchloom.errors import InputError
+from torchloom.base.errors import InputError
 from torchloom.runtime.signature import TensorSpec
 from torchloom.shape_lib.dtypes import BOOL, UINT8
 from torchloom.tools.data.arrays import as_bytes, converted, scaled

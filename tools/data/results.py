@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchloom.errors import InputError
+from torchloom.base.errors import InputError
 from torchloom.runtime.nesting import Leaf, Typed, children_of
 from torchloom.shape_lib.dtypes import is_bfloat16
 from torchloom.tools.data.layouts import possible_layouts

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from torchloom.errors import InputError
+from torchloom.base.errors import InputError
 from torchloom.runtime.arrays import NUMPY
 from torchloom.runtime.signature import TensorSpec, describe
 from torchloom.tools.data.arguments import Arguments, Input, Specs, add_input_arguments

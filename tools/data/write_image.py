@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from torchloom.errors import InputError
+from torchloom.base.errors import InputError
 from torchloom.runtime.signature import describe
 from torchloom.tools.data.arrays import Range
 from torchloom.tools.data.layouts import MODES, possible_layouts, rearranged

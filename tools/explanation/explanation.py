@@ -7,17 +7,18 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from torchloom.collector import collector_paused
-from torchloom.compiler import build_program, level_of, lower_module
+from torchloom.base.collector import collector_paused
+from torchloom.base.progress import progress
+from torchloom.compiler import build_program
 from torchloom.dialects.functions import entry_function
 from torchloom.dialects.printer import to_text
+from torchloom.dialects.targets import target_of
+from torchloom.driver.compilation import level_of, lower_module
 from torchloom.lowering.llvm.cpu import emit_llvm
-from torchloom.progress import progress
 from torchloom.runtime.arrays import NUMPY, scalar_array
 from torchloom.runtime.native import NativeExecutable
 from torchloom.runtime.nesting import Calling
 from torchloom.runtime.signature import TensorSpec
-from torchloom.runtime.targeting import target_of
 from torchloom.tools.data.results import result_names
 from torchloom.tools.explanation.origins import Origins
 from torchloom.tools.explanation.plan import Buffer, Node, Plan

@@ -1,0 +1,123 @@
+"""Double backward, which AOTAutograd refuses.
+
+Its node of autograd gets a hook. In a backward pass with `create_graph=True`, the hook repeats the
+forward pass in eager, and puts the gradients of that in place of the node's.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from torchloom.base.torch_internals import backward_retains_graph, base_of, version_of
+from torchloom.dynamo.tracing import Traced
+from torchloom.dynamo.variants import Graph
+
+
+class TwiceDifferentiable:
+    def __init__(self, traced: Traced, eager: Graph) -> None:
+        self.traced, self.eager = traced, eager
+        self.autocast = {
+            device: (torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+            for device in ("cpu", "cuda")
+            if device == "cpu" or torch.cuda.is_initialized()
+        }
+
+    def __call__(self, *inputs: Any) -> Any:
+        replay = _Replay(self, inputs)
+        earlier = set(_nodes(inputs))
+        outputs = self.traced.run(*inputs)
+        nodes = list(_nodes([*outputs, *(inputs[n] for n in self.traced.returned_inputs)]))
+        for node in nodes:  # Views and writes lie between the tensors and the node.
+            if node is not None and node not in earlier:
+                if isinstance(node, BackwardCFunction):
+                    node.register_hook(replay)
+                    break
+                nodes += [source for source, _ in node.next_functions]
+        return outputs
+
+
+def _nodes(values: Sequence[Any]) -> Iterator[Any]:
+    tensors = (x for x in values if isinstance(x, Tensor) and x.requires_grad)
+    return (base_of(x).grad_fn for x in tensors)
+
+
+class _Replay:
+    """All that it takes to repeat one call."""
+
+    def __init__(self, function: TwiceDifferentiable, inputs: Sequence[Any]) -> None:
+        self.function, self.inputs = function, list(inputs)
+        for n in function.traced.mutated:
+            self.inputs[n] = inputs[n].clone()
+        self.versions = _versions(self.inputs)
+        self.grad_mode = torch.is_grad_enabled()
+        self.draws = _generator_states() if function.traced.is_random else {}
+
+    def __call__(self, gradients: Sequence[Any], weights: Sequence[Any]) -> Any:
+        if not torch.is_grad_enabled():
+            if not backward_retains_graph():
+                self.inputs = []
+            return None
+        if _versions(self.inputs) != self.versions:
+            raise RuntimeError(
+                "create_graph=True needs the inputs of the compiled graph, but one has been "
+                "modified by an inplace operation"
+            )
+        # Views, so that one input that was computed from another is not differentiated twice.
+        inputs = [x.view_as(x) if isinstance(x, Tensor) else x for x in self.inputs]
+        pairs = [
+            (y, weight)
+            for y, weight in zip(self._results(inputs), weights, strict=True)
+            if weight is not None and y.requires_grad
+        ]
+        tensors = [x for x in inputs if isinstance(x, Tensor)]
+        wanted = [x for x, old in zip(tensors, gradients, strict=True) if old is not None]
+        found = iter(
+            torch.autograd.grad(
+                [y for y, _ in pairs],
+                wanted,
+                [weight for _, weight in pairs],
+                create_graph=True,
+                materialize_grads=True,
+            )
+            if wanted
+            else ()
+        )
+        return tuple(None if old is None else next(found) for old in gradients)
+
+    def _results(self, inputs: Sequence[Any]) -> list[Any]:
+        """What AOTAutograd's node gave, with eager's history."""
+        traced = self.function.traced
+        inputs = [x.clone() if n in traced.mutated else x for n, x in enumerate(inputs)]
+        with ExitStack() as stack:
+            stack.enter_context(_drawing_from(self.draws))
+            stack.enter_context(torch.set_grad_enabled(self.grad_mode))
+            for device, settings in self.function.autocast.items():
+                stack.enter_context(torch.autocast(device, *settings, cache_enabled=False))
+            outputs = self.function.eager(*inputs)
+        bases = (base_of(outputs[n]) for n in traced.returned_bases)
+        return [*(inputs[n] for n in traced.returned_inputs), *outputs, *bases]
+
+
+def _versions(values: Sequence[Any]) -> list[int]:
+    return [version_of(x) for x in values if isinstance(x, Tensor)]
+
+
+def _generator_states() -> dict[torch.Generator, Tensor]:
+    generators = (torch.default_generator, *torch.cuda.default_generators)
+    return {generator: generator.get_state() for generator in generators}
+
+
+@contextmanager
+def _drawing_from(states: dict[torch.Generator, Tensor]) -> Iterator[None]:
+    now = {generator: generator.get_state() for generator in states}
+    try:
+        for generator, state in states.items():
+            generator.set_state(state)
+        yield
+    finally:
+        for generator, state in now.items():
+            generator.set_state(state)

@@ -1,0 +1,142 @@
+"""Decides which ops of a functional graph from `torch.compile` are compiled."""
+
+import operator
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchloom.base.errors import CompileError
+from torchloom.dialects.schemas import SCHEMAS
+from torchloom.dynamo.parts import is_free, split, tensors_of
+from torchloom.dynamo.variants import Graph, Settings, Variants, is_always_dense
+from torchloom.dynamo.weights import Frozen
+from torchloom.frontend.pytorch.importer.nodes import has_complex
+from torchloom.frontend.pytorch.layouts import memory_order
+from torchloom.frontend.pytorch.operators import is_importable, is_random, op_name_of
+from torchloom.shape_lib import dtypes
+from torchloom.shape_lib.indices import Order
+
+_NOT_ON_GPU = ("contraction", "einsum")
+
+
+def in_parts(graph: fx.GraphModule, has_fixed_weights: bool, settings: Settings) -> Graph:
+    """Raises `CompileError` if no part of the graph is safe to compile."""
+    if names := _names(filter(_addresses_storage, graph.graph.nodes)):
+        raise CompileError(f"it depends on where a tensor lies in its storage ({names})")
+
+    def compiled(part: fx.GraphModule, instead: Graph | None = None) -> Graph:
+        examples = [node.meta.get("val") for node in part.graph.find_nodes(op="placeholder")]
+        variants = Variants(_with_layouts_pinned(part), examples, settings, instead)
+        return Frozen(variants) if has_fixed_weights else variants
+
+    def around_what_we_lack(graph: fx.GraphModule) -> Graph:
+        ours, others = _divide(graph, _is_ours)
+        # AOTAutograd has moved all writes to inputs to the end, as copies.
+        if names := _names(node for node in others if op_name_of(node.target) != "copy_"):
+            settings.warn(f"these ops run in eager: {names}")
+        return split(graph, ours, compiled)
+
+    def whole_if_complex(graph: fx.GraphModule) -> Graph:
+        """Complex numbers can be within a program, but cannot pass between two."""
+        ours, others = _divide(graph, lambda node: _is_ours(node) or has_complex(tensors_of(node)))
+        if others or not has_complex(list(map(tensors_of, ours))):
+            return around_what_we_lack(graph)
+        return split(graph, ours, lambda part: compiled(part, _lazily(around_what_we_lack, part)))
+
+    return _lazily(whole_if_complex, graph)
+
+
+def _lazily(build: Callable[[fx.GraphModule], Graph], graph: fx.GraphModule) -> Graph:
+    """Builds at the first call. Dynamo would take a warning that is raised for a failure."""
+    built = cache(lambda: build(graph))
+    return lambda *inputs: built()(*inputs)
+
+
+def _names(nodes: Iterable[fx.Node]) -> str:
+    return ", ".join(sorted({op_name_of(node.target) for node in nodes} - {"getitem"}))
+
+
+def _addresses_storage(node: fx.Node) -> bool:
+    """A program's tensors each start a storage of their own."""
+    name = op_name_of(node.target) if node.op == "call_function" else ""
+    has_offset = name == "as_strided" and node.args[3:] not in ((), (None,))
+    return has_offset or name.startswith(("as_strided_", "set.", "set_.", "resize"))
+
+
+def _divide(
+    graph: fx.GraphModule, is_ours: Callable[[fx.Node], bool]
+) -> tuple[list[fx.Node], list[fx.Node]]:
+    """The nodes that a program can have, and the others that do any work."""
+    calls = [node for node in graph.graph.nodes if node.op == "call_function"]
+    on_gpu = any(x.is_cuda for node in calls for x in tensors_of(node))
+    ours, others = [], []
+    for node in calls:
+        # A program has one device.
+        if is_ours(node) and not (on_gpu and any(x.is_cpu for x in tensors_of(node))):
+            ours.append(node)
+        elif tensors_of(node) and not is_free(node):
+            others.append(node)
+    return ours, others
+
+
+def _is_ours(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_ours(node.all_input_nodes[0])
+    tensors = tensors_of(node)
+    return (
+        is_importable(node.target)
+        and {x.device.type for x in tensors} in (set(), {"cpu"}, {"cuda"})
+        and all(str(x.dtype).removeprefix("torch.") in dtypes.BY_NAME for x in tensors)
+        and all(x.layout is torch.strided for x in tensors)
+        and not _needs_eager(node)
+    )
+
+
+def _needs_eager(node: fx.Node) -> bool:
+    """Whether a call of an op that we have is one that a program would refuse, or get wrong."""
+    name, tensors = op_name_of(node.target), tensors_of(node)
+    family = SCHEMAS[name].family if name in SCHEMAS else None
+    if name in ("as_strided", "sym_stride.int"):  # A program's tensors have no gaps.
+        source = node.all_input_nodes[0]
+        is_laid_out_by_export = name != "as_strided" and source.op != "placeholder"
+        return is_laid_out_by_export or not is_always_dense(source.meta["val"])
+    if family == "norms":
+        # Of mixed dtypes, the statistics for a backward pass are not what fake tensors say.
+        is_mixed = len({x.dtype for x in tensors}) > 1
+        has_statistics = any(user.users and user.args[1:] != (0,) for user in node.users)
+        return name == "_native_batch_norm_legit_functional" or (is_mixed and has_statistics)
+    if name == "convolution" and _is_dynamic(node.args[1]):
+        return True  # The size of its filters must be fixed.
+    if family in _NOT_ON_GPU:
+        return any(x.is_cuda for x in tensors)
+    return is_random(node.target)
+
+
+def _is_dynamic(node: Any) -> bool:
+    return not all(isinstance(size, int) for size in node.meta["val"].shape)
+
+
+def _with_layouts_pinned(part: fx.GraphModule) -> fx.GraphModule:
+    """`as_strided`, and what follows the part, count on the layouts of AOTAutograd's trace.
+
+    Export knows less about the sizes, and may choose others.
+    """
+    graph = deepcopy(part.graph)
+    for node in list(graph.nodes):
+        if node.op == "output" or op_name_of(node.target) == "as_strided":
+            for source in node.all_input_nodes:
+                if isinstance(x := source.meta.get("val"), torch.Tensor) and is_always_dense(x):
+                    with graph.inserting_before(node):
+                        pinned = graph.call_function(_laid_out, (source, memory_order(x)))
+                    node.replace_input_with(source, pinned)
+    return fx.GraphModule(part, graph)
+
+
+def _laid_out(x: torch.Tensor, order: Order) -> Any:
+    if memory_order(x) == order:
+        return x
+    return x.permute(order).contiguous().movedim(tuple(range(x.dim())), order)

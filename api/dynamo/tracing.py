@@ -1,0 +1,181 @@
+"""Has AOTAutograd turn a graph from `torch.compile` into a functional one, of ops that we know."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchloom.base import torch_internals
+from torchloom.base.errors import CompileError
+from torchloom.dialects.schemas import SCHEMAS
+from torchloom.dynamo.variants import Graph
+from torchloom.frontend.pytorch.aliases import storages_in
+from torchloom.frontend.pytorch.capture.eager_layouts import EagerLayouts
+from torchloom.frontend.pytorch.layouts import memory_order
+from torchloom.frontend.pytorch.operators import is_importable, is_random, op_name_of
+
+_ATEN = torch.ops.aten
+
+
+@dataclass
+class Traced:
+    """`run` takes the place of the graph. Lists are of positions among its inputs or outputs."""
+
+    run: Graph = field(init=False)
+    has_gradients: bool = False
+    is_random: bool = False
+    mutated: list[int] = field(default_factory=list)
+    # With gradients, one node of autograd gives these inputs, then all outputs, then these bases.
+    returned_inputs: list[int] = field(default_factory=list)
+    returned_bases: list[int] = field(default_factory=list)
+
+
+def functionalize(
+    graph: fx.GraphModule,
+    examples: Sequence[Any],
+    compile_forward: Callable[[fx.GraphModule, bool], Graph],
+) -> Traced:
+    """`compile_forward` is also told whether weights are likely to keep their values.
+
+    Raises `CompileError` if the graph must run as it is.
+    """
+    traced = Traced()
+
+    def forward(functional: fx.GraphModule, fakes: Any, facts: Any, has_gradients: bool) -> Graph:
+        if len(facts.input_info) != len(examples):
+            raise CompileError("it modifies inputs that share memory, or its inputs wrap tensors")
+        traced.has_gradients = has_gradients
+        traced.is_random = any(is_random(node.target) for node in functional.graph.nodes)
+        traced.mutated = [n for n, x in enumerate(facts.input_info) if x.mutates_data]
+        traced.returned_inputs = list(facts.mutated_inp_runtime_indices)
+        traced.returned_bases = [
+            n
+            for n, y in enumerate(facts.output_info)
+            if y.output_type.name == "alias_of_intermediate_save_as_output"
+        ]
+        functional = _in_known_ops(functional, fakes, has_gradients)
+        return compile_forward(functional, not has_gradients and not traced.mutated)
+
+    if any(map(_draws_in_memory_order, graph.graph.nodes)):
+        raise CompileError("a trace would put the draws of bernoulli_ in another order")
+    try:
+        with torch_internals.python_kernels(_kernels_that_keep_ops_whole()):
+            module = _InEagerLayouts(graph)
+            traced.run = torch_internals.aot_autograd(module, examples, forward, _backward_in_eager)
+    except Exception as error:
+        if isinstance(error, CompileError) or torch_internals.asks_dynamo_to_restart(error):
+            raise
+        reason = str(error).strip().partition("\n")[0]
+        raise CompileError(f"PyTorch cannot trace it: {type(error).__name__}: {reason}") from error
+    return traced
+
+
+def _backward_in_eager(graph: fx.GraphModule) -> Graph:
+    # Unused draws are kept, which leaves a copy of the forward pass's here.
+    graph.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
+    for node in graph.graph.nodes:
+        if node.target in (_ATEN.view.default, _ATEN._unsafe_view.default):
+            node.target = _ATEN.reshape.default  # A real gradient may have another layout.
+    graph.recompile()
+    run: Graph = torch.compiler.disable(graph.forward)
+    return run
+
+
+def _draws_in_memory_order(node: fx.Node) -> bool:
+    order = memory_order(node.meta.get("example_value")) if node.target == "bernoulli_" else ()
+    return list(order) != sorted(order)
+
+
+class _InEagerLayouts(torch.nn.Module):
+    """Layouts decide what a trace makes of `contiguous` and `reshape`."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        super().__init__()
+        self.graph = graph
+
+    def forward(self, *inputs: Any) -> Any:
+        with EagerLayouts():
+            return torch_internals.run_in_trace(self.graph, inputs)
+
+
+@cache
+def _kernels_that_keep_ops_whole() -> dict[tuple[Any, str], Any]:
+    """PyTorch's own turn a resize into arithmetic on indices, with other pixels."""
+    kernels: dict[tuple[Any, str], Any] = {}
+    for name, key in itertools.product(SCHEMAS, ("Autograd", "CompositeImplicitAutograd")):
+        if "upsample" in name and (resize := getattr(_ATEN, name.removesuffix(".vec"), None)):
+            kernels[resize.default, key] = None
+            kernels[resize.vec, key] = partial(_resize, resize.default)
+            gradient = getattr(_ATEN, f"{resize.__name__}_backward").default
+            kernels[gradient, "Meta"] = _fake_gradient
+    return kernels
+
+
+def _fake_gradient(gradient: torch.Tensor, sizes: Any, input_sizes: Any, *_: Any) -> torch.Tensor:
+    """Of several resizes, PyTorch has none for dynamic sizes."""
+    return gradient.new_empty(input_sizes)
+
+
+def _resize(op: Any, x: torch.Tensor, sizes: Any, *options: Any) -> Any:
+    """A resize's `vec` overload, as a call of its plain one."""
+    *align_corners, scales = options
+    if sizes is None:
+        sizes = [
+            size * int(scale) if int(scale) == scale else torch.sym_int(size * scale)
+            for size, scale in zip(x.shape[2:], scales)
+        ]
+    with EagerLayouts():
+        return op(x, sizes, *align_corners, *scales or ())
+
+
+def _in_known_ops(graph: fx.GraphModule, fakes: Any, has_gradients: bool) -> fx.GraphModule:
+    calls = (node.target for node in graph.graph.nodes if node.op == "call_function")
+    lacking = {op for op in calls if not is_importable(op)}
+    if lacking and not lacking.isdisjoint(table := _decompositions(has_gradients)):
+        graph = torch_internals.decompose(graph, fakes, table)
+    for node in list(graph.graph.nodes):
+        if op_name_of(node.target) == "_scaled_dot_product_flash_attention_for_cpu":
+            _restore_attention(node)
+    return graph
+
+
+@cache
+def _decompositions(has_gradients: bool) -> dict[Any, Any]:
+    """Some give no true values for the further results that an op keeps for its backward pass."""
+    table: dict[Any, Any] = torch.export.default_decompositions().materialize()
+    return {
+        op: partial(_without_aliases, decomposition)
+        for op, decomposition in table.items()
+        if not (is_importable(op) or is_random(op) or op.is_view)
+        and not (schema := torch_internals.schema_of(op)).is_mutable
+        and not (has_gradients and len(schema.returns) > 1)
+    }
+
+
+def _without_aliases(decomposition: Any, *args: Any, **kwargs: Any) -> Any:
+    """One may come down to a view, where the op itself gives new memory."""
+    taken = storages_in(args)
+    return torch_internals.pytree.tree_map_only(
+        torch.Tensor,
+        lambda y: y.clone() if storages_in(y) & taken else y,
+        decomposition(*args, **kwargs),
+    )
+
+
+def _restore_attention(kernel: fx.Node) -> None:
+    """Names the op again for which the trace chose this kernel, unless gradients need it."""
+    if [user.args[1] for user in kernel.users if user.users] == [0]:
+        [result] = (user for user in kernel.users if user.users)
+        query, key = (x.meta["val"] for x in kernel.args[:2])  # type: ignore[union-attr]
+        result.target, result.args = _ATEN.scaled_dot_product_attention.default, kernel.args[:3]
+        result.kwargs = {
+            **kernel.kwargs,
+            **dict(zip(("dropout_p", "is_causal"), kernel.args[3:])),
+            "enable_gqa": bool(query.shape[1] != key.shape[1]),
+        }
+        for node in [*kernel.users, kernel]:
+            node.graph.erase_node(node)

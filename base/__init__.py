@@ -1,0 +1,1 @@
+"""What every other part needs: errors, options, targets, and PyTorch's private API."""

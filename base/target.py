@@ -1,0 +1,131 @@
+"""The processors that code is made for."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from torchloom.base.errors import CompileError
+
+NATIVE = "native"
+_LINUX = r"(x86-64|\w+)((-\w+)?-linux(-gnu)?)?"
+
+
+@dataclass(frozen=True)
+class Target:
+    """A level of an architecture. Code uses only its `features`, whatever it is tuned for."""
+
+    name: str
+    triple: str
+    cpu: str
+    features: frozenset[str]
+    tuning: str = "generic"
+
+    @property
+    def architecture(self) -> str:
+        return architecture_of(self.triple)
+
+    @property
+    def is_x86(self) -> bool:
+        return self.architecture == "x86_64"
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.architecture == "nvptx64"
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
+
+    @property
+    def registers(self) -> int:
+        """How many vector registers there are."""
+        return 16 if self.is_x86 and "avx512f" not in self.features else 32
+
+    @property
+    def converts_float16(self) -> bool:
+        return not self.is_x86 or "f16c" in self.features
+
+    def lanes(self, element_bytes: int) -> int:
+        return self.vector_bytes // element_bytes
+
+
+def architecture_of(triple: str) -> str:
+    name = triple.partition("-")[0]
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
+
+
+def _x86_levels() -> dict[str, Target]:
+    added = {
+        "x86-64": "",
+        "x86-64-v2": "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3",
+        "x86-64-v3": "avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave",
+        "x86-64-v4": "avx512bw avx512cd avx512dq avx512f avx512vl",
+    }
+    features: frozenset[str] = frozenset()
+    return {
+        name: Target(name, "x86_64-unknown-linux-gnu", name, features := features | {*new.split()})
+        for name, new in added.items()
+    }
+
+
+TARGETS = _x86_levels() | {
+    "aarch64": Target("aarch64", "aarch64-unknown-linux-gnu", "generic", frozenset())
+}
+"""By name, and from the oldest level of an architecture to the newest."""
+
+CUDA = Target("cuda", "nvptx64-nvidia-cuda", "sm_80", frozenset())
+
+
+@cache
+def host_features() -> frozenset[str]:
+    return frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+
+
+@cache
+def host() -> Target:
+    triple = llvm.get_process_triple()
+    levels = [
+        target
+        for target in TARGETS.values()
+        if target.architecture == architecture_of(triple) and target.features <= host_features()
+    ]
+    if not levels:
+        raise CompileError(f"there is no native back end for {triple}; try the interpreter")
+    return replace(levels[-1], triple=triple, tuning=llvm.get_host_cpu_name())
+
+
+def target_named(platform: str | None, cpu: str | None) -> str | None:
+    """`NATIVE` or a key of `TARGETS`, for an architecture or a triple and a level, if any."""
+    if platform in TARGETS and platform.startswith("x86-64") and cpu is None:
+        return platform
+    architecture = architecture_of(platform.replace("x86-64", "x86_64")) if platform else None
+    known = {target.architecture for target in TARGETS.values()}
+    if platform and (architecture not in known or not re.fullmatch(_LINUX, platform)):
+        raise CompileError(f"the target must be x86_64 or aarch64 on Linux, but is {platform!r}")
+    if not (platform or cpu) or (cpu == NATIVE and architecture in (None, host().architecture)):
+        return cpu
+    levels = [t for t in TARGETS.values() if architecture in (None, t.architecture)]
+    if cpu in (None, "generic"):
+        return next(
+            t.name for t in levels if t.architecture == (architecture or host().architecture)
+        )
+    if cpu not in [target.name for target in levels]:
+        choices = ", ".join(["generic", *(target.name for target in levels)])
+        raise CompileError(f"the cpu must be one of {choices}, but is {cpu!r}")
+    return cpu
+
+
+def obstacle_to_running(triple: str, features: frozenset[str]) -> str | None:
+    """Why code that was made for these cannot run in this process, if it cannot."""
+
+    def platform(triple: str) -> str:
+        system = triple.split("-")[2:3] or ["unknown"]
+        return f"{architecture_of(triple)} {system[0].rstrip('0123456789.')}"
+
+    if platform(triple) != (own := platform(llvm.get_process_triple())):
+        return f"its code is for {platform(triple)}, and this is {own}"
+    if lacking := features - host_features():
+        return f"its code needs {', '.join(sorted(lacking))}, which this processor lacks"
+    return None

@@ -1,0 +1,1 @@
+"""Takes a model through the passes to something that can run."""

@@ -1,0 +1,86 @@
+"""Keeps compiled programs on disk. Whatever goes wrong there costs only a compile."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
+from importlib import import_module, metadata
+from pathlib import Path
+
+import platformdirs
+
+from torchloom.base.errors import CompileError, TorchloomError
+from torchloom.runtime import saved
+from torchloom.runtime.files import atomic_write
+from torchloom.runtime.nesting import Calling
+from torchloom.runtime.saved import MachineCode, Saved, Source
+
+_DEFAULT_BYTES = 2 << 30
+_PACKAGES = (
+    "base",
+    "shape_lib",
+    "runtime",
+    "dialects",
+    "interpreter",
+    "lowering",
+    "passes",
+    "driver",
+)
+_LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "xdsl")
+# The folder may hold other files too. The second is what a killed writer leaves.
+_OUR_FILES = ("[0-9a-f]" * 64 + ".loom", "." + "[0-9a-f]" * 32 + ".part")
+
+
+def cached(key: Iterable[bytes], make: Callable[[], MachineCode]) -> MachineCode:
+    """`key` must hold all that the code depends on, but for the compiler itself."""
+    if not (limit := _limit()):
+        return make()
+    folder = Path(os.environ.get("TORCHLOOM_CACHE_DIR") or platformdirs.user_cache_dir("torchloom"))
+    path = folder / f"{_digest([_compiler_digest().encode(), *key])}.loom"
+    with suppress(OSError, TorchloomError), path.open("rb") as file:
+        code = saved.read(file, str(path)).code
+        with suppress(OSError):
+            os.utime(path)
+        return code
+    code = make()
+    if sum(len(data) for _, data in code.layout.constants) < limit:
+        with suppress(OSError, TorchloomError):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            with atomic_write(path, is_durable=False) as file:
+                calling = Calling.flat(list(map(str, range(len(code.signature.inputs)))), 0)
+                saved.write(file, Saved(Source("", {}), calling, code))
+            _evict(folder, limit)
+    return code
+
+
+def _limit() -> int:
+    text = os.environ.get("TORCHLOOM_CACHE_BYTES") or str(_DEFAULT_BYTES)
+    if not text.strip().isdecimal():
+        raise CompileError(f"TORCHLOOM_CACHE_BYTES must be a number of bytes, but is {text!r}")
+    return int(text)
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+
+
+@cache
+def _compiler_digest() -> str:
+    """Of the source itself: a checkout changes without changing its version."""
+    folders = (Path(import_module(f"torchloom.{name}").__path__[0]) for name in _PACKAGES)
+    files = {file for folder in folders for file in folder.rglob("*.*")}
+    sources = (file.read_bytes() for file in sorted(files) if file.suffix in (".py", ".txt", ".ll"))
+    versions = (metadata.version(name).encode() for name in _LIBRARIES)
+    return _digest([*sources, *versions])
+
+
+def _evict(folder: Path, limit: int) -> None:
+    """Keeps the entries that were used last."""
+    entries = []
+    for path in (path for pattern in _OUR_FILES for path in folder.glob(pattern)):
+        with suppress(FileNotFoundError):  # Another process evicts too.
+            entries.append((path.stat(), path))
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+        if (limit := limit - status.st_size) < 0:
+            path.unlink(missing_ok=True)

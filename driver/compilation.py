@@ -1,0 +1,159 @@
+"""The steps from a model to an executable: import, lower, and generate code."""
+
+import os
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr, TensorType
+
+from torchloom.base.collector import collector_paused
+from torchloom.base.errors import CompileError
+from torchloom.base.options import path_fault
+from torchloom.base.progress import Announce, progress
+from torchloom.base.target import CUDA
+from torchloom.dialects.functions import (
+    entry_function,
+    functions,
+    is_public,
+)
+from torchloom.dialects.locations import short_place
+from torchloom.dialects.printer import to_text
+from torchloom.dialects.targets import set_target, target_of
+from torchloom.dialects.torch_ops import TorchOp
+from torchloom.dialects.verifier import verify
+from torchloom.driver import pipelines
+from torchloom.driver.cache import cached
+from torchloom.driver.examples import apply_examples
+from torchloom.driver.reproducer import reproducible
+from torchloom.driver.signatures import flat_calling, signature_of, tensor_names, with_checks
+from torchloom.frontend.mlir.parser import parse_text
+from torchloom.frontend.sources import import_model, is_traced
+from torchloom.interpreter import InterpretedExecutable
+from torchloom.lowering.backends import backend_of
+from torchloom.runtime import cuda
+from torchloom.runtime.builds import Build, Executable, native_build
+from torchloom.runtime.nesting import Calling
+from torchloom.runtime.saved import MachineCode, Source
+
+LEVELS = ("torch", "linalg", "loops", "llvm", "ptx")
+
+
+def source_of(module: ModuleOp) -> Source:
+    weights: dict[str, bytes] = {}
+    return Source(to_text(module, weights=weights), weights)
+
+
+def parse_source(source: Source) -> ModuleOp:
+    return parse_text(source.text, "program.mlir", source.weights)
+
+
+def import_entry(
+    model: Any, example_inputs: Any, dynamic_shapes: Any
+) -> tuple[ModuleOp, Calling | None]:
+    if isinstance(model, str | os.PathLike) and (fault := path_fault(model)):
+        raise CompileError(fault)
+    with reproducible():
+        module, calling = import_model(model, example_inputs, dynamic_shapes)
+    entry = entry_function(module)
+    others = [f for f in functions(module) if f is not entry and is_public(f)]
+    for function in others:
+        function.sym_visibility = StringAttr("private")
+    pipelines.run(module, "inline")
+    for function in others:
+        if function.parent is not None:
+            module.body.block.erase_op(function)
+    entry.sym_name = StringAttr("main")
+    if example_inputs is not None and not is_traced(model):
+        apply_examples(module, calling or flat_calling(module), example_inputs)
+    return module, calling and with_checks(calling, module)
+
+
+def level_of(module: ModuleOp) -> str:
+    entry = entry_function(module)
+    types = [*entry.function_type.inputs, *entry.function_type.outputs]
+    if any(isinstance(op, TorchOp) for op in entry.walk()) or any(
+        "torch." in t.name for t in types
+    ):
+        return "torch"
+    return "linalg" if any(isinstance(type_, TensorType) for type_ in types) else "loops"
+
+
+def lower_module(module: ModuleOp, to: str, announce: Announce) -> None:
+    level = level_of(module)
+    if LEVELS.index(to) < LEVELS.index(level):
+        raise CompileError(f"the program is at the {level} level already, which is below {to}")
+    rest = {"torch": [], "linalg": [pipelines.TO_UPSTREAM]}.get(to, [pipelines.TO_LOOPS])
+    first = [pipelines.TO_TORCH if to == "torch" else pipelines.TO_LOOM] * (level == "torch")
+    for name in pipelines.passes_of(*first, *rest * (level != "loops")):
+        announce(name)
+        pipelines.PASSES[name](module)
+    verify(module)
+    if to not in ("torch", "linalg"):
+        announce(pipelines.GENERATE_CODE)  # The caller does.
+
+
+def compile_module(
+    module: ModuleOp, calling: Calling | None, backend: str, threads: int | None, announce: Announce
+) -> Build:
+    if backend == "native":
+        backend = backend_of(module).name  # The module may be for a GPU.
+    if backend == "cuda":
+        cuda.require_device()  # Without a device, say so at once.
+        set_target(module, CUDA.name)
+    source, calling = source_of(module), calling or flat_calling(module)
+    if backend == "native":
+        code = compile_code(module, source, calling, announce)
+        return native_build(code, calling, threads, source)
+    with reproducible(source, announce) as announce:
+        lower_module(module, "loops", announce)
+        return build_lowered(module, calling, backend, threads, source)
+
+
+@collector_paused()
+def compile_source(source: Source, calling: Calling, backend: str, threads: int | None) -> Build:
+    """Compiles the text of a saved program again, for this machine."""
+    with progress() as announce:
+        set_target(module := parse_source(source), None)
+        return compile_module(module, calling, backend, threads, announce)
+
+
+def compile_code(
+    module: ModuleOp, source: Source, calling: Calling, announce: Announce
+) -> MachineCode:
+    """Lowers `module`, whose text is `source`, unless the cache has its code."""
+
+    def make() -> MachineCode:
+        with reproducible(source, announce) as record:
+            lower_module(module, "loops", record)
+            return _machine_code(module, calling)
+
+    target = target_of(module)
+    places = list(map(short_place, module.walk()))  # The messages of checks name them.
+    settings = repr((target.name, target.triple, target.tuning, tensor_names(calling), places))
+    return cached([settings.encode(), source.text.encode(), *source.weights.values()], make)
+
+
+def build_lowered(
+    module: ModuleOp,
+    calling: Calling | None,
+    backend: str,
+    threads: int | None = None,
+    source: Source | None = None,
+) -> Build:
+    """For a module of loops. The interpreter also takes upstream linalg."""
+    calling = calling or flat_calling(module)
+    if backend == "native":
+        return native_build(_machine_code(module, calling), calling, threads, source)
+    signature = signature_of(module, calling)
+    executable: Executable
+    if backend == "cuda":
+        code = backend_of(module).generate(module)
+        executable = cuda.CudaExecutable(code.object, code.ptx, code.layout, signature)
+    else:
+        executable = InterpretedExecutable(module, signature)
+    return Build(executable, calling, source, None, backend, threads)
+
+
+def _machine_code(module: ModuleOp, calling: Calling) -> MachineCode:
+    signature, target = signature_of(module, calling), target_of(module)
+    code = backend_of(module).generate(module)
+    return MachineCode(target.triple, target.features, code.object, code.layout, signature)

@@ -1,0 +1,1 @@
+"""Reads MLIR text."""

@@ -1,0 +1,64 @@
+"""Which nodes of a freshly traced graph share memory, and in-place ops that need not be."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchloom.base.torch_internals import StorageWeakRef, pytree, schema_of
+from torchloom.frontend.pytorch.autocast import gives_recorded_dtype
+from torchloom.frontend.pytorch.operators import is_importable
+
+
+def storages(*nodes: fx.Node) -> set[StorageWeakRef]:
+    return storages_in([node.meta.get("val") for node in nodes])
+
+
+def storages_in(nest: Any) -> set[StorageWeakRef]:
+    examples = pytree.tree_leaves(nest)
+    tensors = (x for x in examples if isinstance(x, torch.Tensor) and x.layout == torch.strided)
+    return {StorageWeakRef(x.untyped_storage()) for x in tensors}
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """The arguments that an op changes."""
+    parameters = getattr(schema_of(node.target), "arguments", [])
+    given = dict(zip((p.name for p in parameters), node.args)) | node.kwargs
+    written = pytree.tree_leaves([given.get(p.name) for p in parameters if p.is_write])
+    return [x for x in written if isinstance(x, fx.Node)]
+
+
+def remove_private_mutation(graph: fx.Graph) -> None:
+    """Makes `relu_` a `relu` where nothing sees the old tensor again.
+
+    PyTorch can remove any mutation, but traces the whole model a second time for it.
+    """
+    position = {node: n for n, node in enumerate(graph.nodes)}
+    last_seen: dict[StorageWeakRef, int] = defaultdict(int)
+    for node, now in position.items():
+        if (written := written_by(node)) and written == list(node.args[:1]):
+            is_private = all(last_seen[storage] <= now for storage in storages(*written))
+            if is_private and (functional := _functional_form(node)):
+                node.target = functional
+        is_callers = node.op == "placeholder"
+        last_use = (
+            len(position) if is_callers else max(map(position.__getitem__, node.users), default=0)
+        )
+        for storage in storages(node):
+            last_seen[storage] = max(last_seen[storage], last_use)
+
+
+def _functional_form(node: fx.Node) -> Any:
+    """The op of ours that returns what `node` writes, if there is one."""
+    in_place: Any = node.target
+    namespace, name, overload = str(in_place).split(".")
+    name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")
+    functional: Any = getattr(getattr(torch.ops.aten, name, None), overload, None)
+    if namespace != "aten" or not is_importable(functional):
+        return None
+    ours, theirs = ([str(p.type) for p in schema_of(op).arguments] for op in (functional, in_place))
+    if ours != theirs:
+        return None
+    # In place, the result is converted to the first argument's dtype.
+    return functional if gives_recorded_dtype(functional, node) else None

@@ -1,0 +1,81 @@
+"""Export records no conversions for `torch.autocast`: they appear when a graph is traced again."""
+
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+from torch.overrides import TorchFunctionMode
+
+from torchloom.base.torch_internals import OpOverload, call_on_fakes, has_autocast_rule
+from torchloom.frontend.pytorch.operators import op_name_of
+
+DEVICES = ("cpu", "cuda")
+
+
+@contextmanager
+def autocast_only_on(devices: Container[str]) -> Iterator[None]:
+    """Without its cache of converted weights, which a trace would not see into."""
+    with ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, DEVICES):
+            stack.enter_context(
+                torch.autocast(device, enabled=device in devices, cache_enabled=False)
+            )
+        yield
+
+
+def gives_recorded_dtype(callee: Any, node: fx.Node) -> bool:
+    """Whether `callee`, on the arguments of `node` without autocast, gives that node's dtype."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+    if not isinstance(example := node.meta.get("val"), torch.Tensor):
+        return True
+    with autocast_only_on([]):
+        result = call_on_fakes(callee, args, kwargs)
+    return result is None or result.dtype == example.dtype
+
+
+class GpuResizesInFloat32(TorchFunctionMode):
+    """CUDA's autocast widens these, but export traces them past the place where it does."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.interpolate and torch.is_autocast_enabled("cuda"):
+            x, *rest = args
+            is_half = x.is_cuda and x.dtype in (torch.float16, torch.bfloat16)
+            if is_half and kwargs.get("mode") not in ("area", "lanczos"):
+                args = (x.float(), *rest)
+        return func(*args, **kwargs)
+
+
+def uses_autocast(module: fx.GraphModule) -> bool:
+    regions = (node for node in _calls(module) if op_name_of(node.target) == "wrap_with_autocast")
+    return any(map(torch.is_autocast_enabled, DEVICES)) or any(regions)
+
+
+def spell_out_inner_conversions(module: fx.GraphModule) -> None:
+    """Autocast passes over an op like `pad` but acts on those it calls, which a trace misses."""
+    for node in filter(_converts_inside, _calls(module)):
+        dtype = node.meta["val"].dtype
+        for source in node.all_input_nodes:
+            if isinstance(x := source.meta["val"], torch.Tensor) and x.is_floating_point():
+                with node.graph.inserting_before(node):
+                    converted = node.graph.call_function(torch.ops.aten.to.dtype, (source, dtype))
+                converted.meta = node.meta | {"val": x.to(dtype)}
+                node.replace_input_with(source, converted)
+        node.graph.owning_module.recompile()  # type: ignore[union-attr]
+
+
+def _calls(module: fx.GraphModule) -> list[fx.Node]:
+    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+    return [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
+
+
+def _converts_inside(node: fx.Node) -> bool:
+    op: Any = node.target
+    return (
+        isinstance(op, OpOverload)
+        and not has_autocast_rule(op)
+        and not gives_recorded_dtype(op, node)
+    )

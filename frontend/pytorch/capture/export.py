@@ -1,0 +1,203 @@
+"""Turns any PyTorch model into an `ExportedProgram` of functional ops that we know."""
+
+import ast
+import copy
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from torchloom.base.errors import CompileError, TorchloomError
+from torchloom.base.torch_internals import (
+    compile_lock,
+    compiled_forward,
+    complete_ranges,
+    leaving_nothing_behind,
+    set_guards_as_text,
+    shapes_of,
+    sizes_as_in_python,
+    sparing_other_threads,
+    untrack_examples,
+    without_effect_tokens,
+)
+from torchloom.dialects.schemas import SCHEMAS
+from torchloom.frontend.pytorch.aliases import remove_private_mutation
+from torchloom.frontend.pytorch.autocast import (
+    DEVICES,
+    autocast_only_on,
+    spell_out_inner_conversions,
+    uses_autocast,
+)
+from torchloom.frontend.pytorch.capture.arguments import SHAPES_ADVICE, Arguments, arguments_of
+from torchloom.frontend.pytorch.capture.containers import without_classes
+from torchloom.frontend.pytorch.capture.exported_guards import guards_of, layout_questions
+from torchloom.frontend.pytorch.capture.failures import explain
+from torchloom.frontend.pytorch.capture.findings import Findings
+from torchloom.frontend.pytorch.capture.guards import recording_guards
+from torchloom.frontend.pytorch.capture.retraces import (
+    ordered_mappings,
+    refuse_random_programs,
+    waive_for_empty_inputs,
+    with_classes,
+)
+from torchloom.frontend.pytorch.capture.saved_exports import load_export
+from torchloom.frontend.pytorch.capture.torchscript import scripted_as_it_runs
+from torchloom.frontend.pytorch.capture.tracing import Trace, TracedModel, is_models_own
+from torchloom.frontend.pytorch.capture.views import EagerViews, erase_idle_contiguous
+from torchloom.frontend.pytorch.capture.vision import size_generic_torchvision
+from torchloom.frontend.pytorch.capture.watcher import Watcher
+from torchloom.frontend.pytorch.operators import is_importable, op_name_of
+from torchloom.frontend.pytorch.terms import Place, line_in
+from torchloom.runtime.nesting import Typed, named_nodes
+
+
+def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    is_exported = isinstance(model, Path | ExportedProgram)
+    if is_exported and dynamic_shapes is not None:
+        raise CompileError("dynamic_shapes must be given when the program is exported")
+    if not is_exported and not callable(model):
+        kinds = "a module, a function, a traced or exported program, or a file's path"
+        raise CompileError(f"the model must be {kinds}, but is {type(model).__name__}")
+    if isinstance(model, type) and issubclass(model, torch.nn.Module):
+        raise CompileError(f"the model is a class; pass an instance: {model.__name__}(...)")
+    if not isinstance(
+        dynamic_shapes,
+        dict | list | tuple | torch.export.ShapesCollection | torch.export.AdditionalInputs | None,
+    ):
+        raise CompileError(f"dynamic_shapes is {dynamic_shapes!r}; {SHAPES_ADVICE}")
+    if not is_exported and example_inputs is None:
+        raise CompileError("example_inputs are needed to compile a module or a function")
+    trace = Trace()
+    # An exported program is finished: the caller's autocast applies only to what is traced here.
+    try:
+        with (
+            compile_lock,
+            leaving_nothing_behind(),
+            sparing_other_threads(model),
+            warnings.catch_warnings(),
+            _without_logged_tracebacks(),
+            autocast_only_on([] if is_exported else DEVICES),
+        ):
+            warnings.simplefilter("ignore", FutureWarning)
+            warnings.filterwarnings(
+                "ignore", r"The tensor attributes? \S*_flat_weights"
+            )  # an RNN's
+            if isinstance(model, Path):
+                model = load_export(model)
+            elif not is_exported:
+                arguments = arguments_of(model, example_inputs, dynamic_shapes)
+                trace.names = arguments.names
+                model = _export(scripted_as_it_runs(model, arguments.examples), arguments, trace)
+            return _in_known_ops(model if Findings.are_on(model) else _examined(model))
+    except TorchloomError:
+        raise
+    except Exception as error:
+        raise CompileError(explain(error, trace)) from error
+
+
+@contextmanager
+def _without_logged_tracebacks() -> Iterator[None]:
+    """Torch logs these failures before it raises them, and our error says the same."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return not record.exc_info and "Unable to find user code" not in str(record.msg)
+
+    names = ("_subclasses.fake_tensor", "fx.experimental.symbolic_shapes")
+    loggers = [logging.getLogger(f"torch.{name}") for name in names]
+    for logger in loggers:
+        logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_shown)
+
+
+def _export(model: Any, arguments: Arguments, trace: Trace) -> ExportedProgram:
+    def retrace(
+        arguments: Arguments, quantile: float | None = None
+    ) -> tuple[ExportedProgram | None, Watcher]:
+        watcher = Watcher(model, is_models_own, quantile)
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            return _trace(model, arguments, Trace(), watcher), watcher
+        return None, watcher
+
+    watcher = Watcher(model, is_models_own, None)
+    program, findings = _trace(model, arguments, trace, watcher), trace.findings
+    refuse_random_programs(program, watcher, arguments, retrace)
+    waive_for_empty_inputs(program, arguments, retrace)
+    findings.ordered = ordered_mappings(program, arguments, retrace)
+    nests = ({"": arguments.template}, {"": findings.result})
+    keeps_classes = all(any(isinstance(x, Typed) for _, x in named_nodes(n)) for n in nests)
+    if watcher.sees_classes or keeps_classes:
+        template = with_classes(program, arguments, retrace)
+    else:
+        template = without_classes(arguments.template, watcher.names)
+    findings.arguments = dict(zip(arguments.names, template))
+    return program
+
+
+def _trace(model: Any, arguments: Arguments, trace: Trace, watcher: Watcher) -> ExportedProgram:
+    if isinstance(model, torch.jit.ScriptModule):
+        model = compiled_forward(model)
+    try:
+        with torch.no_grad(), sizes_as_in_python(), size_generic_torchvision():
+            program = torch.export.export(
+                TracedModel(model, arguments, trace, watcher),
+                arguments.examples,
+                dynamic_shapes=arguments.dynamic_shapes,
+                strict=False,
+            )
+    finally:
+        watcher.snapshot.restore()
+    program.module_call_graph[0].signature.forward_arg_names = arguments.names
+    untrack_examples(program)
+    trace.findings.add_views(program)
+    erase_idle_contiguous(program.graph)
+    remove_private_mutation(program.graph)
+    program.graph_module.recompile()
+    return trace.findings.attach_to(program)
+
+
+def _examined(theirs: ExportedProgram) -> ExportedProgram:
+    """A program that the user exported, with the findings that can still be made."""
+    if shapes := shapes_of(theirs):
+        complete_ranges(shapes)
+    findings = Findings(guards_of(theirs))
+    if any(isinstance(guard.fact, ast.expr) for guard in findings.guards):
+        findings.layout_questions = layout_questions(theirs)
+    findings.add_views(theirs)
+    return findings.attach_to(copy.copy(theirs))
+
+
+def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
+    """Has PyTorch remove mutation, and decompose the ops that we lack; ours stay whole."""
+    calls = (node.target for node in program.graph.nodes if node.op == "call_function")
+    if uses_autocast(program.graph_module):
+        spell_out_inner_conversions(program.graph_module)
+    elif all(map(is_importable, calls)):
+        return program
+    table = torch.export.default_decompositions().materialize()
+    findings, shapes = Findings.of(program), shapes_of(program)
+    findings = replace(findings, guards=list(findings.guards))
+    unguarded = copy.copy(program)
+    set_guards_as_text(unguarded, [])
+
+    def line() -> Place | None:
+        return line_in(torch.fx.traceback.get_current_meta().get("stack_trace"))
+
+    with (
+        sizes_as_in_python(),
+        recording_guards(findings.guards, shapes, line, is_model=False),
+        EagerViews(),
+    ):
+        decomposed: ExportedProgram = unguarded.run_decompositions(
+            {op: f for op, f in table.items() if op_name_of(op) not in SCHEMAS}
+        )
+    return findings.attach_to(without_effect_tokens(decomposed))

@@ -1,0 +1,50 @@
+"""What we learn of a model while it is traced, beyond its graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from torchloom.base.torch_internals import shapes_of
+from torchloom.frontend.pytorch.capture.guards import Guard
+from torchloom.frontend.pytorch.capture.views import deciding_layouts, view_guards
+
+
+def user_inputs(program: ExportedProgram) -> list[fx.Node]:
+    """A placeholder for each leaf of the arguments."""
+    nodes = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+    return [node for node, spec in nodes if spec.kind == InputKind.USER_INPUT]
+
+
+@dataclass
+class Findings:
+    """In the templates, a `Leaf` counts all of export's leaves, constants included."""
+
+    guards: list[Guard] = field(default_factory=list)
+    arguments: Any = None  # a template, by parameter; None if the user exported the model
+    result: Any = None
+    other_result: Any = None  # for a first argument of the other class that it may have
+    laid_out: Sequence[int] = ()  # the leaves whose layout decides what a write does
+    layout_questions: Sequence[Any] = ()  # guards of a file that its ops explain
+    ordered: Sequence[str] = ()  # the names of the mappings whose order the model saw
+
+    def add_views(self, program: ExportedProgram) -> None:
+        deciding = deciding_layouts(program.graph)
+        self.guards += view_guards(deciding, shapes_of(program))
+        self.laid_out = [n for n, node in enumerate(user_inputs(program)) if node in deciding]
+
+    def attach_to(self, program: ExportedProgram) -> ExportedProgram:
+        vars(program)[__name__] = self
+        return program
+
+    @staticmethod
+    def are_on(program: ExportedProgram) -> bool:
+        return __name__ in vars(program)
+
+    @staticmethod
+    def of(program: ExportedProgram) -> "Findings":
+        found: Findings = vars(program)[__name__]
+        return found

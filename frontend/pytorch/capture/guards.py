@@ -1,0 +1,128 @@
+"""Collects the guards of a trace: facts about the examples' sizes on which its graph depends.
+
+Every answer that code gets about a size is a guard, with one exception. An op that the graph
+records whole means the same at every size, and has checks of our own. So what it asks in order to
+make its fake result does not shape the graph, and the trace does not learn it. It may still reach
+the model through that result's sizes, which the importer confirms, or through whether the result is
+a view (`views.py`).
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import sympy
+from torch.overrides import TorchFunctionMode
+
+from torchloom.base.torch_internals import (
+    FakeTensor,
+    answering_questions,
+    current_tracer,
+    examples_of_symbols,
+    is_about_strides,
+    noticing_arithmetic,
+    patched,
+)
+from torchloom.dialects.schemas import SCHEMAS
+from torchloom.frontend.pytorch.operators import SIZE_ARITHMETIC, VIEW_OR_COPY, op_name_of
+from torchloom.frontend.pytorch.terms import Place
+
+
+class Guard(NamedTuple):
+    fact: Any  # a SymPy tree
+    place: Place | None
+    unless: Any = sympy.false  # where it is known to make no difference
+
+
+class _Calls(TorchFunctionMode):
+    """Knows which function of torch is running, if any."""
+
+    name: str | None = None
+
+    def run(self, name: str, func: Any, *args: Any, **kwargs: Any) -> Any:
+        outer, self.name = self.name, name
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self.name = outer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = partial(func, *args, **kwargs or {})
+        return call() if func in SIZE_ARITHMETIC else self.run(op_name_of(func), call)
+
+    @property
+    def only_lays_out(self) -> bool:
+        """Whether its questions choose a layout or a view, or check that writes do not overlap."""
+        name, dot, overload = (self.name or "").partition(".")
+        is_write = name.endswith("_") and name[:-1] + dot + overload in SCHEMAS
+        return is_write or name in VIEW_OR_COPY or name in ("is_contiguous", "to", "type_as")
+
+
+@contextmanager
+def recording_guards(
+    guards: list[Guard], shapes: Any, line: Callable[[], Place | None], is_model: bool
+) -> Iterator[None]:
+    """Adds to `guards`, while a model is traced, or else while its graph is decomposed."""
+    calls = _Calls()
+    sizes = examples_of_symbols(shapes).keys() if shapes else set()
+
+    def listen(fact: Any, is_required: bool) -> bool:
+        if sizes.isdisjoint(fact.free_symbols):
+            return True  # A retrace makes a symbol of a constant argument, and then fixes it.
+        if is_about_strides(fact, shapes) and (calls.name or not is_model):
+            return False  # A program lays its input out anew, and no op's values depend on that.
+        is_in_op = current_tracer() is None or calls.only_lays_out
+        is_kept = not is_in_op or (is_required and _settles_a_symbol(fact))
+        if is_kept and all(fact != guard.fact for guard in guards):
+            guards.append(Guard(fact, line()))
+        return is_kept or is_required
+
+    def notice(name: str, function: Any, operands: list[Any], result: Any) -> None:
+        """SymPy takes sizes to be positive, and so settles `n == 0` or `n // n` without a guard."""
+        symbols = set().union(*(x.free_symbols for x in operands))
+        if calls.name or not (is_model and symbols and symbols <= sizes):
+            return
+        if name.endswith(("div", "mod")):
+            fact = not_zero(operands[1])
+        elif (exact := function(*map(may_be_zero, operands))) == may_be_zero(result):
+            return
+        elif isinstance(result, sympy.Expr):
+            fact = sympy.Eq(exact, may_be_zero(result))
+        else:
+            fact = {sympy.true: exact, sympy.false: ~exact}.get(result, sympy.true)
+        if fact != sympy.true and all(fact != guard.fact for guard in guards):
+            guards.append(Guard(fact, line()))
+
+    # No mode sees a call from within one of torch's own functions, such as attention.
+    inner_calls = patched(FakeTensor, "contiguous", partial(calls.run, "contiguous"))
+    with calls, inner_calls, answering_questions(listen), noticing_arithmetic(notice):
+        yield
+
+
+def _settles_a_symbol(fact: Any) -> bool:
+    """Such as a convolution's number of channels, which must be static, or the sizes in a sum."""
+    if not fact.is_Equality:
+        return False
+    is_single = len(fact.free_symbols) == 1 and all(side.is_polynomial() for side in fact.args)
+    return is_single or all(side.is_Atom for side in fact.args)
+
+
+def may_be_zero(tree: Any) -> Any:
+    """With symbols of the same names that SymPy does not take to be positive."""
+    return _with_symbols(tree, lambda symbol: symbol.is_positive, nonnegative=True)
+
+
+def is_about_emptiness(fact: Any) -> bool:
+    """Whether it can fail only for an empty input."""
+    return bool(_with_symbols(fact, lambda s: s.is_nonnegative, positive=True) == sympy.true)
+
+
+def _with_symbols(tree: Any, is_chosen: Callable[[Any], bool], **facts: bool) -> Any:
+    chosen = filter(is_chosen, tree.free_symbols)
+    return tree.xreplace({s: sympy.Symbol(s.name, integer=True, **facts) for s in chosen})
+
+
+def not_zero(number: Any) -> Any:
+    is_converted = type(number).__name__ == "ToFloat"
+    return sympy.Ne(may_be_zero(number.args[0] if is_converted else number), 0)

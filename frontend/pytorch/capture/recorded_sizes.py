@@ -1,0 +1,122 @@
+"""Compares the sizes that export recorded for each op's result with those of our shape rules.
+
+The model saw export's. An op may have chosen them by a guard that was dropped, as a slice does by
+whether it reaches the end. Where the two cannot be shown equal, the program checks that they are.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import SymInt, Tensor, fx
+
+from torchloom.base.torch_internals import expression_of, metadata_assertion, node_of, pytree
+from torchloom.frontend.pytorch.aliases import written_by
+from torchloom.frontend.pytorch.operators import is_importable, reads_only_sizes
+from torchloom.frontend.pytorch.size_expressions import UnknownTermError, from_sympy
+from torchloom.passes.inference import infer
+from torchloom.runtime.nesting import RECORDED_SIZE
+from torchloom.shape_lib.meta import Requirement, ShapeError, TensorMeta, deferred_requirements
+from torchloom.shape_lib.symbolic import Dim, Node, NotConstantError, Sym, Truth, equal
+
+
+class RecordedSizes:
+    def __init__(self, symbols: Mapping[Any, Dim], graph: fx.Graph | None = None) -> None:
+        """`symbols` has export's, in terms of the inputs' sizes."""
+        self._symbols = symbols
+        self._computed = _computed(graph, {graph.output_node()}) if graph else set()
+        self._sizes: dict[Any, Dim] = {}
+        self._settled: set[Truth] = {True}
+
+    def doubts(
+        self, node: fx.Node, target: str, args: Sequence[Any], values: Mapping[fx.Node, Any]
+    ) -> Iterator[Requirement]:
+        """For the op that `node` became. `values` has what it and each earlier node became."""
+        examples = pytree.tree_leaves([node.meta.get("val")])
+        shapes = [x.shape if isinstance(x, Tensor) else () for x in examples]
+        if isinstance(node.meta.get("val"), tuple):  # Unused results may only serve gradients.
+            used = {user.args[1] for user in node.users if user.users}
+            shapes = [shape if n in used else () for n, shape in enumerate(shapes)]
+        is_computed = node in self._computed  # Otherwise the passes drop the op, with its checks.
+        is_static = all(isinstance(size, int) for shape in shapes for size in shape)
+        if not self._symbols or (is_static and is_computed):
+            return
+        try:
+            with deferred_requirements() as own:
+                results = pytree.tree_leaves(
+                    [infer(target, *self._as_recorded(node, args, values))]
+                )
+            claims = [
+                (size if is_computed else inferred, inferred, self._size(claimed))
+                for x, result, shape in zip(pytree.tree_leaves([values[node]]), results, shapes)
+                if isinstance(x, TensorMeta)
+                for size, inferred, claimed in zip(x.dims, result.dims, shape)
+            ]
+        except (UnknownTermError, NotConstantError, ShapeError):
+            return  # Export checks sizes that come from data, and the passes report a faulty op.
+        name = target.partition(".")[0]
+        for condition, message in () if is_computed else own:
+            yield Requirement(condition, f"{name}: {message}")
+        for size, inferred, claimed in claims:
+            if (condition := equal(inferred, claimed)) not in self._settled:
+                self._settled.add(condition)
+                yield Requirement(equal(size, claimed), f"{RECORDED_SIZE}{name} is {claimed}")
+
+    def _size(self, example: Any) -> Dim:
+        if (tree := expression_of(example)) not in self._sizes:
+            self._sizes[tree] = from_sympy(tree, self._symbols).value
+        return self._sizes[tree]
+
+    def _as_recorded(
+        self, node: fx.Node, args: Sequence[Any], values: Mapping[fx.Node, Any]
+    ) -> Any:
+        """The arguments in terms of the inputs' sizes. Ours have new symbols for each result."""
+        forms: dict[int, Any] = {}
+        for source in node.all_input_nodes:
+            pairs = zip(
+                *(pytree.tree_leaves([x]) for x in (values[source], source.meta.get("val")))
+            )
+            for value, example in pairs:
+                if isinstance(value, TensorMeta):
+                    forms[id(value)] = TensorMeta(
+                        tuple(map(self._size, example.shape)), value.dtype
+                    )
+                elif isinstance(value, Node):
+                    forms[id(value)] = self._size(example)
+
+        def form(x: Any) -> Any:
+            if isinstance(x, Sym) and id(x) not in forms:
+                raise UnknownTermError(str(x))  # The importer made it up, and checks it itself.
+            return forms.get(id(x), x)
+
+        return pytree.tree_map(form, list(args))
+
+
+def _computed(graph: fx.Graph, results: set[Any]) -> set[fx.Node]:
+    """The nodes whose values reach the results, where a tensor's sizes do not count."""
+    for node in reversed(graph.nodes):
+        if node in results or written_by(node):
+            results |= {node, *(() if reads_only_sizes(node.target) else node.all_input_nodes)}
+    return results
+
+
+def keep_ops_that_only_gave_sizes(tracer: Any, result: Any) -> None:
+    """Export would drop the op in `x.squeeze().dim()`, whose sizes we must still confirm."""
+    tensors = (x for x in pytree.tree_leaves(result) if isinstance(x, Tensor))
+    live = _computed(tracer.graph, {node_of(x, tracer) for x in tensors})
+    nodes = list(tracer.graph.nodes)
+    known = {node for node in nodes if node in live or node.op != "call_function"}
+    for node in nodes:
+        if (
+            node in known
+            or not is_importable(node.target)
+            or not known >= set(node.all_input_nodes)
+        ):
+            continue
+        known.add(node)
+        shapes = (getattr(x.meta.get("val"), "shape", ()) for x in node.all_input_nodes)
+        is_dynamic = any(isinstance(size, SymInt) for shape in shapes for size in shape)
+        if is_dynamic and isinstance(example := node.meta.get("val"), Tensor):
+            anchor = tracer.graph.call_function(
+                metadata_assertion, (node,), {"dtype": example.dtype}
+            )
+            anchor.meta = node.meta | {"val": None}

@@ -1,0 +1,48 @@
+"""Reads the `.pt2` files of `torch.export.save`."""
+
+import logging
+import re
+from pathlib import Path
+
+import torch
+from torch.export import ExportedProgram
+
+from torchloom.base.errors import CompileError, Diagnostic
+
+_IMPORT_FIRST = "import the module that defines it, and then call torchloom.compile"
+_CAUSES = {
+    r"resolve torch\.ops\.(\w+)\.(\w+)": rf"it needs the op \1::\2; {_IMPORT_FIRST}",
+    r"Deserializing (\S+) in pytree": rf"it needs the class \1; {_IMPORT_FIRST}",
+    r"GLOBAL (\S+) was not an allowed|No module named '(\S+)'": rf"it needs \1\2; {_IMPORT_FIRST}",
+}
+
+
+def load_export(path: Path) -> ExportedProgram:
+    causes: list[BaseException | None] = []
+
+    def keep_cause(record: logging.LogRecord) -> bool:
+        """Torch logs what went wrong, and raises only that something did."""
+        causes.append(record.exc_info[1] if record.exc_info else None)
+        return not record.exc_info
+
+    logger = logging.getLogger("torch.export")
+    logger.addFilter(keep_cause)
+    try:
+        with path.open("rb") as file:
+            return torch.export.load(file)
+    except OSError as error:
+        raise CompileError(Diagnostic(f"cannot read it: {error.strerror}", str(path))) from error
+    except Exception as error:
+        reason = _reason([*causes, error]) or "not a program from torch.export.save"
+        raise CompileError(Diagnostic(f"cannot read it: {reason}", str(path))) from error
+    finally:
+        logger.removeFilter(keep_cause)
+
+
+def _reason(errors: list[BaseException | None]) -> str | None:
+    for error in filter(None, errors):
+        errors.append(error.__cause__ or error.__context__)
+        for pattern, wording in _CAUSES.items():
+            if match := re.search(pattern, str(error)):
+                return match.expand(wording)
+    return None

@@ -1,0 +1,103 @@
+"""Keeps pools dynamic where export would fix a size at the example's.
+
+It would for a kernel or an output size that comes from a dynamic size, for `ceil_mode`, and for
+`max_pool1d`. Such a call is traced as a twin of the aten op, `torchloom::avg_pool2d` say, which
+takes symbolic integers and never branches on one. The importer reads it as the op itself.
+"""
+
+import inspect
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from torchloom.base.torch_internals import patched, pytree, schema_of
+from torchloom.frontend.pytorch.capture.eager_layouts import eager_order
+from torchloom.shape_lib.meta import ShapeError, TensorMeta
+from torchloom.shape_lib.rules import RULES
+from torchloom.shape_lib.rules.pool import POOL_RANKS
+from torchloom.shape_lib.symbolic import Dim, Sym, Symbol
+
+TWINS = torch.library.Library("torchloom", "FRAGMENT")
+_OPERATORS: dict[str, Callable[..., Any]] = {"floordiv": operator.floordiv, "min": torch.sym_min}
+_FLOAT32_UNDER_AUTOCAST = ("avg_pool3d", "max_pool3d", "adaptive_max_pool3d")
+
+
+class SymbolicPools(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if inspect.isfunction(func):
+            may_pool = "pool" in name or name == "interpolate"
+            if may_pool and func.__module__ == "torch.nn.functional":
+                # The op is called further in. The function must not hand itself back to this mode.
+                with self, patched(F, "has_torch_function_unary", lambda *_: False):
+                    return func(*args, **kwargs)
+        elif (name := name.removesuffix(".default")) in POOL_RANKS:
+            arguments = _bound(name, args, kwargs)
+            if _needs_twin(name, arguments):
+                return getattr(torch.ops.torchloom, name)(**arguments)
+        return func(*args, **kwargs)
+
+
+def _bound(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All of a call's arguments by name, with a list wherever the schema has one."""
+    arguments = {}
+    for n, parameter in enumerate(schema_of(getattr(torch.ops.aten, name).default).arguments):
+        key = parameter.name if n else "input"
+        named = kwargs.get(key, kwargs.get(parameter.name, parameter.default_value))
+        value = args[n] if n < len(args) else named
+        if isinstance(parameter.type, torch.ListType) and not isinstance(value, list | tuple):
+            value = [] if value is None else [value] * POOL_RANKS[name]
+        arguments[key] = list(value) if isinstance(value, tuple) else value
+    return arguments
+
+
+def _needs_twin(name: str, arguments: dict[str, Any]) -> bool:
+    if name == "max_pool1d":  # Traced as it is, it also gets another layout than in eager.
+        return True
+    if name in ("adaptive_avg_pool2d", "adaptive_avg_pool3d"):  # These take symbols already.
+        return False
+    sizes = arguments["input"].shape[-POOL_RANKS[name] :] if arguments.get("ceil_mode") else ()
+    return pytree.tree_any_only(torch.SymInt, lambda _: True, [*sizes, *arguments.values()])
+
+
+def _fake_results(name: str, x: torch.Tensor, *args: Any) -> Any:
+    """Tensors of the sizes that the op's shape rule gives, in the layout that eager gives."""
+    values: dict[Sym, torch.SymInt] = {}
+
+    def to_ours(size: torch.SymInt) -> Sym:
+        values[symbol := Symbol(str(size))] = size
+        return symbol
+
+    def to_torch(size: Dim) -> Any:
+        if isinstance(size, int):
+            return size
+        if size.op == "sum":
+            return sum(math.prod(map(to_torch, factors), start=c) for factors, c in size.args)
+        return values[size] if size in values else _OPERATORS[size.op](*map(to_torch, size.args))
+
+    _, *arguments = _bound(name, (x, *args), {}).values()
+    shape, arguments = pytree.tree_map_only(torch.SymInt, to_ours, (tuple(x.shape), arguments))
+    try:
+        result, *indices = pytree.tree_leaves(RULES[name](TensorMeta(shape, None), *arguments))
+    except ShapeError as error:  # Raised anew, so that the user's line is blamed, not the rule's.
+        raise ValueError(f"{name}: {error}") from None
+    sizes, order = [*map(to_torch, result.shape)], eager_order(name, x) or range(x.dim())
+    y = x.new_empty([sizes[axis] for axis in order]).movedim([*range(x.dim())], [*order])
+    return (y, torch.empty_like(y, dtype=torch.int64)) if indices else y
+
+
+for _name in POOL_RANKS:
+    _op = getattr(torch.ops.aten, _name).default
+    _schema = str(schema_of(_op)).removeprefix("aten::").replace("Tensor self", "Tensor input")
+    TWINS.define(_schema.replace(", int", ", SymInt"))
+    TWINS.impl(_name, _op, "CPU")
+    # register_fake would look up its caller's source, which slows the first compile.
+    TWINS.impl(_name, partial(_fake_results, _name), "Meta")
+for _name in _FLOAT32_UNDER_AUTOCAST:
+    torch.library.register_autocast(f"torchloom::{_name}", "cpu", torch.float32, lib=TWINS)

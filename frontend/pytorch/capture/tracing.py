@@ -1,0 +1,203 @@
+"""Runs the user's Python under export: notes its lines, and decides its branches on constants."""
+
+import inspect
+import os
+import re
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch.overrides import TorchFunctionMode
+
+from torchloom.base import torch_internals
+from torchloom.base.errors import CompileError, Diagnostic
+from torchloom.base.torch_internals import (
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    current_shapes,
+    current_tracer,
+    is_fake,
+)
+from torchloom.frontend.pytorch.autocast import GpuResizesInFloat32
+from torchloom.frontend.pytorch.capture.arguments import Arguments
+from torchloom.frontend.pytorch.capture.constants import Constants
+from torchloom.frontend.pytorch.capture.containers import split
+from torchloom.frontend.pytorch.capture.eager_layouts import EagerLayouts
+from torchloom.frontend.pytorch.capture.findings import Findings
+from torchloom.frontend.pytorch.capture.guards import recording_guards
+from torchloom.frontend.pytorch.capture.recorded_sizes import keep_ops_that_only_gave_sizes
+from torchloom.frontend.pytorch.capture.stand_ins import StandIns
+from torchloom.frontend.pytorch.capture.symbolic_grids import SymbolicGrids
+from torchloom.frontend.pytorch.capture.symbolic_pools import SymbolicPools
+from torchloom.frontend.pytorch.capture.torchscript import ScriptedSizes
+from torchloom.frontend.pytorch.capture.views import EagerViews, IdleDropout, RecordedContiguous
+from torchloom.frontend.pytorch.capture.watcher import Watcher
+from torchloom.frontend.pytorch.terms import Place, as_stack_trace
+
+_LIBRARIES = (
+    *(os.path.dirname(file) + os.sep for file in (torch.__file__, sympy.__file__)),
+    f"{Path(__file__).parents[1]}{os.sep}",  # our own frames around the model
+    torch_internals.__file__,
+    "<",
+)
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_DECISIONS = {"__bool__", "is_nonzero", "equal", "allclose"}
+_READS = _DECISIONS | {"item", "tolist", "__int__", "__index__", "__float__"}
+_IN_PLACE = re.compile(r"[a-z]\w*_|__(setitem|iadd|isub|imul|idiv|itruediv|ifloordiv)__")
+
+_DATA_DEPENDENT = "the model's control flow depends on the values in an input; use torch.where"
+_RANDOM_ADVICE = "which a program never draws; draw them outside it, and pass them in"
+TRAINING_ADVICE = "which a program never does: is it in training mode? Call .eval()"
+MODIFIES_OTHERS = f"the model modifies a tensor that it refers to, {TRAINING_ADVICE}"
+
+
+def is_models_own(file: str) -> bool:
+    """The user's code, or that of a library such as torchvision."""
+    if file.startswith(_STANDARD_LIBRARY) and "-packages" not in file:
+        return False
+    return file in ("<stdin>", "<string>") or not file.startswith(_LIBRARIES)
+
+
+def definition_line(model: Any) -> Place | None:
+    """Where a function or a module's `forward` starts, if it is the user's."""
+    while isinstance(model, partial):
+        model = model.func
+    if not inspect.isroutine(model):
+        model = getattr(model, "forward", None) or type(model).__call__
+    code = getattr(inspect.unwrap(model), "__code__", None)
+    return (
+        (code.co_filename, code.co_firstlineno)
+        if code and is_models_own(code.co_filename)
+        else None
+    )
+
+
+def users_frame(frames: Iterable[tuple[Any, int]]) -> Place | None:
+    """The innermost of `frames`, which are given innermost first, that is the model's own code."""
+    for frame, line in frames:
+        if frame.f_code is TracedModel.forward.__code__:
+            break
+        if is_models_own(frame.f_code.co_filename):
+            return frame.f_code.co_filename, line
+    return None
+
+
+def _current_line() -> Place | None:
+    return users_frame(traceback.walk_stack(inspect.currentframe()))
+
+
+@dataclass
+class Trace:
+    """What export has found so far, which explains a failure. `names` are the parameters'."""
+
+    names: Sequence[str] = ()
+    graph: torch.fx.Graph | None = None
+    shapes: ShapeEnv | None = None
+    findings: Findings = field(default_factory=Findings)
+
+
+class _SourceLines(TorchFunctionMode):
+    """Marks new nodes with the user's line. Export records only those of `forward` methods."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        tracer = current_tracer()
+        if tracer is not None and (place := _current_line()):
+            for node in reversed(tracer.graph.nodes):
+                if node.op == "placeholder" or node.meta.get("is_placed"):
+                    break
+                node.meta |= {"is_placed": True, "stack_trace": as_stack_trace(place)}
+        return result
+
+
+class _ConstantReads(TorchFunctionMode):
+    """Gives Python the real values of constant tensors, which export treats as unknown data."""
+
+    def __init__(self, constants: Constants) -> None:
+        super().__init__()
+        self.constants = constants
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", None)
+        if name in _READS:
+            if (value := self.constants.call(func, *args, **kwargs or {})) is not NotImplemented:
+                return value
+            if op := self.constants.random_source(*args):
+                fault = f"the model's control flow or sizes depend on random numbers ({op})"
+                raise CompileError(Diagnostic(f"{fault}, {_RANDOM_ADVICE}", *_current_line() or ()))
+            if name in _DECISIONS:
+                raise CompileError(Diagnostic(_DATA_DEPENDENT, *_current_line() or ()))
+        return func(*args, **kwargs or {})
+
+
+class _NoOutsideWrites(TorchFunctionMode):
+    """Export would really run `count += 1` on a global or enclosed tensor, before refusing it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__get__ and not is_fake(args[0]):  # type: ignore[attr-defined]
+            return args[0].detach()  # Export loses track of such a tensor's `.data`.
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        is_in_place = args and _IN_PLACE.fullmatch(name) and name != "requires_grad_"
+        written = args[0] if is_in_place else kwargs.get("out")
+        if isinstance(written, torch.Tensor) and not is_fake(written):
+            raise CompileError(Diagnostic(MODIFIES_OTHERS, *_current_line() or ()))
+        return func(*args, **kwargs)
+
+
+class TracedModel(torch.nn.Module):
+    """Any callable, as the module with positional parameters and plain nests that export wants."""
+
+    def __init__(
+        self, model: Callable[..., Any], arguments: Arguments, trace: Trace, watcher: Watcher
+    ) -> None:
+        super().__init__()
+        self.model = model
+        given = arguments, trace, watcher, self._state()
+        # Export replaces every tensor that it finds on a module, but does not look in closures.
+        self.given = lambda: given
+
+    def _state(self) -> dict[str, torch.Tensor]:
+        return dict([*self.named_parameters(), *self.named_buffers()])
+
+    def forward(self, *args: Any) -> Any:
+        arguments, trace, watcher, real = self.given()  # type: ignore[no-untyped-call]
+        tracer, findings, stand_ins = current_tracer(), trace.findings, StandIns()
+        trace.graph, trace.shapes = tracer.graph, current_shapes()
+        state = ((x, real[name]) for name, x in self._state().items() if name in real)
+        with (
+            recording_guards(findings.guards, trace.shapes, _current_line, is_model=True),
+            _SourceLines(),
+            _ConstantReads(Constants(tracer, state)),
+            _NoOutsideWrites(),
+            RecordedContiguous(),
+            EagerViews(),
+            IdleDropout(),
+            EagerLayouts(),
+            ScriptedSizes(),
+            SymbolicGrids(),
+            SymbolicPools(),
+            GpuResizesInFloat32(),
+            stand_ins.for_subclasses(),
+        ):
+            named = dict(zip(arguments.names, arguments.for_the_model(args)))
+            with watcher.watching():
+                result = self._call(named, arguments.are_keywords)
+            result, findings.result = split(result, stand_ins.traced)
+        keep_ops_that_only_gave_sizes(tracer, result)
+        return result
+
+    def _call(self, named: dict[str, Any], are_keywords: bool) -> Any:
+        try:
+            return self.model(**named) if are_keywords else self.model(*named.values())
+        except GuardOnDataDependentSymNode as error:  # Export would print its whole graph.
+            place = users_frame(list(traceback.walk_tb(error.__traceback__))[::-1])
+            fault = (
+                "the model's control flow, or an int() or float(), depends on the values in an "
+                "input; use torch.where, .item() or torch._check"
+            )
+            raise CompileError(Diagnostic(fault, *place or ())) from None

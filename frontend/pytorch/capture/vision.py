@@ -1,0 +1,137 @@
+"""Keeps torchvision's resize, crops and padding from fixing the size of a dynamic image.
+
+Its Python rounds sizes with `int` and branches on them, so a trace holds for one aspect ratio at
+best. While a model is captured, those few functions give way to forms without branches.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from inspect import signature, unwrap
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, sym_max, sym_min
+
+from torchloom.base.torch_internals import as_subclass_of_sym_int, statically_known_true
+
+
+class _Changed:
+    """A size that equals no other, so that `resize` does not skip an image that has it already."""
+
+    def __eq__(self, other: object) -> bool:
+        return False
+
+
+class _ChangedInt(_Changed, int):
+    __hash__ = int.__hash__
+
+
+class _ChangedSymInt(_Changed, torch.SymInt):  # type: ignore[misc]
+    __hash__ = torch.SymInt.__hash__
+
+
+def _resized_size(original: Any, sizes: Any, size: Any, max_size: Any, *options: Any) -> Any:
+    if size is not None and len(size) == 2:
+        new = list(size)
+    else:
+        original((1, 1), size, max_size, *options)  # It checks the arguments.
+        if size is None:
+            new = [max_size * side // sym_max(*sizes) for side in sizes]
+        else:
+            # The maximum changes nothing, but tells export that a smaller crop fits.
+            new = [sym_max(size[0] * side // sym_min(*sizes), size[0]) for side in sizes]
+            if max_size is not None:
+                longest = sym_max(*new)
+                new = [side * sym_min(longest, max_size) // longest for side in new]
+    return [
+        _ChangedInt(n) if isinstance(n, int) else as_subclass_of_sym_int(_ChangedSymInt, n)
+        for n in new
+    ]
+
+
+def _padded_narrow(image: Tensor, axis: int, start: Any, length: Any, *margins: Any) -> Tensor:
+    padded = F.pad(image, [0, 0] * (-1 - axis) + list(margins))
+    return padded.narrow(axis, start + margins[0], length)
+
+
+def _crop(original: Any, image: Tensor, top: Any, left: Any, height: Any, width: Any) -> Tensor:
+    for axis, start, length in ((-2, top, height), (-1, left, width)):
+        margins = sym_max(-start, 0), sym_max(start + length, 0)
+        image = _padded_narrow(image, axis, start, length, *margins)
+    return image
+
+
+def _center_crop(original: Any, image: Tensor, output_size: Any) -> Tensor:
+    sizes = list(output_size) if isinstance(output_size, Sequence) else [int(output_size)]
+    if len(sizes) not in (1, 2):
+        return original(image, output_size)  # type: ignore[no-any-return]
+    for axis, length in ((-2, sizes[0]), (-1, sizes[-1])):
+        excess = image.shape[axis] - length
+        cut, lack = sym_max(excess, 0), sym_max(-excess, 0)
+        start = (cut + cut // 2 % 2) // 2  # Half of it, rounded to even.
+        if statically_known_true(excess >= 0):
+            image = image.narrow(axis, start, length)
+        else:
+            image = _padded_narrow(image, axis, start - lack // 2, length, length, length)
+    return image
+
+
+def _pad_symmetric(original: Any, image: Tensor, padding: Sequence[int]) -> Tensor:
+    image = F.pad(image, [min(margin, 0) for margin in padding])
+    for axis, margins in ((-1, padding[:2]), (-2, padding[2:])):
+        before, after = (max(margin, 0) for margin in margins)
+        head = image.narrow(axis, 0, before)
+        tail = image.narrow(axis, image.shape[axis] - after, after)
+        image = torch.cat([head.flip(axis), image, tail.flip(axis)], axis)
+    return image.contiguous()  # as after the original's indexing
+
+
+_REPLACEMENTS: dict[tuple[str, str], Callable[..., Any]] = {
+    ("functional", "_compute_resized_output_size"): _resized_size,
+    ("functional", "center_crop"): _center_crop,
+    ("_functional_tensor", "crop"): _crop,
+    ("_functional_tensor", "_pad_symmetric"): _pad_symmetric,
+    ("v2.functional._geometry", "center_crop_image"): _center_crop,
+    ("v2.functional._geometry", "crop_image"): _crop,
+}
+
+
+def _if_dynamic(replacement: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The first argument is an image, or its height and width."""
+    call = signature(original).bind(*args, **kwargs)
+    call.apply_defaults()
+    sizes = getattr(call.args[0], "shape", call.args[0])
+    if isinstance(sizes, Sequence) and any(isinstance(n, torch.SymInt) for n in sizes[-2:]):
+        return replacement(original, *call.args)
+    return original(*call.args)
+
+
+def _forward(*args: Any, _to: Any, **kwargs: Any) -> Any:
+    return _to(*args, **kwargs)
+
+
+@contextmanager
+def _diverted(function: Any, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Changes the function itself: dispatch tables and `from` imports hold on to it."""
+    saved = function.__code__, function.__kwdefaults__
+    original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    function.__kwdefaults__ = {"_to": partial(_if_dynamic, replacement, original)}
+    function.__code__ = _forward.__code__
+    try:
+        yield
+    finally:
+        function.__code__, function.__kwdefaults__ = saved
+
+
+@contextmanager
+def size_generic_torchvision() -> Iterator[None]:
+    """Does nothing unless the user has imported torchvision."""
+    with ExitStack() as stack:
+        for (module, name), replacement in _REPLACEMENTS.items():
+            if function := getattr(sys.modules.get(f"torchvision.transforms.{module}"), name, None):
+                stack.enter_context(_diverted(unwrap(function), replacement))
+        yield

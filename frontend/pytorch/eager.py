@@ -1,0 +1,60 @@
+"""Runs a function of the torch dialect in eager PyTorch, to see what each value should be."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from torchloom.base.errors import CompileError
+from torchloom.base.torch_internals import schema_of
+from torchloom.dialects.builtin_types import array_of
+from torchloom.dialects.locations import op_diagnostic
+from torchloom.dialects.schemas import SCHEMAS
+from torchloom.dialects.torch_ops import LiteralOp, TorchOp
+from torchloom.runtime.arrays import torch_tensors
+from torchloom.shape_lib import dtypes
+from torchloom.shape_lib.rules import RULES
+from torchloom.shape_lib.rules.pool import POOL_RANKS, is_spelled_for_onnx
+
+
+def _refuse(op: TorchOp) -> Any:
+    raise CompileError(op_diagnostic(op, "has no counterpart in eager PyTorch"))
+
+
+def run_eagerly(
+    function: FuncOp, inputs: Sequence[Any], otherwise: Callable[[TorchOp], Any] = _refuse
+) -> dict[SSAValue, Any]:
+    """`otherwise` gives the result of an op that eager lacks."""
+    values: dict[SSAValue, Any] = dict(zip(function.args, inputs))
+    for op in function.body.ops:
+        if isinstance(op, TorchOp):
+            arguments = [values[x] for x in op.operands]
+            result = otherwise(op) if _eager_lacks(op, arguments) else _apply(op, arguments)
+            values.update(zip(op.results, result if isinstance(result, tuple) else [result]))
+    return values
+
+
+def _eager_lacks(op: TorchOp, arguments: list[Any]) -> bool:
+    if op.target in POOL_RANKS and not op.target.startswith("adaptive"):
+        return is_spelled_for_onnx(POOL_RANKS[op.target], *arguments[2:4])
+    return op.target in SCHEMAS and SCHEMAS[op.target].is_own
+
+
+def _apply(op: TorchOp, arguments: list[Any]) -> Any:
+    if isinstance(op, LiteralOp):
+        return torch_tensors().from_numpy(array_of(op.value).copy())
+    if op.target not in SCHEMAS or "Tensor" not in SCHEMAS[op.target].text:
+        return RULES[op.target](*arguments, *op.attribute_arguments())
+    name, _, overload = op.spelling.removeprefix("torch.aten.").partition(".")
+    callee = getattr(getattr(torch.ops.aten, name), overload or "default")
+    positional, named = [], {}
+    for parameter, argument in zip(schema_of(callee).arguments, arguments):
+        if argument is not None and "ScalarType" in str(parameter.real_type):
+            argument = torch_tensors().dtypes[dtypes.BY_CODE[argument]]
+        if parameter.kwarg_only:
+            named[parameter.name] = argument
+        else:
+            positional.append(argument)
+    return callee(*positional, **named)

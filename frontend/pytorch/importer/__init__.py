@@ -1,0 +1,1 @@
+"""Turns an exported graph into the torch dialect."""

@@ -1,0 +1,205 @@
+"""Imports an `ExportedProgram` as a function: its arguments, guards, weights and results."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, OutputSpec
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Block, SSAValue
+
+from torchloom.base.errors import CompileError, faults_at
+from torchloom.base.torch_internals import pytree
+from torchloom.dialects.functions import (
+    Attributes,
+    create_function,
+    name_arguments,
+    order_attribute,
+)
+from torchloom.dialects.loom import TARGET
+from torchloom.frontend.pytorch.capture.exported_guards import argument_spellings
+from torchloom.frontend.pytorch.capture.findings import Findings, user_inputs
+from torchloom.frontend.pytorch.capture.recorded_sizes import RecordedSizes
+from torchloom.frontend.pytorch.capture.tracing import TRAINING_ADVICE
+from torchloom.frontend.pytorch.importer.assumptions import Assumptions, InputSize
+from torchloom.frontend.pytorch.importer.complex_pairs import Complex
+from torchloom.frontend.pytorch.importer.nodes import NodeImporter, has_complex, type_of_example
+from torchloom.frontend.pytorch.layouts import hint, hinted, memory_order
+from torchloom.frontend.pytorch.terms import source_line
+from torchloom.runtime.nesting import Calling, Leaf, Typed, fill, leaf_names, named_nodes
+from torchloom.runtime.signature import Layout
+from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.symbolic import Symbol
+
+_COMPLEX_ADVICE = "complex numbers can only be intermediates; use torch.view_as_real"
+
+
+def import_exported(program: ExportedProgram) -> tuple[ModuleOp, Calling]:
+    return _Importer(program).run()
+
+
+def _line_of(x: Any) -> tuple[Any, ...]:
+    return (source_line(x) if isinstance(x, fx.Node) else None) or ()
+
+
+def _state_name(target: str | None) -> str:
+    return (target or "").removeprefix("model.")
+
+
+def _names_of_all(templates: dict[str, Any], leaves: Sequence[Any], what: str) -> list[str]:
+    """Export also looks into the classes that were registered with it, but a program cannot."""
+    if len(names := leaf_names(templates)) != sum(isinstance(x, Leaf) for x in leaves):
+        raise CompileError(f"{what} has a container that is no tuple, list, mapping or dataclass")
+    return names
+
+
+class _Importer(NodeImporter):
+    def __init__(self, program: ExportedProgram) -> None:
+        self.program, self.block = program, Block()
+        super().__init__(self.block)
+        self.findings = Findings.of(program)
+        self.argument_attributes: list[Attributes] = []
+        self.laid_out: list[Layout] = []
+        self.other_result: Any = None
+        self.advice: tuple[str, ...] = ()
+
+    def run(self) -> tuple[ModuleOp, Calling]:
+        parameters = self._inputs()
+        *body, output = (node for node in self.program.graph.nodes if node.op != "placeholder")
+        for node in body:
+            self.add(node)
+        result, attributes = self._outputs(output.args[0])
+        function = create_function("main", self.block, self.argument_attributes, attributes)
+        name_arguments(function, leaf_names(parameters))
+        marks = {TARGET: StringAttr("cuda")} if self.device and self.device.type == "cuda" else {}
+        calling = Calling(
+            parameters,
+            result,
+            tuple(self.findings.ordered),
+            laid_out=tuple(self.laid_out),
+            other_result=self.other_result,
+            advice=(*self.advice, *self._pinned_by_metadata(parameters)),
+        )
+        return ModuleOp([function], marks), calling
+
+    def _pinned_by_metadata(self, parameters: dict[str, Any]) -> Iterator[str]:
+        """Boxes carry the size of their image."""
+        tensors = (node.meta.get("val") for node in user_inputs(self.program))
+        sizes = [n for x in tensors for n in getattr(x, "shape", ()) if not isinstance(n, int)]
+        for name, node in named_nodes(parameters):
+            for key, value in node.attributes.items() if isinstance(node, Typed) else ():
+                if isinstance(value, tuple | list) and set(value) & set(map(hint, sizes)):
+                    yield f"{name}.{key} must stay {value}, though such a size is dynamic"
+
+    def _inputs(self) -> dict[str, Any]:
+        program, positions = self.program, itertools.count()
+        nodes = program.graph.find_nodes(op="placeholder")
+        specs = dict(zip(nodes, program.graph_signature.input_specs))
+        given = {x: spec.arg for x, spec in specs.items() if spec.kind == InputKind.USER_INPUT}
+        leaves = [
+            arg.value if isinstance(arg, ConstantArgument) else Leaf(next(positions))
+            for arg in given.values()
+        ]
+        parameters = self._parameters(leaves)
+        names, dynamic = _names_of_all(parameters, leaves, "an argument"), []
+        for n, (node, leaf) in enumerate(zip(given, leaves)):
+            self.values[node] = leaf
+            if isinstance(leaf, Leaf):
+                dynamic += self._argument(node, names[leaf.position])
+                if n in self.findings.laid_out:
+                    example = hinted(node.meta["val"])
+                    self.laid_out.append(Layout.of(names[leaf.position], leaf.position, *example))
+        self._assume(dynamic, argument_spellings(program, [self.values[node] for node in given]))
+        state = {**program.state_dict, **program.constants}
+        for node, spec in specs.items():
+            if node not in self.values and node.users:
+                with faults_at(*_line_of(next(iter(node.users)))):
+                    name = f"'{_state_name(spec.target)}'"
+                    self.values[node] = self.weight(state.get(spec.target or ""), name)
+        return parameters
+
+    def _parameters(self, leaves: list[Any]) -> dict[str, Any]:
+        """The nest of each parameter, by its name."""
+        if self.findings.arguments is not None:
+            return dict(fill(self.findings.arguments, leaves))
+        args, kwargs = pytree.tree_unflatten(leaves, self.program.call_spec.in_spec)
+        declared = self.program.module_call_graph[0].signature.forward_arg_names
+        return dict(zip(declared or [f"arg{n}" for n in range(len(args))], args), **kwargs)
+
+    def _assume(self, sizes: Sequence[InputSize], inputs: dict[str, Any]) -> None:
+        assumptions = Assumptions(self.program, sizes)
+        assumptions.add_guards(self.findings, inputs)
+        for condition, message, place in assumptions:
+            self.move_to(place)
+            self.b.check(condition, message)
+        self.move_to(None)
+        self.recorded, self.advice = (
+            RecordedSizes(assumptions.symbols, self.program.graph),
+            tuple(assumptions.pinned()),
+        )
+
+    def _argument(self, node: fx.Node, name: str) -> list[InputSize]:
+        """Adds a function argument, and gives its dynamic sizes."""
+        example = node.meta["val"]
+        self._check_place(name, example)
+        if has_complex(example):
+            raise CompileError(f"{name} is {example.dtype}, but {_COMPLEX_ADVICE}")
+        self.names[node.name] = name
+        ssa = self.block.insert_arg(type_of_example(example, name), len(self.block.args))
+        ssa.name_hint = f"arg{ssa.index}"
+        self.argument_attributes.append(order_attribute(memory_order(example)))
+        value = self.values[node] = self.known(ssa, name)
+        pairs = (
+            zip(value.dims, example.shape) if isinstance(value, TensorMeta) else [(value, example)]
+        )
+        return [InputSize(name, size, like) for size, like in pairs if isinstance(size, Symbol)]
+
+    def _check_place(self, name: str, x: Any) -> None:
+        """All that a program takes and gives is on the device of its first tensor."""
+        if not isinstance(x, torch.Tensor):
+            return
+        self.device = self.device or (x.device if x.is_cuda else torch.device("cpu"))
+        if x.device != self.device or x.layout != torch.strided:
+            place = "the CPU" if self.device.type == "cpu" else self.device
+            raise CompileError(
+                f"{name} must be dense and on {place}, but is {x.layout} on {x.device}"
+            )
+
+    def _check_output(self, output: Any, spec: OutputSpec, value: Any) -> None:
+        if spec.kind == OutputKind.USER_INPUT_MUTATION:
+            changed = self.names[spec.target]
+            raise CompileError(f"the model modifies its input '{changed}'; have it work on a copy")
+        if spec.kind != OutputKind.USER_OUTPUT:
+            changed = _state_name(spec.target)
+            raise CompileError(f"the model modifies its state '{changed}', {TRAINING_ADVICE}")
+        if isinstance(value, Complex):
+            raise CompileError(f"a result is {output.meta['val'].dtype}, but {_COMPLEX_ADVICE}")
+        if isinstance(output, fx.Node):
+            self._check_place("a result", output.meta.get("val"))
+
+    def _outputs(self, outputs: Sequence[Any]) -> tuple[Any, list[Attributes]]:
+        leaves: list[Any] = []
+        operands: list[SSAValue] = []
+        attributes: list[Attributes] = []
+        for output, spec in zip(outputs, self.program.graph_signature.output_specs):
+            value = self.values[output] if isinstance(output, fx.Node) else output
+            with faults_at(*_line_of(output)):
+                self._check_output(output, spec, value)
+            if value is None or isinstance(value, int | float | str):
+                leaves.append(value)
+                continue
+            leaves.append(Leaf(len(operands)))
+            operands.append(self.b.operand(value))
+            attributes.append(order_attribute(memory_order(output.meta.get("val"))))
+        self.b.add(func.ReturnOp(*operands))
+        if self.findings.arguments is None:
+            result = pytree.tree_unflatten(leaves, self.program.call_spec.out_spec)
+        else:
+            result = fill(self.findings.result, leaves)
+            self.other_result = fill(self.findings.other_result, leaves)
+        _names_of_all({"result": result}, leaves, "a result")
+        return result, attributes

@@ -1,0 +1,68 @@
+"""What the call targets of an FX graph are to us: aten ops by name, and arithmetic on sizes."""
+
+import math
+import operator
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from torchloom.base.torch_internals import OpOverload, sym_sqrt
+from torchloom.dialects.schemas import SCHEMAS
+from torchloom.shape_lib import numbers, symbolic
+from torchloom.shape_lib.symbolic import all_of, any_of, negate, real, trunc
+
+SIZE_ARITHMETIC: dict[Any, Callable[..., Any]] = {
+    **{
+        getattr(operator, name): getattr(numbers, name)
+        for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg")
+    },
+    **{getattr(operator, name): compare for name, compare in numbers.COMPARISONS.items()},
+    operator.pow: numbers.power,
+    operator.pos: lambda x: x,
+    operator.abs: numbers.absolute,
+    operator.and_: all_of,
+    operator.or_: any_of,
+    math.floor: partial(numbers.rounded, "floor"),
+    math.ceil: partial(numbers.rounded, "ceil"),
+    math.trunc: trunc,
+    round: partial(numbers.rounded, "roundeven"),
+    torch.sym_int: numbers.to_int,
+    torch.sym_float: partial(real, "float"),
+    torch.sym_not: negate,
+    torch.sym_min: numbers.least,
+    torch.sym_max: numbers.greatest,
+    torch.sym_ite: symbolic.choose,
+    torch.sym_sum: symbolic.total,
+    sym_sqrt: partial(real, "sqrt"),
+}
+
+# Ops that the importer handles itself, or that mean nothing once a program is exported.
+_BUILT_IN = {"sym_size.int", "sym_stride.int", "sym_numel", "_assert_scalar", "_local_scalar_dense"}
+IGNORED = {"_assert_tensor_metadata", "sym_constrain_range_for_size", "sym_constrain_range"}
+# Their values are the same either way, and the layout of their argument decides which.
+VIEW_OR_COPY = {"contiguous", "flatten", "ravel", "reshape", "reshape_as"}
+
+
+def op_name_of(callee: Any) -> str:
+    """An op's name as `SCHEMAS` has it, whether or not it is there."""
+    if isinstance(callee, OpOverload):
+        return re.sub(r"^(aten|torchloom)\.|\.default$", "", str(callee))
+    return str(getattr(callee, "__name__", callee))
+
+
+def is_importable(callee: Any) -> bool:
+    if isinstance(callee, OpOverload):
+        return op_name_of(callee) in SCHEMAS or op_name_of(callee) in _BUILT_IN | IGNORED
+    return callee is operator.getitem or callee in SIZE_ARITHMETIC
+
+
+def reads_only_sizes(callee: Any) -> bool:
+    name = op_name_of(callee).partition(".")[0]
+    return name.startswith(("sym_", "new_")) or name.endswith("_like")
+
+
+def is_random(callee: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(callee, "tags", ())
