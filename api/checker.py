@@ -23,6 +23,7 @@ from torchloom.base.errors import (
 from torchloom.base.progress import progress
 from torchloom.base.torch_internals import pytree
 from torchloom.compiler import build_program, import_uncompiled
+from torchloom.dialects.context import LoomContext
 from torchloom.dialects.functions import entry_function, returned
 from torchloom.dialects.locations import diagnostic, title_of
 from torchloom.dialects.printer import to_text
@@ -34,10 +35,7 @@ from torchloom.driver.examples import check_arguments
 from torchloom.driver.signatures import flat_calling
 from torchloom.frontend.pytorch.eager import run_eagerly
 from torchloom.frontend.sources import is_traced
-from torchloom.lowering.expand import expand_loom_ops
-from torchloom.lowering.torch_to_linalg import convert_torch_to_linalg
-from torchloom.passes.decompose import decompose
-from torchloom.passes.refine_shapes import refine_shapes
+from torchloom.lowering.expand import ExpandLoomOps
 from torchloom.program import Program
 from torchloom.runtime.arrays import torch_tensors
 from torchloom.runtime.nesting import Calling, Leaf, Typed, children_of, fill
@@ -155,7 +153,7 @@ def _stages(module: ModuleOp) -> Iterator[tuple[str, ModuleOp | TorchloomError]]
     for stage in (_IMPORT, *pipelines.passes_of(pipelines.TO_LOOM, pipelines.TO_LOOPS)):
         try:
             if stage != _IMPORT:
-                pipelines.PASSES[stage](module)
+                pipelines.run(module, stage)
             verify(module)
             snapshot = _runnable(module.clone())
         except CompileError as error:
@@ -169,9 +167,9 @@ def _stages(module: ModuleOp) -> Iterator[tuple[str, ModuleOp | TorchloomError]]
 
 def _runnable(module: ModuleOp) -> ModuleOp:
     if level_of(module) == "torch":
-        for step in (refine_shapes, decompose, convert_torch_to_linalg):
-            step(module)
-    expand_loom_ops(module, keep=["loom.convolution"])
+        steps = ("torch-refine-shapes", "torch-decompose-complex-ops", "convert-torch-to-loom")
+        pipelines.run(module, *steps)
+    ExpandLoomOps(keep=("loom.convolution",)).apply(LoomContext(), module)
     return module
 
 

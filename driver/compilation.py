@@ -85,7 +85,7 @@ def lower_module(module: ModuleOp, to: str, announce: Announce) -> None:
     first = [pipelines.TO_TORCH if to == "torch" else pipelines.TO_LOOM] * (level == "torch")
     for name in pipelines.passes_of(*first, *rest * (level != "loops")):
         announce(name)
-        pipelines.PASSES[name](module)
+        pipelines.run(module, name)
     verify(module)
     if to not in ("torch", "linalg"):
         announce(pipelines.GENERATE_CODE)  # The caller does.

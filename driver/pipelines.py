@@ -1,61 +1,66 @@
 """The passes by name, and the pipelines from each level to the next."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
 
-from torchloom.lowering.expand import expand_loom_ops
-from torchloom.lowering.loops.bufferize import convert_linalg_to_loops
-from torchloom.lowering.portable import make_portable
-from torchloom.lowering.torch_to_linalg import convert_torch_to_linalg
-from torchloom.passes.canonicalize import canonicalize
-from torchloom.passes.common_subexpressions import eliminate_common_subexpressions
-from torchloom.passes.contract import check_contract
-from torchloom.passes.dead_code import eliminate_dead_code
-from torchloom.passes.decompose import decompose
-from torchloom.passes.fold_batch_norm import fold_batch_norm
-from torchloom.passes.fold_constants import fold_constants
-from torchloom.passes.fuse import fuse
-from torchloom.passes.generate_code import check_code_generation
-from torchloom.passes.idioms import rewrite_idioms
-from torchloom.passes.inline import inline_calls
-from torchloom.passes.keep_order import keep_order_before_rounding, mark_ops_before_rounding
-from torchloom.passes.nest_concats import nest_concats
-from torchloom.passes.onnx.convert import convert_onnx_to_torch
-from torchloom.passes.plan_memory import plan_memory
-from torchloom.passes.refine_shapes import refine_shapes
-from torchloom.passes.split_separable import split_separable
-from torchloom.passes.symbolic_shapes import check_symbolic_shapes
-from torchloom.passes.winograd import prepare_winograd
+from torchloom.dialects.context import LoomContext
+from torchloom.lowering.expand import ExpandLoomOps
+from torchloom.lowering.loops.bufferize import ConvertLinalgToLoops
+from torchloom.lowering.portable import MakePortable
+from torchloom.lowering.torch_to_linalg import ConvertTorchToLinalg
+from torchloom.passes.canonicalize import Canonicalize
+from torchloom.passes.common_subexpressions import EliminateCommonSubexpressions
+from torchloom.passes.contract import CheckContract
+from torchloom.passes.dead_code import EliminateDeadCode
+from torchloom.passes.decompose import Decompose
+from torchloom.passes.fold_batch_norm import FoldBatchNorm
+from torchloom.passes.fold_constants import FoldConstants
+from torchloom.passes.fuse import Fuse
+from torchloom.passes.generate_code import GenerateCode
+from torchloom.passes.idioms import RewriteIdioms
+from torchloom.passes.inline import InlineCalls
+from torchloom.passes.keep_order import KeepOrderBeforeRounding, MarkOpsBeforeRounding
+from torchloom.passes.nest_concats import NestConcats
+from torchloom.passes.onnx.convert import ConvertOnnxToTorch
+from torchloom.passes.plan_memory import PlanMemory
+from torchloom.passes.refine_shapes import RefineShapes
+from torchloom.passes.split_separable import SplitSeparable
+from torchloom.passes.symbolic_shapes import CheckSymbolicShapes
+from torchloom.passes.winograd import PrepareWinograd
 
-GENERATE_CODE = "loom-generate-code"
+GENERATE_CODE = GenerateCode.name
 
-PASSES: dict[str, Callable[[ModuleOp], None]] = {
-    "convert-torch-onnx-to-torch": convert_onnx_to_torch,
-    "inline": inline_calls,
-    "torch-rewrite-idioms": rewrite_idioms,
-    "torch-refine-shapes": refine_shapes,
-    "torch-decompose-complex-ops": decompose,
-    "torch-check-symbolic-shapes": check_symbolic_shapes,
-    "torch-verify-backend-contract": check_contract,
-    "canonicalize": canonicalize,
-    "torch-fold-batch-norm": fold_batch_norm,
-    "torch-keep-order": mark_ops_before_rounding,
-    "convert-torch-to-loom": convert_torch_to_linalg,
-    "loom-expand": expand_loom_ops,
-    "linalg-make-portable": make_portable,
-    "loom-fold-constants": fold_constants,
-    "loom-keep-order": keep_order_before_rounding,
-    "loom-winograd": prepare_winograd,
-    "loom-split-separable": split_separable,
-    "loom-nest-concats": nest_concats,
-    "loom-fuse": fuse,
-    "convert-linalg-to-loops": convert_linalg_to_loops,
-    "loom-plan-memory": plan_memory,
-    GENERATE_CODE: check_code_generation,
-    "cse": eliminate_common_subexpressions,
-    "dce": eliminate_dead_code,
+PASSES: dict[str, type[ModulePass]] = {
+    kind.name: kind
+    for kind in (
+        ConvertOnnxToTorch,
+        InlineCalls,
+        RewriteIdioms,
+        RefineShapes,
+        Decompose,
+        CheckSymbolicShapes,
+        CheckContract,
+        Canonicalize,
+        FoldBatchNorm,
+        MarkOpsBeforeRounding,
+        ConvertTorchToLinalg,
+        ExpandLoomOps,
+        MakePortable,
+        FoldConstants,
+        KeepOrderBeforeRounding,
+        PrepareWinograd,
+        SplitSeparable,
+        NestConcats,
+        Fuse,
+        ConvertLinalgToLoops,
+        PlanMemory,
+        GenerateCode,
+        EliminateCommonSubexpressions,
+        EliminateDeadCode,
+    )
 }
 
 
@@ -130,4 +135,4 @@ def passes_of(*names: str) -> Iterator[str]:
 
 def run(module: ModuleOp, *names: str) -> None:
     for name in passes_of(*names):
-        PASSES[name](module)
+        PASSES[name]().apply(LoomContext(), module)

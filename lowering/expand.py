@@ -1,11 +1,14 @@
 """The plain meaning of the loom ops, in upstream linalg: what other compilers can take."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
+from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.dialects.functions import functions
@@ -23,11 +26,20 @@ from torchloom.shape_lib.symbolic import all_of, within
 expands = Registry()
 
 
-def expand_loom_ops(module: ModuleOp, keep: Container[str] = ()) -> None:
+@dataclass(frozen=True)
+class ExpandLoomOps(ModulePass):
     """Rewrites loom ops into linalg.generic, so that only upstream dialects are left."""
-    for function in functions(module):
-        if anchors := [op for op in function.walk() if is_anchor(op) and op.name not in keep]:
-            rebuild(function, anchors, lambda context, op: expands[op.name](context, op))
+
+    name = "loom-expand"
+    keep: tuple[str, ...] = ()
+    """The names of ops to leave as they are."""
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for function in functions(module):
+            if anchors := [
+                op for op in function.walk() if is_anchor(op) and op.name not in self.keep
+            ]:
+                rebuild(function, anchors, lambda context, op: expands[op.name](context, op))
 
 
 def rebuild(

@@ -3,14 +3,17 @@
 import math
 import operator
 from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from functools import reduce
 
+from xdsl.context import Context
 from xdsl.dialects import arith, scf, tensor
 from xdsl.dialects.builtin import IndexType, ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.dialects.linalg.ops import FillOp, GenericOp, IndexOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.ir.affine import AffineConstantExpr, AffineDimExpr, AffineMap
+from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.traits import IsTerminator
 
@@ -27,17 +30,22 @@ from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.symbolic import Dim, Symbol, all_of, symbols_of, terms
 
 
-def make_portable(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class MakePortable(ModulePass):
     """Rewrites the forms of upstream linalg that IREE refuses, or gets wrong."""
-    for function in functions(module):
-        for applies, build in ((_continues, _restarted), (_truncates, _in_a_kernel)):
-            if ops := list(filter(applies, function.body.ops)):
-                rebuild(function, ops, build)
-        for op in [op for op in function.walk() if op.name == "math.log10"]:  # IREE lacks it.
-            _respell(op, lambda x: x.math("log") / math.log(10))
-        _inline_guarded_reads(function)
-        _keep_products_rounded(function)
-        _mark_gathers(function)
+
+    name = "linalg-make-portable"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for function in functions(module):
+            for applies, build in ((_continues, _restarted), (_truncates, _in_a_kernel)):
+                if ops := list(filter(applies, function.body.ops)):
+                    rebuild(function, ops, build)
+            for op in [op for op in function.walk() if op.name == "math.log10"]:  # IREE lacks it.
+                _respell(op, lambda x: x.math("log") / math.log(10))
+            _inline_guarded_reads(function)
+            _keep_products_rounded(function)
+            _mark_gathers(function)
 
 
 def _continues(op: Operation) -> bool:

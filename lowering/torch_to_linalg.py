@@ -1,10 +1,13 @@
 """From the torch dialect to linalg on tensors."""
 
+from dataclasses import dataclass
 from typing import Any
 
+from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block, SSAValue
+from xdsl.passes import ModulePass
 
 from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import dtype_of, tensor_type
@@ -36,10 +39,15 @@ from torchloom.shape_lib.symbolic import Symbol
 _MOST_DIMENSIONS = 32  # Lowerings add some, and NumPy allows 64.
 
 
-def convert_torch_to_linalg(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class ConvertTorchToLinalg(ModulePass):
     """Lowers torch ops to linalg on tensors, with loom ops for what linalg lacks."""
-    for function in filter(has_torch, functions(module)):
-        _FunctionLowering(function).run()
+
+    name = "convert-torch-to-loom"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for function in filter(has_torch, functions(module)):
+            _FunctionLowering(function).run()
 
 
 def _ranked(value: Any, name: str = "a tensor") -> Any:

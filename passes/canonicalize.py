@@ -1,9 +1,12 @@
 """Removes torch ops that change nothing, such as a reshape to the same shape."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
 
 from torchloom.dialects.functions import functions
 from torchloom.dialects.torch_ops import TorchOp
@@ -32,16 +35,25 @@ _KEEPS_ELEMENTS: dict[str, Callable[..., bool]] = {
 }
 
 
-def canonicalize(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class Canonicalize(ModulePass):
     """Removes views, casts, pads and products that give back their input."""
-    for function in functions(module):
-        known = Inference(function)
-        for op in [op for op in function.body.ops if isinstance(op, TorchOp)]:
-            with deferred_requirements() as checks:
-                results = known.visit(op)
-            if op.target in _KEEPS_ELEMENTS and not checks and _is_identity(op, known, results[0]):
-                op.results[0].replace_all_uses_with(op.operands[0])
-                function.body.block.erase_op(op)
+
+    name = "canonicalize"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for function in functions(module):
+            known = Inference(function)
+            for op in [op for op in function.body.ops if isinstance(op, TorchOp)]:
+                with deferred_requirements() as checks:
+                    results = known.visit(op)
+                if (
+                    op.target in _KEEPS_ELEMENTS
+                    and not checks
+                    and _is_identity(op, known, results[0])
+                ):
+                    op.results[0].replace_all_uses_with(op.operands[0])
+                    function.body.block.erase_op(op)
 
 
 def _is_identity(op: TorchOp, known: Inference, result: Any) -> bool:

@@ -1,9 +1,18 @@
 """Common subexpression elimination, which is xDSL's."""
 
+from dataclasses import dataclass
+
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
 from xdsl.transforms.common_subexpression_elimination import cse
 
 
-def eliminate_common_subexpressions(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class EliminateCommonSubexpressions(ModulePass):
     """Computes once what several ops without effects compute alike."""
-    cse(module)
+
+    name = "cse"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        cse(module)

@@ -1,7 +1,11 @@
 """The backend contract: what a torch program must be like to be lowered."""
 
+from dataclasses import dataclass
+
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
 
 from torchloom.base.errors import CompileError, Diagnostic
 from torchloom.dialects import torch_types as types
@@ -12,27 +16,32 @@ from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.rules import RULES
 
 
-def check_contract(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class CheckContract(ModulePass):
     """Reports every unsupported op, and every tensor whose rank or dtype is unknown."""
-    checked = list(filter(has_torch, functions(module)))
-    faults = [
-        op_diagnostic(op, "is not supported")
-        for function in checked
-        for op in function.body.ops
-        if op.name != "func.return" and not _is_supported(op)
-    ]
-    for function in checked if not faults else ():
-        for argument in function.body.block.args:
-            faults += _check_type(function, argument, f"argument {argument.index}", True)
-        for op in function.body.ops if not faults else ():
-            for result in op.results:
-                faults += _check_type(
-                    op, result, f"the result of '{op.name}'", result in returned(function)
-                )
-            if isinstance(op, TorchOp) and op.target not in RULES and not faults:
-                faults.append(op_diagnostic(op, "must be decomposed first"))
-    if faults:
-        raise CompileError(*dict.fromkeys(faults))
+
+    name = "torch-verify-backend-contract"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        checked = list(filter(has_torch, functions(module)))
+        faults = [
+            op_diagnostic(op, "is not supported")
+            for function in checked
+            for op in function.body.ops
+            if op.name != "func.return" and not _is_supported(op)
+        ]
+        for function in checked if not faults else ():
+            for argument in function.body.block.args:
+                faults += _check_type(function, argument, f"argument {argument.index}", True)
+            for op in function.body.ops if not faults else ():
+                for result in op.results:
+                    faults += _check_type(
+                        op, result, f"the result of '{op.name}'", result in returned(function)
+                    )
+                if isinstance(op, TorchOp) and op.target not in RULES and not faults:
+                    faults.append(op_diagnostic(op, "must be decomposed first"))
+        if faults:
+            raise CompileError(*dict.fromkeys(faults))
 
 
 def _is_supported(op: Operation) -> bool:

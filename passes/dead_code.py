@@ -1,7 +1,11 @@
 """Removes ops whose results nothing uses."""
 
+from dataclasses import dataclass
+
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
+from xdsl.passes import ModulePass
 from xdsl.traits import is_side_effect_free
 
 from torchloom.dialects.functions import functions
@@ -10,10 +14,15 @@ from torchloom.dialects.torch_ops import TorchOp
 _EFFECTS = {"cf.assert", "func.call", "memref.store", "vector.store"}
 
 
-def eliminate_dead_code(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class EliminateDeadCode(ModulePass):
     """Removes ops that have no effect and whose results are unused."""
-    for function in functions(module):
-        _clean(function.body.block)
+
+    name = "dce"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for function in functions(module):
+            _clean(function.body.block)
 
 
 def _clean(block: Block) -> None:

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
 
 from torchloom.dialects.functions import functions
 from torchloom.dialects.locations import blaming
@@ -18,10 +21,15 @@ from torchloom.passes.inference import Inference, infer, is_known
 from torchloom.shape_lib.meta import TensorMeta, deferred_requirements
 
 
-def decompose(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class Decompose(ModulePass):
     """Rewrites ops that have no lowering of their own into ops that do."""
-    for function in functions(module):
-        _Decomposer(function).run()
+
+    name = "torch-decompose-complex-ops"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for function in functions(module):
+            _Decomposer(function).run()
 
 
 class Tracer:

@@ -1,11 +1,14 @@
 """Folds an eval-mode batch norm into the weights and the bias of the convolution before it."""
 
+from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from torchloom.dialects.builtin_types import array_of
@@ -15,12 +18,17 @@ from torchloom.dialects.torch_ops import ConstantOp, LiteralOp, TorchOp
 from torchloom.dialects.torch_values import UNKNOWN
 
 
-def fold_batch_norm(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class FoldBatchNorm(ModulePass):
     """Turns a convolution and the batch norm after it, both with constant weights, into one."""
-    for op in list(module.walk()):
-        source = producer(op.operands[0]) if _is(op, "native_batch_norm") else None
-        if _is(source, "convolution"):
-            _fold(source, op)
+
+    name = "torch-fold-batch-norm"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for op in list(module.walk()):
+            source = producer(op.operands[0]) if _is(op, "native_batch_norm") else None
+            if _is(source, "convolution"):
+                _fold(source, op)
 
 
 def _is(op: Operation | None, target: str) -> TypeGuard[TorchOp]:

@@ -1,13 +1,16 @@
 """Computes at compile time what depends on no input: tap tables, and what derives from weights."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
+from xdsl.context import Context
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import FloatAttr, IntegerAttr, ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
 
 from torchloom.base.errors import InputError
 from torchloom.dialects.builtin_types import dense, dtype_of, sizes_of
@@ -23,10 +26,15 @@ _LARGEST_COMPUTED = 1 << 20
 _FOLDABLE = ("arith.", "math.", "linalg.", "tensor.")
 
 
-def fold_constants(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class FoldConstants(ModulePass):
     """Replaces linalg and scalar ops whose operands are all constants by their results."""
-    for function in functions(module):
-        _fold(function, Interpreter(module))
+
+    name = "loom-fold-constants"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for function in functions(module):
+            _fold(function, Interpreter(module))
 
 
 def _count(x: SSAValue) -> int:

@@ -10,10 +10,12 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from xdsl.context import Context
 from xdsl.dialects import func, scf, tensor
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.passes import ModulePass
 
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.dataflow import captured, is_tensor, producer
@@ -53,10 +55,15 @@ class _Demand(NamedTuple):
         return self.kernel, self.read.index, self.branch
 
 
-def fuse(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class Fuse(ModulePass):
     """Groups linalg ops into kernels (scf.execute_region) that keep nothing in memory."""
-    for function in functions(module):
-        _Fusion(function, target_of(module).is_gpu).run()
+
+    name = "loom-fuse"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for function in functions(module):
+            _Fusion(function, target_of(module).is_gpu).run()
 
 
 class _Fusion:

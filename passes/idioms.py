@@ -1,10 +1,13 @@
 """Rewrites what importers write, but the shape rules do not take, into what they do."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, SSAValue
+from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from torchloom.dialects import torch_types as types
@@ -23,16 +26,21 @@ from torchloom.shape_lib.symbolic import all_of, equal
 rewrites = Registry()
 
 
-def rewrite_idioms(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class RewriteIdioms(ModulePass):
     """Turns masks among indices into positions, and settles types that torch-mlir leaves loose."""
-    for function in functions(module):
-        for op in list(function.body.ops):
-            if isinstance(op, TorchOp) and (rewrite := rewrites.get(op.target or op.spelling)):
-                with blaming(op):
-                    try:
-                        rewrite(TorchBuilder.before(op), op)
-                    except UnknownRankError:
-                        continue  # The op's own rule reports what is wrong with it.
+
+    name = "torch-rewrite-idioms"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for function in functions(module):
+            for op in list(function.body.ops):
+                if isinstance(op, TorchOp) and (rewrite := rewrites.get(op.target or op.spelling)):
+                    with blaming(op):
+                        try:
+                            rewrite(TorchBuilder.before(op), op)
+                        except UnknownRankError:
+                            continue  # The op's own rule reports what is wrong with it.
 
 
 def _declared(b: TorchBuilder, x: SSAValue) -> Any:

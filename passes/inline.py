@@ -1,8 +1,12 @@
 """Inlining: a call becomes a copy of the function that it calls."""
 
+from dataclasses import dataclass
+
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, TensorType
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.base.errors import CompileError
@@ -12,15 +16,20 @@ from torchloom.dialects.locations import op_diagnostic
 _MOST_OPS = 1_000_000  # Functions that each call the next one twice would fill the memory.
 
 
-def inline_calls(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class InlineCalls(ModulePass):
     """Inlines the functions on tensors, and removes the private ones among them."""
-    callees = {f.sym_name.data: f for f in functions(module) if _works_on_values(f)}
-    for function in callees.values():
-        if is_public(function):
-            _inline_into(function, callees)
-    for function in callees.values():
-        if not is_public(function):
-            module.body.block.erase_op(function)
+
+    name = "inline"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        callees = {f.sym_name.data: f for f in functions(module) if _works_on_values(f)}
+        for function in callees.values():
+            if is_public(function):
+                _inline_into(function, callees)
+        for function in callees.values():
+            if not is_public(function):
+                module.body.block.erase_op(function)
 
 
 def _works_on_values(function: FuncOp) -> bool:

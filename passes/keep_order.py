@@ -1,9 +1,12 @@
 """Where a float ends up as an integer, its last bit can decide a pixel, so it must be eager's."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
 
 from torchloom.dialects.dataflow import captured, is_tensor
 from torchloom.dialects.functions import functions
@@ -18,18 +21,28 @@ _WHOLE_RESULTS = {
 }
 
 
-def mark_ops_before_rounding(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class MarkOpsBeforeRounding(ModulePass):
     """Has the torch ops whose results are rounded to integers lowered in eager's order."""
-    for op in _before_rounding(module, _is_torch_rounding):
-        if "float" in map(_kind, op.results):
-            op.attributes[ROUNDED] = UnitAttr()
+
+    name = "torch-keep-order"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for op in _before_rounding(module, _is_torch_rounding):
+            if "float" in map(_kind, op.results):
+                op.attributes[ROUNDED] = UnitAttr()
 
 
-def keep_order_before_rounding(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class KeepOrderBeforeRounding(ModulePass):
     """Has the resizes whose results are rounded to integers sum exactly as PyTorch does."""
-    for op in _before_rounding(module, lambda op: any(x.name in ROUNDINGS for x in op.walk())):
-        if isinstance(op, SeparableOp) and _has_float_weights(op):
-            op.ordered = UnitAttr()
+
+    name = "loom-keep-order"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for op in _before_rounding(module, lambda op: any(x.name in ROUNDINGS for x in op.walk())):
+            if isinstance(op, SeparableOp) and _has_float_weights(op):
+                op.ordered = UnitAttr()
 
 
 def _before_rounding(module: ModuleOp, rounds: Callable[[Operation], bool]) -> Iterator[Operation]:

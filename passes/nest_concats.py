@@ -4,24 +4,32 @@ Pieces are computed in place, so the features of a dense block then grow in one 
 each layer would copy all that came before it.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
+from xdsl.context import Context
 from xdsl.dialects import tensor
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
 
 from torchloom.dialects.functions import functions
 
 
-def nest_concats(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class NestConcats(ModulePass):
     """Lets a concatenation that extends an earlier one take that as its first piece."""
-    for function in functions(module):
-        earlier: dict[Any, tensor.ConcatOp] = {}
-        for op in function.body.ops:
-            if not isinstance(op, tensor.ConcatOp):
-                continue
-            pieces = tuple(op.operands)
-            for count in range(len(pieces) - 1, 1, -1):
-                if prefix := earlier.get((op.dim, pieces[:count])):
-                    op.operands = [prefix.result, *pieces[count:]]
-                    break
-            earlier[op.dim, pieces] = op
+
+    name = "loom-nest-concats"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for function in functions(module):
+            earlier: dict[Any, tensor.ConcatOp] = {}
+            for op in function.body.ops:
+                if not isinstance(op, tensor.ConcatOp):
+                    continue
+                pieces = tuple(op.operands)
+                for count in range(len(pieces) - 1, 1, -1):
+                    if prefix := earlier.get((op.dim, pieces[:count])):
+                        op.operands = [prefix.result, *pieces[count:]]
+                        break
+                earlier[op.dim, pieces] = op

@@ -1,11 +1,14 @@
 """Plans intermediate buffers by when they are alive, so that they reuse each other's memory."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from xdsl.context import Context
 from xdsl.dialects import arith, memref
 from xdsl.dialects.builtin import IndexType, IntegerAttr, ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
+from xdsl.passes import ModulePass
 
 from torchloom.dialects.builtin_types import dtype_of, memref_type
 from torchloom.dialects.functions import functions, is_public
@@ -21,10 +24,15 @@ class _Lifetime(NamedTuple):
     size: int
 
 
-def plan_memory(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class PlanMemory(ModulePass):
     """Places static intermediates in one arena, and frees dynamic ones after their last use."""
-    for function in filter(is_public, functions(module)):
-        _plan(function)
+
+    name = "loom-plan-memory"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for function in filter(is_public, functions(module)):
+            _plan(function)
 
 
 def _plan(function: FuncOp) -> None:

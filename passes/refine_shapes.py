@@ -1,6 +1,10 @@
 """Shape refinement: `!torch.vtensor<*,f32>` becomes `!torch.vtensor<[1,64,8,8],f32>`."""
 
+from dataclasses import dataclass
+
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from torchloom.dialects.functions import functions
@@ -11,15 +15,24 @@ from torchloom.passes.inference import Inference
 from torchloom.shape_lib.meta import TensorMeta
 
 
-def refine_shapes(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class RefineShapes(ModulePass):
     """Checks each op's arguments, and puts all that is known of a tensor into its type."""
-    for function in functions(module):
-        known = Inference(function)
-        for op in list(function.body.ops):
-            if not isinstance(op, TorchOp):
-                continue
-            for result, value in zip(op.results, known.visit(op)):
-                is_tensor = isinstance(result.type, ValueTensorType)
-                if is_tensor and isinstance(value, TensorMeta) and type_of(value) != result.type:
-                    known[Rewriter.replace_value_with_new_type(result, type_of(value))] = value
-        function.update_function_type()
+
+    name = "torch-refine-shapes"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for function in functions(module):
+            known = Inference(function)
+            for op in list(function.body.ops):
+                if not isinstance(op, TorchOp):
+                    continue
+                for result, value in zip(op.results, known.visit(op)):
+                    is_tensor = isinstance(result.type, ValueTensorType)
+                    if (
+                        is_tensor
+                        and isinstance(value, TensorMeta)
+                        and type_of(value) != result.type
+                    ):
+                        known[Rewriter.replace_value_with_new_type(result, type_of(value))] = value
+            function.update_function_type()

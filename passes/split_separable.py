@@ -1,8 +1,12 @@
 """A GPU's thread visits every combination of its axes' taps, so wide windows go axis by axis."""
 
+from dataclasses import dataclass
+
+from xdsl.context import Context
 from xdsl.dialects import arith, tensor
 from xdsl.dialects.builtin import ArrayAttr, IndexType, ModuleOp
 from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from torchloom.dialects.builtin_types import dtype_of, tensor_type
@@ -18,15 +22,20 @@ _STORING_AN_ELEMENT = 8
 _A_LAUNCH = 8_000_000
 
 
-def split_separable(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class SplitSeparable(ModulePass):
     """For a GPU, splits a resize or a pool in two where that saves more taps than it costs."""
-    for function in functions(module) if target_of(module).is_gpu else ():
-        indexing = Indexing(function)
-        # From the last, because `indexing` does not know what replaces an op.
-        for op in [op for op in reversed(function.body.ops) if isinstance(op, SeparableOp)]:
-            first = len(op.axes) - 1 if op.is_ordered else 0  # The outermost reads whole rows.
-            if len(op.axes) > 1 and len(op.inputs) == 1 and _pays(op, first, indexing):
-                _split(op, first, indexing)
+
+    name = "loom-split-separable"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for function in functions(module) if target_of(module).is_gpu else ():
+            indexing = Indexing(function)
+            # From the last, because `indexing` does not know what replaces an op.
+            for op in [op for op in reversed(function.body.ops) if isinstance(op, SeparableOp)]:
+                first = len(op.axes) - 1 if op.is_ordered else 0  # The outermost reads whole rows.
+                if len(op.axes) > 1 and len(op.inputs) == 1 and _pays(op, first, indexing):
+                    _split(op, first, indexing)
 
 
 def _pays(op: SeparableOp, first: int, indexing: Indexing) -> bool:

@@ -1,10 +1,13 @@
 """What `torch.symbolic_int` and `torch.bind_symbolic_shape` state becomes checks of sizes."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
 
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import apply_map
@@ -25,11 +28,16 @@ from torchloom.shape_lib.symbolic import (
 _UNLIMITED = 2**62  # Export writes infinity as the largest integer, or nearly so.
 
 
-def check_symbolic_shapes(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class CheckSymbolicShapes(ModulePass):
     """Replaces torch-mlir's symbolic-shape ops by assertions of their ranges and equalities."""
-    for function in functions(module):
-        if any(isinstance(op, SymbolicIntOp | BindShapeOp) for op in function.body.ops):
-            _Checker(function).run()
+
+    name = "torch-check-symbolic-shapes"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for function in functions(module):
+            if any(isinstance(op, SymbolicIntOp | BindShapeOp) for op in function.body.ops):
+                _Checker(function).run()
 
 
 class _Claim(NamedTuple):

@@ -1,10 +1,13 @@
 """Picks the convolutions that Winograd's method makes faster, and transforms their weights."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
+from xdsl.context import Context
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp
+from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.dialects.builtin_types import array_of, dense, dtype_of, sizes_of, tensor_type
@@ -20,21 +23,26 @@ _FEWEST_CHANNELS = 16
 _WORTHWHILE = 0.85
 
 
-def prepare_winograd(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class PrepareWinograd(ModulePass):
     """Gives 3x3 convolutions with constant weights the transformed ones, where those pay."""
-    for op in [op for op in module.walk() if isinstance(op, ConvolutionOp)]:
-        constant = getattr(producer(op.weights), "value", None)
-        if isinstance(constant, DenseIntOrFPElementsAttr) and (m := _tile_size(op)):
-            matrix = transforms(m).filter
-            [[weights]] = array_of(constant)
-            blocks, _, _, channels, block = weights.shape
-            with np.errstate(all="ignore"):
-                exact = np.kron(matrix, matrix) @ weights.reshape(blocks, 9, -1)
-                array = exact.astype(np.float32)
-            type_ = tensor_type((blocks, m + 2, m + 2, channels, block), FLOAT32)
-            transformed = arith.ConstantOp(dense(array, type_))
-            Rewriter.insert_op(transformed, InsertPoint.before(op))
-            op.operands = [op.input, op.weights, transformed.result, op.output]
+
+    name = "loom-winograd"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        for op in [op for op in module.walk() if isinstance(op, ConvolutionOp)]:
+            constant = getattr(producer(op.weights), "value", None)
+            if isinstance(constant, DenseIntOrFPElementsAttr) and (m := _tile_size(op)):
+                matrix = transforms(m).filter
+                [[weights]] = array_of(constant)
+                blocks, _, _, channels, block = weights.shape
+                with np.errstate(all="ignore"):
+                    exact = np.kron(matrix, matrix) @ weights.reshape(blocks, 9, -1)
+                    array = exact.astype(np.float32)
+                type_ = tensor_type((blocks, m + 2, m + 2, channels, block), FLOAT32)
+                transformed = arith.ConstantOp(dense(array, type_))
+                Rewriter.insert_op(transformed, InsertPoint.before(op))
+                op.operands = [op.input, op.weights, transformed.result, op.output]
 
 
 def _tile_size(op: ConvolutionOp) -> int | None:

@@ -52,7 +52,7 @@ def compile_guarded(model, inputs):
     """Once with the arena, and once with each intermediate in a buffer of its own."""
     programs = [torchloom.compile(model, inputs)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(pipelines.PASSES, "loom-plan-memory", lambda module: None)
+        patch.setattr(pipelines.PASSES["loom-plan-memory"], "apply", lambda *_: None)
         if programs[0]._code.layout.buffers[1:]:
             programs.append(torchloom.compile(model, inputs))
 

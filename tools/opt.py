@@ -10,7 +10,7 @@ from pathlib import Path
 from torchloom.base.errors import CompileError, Diagnostic
 from torchloom.dialects.printer import to_text
 from torchloom.dialects.verifier import verify
-from torchloom.driver.pipelines import PASSES, PIPELINES, passes_of
+from torchloom.driver.pipelines import PASSES, PIPELINES, passes_of, run
 from torchloom.driver.reproducer import reproducible
 from torchloom.frontend.mlir.parser import decode, parse_text, read_text
 from torchloom.runtime.saved import Source
@@ -107,7 +107,7 @@ def _transform(text: str, name: str, options: argparse.Namespace) -> str:
     with reproducible(Source(text, {})) as record:
         for step in passes_of(*options.passes):
             record(step)
-            PASSES[step](module)
+            run(module, step)
             verify(module)
             if options.mlir_print_ir_after_all:
                 print(f"{_SEPARATOR}// IR Dump After {step} //----- //", file=sys.stderr)

@@ -5,12 +5,14 @@ A piece of a concat, or a result, is computed straight into its place.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from xdsl.context import Context
 from xdsl.dialects import arith, func, memref, scf, tensor
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 from xdsl.ir import Block, Operation, SSAValue
+from xdsl.passes import ModulePass
 
 from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import INDEX, dtype_of, memref_type, tensor_type
@@ -40,21 +42,26 @@ from torchloom.shape_lib.indices import Order, Shape
 from torchloom.shape_lib.symbolic import Dim, all_of, product
 
 
-def convert_linalg_to_loops(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class ConvertLinalgToLoops(ModulePass):
     """Bufferizes linalg on tensors, and schedules each kernel as vector loops over tiles."""
-    outliner = Outliner(target_of(module))
-    constants: list[Operation] = []
-    if outliner.target.is_gpu:
-        _refuse_contractions(module)
-    for function in functions(module):
-        if any(is_tensor(x) for x in (*function.body.block.args, *returned(function))):
-            with blaming(function):
-                _Bufferizer(function, outliner, constants).run()
-        elif leftover := next(
-            (op for op in function.walk() if op.dialect_name() == "linalg"), None
-        ):
-            raise CompileError(op_diagnostic(leftover, "must be on tensors, not on memrefs"))
-    module.body.block.add_ops([*outliner.functions.values(), *constants])
+
+    name = "convert-linalg-to-loops"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        outliner = Outliner(target_of(module))
+        constants: list[Operation] = []
+        if outliner.target.is_gpu:
+            _refuse_contractions(module)
+        for function in functions(module):
+            if any(is_tensor(x) for x in (*function.body.block.args, *returned(function))):
+                with blaming(function):
+                    _Bufferizer(function, outliner, constants).run()
+            elif leftover := next(
+                (op for op in function.walk() if op.dialect_name() == "linalg"), None
+            ):
+                raise CompileError(op_diagnostic(leftover, "must be on tensors, not on memrefs"))
+        module.body.block.add_ops([*outliner.functions.values(), *constants])
 
 
 def _refuse_contractions(module: ModuleOp) -> None:

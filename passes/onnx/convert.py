@@ -1,18 +1,21 @@
 """Conversion from ONNX: `torch.operator "onnx.Relu"` becomes `torch.aten.relu`, and so on."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, TypeGuard
 
+from xdsl.context import Context
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, Region, SSAValue
+from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.base.errors import CompileError, Diagnostic
 from torchloom.dialects.functions import argument_attributes, argument_names, functions
 from torchloom.dialects.locations import blaming, diagnostic, op_diagnostic
 from torchloom.dialects.torch_ops import OperatorOp, TorchOp
-from torchloom.passes.dead_code import eliminate_dead_code
+from torchloom.passes.dead_code import EliminateDeadCode
 from torchloom.passes.onnx import OPSETS, converts
 from torchloom.passes.onnx.attributes import call, misfits
 from torchloom.passes.onnx.ops import OnnxOps
@@ -21,16 +24,23 @@ from torchloom.shape_lib.meta import TensorMeta, require
 _OPSET = "torch.onnx_meta.opset_version"
 
 
-def convert_onnx_to_torch(module: ModuleOp) -> None:
+@dataclass(frozen=True)
+class ConvertOnnxToTorch(ModulePass):
     """Rewrites ONNX operators into aten ops, or reports all those that are not supported."""
-    graphs = [f for f in functions(module) if any(map(_is_onnx, f.body.ops))]
-    faults = [fault for function in functions(module) for fault in _unsupported_inputs(function)]
-    if faults := faults + [fault for graph in graphs for fault in _unsupported(graph)]:
-        raise CompileError(*faults)
-    for graph in graphs:
-        _Conversion(graph).run()
-    if graphs:
-        eliminate_dead_code(module)
+
+    name = "convert-torch-onnx-to-torch"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        graphs = [f for f in functions(module) if any(map(_is_onnx, f.body.ops))]
+        faults = [
+            fault for function in functions(module) for fault in _unsupported_inputs(function)
+        ]
+        if faults := faults + [fault for graph in graphs for fault in _unsupported(graph)]:
+            raise CompileError(*faults)
+        for graph in graphs:
+            _Conversion(graph).run()
+        if graphs:
+            EliminateDeadCode().apply(ctx, module)
 
 
 def _is_onnx(op: Operation) -> TypeGuard[OperatorOp]:

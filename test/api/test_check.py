@@ -42,25 +42,25 @@ def test_a_right_program_is_reported_stage_by_stage():
 
 
 def test_a_wrong_pass_is_named_with_the_line_that_it_broke(monkeypatch):
-    fuse = pipelines.PASSES["loom-fuse"]
+    fuse = pipelines.PASSES["loom-fuse"].apply
 
-    def add_instead_of_subtracting(module):
+    def add_instead_of_subtracting(self, context, module):
         for op in [op for op in module.walk() if op.name == "arith.subf"]:
             op.parent.insert_op_before(wrong := arith.AddfOp(*op.operands), op)
             op.result.replace_all_uses_with(wrong.result)
-        fuse(module)
+        fuse(self, context, module)
 
-    monkeypatch.setitem(pipelines.PASSES, "loom-fuse", add_instead_of_subtracting)
+    monkeypatch.setattr(pipelines.PASSES["loom-fuse"], "apply", add_instead_of_subtracting)
     assert "'torch.aten.sub.Tensor' first differs" in assert_blamed("loom-fuse", "z - F")
 
 
 def test_a_pass_that_drops_an_output_is_named(monkeypatch):
-    def drop_last_result(module):
+    def drop_last_result(self, context, module):
         [function] = module.ops
         function.body.block.last_op.operands = function.body.block.last_op.operands[:-1]
         function.update_function_type()
 
-    monkeypatch.setitem(pipelines.PASSES, "cse", drop_last_result)
+    monkeypatch.setattr(pipelines.PASSES["cse"], "apply", drop_last_result)
     assert "1 results instead of 2" in assert_blamed("cse", "conv2d")
 
 

@@ -62,7 +62,7 @@ def test_other_models_are_not_read_as_text(name, capsys):
 
 def test_a_crash_in_a_pass_is_a_diagnostic(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setitem(PASSES, "dce", lambda module: 1 / 0)
+    monkeypatch.setattr(PASSES["dce"], "apply", lambda *_: 1 / 0)
     assert main([str(NEAREST), "--dce"]) == 1
     assert capsys.readouterr().err.startswith(f"{NEAREST}:1:1: error: internal error in dce")
 

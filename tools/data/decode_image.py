@@ -1,11 +1,10 @@
-"""Decodes an image file: a TIFF with tifffile, and any other with Pillow."""
+"""A decoded image, and how Pillow gives one."""
 
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
 from torchloom.base.errors import InputError
 from torchloom.tools.data.deep_image import DeepImage
@@ -14,8 +13,7 @@ from torchloom.tools.messages import note
 # A small file can claim any size. Pillow's own limit is below what a phone takes.
 MOST_PIXELS = Image.MAX_IMAGE_PIXELS = 500_000_000
 
-_TOO_LARGE = f"it has more than {MOST_PIXELS:,} pixels, which is the limit"
-_TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TOO_LARGE = f"it has more than {MOST_PIXELS:,} pixels, which is the limit"
 
 
 class Decoded(NamedTuple):
@@ -36,27 +34,9 @@ class Decoded(NamedTuple):
         return np.ascontiguousarray(pixels)
 
 
-def decode(path: Path) -> Decoded:
-    with path.open("rb") as file:
-        try:
-            if not file.peek().startswith(_TIFF_MAGIC):
-                return decode_with_pillow(file)
-            from torchloom.tools.data.decode_tiff import decode_tiff
-
-            return decode_tiff(file)
-        except (InputError, ImportError, MemoryError):
-            raise
-        except UnidentifiedImageError:
-            raise InputError("it is not an image that Pillow reads, or a .npy or .npz") from None
-        except Image.DecompressionBombError:
-            raise InputError(_TOO_LARGE) from None
-        except Exception as error:  # Each decoder has its own.
-            raise InputError(f"cannot read it: {error}") from None
-
-
 def require_within_limit(pixels: int) -> None:
     if pixels > MOST_PIXELS:
-        raise InputError(_TOO_LARGE)
+        raise InputError(TOO_LARGE)
 
 
 def note_further_frames() -> None:

@@ -12,7 +12,7 @@ from torchloom.base.errors import InputError
 from torchloom.runtime.signature import TensorSpec
 from torchloom.shape_lib.dtypes import BOOL, UINT8
 from torchloom.tools.data.arrays import as_bytes, converted, scaled
-from torchloom.tools.data.decode_image import decode
+from torchloom.tools.data.decode import decode
 from torchloom.tools.data.deep_image import Colour, DeepImage, note_ignored_alpha
 from torchloom.tools.data.layouts import MODES, possible_layouts, rearranged, size_of
 from torchloom.tools.messages import note
