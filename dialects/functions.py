@@ -1,6 +1,6 @@
 """Functions: finding the entry point, and the attributes of arguments and results."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from xdsl.dialects.builtin import (
     ArrayAttr,
@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import (
     i64,
 )
 from xdsl.dialects.func import CallOp, FuncOp
-from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from torchloom.base.errors import CompileError
 from torchloom.dialects.dataflow import yielded
@@ -21,9 +21,42 @@ from torchloom.shape_lib.indices import Order
 
 Attributes = Mapping[str, Attribute]
 
+# The regions of these dialects' ops compute one element, and belong to the op that has them.
+_HAVE_SCALAR_BODIES = ("linalg.", "loom.", "tensor.")
+
 
 def functions(module: ModuleOp) -> list[FuncOp]:
     return [op for op in module.ops if isinstance(op, FuncOp) and not op.is_declaration]
+
+
+def nested_blocks(parent: Operation) -> Iterator[Block]:
+    """The blocks within a function or a control-flow op, outermost first. No scalar bodies."""
+    for block in _own_blocks(parent):
+        yield block
+        for op in block.ops:
+            if op.regions:
+                yield from nested_blocks(op)
+
+
+def nested_ops(parent: Operation) -> list[Operation]:
+    """The ops within a function or a control-flow op, in the order of the text.
+
+    This enters branches and loops, but not scalar bodies such as that of a `linalg.generic`.
+    It is a list, so the caller may insert and erase ops while it iterates.
+    """
+    ops = []
+    for block in _own_blocks(parent):
+        for op in block.ops:
+            ops.append(op)
+            if op.regions:
+                ops += nested_ops(op)
+    return ops
+
+
+def _own_blocks(op: Operation) -> list[Block]:
+    if op.name.startswith(_HAVE_SCALAR_BODIES):
+        return []
+    return [block for region in op.regions for block in region.blocks]
 
 
 def has_torch(function: FuncOp) -> bool:

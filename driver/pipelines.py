@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
+from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
 
 from torchloom.dialects.context import LoomContext
+from torchloom.driver.pass_options import create_pass
 from torchloom.lowering.expand import ExpandLoomOps
 from torchloom.lowering.loops.bufferize import ConvertLinalgToLoops
 from torchloom.lowering.portable import MakePortable
 from torchloom.lowering.torch_to_linalg import ConvertTorchToLinalg
 from torchloom.passes.canonicalize import Canonicalize
-from torchloom.passes.common_subexpressions import EliminateCommonSubexpressions
 from torchloom.passes.contract import CheckContract
 from torchloom.passes.dead_code import EliminateDeadCode
 from torchloom.passes.decompose import Decompose
@@ -58,7 +59,7 @@ PASSES: dict[str, type[ModulePass]] = {
         ConvertLinalgToLoops,
         PlanMemory,
         GenerateCode,
-        EliminateCommonSubexpressions,
+        CommonSubexpressionElimination,
         EliminateDeadCode,
     )
 }
@@ -66,7 +67,7 @@ PASSES: dict[str, type[ModulePass]] = {
 
 class Pipeline(NamedTuple):
     summary: str
-    steps: Sequence[str]
+    steps: Sequence[str]  # Pipelines and passes. A pass may have options: `name{x=1 y=2}`.
 
 
 TO_TORCH = "torch-shape-refinement-pipeline"
@@ -133,6 +134,6 @@ def passes_of(*names: str) -> Iterator[str]:
         yield from passes_of(*PIPELINES[name].steps) if name in PIPELINES else [name]
 
 
-def run(module: ModuleOp, *names: str) -> None:
-    for name in passes_of(*names):
-        PASSES[name]().apply(LoomContext(), module)
+def run(module: ModuleOp, *steps: str) -> None:
+    for step in passes_of(*steps):
+        create_pass(step, PASSES).apply(LoomContext(), module)
