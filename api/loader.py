@@ -3,7 +3,7 @@
 import os
 
 from torchloom.base.errors import LoadError
-from torchloom.base.options import check_options, path_fault
+from torchloom.base.options import check_options, path_error
 from torchloom.program import Program, revive, unpickle
 from torchloom.runtime.saved import read_saved
 
@@ -19,8 +19,8 @@ def load(
     cannot run that code, the program is compiled anew. Raises `LoadError` if it cannot be loaded.
     """
     check_options(backend, threads)
-    if fault := path_fault(path):
-        raise LoadError(None, fault)
+    if message := path_error(path):
+        raise LoadError(None, message)
     try:
         stored = read_saved(path)
     except LoadError as error:

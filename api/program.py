@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from torchloom.base.errors import CompileError, InputError, LoadError, TorchloomError
-from torchloom.base.options import path_fault
+from torchloom.base.options import path_error
 from torchloom.runtime import saved
 from torchloom.runtime.arrays import NUMPY, kind_of, scalar_array, torch_tensors
 from torchloom.runtime.builds import Executable, native_build
@@ -87,8 +87,8 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file for `torchloom.load`: all of it, or else nothing."""
-        if fault := path_fault(path):
-            raise TorchloomError(f"cannot save the program: {fault}")
+        if message := path_error(path):
+            raise TorchloomError(f"cannot save the program: {message}")
         contents = self._saved()
         with atomic_write(path) as file:
             saved.write(file, contents)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Diagnostic(NamedTuple):
-    """One fault, and where in the user's source it is if that is known."""
+    """One error's message, and where in the user's source it is if that is known."""
 
     message: str
     file: str | None = None
@@ -14,7 +14,7 @@ class Diagnostic(NamedTuple):
     column: int = 0
 
     def or_at(self, file: str | None = None, line: int = 0, column: int = 0) -> "Diagnostic":
-        """This fault, at the given place unless it has one."""
+        """This diagnostic, at the given place unless it has one."""
         return self if self.file else Diagnostic(self.message, file, line, column)
 
     def shown_as(self, severity: str) -> str:
@@ -30,9 +30,9 @@ class Diagnostic(NamedTuple):
 class TorchloomError(Exception):
     """Base of every error that torchloom raises."""
 
-    def __init__(self, *faults: Diagnostic | str) -> None:
-        super().__init__(*faults)
-        self.diagnostics = [Diagnostic(f) if isinstance(f, str) else f for f in faults]
+    def __init__(self, *messages: Diagnostic | str) -> None:
+        super().__init__(*messages)
+        self.diagnostics = [Diagnostic(x) if isinstance(x, str) else x for x in messages]
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.diagnostics))
@@ -67,11 +67,11 @@ class MismatchError(TorchloomError):
 
 
 @contextmanager
-def faults_at(file: str | None = None, line: int = 0) -> Iterator[None]:
-    """Gives a place to the compile errors within that have none."""
+def errors_at(file: str | None = None, line: int = 0) -> Iterator[None]:
+    """Gives this location to each compile error that is raised inside without one."""
     try:
         yield
     except CompileError as error:
-        error.diagnostics = [fault.or_at(file, line) for fault in error.diagnostics]
+        error.diagnostics = [diagnostic.or_at(file, line) for diagnostic in error.diagnostics]
         error.args = tuple(error.diagnostics)
         raise

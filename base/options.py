@@ -17,7 +17,8 @@ def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
         raise CompileError(f"{name} must be one of {listed}, but is {value!r}")
 
 
-def path_fault(path: object) -> str | None:
+def path_error(path: object) -> str | None:
+    """The message that says why `path` cannot name a file, or None if it can."""
     if not isinstance(path, str | os.PathLike):
         is_in_memory = isinstance(path, bytes) or hasattr(path, "seek")
         advice = "; to keep a program in memory, use pickle" * is_in_memory

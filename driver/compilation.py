@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr, TensorType
 
 from torchloom.base.collector import collector_paused
 from torchloom.base.errors import CompileError
-from torchloom.base.options import path_fault
+from torchloom.base.options import path_error
 from torchloom.base.progress import Announce, progress
 from torchloom.base.target import CUDA
 from torchloom.dialects.functions import (
@@ -49,8 +49,8 @@ def parse_source(source: Source) -> ModuleOp:
 def import_entry(
     model: Any, example_inputs: Any, dynamic_shapes: Any
 ) -> tuple[ModuleOp, Calling | None]:
-    if isinstance(model, str | os.PathLike) and (fault := path_fault(model)):
-        raise CompileError(fault)
+    if isinstance(model, str | os.PathLike) and (message := path_error(model)):
+        raise CompileError(message)
     with reproducible():
         module, calling = import_model(model, example_inputs, dynamic_shapes)
     entry = entry_function(module)

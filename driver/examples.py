@@ -36,8 +36,8 @@ def apply_examples(module: ModuleOp, calling: Calling, examples: Any) -> None:
         leaves = calling.flatten(args, examples if is_named else {}, len(entry.args))
         check_arguments(module, calling, leaves)
     except InputError as error:
-        fault = f"example_inputs do not fit the model, which needs none: {error}"
-        raise CompileError(diagnostic(entry, fault)) from None
+        message = f"example_inputs do not fit the model, which needs none: {error}"
+        raise CompileError(diagnostic(entry, message)) from None
     if any(getattr(x, "is_cuda", False) for x in leaves):
         set_target(module, CUDA.name)
 

@@ -31,10 +31,10 @@ def reproducible(
     except RecursionError:
         raise CompileError("the program is nested too deeply to compile") from None
     except Exception as error:
-        fault = f"internal error in {passes[-1] if passes else 'the import'}: {error!r}"
+        message = f"internal error in {passes[-1] if passes else 'the import'}: {error!r}"
         replay = f"\n{_replay(source, passes)}" if source else ""
         raise CompileError(
-            f"{fault}. This is a bug in torchloom; please report it.{replay}"
+            f"{message}. This is a bug in torchloom; please report it.{replay}"
         ) from error
 
 

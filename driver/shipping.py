@@ -105,8 +105,8 @@ def _linked(code: bytes, target: Target) -> bytes:
             )
         except OSError as error:
             advice = "install it, name another in CC, or write an object file (.o)"
-            fault = f"linking needs the C compiler {command[0]}: {error.strerror}"
-            raise CompileError(f"{fault}; {advice}") from None
+            message = f"linking needs the C compiler {command[0]}: {error.strerror}"
+            raise CompileError(f"{message}; {advice}") from None
         if done.returncode:
             raise CompileError(f"{command[0]} could not link the library: {done.stderr.strip()}")
         return library.read_bytes()

@@ -6,7 +6,7 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from torchloom.base.errors import CompileError, Diagnostic, faults_at
+from torchloom.base.errors import CompileError, Diagnostic, errors_at
 from torchloom.dialects.functions import entry_function
 from torchloom.dialects.locations import file_location
 from torchloom.frontend.mlir.parser import parse_text, read_text
@@ -62,7 +62,7 @@ def _import_pytorch(
     from torchloom.frontend.pytorch.importer.exported import import_exported
 
     place = (str(model), 0) if isinstance(model, Path) else definition_line(model)
-    with faults_at(*place or ()):
+    with errors_at(*place or ()):
         module, calling = import_exported(capture(model, example_inputs, dynamic_shapes))
     if place:
         entry_function(module).location = file_location(*place)

@@ -12,7 +12,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block, SSAValue
 
-from torchloom.base.errors import CompileError, faults_at
+from torchloom.base.errors import CompileError, errors_at
 from torchloom.base.torch_internals import pytree
 from torchloom.dialects.functions import (
     Attributes,
@@ -117,7 +117,7 @@ class _Importer(NodeImporter):
         state = {**program.state_dict, **program.constants}
         for node, spec in specs.items():
             if node not in self.values and node.users:
-                with faults_at(*_line_of(next(iter(node.users)))):
+                with errors_at(*_line_of(next(iter(node.users)))):
                     name = f"'{_state_name(spec.target)}'"
                     self.values[node] = self.weight(state.get(spec.target or ""), name)
         return parameters
@@ -187,7 +187,7 @@ class _Importer(NodeImporter):
         attributes: list[Attributes] = []
         for output, spec in zip(outputs, self.program.graph_signature.output_specs):
             value = self.values[output] if isinstance(output, fx.Node) else output
-            with faults_at(*_line_of(output)):
+            with errors_at(*_line_of(output)):
                 self._check_output(output, spec, value)
             if value is None or isinstance(value, int | float | str):
                 leaves.append(value)
