@@ -21,6 +21,10 @@ class Target:
     cpu: str
     features: frozenset[str]
     tuning: str = "generic"
+    # Plans assume caches that are small for any of these levels, so that a program that is
+    # compiled on one machine is as fast on the next.
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
 
     @property
     def architecture(self) -> str:

@@ -1,14 +1,16 @@
 """Kernels: groups of linalg ops that are computed together, with no memory between them.
 
 A kernel is an `scf.execute_region`. It holds elementwise ops, reductions and concats, around at
-most one anchor: a structured op whose schedule the others follow.
+most one anchor: a loom op, whose schedule the others follow. One with no ops is a copy.
 """
 
-from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, IndexType, i1
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, IndexType, ModuleOp, i1
+from xdsl.dialects.func import FuncOp
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation
 
 from torchloom.dialects.dataflow import is_tensor
+from torchloom.dialects.functions import functions, returned
 from torchloom.dialects.indexing import reduced_loops
 from torchloom.dialects.loom import AnchorOp
 
@@ -18,6 +20,11 @@ _FREE = {
     "linalg.yield",
     "tensor.extract",
 }
+
+
+def functions_on_tensors(module: ModuleOp) -> list[FuncOp]:
+    """The functions that have kernels. Those on memrefs are loops already."""
+    return [f for f in functions(module) if any(map(is_tensor, (*f.args, *returned(f))))]
 
 
 def is_anchor(op: Operation | None) -> bool:

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import auto
 from typing import Any, ClassVar, NamedTuple
 
-from xdsl.dialects.builtin import ArrayAttr, StringAttr, TensorType, UnitAttr
+from xdsl.dialects.builtin import ArrayAttr, StringAttr, TensorType, UnitAttr, i8
 from xdsl.ir import Data, Dialect, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
@@ -22,12 +23,15 @@ from xdsl.irdl import (
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
+from xdsl.utils.str_enum import StrEnum
 
 from torchloom.dialects.builtin_types import sizes_of
+from torchloom.dialects.plans import PlanAttr
 from torchloom.shape_lib.symbolic import Dim
 
 ORDER = "torchloom.order"
-"""On an argument, a result or a torch op's input: its axes in memory, if not row-major."""
+"""The axes in memory, from the outermost. The default is row-major.
+It is on an argument or a result, on a torch op for its input, or on a kernel for its results."""
 ROUNDED = "torchloom.rounded"
 """On a torch op whose result goes into a float that is rounded to an integer."""
 NAME = "torchloom.name"
@@ -50,66 +54,98 @@ THREADED = "torchloom.threaded"
 _MOST_REDUCED = 256  # A tile holds all of a reduced axis, and must still fit in the cache.
 
 
-class Axis(NamedTuple):
-    """How the taps of each output lie along dimension `dim` of the input.
+class AxisKind(StrEnum):
+    """Where tap k of output o is along an axis. All kinds but `WINDOW` look it up in `Tables`."""
 
-    With no `tables` they are a sliding window: tap k of output o is at
-    `o * stride - padding + k * dilation`, for k below `taps`, and counts if that is inside.
-    Otherwise the op has that many operands for this axis: see `Tables`.
-    """
+    WINDOW = auto()
+    """At `o * stride - padding + k * dilation`, for k below `taps`. Taps outside are left out."""
+    LOOKUP = auto()
+    """There is one tap, at `first[o]`."""
+    RANGE = auto()
+    """At `first[o] + k * dilation`, up to `last[o]`."""
+    WEIGHTED = auto()
+    """As `RANGE`, and multiplied by `weights[o, k]`."""
+    FIXED_POINT = auto()
+    """As `WEIGHTED`, for bytes and weights that fit 16 bits. The sum is shifted back to a byte."""
+
+
+_OPERANDS = {
+    AxisKind.WINDOW: (),
+    AxisKind.LOOKUP: ("first",),
+    AxisKind.RANGE: ("limit", "first", "last"),
+    AxisKind.WEIGHTED: ("limit", "first", "last", "weights"),
+    AxisKind.FIXED_POINT: ("limit", "first", "last", "weights", "shift"),
+}
+
+
+class Axis(NamedTuple):
+    """How the taps of each output lie along dimension `dim` of the input."""
 
     dim: int
     taps: int = 0
     stride: int = 1
     padding: int = 0
     dilation: int = 1
-    tables: int = 0
+    kind: AxisKind = AxisKind.WINDOW
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        """The fields of `Tables` that the op has operands for, in their order."""
+        return _OPERANDS[self.kind]
 
     @property
     def extent(self) -> int:
-        """Of a sliding window."""
+        """How many inputs a window covers."""
         return (self.taps - 1) * self.dilation + 1
 
     def position(self, output: Dim, tap: Dim = 0) -> Dim:
-        """Of a sliding window's tap. It may be outside the input."""
+        """Where a window's tap is. That may be outside the input."""
         return output * self.stride - self.padding + tap * self.dilation
 
 
 class Tables(NamedTuple):
-    """Tap k of output o is at `first[o] + k * dilation`. Neither `first` nor `last` decreases.
+    """The operands of one axis. Neither `first` nor `last` ever decreases.
 
     If the axis has a number of `taps`, each output has that many, clamped to `0 .. last[o]`.
     Otherwise they end at `last[o]`, and there are at most `limit`.
     """
 
-    limit: SSAValue
     first: SSAValue
     last: SSAValue
+    limit: SSAValue | None = None
     weights: SSAValue | None = None  # [output, tap]
-    # Fixed point: inputs are bytes, weights fit 16 bits, and the sum is shifted back to a byte.
     shift: SSAValue | None = None
 
 
 @dataclass(frozen=True)
 class AxisAttr(Data[Axis]):
-    """`#loom.axis<dim = 3, taps = 3, padding = 1>`"""
+    """`#loom.axis<dim = 3, taps = 3, padding = 1>`, or `#loom.axis<dim = 3, kind = weighted>`"""
 
     name = "loom.axis"
 
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> Axis:
-        def parse_field() -> tuple[str, int]:
+        def parse_field() -> tuple[str, Any]:
             position, key = parser.pos, parser.parse_identifier()
-            if key not in Axis._fields:
+            if key not in (*Axis._fields, "tables"):
                 parser.raise_error(f"an axis has no field '{key}'", position)
             parser.parse_punctuation("=")
-            return key, parser.parse_integer(allow_negative=False)
+            if key == "kind":
+                return key, parser.parse_str_enum(AxisKind)
+            number = parser.parse_integer(allow_negative=False)
+            if key != "tables":
+                return key, number
+            # Text of format version 1 gives the number of operands in place of the kind.
+            kinds = [kind for kind, operands in _OPERANDS.items() if len(operands) == number]
+            if not kinds:
+                parser.raise_error(f"no kind of axis has {number} tables", position)
+            return "kind", kinds[0]
 
         fields = dict(parser.parse_comma_separated_list(parser.Delimiter.ANGLE, parse_field))
         return Axis(**{"dim": 0, **fields})
 
     def print_parameter(self, printer: Printer) -> None:
-        fields = self.data._asdict().items()
+        fields = ({"dim": None, "kind": None} | self.data._asdict()).items()
         given = (
             f"{key} = {value}" for key, value in fields if value != Axis._field_defaults.get(key)
         )
@@ -117,7 +153,7 @@ class AxisAttr(Data[Axis]):
 
 
 class AnchorOp(IRDLOperation):
-    """An op with a schedule of its own, which the elementwise ops around it can join."""
+    """A primitive: an op with a schedule of its own, which the ops around it can join."""
 
     TAKES_READERS: ClassVar[bool] = True
     """Whether its schedule can compute a box of its results and pass each element on."""
@@ -137,10 +173,14 @@ class AnchorOp(IRDLOperation):
 class SeparableOp(AnchorOp):
     """Reduces each output's taps along one axis after another: every filter and every pool.
 
-    `combiner` is `sum`, `max`, or `argmax`, which has a second input and result: the payload that
-    goes with the first maximum or the last NaN. Axes are listed outermost first and reduced last
-    to first; any order will do unless the op `is_ordered`. One that is marked `ordered` also rounds
-    each step of a sum as PyTorch does.
+    `combiner` is `sum`, `max`, `copy` or `argmax`. `copy` takes the one tap of each `lookup` axis.
+    `argmax` has a second input and result: the payload of the first maximum, or of the last NaN.
+
+    Inputs and weights are converted to the result's element type, in which the taps are combined.
+    An input of `i8` is signed unless the op is marked `unsigned`.
+
+    Axes are listed outermost first, and reduced last to first. Any other order will do unless the
+    op `is_ordered`. One that is marked `ordered` also rounds each step of a sum as PyTorch does.
     """
 
     name = "loom.separable"
@@ -151,9 +191,11 @@ class SeparableOp(AnchorOp):
     combiner = prop_def(StringAttr)
     axes = prop_def(ArrayAttr[AxisAttr])
     ordered = opt_prop_def(UnitAttr)
+    unsigned = opt_prop_def(UnitAttr)
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
     assembly_format = (
-        "(`ordered` $ordered^)? $combiner $axes `ins` `(` $inputs `:` type($inputs) `)`"
+        "(`ordered` $ordered^)? (`unsigned` $unsigned^)? $combiner $axes"
+        " `ins` `(` $inputs `:` type($inputs) `)`"
         " (`tables` `(` $tables^ `:` type($tables) `)`)?"
         " `outs` `(` $outputs `:` type($outputs) `)` attr-dict `->` type($res)"
     )
@@ -171,19 +213,19 @@ class SeparableOp(AnchorOp):
         ]
 
     def axes_with_tables(self) -> list[tuple[Axis, Tables | None]]:
-        operands: Any = iter(self.tables)
-        return [
-            (axis, Tables(*(next(operands) for _ in range(axis.tables))) if axis.tables else None)
-            for axis in (attribute.data for attribute in self.axes)
-        ]
+        operands, found = iter(self.tables), []
+        for axis in (attribute.data for attribute in self.axes):
+            own = dict(zip(axis.operands, operands))
+            found.append((axis, Tables(**{"last": own["first"], **own}) if own else None))
+        return found
 
     @property
     def is_ordered(self) -> bool:
-        rounds = any(tables and tables.shift for _, tables in self.axes_with_tables())
+        rounds = any(axis.data.kind is AxisKind.FIXED_POINT for axis in self.axes)
         return rounds or self.ordered is not None or self.combiner.data == "argmax"
 
     def verify_(self) -> None:
-        count = {"sum": 1, "max": 1, "argmax": 2}.get(self.combiner.data)
+        count = {"sum": 1, "max": 1, "copy": 1, "argmax": 2}.get(self.combiner.data)
         if count is None:
             raise VerifyException(f"has no combiner {self.combiner}")
         if (
@@ -197,20 +239,29 @@ class SeparableOp(AnchorOp):
         dims = [axis.dim for axis in axes]
         if not dims or dims != sorted(set(dims)) or dims[-1] >= rank:
             raise VerifyException(f"needs increasing axes below rank {rank}")
-        counts = [axis.tables for axis in axes]
-        if sum(counts) != len(self.tables) or not set(counts) <= {0, 3, 4, 5}:
-            raise VerifyException("needs none, or 3 to 5, table operands for each axis")
+        if len(operands := [name for axis in axes for name in axis.operands]) != len(self.tables):
+            raise VerifyException(f"needs these tables for its axes: [{', '.join(operands)}]")
+        _verify_unsigned(self)
+        lookups = [axis.taps for axis in axes if axis.kind is AxisKind.LOOKUP]
+        if lookups != [1] * len(axes) * (self.combiner.data == "copy"):
+            raise VerifyException('needs lookup axes of one tap for "copy", and only for that')
 
 
 @irdl_op_definition
 class ConvolutionOp(AnchorOp):
     """Every convolution and matrix product: sliding windows along `axes`, summed over channels.
 
-    The channels are the dimension before the first axis, and the dimensions before that are the
-    batch. `weights` are [*batch or ones, group, block, *taps, channel, filter], with the filters of
-    each group in blocks, the last filled with zeros. A `depthwise` op has one filter for each
-    channel, and weights [*taps, channel]. `winograd`, if given, is the same weights transformed, as
-    [block, row, column, channel, filter].
+    The channels are the dimension before the first axis. The dimensions before that are the batch.
+    The input and the weights are converted to the result's element type, in which they are summed.
+    An input of `i8` is signed unless the op is marked `unsigned`.
+
+    The weights have one of three forms. Their batch dimensions may have the size 1.
+    - `unpacked`: [*batch, group, filter, *taps, channel].
+    - Packed, if there is no mark: [*batch, group, block, *taps, channel, filter within the block].
+      The last block of each group is filled up with zeros.
+    - `depthwise`, with one filter for each channel: [*taps, channel].
+
+    `winograd`, if given, is packed weights transformed, as [block, row, column, channel, filter].
     """
 
     name = "loom.convolution"
@@ -221,8 +272,11 @@ class ConvolutionOp(AnchorOp):
     result = result_def(TensorType)
     axes = prop_def(ArrayAttr[AxisAttr])
     depthwise = opt_prop_def(UnitAttr)
+    unpacked = opt_prop_def(UnitAttr)
+    unsigned = opt_prop_def(UnitAttr)
     assembly_format = (
-        "(`depthwise` $depthwise^)? $axes `ins` `(` $input `,` $weights `:` type($input) `,`"
+        "(`depthwise` $depthwise^)? (`unpacked` $unpacked^)? (`unsigned` $unsigned^)? $axes"
+        " `ins` `(` $input `,` $weights `:` type($input) `,`"
         " type($weights) `)` (`winograd` `(` $winograd^ `:` type($winograd) `)`)?"
         " `outs` `(` $output `:` type($output) `)` attr-dict `->` type($result)"
     )
@@ -243,7 +297,12 @@ class ConvolutionOp(AnchorOp):
         rank, count = len(sizes_of(self.input.type)), len(self.axes)
         if count >= rank or [axis.dim for axis in self.windows] != list(range(rank - count, rank)):
             raise VerifyException("needs an axis for each dimension after the channels")
-        weights = count + 1 if self.depthwise else rank + 3
+        if any(axis.kind is not AxisKind.WINDOW for axis in self.windows):
+            raise VerifyException("needs axes that are windows")
+        if sum(x is not None for x in (self.depthwise, self.unpacked, self.winograd)) > 1:
+            raise VerifyException("may have only one of depthwise, unpacked and winograd")
+        _verify_unsigned(self)
+        weights = count + 1 if self.depthwise else rank + 2 if self.unpacked else rank + 3
         _verify_ranks(self, rank, weights, *[5] * (self.winograd is not None), rank)
 
 
@@ -274,6 +333,11 @@ class ScatterOp(AnchorOp):
         _verify_ranks(self, 2, 2, 2)
 
 
+def _verify_unsigned(op: SeparableOp | ConvolutionOp) -> None:
+    if op.unsigned and getattr(op.operands[0].type, "element_type", None) != i8:
+        raise VerifyException("can be unsigned only with an input of i8")
+
+
 def _verify_ranks(op: AnchorOp, *ranks: int) -> None:
     if tuple(len(sizes_of(x.type)) for x in op.operands) != ranks:
         raise VerifyException(f"needs operands of ranks {list(ranks)}")
@@ -281,4 +345,4 @@ def _verify_ranks(op: AnchorOp, *ranks: int) -> None:
         raise VerifyException("needs a result like its output")
 
 
-LOOM = Dialect("loom", [SeparableOp, ConvolutionOp, ScatterOp], [AxisAttr])
+LOOM = Dialect("loom", [SeparableOp, ConvolutionOp, ScatterOp], [AxisAttr, PlanAttr])

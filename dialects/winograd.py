@@ -11,8 +11,6 @@ import numpy as np
 from numpy.polynomial import polynomial
 from numpy.typing import NDArray
 
-USUAL_SIZE = 48  # pixels: what a dynamic height or width is planned for
-
 # By m. Points near 1 and their opposites keep the coefficients, and so the rounding errors, small.
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 

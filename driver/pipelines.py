@@ -10,13 +10,14 @@ from xdsl.transforms.common_subexpression_elimination import CommonSubexpression
 from torchloom.dialects.context import LoomContext
 from torchloom.driver.pass_options import create_pass
 from torchloom.lowering.expand import ExpandLoomOps
-from torchloom.lowering.loops.bufferize import ConvertLinalgToLoops
 from torchloom.lowering.portable import MakePortable
 from torchloom.lowering.torch_to_linalg import ConvertTorchToLinalg
+from torchloom.passes.assign_layouts import AssignLayouts
 from torchloom.passes.canonicalize import Canonicalize
 from torchloom.passes.contract import CheckContract
 from torchloom.passes.dead_code import EliminateDeadCode
 from torchloom.passes.decompose import Decompose
+from torchloom.passes.emit_loops import EmitLoops
 from torchloom.passes.fold_batch_norm import FoldBatchNorm
 from torchloom.passes.fold_constants import FoldConstants
 from torchloom.passes.fuse import Fuse
@@ -26,6 +27,8 @@ from torchloom.passes.inline import InlineCalls
 from torchloom.passes.keep_order import KeepOrderBeforeRounding, MarkOpsBeforeRounding
 from torchloom.passes.nest_concats import NestConcats
 from torchloom.passes.onnx.convert import ConvertOnnxToTorch
+from torchloom.passes.pack_weights import PackWeights
+from torchloom.passes.plan_kernels import PlanKernels
 from torchloom.passes.plan_memory import PlanMemory
 from torchloom.passes.refine_shapes import RefineShapes
 from torchloom.passes.split_separable import SplitSeparable
@@ -52,11 +55,14 @@ PASSES: dict[str, type[ModulePass]] = {
         MakePortable,
         FoldConstants,
         KeepOrderBeforeRounding,
+        PackWeights,
         PrepareWinograd,
         SplitSeparable,
         NestConcats,
         Fuse,
-        ConvertLinalgToLoops,
+        AssignLayouts,
+        PlanKernels,
+        EmitLoops,
         PlanMemory,
         GenerateCode,
         CommonSubexpressionElimination,
@@ -75,6 +81,8 @@ TO_CONTRACT = "torch-lower-to-backend-contract"
 TO_LOOM = "torch-backend-to-loom-pipeline"
 TO_LINALG = "torch-backend-to-linalg-on-tensors-backend-pipeline"
 TO_UPSTREAM = "loom-to-upstream-pipeline"
+TO_KERNELS = "loom-to-kernels-pipeline"
+TO_PLANS = "loom-to-plans-pipeline"
 TO_LOOPS = "loom-to-loops-pipeline"
 
 PIPELINES = {
@@ -114,17 +122,24 @@ PIPELINES = {
         "From linalg with loom ops to upstream linalg, as other compilers take it.",
         ["loom-expand", "dce", "linalg-make-portable", "dce"],
     ),
+    TO_KERNELS: Pipeline(
+        "From linalg, with or without loom ops, to fused kernels that have layouts.",
+        [
+            *("loom-pack-weights", "loom-winograd", "loom-split-separable", "loom-nest-concats"),
+            *("loom-fuse", "loom-assign-layouts"),
+        ],
+    ),
+    TO_PLANS: Pipeline(
+        "From linalg, with or without loom ops, to kernels that each have a plan.",
+        [TO_KERNELS, "loom-plan-kernels"],
+    ),
+    "convert-linalg-to-loops": Pipeline(
+        "From linalg to loops, without fusing: each op that is in no kernel becomes one.",
+        ["loom-pack-weights", "loom-assign-layouts", "loom-plan-kernels", "loom-emit-loops"],
+    ),
     TO_LOOPS: Pipeline(
         "From linalg, with or without loom ops, to the loops that the back ends run.",
-        [
-            "loom-winograd",
-            "loom-split-separable",
-            "loom-nest-concats",
-            "loom-fuse",
-            "convert-linalg-to-loops",
-            "dce",
-            "loom-plan-memory",
-        ],
+        [TO_PLANS, "loom-emit-loops", "dce", "loom-plan-memory"],
     ),
 }
 

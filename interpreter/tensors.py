@@ -95,9 +95,10 @@ def convolution(
     """One matrix product for each tap: expanded, a network would take the interpreter minutes."""
     split, windows, sizes = op.channel_dim, op.windows, rest[-1].data.shape
     margins = [(0, 0)] * (split + 1) + [(axis.padding, axis.padding) for axis in windows]
-    padded: Any = np.pad(x.data, margins)
-    by_tap: Any = weights.data
-    total = np.zeros(sizes, x.data.dtype)
+    total = np.zeros(sizes, rest[-1].data.dtype)
+    source = x.data.view(f"u{x.data.itemsize}") if op.unsigned else x.data
+    padded: Any = np.pad(source.astype(total.dtype), margins)
+    by_tap: Any = weights.data.astype(total.dtype)[..., *[None] * bool(op.unpacked)]
     for taps in itertools.product(*(range(axis.taps) for axis in windows)):
         starts = (k * axis.dilation for k, axis in zip(taps, windows))
         picks = (slice(s, s + sizes[a.dim] * a.stride, a.stride) for s, a in zip(starts, windows))

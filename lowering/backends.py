@@ -6,10 +6,28 @@ from typing import ClassVar, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 
+from torchloom.base.errors import CompileError
 from torchloom.base.target import CUDA, Target, host
+from torchloom.dialects import plans
+from torchloom.dialects.locations import diagnostic
+from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp
 from torchloom.dialects.targets import target_of
 from torchloom.lowering.llvm.cpu import emit_llvm
 from torchloom.lowering.llvm.grid import emit_grid
+from torchloom.lowering.loops.depthwise import DepthwiseSchedule
+from torchloom.lowering.loops.direct import DirectSchedule
+from torchloom.lowering.loops.grid import GridSchedule
+from torchloom.lowering.loops.kernel import Kernel
+from torchloom.lowering.loops.pointwise import PointwiseSchedule, TransposedSchedule
+from torchloom.lowering.loops.scatter import ScatterSchedule
+from torchloom.lowering.loops.schedule import Schedules
+from torchloom.lowering.loops.separable import SeparableSchedule
+from torchloom.lowering.loops.winograd import WinogradSchedule
+from torchloom.lowering.planning.convolution import plan_convolution
+from torchloom.lowering.planning.costs import Costs, GpuCosts
+from torchloom.lowering.planning.grid import plan_grid
+from torchloom.lowering.planning.pointwise import plan_pointwise, plan_scatter
+from torchloom.lowering.planning.separable import plan_separable
 from torchloom.runtime import abi
 from torchloom.runtime.jit import compile_object
 from torchloom.runtime.ptx import compile_ptx
@@ -25,8 +43,21 @@ class Code(NamedTuple):
 class Backend(ABC):
     name: ClassVar[str]
     """As `compile` takes it."""
+    schedules: ClassVar[Schedules]
 
     target: Target
+
+    @property
+    @abstractmethod
+    def costs(self) -> Costs: ...
+
+    @abstractmethod
+    def require_supported(self, module: ModuleOp) -> None:
+        """Raises a `CompileError` for each loom op that this back end lacks."""
+
+    @abstractmethod
+    def plan(self, kernel: Kernel) -> list[plans.Plan]:
+        """The alternatives for a kernel, in the order in which their conditions are tried."""
 
     @abstractmethod
     def kernels_as_llvm(self, module: ModuleOp) -> str:
@@ -39,6 +70,32 @@ class Backend(ABC):
 
 class Cpu(Backend):
     name = "native"
+    schedules: ClassVar[Schedules] = {
+        plans.Pointwise: PointwiseSchedule,
+        plans.Transposed: TransposedSchedule,
+        plans.Separable: SeparableSchedule,
+        plans.Direct: DirectSchedule,
+        plans.Winograd: WinogradSchedule,
+        plans.Depthwise: DepthwiseSchedule,
+        plans.Scatter: ScatterSchedule,
+    }
+
+    @property
+    def costs(self) -> Costs:
+        return Costs(self.target)
+
+    def require_supported(self, module: ModuleOp) -> None:
+        """It has them all."""
+
+    def plan(self, kernel: Kernel) -> list[plans.Plan]:
+        match kernel.anchor:
+            case SeparableOp() as op:
+                return plan_separable(kernel, op, self.costs)
+            case ConvolutionOp() as op:
+                return plan_convolution(kernel, op, self.costs)
+            case ScatterOp() as op:
+                return plan_scatter(kernel, op, self.costs)
+        return plan_pointwise(kernel, self.costs)
 
     def kernels_as_llvm(self, module: ModuleOp) -> str:
         return emit_llvm(module)[0]
@@ -50,6 +107,21 @@ class Cpu(Backend):
 
 class Cuda(Backend):
     name = "cuda"
+    schedules: ClassVar[Schedules] = {plans.Grid: GridSchedule}
+
+    @property
+    def costs(self) -> GpuCosts:
+        return GpuCosts(self.target)
+
+    def require_supported(self, module: ModuleOp) -> None:
+        lack = "the cuda back end has no convolutions or matrix products"
+        advice = 'torch.compile(backend="torchloom") leaves them to PyTorch'
+        contractions = (op for op in module.walk() if isinstance(op, ConvolutionOp))
+        if errors := dict.fromkeys(diagnostic(op, f"{lack}; {advice}") for op in contractions):
+            raise CompileError(*errors)
+
+    def plan(self, kernel: Kernel) -> list[plans.Plan]:
+        return plan_grid(kernel, self.costs)
 
     def kernels_as_llvm(self, module: ModuleOp) -> str:
         return emit_grid(module)[2]

@@ -1,7 +1,7 @@
 """The plain meaning of the loom ops, in upstream linalg: what other compilers can take."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xdsl.context import Context
@@ -11,6 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_anchor
@@ -18,6 +19,7 @@ from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp
 from torchloom.lowering.builder.taps import COMBINERS, axis_reductions
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
+from torchloom.shape_lib.dtypes import UINT8
 from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.registry import Registry
@@ -70,12 +72,20 @@ class Expansion:
     def tensor(self, ssa: SSAValue) -> Tensor:
         return self.b.adopt(ssa, self.indexing.shape(ssa))
 
+    def read(self, ssa: SSAValue, index: Shape) -> Value:
+        return self.tensor(ssa)[index]
+
+
+def _converted_inputs(context: Expansion, op: SeparableOp | ConvolutionOp) -> list[Tensor]:
+    first, *others = map(context.tensor, op.streamed)
+    inputs = replace(first, dtype=UINT8) if op.unsigned else first, *others
+    return [x.to(dtype_of(result.type)) for x, result in zip(inputs, op.results)]
+
 
 @expands("loom.separable")
 def separable(context: Expansion, op: SeparableOp) -> Sequence[Tensor]:
-    b, state = context.b, [context.tensor(x) for x in op.inputs]
-    reductions = axis_reductions(b, op, context.indexing, lambda x, i: context.tensor(x)[i])
-    for reduction in reversed(list(reductions)):
+    b, state = context.b, _converted_inputs(context, op)
+    for reduction in reversed(axis_reductions(b, op, context.indexing, context.read)):
         inputs, dim, tables = state, reduction.dim, reduction.tables
         shape = replaced(inputs[0].shape, dim, reduction.after)
 
@@ -88,7 +98,7 @@ def separable(context: Expansion, op: SeparableOp) -> Sequence[Tensor]:
                 lambda: list(carried),
             )
 
-        identity = reduction.identity([x.dtype for x in inputs])
+        identity = reduction.identity()
         initial = [b.full(Ranked(shape, value.dtype), value) for value in identity]
         state = b.reduce(initial, [reduction.limit], step)
         if tables and tables.shift:
@@ -99,25 +109,29 @@ def separable(context: Expansion, op: SeparableOp) -> Sequence[Tensor]:
 @expands("loom.convolution")
 def convolution(context: Expansion, op: ConvolutionOp) -> Sequence[Tensor]:
     b, split = context.b, op.channel_dim
-    x, weights, like = map(context.tensor, (op.input, op.weights, op.output))
+    [x], like = _converted_inputs(context, op), context.tensor(op.output)
+    weights = context.tensor(op.weights).to(like.dtype)
+    channels = 1 if op.depthwise else weights.shape[-1 if op.unpacked else -2]
 
     def step(index: Shape, reduced: Shape, total: Value) -> list[Value]:
         batch, filter_, (*taps, channel) = index[:split], index[split], reduced
         if op.depthwise:
             source, weight = filter_, weights[*taps, filter_]
         else:
-            groups, block = weights.shape[split], weights.shape[-1]
-            filters = like.shape[split] // groups
+            filters = like.shape[split] // weights.shape[split]
             group, own = filter_ // filters, filter_ % filters
-            source = group * weights.shape[-2] + channel
+            source = group * channels + channel
             shared = [0 if size == 1 else i for i, size in zip(batch, weights.shape)]
-            weight = weights[*shared, group, own // block, *taps, channel, own % block]
+            if op.unpacked:
+                weight = weights[*shared, group, own, *taps, channel]
+            else:
+                block = weights.shape[-1]
+                weight = weights[*shared, group, own // block, *taps, channel, own % block]
         at = [a.position(index[a.dim], k) for a, k in zip(op.windows, taps)]
         inside = all_of(*map(within, at, x.shape[split + 1 :]))
         pixel = b.when(inside, lambda: x[*batch, source, *at], lambda: b.constant(0, x.dtype))
         return [b.multiply_add(pixel, weight, total)]
 
-    channels = 1 if op.depthwise else weights.shape[-2]
     return b.reduce([b.full(like, 0)], [*(axis.taps for axis in op.windows), channels], step)
 
 

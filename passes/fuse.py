@@ -23,13 +23,12 @@ from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing, Read, as_crop, reduced_loops
 from torchloom.dialects.kernels import is_anchor, is_cheap
 from torchloom.dialects.loom import AnchorOp, SeparableOp
-from torchloom.dialects.targets import target_of
+from torchloom.lowering.backends import backend_of
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.symbolic import Symbol, index_below, product, surely, symbols_of, terms
 
 # Generating a kernel recurses through its ops.
 _DEEPEST_KERNEL = 24
-_MOST_RECOMPUTED = 8  # elements of an op, for one of its kernel's results
 
 
 @dataclass(eq=False)
@@ -41,7 +40,7 @@ class _Kernel:
 
 
 class _Demand(NamedTuple):
-    """A kernel's wish for an element. `once`: it will ask for no element twice."""
+    """A kernel's read of an op's element. With `once`, it reads no element a second time."""
 
     kernel: _Kernel
     reader: Operation
@@ -63,12 +62,12 @@ class Fuse(ModulePass):
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         for function in functions(module):
-            _Fusion(function, target_of(module).is_gpu).run()
+            _Fusion(function, backend_of(module).costs.most_recomputed).run()
 
 
 class _Fusion:
-    def __init__(self, function: func.FuncOp, recomputes: bool) -> None:
-        self.indexing, self.recomputes = Indexing(function), recomputes
+    def __init__(self, function: func.FuncOp, most_recomputed: int) -> None:
+        self.indexing, self.most_recomputed = Indexing(function), most_recomputed
         self.ops = list(function.body.ops)
         self.position = {op: n for n, op in enumerate(self.ops)}
         self.demands: dict[SSAValue, list[_Demand]] = defaultdict(list)
@@ -143,8 +142,8 @@ class _Fusion:
         if reduced_loops(op) and any(demand.kernel.has_anchor for demand in demands):
             return False
         places = {demand.place for demand in demands}
-        if self.recomputes and self._is_elementwise(op):
-            return len(places) <= _MOST_RECOMPUTED and len({d.kernel for d in demands}) <= 1
+        if self.most_recomputed and self._is_elementwise(op):
+            return len(places) <= self.most_recomputed and len({d.kernel for d in demands}) <= 1
         return len(places) <= 1 and all(demand.once for demand in demands)
 
     def _is_elementwise(self, op: Operation) -> bool:
@@ -193,7 +192,7 @@ class _Fusion:
         kernel = taken or self._new_kernel(op).kernel
         kernel.ops.append(op)
         kernel.has_anchor = True
-        tables = op.tables if self.recomputes and isinstance(op, SeparableOp) else ()
+        tables = op.tables if self.most_recomputed and isinstance(op, SeparableOp) else ()
         computed = [*op.streamed, *filter(is_tensor, tables)]
         self.stored.update(operand for operand in op.operands if operand not in computed)
         for operand in computed:

@@ -13,13 +13,12 @@ from torchloom.dialects.builtin_types import dtype_of, tensor_type
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.loom import AxisAttr, SeparableOp
-from torchloom.dialects.targets import target_of
+from torchloom.dialects.plans import PLAN
+from torchloom.lowering.backends import backend_of
+from torchloom.lowering.builder.taps import filtered_axes
+from torchloom.lowering.planning.costs import Costs
 from torchloom.shape_lib.indices import replaced
-from torchloom.shape_lib.symbolic import product, surely
-
-# Costs, in taps.
-_STORING_AN_ELEMENT = 8
-_A_LAUNCH = 8_000_000
+from torchloom.shape_lib.symbolic import product
 
 
 @dataclass(frozen=True)
@@ -29,24 +28,28 @@ class SplitSeparable(ModulePass):
     name = "loom-split-separable"
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
-        for function in functions(module) if target_of(module).is_gpu else ():
-            indexing = Indexing(function)
+        costs = backend_of(module).costs
+        for function in functions(module):
             # From the last, because `indexing` does not know what replaces an op.
-            for op in [op for op in reversed(function.body.ops) if isinstance(op, SeparableOp)]:
+            ops = [op for op in reversed(function.body.ops) if isinstance(op, SeparableOp)]
+            indexing = Indexing(function) if ops else None
+            for op in ops:
                 first = len(op.axes) - 1 if op.is_ordered else 0  # The outermost reads whole rows.
-                if len(op.axes) > 1 and len(op.inputs) == 1 and _pays(op, first, indexing):
+                if indexing and _pays(op, first, indexing, costs):
                     _split(op, first, indexing)
 
 
-def _pays(op: SeparableOp, first: int, indexing: Indexing) -> bool:
-    axes = op.axes_with_tables()
-    taps = [indexing.value(tables.limit) if tables else axis.taps for axis, tables in axes]
-    dim, after = axes[first][0].dim, indexing.shape(op.outputs[0])
-    between = product(replaced(indexing.shape(op.inputs[0]), dim, after[dim]))
-    others = product(after) * product(replaced(taps, first, 1))
-    apart = between * (taps[first] + _STORING_AN_ELEMENT) + others + _A_LAUNCH
-    has_few = all(isinstance(count, int) for count in taps)  # Otherwise there may be thousands.
-    return not has_few or surely(apart < others * taps[first])
+def _pays(op: SeparableOp, first: int, indexing: Indexing, costs: Costs) -> bool:
+    if len(op.axes) == 1 or len(op.inputs) > 1 or PLAN in op.attributes:
+        return False
+    axes = list(filtered_axes(op, indexing))
+    taps = [axis.limit for axis in axes]
+    stored = product(replaced(indexing.shape(op.inputs[0]), axes[first].dim, axes[first].after))
+    others = product(indexing.shape(op.outputs[0])) * product(replaced(taps, first, 1))
+    is_bounded = all(isinstance(count, int) for count in taps)
+    return costs.splitting_pays(
+        others * taps[first], stored * taps[first] + others, stored, is_bounded
+    )
 
 
 def _split(op: SeparableOp, first: int, indexing: Indexing) -> None:
@@ -62,15 +65,20 @@ def _split(op: SeparableOp, first: int, indexing: Indexing) -> None:
     shape = replaced(indexing.shape(x), dim, indexing.shape(output)[dim])
     dynamic = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
     sizes = [size_of(output if axis == dim else x, axis) for axis in dynamic]
-    added.append(empty := tensor.EmptyOp(sizes, tensor_type(shape, dtype_of(x.type))))
-    start = sum(axis.data.tables for axis in axes[:first])
-    own = slice(start, start + axes[first].data.tables)
+    added.append(empty := tensor.EmptyOp(sizes, tensor_type(shape, dtype_of(output.type))))
+    start = sum(len(axis.data.operands) for axis in axes[:first])
+    own = slice(start, start + len(axes[first].data.operands))
     tables = list(op.tables)
 
     def part(
         source: SSAValue, tables: list[SSAValue], to: SSAValue, axes: list[AxisAttr]
     ) -> SSAValue:
-        properties = {"combiner": op.combiner, "ordered": op.ordered, "axes": ArrayAttr(axes)}
+        properties = {
+            "combiner": op.combiner,
+            "ordered": op.ordered,
+            "axes": ArrayAttr(axes),
+            "unsigned": op.unsigned if source is x else None,
+        }
         added.append(
             new := SeparableOp(
                 operands=[[source], tables, [to]], result_types=[[to.type]], properties=properties

@@ -1,11 +1,11 @@
 """Picks the convolutions that Winograd's method makes faster, and transforms their weights."""
 
-import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from xdsl.context import Context
-from xdsl.dialects import arith
+from xdsl.dialects import arith, scf
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -13,14 +13,10 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from torchloom.dialects.builtin_types import array_of, dense, dtype_of, sizes_of, tensor_type
 from torchloom.dialects.dataflow import producer
 from torchloom.dialects.loom import ConvolutionOp
-from torchloom.dialects.winograd import POINTS, USUAL_SIZE, transforms
+from torchloom.dialects.winograd import POINTS, transforms
+from torchloom.lowering.backends import backend_of
+from torchloom.lowering.planning.costs import USUAL_SIZE, Costs
 from torchloom.shape_lib.dtypes import FLOAT32
-
-# Costs, in multiply-adds of one lane.
-_FETCHING_A_WEIGHT = 16
-_TRANSFORMING_A_NUMBER = 6
-_FEWEST_CHANNELS = 16
-_WORTHWHILE = 0.85
 
 
 @dataclass(frozen=True)
@@ -30,44 +26,46 @@ class PrepareWinograd(ModulePass):
     name = "loom-winograd"
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
+        costs = backend_of(module).costs
         for op in [op for op in module.walk() if isinstance(op, ConvolutionOp)]:
             constant = getattr(producer(op.weights), "value", None)
-            if isinstance(constant, DenseIntOrFPElementsAttr) and (m := _tile_size(op)):
-                matrix = transforms(m).filter
-                [[weights]] = array_of(constant)
-                blocks, _, _, channels, block = weights.shape
-                with np.errstate(all="ignore"):
-                    exact = np.kron(matrix, matrix) @ weights.reshape(blocks, 9, -1)
-                    array = exact.astype(np.float32)
-                type_ = tensor_type((blocks, m + 2, m + 2, channels, block), FLOAT32)
-                transformed = arith.ConstantOp(dense(array, type_))
+            is_ready = isinstance(constant, DenseIntOrFPElementsAttr) and _qualifies(op)
+            if is_ready and (unit := _best_unit(op, costs)):
+                transformed = _transformed(constant, unit)
                 Rewriter.insert_op(transformed, InsertPoint.before(op))
                 op.operands = [op.input, op.weights, transformed.result, op.output]
 
 
-def _tile_size(op: ConvolutionOp) -> int | None:
-    is_plain = [(axis.taps, axis.stride, axis.dilation) for axis in op.windows] == [(3, 1, 1)] * 2
-    if (
-        not is_plain
-        or op.depthwise
-        or op.winograd
-        or op.channel_dim != 1
-        or dtype_of(op.input.type) is not FLOAT32
-    ):
-        return None
-    *leading, _, _, _, channels, _ = sizes_of(op.weights.type)
+def _qualifies(op: ConvolutionOp) -> bool:
+    """Whether it is a plain 3x3 convolution in float32, with one group, and in no kernel yet."""
+    return (
+        [(axis.taps, axis.stride, axis.dilation) for axis in op.windows] == [(3, 1, 1)] * 2
+        and not (op.depthwise or op.unpacked or op.winograd)
+        and op.channel_dim == 1
+        and sizes_of(op.weights.type)[:2] == (1, 1)
+        and dtype_of(op.weights.type) is dtype_of(op.result.type) is FLOAT32
+        and not isinstance(op.parent_op(), scf.ExecuteRegionOp)
+    )
+
+
+def _best_unit(op: ConvolutionOp, costs: Costs) -> int | None:
+    """The side of the square of outputs that saves most, if any saves anything."""
+    channels = sizes_of(op.weights.type)[-2] or 0
     _, filters, *sizes = sizes_of(op.output.type)
     height, width = (USUAL_SIZE if size is None else size for size in sizes)
-    if leading != [1, 1] or not (
-        height and width and filters and channels and channels >= _FEWEST_CHANNELS
-    ):
+    if not (height and width and filters) or channels < costs.fewest_winograd_channels:
         return None
+    savings = {
+        unit: costs.winograd_saving(unit, height, width, channels, filters) for unit in POINTS
+    }
+    best = max(savings, key=savings.__getitem__)
+    return best if savings[best] > 0 else None
 
-    def cost(m: int) -> float:
-        """For one pair of a channel and a filter."""
-        tiles = math.ceil(height / m) * math.ceil(width / m)
-        transforming = _TRANSFORMING_A_NUMBER * (1 / channels + 1 / filters) * 8
-        return (m + 2) ** 2 * (tiles * (1 + transforming) + _FETCHING_A_WEIGHT)
 
-    best = min(POINTS, key=cost)
-    return best if cost(best) < _WORTHWHILE * 9 * (height * width + _FETCHING_A_WEIGHT) else None
+def _transformed(packed: Any, unit: int) -> arith.ConstantOp:
+    matrix, [[weights]] = transforms(unit).filter, array_of(packed)
+    blocks, _, _, channels, block = weights.shape
+    with np.errstate(all="ignore"):
+        array = (np.kron(matrix, matrix) @ weights.reshape(blocks, 9, -1)).astype(np.float32)
+    type_ = tensor_type((blocks, unit + 2, unit + 2, channels, block), FLOAT32)
+    return arith.ConstantOp(dense(array, type_))

@@ -1,17 +1,20 @@
 """What the loom ops mean for one element. Their expansions and their schedules both use this."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
+from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.indexing import Indexing
-from torchloom.dialects.loom import Axis, SeparableOp, Tables
+from torchloom.dialects.loom import Axis, AxisKind, ConvolutionOp, SeparableOp, Tables
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
-from torchloom.shape_lib.dtypes import DType
+from torchloom.shape_lib.dtypes import UINT8, DType
 from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.symbolic import Dim, Truth, choose, clamp, surely, within
+
+Read = Callable[[SSAValue, Shape], Value]
 
 COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
     "replace": lambda old, new: new,
@@ -23,20 +26,29 @@ COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
 
 
 @dataclass(frozen=True)
-class AxisReduction:
-    b: Builder
-    combiner: str
+class FilteredAxis:
+    """One axis of a `loom.separable`, with its sizes."""
+
     axis: Axis
     tables: Tables | None
     before: Dim  # the input's size along the axis
     after: Dim
     limit: Dim  # the most taps that an output has
-    read: Callable[[SSAValue, Shape], Value]
-    as_eager: bool  # whether each step must round as in PyTorch's AVX2 kernels
 
     @property
     def dim(self) -> int:
         return self.axis.dim
+
+
+@dataclass(frozen=True)
+class AxisReduction(FilteredAxis):
+    """Builds the code that finds and combines the taps along one axis."""
+
+    b: Builder
+    read: Read
+    combiner: str
+    dtypes: Sequence[DType]  # of the op's results
+    as_eager: bool  # whether each step must round as in PyTorch's AVX2 kernels
 
     def first(self, output: Dim) -> Dim:
         """The first tap's position, which may be outside the input."""
@@ -60,6 +72,8 @@ class AxisReduction:
 
     def position(self, output: Dim, k: Dim) -> Dim:
         """Where a tap is. Only those of a sliding window may be outside the input."""
+        if self.axis.kind is AxisKind.LOOKUP:
+            return self.first(output)
         position = self.first(output) + self._tap(k) * self.axis.dilation
         return clamp(position, 0, self.last(output)) if self.tables and self.axis.taps else position
 
@@ -73,18 +87,20 @@ class AxisReduction:
         """Whether some window of a sliding axis may reach outside the input."""
         return not surely(self.first(0) >= 0, self.last(self.after - 1) < self.before)
 
-    def identity(self, dtypes: Sequence[DType]) -> list[Value]:
-        """What the padding holds. A negative payload marks a maximum that has seen no tap."""
-        numbers = [-0.0 if self.combiner == "sum" else dtypes[0].lowest, -1]
-        return [self.b.constant(number, dtype) for number, dtype in zip(numbers, dtypes)]
+    def identity(self) -> list[Value]:
+        """The initial value, which padding holds too. A payload of -1 means no tap yet."""
+        numbers = [-0.0 if self.combiner == "sum" else self.dtypes[0].lowest, -1]
+        return [self.b.constant(number, dtype) for number, dtype in zip(numbers, self.dtypes)]
 
     def weight(self, output: Dim, k: Dim) -> Value:
         assert self.tables and self.tables.weights
-        return self.read(self.tables.weights, (output, k))
+        return self.read(self.tables.weights, (output, k)).to(self.dtypes[0])
 
     def combine(
         self, output: Dim, k: Dim, state: Sequence[Value], tap: Sequence[Value]
     ) -> list[Value]:
+        if self.combiner == "copy":
+            return list(tap)
         if self.combiner == "max":
             return [state[0].maximum(tap[0])]
         if self.combiner == "argmax":
@@ -115,7 +131,6 @@ class AxisReduction:
         self,
         source: Callable[[Shape], list[Value]],
         index: Shape,
-        dtypes: Sequence[DType],
         lanes: int,
         is_padded: bool = False,
     ) -> list[Value]:
@@ -130,15 +145,37 @@ class AxisReduction:
                 lambda: list(state),
             )
 
-        initial = [b.broadcast(value, lanes) for value in self.identity(dtypes)]
+        initial = [b.broadcast(value, lanes) for value in self.identity()]
         return self.finish(b.fold(self.count(output), initial, step))
 
 
-def axis_reductions(
-    b: Builder, op: SeparableOp, indexing: Indexing, read: Callable[[SSAValue, Shape], Value]
-) -> Iterator[AxisReduction]:
+def filtered_axes(op: SeparableOp, indexing: Indexing) -> Iterator[FilteredAxis]:
     before, after = indexing.shape(op.inputs[0]), indexing.shape(op.outputs[0])
     for axis, tables in op.axes_with_tables():
-        limit = indexing.value(tables.limit) if tables else axis.taps
-        sizes = before[axis.dim], after[axis.dim], limit
-        yield AxisReduction(b, op.combiner.data, axis, tables, *sizes, read, op.ordered is not None)
+        limit = indexing.value(tables.limit) if tables and tables.limit else axis.taps
+        yield FilteredAxis(axis, tables, before[axis.dim], after[axis.dim], limit)
+
+
+def axis_reductions(
+    b: Builder, op: SeparableOp, indexing: Indexing, read: Read
+) -> list[AxisReduction]:
+    dtypes, as_eager = list(map(dtype_of, op.res.types)), op.ordered is not None
+    return [
+        AxisReduction(
+            **vars(axis),
+            b=b,
+            read=read,
+            combiner=op.combiner.data,
+            dtypes=dtypes,
+            as_eager=as_eager,
+        )
+        for axis in filtered_axes(op, indexing)
+    ]
+
+
+def read_inputs(op: SeparableOp | ConvolutionOp, read: Read, index: Shape) -> list[Value]:
+    """The elements of the op's inputs at `index`, converted to the types of its results."""
+    first, *others = (read(x, index) for x in op.streamed)
+    if op.unsigned:
+        first = replace(first, dtype=UINT8)
+    return [x.to(dtype_of(result.type)) for x, result in zip((first, *others), op.results)]

@@ -17,7 +17,7 @@ from torchloom.dialects.loom import Axis, AxisAttr, ConvolutionOp, ScatterOp, Se
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.scopes import Scope
 from torchloom.lowering.builder.values import Number, Value
-from torchloom.shape_lib.dtypes import BOOL, INT16, DType
+from torchloom.shape_lib.dtypes import BOOL, INT16, UINT8, DType
 from torchloom.shape_lib.indices import Order, Shape, replaced
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.symbolic import Dim, index_below, total
@@ -179,41 +179,46 @@ class TensorBuilder(Builder):
         return self._tensor(self.add(op).results[0], Ranked(shape, first.dtype))
 
     def separable(
-        self, combiner: str, inputs: Sequence[Tensor], axes: Sequence[Taps]
+        self, combiner: str, inputs: Sequence[Tensor], axes: Sequence[Taps], accumulator: DType
     ) -> list[Tensor]:
-        """A `loom.separable`; see there."""
+        """A `loom.separable`. Its first result has the dtype `accumulator`."""
         shape = inputs[0].shape
         tables: list[SSAValue] = []
-        attributes = []
         for taps in axes:
             shape = replaced(shape, taps.axis.dim, taps.size)
-            operands = [table.ssa for table in taps.tables]
-            operands = operands and [self.value(taps.limit, INDEX).ssa, *operands]
-            attributes.append(AxisAttr(taps.axis._replace(tables=len(operands))))
-            tables += operands
-        outputs = [self.empty(Ranked(shape, x.dtype)) for x in inputs]
+            if "limit" in taps.axis.operands:
+                tables.append(self.value(taps.limit, INDEX).ssa)
+            tables += [table.ssa for table in taps.tables]
+        dtypes = [accumulator, *(x.dtype for x in inputs[1:])]
+        outputs = [self.empty(Ranked(shape, dtype)) for dtype in dtypes]
         op = SeparableOp(
             operands=[[x.ssa for x in inputs], tables, [x.ssa for x in outputs]],
             result_types=[[x.ssa.type for x in outputs]],
-            properties={"combiner": StringAttr(combiner), "axes": ArrayAttr(attributes)},
+            properties={
+                "combiner": StringAttr(combiner),
+                "axes": ArrayAttr(AxisAttr(taps.axis) for taps in axes),
+                **_marks(unsigned=inputs[0].dtype is UINT8),
+            },
         )
         return [self._tensor(ssa, like) for ssa, like in zip(self.add(op).results, outputs)]
 
-    def convolution(self, like: Ranked, x: Tensor, weights: Tensor, axes: Sequence[Axis]) -> Tensor:
-        """A `loom.convolution`; see there. The rank of `weights` tells if it is depthwise."""
+    def convolution(
+        self, like: Ranked, x: Tensor, weights: Tensor, axes: Sequence[Axis], *, depthwise: bool
+    ) -> Tensor:
+        """A `loom.convolution` that sums in the dtype of `like`. The weights are not packed."""
         output = self.empty(like).ssa
-        depthwise = UnitAttr() if weights.rank == len(axes) + 1 else None
+        marks = _marks(depthwise=depthwise, unpacked=not depthwise, unsigned=x.dtype is UINT8)
         op = ConvolutionOp(
             operands=[x.ssa, weights.ssa, None, output],
             result_types=[output.type],
-            properties={"axes": ArrayAttr(map(AxisAttr, axes)), "depthwise": depthwise},
+            properties={"axes": ArrayAttr(map(AxisAttr, axes)), **marks},
         )
         return self._tensor(self.add(op).results[0], like)
 
     def scatter(
         self, combiner: str, destination: Tensor, updates: Tensor, positions: Tensor
     ) -> Tensor:
-        """A `loom.scatter`; see there. A position outside `destination` is an `InputError`."""
+        """A `loom.scatter`. A position outside `destination` is an `InputError`."""
         if 0 in updates.shape:
             return destination
         size = destination.shape[1]
@@ -244,6 +249,10 @@ class TensorBuilder(Builder):
     def adopt(self, ssa: SSAValue, shape: Shape) -> Tensor:
         """A tensor that this builder did not make."""
         return Tensor(shape, dtype_of(ssa.type), self, ssa)
+
+
+def _marks(**are_set: bool) -> dict[str, UnitAttr]:
+    return {name: UnitAttr() for name, is_set in are_set.items() if is_set}
 
 
 def _whole_axes(generic: _Generic, x: Tensor, index: Shape) -> AffineMap | None:

@@ -1,7 +1,4 @@
-"""Convolutions and matrix products, all as one `loom.convolution` over packed weights.
-
-Packing is an ordinary tensor expression, so constant weights are packed at compile time.
-"""
+"""Convolutions and matrix products, all as one `loom.convolution`."""
 
 import itertools
 import math
@@ -19,7 +16,6 @@ from torchloom.shape_lib.symbolic import (
     Dim,
     Truth,
     all_of,
-    ceil_div,
     constant,
     equal,
     product,
@@ -28,8 +24,8 @@ from torchloom.shape_lib.symbolic import (
 )
 from torchloom.shape_lib.windows import Window
 
-# Filters in a block: a whole number of vectors on every target.
-_BLOCK, _SMALL_BLOCK = 16, 8
+# A group of one channel with fewer filters than this becomes depthwise, with the channel repeated.
+_FEWEST_FILTERS = 8
 
 
 def _contract(
@@ -47,19 +43,13 @@ def _contract(
     taps, like = [axis.taps for axis in axes], Ranked(like.shape, dtype)
     if channels == 0:
         return b.full(like, 0)
-    block = _SMALL_BLOCK if surely(filters <= _SMALL_BLOCK) else _BLOCK
 
-    def packed(*index: Dim) -> Value:
-        group, number, *tap, channel, lane = index[split:]
-        filter_ = number * block + lane
-        return b.when(
-            filter_ < filters,
-            lambda: weight(index[:split], group, filter_, tuple(tap), channel).to(dtype),
-            lambda: b.constant(0, dtype),
-        )
+    def element(*index: Dim) -> Value:
+        group, filter_, *tap, channel = index[split:]
+        return weight(index[:split], group, filter_, tuple(tap), channel)
 
-    shape = (*batch, groups, ceil_div(filters, block), *taps, channels, block)
-    return b.convolution(like, x.to(dtype), b.tabulate(Ranked(shape, dtype), packed), axes)
+    weights = b.tabulate(Ranked((*batch, groups, filters, *taps, channels), x.dtype), element)
+    return b.convolution(like, x, weights, axes, depthwise=False)
 
 
 def _pointwise_axes(start: int, rank: int) -> list[Axis]:
@@ -70,7 +60,13 @@ def _forward(
     b: TensorBuilder, like: Ranked, x: Tensor, w: Tensor, windows: Sequence[Window], groups: int
 ) -> Tensor:
     axes = [
-        Axis(dim, *map(constant, (window.size, window.stride, window.before, window.dilation)))
+        Axis(
+            dim,
+            constant(window.size),
+            constant(window.stride),
+            constant(window.before),
+            constant(window.dilation),
+        )
         for dim, window in enumerate(windows, 2)
     ]
     for axis in [axis for axis in axes if (axis.taps, axis.padding) == (1, 0) and axis.stride > 1]:
@@ -80,16 +76,16 @@ def _forward(
         x = b.tabulate(picked, lambda *i: source[replaced(i, dim, i[dim] * axis.stride)])
         axes[dim - 2] = axis._replace(stride=1)
     filters, dtype = like.shape[1] // groups, x.dtype.widened
-    if groups == 1 or w.shape[1] != 1 or not surely(filters < _SMALL_BLOCK):
+    if groups == 1 or w.shape[1] != 1 or not surely(filters < _FEWEST_FILTERS):
         return _contract(
             b, like, x, axes, lambda _, g, f, k, c: w[g * filters + f, c, *k], (1,), groups
         )
-    repeated = Ranked(replaced(x.shape, 1, like.shape[1]), dtype)
+    repeated = Ranked(replaced(x.shape, 1, like.shape[1]), x.dtype)
     channels = b.tabulate(repeated, lambda n, c, *at: x[n, c // filters, *at])
     weights = b.tabulate(
         Ranked((*w.shape[2:], like.shape[1]), dtype), lambda *i: w[i[-1], 0, *i[:-1]]
     )
-    return b.convolution(Ranked(like.shape, dtype), channels, weights, axes)
+    return b.convolution(Ranked(like.shape, dtype), channels, weights, axes, depthwise=True)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import partial, reduce
 from operator import mul, truediv
 from typing import Any
 
-from torchloom.dialects.loom import Axis
+from torchloom.dialects.loom import Axis, AxisKind
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg.eager_order import window_sums
@@ -28,7 +28,8 @@ def _spatial_dims(x: Ranked, rank: int) -> range:
 def _spans(
     b: TensorBuilder, axis: Axis, size: Dim, limit: Dim, *ends: Callable[[Dim], Dim]
 ) -> Taps:
-    return Taps(size, axis, limit, [b.tabulate(Ranked((size,), INT64), end) for end in ends])
+    tables = [b.tabulate(Ranked((size,), INT64), end) for end in ends]
+    return Taps(size, axis._replace(kind=AxisKind.RANGE), limit, tables)
 
 
 def _taps_before(window: Window, output: Dim, position: Dim) -> Dim:
@@ -107,7 +108,7 @@ def average(
     if b.is_rounded:
         sums = window_sums(Ranked(result.shape, dtype), x.to(dtype), taps)
     else:
-        [sums] = b.separable("sum", [x.to(dtype)], taps)
+        [sums] = b.separable("sum", [x], taps, dtype)
     divisors = [b.tabulate(Ranked((axis.size,), dtype), count) for axis, count in zip(taps, counts)]
 
     def element(*index: Dim) -> Any:
@@ -170,7 +171,7 @@ def largest(
     values = x.to(INT16 if x.dtype is UINT8 else x.dtype.widened)
     values = _padded(windows, values, values.dtype.lowest)
     if results[1] is None:
-        [best], offsets = b.separable("max", [values], taps), None
+        [best], offsets = b.separable("max", [values], taps, values.dtype), None
     else:
         sizes = x.shape[-len(taps) :]
         # Offsets travel beside the values, so they are narrow unless they are known not to fit.
@@ -179,7 +180,9 @@ def largest(
             product(sizes) <= int(dtype.highest), "a channel is too large for a dynamic max pool"
         )
         own = b.tabulate(Ranked(x.shape, dtype), lambda *i: ravel(i[-len(taps) :], sizes))
-        best, offsets = b.separable("argmax", [values, _padded(windows, own, -1)], taps)
+        best, offsets = b.separable(
+            "argmax", [values, _padded(windows, own, -1)], taps, values.dtype
+        )
         offsets = offsets.to(INT64)
     if x.dtype is UINT8:
         best = best.map(lambda value: value.maximum(0))  # A dilated window may miss every pixel.

@@ -172,7 +172,7 @@ def resample(
         )
     else:
         dtype = mixing_type(x.dtype)
-        [resized] = b.separable("sum", [x.to(dtype)], [p.taps(dtype) for p in placements.values()])
+        [resized] = b.separable("sum", [x], [p.taps(dtype) for p in placements.values()], dtype)
     if roi is None and resized.dtype is x.dtype:
         return resized
     if roi is None:

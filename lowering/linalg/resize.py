@@ -6,7 +6,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from torchloom.dialects.loom import Axis
+from torchloom.dialects.loom import Axis, AxisKind
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
@@ -39,7 +39,7 @@ def resize(kind: Resize, b: TensorBuilder, result: Ranked, x: Tensor, *arguments
     if not axes:
         return x
     taps = [_taps(b, kind, axis, x.dtype, by_pixel) for axis in axes]
-    [mixed] = b.separable("sum", [x.to(INT32 if x.dtype is UINT8 else x.dtype.widened)], taps)
+    [mixed] = b.separable("sum", [x], taps, INT32 if x.dtype is UINT8 else x.dtype.widened)
     is_plain_bilinear = kind.mode == "bilinear" and not kind.antialias and x.dtype is FLOAT32
     if b.is_rounded and is_plain_bilinear and by_pixel is not False:
         return b.tabulate(
@@ -111,10 +111,12 @@ def copy_pixels(
 ) -> Tensor:
     """Looks pixels up by each axis's `formula` if it has one, or else in its table of `sources`."""
     if formula(axes[-1]) is None and not surely(axes[-1].after <= axes[-1].before):
-        # Enlarging would gather each pixel several times. The largest of one tap is a copy too.
-        taps = [Taps(a.after, Axis(a.dim, taps=1), 1, [sources(a)] * 2) for a in axes]
+        # Enlarging would gather each pixel several times; one axis at a time gathers less.
+        taps = [
+            Taps(a.after, Axis(a.dim, taps=1, kind=AxisKind.LOOKUP), 1, [sources(a)]) for a in axes
+        ]
         dtype = x.dtype.widened if x.dtype.is_float else promote(x.dtype, INT32)
-        [copied] = b.separable("max", [x.to(dtype)], taps)
+        [copied] = b.separable("copy", [x], taps, dtype)
         return copied.to(x.dtype)
 
     def lookup(axis: ResizedAxis) -> Lookup:

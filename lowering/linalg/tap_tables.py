@@ -11,7 +11,7 @@ from functools import partial, reduce
 from operator import add
 from typing import NamedTuple
 
-from torchloom.dialects.loom import Axis
+from torchloom.dialects.loom import Axis, AxisKind
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64, INT32, DType
@@ -120,7 +120,7 @@ def interpolating(
         _positions(b, axis, last),
         b.tabulate(Ranked((axis.after, 2 * radius), dtype), weight),
     ]
-    return Taps(axis.after, Axis(axis.dim, taps=2 * radius), 2 * radius, tables)
+    return Taps(axis.after, Axis(axis.dim, 2 * radius, kind=AxisKind.WEIGHTED), 2 * radius, tables)
 
 
 def antialiased(b: TensorBuilder, kernel: Filter, axis: ResizedAxis, dtype: DType) -> Taps:
@@ -157,7 +157,7 @@ def antialiased(b: TensorBuilder, kernel: Filter, axis: ResizedAxis, dtype: DTyp
 
     [total] = b.reduce([b.full(Ranked((axis.after,), dtype), 0)], [limit], add_tap)
     weights = b.tabulate(raw, lambda o, k: raw[o, k] / b.select(total[o].eq(0), 1, total[o]))
-    return Taps(axis.after, Axis(axis.dim), limit, [first, last, weights])
+    return Taps(axis.after, Axis(axis.dim, kind=AxisKind.WEIGHTED), limit, [first, last, weights])
 
 
 def centred(
@@ -221,7 +221,9 @@ def centred(
         _positions(b, axis, lambda o: b.select(unchanged, o, last(o))),
         b.tabulate(Ranked((axis.after, limit), dtype), weight),
     ]
-    return Taps(axis.after, Axis(axis.dim, taps=diameter * is_fixed), limit, tables)
+    return Taps(
+        axis.after, Axis(axis.dim, diameter * is_fixed, kind=AxisKind.WEIGHTED), limit, tables
+    )
 
 
 def merged_at_edges(b: TensorBuilder, taps: Taps) -> Taps:
@@ -254,4 +256,5 @@ def fixed_point(b: TensorBuilder, taps: Taps) -> Taps:
         scaled = weight * (b.constant(1, INT32) << shift[()]).to(FLOAT64)
         return b.select(scaled < 0, scaled - 0.5, scaled + 0.5)
 
-    return Taps(taps.size, taps.axis, taps.limit, [first, last, weights.map(rounded, INT32), shift])
+    axis = taps.axis._replace(kind=AxisKind.FIXED_POINT)
+    return Taps(taps.size, axis, taps.limit, [first, last, weights.map(rounded, INT32), shift])

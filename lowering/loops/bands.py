@@ -5,79 +5,25 @@ filter. `ByteBands` does the same for uint8 without widening the pixels first.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torchloom.dialects.builtin_types import INDEX
+from torchloom.dialects.formulas import round_up
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.taps import AxisReduction
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.elements import Stage
-from torchloom.lowering.loops.memory import Buffer, allocate, allocate_dense, store
-from torchloom.lowering.loops.tiling import Box, Span, round_up, sweep
+from torchloom.lowering.loops.memory import Buffer, allocate_dense
+from torchloom.lowering.loops.rows import Rows
+from torchloom.lowering.loops.tiling import Box, Span
 from torchloom.lowering.loops.transpose import transpose
 from torchloom.shape_lib.dtypes import INT8, INT16, INT32, DType
-from torchloom.shape_lib.indices import Order, Shape, ravel, replaced, strides_of, unravel
-from torchloom.shape_lib.symbolic import Dim, ceil_div, choose, minimum, product, total, within
-
-REGISTERS = 4  # that a pass fills at once, to spread the cost of looking up a tap
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A tile seen as a matrix, whose rows run along the axis `row` and the short `tail` within."""
-
-    b: Builder
-    row: int
-    tail: Sequence[int]
-    dtypes: Sequence[DType]
-    lanes: int
-
-    def scratch(self, box: Box, order: Order, band: int = 1) -> list[Buffer]:
-        """Room for `box`. Rows start on a vector, and come in whole bands; a vector is spare."""
-        split = min(order.index(axis) for axis in (self.row, *self.tail))
-        outer, limits = order[:split], [span.limit for span in box]
-        pitch = round_up(product(limits[axis] for axis in order[split:]), self.lanes)
-        rows = round_up(product(limits[axis] for axis in outer), band)
-        between, inside = strides_of(limits, outer), strides_of(limits, order[split:])
-        strides = tuple(between[a] * pitch if a in outer else inside[a] for a in range(len(box)))
-        offset = -total(span.start * stride for span, stride in zip(box, strides))
-        storages = (allocate(self.b, [rows * pitch + self.lanes], dtype) for dtype in self.dtypes)
-        return [Buffer(storage, (rows, pitch), strides, order, offset) for storage in storages]
-
-    def fill(
-        self, buffers: Sequence[Buffer], stage: Stage, box: Box, barred: Sequence[int]
-    ) -> None:
-        def write(index: Shape) -> None:
-            for x, value in zip(buffers, stage(index)):
-                x.store(self.b, index, value.to(x.storage.dtype))
-
-        registers = REGISTERS if self.dtypes[0] is not INT8 else 1
-        sweep(self.b, box, buffers[0].order, write, self.lanes, registers, barred)
-
-    def pad(
-        self, buffers: Sequence[Buffer], values: Sequence[Value], room: Box, box: Box, most: int
-    ) -> None:
-        """Writes `values` to the ends of each row, `most` long, where `room` exceeds `box`.
-
-        Whole vectors spill into the rest of the row and the next, so this comes before `fill`.
-        """
-        b, (start, *_), pitch = self.b, room[self.row], buffers[0].shape[1]
-        depth = product(box[axis].size for axis in self.tail)
-        ends = (0, (box[self.row].last + 1 - start) * depth)
-        for row in b.each(buffers[0].shape[0]):
-            for end in ends:
-                for n in b.each(ceil_div(most * depth, self.lanes)):
-                    at = row * pitch + minimum(end + n * self.lanes, pitch) + b.lane(self.lanes)
-                    for x, value in zip(buffers, values):
-                        store(b, x.storage, at, value)
-
-    def innermost(self, order: Order) -> Order:
-        """`order` with the tail outside the row: planes, where it had pixels."""
-        return (*(axis for axis in order if axis != self.row), self.row)
+from torchloom.shape_lib.indices import Order, Shape, ravel, replaced, unravel
+from torchloom.shape_lib.symbolic import Dim, ceil_div, choose, minimum, product, within
 
 
 def _matrix(x: Buffer, first_row: Dim = 0) -> Buffer:
-    return Buffer(x.storage, x.shape, (x.shape[1], 1), (0, 1), first_row * x.shape[1])
+    return Buffer(x.shape, (x.shape[1], 1), (0, 1), first_row * x.shape[1], x.storage)
 
 
 def _following(index: Sequence[Dim], sizes: Sequence[Dim]) -> list[Dim]:
@@ -92,35 +38,47 @@ def _following(index: Sequence[Dim], sizes: Sequence[Dim]) -> list[Dim]:
 
 
 class Bands:
-    registers = 2
+    """Reduces `box` to `outputs` along the rows. A band is `registers` vectors of rows."""
 
-    def __init__(self, rows: Rows, r: AxisReduction, box: Box, order: Order, outputs: Span) -> None:
-        self.b, self.rows, self.r = rows.b, rows, r
+    def __init__(
+        self,
+        rows: Rows,
+        reduction: AxisReduction,
+        box: Box,
+        order: Order,
+        outputs: Span,
+        registers: int,
+    ) -> None:
+        self.b, self.rows, self.reduction = rows.b, rows, reduction
         self.box, self.order, self.outputs = box, order, outputs
-        self.band = self.registers * rows.lanes
+        self.band = registers * rows.lanes
 
-    def run(self, stage: Stage, barred: Sequence[int], results: Sequence[Buffer]) -> None:
+    def run(self, stage: Stage, excluded: Sequence[int], results: Sequence[Buffer]) -> None:
         """Reduces `box` of `stage` into `results`, which have the same rows."""
         b, box, band, rows = self.b, self.box, self.band, self.rows
         outer = self.order[: self.order.index(rows.row)]
         lasts, limits = [box[axis].size - 1 for axis in outer], [box[axis].limit for axis in outer]
-        count, tail_sizes = ravel(lasts, limits) + 1, [box[axis].size for axis in rows.tail]
+        count, interleaved_sizes = (
+            ravel(lasts, limits) + 1,
+            [box[axis].size for axis in rows.interleaved],
+        )
 
         def row_box(at: Sequence[Dim]) -> list[Span]:
             offsets = dict(zip(outer, map(minimum, at, lasts)))
             return [
-                Span.of(1, s.start + offsets[a]) if a in outer else s for a, s in enumerate(box)
+                Span.of(1, span.start + offsets[a]) if a in outer else span
+                for a, span in enumerate(box)
             ]
 
         for n in b.each(ceil_div(count, band)):
-            layout, inputs = self.room(row_box([0] * len(outer)))
+            layout, inputs = self.input_scratch(row_box([0] * len(outer)))
 
             def fill_row(row: Dim, *counters: Value) -> list[Value]:
                 at = [0 if limit == 1 else b.index(x, 0) for x, limit in zip(counters, limits)]
                 one = row_box(at)
-                shift = inputs[0].address([s.start for s in one]) - row * inputs[0].shape[1]
+                shift = inputs[0].address([span.start for span in one]) - row * inputs[0].shape[1]
                 layout.fill(
-                    [replace(x, offset=x.offset - shift) for x in inputs], stage, one, barred
+                    [replace(x, offset=x.offset - shift) for x in inputs], stage, one, excluded
                 )
                 return [b.value(i, INDEX) for i in _following(at, limits)]
 
@@ -129,8 +87,8 @@ class Bands:
             reduce_at = self.transposed(inputs)
             reduced = [self.columns(x.shape[1], x.storage.dtype) for x in results]
             for output in b.each(self.outputs.size):
-                for element in b.each(product(tail_sizes)):
-                    offsets = dict(zip(rows.tail, unravel(element, tail_sizes)))
+                for element in b.each(product(interleaved_sizes)):
+                    offsets = dict(zip(rows.interleaved, unravel(element, interleaved_sizes)))
                     index = tuple(span.start + offsets.get(a, 0) for a, span in enumerate(box))
                     index = replaced(index, rows.row, self.outputs.start + output)
                     for x, value in zip(reduced, reduce_at(index)):
@@ -141,12 +99,12 @@ class Bands:
     def columns(self, count: Dim, dtype: DType) -> Buffer:
         return allocate_dense(self.b, (count, self.band), (0, 1), dtype)
 
-    def room(self, first_row: Box) -> tuple[Rows, list[Buffer]]:
+    def input_scratch(self, first_row: Box) -> tuple[Rows, list[Buffer]]:
         """Scratch for a band of input rows, and how it is filled."""
         return self.rows, self.rows.scratch(first_row, self.order, self.band)
 
     def transposed(self, inputs: Sequence[Buffer]) -> Stage:
-        """Transposes a band, and gives the outputs of all its rows at an index of the first."""
+        """Transposes a band. For an index in its first row, the stage gives all of its rows."""
         b, columns = self.b, [self.columns(x.shape[1], x.storage.dtype) for x in inputs]
         for x, column in zip(inputs, columns):
             transpose(b, _matrix(x), column, self.band, x.shape[1], self.rows.lanes)
@@ -154,7 +112,7 @@ class Bands:
         def tap(index: Shape) -> list[Value]:
             return [x.load(b, (inputs[0].address(index), b.lane(self.band))) for x in columns]
 
-        return lambda index: self.r.reduced(tap, index, self.rows.dtypes, self.band)
+        return lambda index: self.reduction.reduced(tap, index, self.band)
 
 
 class ByteBands(Bands):
@@ -163,13 +121,19 @@ class ByteBands(Bands):
     Some of a word may lie outside an output's window: integer weights of zero make that harmless.
     """
 
-    registers = 4
-
-    def __init__(self, rows: Rows, r: AxisReduction, box: Box, order: Order, outputs: Span) -> None:
-        super().__init__(rows, r, box, order, outputs)
+    def __init__(
+        self,
+        rows: Rows,
+        reduction: AxisReduction,
+        box: Box,
+        order: Order,
+        outputs: Span,
+        registers: int,
+    ) -> None:
+        super().__init__(rows, reduction, box, order, outputs, registers)
         b = self.b
         self.weights = allocate_dense(
-            b, (outputs.size, (r.limit + 2) // 4 + 1, 2), (0, 1, 2), INT32
+            b, (outputs.size, (reduction.limit + 2) // 4 + 1, 2), (0, 1, 2), INT32
         )
         for n in b.each(outputs.size):
             first, last = self._ends(outputs.start + n)
@@ -185,24 +149,32 @@ class ByteBands(Bands):
 
     def _ends(self, output: Dim) -> tuple[Dim, Dim]:
         """Where an output's first and last taps are within the tile."""
-        start, r = self.box[self.r.dim].start, self.r
+        start, reduction = self.box[self.reduction.dim].start, self.reduction
         first, last = (
-            self.b.value(end - start, INDEX) for end in (r.first(output), r.last(output))
+            self.b.value(end - start, INDEX)
+            for end in (reduction.first(output), reduction.last(output))
         )
         return self.b.index(first, 0), self.b.index(last, 0)
 
     def _weight(self, output: Dim, k: Dim, count: Dim) -> Value:
         return self.b.when(
-            within(k, count), lambda: self.r.weight(output, k), lambda: self.b.constant(0, INT32)
+            within(k, count),
+            lambda: self.reduction.weight(output, k),
+            lambda: self.b.constant(0, INT32),
         )
 
-    def room(self, first_row: Box) -> tuple[Rows, list[Buffer]]:
-        layout, box = replace(self.rows, dtypes=[INT8], lanes=4 * self.rows.lanes), list(first_row)
-        box[self.r.dim] = box[self.r.dim]._replace(limit=round_up(box[self.r.dim].limit, 4))
-        return layout, layout.scratch(box, layout.innermost(self.order), self.band)
+    def input_scratch(self, first_row: Box) -> tuple[Rows, list[Buffer]]:
+        layout, box = (
+            replace(self.rows, dtypes=[INT8], lanes=4 * self.rows.lanes, registers=1),
+            list(first_row),
+        )
+        box[self.reduction.dim] = box[self.reduction.dim]._replace(
+            limit=round_up(box[self.reduction.dim].limit, 4)
+        )
+        return layout, layout.scratch(box, layout.planar(self.order), self.band)
 
     def transposed(self, inputs: Sequence[Buffer]) -> Stage:
-        b, [x], dim = self.b, inputs, self.r.dim
+        b, [x], dim = self.b, inputs, self.reduction.dim
         words = self.columns(x.shape[1] // 4, INT32)
         transpose(b, _matrix(x), words, self.band, words.shape[0], self.rows.lanes)
 
@@ -222,7 +194,7 @@ class ByteBands(Bands):
                 return [total]
 
             zeros = b.broadcast(b.constant(0, INT32), self.band)
-            return self.r.finish(b.fold(last // 4 - first // 4 + 1, [zeros], add_word))
+            return self.reduction.finish(b.fold(last // 4 - first // 4 + 1, [zeros], add_word))
 
         return reduce_at
 

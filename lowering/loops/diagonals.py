@@ -8,53 +8,31 @@ straight to the destination. A lane that has no tap on a diagonal takes no part 
 from collections.abc import Callable
 from functools import reduce
 
-from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.taps import AxisReduction
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.memory import Buffer, allocate_dense
 from torchloom.lowering.loops.tiling import Box, Span, each_index
-from torchloom.shape_lib.dtypes import INT32, INT64, DType
+from torchloom.shape_lib.dtypes import INT32, INT64
 from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.symbolic import (
     Dim,
-    Truth,
-    all_of,
     ceil_div,
     clamp,
-    equal,
     minimum,
-    negate,
     within,
 )
 
-ROWS = 4  # that share each load of weights
-# Diagonals beyond an output's own taps. Past these, transposing costs less; sooner so for rows
-# that grow, which are fewer before the other passes.
-_MOST_SHRINKING, _MOST_GROWING = 7, 2
-_FEWEST_ROWS = 32  # to pay for arranging the weights
-_FEWEST_VECTORS = 2
-
-
-def suits(r: AxisReduction, outputs: Span, rows: Dim, lanes: int) -> Truth:
-    if r.as_eager or not r.tables or not r.tables.weights or r.tables.shift:
-        return False
-    drift = (lanes - 1) * (r.before - r.after)
-    return all_of(
-        drift <= _MOST_SHRINKING * r.after,
-        -drift <= _MOST_GROWING * r.after,
-        negate(equal(r.before, r.after)),  # Such an axis has all its taps on one pixel.
-        outputs.size >= _FEWEST_VECTORS * lanes,
-        rows >= _FEWEST_ROWS,
-    )
-
 
 class Diagonals:
-    """Making one arranges the weights, for all rows. A weight of -0.0 means no tap."""
+    """The constructor arranges the weights by diagonals, once for all rows.
 
-    def __init__(
-        self, b: Builder, r: AxisReduction, outputs: Span, dtype: DType, lanes: int
-    ) -> None:
-        self.b, self.r, self.outputs, self.lanes = b, r, outputs, lanes
+    A weight of -0.0 means that a lane has no tap there. Several `rows` share each load of weights.
+    """
+
+    def __init__(self, reduction: AxisReduction, outputs: Span, lanes: int, rows: int) -> None:
+        b, [dtype] = reduction.b, reduction.dtypes
+        self.b, self.reduction, self.outputs = b, reduction, outputs
+        self.lanes, self.rows = lanes, rows
         self.strips = ceil_div(outputs.size, lanes)
         self.reaches = allocate_dense(b, (self.strips, 2), (0, 1), INT32)
 
@@ -71,10 +49,10 @@ class Diagonals:
         for strip in b.each(self.strips):
             (first, count), output = self._reach(strip), self._start(strip) + b.lane(lanes)
             for n in b.each(count):
-                k = first + n + b.lane(lanes) - r.first(output)
-                weight = r.weight(output, clamp(k, 0, r.limit - 1))
+                k = first + n + b.lane(lanes) - reduction.first(output)
+                weight = reduction.weight(output, clamp(k, 0, reduction.limit - 1))
                 weight = b.select(weight.eq(0), 0.0, weight)
-                marked = b.select(within(k, r.count(output)), weight, -0.0)
+                marked = b.select(within(k, reduction.count(output)), weight, -0.0)
                 self.weights.store(b, (strip, n, b.lane(lanes)), marked)
 
     def _start(self, strip: Dim) -> Dim:
@@ -84,23 +62,23 @@ class Diagonals:
         """Where loads must start for each lane to get its first tap, and to be past its last."""
         lane = self.b.lane(self.lanes)
         output = self._start(strip) + lane
-        first = self.r.first(output) - lane
-        return self.b.value(first, INT32), self.b.value(first + self.r.count(output), INT32)
+        first = self.reduction.first(output) - lane
+        return self.b.value(first, INT32), self.b.value(first + self.reduction.count(output), INT32)
 
     def _reach(self, strip: Dim) -> tuple[Dim, Dim]:
         first, count = (self.reaches.load(self.b, (strip, n)) for n in (0, 1))
         return self.b.index(first), self.b.index(count, 0)
 
-    def room(self, inputs: Span) -> Span:
+    def with_margins(self, inputs: Span) -> Span:
         """A row's inputs, and all that a load may take beside them."""
         margin = 2 * self.lanes
         return Span(inputs.start - margin, inputs.size + 2 * margin, inputs.limit + 2 * margin)
 
     def repeat_edges(self, x: Buffer, box: Box) -> None:
-        """A fixed number of taps reads the edge for those that are past it."""
-        if not self.r.axis.taps:
+        """With a fixed number of taps, one that is past an edge reads that edge's pixel."""
+        if not self.reduction.axis.taps:
             return
-        b, dim, inputs = self.b, self.r.dim, box[self.r.dim]
+        b, dim, inputs = self.b, self.reduction.dim, box[self.reduction.dim]
         for index in each_index(b, replaced(box, dim, Span.of(1))):
             for edge, start in ((inputs.start, -self.lanes), (inputs.last, 1)):
                 pixel = x.load(b, replaced(index, dim, edge))
@@ -109,8 +87,8 @@ class Diagonals:
     def sweep(
         self, x: Buffer, box: Box, across: int, write: Callable[[Shape, Value], None]
     ) -> None:
-        """Writes the outputs in `box`, which is `ROWS` whole rows, neighbours along `across`."""
-        b, dim, lane = self.b, self.r.dim, self.b.lane(ROWS * self.lanes)
+        """Writes the outputs in `box`, which is whole rows that are neighbours along `across`."""
+        b, dim, lane = self.b, self.reduction.dim, self.b.lane(self.rows * self.lanes)
         rows = replaced(
             [span.start for span in box], across, box[across].start + lane // self.lanes
         )
@@ -124,6 +102,6 @@ class Diagonals:
                 taps = b.select(weight.bitcast(bits).eq(bits.lowest), 0.0, pixels)
                 return [b.multiply_add(taps, weight, total)]
 
-            zeros = b.broadcast(b.constant(-0.0, x.storage.dtype), ROWS * self.lanes)
+            zeros = b.broadcast(b.constant(-0.0, x.storage.dtype), self.rows * self.lanes)
             [total] = b.fold(count, [zeros], add_diagonal)
             write(replaced(rows, dim, self._start(strip) + lane % self.lanes), total)

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xdsl.dialects import scf, tensor
@@ -14,6 +14,7 @@ from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import INDEX, array_of, dtype_of
 from torchloom.dialects.dataflow import is_tensor, producer
 from torchloom.dialects.indexing import Indexing, apply_map, evaluate_symbolically, reduced_loops
+from torchloom.dialects.kernels import is_anchor
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.upstream import integer_property
 from torchloom.lowering.builder.control import Builder
@@ -32,22 +33,26 @@ Stage = Callable[[Shape], list[Value]]
 """The elements of one or more tensors at an index."""
 
 SharedFold = Callable[[GenericOp, Dim, Sequence[Value], Step], list[Value]]
-"""Reduces adjacent elements, each of a vector's lanes or a team's threads taking a share."""
+"""Runs a reduction whose terms are shared out among a vector's lanes or a team's threads."""
 
 _LOOPS = "loops"  # the key, among the scalars, of the enclosing generic's index
 
 
-@dataclass
+@dataclass(frozen=True)
 class Elements:
-    """A tensor with a buffer is loaded, any other computed: an anchor's as `given` says."""
+    """A tensor with a buffer is loaded, and any other is computed.
+
+    `anchor` gives the results of the kernel's primitive. `fold`, if given, runs the reductions
+    that read along memory.
+    """
 
     b: Builder
     indexing: Indexing
     buffers: dict[SSAValue, Buffer]
     scalars: Scalars
     inlined: Sequence[Operation] = ()
-    fold_shared: SharedFold | None = None
-    given: dict[Operation, Stage] = field(default_factory=dict)
+    anchor: Stage | None = None
+    fold: SharedFold | None = None
 
     def at(self, x: SSAValue, index: Shape) -> Value:
         b, op = self.b, producer(x)
@@ -62,8 +67,8 @@ class Elements:
         return computed[op.results.index(x)]
 
     def _compute(self, op: Any, index: Shape) -> list[Value]:
-        if op in self.given:
-            return self.given[op](index)
+        if self.anchor and is_anchor(op):
+            return self.anchor(index)
         if op.name == "linalg.fill":
             return [self._value(op.operands[0], self.scalars)]
         if op.name == "arith.constant":
@@ -86,43 +91,46 @@ class Elements:
         )
 
     def _generic(self, op: GenericOp, index: Shape) -> list[Value]:
-        b, block, extents = self.b, op.body.block, self.indexing.extents(op)
-        outputs = block.args[len(op.inputs) :]
-
-        def run(loops: Shape, reduced: Sequence[int], state: Sequence[Value]) -> list[Value]:
-            if reduced:
-                axis, *inner = reduced
-                return b.fold(
-                    extents[axis], state, lambda k, *s: run(replaced(loops, axis, k), inner, s)
-                )
-            scalars = ChainMap({_LOOPS: loops, **dict(zip(outputs, state))}, self.scalars)
-            for x, access, argument in zip(op.inputs, op.indexing_maps, block.args):
-                if argument.first_use is not None:
-                    at = apply_map(access.data.results, loops)
-                    scalars[argument] = self.at(x, at) if is_tensor(x) else self.scalars[x]
-            return self._run_block(block, scalars)
-
+        b, extents = self.b, self.indexing.extents(op)
         loops, reduced = self.indexing.loops_at(op, index), reduced_loops(op)
+        outputs = op.body.block.args[len(op.inputs) :]
         needs_initial = reduced or any(argument.first_use for argument in outputs)
         initial = [self.at(x, index) for x in op.outputs if needs_initial]
         lanes = b.lanes_in(*index)
-        along = self.contiguous_loops(op) if lanes == 1 and b.mask is None else []
-        if not along or self.fold_shared is None:
-            return run(loops, reduced, [b.broadcast(value, lanes) for value in initial])
+        may_share = self.fold and lanes == 1 and b.mask is None
+        along = contiguous_loops(op, self.indexing, self.inlined, self.buffers) if may_share else []
+        if not along or self.fold is None:
+            return self._iterate(op, loops, reduced, [b.broadcast(x, lanes) for x in initial])
         sizes, others = [extents[n] for n in along], [n for n in reduced if n not in along]
+        # Each lane or thread is at another term, so they cannot share a reduction within a term.
+        alone = replace(self, fold=None)
 
         def step(position: Dim, state: Sequence[Value]) -> list[Value]:
             at = dict(zip(along, unravel(position, sizes)))
-            return run(tuple(at.get(n, own) for n, own in enumerate(loops)), others, state)
+            here = tuple(at.get(n, own) for n, own in enumerate(loops))
+            return alone._iterate(op, here, others, state)
 
-        return self.fold_shared(op, product(sizes), initial, step)
+        return self.fold(op, product(sizes), initial, step)
 
-    def contiguous_loops(self, op: GenericOp) -> list[int]:
-        return contiguous_loops(op, self.indexing, self.inlined, self.buffers)
-
-    def run_length(self, op: GenericOp) -> Dim:
-        """How many adjacent elements the reduction `op` reads at a time."""
-        return product(self.indexing.extents(op)[loop] for loop in self.contiguous_loops(op))
+    def _iterate(
+        self, op: GenericOp, loops: Shape, reduced: Sequence[int], state: Sequence[Value]
+    ) -> list[Value]:
+        """Runs the body of `op` for all values of the `reduced` loops, with the others fixed."""
+        if reduced:
+            loop, *inner = reduced
+            return self.b.fold(
+                self.indexing.extents(op)[loop],
+                state,
+                lambda k, *carried: self._iterate(op, replaced(loops, loop, k), inner, carried),
+            )
+        block = op.body.block
+        outputs = dict(zip(block.args[len(op.inputs) :], state))
+        scalars = ChainMap({_LOOPS: loops, **outputs}, self.scalars)
+        for x, access, argument in zip(op.inputs, op.indexing_maps, block.args):
+            if argument.first_use is not None:
+                at = apply_map(access.data.results, loops)
+                scalars[argument] = self.at(x, at) if is_tensor(x) else self.scalars[x]
+        return self._run_block(block, scalars)
 
     def _value(self, x: SSAValue, scalars: Scalars) -> Value:
         dtype = dtype_of(x.type)

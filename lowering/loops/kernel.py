@@ -1,33 +1,38 @@
-"""One kernel on its way to loops: what a schedule is given."""
+"""A kernel and the memory around it: what plans are made for, and what schedules emit."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
+from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation, SSAValue
 
-from torchloom.base.target import Target
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.dataflow import captured, is_tensor, producer
-from torchloom.dialects.indexing import Cut, Indexing, Read, as_crop
+from torchloom.dialects.indexing import Cut, Indexing, Read, as_crop, reduced_loops
 from torchloom.dialects.kernels import is_cheap, is_uniform
 from torchloom.dialects.loom import AnchorOp
-from torchloom.lowering.builder.control import Builder
-from torchloom.lowering.loops.elements import Elements, Stage
-from torchloom.lowering.loops.memory import Buffer
-from torchloom.lowering.loops.tiling import Box, Span, sweep
+from torchloom.dialects.plans import Loops
+from torchloom.lowering.loops.memory import Layout
+from torchloom.lowering.loops.reductions import contiguous_loops
+from torchloom.lowering.loops.tiling import Span
 from torchloom.shape_lib.dtypes import INT32, INT64
-from torchloom.shape_lib.indices import Order, Shape
-from torchloom.shape_lib.symbolic import Dim, index_below, split_multiple, symbols_of
+from torchloom.shape_lib.indices import Order, Shape, unravel
+from torchloom.shape_lib.symbolic import Dim, index_below, product, split_multiple, symbols_of
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """`ops` give `results`, which have one shape. With no ops, the result is copied."""
+    """`ops` give `results`, which have one shape. With no ops, the result is a copy.
+
+    The anchor is the kernel's primitive, if it has one. The other ops follow its schedule.
+    """
 
     indexing: Indexing
     ops: Sequence[Operation]
     results: Sequence[SSAValue]
+    layouts: Mapping[SSAValue, Layout]  # of the stored tensors that it reads
+    destinations: Sequence[Layout] = ()
 
     @cached_property
     def shape(self) -> Shape:
@@ -45,13 +50,13 @@ class Kernel:
         """What `x[index]` reads from memory, or from the anchor."""
         return self.indexing.sources(Read(x, index), self.ops)
 
-    def stored_reads(self, index: Shape, buffers: Mapping[SSAValue, Buffer]) -> list[Read]:
+    def stored_reads(self, index: Shape) -> list[Read]:
         """What the results at `index` read from memory."""
         reads = (read for result in self.results for read in self.sources(result, index))
-        return [read for read in reads if read.tensor in buffers]
+        return [read for read in reads if read.tensor in self.layouts]
 
     def lookups_of(self, position: Dim) -> set[int]:
-        """The results' axes along which `position` changes by way of a number that is loaded."""
+        """The axes of the results along which `position` depends on a table of indices."""
         if all(
             s not in self.indexing.origins or self.indexing.is_size(s) for s in symbols_of(position)
         ):
@@ -60,7 +65,7 @@ class Kernel:
 
     @cached_property
     def _table_axes(self) -> set[int]:
-        """The results' axes along which any integer tensor is read, as tables of positions are."""
+        """The axes of the results along which any tensor of integers is read."""
         reads = (read for result in self.results for read in self.sources(result, self.index))
         tables = (read for read in reads if dtype_of(read.tensor.type) in (INT32, INT64))
         used = symbols_of(*(position for read in tables for position in read.index))
@@ -76,14 +81,16 @@ class Kernel:
         assert crop is not None
         return crop
 
-    def source_order(self, x: SSAValue, buffers: Mapping[SSAValue, Buffer]) -> Order:
+    def source_order(self, x: SSAValue) -> Order:
         """The order of the axes of `x` in which its main source lies in memory."""
         index = tuple(map(index_below, self.indexing.shape(x)))
-        reads = [read for read in self.sources(x, index) if read.tensor in buffers]
+        reads = [read for read in self.sources(x, index) if read.tensor in self.layouts]
         if not reads:
             return tuple(range(len(index)))
-        main = max(reads, key=lambda read: sum(size != 1 for size in buffers[read.tensor].shape))
-        order = buffers[main.tensor].order
+        main = max(
+            reads, key=lambda read: sum(size != 1 for size in self.layouts[read.tensor].shape)
+        )
+        order = self.layouts[main.tensor].order
         places = []
         for axis, own in enumerate(index):
             followed = [
@@ -95,10 +102,10 @@ class Kernel:
             places.append((max(followed, default=guess), min(followed, default=guess)))
         return tuple(sorted(range(len(index)), key=places.__getitem__))
 
-    def view(self, x: SSAValue, buffers: Mapping[SSAValue, Buffer]) -> Buffer | None:
-        """`x` where it lies in memory, if it is a stored tensor seen through even steps."""
+    def view(self, x: SSAValue) -> tuple[SSAValue, Layout] | None:
+        """If `x` is a strided view of a stored tensor: that tensor, and the view's layout."""
         shape, source = self.indexing.shape(x), x
-        while source not in buffers:
+        while source not in self.layouts:
             op = producer(source)
             if op is None or op not in self.ops or not is_cheap(op):
                 return None
@@ -108,66 +115,62 @@ class Kernel:
                 return None
         index = tuple(map(index_below, shape))
         [read] = self.sources(x, index)
-        offset, strides = buffers[source].address(read.index), []
+        offset, strides = self.layouts[source].address(read.index), []
         for own in index:
             stride, offset = split_multiple(offset, own) if own != 0 else (0, offset)
             strides.append(stride)
         if not all(map(self.indexing.is_size, symbols_of(offset, *strides))):
             return None
-        order = self.source_order(x, buffers)
-        return Buffer(buffers[source].storage, shape, tuple(strides), order, offset)
-
-    def anchor_order(self, order: Order) -> Order:
-        """An order of the results' axes as one of the anchor's axes."""
-        places = [-1 if cut.follower is None else order.index(cut.follower) for cut in self.crop]
-        return tuple(sorted(range(len(places)), key=places.__getitem__))
+        return source, Layout(shape, tuple(strides), self.source_order(x), offset)
 
     def result_order(self, anchor_order: Order) -> Order:
         """An order of the anchor's axes as one of the results' axes."""
         followers = [axis for dim in anchor_order if (axis := self.crop[dim][0]) is not None]
         return (*(axis for axis in range(len(self.shape)) if axis not in followers), *followers)
 
+    @cached_property
+    def anchor_order(self) -> Order:
+        """The anchor's axes in the order in which they lie in the first result."""
+        order = self.destinations[0].order
+        places = [-1 if cut.follower is None else order.index(cut.follower) for cut in self.crop]
+        return tuple(sorted(range(len(places)), key=places.__getitem__))
 
-@dataclass(frozen=True)
-class Scheduling:
-    """A kernel, with the function that is being built for it."""
-
-    kernel: Kernel
-    b: Builder
-    elements: Elements
-    destinations: Sequence[Buffer]
-    target: Target
-
-    def write(self, index: Shape) -> None:
-        """Computes and stores the kernel's results at `index`."""
-        values = [self.elements.at(result, index) for result in self.kernel.results]
-        for destination, value in zip(self.destinations, values):
-            destination.store(self.b, index, value)
-
+    @cached_property
     def anchor_box(self) -> list[Span]:
-        kernel = self.kernel
-        assert kernel.anchor is not None
-        whole = kernel.indexing.shape(kernel.anchor.results[0])
+        """The part of the anchor's results that the kernel needs."""
+        assert self.anchor is not None
+        whole = self.indexing.shape(self.anchor.results[0])
         return [
-            Span.of(kernel.shape[axis] if axis is not None else size if is_reduced else 1, start)
-            for (axis, start, is_reduced), size in zip(kernel.crop, whole)
+            Span.of(self.shape[axis] if axis is not None else size if is_reduced else 1, start)
+            for (axis, start, is_reduced), size in zip(self.crop, whole)
         ]
 
-    def anchor_order(self) -> Order:
-        """The anchor's axes as they lie in the destination."""
-        return self.kernel.anchor_order(self.destinations[0].order)
+    @cached_property
+    def reductions(self) -> list[GenericOp]:
+        return [op for op in self.ops if isinstance(op, GenericOp) and reduced_loops(op)]
 
-    def write_from(self, stage: Stage, index: Shape) -> None:
-        """Runs the rest of the kernel on the anchor's results at `index`, which `stage` gives."""
-        assert self.kernel.anchor is not None
-        self.elements.given = {self.kernel.anchor: stage}
-        own = {cut.follower: at - cut.start for at, cut in zip(index, self.kernel.crop)}
-        self.write(tuple(own.get(axis, 0) for axis in range(len(self.kernel.shape))))
+    @cached_property
+    def term_counts(self) -> list[Dim]:
+        return [self._iterations(op, reduced_loops(op)) for op in self.reductions]
 
-    def finish(
-        self, box: Box, stage: Stage, registers: int = 1, barred: Collection[int] = ()
-    ) -> None:
-        """As `write_from`, for a whole `box`."""
-        box = [Span.of(1) if cut.is_reduced else span for span, cut in zip(box, self.kernel.crop)]
-        write = partial(self.write_from, stage)
-        sweep(self.b, box, self.anchor_order(), write, self.target.lanes(4), registers, barred)
+    @cached_property
+    def contiguous_runs(self) -> list[Dim]:
+        """For each reduction that reads along memory, how many of its terms are adjacent."""
+        return [
+            self._iterations(op, loops)
+            for op in self.reductions
+            if (loops := contiguous_loops(op, self.indexing, self.ops, self.layouts))
+        ]
+
+    def _iterations(self, op: GenericOp, loops: Sequence[int]) -> Dim:
+        return product(self.indexing.extents(op)[loop] for loop in loops)
+
+    def loop_sizes(self, loops: Loops) -> list[Dim]:
+        return [product(self.shape[axis] for axis in axes) for axes in loops]
+
+    def index_from(self, loops: Loops, counters: Sequence[Dim]) -> Shape:
+        """The index of the results at which the `loops` have these `counters`."""
+        index: dict[int, Dim] = {}
+        for axes, counter in zip(loops, counters):
+            index.update(zip(axes, unravel(counter, [self.shape[axis] for axis in axes])))
+        return tuple(index.get(axis, 0) for axis in range(len(self.shape)))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
+from typing import Any, Self
 
 from xdsl.dialects import memref
 
@@ -34,33 +34,41 @@ from torchloom.shape_lib.symbolic import (
 
 
 @dataclass(frozen=True)
-class Buffer:
-    """Where a tensor's elements are within `storage`, a memref of one dimension."""
+class Layout:
+    """Where a tensor's elements are within flat memory."""
 
-    storage: Value
     shape: Shape
     strides: Shape
     order: Order
-    offset: Dim = 0
+    offset: Dim
 
-    @classmethod
-    def dense(cls, storage: Value, shape: Shape, order: Order) -> "Buffer":
-        return cls(storage, shape, strides_of(shape, order), order)
+    @staticmethod
+    def dense(shape: Shape, order: Order) -> "Layout":
+        return Layout(shape, strides_of(shape, order), order, 0)
 
     def address(self, index: Sequence[Dim]) -> Dim:
         return self.offset + total(
             i * stride for i, stride in zip(index, self.strides, strict=True)
         )
 
+    def part(self, axis: int, start: Dim, size: Dim) -> Self:
+        offset = self.offset + start * self.strides[axis]
+        return replace(self, shape=replaced(self.shape, axis, size), offset=offset)
+
+
+@dataclass(frozen=True)
+class Buffer(Layout):
+    storage: Value  # a memref of one dimension
+
+    @staticmethod
+    def within(storage: Value, layout: Layout) -> "Buffer":
+        return Buffer(layout.shape, layout.strides, layout.order, layout.offset, storage)
+
     def load(self, b: Builder, index: Sequence[Dim]) -> Value:
         return load(b, self.storage, self.address(index))
 
     def store(self, b: Builder, index: Sequence[Dim], value: Value) -> None:
         store(b, self.storage, self.address(index), value)
-
-    def part(self, axis: int, start: Dim, size: Dim) -> "Buffer":
-        offset = self.offset + start * self.strides[axis]
-        return replace(self, shape=replaced(self.shape, axis, size), offset=offset)
 
 
 def as_storage(b: Builder, ssa: Any, dtype: DType) -> Value:
@@ -75,7 +83,7 @@ def allocate(b: Builder, shape: Sequence[Dim], dtype: DType) -> Value:
 
 
 def allocate_dense(b: Builder, shape: Shape, order: Order, dtype: DType) -> Buffer:
-    return Buffer.dense(allocate(b, [product(shape)], dtype), shape, order)
+    return Buffer.within(allocate(b, [product(shape)], dtype), Layout.dense(shape, order))
 
 
 def store(b: Builder, storage: Value, address: Dim, value: Value) -> None:
@@ -88,7 +96,7 @@ def store(b: Builder, storage: Value, address: Dim, value: Value) -> None:
 
 
 def load(b: Builder, storage: Value, address: Dim) -> Value:
-    """Storage is never written between two loads of one address in a scope, so loads are shared."""
+    """Equal loads in one scope are shared, so the storage must not be written between them."""
     lanes = b.lanes_in(address)
     if lanes == 1:
         return _load_run(b, storage, address, 1)

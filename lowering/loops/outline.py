@@ -8,17 +8,17 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, FusedLoc, IndexType
 from xdsl.ir import Block, Operation, SSAValue
 
-from torchloom.base.target import Target
 from torchloom.dialects.builtin_types import INDEX, tensor_type
 from torchloom.dialects.dataflow import captured, is_tensor, producer
 from torchloom.dialects.functions import create_function
 from torchloom.dialects.kernels import is_uniform
+from torchloom.dialects.plans import PLAN, Plan, PlanAttr
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.elements import Elements
-from torchloom.lowering.loops.kernel import Kernel, Scheduling
+from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Buffer, as_storage
-from torchloom.lowering.loops.schedules import schedule
+from torchloom.lowering.loops.schedule import KernelBody, Schedules, emit_alternatives, schedules_of
 from torchloom.shape_lib.symbolic import Symbol, all_of, symbols_of
 
 
@@ -82,18 +82,22 @@ def _describe(op: Any) -> Hashable:
 
 
 class Outliner:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, schedules: Schedules) -> None:
+        self.schedules = schedules
         self.functions: dict[Hashable, Operation] = {}
 
-    def call(self, kernel: Kernel, caller: Elements, destinations: Sequence[Buffer]) -> None:
-        if 0 in kernel.shape:
-            return
+    def call(
+        self,
+        kernel: Kernel,
+        plans: tuple[Plan, ...],
+        caller: Elements,
+        destinations: Sequence[Buffer],
+    ) -> None:
         interface = _Interface(kernel, caller, destinations)
-        if interface.key not in self.functions:
-            self.functions[interface.key] = self._build(kernel, interface, destinations, caller.b)
+        if (key := (interface.key, plans)) not in self.functions:
+            self.functions[key] = self._build(kernel, plans, interface, destinations, caller.b)
         sizes = [caller.b.value(symbol, INDEX) for symbol in interface.symbols]
-        name: Any = self.functions[interface.key].properties["sym_name"]
+        name: Any = self.functions[key].properties["sym_name"]
         call = func.CallOp(name.data, [value.ssa for value in interface.values + sizes], [])
         # The call says where each of the kernel's ops came from, and what they compute.
         origins = ArrayAttr(dict.fromkeys(op.location for op in kernel.ops))
@@ -101,7 +105,12 @@ class Outliner:
         caller.b.add(call).location = FusedLoc(origins, computed)
 
     def _build(
-        self, kernel: Kernel, interface: _Interface, destinations: Sequence[Buffer], caller: Builder
+        self,
+        kernel: Kernel,
+        plans: tuple[Plan, ...],
+        interface: _Interface,
+        destinations: Sequence[Buffer],
+        caller: Builder,
     ) -> Operation:
         types = [value.ssa.type for value in interface.values] + [IndexType()] * len(
             interface.symbols
@@ -124,8 +133,13 @@ class Outliner:
         buffers = {x: moved(buffer) for x, buffer in interface.buffers.items()}
         scalars = {x: scalar(value) for x, value in interface.scalars.items()}
         elements = Elements(b, kernel.indexing, buffers, scalars, kernel.ops)
-        scheduling = Scheduling(kernel, b, elements, list(map(moved, destinations)), self.target)
-        b.branch(all_of(*(size > 0 for size in kernel.shape)), lambda: schedule(scheduling))
+        body = KernelBody(kernel, b, elements, list(map(moved, destinations)))
+        schedules = schedules_of(kernel, plans, self.schedules)
+        b.branch(
+            all_of(*(size > 0 for size in kernel.shape)), lambda: emit_alternatives(body, schedules)
+        )
         b.add(func.ReturnOp())
         kind = kernel.anchor.name.removeprefix("loom.") if kernel.anchor else "pointwise"
-        return create_function(f"{kind}_{len(self.functions)}", block, visibility="private")
+        function = create_function(f"{kind}_{len(self.functions)}", block, visibility="private")
+        function.attributes[PLAN] = PlanAttr(plans)
+        return function

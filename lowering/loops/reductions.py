@@ -11,12 +11,10 @@ from torchloom.dialects.indexing import Indexing, reduced_loops
 from torchloom.lowering.builder.arithmetic import LONGEST_FLOAT32_SUM, adds_float32_term
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
-from torchloom.lowering.loops.memory import Buffer
+from torchloom.lowering.loops.memory import Layout
 from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64
 from torchloom.shape_lib.symbolic import (
     Dim,
-    Truth,
-    all_of,
     choose,
     index_below,
     maximum,
@@ -28,10 +26,9 @@ from torchloom.shape_lib.symbolic import (
 
 Step = Callable[[Dim, Sequence[Value]], list[Value]]
 
-_FEWEST_ELEMENTS = 8
-_SHORT_RUN = 32  # vectors
+_FEWEST_ELEMENTS = 8  # A shorter run in memory does not count as one.
 
-# Where a lane starts from. None: from the initial value, which does no harm twice.
+# What a lane starts from. None is the initial value, for ops where using it twice does no harm.
 _NEUTRAL: dict[str, int | None] = {
     **dict.fromkeys(("arith.addf", "arith.addi"), 0),
     **dict.fromkeys(("arith.mulf", "arith.muli"), 1),
@@ -43,7 +40,7 @@ _NEUTRAL: dict[str, int | None] = {
 
 
 def combiners(op: GenericOp) -> list[Operation] | None:
-    """The op of each `state = state OP term`, if all steps are such and so may be reordered."""
+    """The OP of each step `state = state OP term`. None unless all steps have that form."""
     block, found = op.body.block, []
     assert block.last_op is not None
     for state, result in zip(block.args[len(op.inputs) :], block.last_op.operands):
@@ -63,7 +60,7 @@ def contiguous_loops(
     op: GenericOp,
     indexing: Indexing,
     inlined: Sequence[Operation],
-    buffers: Mapping[SSAValue, Buffer],
+    layouts: Mapping[SSAValue, Layout],
 ) -> list[int]:
     """The reduced loops that together walk through adjacent elements, outermost first."""
     loops, extents = indexing.loop_index(op), indexing.extents(op)
@@ -73,7 +70,7 @@ def contiguous_loops(
     own = indexing.reads(op, tuple(map(index_below, indexing.shape(op.results[0]))))
     reads = [source for read in own for source in indexing.sources(read, inlined)]
     addresses = [
-        buffers[read.tensor].address(read.index) for read in reads if read.tensor in buffers
+        layouts[read.tensor].address(read.index) for read in reads if read.tensor in layouts
     ]
     address = max(addresses, key=lambda x: len(symbols_of(x)), default=0)
     run: list[int] = []
@@ -86,14 +83,10 @@ def contiguous_loops(
     return [] if surely(product(extents[loop] for loop in run) < _FEWEST_ELEMENTS) else run
 
 
-def is_short_run(count: Dim, lanes: int) -> Truth:
-    return all_of(count >= lanes, count <= _SHORT_RUN * lanes)
-
-
-def fold_short_run(
+def fold_few_terms(
     b: Builder, lanes: int, op: GenericOp, count: Dim, initial: Sequence[Value], step: Step
 ) -> list[Value]:
-    """As `fold_in_lanes`, with no decisions, for a `count` that `is_short_run`."""
+    """As `fold_in_lanes` with no branches, for a `count` from `lanes` to `LONGEST_FLOAT32_SUM`."""
     ops: Any = combiners(op)
     fold = partial(_fold_rest, b, ops, lanes, 0, count)
     if _sums_float32(ops, initial):
@@ -102,15 +95,21 @@ def fold_short_run(
 
 
 def fold_in_lanes(
-    b: Builder, lanes: int, op: GenericOp, count: Dim, initial: Sequence[Value], step: Step
+    b: Builder,
+    lanes: int,
+    registers: int,
+    op: GenericOp,
+    count: Dim,
+    initial: Sequence[Value],
+    step: Step,
 ) -> list[Value]:
     """As `b.fold`, for steps that may be reordered."""
     ops: Any = combiners(op)
     if not _sums_float32(ops, initial):
-        return _fold_vectors(b, ops, lanes, count, initial, step)
+        return _fold_vectors(b, ops, lanes, registers, count, initial, step)
 
     def add_block(start: Dim, size: Dim, total: Value) -> list[Value]:
-        fold = partial(_fold_vectors, b, ops, lanes, size)
+        fold = partial(_fold_vectors, b, ops, lanes, registers, size)
         return _add_in_float32(b, fold, total, lambda at, state: step(start + at, state))
 
     block = LONGEST_FLOAT32_SUM
@@ -137,7 +136,13 @@ def _add_in_float32(
 
 
 def _fold_vectors(
-    b: Builder, ops: Sequence[Any], lanes: int, count: Dim, initial: Sequence[Value], step: Step
+    b: Builder,
+    ops: Sequence[Any],
+    lanes: int,
+    registers: int,
+    count: Dim,
+    initial: Sequence[Value],
+    step: Step,
 ) -> list[Value]:
     """Several vectors at a time while they fit, then one; or single elements if there are few."""
 
@@ -155,7 +160,7 @@ def _fold_vectors(
         done = choose(is_long, count // wide * wide, 0)
         return _fold_rest(b, ops, lanes, done, count, initial, step, state)
 
-    wide = 4 * lanes
+    wide = registers * lanes
     return b.branch(
         count >= lanes, in_vectors, lambda: b.fold(count, initial, lambda n, *s: step(n, s))
     )

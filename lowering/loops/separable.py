@@ -1,278 +1,215 @@
-"""The schedule for `loom.separable`: one axis after another, through a tile in the cache.
+"""The schedule for `loom.separable`: one pass for each axis, through a tile in the cache.
 
-Vectors run along the input's rows in memory. A pass along any other axis then has scalar taps and
-needs nothing special. A pass along the rows themselves slides a small window over a padded copy,
-or follows the diagonals of its weights, or else transposes a band of rows to have scalar taps too.
+Vectors run along the input's rows in memory. A pass along any other axis has the same taps in all
+lanes, and is simple. The pass along the rows has three forms: sliding, bands and diagonals.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
-from torchloom.dialects.builtin_types import dtype_of
-from torchloom.dialects.dataflow import captured, producer
-from torchloom.dialects.kernels import is_cheap
-from torchloom.dialects.loom import SeparableOp
-from torchloom.lowering.builder.taps import AxisReduction, axis_reductions
+from torchloom.dialects import plans
+from torchloom.dialects.formulas import Formula
+from torchloom.dialects.loom import AxisKind, SeparableOp
+from torchloom.lowering.builder.taps import AxisReduction, axis_reductions, read_inputs
 from torchloom.lowering.builder.values import Value
-from torchloom.lowering.loops import diagonals
-from torchloom.lowering.loops.bands import REGISTERS, Bands, ByteBands, Rows
+from torchloom.lowering.loops.bands import Bands, ByteBands
+from torchloom.lowering.loops.diagonals import Diagonals
 from torchloom.lowering.loops.elements import Stage
-from torchloom.lowering.loops.kernel import Scheduling
+from torchloom.lowering.loops.filters import Filter
+from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Buffer
-from torchloom.lowering.loops.tiling import (
-    TILE_ELEMENTS,
-    Box,
-    Span,
-    Tiling,
-    round_up,
-    split_run,
-    tiles,
-)
+from torchloom.lowering.loops.rows import Rows
+from torchloom.lowering.loops.schedule import KernelBody, TiledSchedule, anchor_of
+from torchloom.lowering.loops.sweeps import vector_axes
+from torchloom.lowering.loops.tiling import Box, Span, Tiling
 from torchloom.shape_lib.dtypes import INT64
 from torchloom.shape_lib.indices import Order, Shape, replaced
-from torchloom.shape_lib.symbolic import (
-    Dim,
-    Truth,
-    all_of,
-    ceil_div,
-    choose,
-    maximum,
-    minimum,
-    product,
-    surely,
-)
-
-_ROW_ELEMENTS = 4096  # of a tile: long enough for the prefetcher, short enough for the cache
-_TILES_TOGETHER = 4  # Each is then small enough for the first-level cache, if its rows are short.
-_LONGEST_SLIDE = 4  # Beyond this stride, picking a window's taps out of a row costs too much.
-_WIDEST_SLIDE = 16
+from torchloom.shape_lib.symbolic import Dim, maximum, minimum
 
 
-class SeparableSchedule:
-    def __init__(self, s: Scheduling, op: SeparableOp) -> None:
-        self.s, self.b, self.op = s, s.b, op
-        self.lanes, indexing = s.target.lanes(4), s.kernel.indexing
-        self.reductions = {r.dim: r for r in axis_reductions(s.b, op, indexing, s.elements.at)}
-        self.wanted = s.anchor_box()
-        source_order = s.kernel.source_order(op.inputs[0], s.elements.buffers)
-        self.order = self._with_resized_units(source_order, indexing.shape(op.inputs[0]))
-        sizes = [span.size for span in self.wanted]
-        row, self.tail = split_run(sizes, self.order, long=self.reductions)
-        assert row is not None
-        self.row = row
-        self.is_banded = row in self.reductions and not self._slides(self.reductions[row])
-        self.rows = Rows(s.b, row, self.tail, [dtype_of(x.type) for x in op.inputs], self.lanes)
+class SeparableSchedule(TiledSchedule[plans.Separable]):
+    def __init__(self, kernel: Kernel, plan: plans.Separable) -> None:
+        self.filter = Filter(kernel, anchor_of(kernel, plan, SeparableOp))
+        super().__init__(kernel, plan, self.filter.tiler())
+        dims, backwards = [step.dim for step in plan.passes], sorted(self.filter.axes)[::-1]
+        self.require(sorted(dims)[::-1] == backwards, f"one pass for each of {backwards[::-1]}")
+        is_allowed = dims == backwards or not self.filter.op.is_ordered
+        self.require(is_allowed, f"the passes in the order {backwards}, in which PyTorch rounds")
+        for step in plan.passes:
+            self._check_pass(step)
+        for axis in self.filter.interleaved:
+            self.require_whole(axis, "which is interleaved with the rows")
+        for axis in self.filter.reduced:
+            self.require_whole(axis, "which the kernel reduces")
 
-    def _with_resized_units(self, order: Order, before: Shape) -> Order:
-        """Memory says nothing of where an axis of one element is; a resized one goes by number."""
-        units = [dim for dim in self.reductions if before[dim] == 1]
-        axes = [dim for dim in order if dim not in units]
-        for dim in units:
-            earlier = [axes.index(other) for other in self.reductions if other < dim]
-            later = [
-                axes.index(other) for other in self.reductions if other > dim and other in axes
+    def _check_pass(self, step: plans.Pass) -> None:
+        is_along_rows = step.dim == self.filter.row
+        kinds = "sliding, bands or diagonals" if is_along_rows else "rows"
+        need = f"a pass by {kinds} for axis {step.dim}, as vectors run along {self.filter.row}"
+        self.require(is_along_rows != isinstance(step, plans.Rows), need)
+        match step:
+            case plans.Sliding():
+                is_window = self.filter.axes[step.dim].axis.kind is AxisKind.WINDOW
+                self.require(is_window, "an axis that is a window for a sliding pass")
+            case plans.Bands():
+                self.require_among("the registers of bands", step.registers, (1, 2, 4, 8))
+            case plans.Diagonals():
+                self._check_diagonals(step)
+
+    def _check_diagonals(self, step: plans.Diagonals) -> None:
+        plan, outer = self.plan, self.filter.outer
+        self.require(step == plan.passes[-1], "a pass by diagonals to be the last")
+        for condition, need in self.filter.needs_of_diagonals(plan.registers, plan.lanes):
+            self.require(Formula.of(condition).value, f"{need} for a pass by diagonals")
+        self.require_whole(step.dim, "for a pass by diagonals")
+        for axis in outer[:-1]:
+            self.require_single(axis, "for a pass by diagonals")
+        rows = self.tilings[across := outer[-1]]
+        need = f"a tile size of {plan.registers} for axis {across}: one row for each register"
+        self.require(plan.tile[across] == plan.registers, need)
+        self.tilings[across] = replace(rows, overlap=True)
+
+    def emit(self, body: KernelBody) -> None:
+        _Passes(self, body).emit()
+
+
+class _Tile(NamedTuple):
+    """A tile between two passes. Unless it `is_stored`, each read of its `values` computes them."""
+
+    box: Box
+    values: Stage
+    order: Order
+    is_stored: bool
+    excluded: Sequence[int] = ()  # axes along which `values` cannot give a vector
+
+
+class _Passes:
+    def __init__(self, schedule: SeparableSchedule, body: KernelBody) -> None:
+        self.schedule, self.plan, self.filter = schedule, schedule.plan, schedule.filter
+        self.body, self.b, op = body, body.b, schedule.filter.op
+        reductions = axis_reductions(body.b, op, body.kernel.indexing, body.elements.at)
+        self.reductions = {reduction.dim: reduction for reduction in reductions}
+        row, interleaved, dtypes = self.filter.row, self.filter.interleaved, reductions[0].dtypes
+        self.rows = Rows(body.b, row, interleaved, dtypes, self.plan.lanes, self.plan.registers)
+
+    def emit(self) -> None:
+        *earlier, last = self.plan.passes
+        if isinstance(last, plans.Diagonals):
+            return self._emit_with_diagonals(earlier)
+        for tile, _ in self._tiles_after(self.plan.passes):
+            sizes = [span.size for span in tile.box]
+            row, _ = vector_axes(sizes, self.body.kernel.anchor_order, long=tile.excluded)
+            if row in tile.excluded:
+                tile = self._stored(tile)
+            self.body.finish(tile.box, tile.values, self.plan, tile.excluded)
+
+    def _emit_with_diagonals(self, earlier: Sequence[plans.Pass]) -> None:
+        row, plan = self.filter.row, self.plan
+        diagonals = Diagonals(
+            self.reductions[row], self.filter.box[row], plan.lanes, plan.registers
+        )
+
+        def write(index: Shape, value: Value) -> None:
+            self.body.write_from(lambda _: [value], index)
+
+        for tile, outputs in self._tiles_after(earlier):
+            with_margins = replaced(tile.box, row, diagonals.with_margins(tile.box[row]))
+            [stored] = self.rows.scratch(with_margins, tile.order)
+            self.rows.fill([stored], tile.values, tile.box, tile.excluded)
+            diagonals.repeat_edges(stored, tile.box)
+            diagonals.sweep(stored, outputs, self.filter.outer[-1], write)
+
+    def _tiles_after(self, passes: Sequence[plans.Pass]) -> Iterator[tuple[_Tile, Box]]:
+        """The loop over the tiles. Yields each after `passes`, and the box of its final outputs."""
+        source = partial(read_inputs, self.filter.op, self.body.elements.at)
+        limits = {
+            dim: self._most_inputs(reduction, self.schedule.tilings[dim])
+            for dim, reduction in self.reductions.items()
+        }
+        for outputs in self.schedule.tiles(self.b, self.filter.order):
+            inputs = [
+                _inputs(self.reductions[dim], span, limits[dim]) if dim in limits else span
+                for dim, span in enumerate(outputs)
             ]
-            axes.insert(max(earlier) + 1 if earlier else min(later, default=len(axes)), dim)
-        return tuple(axes)
+            tile = _Tile(inputs, source, self.filter.order, not self.plan.stores_input)
+            for step in passes:
+                tile = self._after(step, tile, outputs)
+            yield tile, outputs
 
-    def run(self) -> None:
-        if self.op.is_ordered:
-            return self._run_passes([self.reductions[dim] for dim in sorted(self.reductions)[::-1]])
-        inward = [self.reductions[dim] for dim in self.order if dim in self.reductions]
-        self.b.branch(
-            self._suits_diagonals(),
-            lambda: self._run_diagonals(inward),
-            lambda: self._run_in_cheaper_order(inward),
-        )
-
-    def _run_in_cheaper_order(self, inward: Sequence[AxisReduction]) -> None:
-        """The innermost pass costs most, so it goes where the other axes are shortest."""
-        shrinks = product(r.after for r in inward[:-1]) <= product(r.before for r in inward[:-1])
-        if all(r.tables is None for r in inward):
-            shrinks = True
-        self.b.branch(
-            shrinks, lambda: self._run_passes(inward), lambda: self._run_passes(inward[::-1])
-        )
-
-    def _run_passes(self, passes: Sequence[AxisReduction]) -> None:
-        together = 1 if self.is_banded else _TILES_TOGETHER
-        for box, outputs in self._tiles(self._tilings(passes), together):
-            self._run_tile(passes, box, outputs)
-
-    def _run_diagonals(self, inward: Sequence[AxisReduction]) -> None:
-        b, row, across, [*others, along] = self.b, self.row, self._outer_axes()[-1], inward
-        table = diagonals.Diagonals(b, along, self.wanted[row], self.rows.dtypes[0], self.lanes)
-        tilings = [Tiling.of(span, 1) for span in self.wanted]
-        tilings[row] = Tiling.of(self.wanted[row], self.wanted[row].size)
-        rows = self.wanted[across]
-        tilings[across] = Tiling(rows, diagonals.ROWS, ceil_div(rows.size, diagonals.ROWS), True)
-        together = ceil_div(TILE_ELEMENTS, diagonals.ROWS * maximum(self.wanted[row].size, 1))
-        for box, outputs in self._tiles(tilings, together):
-            stage, _, barred = self._reduced_tile(others, box, outputs)
-            room = replaced(box, row, table.room(box[row]))
-            self.rows.fill(stored := self.rows.scratch(room, self.order), stage, box, barred)
-            table.repeat_edges(stored[0], box)
-            table.sweep(
-                stored[0], outputs, across, lambda at, x: self.s.write_from(lambda _: [x], at)
-            )
-
-    def _outer_axes(self) -> list[int]:
-        return [dim for dim in self.order if dim != self.row and self.wanted[dim].size != 1]
-
-    def _suits_diagonals(self) -> Truth:
-        sizes, outer = [span.size for span in self.wanted], self._outer_axes()
-        ends_in_rows = split_run(sizes, self.s.anchor_order(), long=[self.row]) == (self.row, [])
-        if not (self.is_banded and outer and ends_in_rows) or self.tail:
-            return False
-        if any(cut.is_reduced for cut in self.s.kernel.crop):
-            return False
-        rows = product(sizes[dim] for dim in outer)
-        along = self.reductions[self.row]
-        return all_of(
-            sizes[outer[-1]] >= diagonals.ROWS,
-            diagonals.suits(along, self.wanted[self.row], rows, self.lanes),
-        )
-
-    # Tiles
-
-    def _tiles(self, tilings: Sequence[Tiling], together: Dim) -> Iterator[tuple[list[Span], Box]]:
-        """Each tile's inputs and outputs."""
-        limits = {dim: self._longest_input(r, tilings[dim]) for dim, r in self.reductions.items()}
-        for outputs in tiles(self.b, tilings, self.order, together):
-            box = list(outputs)
-            for dim, r in self.reductions.items():
-                box[dim] = self._inputs(r, outputs[dim], limits[dim])
-            yield box, outputs
-
-    def _tilings(self, passes: Sequence[AxisReduction]) -> list[Tiling]:
-        tilings = [Tiling.of(span, span.size) for span in self.wanted]
-        depth = product(self.wanted[axis].size for axis in self.tail)
-        if along := self.reductions.get(self.row):
-            depth *= ceil_div(along.before, along.after)
-        whole = [dim for dim, cut in enumerate(self.s.kernel.crop) if cut.is_reduced]
-        depth *= product(
-            self.wanted[dim].size for dim in whole if dim not in (self.row, *self.tail)
-        )
-        if self.row not in whole:
-            wanted = maximum(_ROW_ELEMENTS // depth, self.lanes * (REGISTERS if whole else 1))
-            tilings[self.row] = Tiling.of(self.wanted[self.row], wanted, self.lanes, overlap=True)
-        multiple = self._bands(along).registers * self.lanes if along and self.is_banded else 1
-        elements = TILE_ELEMENTS // (1 if self.is_banded else _TILES_TOGETHER)
-        rows = round_up(maximum(elements // (tilings[self.row].size * depth), 4), multiple)
-        for dim in reversed(self.order[: self.order.index(self.row)]):
-            span, r = self.wanted[dim], self.reductions.get(dim)
-            if dim in whole:
-                continue
-            if r is None or r is passes[0]:
-                tilings[dim] = Tiling.of(span, rows, multiple)
-                rows //= tilings[dim].size
-            else:
-                # The tile holds this axis's inputs, and computes those at its border twice.
-                room = maximum(rows, round_up(6 * r.limit, multiple))
-                fitting = choose(r.before <= room, r.after, (room - r.limit) * r.after // r.before)
-                tilings[dim] = Tiling.of(span, fitting)
-                rows //= r.before
-            multiple = multiple if span.size == 1 else 1
-        return tilings
-
-    def _reach(self, r: AxisReduction, outputs: Span) -> tuple[Dim, Dim]:
-        """The first input that these outputs have a tap on, and how many follow."""
-        first = maximum(r.first(outputs.start), 0)
-        return first, maximum(minimum(r.last(outputs.last) + 1, r.before) - first, 0)
-
-    def _longest_input(self, r: AxisReduction, tiling: Tiling) -> Dim | None:
-        """How many inputs a tile needs at most; None if it simply takes them all."""
-        if r.tables is None:
-            return self._window(r, Span.of(tiling.size)).limit
-        if tiling.size == r.after:
+    def _most_inputs(self, reduction: AxisReduction, tiling: Tiling) -> Dim | None:
+        """How many inputs a tile needs at most. None if it takes them all."""
+        if reduction.tables is None:
+            return _window(reduction, Span.of(tiling.size)).limit
+        if tiling.size == reduction.after:
             return None
 
         def longer(n: Dim, longest: Value) -> list[Value]:
-            return [longest.maximum(self._reach(r, tiling.tile(n))[1])]
+            return [longest.maximum(_reach(reduction, tiling.tile(n))[1])]
 
         return self.b.index(self.b.fold(tiling.count, [self.b.constant(0, INT64)], longer)[0], 0)
 
-    def _inputs(self, r: AxisReduction, outputs: Span, limit: Dim | None) -> Span:
-        if limit is None:
-            return Span.of(r.before)
-        if r.tables is None and not r.overhangs:
-            return self._window(r, outputs)
-        return Span(*self._reach(r, outputs), limit)
+    def _after(self, step: plans.Pass, tile: _Tile, outputs: Box) -> _Tile:
+        reduction, dim = self.reductions[step.dim], step.dim
+        if isinstance(step, plans.Bands):
+            return self._after_bands(step, tile, outputs)
+        slides = isinstance(step, plans.Sliding)
+        if slides and reduction.overhangs:
+            tile = self._padded(tile, reduction, outputs[dim])
+        elif not tile.is_stored:
+            tile = self._stored(tile)
 
-    def _window(self, r: AxisReduction, outputs: Span) -> Span:
-        """All positions that a sliding window covers, inside the input or not."""
-        size, limit = (r.last(count - 1) - r.first(0) + 1 for count in outputs[1:])
-        return Span(r.first(outputs.start), size, limit)
+        def reduced(index: Shape) -> list[Value]:
+            return reduction.reduced(tile.values, index, self.b.lanes_in(*index), slides)
 
-    # Passes
+        box = replaced(tile.box, dim, outputs[dim])
+        return _Tile(box, reduced, tile.order, is_stored=False, excluded=() if slides else [dim])
 
-    def _slides(self, r: AxisReduction) -> bool:
-        """Whether a pass along the rows takes its taps straight from them."""
-        is_small = r.axis.stride <= _LONGEST_SLIDE and r.axis.taps <= _WIDEST_SLIDE
-        return r.dim == self.row and r.tables is None and is_small and not surely(r.after <= 4)
+    def _after_bands(self, step: plans.Bands, tile: _Tile, outputs: Box) -> _Tile:
+        reduction, dim = self.reductions[step.dim], step.dim
+        kind = ByteBands if reduction.axis.kind is AxisKind.FIXED_POINT else Bands
+        bands = kind(self.rows, reduction, tile.box, tile.order, outputs[dim], step.registers)
+        box, sizes = replaced(tile.box, dim, outputs[dim]), [span.size for span in outputs]
+        # Transposing back can separate interleaved channels for free, if the result wants that.
+        is_planar = vector_axes(sizes, self.body.kernel.anchor_order, long=[dim]) == (dim, [])
+        order = self.rows.planar(tile.order) if is_planar else tile.order
+        bands.run(tile.values, tile.excluded, results := self.rows.scratch(box, order, bands.band))
+        return _Tile(box, self._reader(results), order, is_stored=True)
 
-    def _has_costly_input(self) -> bool:
-        pending = list(self.op.inputs)
-        while pending:
-            if (op := producer(pending.pop())) in self.s.kernel.ops and op is not None:
-                if not is_cheap(op):
-                    return True
-                pending += captured(op)
-        return False
+    def _stored(self, tile: _Tile) -> _Tile:
+        return self._written(tile, self.rows.scratch(tile.box, tile.order))
 
-    def _run_tile(self, passes: Sequence[AxisReduction], box: list[Span], outputs: Box) -> None:
-        stage, order, barred = self._reduced_tile(passes, box, outputs)
-        if split_run([span.size for span in box], self.s.anchor_order(), long=barred)[0] in barred:
-            self.rows.fill(stored := self.rows.scratch(box, order), stage, box, barred)
-            stage, barred = self._reader(stored), []
-        self.s.finish(box, stage, REGISTERS, barred)
+    def _padded(self, tile: _Tile, reduction: AxisReduction, outputs: Span) -> _Tile:
+        """`tile`, stored with padding wherever the windows of `outputs` reach past the input."""
+        padded = replaced(tile.box, reduction.dim, _window(reduction, outputs))
+        buffers = self.rows.scratch(padded, tile.order)
+        self.rows.pad(buffers, reduction.identity(), padded, tile.box, reduction.axis.extent)
+        return self._written(tile, buffers)
 
-    def _reduced_tile(
-        self, passes: Sequence[AxisReduction], box: list[Span], outputs: Box
-    ) -> tuple[Stage, Order, list[int]]:
-        """The tile after `passes`, its order, and the axes barred to vectors. Updates `box`."""
-
-        def source(index: Shape) -> list[Value]:
-            return [self.s.elements.at(x, index) for x in self.op.inputs]
-
-        def store(room: Box, padding: Sequence[Value] = ()) -> Stage:
-            buffers = self.rows.scratch(room, order)
-            if padding:
-                self.rows.pad(buffers, padding, room, box, self.reductions[self.row].axis.extent)
-            self.rows.fill(buffers, stage, box, barred)
-            return self._reader(buffers)
-
-        stage: Stage = source
-        order, final_order = self.order, self.s.anchor_order()
-        # The axis that `stage` still reduces, if vectors cannot run along it.
-        barred: list[int] = []
-        is_stored = not self._has_costly_input()
-        for r in passes:
-            if r.dim == self.row and not self._slides(r):
-                bands = self._bands(r)(self.rows, r, list(box), order, outputs[r.dim])
-                box[r.dim], sizes = outputs[r.dim], [span.size for span in outputs]
-                if split_run(sizes, final_order, long=[r.dim]) == (r.dim, []):
-                    order = self.rows.innermost(order)
-                bands.run(stage, barred, results := self.rows.scratch(box, order, bands.band))
-                stage, barred, is_stored = self._reader(results), [], True
-                continue
-            if self._slides(r) and r.overhangs:
-                wider = [
-                    self._window(r, outputs[d]) if d == r.dim else s for d, s in enumerate(box)
-                ]
-                stage = store(wider, r.identity(self.rows.dtypes))
-            elif not is_stored:
-                stage = store(box)
-            box[r.dim] = outputs[r.dim]
-            stage, is_stored = partial(self._reduced, r, stage), False
-            barred = [] if self._slides(r) else [r.dim]
-        return stage, order, barred
-
-    def _bands(self, r: AxisReduction) -> type[Bands]:
-        return ByteBands if r.tables and r.tables.shift else Bands
-
-    def _reduced(self, r: AxisReduction, stage: Stage, index: Shape) -> list[Value]:
-        return r.reduced(stage, index, self.rows.dtypes, self.b.lanes_in(*index), self._slides(r))
+    def _written(self, tile: _Tile, buffers: Sequence[Buffer]) -> _Tile:
+        self.rows.fill(buffers, tile.values, tile.box, tile.excluded)
+        return _Tile(tile.box, self._reader(buffers), tile.order, is_stored=True)
 
     def _reader(self, buffers: Sequence[Buffer]) -> Stage:
         return lambda index: [x.load(self.b, index) for x in buffers]
+
+
+def _inputs(reduction: AxisReduction, outputs: Span, limit: Dim | None) -> Span:
+    if limit is None:
+        return Span.of(reduction.before)
+    if reduction.tables is None and not reduction.overhangs:
+        return _window(reduction, outputs)
+    return Span(*_reach(reduction, outputs), limit)
+
+
+def _reach(reduction: AxisReduction, outputs: Span) -> tuple[Dim, Dim]:
+    """The first input that `outputs` have a tap on, and the number of inputs from there."""
+    first = maximum(reduction.first(outputs.start), 0)
+    return first, maximum(minimum(reduction.last(outputs.last) + 1, reduction.before) - first, 0)
+
+
+def _window(reduction: AxisReduction, outputs: Span) -> Span:
+    """All positions that the windows of `outputs` cover, inside the input or not."""
+    size, limit = (reduction.last(count - 1) - reduction.first(0) + 1 for count in outputs[1:])
+    return Span(reduction.first(outputs.start), size, limit)

@@ -1,32 +1,29 @@
-"""Loop nests over boxes: tiles for the threads, and vectors within a tile."""
+"""Cuts a box of indices into tiles, which threads share out."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+import re
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torchloom.base.errors import CompileError
+from torchloom.dialects.formulas import Formula, Operand, evaluate, round_up
+from torchloom.dialects.plans import Even, TileSize
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.memory import Buffer, allocate, store
 from torchloom.shape_lib.dtypes import DType
-from torchloom.shape_lib.indices import Order, Shape, replaced, strides_of, unravel
+from torchloom.shape_lib.indices import Order, Shape, strides_of, unravel
 from torchloom.shape_lib.symbolic import (
     Dim,
     ceil_div,
     clamp,
-    constant,
     minimum,
     product,
     surely,
     terms,
     total,
 )
-
-# A tile of this many elements stays in the cache, and takes longer than waking a thread does.
-TILE_ELEMENTS = 16384
-# Up to this many trailing elements, such as a pixel's channels, ride along in every vector.
-LONGEST_TAIL = 4
-_NARROWEST = 4  # Shorter rows of a dynamic size go one element at a time.
 
 
 class Span(NamedTuple):
@@ -44,22 +41,20 @@ class Span(NamedTuple):
     def last(self) -> Dim:
         return self.start + self.size - 1
 
+    def rounded_up(self, multiple: int) -> "Span":
+        return Span(self.start, round_up(self.size, multiple), round_up(self.limit, multiple))
+
 
 Box = Sequence[Span]
-Strips = Callable[[], Iterator[tuple[Dim, Dim]]]
-"""Loops over a row. Yields where each vector starts, and each lane's element from there."""
-
-
-def round_up(x: Dim, multiple: int) -> Dim:
-    return ceil_div(x, multiple) * multiple
 
 
 def _common_factor(*values: Dim) -> int:
     return math.gcd(*(c for value in values for c in terms(value).values())) or 1
 
 
-def _overlapping(n: Dim, size: Dim, extent: Dim) -> Dim:
-    """Where piece `n` starts if the last one steps back to fit. What divides both stays visible."""
+def overlapping_start(n: Dim, size: Dim, extent: Dim) -> Dim:
+    """Where piece `n` starts, if the last one steps back to fit."""
+    # With the common factor outside, later divisions by it cancel.
     unit = _common_factor(size, extent)
     return unit * minimum(n * (size // unit), (extent - size) // unit)
 
@@ -74,9 +69,18 @@ class Tiling:
     overlap: bool
 
     @classmethod
-    def of(cls, whole: Span, wanted: Dim, multiple: int = 1, overlap: bool = False) -> "Tiling":
+    def exact(cls, whole: Span, size: int, overlap: bool = False) -> "Tiling":
+        if surely(whole.size <= size):
+            return cls(whole, whole.size, 1, overlap)
+        fitting = minimum(size, whole.size) if overlap and size > 1 else size
+        return cls(whole, fitting, ceil_div(whole.size, fitting), overlap)
+
+    @classmethod
+    def even(cls, whole: Span, wanted: Dim, multiple: int, overlap: bool) -> "Tiling":
         if surely(whole.size <= wanted):
             return cls(whole, whole.size, 1, overlap)
+        if surely(wanted <= 1) and multiple == 1:
+            return cls.exact(whole, 1, overlap)
         unit = _common_factor(multiple, whole.size)
         even = ceil_div(whole.size, ceil_div(whole.size, clamp(wanted, 1, whole.size)))
         size = unit * minimum(round_up(even, multiple) // unit, whole.size // unit)
@@ -85,23 +89,90 @@ class Tiling:
     def tile(self, n: Dim) -> Span:
         if self.overlap or self.count == 1:
             return Span.of(
-                self.size, self.whole.start + _overlapping(n, self.size, self.whole.size)
+                self.size, self.whole.start + overlapping_start(n, self.size, self.whole.size)
             )
         size = minimum(self.size, self.whole.size - n * self.size)
         return Span(self.whole.start + n * self.size, size, self.size)
 
 
+class Tiler:
+    """Cuts a box into tiles: as a plan says, or while a plan is being made.
+
+    In formulas, `size2` is the box's size along axis 2, and `tile2` is a tile's. The last tile
+    along an `overlapping` axis steps back over the one before it, so that its vectors are full.
+    """
+
+    def __init__(self, spans: Box, overlapping: Container[int | None] = (), **sizes: Dim) -> None:
+        self.spans, self._overlapping = spans, overlapping
+        self.sizes = {f"size{axis}": span.size for axis, span in enumerate(spans)} | sizes
+        self._chosen: dict[int, TileSize] = {}
+
+    def follow(self, tile: Sequence[TileSize]) -> list[Tiling]:
+        tilings: dict[int, Tiling] = {}
+        while pending := [axis for axis in range(len(tile)) if axis not in tilings]:
+            # A formula may use the tile sizes of other axes, so those come first.
+            axis = next((n for n in pending if _names_in(tile[n]) <= self.sizes.keys()), pending[0])
+            tilings[axis] = self._cut(axis, tile[axis])
+        return [tilings[axis] for axis in range(len(tile))]
+
+    def _cut(self, axis: int, size: TileSize) -> Tiling:
+        span, overlap = self.spans[axis], axis in self._overlapping
+        even = size if isinstance(size, Even) else Even(size)
+        if size == 0 or even.multiple == 0:
+            raise CompileError(f"the plan needs a tile size and a multiple above 0 for axis {axis}")
+        if isinstance(size, int):
+            tiling = Tiling.exact(span, size, overlap)
+        else:
+            tiling = Tiling.even(span, evaluate(even.size, self.sizes), even.multiple, overlap)
+        self.sizes[f"tile{axis}"] = tiling.size
+        return tiling
+
+    def formula(self, size: Dim) -> Formula:
+        """For one of the named sizes."""
+        name = next((name for name, value in self.sizes.items() if value is size), "")
+        assert name or isinstance(size, int)
+        return Formula.named(name, size)
+
+    def size(self, axis: int) -> Formula:
+        return Formula.named(f"size{axis}", self.spans[axis].size)
+
+    def choose(self, axis: int, wanted: Operand, multiple: int = 1) -> Formula:
+        """Cuts `axis` into even tiles of about the `wanted` size, and gives the size of those."""
+        text, whole = Formula.of(wanted).written, self.size(axis)
+        size = self._cut(axis, Even(text, multiple)).size
+        if isinstance(size, int) or size is whole.value:
+            self._chosen[axis] = size if isinstance(size, int) else whole.written
+        else:
+            is_plain = multiple == 1 and isinstance(text, str)
+            self._chosen[axis] = text if is_plain else Even(text, multiple)
+        return Formula.named(f"tile{axis}", size)
+
+    def choose_exactly(self, axis: int, size: int) -> Formula:
+        cut = self._cut(axis, size).size
+        self._chosen[axis] = cut if isinstance(cut, int) else size
+        return Formula.named(f"tile{axis}", cut)
+
+    @property
+    def tile(self) -> tuple[TileSize, ...]:
+        """The choices, for a plan. An axis without one is not cut."""
+        return tuple(self._chosen.get(n, self.size(n).written) for n in range(len(self.spans)))
+
+
+def _names_in(size: TileSize) -> set[str]:
+    return set(re.findall(r"tile\d+", str(size)))
+
+
 def tiles(
-    b: Builder, tilings: Sequence[Tiling], order: Sequence[int], together: Dim = 1
+    b: Builder, tilings: Sequence[Tiling], order: Sequence[int], per_task: Dim
 ) -> Iterator[list[Span]]:
     """The threaded loop over all tiles, with the axes in `order` from slowest to fastest.
 
-    Small tiles go to a thread several `together`, so that little work stays on one thread.
+    A thread takes `per_task` tiles at a time, so that little work stays on one thread.
     """
     counts = [tilings[axis].count for axis in order]
-    for task in b.each(ceil_div(product(counts), together), threaded=True):
-        for n in b.each(minimum(together, product(counts) - task * together)):
-            numbers = dict(zip(order, unravel(task * together + n, counts)))
+    for task in b.each(ceil_div(product(counts), per_task), threaded=True):
+        for n in b.each(minimum(per_task, product(counts) - task * per_task)):
+            numbers = dict(zip(order, unravel(task * per_task + n, counts)))
             yield [tiling.tile(numbers.get(axis, 0)) for axis, tiling in enumerate(tilings)]
 
 
@@ -112,132 +183,13 @@ def each_index(b: Builder, box: Box) -> Iterator[Shape]:
 
 
 def scratch(b: Builder, box: Box, order: Order, dtype: DType, lanes: int) -> Buffer:
-    """Room for any tile's `box`, in whole vectors. It takes the indices that lie in this one."""
+    """A buffer that is large enough for any tile's `box`, and is indexed as this one is."""
     limits = tuple(span.limit for span in box)
     strides, size = strides_of(limits, order), round_up(product(limits), lanes)
     offset = -total(span.start * stride for span, stride in zip(box, strides))
-    return Buffer(allocate(b, [size], dtype), (size,), strides, order, offset)
+    return Buffer((size,), strides, order, offset, allocate(b, [size], dtype))
 
 
 def clear(b: Builder, buffer: Buffer, value: Value, lanes: int) -> None:
     for n in b.each(product(buffer.shape) // lanes):
         store(b, buffer.storage, n * lanes + b.lane(lanes), value)
-
-
-def split_run(
-    sizes: Sequence[Dim],
-    order: Sequence[int],
-    barred: Collection[int] = (),
-    long: Collection[int] = (),
-) -> tuple[int | None, list[int]]:
-    """The axis that vectors run along, and the short ones within it; none of `long` is short."""
-    axes = [axis for axis in order if (sizes[axis] != 1 or axis in long) and axis not in barred]
-    tail: list[int] = []
-    while len(axes) > 1 and axes[-1] not in long:
-        is_adjacent = not any(axis in barred for axis in order[order.index(axes[-2]) :])
-        depth = product(sizes[axis] for axis in (axes[-1], *tail))
-        if not (is_adjacent and isinstance(depth, int) and depth <= LONGEST_TAIL):
-            break
-        tail.insert(0, axes.pop())
-    return (axes[-1] if axes else None), tail
-
-
-def sweep(
-    b: Builder,
-    box: Box,
-    order: Sequence[int],
-    body: Callable[[Shape], None],
-    lanes: int,
-    registers: int = 1,
-    barred: Collection[int] = (),
-) -> None:
-    """Runs `body` on vectors of indices that cover `box`, some twice, and never leave it.
-
-    A vector fills up to `registers` of `lanes` each. It runs along no axis that is `barred`.
-    """
-    sizes = [span.size for span in box]
-    run, tail = split_run(sizes, order, barred)
-    tail_sizes = [sizes[axis] for axis in tail]
-    depth = constant(product(tail_sizes))
-
-    def strip(index: Shape, start: Dim, element: Dim) -> None:
-        assert run is not None
-        positions = (start + element // depth, *unravel(element % depth, tail_sizes))
-        for axis, at in zip((run, *tail), positions):
-            index = replaced(index, axis, box[axis].start + at)
-        body(index)
-
-    def nest(index: Shape, axes: Sequence[int], row: Callable[[Shape], None]) -> None:
-        if not axes:
-            return row(index)
-        for i in b.each(sizes[axes[0]]):
-            nest(replaced(index, axes[0], box[axes[0]].start + i), axes[1:], row)
-
-    def each_row(row: Callable[[Shape], None]) -> None:
-        nest(tuple(span.start for span in box), [a for a in order if a not in (run, *tail)], row)
-
-    def cover(strips: Strips) -> None:
-        def row(index: Shape) -> None:
-            for start, element in strips():
-                strip(index, start, element)
-
-        each_row(row)
-
-    if run is None:
-        each_row(body)
-    elif 0 not in sizes:
-        _choose_strips(b, sizes[run], depth, lanes, lanes * max(registers // depth, 1), cover)
-
-
-def _two_halves(b: Builder, half: int, count: Dim) -> Dim:
-    """Lanes that take every value below `count`, which is from `half` to twice that.
-
-    LLVM keeps only vectors of 2**n lanes in registers, so the halves overlap instead.
-    """
-    lane = b.lane(2 * half)
-    return lane % half + lane // half * (count - half)
-
-
-def _choose_strips(
-    b: Builder, size: Dim, depth: int, lanes: int, widest: int, cover: Callable[[Strips], None]
-) -> None:
-    """Covers rows of `size`. The last strip steps back over the others, and needs no mask."""
-
-    def vector(length: int) -> Dim:
-        half = 1 << (length * depth).bit_length() - 1
-        return b.lane(half) if half == length * depth else _two_halves(b, half, length * depth)
-
-    def strips(width: int, count: Dim, first: Dim = 0) -> Iterator[tuple[Dim, Dim]]:
-        for n in b.each(count):
-            yield _overlapping(first + n, width, size), vector(width)
-
-    def narrow(width: int, done: Dim = 0) -> Iterator[tuple[Dim, Dim]]:
-        return strips(width, ceil_div(size - done, width), done // width)
-
-    def long() -> Iterator[tuple[Dim, Dim]]:
-        if widest == lanes and not (isinstance(size, int) and size <= lanes):
-            yield from narrow(lanes)
-        elif not isinstance(size, int):
-            # One more wide strip costs less than narrow ones for over half of it.
-            count = (size + widest // 2 - 1) // widest
-            yield from strips(widest, count)
-            yield from narrow(lanes, count * widest)
-        else:
-            for n in b.each(size // widest):
-                yield n * widest, vector(widest)
-            if rest := min(constant(round_up(size % widest, lanes)), size):
-                yield size - rest, vector(rest)
-
-    def short(half: int) -> None:
-        """Rows of less than twice `half`."""
-        if half < _NARROWEST:
-            return cover(lambda: narrow(1))
-
-        def whole() -> Iterator[tuple[Dim, Dim]]:
-            yield from [(0, _two_halves(b, half, size))] if depth == 1 else narrow(half)
-
-        b.branch(size >= half, lambda: cover(whole), lambda: short(half // 2))
-
-    b.branch(
-        isinstance(size, int) or size >= widest, lambda: cover(long), lambda: short(widest // 2)
-    )

@@ -47,17 +47,17 @@ def block(command):
 
 def test_kernels_are_traced_to_ops_and_to_each_other(block):
     explanation = Explanation("m.pt2", *models.open_module("m.pt2"), None, False)
-    plan = explanation.plan
-    assert [list(map(str, explanation.origins[call])) for call in plan.calls] == [
+    graph = explanation.graph
+    assert [list(map(str, explanation.origins[call])) for call in graph.calls] == [
         ["conv2d", "(batch_norm)", "relu"],
         ["max_pool2d", "(cat)"],
         ["avg_pool2d", "(cat)"],
         ["sum"],
     ]
-    conv, high, mean, total = plan.calls
-    sources = [node.sources for node in (*plan.calls, *plan.outputs)]
-    assert sources == [plan.inputs, [conv], [conv], [high, mean], [total], [conv]]
-    assert [vars(b) for b in plan.buffers] == [{"first": 2, "last": 4, "size": 2048, "offset": 0}]
+    conv, high, mean, total = graph.calls
+    sources = [node.sources for node in (*graph.calls, *graph.outputs)]
+    assert sources == [graph.inputs, [conv], [conv], [high, mean], [total], [conv]]
+    assert [vars(b) for b in graph.buffers] == [{"first": 2, "last": 4, "size": 2048, "offset": 0}]
 
 
 def test_a_loaded_number_is_a_dependence_and_a_size_is_not(command):
@@ -66,10 +66,10 @@ def test_a_loaded_number_is_a_dependence_and_a_size_is_not(command):
 
     sizes = [{0: torch.export.Dim.DYNAMIC}]
     torchloom.compile(model, torch.ones(4), dynamic_shapes=sizes).save("m.loom")
-    plan = Explanation("m.loom", *models.open_module("m.loom"), None, False).plan
-    [number], [count] = (node.sources for node in plan.outputs)
+    graph = Explanation("m.loom", *models.open_module("m.loom"), None, False).graph
+    [number], [count] = (node.sources for node in graph.outputs)
     assert (number.kind, count.kind) == ("pointwise", "table")
-    assert number.sources == plan.inputs
+    assert number.sources == graph.inputs
 
 
 def test_the_text_has_lines_times_and_memory(command, block):

@@ -1,4 +1,4 @@
-"""Shows which ops fused into which kernel, the memory plan, and the time of each kernel.
+"""Shows which ops fused into which kernel, each kernel's plan and time, and the memory.
 
 With -o it writes a self-contained page, which also has the graph and the IR at each level.
 """

@@ -20,13 +20,13 @@ from torchloom.runtime.native import NativeExecutable
 from torchloom.runtime.nesting import Calling
 from torchloom.runtime.signature import TensorSpec
 from torchloom.tools.data.results import result_names
+from torchloom.tools.explanation.call_graph import Buffer, CallGraph, Node
 from torchloom.tools.explanation.origins import Origins
-from torchloom.tools.explanation.plan import Buffer, Node, Plan
 from torchloom.tools.messages import counted
 
 BUFFER_COLUMNS = ("kernels", "size", "offset")
 
-_LEVEL_BEFORE = {"loom-fuse": "linalg", "convert-linalg-to-loops": "kernels"}
+_LEVEL_BEFORE = {"loom-fuse": "linalg", "loom-emit-loops": "kernels"}
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 0.5
 
 
@@ -57,12 +57,12 @@ class Explanation:
             self.levels |= {"LLVM": emit_llvm(module)[0]} if keeps_ir else {}
             self.program = build_program(module, calling, "native", threads)
         signature, names = self.program._signature, result_names(calling.result)
-        self.plan = Plan(
+        self.graph = CallGraph(
             module,
             [Node(spec.name, _described(spec)) for spec in signature.inputs],
             [Node(names.get(n, ""), _described(s)) for n, s in enumerate(signature.outputs)],
         )
-        self.origins = origins.by_call(self.plan.calls)
+        self.origins = origins.by_call(self.graph.calls)
 
     def measure(self, arguments: Sequence[Any], description: str) -> None:
         executable = self.program._executable
@@ -76,7 +76,7 @@ class Explanation:
             runs.append(times)
             if len(runs) >= (_FEWEST_RUNS if time.monotonic() > end else _MOST_RUNS):
                 break
-        for call, samples in zip(self.plan.calls, zip(*runs)):
+        for call, samples in zip(self.graph.calls, zip(*runs)):
             call.seconds = statistics.median(samples)
         self.timing = (
             f"Times are medians of {len(runs)} runs on {counted(executable.threads, 'thread')} "
@@ -85,30 +85,30 @@ class Explanation:
 
     @property
     def seconds(self) -> float:
-        return sum(call.seconds or 0 for call in self.plan.calls)
+        return sum(call.seconds or 0 for call in self.graph.calls)
 
     @property
     def legend(self) -> str:
         has_folded = any(o.is_folded for origins in self.origins.values() for o in origins)
-        has_tables = any(call.is_table for call in self.plan.calls)
+        has_tables = any(call.is_table for call in self.graph.calls)
         folded = ["An op in parentheses needs no code of its own."] * has_folded
         return " ".join(folded + ["A table depends on sizes and weights alone."] * has_tables)
 
     @property
     def memory(self) -> str:
-        plan = self.plan
-        placed = [buffer.size or 0 for buffer in plan.buffers if buffer.offset is not None]
-        parts = [f"Weights and tables take {in_bytes(plan.constant_bytes)}."]
+        graph = self.graph
+        placed = [buffer.size or 0 for buffer in graph.buffers if buffer.offset is not None]
+        parts = [f"Weights and tables take {in_bytes(graph.constant_bytes)}."]
         if placed:
             parts.append(
-                f"An arena of {in_bytes(plan.arena_bytes)} holds "
+                f"An arena of {in_bytes(graph.arena_bytes)} holds "
                 f"{counted(len(placed), 'intermediate')}, {in_bytes(sum(placed))} in all."
             )
-        if others := len(plan.buffers) - len(placed):
+        if others := len(graph.buffers) - len(placed):
             parts.append(
                 f"Memory for {counted(others, 'dynamic intermediate')} is found in each call."
             )
-        return " ".join(parts + ["No intermediate is stored."] * (not plan.buffers))
+        return " ".join(parts + ["No intermediate is stored."] * (not graph.buffers))
 
 
 def _described(spec: TensorSpec) -> str:

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
+from torchloom.tools.explanation.call_graph import Call, CallGraph, Node
 from torchloom.tools.explanation.explanation import Explanation, in_bytes
 from torchloom.tools.explanation.markup import tag
-from torchloom.tools.explanation.plan import Call, Node, Plan
 
 # Pixels, and the characters of a monospace font that fit a box.
 _WIDTH, _LINE, _PADDING, _GAP, _LANE, _BEND = 330, 16, 10, 20, 12, 6
@@ -17,11 +17,11 @@ _CHART_WIDTH, _CHART_HEIGHT, _MARGIN = 1000, 220, 76
 
 def graph(explanation: Explanation) -> Element:
     """Kernels from top to bottom as they run. An edge that skips some runs down a lane beside."""
-    plan = explanation.plan
+    graph = explanation.graph
     boxes, spans, top = [], {}, 1
-    returned = {source for node in plan.outputs for source in node.sources}
-    calls = [call for call in plan.calls if not call.is_table or call in returned]
-    for node in (*plan.inputs, *calls, *plan.outputs):
+    returned = {source for node in graph.outputs for source in node.sources}
+    calls = [call for call in graph.calls if not call.is_table or call in returned]
+    for node in (*graph.inputs, *calls, *graph.outputs):
         lines = _lines(explanation, node)
         height = _LINE * (len(lines) + 1) + _PADDING
         boxes.append(_box(node, lines, top, height))
@@ -90,21 +90,21 @@ def _edges(spans: dict[Node, tuple[int, int]], lanes: list[int]) -> Iterator[Ele
                 yield tag("path.edge", d=path)
 
 
-def arena(plan: Plan) -> Element:
+def arena(graph: CallGraph) -> Element:
     """Each intermediate as a rectangle: the kernels that it lives through, by its addresses."""
-    step, scale = (_CHART_WIDTH - _MARGIN) / len(plan.calls), _CHART_HEIGHT / plan.arena_bytes
+    step, scale = (_CHART_WIDTH - _MARGIN) / len(graph.calls), _CHART_HEIGHT / graph.arena_bytes
     parts = [
         tag("path.axis", d=f"M{_MARGIN} 0 V{_CHART_HEIGHT} H{_CHART_WIDTH}"),
-        tag("text.aside", in_bytes(plan.arena_bytes), x=_MARGIN - 6, y=9),
+        tag("text.aside", in_bytes(graph.arena_bytes), x=_MARGIN - 6, y=9),
         tag("text.aside", "0", x=_MARGIN - 6, y=_CHART_HEIGHT),
         tag("text.aside", "kernel", x=_MARGIN - 6, y=_CHART_HEIGHT + _LINE),
     ]
-    for call in plan.calls[:: len(plan.calls) // 25 + 1]:
+    for call in graph.calls[:: len(graph.calls) // 25 + 1]:
         x = _MARGIN + (call.number - 0.5) * step
         parts.append(tag("text.tick", str(call.number), x=x, y=_CHART_HEIGHT + _LINE))
-    for buffer in plan.buffers:
+    for buffer in graph.buffers:
         if buffer.offset is not None and buffer.size:
-            first = plan.calls[buffer.first - 1]
+            first = graph.calls[buffer.first - 1]
             rectangle = tag(
                 "rect",
                 tag("title", f"{in_bytes(buffer.size)}, kernels {buffer.first} to {buffer.last}"),

@@ -13,7 +13,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from torchloom.dialects.dataflow import captured
 from torchloom.dialects.locations import diagnostic, spelling_of
-from torchloom.tools.explanation.plan import Call
+from torchloom.tools.explanation.call_graph import Call
 
 
 @dataclass(frozen=True)

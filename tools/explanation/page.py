@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
+from torchloom.tools.explanation.call_graph import Call
 from torchloom.tools.explanation.explanation import (
     BUFFER_COLUMNS,
     Explanation,
@@ -16,7 +17,6 @@ from torchloom.tools.explanation.explanation import (
 from torchloom.tools.explanation.figures import arena, graph
 from torchloom.tools.explanation.markup import tag
 from torchloom.tools.explanation.origins import by_line
-from torchloom.tools.explanation.plan import Call
 from torchloom.tools.messages import counted
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -65,13 +65,13 @@ def as_page(explanation: Explanation) -> str:
 
 
 def _totals(explanation: Explanation) -> Element:
-    plan = explanation.plan
+    graph = explanation.graph
     totals = {
         "time": in_milliseconds(explanation.seconds or None) or "unknown",
-        "kernels": str(len(plan.calls)),
-        "distinct kernels": str(len({call.name for call in plan.calls})),
-        "arena": in_bytes(plan.arena_bytes),
-        "weights": in_bytes(plan.constant_bytes),
+        "kernels": str(len(graph.calls)),
+        "distinct kernels": str(len({call.name for call in graph.calls})),
+        "arena": in_bytes(graph.arena_bytes),
+        "weights": in_bytes(graph.constant_bytes),
     }
     return tag("dl", *(tag("div", tag("dt", k), tag("dd", v)) for k, v in totals.items()))
 
@@ -82,12 +82,12 @@ def _table(rows: Iterable[Iterable[str]], *headings: str) -> Element:
 
 
 def _signature(explanation: Explanation) -> Element:
-    sides = {"in": explanation.plan.inputs, "out": explanation.plan.outputs}
+    sides = {"in": explanation.graph.inputs, "out": explanation.graph.outputs}
     return _table((side, node.name, node.type) for side, nodes in sides.items() for node in nodes)
 
 
 def _time(explanation: Explanation) -> Iterator[Element]:
-    calls, total = explanation.plan.calls, explanation.seconds
+    calls, total = explanation.graph.calls, explanation.seconds
     yield tag("p", explanation.timing)
     if not total:
         return
@@ -113,7 +113,7 @@ def _time(explanation: Explanation) -> Iterator[Element]:
 
 
 def _kernels(explanation: Explanation) -> Iterator[Element]:
-    calls = explanation.plan.calls
+    calls = explanation.graph.calls
     slowest = max((call.seconds or 0 for call in calls), default=0)
     omitted = " The graph leaves out tables." * any(call.is_table for call in calls)
     yield tag("p", f"In the order in which they run. {explanation.legend}{omitted}")
@@ -145,18 +145,19 @@ def _kernel(explanation: Explanation, call: Call, slowest: float) -> Element:
         f"article.{call.kind}",
         tag("h3", *heading),
         tag("table", *rows),
+        *(tag("p.plan", f"plan: {plan}") for plan in call.plans),
         id=f"kernel-{call.number}",
     )
 
 
 def _memory(explanation: Explanation) -> Iterator[Element]:
-    plan = explanation.plan
+    graph = explanation.graph
     yield tag("p", explanation.memory)
-    if plan.arena_bytes:
-        yield arena(plan)
-    if plan.buffers:
-        table = _table(map(columns_of, plan.buffers), *BUFFER_COLUMNS)
-        yield tag("details", tag("summary", counted(len(plan.buffers), "intermediate")), table)
+    if graph.arena_bytes:
+        yield arena(graph)
+    if graph.buffers:
+        table = _table(map(columns_of, graph.buffers), *BUFFER_COLUMNS)
+        yield tag("details", tag("summary", counted(len(graph.buffers), "intermediate")), table)
 
 
 def _levels(explanation: Explanation) -> Iterator[Element]:

@@ -17,29 +17,30 @@ def as_text(explanation: Explanation) -> str:
 
 
 def _lines(explanation: Explanation) -> Iterator[str]:
-    plan, total = explanation.plan, explanation.seconds
+    graph, total = explanation.graph, explanation.seconds
     yield f"Signature of {explanation.name}"
     yield from _table(
-        [("in", node.name, node.type) for node in plan.inputs]
-        + [("out", node.name, node.type) for node in plan.outputs]
+        [("in", node.name, node.type) for node in graph.inputs]
+        + [("out", node.name, node.type) for node in graph.outputs]
     )
     if explanation.assumptions:
         yield from ("", "Assumptions", *(f"  {text}" for text in explanation.assumptions))
     yield ""
-    yield counted(len(plan.calls), "kernel") + f", {in_milliseconds(total)}" * bool(total)
+    yield counted(len(graph.calls), "kernel") + f", {in_milliseconds(total)}" * bool(total)
     yield f"  {explanation.timing}"
     if explanation.legend:
         yield f"  {explanation.legend}"
-    for call in plan.calls:
+    for call in graph.calls:
         share = f"{(call.seconds or 0) / total:.0%}" if total else ""
         title = f"{call.number:>4} {call.kind} -> {call.type}"
         yield f"{title:<50} {in_milliseconds(call.seconds):>12} {share:>4}"
         rows = [(at.place, names, at.code) for names, at in by_line(explanation.origins[call])]
         yield from (f"     {line}" for line in _table(rows))
+        yield from (f"       plan: {plan}" for plan in call.plans)
     yield ""
     yield "Memory"
     yield f"  {explanation.memory}"
-    yield from _table([BUFFER_COLUMNS, *map(columns_of, plan.buffers)] if plan.buffers else [])
+    yield from _table([BUFFER_COLUMNS, *map(columns_of, graph.buffers)] if graph.buffers else [])
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -12,6 +12,7 @@ from xdsl.ir import Attribute, SSAValue
 from torchloom.dialects.builtin_types import dtype_of, sizes_of
 from torchloom.dialects.dataflow import captured
 from torchloom.dialects.functions import entry_function, functions, returned
+from torchloom.dialects.plans import plans_of
 from torchloom.runtime.signature import describe
 
 _ANCHORS = ("convolution", "separable", "scatter")
@@ -30,6 +31,7 @@ class Node:
 class Call(Node):
     number: int = 0
     origins: tuple[Attribute, ...] = ()
+    plans: tuple[str, ...] = ()  # the alternatives, as text
     seconds: float | None = None
     is_table: bool = False  # It reads nothing that comes from an argument's elements.
 
@@ -50,7 +52,7 @@ class Buffer:
     offset: int | None
 
 
-class Plan:
+class CallGraph:
     def __init__(self, module: ModuleOp, inputs: list[Node], outputs: list[Node]) -> None:
         self.inputs, self.outputs = inputs, outputs
         self.calls: list[Call] = []
@@ -83,7 +85,8 @@ class Plan:
         name, place, number = op.callee.string_value(), op.location, len(self.calls) + 1
         origins: Any = place.locations if isinstance(place, FusedLoc) else [place]
         computed = _described(getattr(place, "metadata", None))
-        call = Call(name, computed, number=number, origins=tuple(origins))
+        plans = tuple(map(str, plans_of(self._callees[name])))
+        call = Call(name, computed, number=number, origins=tuple(origins), plans=plans)
         for x, parameter in zip(op.operands, self._callees[name].args):
             self._users.setdefault(_whole(x), []).append(number)
             is_stored = any(use.operation.name.endswith(".store") for use in parameter.uses)

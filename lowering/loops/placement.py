@@ -1,0 +1,101 @@
+"""Where each stored tensor of a function lies in memory.
+
+A kernel writes a result of the function, or a piece of a concatenation, straight into its place.
+Any other tensor gets memory of its own, in the order of axes that its kernel's attribute gives.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from xdsl.dialects import arith, func, scf, tensor
+from xdsl.ir import Operation, SSAValue
+
+from torchloom.dialects.dataflow import captured, is_tensor, producer, yielded
+from torchloom.dialects.functions import argument_attributes, order_of, result_attributes, returned
+from torchloom.dialects.indexing import Indexing
+from torchloom.dialects.kernels import is_uniform
+from torchloom.dialects.upstream import integer_property
+from torchloom.lowering.loops.kernel import Kernel
+from torchloom.lowering.loops.memory import Layout
+from torchloom.shape_lib.indices import Order
+from torchloom.shape_lib.symbolic import Dim, symbols_of, total
+
+
+class Slot(NamedTuple):
+    """An operand of a `func.return` or a `tensor.concat`."""
+
+    op: Operation
+    position: int
+
+
+class Placement:
+    def __init__(self, function: func.FuncOp) -> None:
+        self.function, self.indexing = function, Indexing(function)
+        self.layouts: dict[SSAValue, Layout] = {}
+        self.slots: dict[SSAValue, Slot] = {}
+        """The tensors that are computed in place, and where."""
+        self._result_attributes = result_attributes(function)
+        for argument, attributes in zip(function.args, argument_attributes(function)):
+            shape = self.indexing.shape(argument)
+            self.layouts[argument] = Layout.dense(shape, order_of(attributes, len(shape)))
+        *body, end = function.body.ops
+        for op in body:
+            if isinstance(op, arith.ConstantOp) and is_tensor(op.result) and not is_uniform(op):
+                shape = self.indexing.shape(op.result)
+                self.layouts[op.result] = Layout.dense(shape, tuple(range(len(shape))))
+        for op in (end, *(op for op in body if isinstance(op, tensor.ConcatOp))):
+            for position, x in enumerate(op.operands):
+                if isinstance(producer(x), scf.ExecuteRegionOp | tensor.ConcatOp):
+                    self.slots.setdefault(x, Slot(op, position))
+
+    def place(self, x: SSAValue, order: Order) -> Layout:
+        """The layout of `x`. It has that `order` unless its slot has another already."""
+        if x not in self.layouts:
+            shape, slot = self.indexing.shape(x), self.slots.get(x)
+            if slot is None:
+                self.layouts[x] = Layout.dense(shape, order)
+            elif isinstance(slot.op, tensor.ConcatOp):
+                axis = integer_property(slot.op, "dim")
+                before = slot.op.operands[: slot.position]
+                start = total(self.indexing.shape(piece)[axis] for piece in before)
+                self.layouts[x] = self.place(slot.op.result, order).part(axis, start, shape[axis])
+            else:
+                self.layouts[x] = Layout.dense(shape, self.result_order(slot.position))
+        return self.layouts[x]
+
+    def result_order(self, position: int) -> Order:
+        rank = len(self.indexing.shape(returned(self.function)[position]))
+        return order_of(self._result_attributes[position], rank)
+
+    def piece_sizes(self, concat: Operation) -> list[Dim]:
+        return [size for piece in concat.operands for size in self.indexing.shape(piece)]
+
+    def unplaced(self, op: scf.ExecuteRegionOp) -> Kernel:
+        """The kernel of `op`, which knows where its sources lie but not yet its results."""
+        sources = {x: self.layouts[x] for x in captured(op) if x in self.layouts}
+        return Kernel(self.indexing, list(op.region.ops)[:-1], yielded(op), sources)
+
+    def kernel(self, op: scf.ExecuteRegionOp) -> Kernel:
+        """Places the results of `op`. Every kernel before it must have been placed."""
+        kernel = self.unplaced(op)
+        order = order_of(op.attributes, len(kernel.shape))
+        return replace(kernel, destinations=[self.place(x, order) for x in op.results])
+
+    def ops_on_sizes(self) -> Iterator[Operation]:
+        """The scalar ops that need no kernel's result, and so can run before all kernels."""
+        known: set[SSAValue] = set()
+        for op in self.function.body.ops:
+            if op.name == "tensor.dim":
+                origins = map(
+                    self.indexing.origins.get, symbols_of(self.indexing.value(op.results[0]))
+                )
+                is_ready = all(isinstance(origin, tuple) or origin in known for origin in origins)
+            elif op.name == "tensor.extract":
+                is_ready = len(op.operands) == 1 and op.operands[0] in self.function.args
+            else:
+                is_scalar = not (any(map(is_tensor, op.results)) or isinstance(op, func.ReturnOp))
+                is_ready = is_scalar and known.issuperset(captured(op))
+            if is_ready:
+                known.update(op.results)
+                yield op

@@ -1,0 +1,189 @@
+"""The cost model: every size and threshold that a choice of layout, fusion or plan rests on.
+
+None of them can change a result beyond the order of a sum. Counts of elements are for float32.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torchloom.base.target import Target
+from torchloom.shape_lib.dtypes import DType
+from torchloom.shape_lib.symbolic import Dim, surely
+
+USUAL_SIZE = 48
+"""What a dynamic height or width is taken to be, where a plan needs a number."""
+
+
+@dataclass(frozen=True)
+class Costs:
+    """For a CPU. `GpuCosts` has what differs on a GPU."""
+
+    target: Target
+
+    # Vectors and tiles
+
+    registers: ClassVar = 4
+    """Vectors under way at once. That hides an addition's latency, and spreads a tap's lookup."""
+    widest_shuffled_stride: ClassVar = 4
+    """Up to this stride, loads and a shuffle cost less than a gather."""
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes(4)
+
+    @property
+    def tile_elements(self) -> int:
+        """A tile's buffers stay in the L2 cache, and it takes longer than waking a thread does."""
+        return max(self.target.l2_bytes // 32, self.small_tile_elements)
+
+    @property
+    def small_tile_elements(self) -> int:
+        """Half of the L1 cache. A row of this length is also long enough for the prefetcher."""
+        return self.target.l1_bytes // 8
+
+    @property
+    def small_tiles_per_task(self) -> int:
+        return self.tile_elements // self.small_tile_elements
+
+    # Kernels without a primitive
+
+    most_recomputed: ClassVar = 0
+    """How many elements of an elementwise op a kernel may compute again for one of its results."""
+    few_terms: ClassVar = 32
+    """Vectors. Choosing among loops for each result would cost as much as so short a reduction."""
+    transposed_lines: ClassVar = 64
+    """Of a transposed tile, along the axis that is computed in vectors."""
+
+    # Copies into another layout
+
+    def copy_pays_for_convolution(self, channels: Dim) -> bool:
+        """Whether to transpose a whole input to channels last, and not gather it tile by tile."""
+        return surely(channels >= 16)
+
+    def copy_pays_for_filter(self, inputs: Dim, outputs: Dim) -> bool:
+        """Whether to transpose a separable op's input, and not its larger result."""
+        return not surely(2 * inputs > outputs)
+
+    def copy_pays_for_lookups(self, reads: Dim, elements: Dim) -> bool:
+        """Whether to copy `elements` so that `reads` gathers from them become plain loads."""
+        return not surely(reads < 2 * elements)
+
+    shortest_copied_row: ClassVar = 8
+
+    # Separable ops
+
+    fewest_rows: ClassVar = 4
+    """Of a tile."""
+    windows_per_tile: ClassVar = 6
+    """A tile computes the inputs at its border a second time, so it spans this many windows."""
+    band_registers: ClassVar = 2
+    byte_band_registers: ClassVar = 4
+    most_diagonals_shrinking: ClassVar = 7
+    """Beyond an output's own taps. With more, bands cost less."""
+    most_diagonals_growing: ClassVar = 2
+    """Fewer, because bands then come first and have fewer rows to transpose."""
+    fewest_rows_for_diagonals: ClassVar = 32
+    """To pay for arranging the weights."""
+    fewest_vectors_for_diagonals: ClassVar = 2
+
+    def sliding_pays(self, taps: int, stride: int, outputs: Dim) -> bool:
+        """Whether to pick a window's taps out of a row, and not to transpose bands of rows."""
+        return stride <= self.widest_shuffled_stride and taps <= 16 and not surely(outputs <= 4)
+
+    def splitting_pays(
+        self, taps_together: Dim, taps_apart: Dim, stored: Dim, is_bounded: bool
+    ) -> bool:
+        """Whether a separable op had better be two kernels. A CPU's tiles give the same saving."""
+        return False
+
+    # Convolutions
+
+    fewest_tile_pixels: ClassVar = 96
+    """Enough to pay for fetching the weights."""
+    most_tile_pixels: ClassVar = 512
+    fewest_tile_rows: ClassVar = 4
+    """Windows overlap, so a tile of a single row would copy its input several times."""
+    filters_at_once: ClassVar = 64
+    """Whose sums are kept until the rest of the kernel takes them."""
+    finishing_registers: ClassVar = 2
+    few_tiles: ClassVar = 8
+    """With fewer, threads share out the filters too, though each then copies the input."""
+    task_work: ClassVar = 1 << 22
+    """Multiply-adds that are worth a thread of their own."""
+    fewest_pixels_of_work: ClassVar = 32
+    """With fewer pixels, fetching the weights takes as long as this many would."""
+    depthwise_channels: ClassVar = 32
+    """Of a tile."""
+    depthwise_pixels: ClassVar = 8
+    """In registers."""
+    longest_unrolled_row: ClassVar = 16
+
+    @property
+    def input_elements(self) -> int:
+        """Of a convolution's tile, which stays in the L2 cache beside the weights."""
+        return self.target.l2_bytes // 16
+
+    def most_pixels(self, block: int, dtype: DType) -> int:
+        """How many pixels' sums for a `block` of filters fit in registers, beside the weights."""
+        vectors = -(-block * dtype.size // self.target.vector_bytes)
+        return max(min((self.target.registers - 2) // vectors - 1, 12), 1)
+
+    def filter_block(self, filters: Dim, dtype: DType) -> int:
+        """The widest block that the filters fill, and that leaves registers for six pixels."""
+        return 8 if surely(filters <= 8) or self.most_pixels(16, dtype) < 6 else 16
+
+    def pixels_at_once(self, pixels: Dim, most: int) -> int:
+        """Nearly `most`, such that the last step over `pixels` leaves the fewest registers idle."""
+        if not isinstance(pixels, int) or pixels <= most:
+            return pixels if isinstance(pixels, int) else most
+        return min(range(most, most * 2 // 3, -1), key=lambda n: -(-pixels // n) * (n + 0.3))
+
+    # Winograd's method
+
+    fewest_winograd_channels: ClassVar = 16
+
+    def winograd_saving(
+        self, unit: int, height: int, width: int, channels: int, filters: int
+    ) -> float:
+        """The multiply-adds saved for a channel and a filter, less a margin for the uncertainty."""
+        fetching_a_weight, transforming_a_number = 16, 48
+        patches = math.ceil(height / unit) * math.ceil(width / unit)
+        transforming = transforming_a_number * (1 / channels + 1 / filters)
+        cost = (unit + 2) ** 2 * (patches * (1 + transforming) + fetching_a_weight)
+        return 0.85 * 9 * (height * width + fetching_a_weight) - cost
+
+    def most_patches(self, side: int, channels: int) -> int:
+        """Of a tile, whose transformed input stays in the L2 cache."""
+        return min(max(self.target.l2_bytes // 8 // (side**2 * channels), 30), 48)
+
+    def winograd_tile_cost(self, height: int, width: int, at_once: int) -> float:
+        """In patches: its own with the idle registers, fetching the weights, and its border."""
+        return math.ceil(height * width / at_once) * at_once + 4 + (height + width) / 16
+
+
+class GpuCosts(Costs):
+    """Arithmetic costs less than a launch or a trip through memory. No layout is worth a copy."""
+
+    most_recomputed: ClassVar = 8
+    block_threads: ClassVar = 128
+    wide_team: ClassVar = 512
+    most_terms_for_a_warp: ClassVar = 2048
+    enough_warps: ClassVar = 4096
+    """To fill a large device."""
+    results_per_thread: ClassVar = 4
+    """Memory is kept busy only if each thread has several loads under way."""
+
+    def copy_pays_for_filter(self, inputs: Dim, outputs: Dim) -> bool:
+        return False
+
+    def copy_pays_for_lookups(self, reads: Dim, elements: Dim) -> bool:
+        return False
+
+    def splitting_pays(
+        self, taps_together: Dim, taps_apart: Dim, stored: Dim, is_bounded: bool
+    ) -> bool:
+        """Unless the number of taps `is_bounded`, an output may have thousands."""
+        storing_an_element, a_launch = 8, 8_000_000  # in taps
+        apart = taps_apart + stored * storing_an_element + a_launch
+        return not is_bounded or surely(apart < taps_together)

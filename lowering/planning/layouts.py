@@ -1,0 +1,61 @@
+"""Which layout suits a kernel's results, and which of its sources had better be copied first."""
+
+from xdsl.ir import SSAValue
+
+from torchloom.dialects.builtin_types import dtype_of
+from torchloom.dialects.loom import ConvolutionOp, SeparableOp
+from torchloom.lowering.loops.convolution import channels_last
+from torchloom.lowering.loops.kernel import Kernel
+from torchloom.lowering.loops.sweeps import vector_axes
+from torchloom.lowering.planning.costs import Costs
+from torchloom.shape_lib.indices import Order
+from torchloom.shape_lib.symbolic import product, surely
+
+
+def natural_order(kernel: Kernel) -> Order:
+    """The layout that the kernel writes most cheaply."""
+    match kernel.anchor:
+        case SeparableOp(inputs=inputs):
+            return kernel.result_order(kernel.source_order(inputs[0]))
+        case ConvolutionOp() as op:
+            return kernel.result_order(channels_last(op))
+    return kernel.source_order(kernel.results[0])
+
+
+def copies_for_anchor(kernel: Kernel, costs: Costs) -> dict[SSAValue, Order]:
+    """A primitive's input, if it is better transposed as a whole than gathered tile by tile."""
+    if (op := kernel.anchor) is None or (source := kernel.layouts.get(op.operands[0])) is None:
+        return {}
+    if dtype_of(op.operands[0].type) is not dtype_of(op.results[0].type):
+        return {}  # Each tile is copied anyway, to convert it.
+    if isinstance(op, ConvolutionOp):
+        wanted = channels_last(op)
+        pays = costs.copy_pays_for_convolution(source.shape[op.channel_dim])
+    elif isinstance(op, SeparableOp):
+        wanted = kernel.anchor_order
+        pays = costs.copy_pays_for_filter(product(source.shape), product(kernel.shape))
+    else:
+        return {}
+    have, want = (vector_axes(source.shape, order)[0] for order in (source.order, wanted))
+    return {op.operands[0]: wanted} if pays and have != want else {}
+
+
+def copies_for_lookups(kernel: Kernel, costs: Costs) -> dict[SSAValue, Order]:
+    """Sources whose rows are read through a table of indices, as in `grid_sample`.
+
+    A copy whose innermost axis is read in order, such as the channels, needs no gathers.
+    """
+    reads, orders = kernel.stored_reads(kernel.index), {}
+    for x in dict.fromkeys(read.tensor for read in reads):
+        own, source = [read.index for read in reads if read.tensor is x], kernel.layouts[x]
+        axes = [axis for axis in source.order if source.shape[axis] != 1]
+        in_order = [
+            axis
+            for axis in axes
+            if own[0][axis] in kernel.index
+            and not surely(source.shape[axis] < costs.shortest_copied_row)
+        ]
+        pays = costs.copy_pays_for_lookups(len(own) * product(kernel.shape), product(source.shape))
+        if in_order and kernel.lookups_of(own[0][axes[-1]]) and pays:
+            orders[x] = (*(axis for axis in source.order if axis != in_order[-1]), in_order[-1])
+    return orders

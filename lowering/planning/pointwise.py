@@ -1,0 +1,111 @@
+"""Plans for kernels without a primitive, and for scatters."""
+
+from dataclasses import replace
+from functools import reduce
+
+from torchloom.dialects.formulas import Formula, conjunction, greatest
+from torchloom.dialects.loom import ScatterOp
+from torchloom.dialects.plans import Loops, Plan, Pointwise, Scatter, Transposed
+from torchloom.lowering.loops.kernel import Kernel
+from torchloom.lowering.loops.pointwise import loop_tiler
+from torchloom.lowering.loops.scatter import scatter_tiler
+from torchloom.lowering.loops.sweeps import vector_axes
+from torchloom.lowering.planning.costs import Costs
+from torchloom.shape_lib.symbolic import index_below, split_multiple, surely, symbols_of, terms
+
+
+def plan_pointwise(kernel: Kernel, costs: Costs) -> list[Plan]:
+    loops, lanes = merged_loops(kernel), costs.lanes
+    # A reduction along memory fills the lanes by itself.
+    has_vectors = not kernel.contiguous_runs
+    order = range(len(loops))
+    row, interleaved = vector_axes(kernel.loop_sizes(loops), order, () if has_vectors else order)
+    may_transpose = row is not None and not interleaved and not kernel.reductions
+    if may_transpose and (along := _loop_without_gathers(kernel, loops, costs)) is not None:
+        return [_plan_transposed(kernel, loops, along, costs)]
+    tiler, registers = (
+        loop_tiler(kernel, loops, has_vectors),
+        costs.registers if kernel.reductions else 1,
+    )
+    work = reduce(greatest, map(tiler.formula, kernel.term_counts), Formula.of(1))
+    budget = costs.tile_elements // work
+    for loop in reversed(order):
+        multiple = lanes * registers if loop == row else 1
+        wanted = tiler.size(loop) if loop in interleaved else greatest(budget, multiple)
+        budget //= tiler.choose(loop, wanted, multiple)
+    plan = Pointwise(tile=tiler.tile, lanes=lanes, registers=registers, loops=loops)
+    if has_vectors:
+        return [plan]
+    runs = list(map(tiler.formula, kernel.contiguous_runs))
+    are_few = conjunction(x for run in runs for x in (run >= lanes, run <= costs.few_terms * lanes))
+    general = replace(plan, vectorize="terms")
+    if isinstance(are_few.value, bool):  # With constant sizes, the general loops fold to as little.
+        return [general]
+    return [replace(plan, when=are_few.written, vectorize="few_terms"), general]
+
+
+def _plan_transposed(kernel: Kernel, loops: Loops, along: int, costs: Costs) -> Transposed:
+    tiler, lines = loop_tiler(kernel, loops, True, along), costs.transposed_lines
+    wanted = {along: lines, len(loops) - 1: costs.small_tile_elements // lines}
+    for loop in range(len(loops)):
+        tiler.choose(loop, wanted.get(loop, 1), costs.lanes if loop in wanted else 1)
+    return Transposed(
+        tile=tiler.tile,
+        tiles_per_task=costs.small_tiles_per_task,
+        lanes=costs.lanes,
+        registers=costs.registers,
+        loops=loops,
+        along=along,
+    )
+
+
+def plan_scatter(kernel: Kernel, op: ScatterOp, costs: Costs) -> list[Plan]:
+    tiler = scatter_tiler(kernel, op)
+    tiler.choose(0, costs.tile_elements // (tiler.size(1) + tiler.formula(tiler.sizes["updates"])))
+    return [Scatter(tile=tiler.tile, lanes=costs.lanes)]
+
+
+def separate_loops(kernel: Kernel) -> Loops:
+    """One loop for each axis, in the order of the result in memory."""
+    return tuple((axis,) for axis in kernel.destinations[0].order if kernel.shape[axis] != 1)
+
+
+def merged_loops(kernel: Kernel) -> Loops:
+    """As `separate_loops`, but the innermost are one loop as far as all tensors lie alike."""
+    loops = separate_loops(kernel)
+    while len(loops) > 1 and _is_linear(kernel, merged := (*loops[:-2], loops[-2] + loops[-1])):
+        loops = merged
+    return loops
+
+
+def _is_linear(kernel: Kernel, loops: Loops) -> bool:
+    """Whether every address moves by a fixed stride along the last loop."""
+    counters = list(map(index_below, kernel.loop_sizes(loops)))
+    reads = kernel.stored_reads(index := kernel.index_from(loops, counters))
+    addresses = [kernel.layouts[read.tensor].address(read.index) for read in reads]
+    if not addresses or any(read.is_conditional for read in reads):
+        return False
+    addresses += [destination.address(index) for destination in kernel.destinations]
+    factors = (factor for x in addresses for monomial in terms(x) for factor in monomial)
+    return all(x is counters[-1] or counters[-1] not in symbols_of(x) for x in factors)
+
+
+def _loop_without_gathers(kernel: Kernel, loops: Loops, costs: Costs) -> int | None:
+    """A loop along which the sources are adjacent, if they are not along the last."""
+    *sizes, _ = kernel.loop_sizes(loops)
+    long = [loop for loop, size in enumerate(sizes) if not surely(size < costs.lanes)]
+    if not long or not _needs_gathers(kernel, loops, len(sizes), costs):
+        return None
+    return next((n for n in reversed(long) if not _needs_gathers(kernel, loops, n, costs)), None)
+
+
+def _needs_gathers(kernel: Kernel, loops: Loops, loop: int, costs: Costs) -> bool:
+    """Whether some read would fetch one lane at a time, if vectors ran along `loop`."""
+    counters = list(map(index_below, kernel.loop_sizes(loops)))
+    for read in kernel.stored_reads(kernel.index_from(loops, counters)):
+        address = kernel.layouts[read.tensor].address(read.index)
+        stride = split_multiple(address, counters[loop])[0]
+        is_near = isinstance(stride, int) and abs(stride) <= costs.widest_shuffled_stride
+        if not is_near or kernel.lookups_of(address).intersection(loops[loop]):
+            return True
+    return False

@@ -1,0 +1,158 @@
+"""Plans for a kernel with a `loom.separable`: the order of its passes, their forms, and tiles."""
+
+from collections.abc import Sequence
+
+from torchloom.dialects import plans
+from torchloom.dialects.dataflow import captured, producer
+from torchloom.dialects.formulas import (
+    Formula,
+    ceil_divided,
+    conjunction,
+    either,
+    greatest,
+    multiplied,
+    rounded_up,
+)
+from torchloom.dialects.kernels import is_cheap
+from torchloom.dialects.loom import AxisKind, SeparableOp
+from torchloom.lowering.loops.filters import Filter
+from torchloom.lowering.loops.kernel import Kernel
+from torchloom.lowering.loops.tiling import Tiler
+from torchloom.lowering.planning.costs import Costs
+
+
+def plan_separable(kernel: Kernel, op: SeparableOp, costs: Costs) -> list[plans.Plan]:
+    filter_ = Filter(kernel, op)
+    if op.is_ordered:
+        return [_plan_tiles(filter_, sorted(filter_.axes)[::-1], costs)]
+    inward = [dim for dim in filter_.order if dim in filter_.axes]
+    alternatives: list[plans.Plan] = []
+    if (suits := _suits_diagonals(filter_, costs)).value is not False:
+        alternatives.append(_plan_diagonals(filter_, inward, suits, costs))
+    if suits.value is True:
+        return alternatives
+    # The pass along the rows costs most, so it runs where the other axes are shortest.
+    shrinks = _others_shrink(filter_, inward[:-1])
+    if shrinks.value is not False:
+        alternatives.append(_plan_tiles(filter_, inward, costs, shrinks))
+    if shrinks.value is not True:
+        alternatives.append(_plan_tiles(filter_, inward[::-1], costs))
+    return alternatives
+
+
+def _others_shrink(filter_: Filter, dims: Sequence[int]) -> Formula:
+    if all(axis.tables is None for axis in filter_.axes.values()):
+        return Formula.of(True)
+    named, axes = filter_.tiler().formula, [filter_.axes[dim] for dim in dims]
+    return multiplied(named(x.after) for x in axes) <= multiplied(named(x.before) for x in axes)
+
+
+def _pass(filter_: Filter, dim: int, costs: Costs) -> plans.Pass:
+    axis, outputs = filter_.axes[dim].axis, filter_.axes[dim].after
+    if dim != filter_.row:
+        return plans.Rows(dim)
+    if axis.kind is AxisKind.WINDOW and costs.sliding_pays(axis.taps, axis.stride, outputs):
+        return plans.Sliding(dim)
+    has_bytes = axis.kind is AxisKind.FIXED_POINT
+    return plans.Bands(dim, costs.byte_band_registers if has_bytes else costs.band_registers)
+
+
+def _has_costly_input(filter_: Filter) -> bool:
+    pending = list(filter_.op.inputs)
+    while pending:
+        if (op := producer(pending.pop())) is not None and op in filter_.kernel.ops:
+            if not is_cheap(op):
+                return True
+            pending += captured(op)
+    return False
+
+
+def _plan_tiles(
+    filter_: Filter, dims: Sequence[int], costs: Costs, when: Formula | bool = True
+) -> plans.Separable:
+    """Tiles of long rows. With bands, a tile has a whole number of them and is larger."""
+    tiler, passes = filter_.tiler(), tuple(_pass(filter_, dim, costs) for dim in dims)
+    bands = next((step for step in passes if isinstance(step, plans.Bands)), None)
+    band = bands.registers * costs.lanes if bands else 1
+    elements = costs.tile_elements if bands else costs.small_tile_elements
+    rows = greatest(elements // _choose_row(filter_, tiler, costs), costs.fewest_rows)
+    _choose_rows(filter_, tiler, rounded_up(rows, band), band, dims[0], costs)
+    return plans.Separable(
+        when=Formula.of(when).written,
+        tile=tiler.tile,
+        tiles_per_task=1 if bands else costs.small_tiles_per_task,
+        lanes=costs.lanes,
+        registers=costs.registers,
+        passes=passes,
+        stores_input=_has_costly_input(filter_),
+    )
+
+
+def _choose_row(filter_: Filter, tiler: Tiler, costs: Costs) -> Formula:
+    """Cuts the rows, and gives how many input elements a tile has for each of its rows."""
+    row, reduced = filter_.row, filter_.reduced
+    depth = multiplied(tiler.size(dim) for dim in {*filter_.interleaved, *reduced} - {row})
+    if along := filter_.axes.get(row):
+        depth *= ceil_divided(tiler.formula(along.before), tiler.formula(along.after))
+    if row in reduced:
+        return tiler.size(row) * depth
+    shortest = costs.lanes * (costs.registers if reduced else 1)
+    return (
+        tiler.choose(row, greatest(costs.small_tile_elements // depth, shortest), costs.lanes)
+        * depth
+    )
+
+
+def _choose_rows(
+    filter_: Filter, tiler: Tiler, rows: Formula, multiple: int, first_pass: int, costs: Costs
+) -> None:
+    """Shares a budget of `rows` out among the other axes, from the innermost."""
+    for dim in reversed(filter_.order[: filter_.order.index(filter_.row)]):
+        if dim in filter_.reduced:
+            continue
+        if (axis := filter_.axes.get(dim)) is None or dim == first_pass:
+            rows //= tiler.choose(dim, rows, multiple)
+        else:  # Its pass comes later, so the tile holds its inputs.
+            before, after, taps = map(tiler.formula, (axis.before, axis.after, axis.limit))
+            inputs = greatest(rows, rounded_up(costs.windows_per_tile * taps, multiple))
+            tiler.choose(dim, either(before <= inputs, after, (inputs - taps) * after // before))
+            rows //= before
+        multiple = multiple if filter_.sizes[dim] == 1 else 1
+
+
+def _suits_diagonals(filter_: Filter, costs: Costs) -> Formula:
+    needs = [need for need, _ in filter_.needs_of_diagonals(costs.registers, costs.lanes)]
+    if conjunction(needs).value is False:
+        return Formula.of(False)
+    tiler, along = filter_.tiler(), filter_.axes[filter_.row]
+    before, after = tiler.formula(along.before), tiler.formula(along.after)
+    # From a vector's first lane to its last, taps drift by (lanes - 1) * (before / after - 1).
+    lanes = costs.lanes
+    return conjunction(
+        [
+            (lanes - 1) * (before - after) <= costs.most_diagonals_shrinking * after,
+            (lanes - 1) * (after - before) <= costs.most_diagonals_growing * after,
+            tiler.size(filter_.row) >= costs.fewest_vectors_for_diagonals * lanes,
+            multiplied(map(tiler.size, filter_.outer)) >= costs.fewest_rows_for_diagonals,
+            *needs,
+        ]
+    )
+
+
+def _plan_diagonals(
+    filter_: Filter, dims: Sequence[int], when: Formula, costs: Costs
+) -> plans.Separable:
+    tiler, (*others, across) = filter_.tiler(), filter_.outer
+    for dim in others:
+        tiler.choose_exactly(dim, 1)
+    tiler.choose_exactly(across, costs.registers)
+    elements = costs.registers * greatest(tiler.size(filter_.row), 1)
+    return plans.Separable(
+        when=when.written,
+        tile=tiler.tile,
+        tiles_per_task=ceil_divided(costs.tile_elements, elements).written,
+        lanes=costs.lanes,
+        registers=costs.registers,
+        passes=(*map(plans.Rows, dims[:-1]), plans.Diagonals(dims[-1])),
+        stores_input=_has_costly_input(filter_),
+    )

@@ -1,0 +1,140 @@
+"""Decides how each kernel's results lie in memory, and makes every copy a kernel of its own.
+
+A result gets the layout that its kernel writes most cheaply: that of its source, or channels last
+after a convolution. A result of the function, or a piece of a concatenation, is computed in place.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects import arith, func, scf, tensor
+from xdsl.dialects.builtin import DenseArrayBase, ModuleOp, i64
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from torchloom.base.errors import CompileError
+from torchloom.dialects.dataflow import is_tensor, producer
+from torchloom.dialects.functions import order_of, result_attributes, returned
+from torchloom.dialects.kernels import functions_on_tensors, is_uniform
+from torchloom.dialects.locations import blaming
+from torchloom.dialects.loom import ORDER, SCALAR
+from torchloom.lowering.backends import backend_of
+from torchloom.lowering.loops.placement import Placement, Slot
+from torchloom.lowering.planning.costs import Costs
+from torchloom.lowering.planning.layouts import copies_for_anchor, copies_for_lookups, natural_order
+from torchloom.shape_lib.indices import Order
+from torchloom.shape_lib.symbolic import symbols_of
+
+
+@dataclass(frozen=True)
+class AssignLayouts(ModulePass):
+    """Gives each kernel the order of its results in memory, and adds the copies that are needed."""
+
+    name = "loom-assign-layouts"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        backend = backend_of(module)
+        backend.require_supported(module)
+        for function in functions_on_tensors(module):
+            with blaming(function):
+                if not all(map(is_tensor, (*function.args, *returned(function)))):
+                    raise CompileError("arguments and results must all be tensors")
+                for op in list(function.body.ops):
+                    _enclose_if_bare(op)
+                _Assignment(function, backend.costs).run()
+
+
+def _enclose_if_bare(op: Operation) -> None:
+    """Makes a kernel of an op that `loom-fuse` has not put into one."""
+    has_none = isinstance(op, scf.ExecuteRegionOp | tensor.ConcatOp | arith.ConstantOp)
+    if has_none or is_uniform(op) or not any(map(is_tensor, op.results)):
+        return
+    kernel = scf.ExecuteRegionOp(op.result_types, Region(block := Block()))
+    kernel.location = op.location
+    Rewriter.insert_op(kernel, InsertPoint.before(op))
+    for old, new in zip(op.results, kernel.results):
+        old.replace_all_uses_with(new)
+    op.detach()
+    block.add_ops([op, scf.YieldOp(*op.results)])
+
+
+class _Assignment:
+    def __init__(self, function: func.FuncOp, costs: Costs) -> None:
+        self.function, self.costs, self.placement = function, costs, Placement(function)
+        self.done = set(self.placement.ops_on_sizes())  # The program has run these by now.
+
+    def run(self) -> None:
+        for op in list(self.function.body.ops):
+            if isinstance(op, scf.ExecuteRegionOp) and op.results:
+                with blaming(op):
+                    self._kernel(op)
+            elif isinstance(op, tensor.ConcatOp):
+                first = self.placement.layouts.get(op.operands[0])
+                rank = len(self.placement.indexing.shape(op.result))
+                order = self._place(op.result, first.order if first else tuple(range(rank)))
+                self._fill_slots(op, dict.fromkeys(range(len(op.operands)), order))
+            elif isinstance(op, func.ReturnOp):
+                marks = result_attributes(self.function)
+                # A number that no kernel computes is stored by the host, also for a GPU.
+                tensors = (
+                    n
+                    for n, x in enumerate(op.operands)
+                    if SCALAR not in marks[n] or not is_uniform(producer(x))
+                )
+                self._fill_slots(op, {n: self.placement.result_order(n) for n in tensors})
+            self.done.add(op)
+
+    def _kernel(self, op: scf.ExecuteRegionOp) -> None:
+        placement, kernel = self.placement, self.placement.unplaced(op)
+        if ORDER in op.attributes:
+            for x in op.results:
+                self._place(x, order_of(op.attributes, len(kernel.shape)))
+            return
+        if kernel.anchor is None:
+            self._copy_sources(op, copies_for_lookups(kernel, self.costs))
+        natural = natural_order(placement.unplaced(op))
+        orders = {self._place(x, natural) for x in op.results}
+        _set_order(op, orders.pop() if len(orders) == 1 else natural)
+        self._copy_sources(op, copies_for_anchor(placement.kernel(op), self.costs))
+
+    def _place(self, x: SSAValue, order: Order) -> Order:
+        """Gives the order that `x` gets. A concatenation takes it once all its sizes are known."""
+        slots, piece = self.placement.slots, x
+        while piece not in self.placement.layouts and (slot := slots.get(piece)):
+            if not isinstance(slot.op, tensor.ConcatOp):
+                break
+            origins = map(
+                self.placement.indexing.origins.get,
+                symbols_of(*self.placement.piece_sizes(slot.op)),
+            )
+            if not all(not isinstance(at, SSAValue) or at.owner in self.done for at in origins):
+                del slots[piece]
+                break
+            piece = slot.op.result
+        return self.placement.place(x, order).order
+
+    def _copy_sources(self, op: Operation, orders: Mapping[SSAValue, Order]) -> None:
+        for x, order in orders.items():
+            copy = _copy_before(op, x, order)
+            x.replace_uses_with_if(copy, lambda use: op.is_ancestor(use.operation))
+            self.placement.place(copy, order)
+
+    def _fill_slots(self, op: Operation, orders: Mapping[int, Order]) -> None:
+        """Copies the operands of `op` that are not computed in place."""
+        for position, order in orders.items():
+            if self.placement.slots.get(x := op.operands[position]) != Slot(op, position):
+                op.operands[position] = _copy_before(op, x, order)
+
+
+def _copy_before(op: Operation, x: SSAValue, order: Order) -> SSAValue:
+    copy = scf.ExecuteRegionOp([x.type], Region(Block([scf.YieldOp(x)])))
+    copy.location = op.location
+    _set_order(copy, order)
+    Rewriter.insert_op(copy, InsertPoint.before(op))
+    return copy.results[0]
+
+
+def _set_order(kernel: Operation, order: Order) -> None:
+    kernel.attributes[ORDER] = DenseArrayBase.from_list(i64, order)

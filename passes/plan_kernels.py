@@ -1,0 +1,57 @@
+"""Writes each kernel's plan into the IR. A plan that is there already is checked and kept."""
+
+from dataclasses import dataclass, field, replace
+
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from torchloom.base.errors import CompileError
+from torchloom.dialects.kernels import functions_on_tensors
+from torchloom.dialects.locations import blaming, diagnostic
+from torchloom.dialects.plans import PLAN, PlanAttr, plans_of
+from torchloom.lowering.backends import Backend, backend_of
+from torchloom.lowering.loops.kernel import Kernel
+from torchloom.lowering.loops.placement import Placement
+from torchloom.lowering.loops.schedule import schedules_of
+
+
+@dataclass(frozen=True)
+class PlanKernels(ModulePass):
+    """Chooses tiles, vectors and threads for each kernel that has no plan yet."""
+
+    name = "loom-plan-kernels"
+
+    l1_bytes: int = field(default=0, metadata={"help": "the L1 data cache; 0 is the target's"})
+    l2_bytes: int = field(default=0, metadata={"help": "the L2 cache; 0 is the target's"})
+
+    def __post_init__(self) -> None:
+        if not all(size == 0 or 2**10 <= size <= 2**30 for size in vars(self).values()):
+            raise ValueError("the size of a cache must be from 2^10 to 2^30 bytes")
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        caches = {name: size for name, size in vars(self).items() if size}
+        backend = backend_of(module)
+        backend = replace(backend, target=replace(backend.target, **caches))
+        for function in functions_on_tensors(module):
+            placement = Placement(function)
+            for op in function.body.ops:
+                if isinstance(op, scf.ExecuteRegionOp) and op.results:
+                    with blaming(op):
+                        _plan(op, placement.kernel(op), backend)
+
+
+def _plan(op: scf.ExecuteRegionOp, kernel: Kernel, backend: Backend) -> None:
+    # A plan may have been written on an op before that joined the kernel.
+    holders = [holder for holder in (op, *kernel.ops) if PLAN in holder.attributes]
+    if len(holders) > 1:
+        raise CompileError(diagnostic(holders[1], "its kernel has another plan already"))
+    if 0 in kernel.shape:
+        return
+    if not holders:
+        op.attributes[PLAN] = PlanAttr(tuple(backend.plan(kernel)))
+        return
+    with blaming(holders[0]):
+        schedules_of(kernel, plans_of(holders[0]), backend.schedules)
+    op.attributes[PLAN] = holders[0].attributes.pop(PLAN)
