@@ -121,11 +121,13 @@ def exif_of(*tags):
     return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
 
 
+@pytest.mark.parametrize("resolution", [(2, 3, b"72"), (2, 1, b""), (1, 1, b"H"), (7, 1, b"H")])
 @pytest.mark.parametrize("file", ["in.jpg", "in.png"])
-def test_a_mistyped_exif_tag_does_no_harm(command, file):
-    turned, resolution_as_text = (0x0112, 3, 1, b"\6"), (0x011A, 2, 3, b"72")
-    exif = exif_of(turned, resolution_as_text)
+def test_a_mistyped_exif_tag_does_no_harm(command, file, resolution):
+    turned, in_inches = (0x0112, 3, 1, b"\6"), (0x0128, 3, 1, b"\2")
+    exif = exif_of(turned, (0x011A, *resolution), in_inches)
     tensor, said = given(command, RGB, "[7,6,3],ui8", file=file, exif=exif)
+    Image.fromarray(RGB).save(file)
     assert np.array_equal(tensor, np.rot90(Image.open(file), -1)) and "note" not in said
 
 

@@ -115,6 +115,13 @@ def test_common_kinds_are_as_in_pillow(command, mode, settings):
     assert_as_in_pillow(command)
 
 
+@pytest.mark.parametrize("scale", [1, 256, 257])
+def test_a_palette_may_have_8_or_16_bits(command, scale):
+    colours = BYTES.reshape(-1, 4)[:256, :3]
+    tifffile.imwrite("in.tif", BYTES[..., 0], colormap=colours.T * np.uint16(scale))
+    assert np.array_equal(read(command, "[?,?,3],ui8")[0], colours[BYTES[..., 0]])
+
+
 def test_premultiplied_alpha_is_as_in_pillow(command):
     tifffile.imwrite("in.tif", BYTES, photometric="rgb", extrasamples=["assocalpha"])
     assert_as_in_pillow(command)
@@ -151,6 +158,7 @@ def test_further_channels_are_noted(command):
     [
         (GREY.astype(np.complex64), {}, {}, "(complex64) is not supported"),
         (RGB, {"photometric": "cielab"}, {}, "CIELAB with 3 samples of 16 bits"),
+        (BYTES.T[:3], {"photometric": "cielab", "planarconfig": "separate"}, {}, "separate planes"),
         (BYTES[..., :3], {"photometric": "ycbcr"}, {"YCbCrSubSampling": (2, 2)}, "subsampled"),
         (GREY, {}, {"ImageWidth": 25_000, "ImageLength": 20_001}, "more than 500,000,000 pixels"),
     ],

@@ -1,5 +1,6 @@
 """Decodes an image file: a TIFF with tifffile, and any other with Pillow."""
 
+import io
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -15,6 +16,7 @@ from torchloom.tools.messages import note
 MOST_PIXELS = Image.MAX_IMAGE_PIXELS = 500_000_000
 
 _TOO_LARGE = f"it has more than {MOST_PIXELS:,} pixels, which is the limit"
+_JPEG_MAGIC = b"\xff\xd8"
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
@@ -71,8 +73,22 @@ def orientation_from(tag: object) -> int:
     return 1
 
 
+def _opened(file: BinaryIO) -> Image.Image:
+    """Pillow looks for a JPEG's resolution in its EXIF data, and gives up if that is mistyped."""
+    try:
+        return Image.open(file)
+    except UnidentifiedImageError:
+        file.seek(0)
+        if file.read(2) != _JPEG_MAGIC:
+            raise
+    head, mark, rest = (_JPEG_MAGIC + file.read()).partition(b"Exif\0\0")
+    image = Image.open(io.BytesIO(head + bytes(len(mark)) + rest))
+    image.info["exif"] = mark + rest[: int.from_bytes(head[-2:]) - 2 - len(mark)]
+    return image
+
+
 def decode_with_pillow(file: BinaryIO) -> Decoded:
-    image = Image.open(file)
+    image = _opened(file)
     require_within_limit(image.width * image.height)
     storage = str([tile.args for tile in getattr(image, "tile", ())])
     if not image.mode.startswith("I") and any(f";16{end}" in storage for end in "BLN"):

@@ -79,6 +79,8 @@ def _needs_pillows_colours(page: TiffPage) -> bool:
     """tifffile does not turn YCbCr or Lab into RGB. Pillow does, and reads their bytes well."""
     if page.compression == COMPRESSION.NONE and page.is_subsampled:
         raise InputError("its colours are subsampled but not compressed, which is not supported")
+    if page.photometric == PHOTOMETRIC.CIELAB and page.axes.startswith("S"):  # Pillow misreads it.
+        raise InputError("its Lab colours are in separate planes, which is not supported")
     is_encoded = page.photometric in (PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB)
     return (is_encoded or page.compression == COMPRESSION.OJPEG) and page.bitspersample == 8
 
@@ -104,7 +106,8 @@ def _image(page: TiffPage) -> Image.Image | DeepImage:
         if page.colormap is None or not white or white > 255:
             raise _unsupported(page)
         image = _as_pillows(np.dstack([colour, as_bytes(alpha, white)]))
-        image.putpalette((page.colormap.T >> 8).astype(np.uint8).tobytes())
+        shift = 8 if page.colormap.max() > 255 else 0  # Some writers store bytes, as libtiff knows.
+        image.putpalette((page.colormap.T >> shift).astype(np.uint8).tobytes())
         return image
     if page.extrasamples[:1] == (EXTRASAMPLE.ASSOCALPHA,):
         colour = _unblended(page, colour, alpha, white)
