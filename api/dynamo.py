@@ -27,11 +27,13 @@ def backend(
     settings = Settings(_threads(options or {}), next(filter(None, lines), None))
 
     def in_eager(reason: str, *inputs: Any) -> Any:
-        settings.warn(f"a graph runs in eager: {reason}")
+        settings.warn_of_eager(reason)
         return graph(*inputs)
 
     try:
-        traced = functionalize(graph, example_inputs, partial(in_parts, settings=settings))
+        traced = functionalize(
+            graph, example_inputs, partial(in_parts, settings=settings), settings.warn_of_eager
+        )
     except CompileError as error:
         reason = str(error)
         return lambda *inputs: in_eager(reason, *inputs)

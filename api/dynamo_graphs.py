@@ -61,10 +61,18 @@ def _names(nodes: Iterable[fx.Node]) -> str:
 
 
 def _addresses_storage(node: fx.Node) -> bool:
-    """A program's tensors each start a storage of their own."""
+    """A program's tensors each start a storage of their own, and fill it."""
     name = op_name_of(node.target) if node.op == "call_function" else ""
     has_offset = name == "as_strided" and node.args[3:] not in ((), (None,))
-    return has_offset or name.startswith(("as_strided_", "set.", "set_.", "resize"))
+    has_gaps = name in ("as_strided", "empty_strided", "new_empty_strided") and _has_gaps(node)
+    return has_offset or has_gaps or name.startswith(("as_strided_", "set.", "set_.", "resize"))
+
+
+def _has_gaps(node: fx.Node) -> bool:
+    """Whether it is, or is a view of, a tensor that the graph makes and that is not dense."""
+    while node.op == "call_function" and is_free(node):
+        node = node.all_input_nodes[0]
+    return node.op == "call_function" and not is_always_dense(node.meta["val"])
 
 
 def _divide(

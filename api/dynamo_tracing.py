@@ -38,6 +38,7 @@ def functionalize(
     graph: fx.GraphModule,
     examples: Sequence[Any],
     compile_forward: Callable[[fx.GraphModule, bool], Graph],
+    in_eager_because: Callable[[str], None],
 ) -> Traced:
     """`compile_forward` is also told whether weights are likely to keep their values.
 
@@ -57,8 +58,9 @@ def functionalize(
             for n, y in enumerate(facts.output_info)
             if y.output_type.name == "alias_of_intermediate_save_as_output"
         ]
-        functional = _in_known_ops(functional, fakes, has_gradients)
-        return compile_forward(functional, not has_gradients and not traced.mutated)
+        known = _in_known_ops(functional, fakes, has_gradients)
+        run = compile_forward(known, not has_gradients and not traced.mutated)
+        return run if known is functional else _or_whole(run, functional, in_eager_because)
 
     if any(map(_draws_in_memory_order, graph.graph.nodes)):
         raise CompileError("a trace would put the draws of bernoulli_ in another order")
@@ -72,6 +74,21 @@ def functionalize(
         reason = str(error).strip().partition("\n")[0]
         raise CompileError(f"PyTorch cannot trace it: {type(error).__name__}: {reason}") from error
     return traced
+
+
+def _or_whole(decomposed: Graph, whole: Graph, in_eager_because: Callable[[str], None]) -> Graph:
+    """The pieces of an op may raise another error than it does, or one where it has none."""
+
+    def run(*inputs: Any) -> Any:
+        try:
+            return decomposed(*inputs)
+        except (IndexError, RuntimeError) as error:
+            kind = type(error).__name__
+        results = whole(*inputs)
+        in_eager_because(f"PyTorch's decomposition of one of its ops raises {kind}")
+        return results
+
+    return run
 
 
 def _backward_in_eager(graph: fx.GraphModule) -> Graph:

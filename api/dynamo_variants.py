@@ -34,6 +34,9 @@ class Settings:
             warnings.warn_explicit(f"torchloom: {message}", UserWarning, file, line)
             self.warned.add(message)
 
+    def warn_of_eager(self, reason: str) -> None:
+        self.warn(f"a graph runs in eager: {reason}")
+
 
 class Variants:
     """A pure graph, compiled when it is first called, and again for inputs that no program takes.
@@ -83,7 +86,7 @@ class Variants:
         return self.instead or self._eager(reason)
 
     def _eager(self, reason: str) -> Graph:
-        self.settings.warn(f"a graph runs in eager: {reason}")
+        self.settings.warn_of_eager(reason)
         return self.graph
 
 

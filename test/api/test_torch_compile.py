@@ -230,6 +230,19 @@ def test_a_bad_index_raises_eagers_error_and_compiles_nothing(calls, monkeypatch
     assert len(calls) == 1
 
 
+def test_a_decomposed_op_raises_its_own_error():
+    loss, scores = compiled(lambda x, target: F.cross_entropy(x, target)), randn(1, 3)
+    with pytest.raises(IndexError, match="Target 3 is out of bounds"):
+        loss(scores, torch.tensor([3]))
+    assert_same(loss(scores, target := torch.tensor([2])), F.cross_entropy(scores, target))
+
+
+def test_an_index_that_only_a_decomposition_refuses():
+    fill, x = compiled(lambda x, index: x.index_fill(0, index, 1.0)), randn(3)
+    with pytest.warns(UserWarning, match="decomposition"):
+        assert_same(fill(x, last := torch.tensor([-1])), x.index_fill(0, last, 1.0))
+
+
 def test_running_out_of_variants_warns_once(calls, monkeypatch):
     monkeypatch.setattr(dynamo_variants, "_MOST_VARIANTS", 2)
     monkeypatch.setattr(dynamo_variants, "_dynamic_axes", lambda example: None)

@@ -61,6 +61,24 @@ def test_an_offset_into_the_storage_is_left_to_eager():
             assert_same(ours(x), function(x))
 
 
+def test_a_new_tensor_with_gaps_is_left_to_eager():
+    def function(x):
+        padded = torch.empty_strided((2, 2), (4, 1)).copy_(x)
+        return padded, padded.as_strided((2,), (4,)) + 1
+
+    with pytest.warns(UserWarning, match="empty_strided"):
+        results = torch.compile(function, backend="torchloom")(x := randn(2, 2))
+    assert results[0].stride() == (4, 1) and torch.equal(results[1], x[:, 0] + 1)
+
+
+def test_strides_into_a_modified_input_with_gaps():
+    function = torch.compile(
+        lambda x, y: x.copy_(y).as_strided((2,), (3,)) + 1, backend="torchloom"
+    )
+    with pytest.warns(UserWarning, match="as_strided"):
+        assert torch.equal(function(torch.zeros(4, 3)[:, :2], y := randn(4, 2)), y[:2, 0] + 1)
+
+
 def test_a_layout_that_fake_tensors_get_wrong():
     def function(x):
         padded = F.pad(x, (1, 1, 1, 1), "reflect")
