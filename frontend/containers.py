@@ -36,6 +36,8 @@ def split(nest: Any, bare: Callable[[torch.Tensor], Any]) -> tuple[Any, Any]:
                 x, template
             )
         count += 1
+        if isinstance(x, Enum):  # Export would take it for a variable, so only the template has it.
+            return None, x
         return x, Leaf(count - 1)
 
     def split_typed(x: torch.Tensor) -> tuple[Any, Any]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from enum import Enum
 from typing import Any
 
 import torch
@@ -100,10 +101,9 @@ class _Importer(NodeImporter):
         nodes = program.graph.find_nodes(op="placeholder")
         specs = dict(zip(nodes, program.graph_signature.input_specs))
         given = {x: spec.arg for x, spec in specs.items() if spec.kind == InputKind.USER_INPUT}
-        leaves = [
-            arg.value if isinstance(arg, ConstantArgument) else Leaf(next(positions))
-            for arg in given.values()
-        ]
+        fixed = {x: x.meta["val"] for x in given if isinstance(x.meta.get("val"), Enum)}
+        fixed |= {x: arg.value for x, arg in given.items() if isinstance(arg, ConstantArgument)}
+        leaves = [fixed[x] if x in fixed else Leaf(next(positions)) for x in given]
         parameters = self._parameters(leaves)
         names, dynamic = _names_of_all(parameters, leaves, "an argument"), []
         for n, (node, leaf) in enumerate(zip(given, leaves)):

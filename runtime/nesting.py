@@ -120,7 +120,7 @@ def rebuilt(container: Any, children: dict[Any, Any]) -> Any:
     if isinstance(container, list | tuple):
         return getattr(container, "_make", type(container))(list(children.values()))
     if not isinstance(container, Mapping) or isinstance(container, dict | UserDict):
-        result: Any = copy.copy(container)
+        result: Any = _shallow_copy(container)
     elif isinstance(container, MutableMapping):  # A shallow copy would share the dict within it.
         result = copy.deepcopy(container, {id(x): x for x in container.values()})
     else:
@@ -133,6 +133,14 @@ def rebuilt(container: Any, children: dict[Any, Any]) -> Any:
         else:
             object.__setattr__(result, key, child)  # A dataclass may be frozen.
     return result
+
+
+def _shallow_copy(container: Any) -> Any:
+    try:
+        return copy.copy(container)
+    except KeyError:  # `copy` asks for `__setstate__`, which its `__getattr__` takes for a key.
+        vars(empty := container.__new__(type(container))).update(vars(container))
+        return empty
 
 
 def collect(
@@ -148,9 +156,8 @@ def collect(
     expected, actual = children_of(template), children_of(given)
     if expected is None:
         if not _is_same_constant(template, given):
-            shown = (
-                repr(given) if isinstance(given, int | float | str | None) else type(given).__name__
-            )
+            is_brief = isinstance(given, int | float | str | Enum | None)
+            shown = repr(given) if is_brief else type(given).__name__
             raise InputError(
                 f"expected {template!r} for {name}, as when compiling, but got {shown}"
             )
@@ -171,6 +178,8 @@ def child_name(name: str, node: Any, key: Any) -> str:
 
 
 def _is_same_constant(template: Any, given: Any) -> bool:
+    if isinstance(template, Named):  # a member of an enum that was not imported before loading
+        return isinstance(given, Enum) and Named.of(given) == template
     # 1, 1.0 and True are equal, but promote a tensor to different dtypes.
     if not isinstance(given, type(template)) or isinstance(given, bool) != isinstance(
         template, bool

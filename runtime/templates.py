@@ -8,6 +8,7 @@ import dataclasses
 from collections import OrderedDict, namedtuple
 from collections.abc import Mapping
 from contextlib import suppress
+from enum import Enum
 from functools import cache
 from typing import Any
 
@@ -55,6 +56,8 @@ def encode(node: Any, classes: Classes) -> Any:
     if isinstance(node, Named):
         classes |= {node.name: node.value} if node.value is not None else {}
         return {"named": node.name}
+    if isinstance(node, Enum) and not isinstance(node, int | str):
+        return {"enum": encode(Named.of(node), classes)}
     if isinstance(node, Typed):
         return {"typed": [encode(part, classes) for part in vars(node).values()]}
     if (children := children_of(node)) is None:
@@ -86,6 +89,9 @@ def decode(entry: Any, classes: Mapping[str, Any], tensors: list[int]) -> Any:
             return float.fromhex(number)
         case {"named": str(name)}:
             return Named(name, classes.get(name))
+        case {"enum": member}:
+            named = decode(member, classes, tensors)
+            return found if isinstance(found := named.find(), Enum) else named
         case {"typed": parts}:
             return Typed(*(decode(part, classes, tensors) for part in parts))
     [kind] = entry.keys() & {"list", "tuple", "dict", "record"}

@@ -1,6 +1,7 @@
 """Classes, containers, random generators and caches: what a model sees and no graph records."""
 
 import collections
+import enum
 import functools
 import pickle
 import random
@@ -148,6 +149,50 @@ def test_any_mapping_may_be_an_argument_and_a_result(kind):
     )
     assert type(result) is kind
     assert_same(dict(result), {"y": [-X, 3]})
+
+
+class Dotted(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.label = "kept"
+
+    def __getattr__(self, name):
+        return self[name]
+
+
+def test_a_dict_may_raise_key_error_for_an_attribute():
+    result = compiled(lambda d: Dotted(y=-d.x), Dotted(x=X), backend="native")(Dotted(x=X))
+    assert (type(result), result.label) == (Dotted, "kept")
+    assert_same(result.y, -X)
+
+
+Level = enum.IntEnum("Level", "NEAREST BILINEAR")
+Word = enum.StrEnum("Word", "NEAREST BILINEAR")
+
+
+@pytest.mark.parametrize("kind", [v2.InterpolationMode, Level, Word])
+def test_a_member_of_an_enum_is_compiled_in(kind, tmp_path):
+    def function(mode, x):
+        return mode, -x if mode is kind.NEAREST else x
+
+    program = compiled(function, kind.NEAREST, X, backend="native")
+    program.save(tmp_path / "m.loom")
+    for each in program, pickle.loads(pickle.dumps(program)), torchloom.load(tmp_path / "m.loom"):
+        mode, y = each(kind.NEAREST, X)
+        assert mode == kind.NEAREST and torch.equal(y, -X)
+        with pytest.raises(torchloom.InputError, match=r"for mode, .* but got .*BILINEAR"):
+            each(kind.BILINEAR, X)
+
+
+def test_an_exported_program_may_take_a_member_of_an_enum():
+    class Model(nn.Module):
+        def forward(self, mode, x):
+            return -x if mode is Level.NEAREST else x
+
+    program = torchloom.compile(torch.export.export(Model(), (Level.NEAREST, X)))
+    assert_same(program(Level.NEAREST, X), -X)
+    with pytest.raises(torchloom.InputError, match="as when compiling"):
+        program(Level.BILINEAR, X)
 
 
 class Empty(Wrapping):
