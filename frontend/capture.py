@@ -39,7 +39,7 @@ from torchloom.frontend.saved_exports import load_export
 from torchloom.frontend.terms import Place, line_in
 from torchloom.frontend.torchscript import scripted_as_it_runs
 from torchloom.frontend.tracing import Trace, TracedModel, is_models_own
-from torchloom.frontend.views import EagerViews, erase_idle_contiguous
+from torchloom.frontend.views import EagerViews, UnbindAsSelects, erase_idle_contiguous
 from torchloom.frontend.vision import size_generic_torchvision
 from torchloom.frontend.watcher import Watcher
 from torchloom.runtime.nesting import Typed, named_nodes
@@ -196,6 +196,7 @@ def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
         sizes_as_in_python(),
         recording_guards(findings.guards, shapes, line, is_model=False),
         EagerViews(),
+        UnbindAsSelects(),
     ):
         decomposed: ExportedProgram = unguarded.run_decompositions(
             {op: f for op, f in table.items() if op_name_of(op) not in SCHEMAS}

@@ -28,7 +28,7 @@ from torchloom.frontend.symbolic_grids import SymbolicGrids
 from torchloom.frontend.symbolic_pools import SymbolicPools
 from torchloom.frontend.terms import Place, as_stack_trace
 from torchloom.frontend.torchscript import ScriptedSizes
-from torchloom.frontend.views import EagerViews, IdleDropout, RecordedContiguous
+from torchloom.frontend.views import EagerViews, GuardedSqueeze, IdleDropout, RecordedContiguous
 from torchloom.frontend.watcher import Watcher
 from torchloom.torch_internals import (
     GuardOnDataDependentSymNode,
@@ -174,6 +174,7 @@ class TracedModel(torch.nn.Module):
             _NoOutsideWrites(),
             RecordedContiguous(),
             EagerViews(),
+            GuardedSqueeze(),
             IdleDropout(),
             EagerLayouts(),
             ScriptedSizes(),

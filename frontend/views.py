@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchloom.frontend.aliases import storages, storages_in, written_by
 from torchloom.frontend.guards import Guard, may_be_zero
-from torchloom.frontend.layouts import channels_last, has_example, hinted, memory_order
+from torchloom.frontend.layouts import channels_last, has_example, hint, hinted, memory_order
 from torchloom.frontend.operators import VIEW_OR_COPY, op_name_of
 from torchloom.frontend.terms import source_line
 from torchloom.torch_internals import (
@@ -27,6 +27,7 @@ from torchloom.torch_internals import (
     is_about_strides,
     node_of,
     outside_of_the_trace,
+    pytree,
     schema_of,
 )
 
@@ -70,6 +71,28 @@ def _has_view(x: torch.Tensor, reshaped: torch.Tensor) -> bool:
         torch.empty_strided(*hinted(x), dtype=torch.uint8, device="cpu").view(hinted(reshaped)[0])
         return True
     return False
+
+
+class UnbindAsSelects(TorchFunctionMode):
+    """PyTorch fixes all dynamic sizes when it removes a write to a result of `unbind`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.ops.aten.unbind.int:
+            return func(*args, **kwargs or {})
+        x, dim = (*args, (kwargs or {}).get("dim", 0))[:2]
+        return [x.select(dim, n) for n in range(x.size(dim))]
+
+
+class GuardedSqueeze(TorchFunctionMode):
+    """A dynamic size that `squeeze` drops in the example must be 1 in every call."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op_name_of(func).partition(".")[0] in ("squeeze", "squeeze_") and args:
+            x, dims = args[0], pytree.tree_leaves((args[1:], kwargs or {}))
+            for size in [x.size(dim) for dim in dims] if dims and x.dim() else x.shape:
+                if hint(size) == 1:
+                    bool(size == 1)  # Asking records the guard.
+        return func(*args, **kwargs or {})
 
 
 class IdleDropout(TorchFunctionMode):

@@ -99,6 +99,11 @@ BRANCHES = {
     "view_or_copy": (written_through_a_copy, [(2, 3, 4), (1, 2, 2), (0, 1, 2)], [(2, 1, 4)]),
     "view_of_a_column": (written_through_a_view, [(2, 8, 5)], [(2, 8, 6)]),
     "only_layouts": (written_in_part, [(2, 3, 4), (1, 1, 1), (0, 3, 1), (2, 0, 3)], []),
+    "writes_to_unbound_planes": (
+        lambda x: v2.functional.adjust_hue(x.sigmoid(), 0.1),
+        [(2, 3, 4), (1, 5, 7)],
+        [],
+    ),
     "broadcast_slice": (lambda x: x * x[:1], [(2, 3, 4), (1, 1, 1)], []),
     "shortcut_for_nothing": (v2.Resize((4, 5)), [(2, 3, 4), (0, 6, 7), (1, 1, 1)], []),
 }

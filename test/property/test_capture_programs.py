@@ -32,7 +32,7 @@ from harness import assert_same, tensors_of
 import torchloom
 from torchloom import compiler
 from torchloom.collector import collector_paused
-from torchloom.torch_internals import guards_as_text, recorded_guards
+from torchloom.torch_internals import guards_as_text, recorded_guards, set_guards_as_text
 
 PROGRAMS = 10 * int(os.environ.get("TORCHLOOM_EXAMPLES", 1))
 NATIVE_EVERY = 10
@@ -123,6 +123,7 @@ def fails_only_in_dead_code(model, program, ours, eager, call):
         return False
     example = program.pack(*program.calls[0].tensors())
     exported = torch.export.export(model, example, dynamic_shapes=program.dynamic_shapes())
+    set_guards_as_text(exported, [])
     pruned = exported.run_decompositions({}).module(check_guards=False)
     return not differences(ours, run(pruned, program, call))
 
@@ -267,9 +268,10 @@ def test_calls_agree_with_eager_or_are_refused(road):
         (1334, "compile"),
         (1339, "pt2"),
         (2033, "compile"),
+        (2722, "compile"),
     ],
 )
-def test_programs_that_write_through_a_reshape_or_to_an_unused_tensor(seed, road):
+def test_programs_that_write_through_a_view_or_to_an_unused_tensor(seed, road):
     outcomes, report = try_program(seed, road)
     assert not report and RIGHT in {verdict for _, verdict, _ in outcomes}, report
 
