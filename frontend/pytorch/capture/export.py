@@ -49,7 +49,11 @@ from torchloom.frontend.pytorch.capture.retraces import (
 from torchloom.frontend.pytorch.capture.saved_exports import load_export
 from torchloom.frontend.pytorch.capture.torchscript import scripted_as_it_runs
 from torchloom.frontend.pytorch.capture.tracing import Trace, TracedModel, is_models_own
-from torchloom.frontend.pytorch.capture.views import EagerViews, erase_idle_contiguous
+from torchloom.frontend.pytorch.capture.views import (
+    EagerViews,
+    UnbindAsSelects,
+    erase_idle_contiguous,
+)
 from torchloom.frontend.pytorch.capture.vision import size_generic_torchvision
 from torchloom.frontend.pytorch.capture.watcher import Watcher
 from torchloom.frontend.pytorch.operators import is_importable, op_name_of
@@ -196,6 +200,7 @@ def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
         sizes_as_in_python(),
         recording_guards(findings.guards, shapes, line, is_model=False),
         EagerViews(),
+        UnbindAsSelects(),
     ):
         decomposed: ExportedProgram = unguarded.run_decompositions(
             {op: f for op, f in table.items() if op_name_of(op) not in SCHEMAS}

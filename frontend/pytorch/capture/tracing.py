@@ -35,7 +35,12 @@ from torchloom.frontend.pytorch.capture.stand_ins import StandIns
 from torchloom.frontend.pytorch.capture.symbolic_grids import SymbolicGrids
 from torchloom.frontend.pytorch.capture.symbolic_pools import SymbolicPools
 from torchloom.frontend.pytorch.capture.torchscript import ScriptedSizes
-from torchloom.frontend.pytorch.capture.views import EagerViews, IdleDropout, RecordedContiguous
+from torchloom.frontend.pytorch.capture.views import (
+    EagerViews,
+    GuardedSqueeze,
+    IdleDropout,
+    RecordedContiguous,
+)
 from torchloom.frontend.pytorch.capture.watcher import Watcher
 from torchloom.frontend.pytorch.terms import Place, as_stack_trace
 
@@ -176,6 +181,7 @@ class TracedModel(torch.nn.Module):
             _NoOutsideWrites(),
             RecordedContiguous(),
             EagerViews(),
+            GuardedSqueeze(),
             IdleDropout(),
             EagerLayouts(),
             ScriptedSizes(),
