@@ -38,7 +38,8 @@ from torchloom.frontend.sources import is_traced
 from torchloom.lowering.expand import ExpandLoomOps
 from torchloom.program import Program
 from torchloom.runtime.arrays import torch_tensors
-from torchloom.runtime.nesting import Calling, Leaf, Typed, children_of, fill
+from torchloom.runtime.calling import Calling
+from torchloom.runtime.nesting import Leaf, Typed, children_of, fill
 from torchloom.runtime.signature import describe
 
 _IMPORT, _NATIVE, _SAVED = "import and plain lowering", "native code", "saved code"

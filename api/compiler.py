@@ -23,7 +23,7 @@ from torchloom.driver.compilation import (
 from torchloom.driver.reproducer import reproducible
 from torchloom.lowering.backends import backend_of
 from torchloom.program import Program
-from torchloom.runtime.nesting import Calling
+from torchloom.runtime.calling import Calling
 from torchloom.runtime.ptx import compile_ptx
 
 

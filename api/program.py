@@ -11,8 +11,9 @@ from torchloom.base.options import path_error
 from torchloom.runtime import saved
 from torchloom.runtime.arrays import NUMPY, kind_of, scalar_array, torch_tensors
 from torchloom.runtime.builds import Executable, native_build
+from torchloom.runtime.calling import Calling
 from torchloom.runtime.files import atomic_write
-from torchloom.runtime.nesting import Calling, Leaf, fill
+from torchloom.runtime.nesting import Leaf, fill
 from torchloom.runtime.saved import MachineCode, Saved, Source, obstacle_to_loading
 from torchloom.runtime.signature import describe
 from torchloom.runtime.templates import Classes

@@ -12,8 +12,8 @@ import platformdirs
 
 from torchloom.base.errors import CompileError, TorchloomError
 from torchloom.runtime import saved
+from torchloom.runtime.calling import Calling
 from torchloom.runtime.files import atomic_write
-from torchloom.runtime.nesting import Calling
 from torchloom.runtime.saved import MachineCode, Saved, Source
 
 _DEFAULT_BYTES = 2 << 30

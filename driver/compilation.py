@@ -31,7 +31,7 @@ from torchloom.interpreter import InterpretedExecutable
 from torchloom.lowering.backends import backend_of
 from torchloom.runtime import cuda
 from torchloom.runtime.builds import Build, Executable, native_build
-from torchloom.runtime.nesting import Calling
+from torchloom.runtime.calling import Calling
 from torchloom.runtime.saved import MachineCode, Source
 
 LEVELS = ("torch", "linalg", "loops", "llvm", "ptx")

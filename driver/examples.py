@@ -13,7 +13,7 @@ from torchloom.dialects.targets import set_target
 from torchloom.dialects.torch_types import BOOL, FLOAT, INT, ValueTensorType
 from torchloom.driver.signatures import signature_of, tensor_names
 from torchloom.runtime.arrays import kind_of, scalar_array
-from torchloom.runtime.nesting import Calling
+from torchloom.runtime.calling import Calling
 from torchloom.runtime.signature import TensorSpec, describe
 from torchloom.shape_lib import dtypes
 

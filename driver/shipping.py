@@ -25,9 +25,9 @@ from torchloom.lowering.c_library.header import MARK, emit_header
 from torchloom.lowering.c_library.interface import FUNCTIONS, Interface
 from torchloom.lowering.llvm.cpu import emit_llvm
 from torchloom.runtime import saved
+from torchloom.runtime.calling import Calling
 from torchloom.runtime.files import atomic_write
 from torchloom.runtime.jit import compile_object
-from torchloom.runtime.nesting import Calling
 from torchloom.runtime.saved import read_saved
 from torchloom.runtime.threads import pool_source
 

@@ -18,7 +18,9 @@ from torchloom.dialects.functions import (
 from torchloom.dialects.locations import blaming, short_place
 from torchloom.dialects.loom import SCALAR, UNSIGNED
 from torchloom.dialects.torch_ops import AssertOp
-from torchloom.runtime.nesting import RECORDED_SIZE, Calling, as_assumption, leaf_names
+from torchloom.runtime.calling import Calling
+from torchloom.runtime.check_messages import RECORDED_SIZE, as_assumption
+from torchloom.runtime.nesting import leaf_names
 from torchloom.runtime.signature import Signature, TensorSpec
 from torchloom.shape_lib.dtypes import UINT8
 

@@ -10,7 +10,7 @@ from torchloom.base.errors import CompileError, Diagnostic, errors_at
 from torchloom.dialects.functions import entry_function
 from torchloom.dialects.locations import file_location
 from torchloom.frontend.mlir.parser import parse_text, read_text
-from torchloom.runtime.nesting import Calling
+from torchloom.runtime.calling import Calling
 
 _OTHER_FILES = {
     ".loom": "; this one is compiled already, so use torchloom.load",

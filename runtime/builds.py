@@ -7,8 +7,8 @@ from torchloom.base.errors import CompileError
 from torchloom.base.options import check_platform
 from torchloom.base.target import obstacle_to_running
 from torchloom.runtime.arrays import NumpyArrays
+from torchloom.runtime.calling import Calling
 from torchloom.runtime.native import NativeExecutable
-from torchloom.runtime.nesting import Calling
 from torchloom.runtime.saved import MachineCode, Source
 from torchloom.runtime.signature import Signature
 

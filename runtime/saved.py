@@ -11,8 +11,9 @@ from typing import IO, Any, NamedTuple
 from torchloom.base.errors import LoadError
 from torchloom.base.target import obstacle_to_running
 from torchloom.runtime import abi, templates
+from torchloom.runtime.calling import Calling
+from torchloom.runtime.check_messages import as_assumption
 from torchloom.runtime.memory import aligned_copy
-from torchloom.runtime.nesting import Calling, as_assumption
 from torchloom.runtime.signature import Layout, Signature, TensorSpec
 from torchloom.shape_lib import dtypes
 

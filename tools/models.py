@@ -9,7 +9,8 @@ import numpy as np
 
 import torchloom
 from torchloom.program import Program
-from torchloom.runtime.nesting import Calling, fill
+from torchloom.runtime.calling import Calling
+from torchloom.runtime.nesting import fill
 from torchloom.runtime.signature import Signature, TensorSpec
 
 if TYPE_CHECKING:

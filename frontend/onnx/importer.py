@@ -27,7 +27,7 @@ from torchloom.dialects.locations import file_location
 from torchloom.dialects.torch_builder import TorchBuilder
 from torchloom.dialects.torch_ops import TerminatorOp, create_operator
 from torchloom.frontend.onnx.files import read_model, read_tensor
-from torchloom.runtime.nesting import Calling
+from torchloom.runtime.calling import Calling
 from torchloom.runtime.templates import named_values
 from torchloom.shape_lib import dtypes
 

@@ -16,8 +16,8 @@ from torchloom.dialects.targets import target_of
 from torchloom.driver.compilation import level_of, lower_module
 from torchloom.lowering.llvm.cpu import emit_llvm
 from torchloom.runtime.arrays import NUMPY, scalar_array
+from torchloom.runtime.calling import Calling
 from torchloom.runtime.native import NativeExecutable
-from torchloom.runtime.nesting import Calling
 from torchloom.runtime.signature import TensorSpec
 from torchloom.tools.data.results import result_names
 from torchloom.tools.explanation.origins import Origins

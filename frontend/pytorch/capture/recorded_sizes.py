@@ -14,7 +14,7 @@ from torchloom.frontend.pytorch.aliases import written_by
 from torchloom.frontend.pytorch.operators import is_importable, reads_only_sizes
 from torchloom.frontend.pytorch.size_expressions import UnknownTermError, from_sympy
 from torchloom.passes.inference import infer
-from torchloom.runtime.nesting import RECORDED_SIZE
+from torchloom.runtime.check_messages import RECORDED_SIZE
 from torchloom.shape_lib.meta import Requirement, ShapeError, TensorMeta, deferred_requirements
 from torchloom.shape_lib.symbolic import Dim, Node, NotConstantError, Sym, Truth, equal
 

@@ -20,7 +20,7 @@ from torchloom.frontend.pytorch.size_expressions import (
     from_sympy,
 )
 from torchloom.frontend.pytorch.terms import Place
-from torchloom.runtime.nesting import ASSUMING
+from torchloom.runtime.check_messages import ASSUMING
 from torchloom.shape_lib.symbolic import (
     Cond,
     Dim,

@@ -30,7 +30,8 @@ from torchloom.frontend.pytorch.importer.complex_pairs import Complex
 from torchloom.frontend.pytorch.importer.nodes import NodeImporter, has_complex, type_of_example
 from torchloom.frontend.pytorch.layouts import hint, hinted, memory_order
 from torchloom.frontend.pytorch.terms import source_line
-from torchloom.runtime.nesting import Calling, Leaf, Typed, fill, leaf_names, named_nodes
+from torchloom.runtime.calling import Calling
+from torchloom.runtime.nesting import Leaf, Typed, fill, leaf_names, named_nodes
 from torchloom.runtime.signature import Layout
 from torchloom.shape_lib.meta import TensorMeta
 from torchloom.shape_lib.symbolic import Symbol

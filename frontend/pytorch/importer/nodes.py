@@ -27,7 +27,7 @@ from torchloom.frontend.pytorch.layouts import dense_order, memory_order
 from torchloom.frontend.pytorch.operators import IGNORED, SIZE_ARITHMETIC, is_random, op_name_of
 from torchloom.frontend.pytorch.terms import Place, Terms, source_line
 from torchloom.runtime.arrays import torch_tensors
-from torchloom.runtime.nesting import ASSUMING, REQUIRES
+from torchloom.runtime.check_messages import ASSUMING, REQUIRES
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.indices import strides_of
 from torchloom.shape_lib.meta import ShapeError, TensorMeta
