@@ -1,6 +1,6 @@
 """Emits arithmetic on values, and turns symbolic integers into the ops that compute them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from itertools import accumulate
 from operator import add, mul
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects.arith import FastMathFlagsAttr
-from xdsl.dialects.builtin import DenseArrayBase, FloatAttr, IntegerAttr, i64
+from xdsl.dialects.builtin import DenseArrayBase, FloatAttr, IntegerAttr, UnitAttr, i64
 from xdsl.dialects.utils import FastMathFlag
 from xdsl.dialects.vector import CombiningKindAttr, CombiningKindFlag
 from xdsl.ir import Attribute, Block, Operation, SSAValue
@@ -21,6 +21,7 @@ from torchloom.dialects.builtin_types import (
     scalar_type,
     value_type,
 )
+from torchloom.dialects.precision import FLOAT32_TERMS, MAY_UNFUSE
 from torchloom.dialects.upstream import OPS
 from torchloom.lowering.builder.scopes import Scopes
 from torchloom.lowering.builder.values import Number, Value
@@ -39,35 +40,37 @@ from torchloom.shape_lib.symbolic import (
     terms,
 )
 
-# Terms. The rounding errors of a longer float32 sum would outgrow those of eager's pairwise one.
+# In terms. A longer float32 sum would have larger rounding errors than eager's pairwise sum.
 LONGEST_FLOAT32_SUM = 2048
+
+_NO_SIGNED_ZEROS = FastMathFlagsAttr([FastMathFlag.NO_SIGNED_ZEROS])
 
 
 def _depth(value: Value) -> int:
     return value.depth
 
 
-def fastmath(*flags: str) -> FastMathFlagsAttr:
-    return FastMathFlagsAttr([FastMathFlag(flag) for flag in flags])
-
-
 def add_float32_term(total: Value, term: Value) -> Value:
     """A step of a float64 sum, marked to say that parts of it may be summed in float32."""
-    return total.builder.apply("arith.addf", total, term, fastmath=fastmath("afn"))
+    return total.builder.apply("arith.addf", total, term, attributes={FLOAT32_TERMS: UnitAttr()})
 
 
 def adds_float32_term(op: Operation) -> bool:
-    return op.name == "arith.addf" and op.properties.get("fastmath") == fastmath("afn")
+    return op.name == "arith.addf" and FLOAT32_TERMS in op.attributes
 
 
 def integer_type_for(*values: Dim) -> DType:
-    """int32 if all fit: twice as many of them make a vector."""
+    """int32 if all of the values fit, because a vector holds twice as many; otherwise int64."""
     limits = [abs(limit) for value in values for limit in bounds(value)]
     return INT32 if max(limits) < 2**31 else INT64
 
 
 class Arithmetic(Scopes):
-    """A symbol stands for a bound `Value` or for the lane; code that uses a lane is vector code."""
+    """Builds arithmetic on `Value`s and on symbolic integers.
+
+    Each symbol is bound to a `Value`, or is the number of a vector's lane. An expression that
+    contains a lane's number becomes vector code.
+    """
 
     narrows_scalars = False
     """Whether scalar indices too are computed in 32 bits where they fit, as suits a GPU."""
@@ -89,18 +92,24 @@ class Arithmetic(Scopes):
         lanes: int = 1,
         *,
         depth: int | None = None,
+        attributes: Mapping[str, Attribute] | None = None,
         **properties: Any,
     ) -> Value:
-        """An op without effects, at `depth` or else as far out as it can go."""
-        inputs = [operand.ssa for operand in operands]
+        """Adds an op without effects at `depth`, or else hoisted as far as its operands allow."""
+        inputs, attributes = [operand.ssa for operand in operands], attributes or {}
 
         def make() -> Value:
             at = self.outermost([x.depth for x in operands], lanes) if depth is None else depth
-            result_types = [value_type(dtype, lanes)]
-            op = OPS[name].create(operands=inputs, result_types=result_types, properties=properties)
+            op = OPS[name].create(
+                operands=inputs,
+                result_types=[value_type(dtype, lanes)],
+                properties=properties,
+                attributes=attributes,
+            )
             return Value(self, self.add(op, at).results[0], dtype, lanes, at)
 
-        return self.shared((name, dtype, lanes, *inputs, *properties.values()), make, _depth)
+        key = (name, dtype, lanes, *inputs, *properties.values(), *attributes.items())
+        return self.shared(key, make, _depth)
 
     def apply(
         self,
@@ -108,6 +117,7 @@ class Arithmetic(Scopes):
         first: Value,
         *others: Number,
         result: DType | None = None,
+        attributes: Mapping[str, Attribute] | None = None,
         **properties: Any,
     ) -> Value:
         """A lanewise op on operands of one dtype. 16-bit floats compute in float32."""
@@ -119,21 +129,26 @@ class Arithmetic(Scopes):
         if any(operand.dtype is not dtype for operand in operands):
             raise TypeError(f"{name} on {[operand.dtype for operand in operands]}")
         if name in ("arith.minimumf", "arith.maximumf"):
-            properties.setdefault("fastmath", fastmath("nsz"))
+            properties.setdefault("fastmath", _NO_SIGNED_ZEROS)
         operands = self.aligned([operand.to(dtype.widened) for operand in operands])
         computed = self.emit(
-            name, operands, result or dtype.widened, operands[0].lanes, **properties
+            name,
+            operands,
+            result or dtype.widened,
+            operands[0].lanes,
+            attributes=attributes,
+            **properties,
         )
         return computed.to(result or dtype)
 
     def multiply_add(self, a: Value, b: Number, c: Number) -> Value:
-        """`a * b + c`, in one instruction where the target has it. `math("fma")` insists on one."""
+        """`a * b + c`, fused only if the target can. `Value.math("fma")` is always fused."""
         if not a.dtype.is_float:
             return a * b + c
-        return self.apply("math.fma", a, b, c, fastmath=fastmath("afn"))
+        return self.apply("math.fma", a, b, c, attributes={MAY_UNFUSE: UnitAttr()})
 
     def select(self, condition: "Value | Cond | bool", a: Number, b: Number) -> Value:
-        """At least one of `a` and `b` is a `Value`."""
+        """`a` where `condition` holds, or else `b`. If neither is a `Value`, they are int64."""
         dtype = a.dtype if isinstance(a, Value) else b.dtype if isinstance(b, Value) else INT64
         if isinstance(condition, bool):
             return self.value(a if condition else b, dtype)
@@ -177,7 +192,7 @@ class Arithmetic(Scopes):
         )
 
     def concatenated(self, parts: Sequence[Value]) -> Value:
-        """One vector from the parts that halving it again and again would give."""
+        """Joins `parts` into one vector. Some of them must fill its first half, and so on down."""
         if len(parts) == 1:
             return parts[0]
         ends = list(accumulate(part.lanes for part in parts))
@@ -201,7 +216,7 @@ class Arithmetic(Scopes):
     # Symbols
 
     def lane(self, lanes: int) -> Dim:
-        """Each lane's own number in a vector of `lanes`."""
+        """A symbol that is 0 in the first lane of a vector of `lanes`, 1 in the next, and so on."""
         if lanes > 1 and lanes not in self._lanes:
             symbol = self._lanes[lanes] = Symbol("lane", 0, lanes - 1)
             self.bind_lazily(symbol, lambda: self.constant(range(lanes), INT32), lanes, depth=0)
@@ -289,7 +304,7 @@ class Arithmetic(Scopes):
         return self.shared((node, dtype), make, _depth)
 
     def _sum(self, x: Sym, dtype: DType) -> Value:
-        """Adds the terms from the outermost in, so that partial sums leave the loops too."""
+        """Adds the terms of outer loops first, so that partial sums can be hoisted."""
 
         def depth(factors: Sequence[Sym]) -> float:
             return max((self._bound[s][1] for s in symbols_of(*factors)), default=float("inf"))

@@ -108,7 +108,7 @@ class _KernelEmitter(FunctionEmitter):
 
     def __init__(self, module: _GridEmitter) -> None:
         super().__init__(module)
-        self.w = Writer(module.externals, CUDA)
+        self.w = Writer(module.externals, CUDA, math_prefix="__nv_")
 
     def define(self, name: str, op: Operation, parameters: list[Operand]) -> None:
         w, body, self.threads = self.w, op.regions[0].block, _mapped(op, BLOCK)

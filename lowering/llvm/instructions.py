@@ -11,6 +11,7 @@ from xdsl.ir import Operation
 from torchloom.base.errors import CompileError
 from torchloom.base.target import Target
 from torchloom.dialects.builtin_types import array_of, dtype_of, sizes_of
+from torchloom.dialects.precision import MAY_UNFUSE
 from torchloom.dialects.upstream import predicate_of
 from torchloom.lowering.llvm import floats
 from torchloom.lowering.llvm.writer import (
@@ -30,9 +31,11 @@ emits = Registry()
 
 
 class Writer(FunctionWriter):
-    def __init__(self, declarations: dict[str, str], target: Target) -> None:
+    """`math_prefix` goes before C's names for math functions, such as `expf`, on this target."""
+
+    def __init__(self, declarations: dict[str, str], target: Target, math_prefix: str = "") -> None:
         super().__init__(declarations)
-        self.target = target
+        self.target, self.math_prefix = target, math_prefix
 
 
 def _table(function: Callable[..., Operand], dialect: str, **names: str) -> None:
@@ -83,7 +86,7 @@ _table(
 
 def _library_call(name: str, w: Writer, op: Operation, *operands: Operand) -> Operand:
     scalar = Type(operands[0].type.element)
-    name = "__nv_" * w.target.is_gpu + name + "f" * (scalar.element == "float")
+    name = w.math_prefix + name + "f" * (scalar.element == "float")
     lanes = ([w.extract(x, lane) for x in operands] for lane in range(operands[0].type.lanes))
     return w.assemble([w.external(scalar, name, *arguments) for arguments in lanes])
 
@@ -117,7 +120,7 @@ def signed_extreme(w: Writer, op: Operation, a: Operand, b: Operand) -> Operand:
 
 @emits("math.fma")
 def fma(w: Writer, op: Operation, *operands: Operand) -> Operand:
-    return w.intrinsic("fmuladd" if "afn" in _flags(op) else "fma", *operands)
+    return w.intrinsic("fmuladd" if MAY_UNFUSE in op.attributes else "fma", *operands)
 
 
 @emits("math.absi")

@@ -187,4 +187,5 @@ class Elements:
             values[0].dtype is not dtype_of(op.operands[0].type) and values[0].dtype.is_float
         )
         computed = dtype.widened if is_widened else dtype
-        return b.emit(op.name, values, computed, values[0].lanes, **op.properties).to(dtype)
+        kept = {"attributes": op.attributes, **op.properties}
+        return b.emit(op.name, values, computed, values[0].lanes, **kept).to(dtype)

@@ -78,7 +78,7 @@ def _is_constant(value: Value) -> bool:
 
 def _describe(op: Any) -> Hashable:
     place = op.location if op.name == "cf.assert" else None  # Its message names that.
-    return op.name, tuple(op.properties.items()), tuple(op.result_types), place
+    return op.name, tuple((op.properties | op.attributes).items()), tuple(op.result_types), place
 
 
 class Outliner:
