@@ -2,12 +2,13 @@
 
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
 
 _QUIET_SECONDS = 3.0
-_ERASE_LINE = "\r\x1b[K"
+_REFRESH_SECONDS = 0.25
 
 Announce = Callable[[str], None]
 
@@ -15,25 +16,34 @@ Announce = Callable[[str], None]
 @contextmanager
 def progress() -> Iterator[Announce]:
     """Gives a function to call with the name of each step as it begins."""
-    steps, start, done = ["starting"], time.monotonic(), threading.Event()
+    # Loading a saved program may compile it, in an install that lacks tqdm.
+    if not (sys.stderr and sys.stderr.isatty() and find_spec("tqdm")):
+        yield lambda step: None
+        return
+    steps, done, bar = ["starting"], threading.Event(), _create_bar()
 
-    def show() -> None:
-        if done.wait(_QUIET_SECONDS):
-            return
-        while not done.is_set():
-            line = (
-                f"torchloom: step {len(steps) - 1}, {steps[-1]} ({time.monotonic() - start:.0f} s)"
-            )
-            print(_ERASE_LINE + line, end="", file=sys.stderr, flush=True)
-            done.wait(0.25)
-        print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
+    def refresh() -> None:
+        """tqdm draws only when it is updated, and one step may take most of the time."""
+        while not done.wait(_REFRESH_SECONDS):
+            bar.set_description_str(steps[-1], refresh=False)
+            bar.update(len(steps) - 1 - bar.n)
 
-    ticker = threading.Thread(target=show, daemon=True)
-    if sys.stderr and sys.stderr.isatty():
-        ticker.start()
+    (thread := threading.Thread(target=refresh, daemon=True)).start()
     try:
         yield steps.append
     finally:
         done.set()
-        if ticker.is_alive():
-            ticker.join()
+        thread.join()
+        bar.close()
+
+
+def _create_bar() -> Any:
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # The monitor is a thread that would outlive the compile.
+
+    # tqdm's own lock would fix the start method of `multiprocessing` for the user's process.
+    Bar.set_lock(threading.RLock())
+    layout = "torchloom: step {n}, {desc} ({elapsed_s:.0f} s)"
+    return Bar(desc="starting", bar_format=layout, delay=_QUIET_SECONDS, miniters=0, leave=False)
