@@ -5,8 +5,9 @@ A pass's options are the fields of its dataclass. `metadata={"help": ...}` descr
 """
 
 import dataclasses
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from xdsl.passes import ModulePass
@@ -17,12 +18,12 @@ from xdsl.utils.hints import type_repr
 from torchloom.base.errors import CompileError
 
 
-def options_of(kind: type[ModulePass]) -> dict[str, dataclasses.Field[Any]]:
+def _options_of(kind: type[ModulePass]) -> dict[str, dataclasses.Field[Any]]:
     """The fields of a pass, by the names that they have on the command line."""
     return {field.name.replace("_", "-"): field for field in dataclasses.fields(kind)}
 
 
-def parse_step(text: str) -> ArgSpec:
+def _parse_step(text: str) -> ArgSpec:
     """The name and the options in `name` or `name{x=1 y=2}`."""
     try:
         [spec] = parse_pipeline(re.sub(r"{\s+", "{", text))
@@ -32,9 +33,10 @@ def parse_step(text: str) -> ArgSpec:
 
 
 def create_pass(text: str, passes: Mapping[str, type[ModulePass]]) -> ModulePass:
-    spec = parse_step(text)
+    """The pass that `text` names, with its options set. The name must be among `passes`."""
+    spec = _parse_step(text)
     kind = passes[spec.name]
-    options = options_of(kind)
+    options = _options_of(kind)
     for name, values in spec.parameters.items():
         if (field := options.get(name.replace("_", "-"))) is None:
             known = f"its options are {', '.join(options)}" if options else "it takes none"
@@ -47,3 +49,12 @@ def create_pass(text: str, passes: Mapping[str, type[ModulePass]]) -> ModulePass
         return kind.from_spec(spec)
     except ValueError as error:
         raise CompileError(f"{error}, in '{text}'") from None
+
+
+def describe_options(kind: type[ModulePass]) -> Iterator[str]:
+    """A line of help for each option: its name, its type, its meaning and its default."""
+    for name, field in _options_of(kind).items():
+        meaning = field.metadata.get("help", "")
+        has_default = isinstance(field.default, int | float | str)
+        default = f"(default: {json.dumps(field.default)})" if has_default else ""
+        yield " ".join(filter(None, (f"{name}=<{type_repr(field.type)}>", meaning, default)))

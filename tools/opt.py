@@ -4,12 +4,15 @@ import argparse
 import difflib
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from torchloom.base.errors import CompileError, Diagnostic
 from torchloom.dialects.printer import to_text
 from torchloom.dialects.verifier import verify
+from torchloom.driver.pass_options import create_pass, describe_options
 from torchloom.driver.pipelines import PASSES, PIPELINES, passes_of, run
 from torchloom.driver.reproducer import reproducible
 from torchloom.frontend.mlir.parser import decode, parse_text, read_text
@@ -20,6 +23,9 @@ from torchloom.tools.messages import INTERRUPTED
 _SEPARATOR = "// -----"
 
 _ANCHORS = ("builtin.module", "func.func", "any")
+# A name with its `{options}` or an opening parenthesis, or else any one character.
+_TOKEN = re.compile(r"""([\w.-]+)\s*(?:(\{(?:"(?:\\.|[^"\\])*"|[^"}])*\})|(\())?|(\S)""")
+_XDSL_SUMMARIES = {"cse": "Computes once what several ops without effects compute alike."}
 _NOT_TEXT = {
     ".loom": "this is a compiled program, not MLIR text; 'torchloom explain -o' shows its IR",
     **dict.fromkeys(
@@ -29,28 +35,60 @@ _NOT_TEXT = {
 
 
 def _advice(word: str) -> str:
-    names = difflib.get_close_matches(word.lstrip("-"), [*PASSES, *PIPELINES], n=1, cutoff=0.8)
+    names = difflib.get_close_matches(
+        word.lstrip("-").partition("=")[0], [*PASSES, *PIPELINES], n=1, cutoff=0.8
+    )
     return f"did you mean --{names[0]}?" if names else "see --help"
 
 
+def _checked_step(name: str, options: str) -> str:
+    """The text of a pass or a pipeline with its options, which may be in braces or not."""
+    if name not in PASSES and name not in PIPELINES:
+        raise argparse.ArgumentTypeError(f"'{name}' is not a pass; {_advice(name)}")
+    if options.startswith("{") and options.endswith("}"):
+        options = options[1:-1]
+    if not options.strip():
+        return name
+    if name in PIPELINES:
+        raise argparse.ArgumentTypeError(f"the pipeline {name} takes no options")
+    try:
+        create_pass(step := f"{name}{{{options}}}", PASSES)
+    except CompileError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return step
+
+
 def parse_pipeline(text: str) -> list[str]:
-    """The passes of `builtin.module(a,func.func(b))`. Each runs on every function anyway."""
-    names, depth = [], 0
-    for name, opens, other in re.findall(r"([\w.-]+)\s*(\()?|(\S)", text):
+    """The steps of `builtin.module(a,func.func(b{x=1}))`. Each runs on every function anyway."""
+    steps, depth = [], 0
+    for name, options, opens, other in _TOKEN.findall(text):
         depth += bool(opens) - (other == ")")
         if other == "{":
-            raise argparse.ArgumentTypeError("no pass takes options")
+            raise argparse.ArgumentTypeError(f"a '{{' is not closed or follows no pass in '{text}'")
         if other not in ("", ",", ")") or depth < 0:
             raise argparse.ArgumentTypeError(f"unexpected '{other}' in '{text}'")
         if opens and name not in _ANCHORS:
             raise argparse.ArgumentTypeError(f"cannot run passes on '{name}'")
         if name and not opens:
-            if name not in PASSES and name not in PIPELINES:
-                raise argparse.ArgumentTypeError(f"'{name}' is not a pass; {_advice(name)}")
-            names.append(name)
+            steps.append(_checked_step(name, options))
     if depth:
         raise argparse.ArgumentTypeError(f"a '(' is not closed in '{text}'")
-    return names
+    return steps
+
+
+class _HelpFormatter(argparse.HelpFormatter):
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        """Starts a new line for each option of a pass."""
+        summary, *options = text.split("\n")
+        wrap = partial(textwrap.wrap, width=width, break_on_hyphens=False)
+        listed = (wrap(option, initial_indent="  ", subsequent_indent="    ") for option in options)
+        return sum(listed, wrap(summary))
+
+
+def _pass_help(name: str) -> str:
+    summary = _XDSL_SUMMARIES.get(name) or PASSES[name].__doc__ or ""
+    first_paragraph = " ".join(summary.split("\n\n")[0].split())
+    return "\n".join([first_paragraph, *describe_options(PASSES[name])])
 
 
 def _argument_parser() -> argparse.ArgumentParser:
@@ -58,7 +96,8 @@ def _argument_parser() -> argparse.ArgumentParser:
         "torchloom-opt",
         "%(prog)s [FILE] [-o OUT] [OPTIONS] [PASSES]",
         "Parses MLIR text, runs passes on it in the order given, and prints it.",
-        "Options take one dash or two.",
+        "Flags take one dash or two. A pass takes its options as --pass='x=1 y=2'.",
+        formatter_class=_HelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -72,7 +111,7 @@ def _argument_parser() -> argparse.ArgumentParser:
         type=parse_pipeline,
         default=[],
         metavar="TEXT",
-        help="passes as text: 'builtin.module(func.func(a,b))'",
+        help="passes as text: 'builtin.module(func.func(a,b{x=1}))'",
     )
     for flag, summary in {
         "--split-input-file": f"treat the parts between '{_SEPARATOR}' lines separately",
@@ -81,21 +120,26 @@ def _argument_parser() -> argparse.ArgumentParser:
         "--mlir-print-op-generic": "print ops in the generic form",
     }.items():
         parser.add_argument(flag, action="store_true", help=summary)
-    groups: dict[str, Mapping[str, str | None]] = {
-        "passes": {name: function.__doc__ for name, function in PASSES.items()},
+    groups = {
+        "passes": {name: _pass_help(name) for name in PASSES},
         "pipelines": {name: pipeline.summary for name, pipeline in PIPELINES.items()},
     }
     for title, entries in groups.items():
         group = parser.add_argument_group(title)
         for name, help_ in entries.items():
             group.add_argument(
-                f"--{name}", dest="passes", action="append_const", const=name, help=help_
+                f"--{name}",
+                dest="passes",
+                action="append",
+                type=partial(_checked_step, name),
+                metavar="",
+                help=help_.replace("%", "%%"),
             )
     return parser
 
 
 def _parts(text: str, split: bool) -> Iterator[str]:
-    """Each part, moved down to its own line numbers."""
+    """Each part of the file, after blank lines that keep its line numbers."""
     lines_before = 0
     for part in re.split(rf"^{_SEPARATOR}(?!-).*$", text, flags=re.MULTILINE) if split else [text]:
         yield "\n" * lines_before + part
@@ -117,44 +161,49 @@ def _transform(text: str, name: str, options: argparse.Namespace) -> str:
 
 def _run(options: argparse.Namespace) -> list[Diagnostic]:
     name = "<stdin>" if options.file == "-" else options.file
-    if fault := _NOT_TEXT.get(Path(name).suffix.lower()):
-        return [Diagnostic(fault, name)]
+    if message := _NOT_TEXT.get(Path(name).suffix.lower()):
+        return [Diagnostic(message, name)]
     text = decode(sys.stdin.buffer.read(), name) if options.file == "-" else read_text(Path(name))
     outputs: list[str] = []
-    faults: list[Diagnostic] = []
+    diagnostics: list[Diagnostic] = []
     for part in _parts(text, options.split_input_file):
         try:
             outputs.append(_transform(part, name, options))
             errors = []
         except CompileError as error:
             outputs.append("")
-            errors = [fault.or_at(name, 1, 1) for fault in error.diagnostics]
-        faults += mismatches(part, name, errors) if options.verify_diagnostics else errors
+            errors = [diagnostic.or_at(name, 1, 1) for diagnostic in error.diagnostics]
+        diagnostics += mismatches(part, name, errors) if options.verify_diagnostics else errors
     result = f"\n{_SEPARATOR}\n".join(outputs)
     if options.o == "-":
         sys.stdout.write(result)
-    elif not faults:  # A failure leaves the file as it was.
+    elif not diagnostics:  # A failure leaves the file as it was.
         try:
             Path(options.o).write_text(result, encoding="utf-8")
         except OSError as error:
-            faults.append(Diagnostic(f"cannot write it: {error.strerror}", options.o))
-    return faults
+            diagnostics.append(Diagnostic(f"cannot write it: {error.strerror}", options.o))
+    return diagnostics
+
+
+def _normalized(argument: str) -> str:
+    """Gives a flag two dashes, and a bare pass an `=`, so that the next word is not its options."""
+    argument = re.sub(r"^-(?=[a-z][\w-])", "--", argument)
+    is_bare_pass = argument.startswith("--") and argument[2:] in (*PASSES, *PIPELINES)
+    return argument + "=" * is_bare_pass
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given = sys.argv[1:] if arguments is None else arguments
     parser = _argument_parser()
-    options, unknown = parser.parse_known_args(
-        [re.sub(r"^-(?=[a-z][\w-])", "--", a) for a in given]
-    )
+    options, unknown = parser.parse_known_args(list(map(_normalized, given)))
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}; {_advice(unknown[0])}")
     try:
-        faults = _run(options)
+        diagnostics = _run(options)
     except CompileError as error:
-        faults = error.diagnostics
+        diagnostics = error.diagnostics
     except KeyboardInterrupt:
         return INTERRUPTED
-    for fault in faults:
-        print(fault, file=sys.stderr)
-    return 1 if faults else 0
+    for diagnostic in diagnostics:
+        print(diagnostic, file=sys.stderr)
+    return 1 if diagnostics else 0

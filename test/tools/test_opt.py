@@ -30,6 +30,28 @@ def test_help_lists_every_pass(capsys):
     assert {f"--{name}" for name in (*PASSES, *PIPELINES)} <= set(capsys.readouterr().out.split())
 
 
+def test_help_lists_each_option(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--help"])
+    listed = "max-ops=<int> the most ops to copy into one function (default: 1000000)"
+    assert listed in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_bare_pass_does_not_take_the_file_for_its_options():
+    assert main(["--inline", str(NEAREST)]) == main(["-inline=", str(NEAREST)]) == 0
+
+
+def test_a_reproducer_replays_options(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(PASSES["loom-fold-constants"], "apply", lambda self, *_: {}[repr(self)])
+    arguments = [str(NEAREST), "--dce", "--loom-fold-constants=max-elements=7 max-cheap-elements=3"]
+    for _ in ("first", "replayed"):
+        assert main(arguments) == 1
+        error = capsys.readouterr().err
+        assert "max_elements=7, max_cheap_elements=3" in error
+        _, *arguments = shlex.split(error.splitlines()[-1])
+
+
 def test_a_failure_exits_with_1_and_keeps_the_output_file(tmp_path, capsys):
     source, output = tmp_path / "bad.mlir", tmp_path / "out.mlir"
     source.write_text("func.func @main( {")
@@ -92,7 +114,15 @@ def test_an_internal_failure_can_be_replayed(broken, step, monkeypatch, capsys, 
     [
         ("builtin.module(dce", "is not closed"),
         ("builtin.module(dce))", "unexpected ')'"),
-        ("builtin.module(dce{depth=1})", "no pass takes options"),
+        ("builtin.module(dce{depth=1})", "dce has no option 'depth'; it takes none"),
+        ("inline{depth=1}", "inline has no option 'depth'; its options are max-ops"),
+        ("inline{max-ops=many}", "'max-ops' must be one int"),
+        ("inline{max-ops=true}", "'max-ops' must be one int"),
+        ("inline{max-ops=1,2}", "'max-ops' must be one int"),
+        ("inline{max-ops}", "'max-ops' must be one int"),
+        ("inline{max-ops=}", "cannot read 'inline{max-ops=}'"),
+        ("inline{max-ops=1", "a '{' is not closed"),
+        ("loom-to-loops-pipeline{x=1}", "takes no options"),
         ("gpu.module(dce)", "cannot run passes on 'gpu.module'"),
     ],
 )
