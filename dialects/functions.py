@@ -31,7 +31,7 @@ def functions(module: ModuleOp) -> list[FuncOp]:
 
 def nested_blocks(parent: Operation) -> Iterator[Block]:
     """The blocks within a function or a control-flow op, outermost first. No scalar bodies."""
-    for block in _own_blocks(parent):
+    for block in own_blocks(parent):
         yield block
         for op in block.ops:
             if op.regions:
@@ -45,7 +45,7 @@ def nested_ops(parent: Operation) -> list[Operation]:
     It is a list, so the caller may insert and erase ops while it iterates.
     """
     ops = []
-    for block in _own_blocks(parent):
+    for block in own_blocks(parent):
         for op in block.ops:
             ops.append(op)
             if op.regions:
@@ -53,10 +53,16 @@ def nested_ops(parent: Operation) -> list[Operation]:
     return ops
 
 
-def _own_blocks(op: Operation) -> list[Block]:
+def own_blocks(op: Operation) -> list[Block]:
+    """The blocks of the regions of `op` itself, unless they are scalar bodies."""
     if op.name.startswith(_HAVE_SCALAR_BODIES):
         return []
     return [block for region in op.regions for block in region.blocks]
+
+
+def crosses_a_region(op: Operation) -> bool:
+    """Whether the operands of `op` go into or out of a branch or a loop, which pins their types."""
+    return bool(op.regions) or (op.next_op is None and not isinstance(op.parent_op(), FuncOp))
 
 
 def has_torch(function: FuncOp) -> bool:

@@ -19,8 +19,8 @@ from xdsl.traits import IsTerminator
 
 from torchloom.dialects.builtin_types import INDEX, dtype_of, sizes_of
 from torchloom.dialects.dataflow import producer
-from torchloom.dialects.functions import functions
-from torchloom.dialects.indexing import Indexing, reduced_loops
+from torchloom.dialects.functions import functions, nested_ops
+from torchloom.dialects.indexing import Indexing, enclosing_generic, reduced_loops
 from torchloom.dialects.upstream import ROUNDINGS, integer_property
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
@@ -38,18 +38,25 @@ class MakePortable(ModulePass):
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         for function in functions(module):
-            for applies, build in ((_continues, _restarted), (_truncates, _in_a_kernel)):
-                if ops := list(filter(applies, function.body.ops)):
-                    rebuild(function, ops, build)
-            for op in [op for op in function.walk() if op.name == "math.log10"]:  # IREE lacks it.
-                _respell(op, lambda x: x.math("log") / math.log(10))
-            _inline_guarded_reads(function)
-            _keep_products_rounded(function)
-            _mark_gathers(function)
+            _make_portable(function)
 
 
-def _continues(op: Operation) -> bool:
-    """IREE copies a reduction's initial tensor outside its workgroups, and then refuses that."""
+def _make_portable(function: FuncOp) -> None:
+    for applies, build in ((_starts_from_a_tensor, _restarted), (_truncates, _in_a_kernel)):
+        if ops := list(filter(applies, nested_ops(function))):
+            rebuild(function, ops, build)
+    for op in [op for op in function.walk() if op.name == "math.log10"]:  # IREE lacks it.
+        _replace_by_formula(op, lambda x: x.math("log") / math.log(10))
+    _inline_guarded_reads(function)
+    _keep_products_rounded(function)
+    _mark_gathers(function)
+
+
+def _starts_from_a_tensor(op: Operation) -> bool:
+    """Whether `op` is a reduction that starts from a computed tensor.
+
+    IREE copies that tensor outside its workgroups, and then refuses the copy.
+    """
     is_reduction = isinstance(op, GenericOp) and reduced_loops(op)
     starts = op.operands[len(op.operands) - len(op.results) :] if is_reduction else ()
     return not all(isinstance(producer(x), FillOp | tensor.EmptyOp) for x in starts)
@@ -96,16 +103,16 @@ def _in_a_kernel(context: Expansion, op: Operation) -> Sequence[Value]:
 def _keep_products_rounded(function: FuncOp) -> None:
     """IREE fuses products into sums, which tips ties when the sum is rounded to a whole number.
 
-    An fma with zero is a product that stays apart.
+    So each such product becomes an fma that adds zero, which IREE fuses no further.
     """
     for op in _before_roundings(function):
         users = {use.operation.name for result in op.results for use in result.uses}
-        in_kernel = op.parent_op() is not function
+        in_kernel = enclosing_generic(op) is not None
         if op.name == "arith.mulf" and in_kernel and users & {"arith.addf", "arith.subf"}:
-            _respell(op, lambda x, y: x.math("fma", y, 0))
+            _replace_by_formula(op, lambda x, y: x.math("fma", y, 0))
 
 
-def _respell(op: Operation, formula: Callable[..., Value]) -> None:
+def _replace_by_formula(op: Operation, formula: Callable[..., Value]) -> None:
     b = TensorBuilder(block := Block())
     result = formula(*map(b.wrap, op.operands))
     Rewriter.inline_block(block, InsertPoint.before(op))
@@ -132,13 +139,13 @@ def _mark_gathers(function: FuncOp) -> None:
 
     It gathers if the sum is clamped, which changes nothing else.
     """
-    indexing, faulty = Indexing(function), []
-    for op in (op for op in function.body.ops if isinstance(op, GenericOp)):
+    indexing, to_clamp = Indexing(function), []
+    for op in (op for op in nested_ops(function) if isinstance(op, GenericOp)):
         for read in (read for read in op.body.ops if isinstance(read, tensor.ExtractOp)):
             for axis, index in enumerate(read.indices):
                 if _seems_consecutive(indexing, indexing.value(index), indexing.loop_index(op)):
-                    faulty.append((op, read, axis))
-    for op, read, axis in faulty:
+                    to_clamp.append((op, read, axis))
+    for op, read, axis in to_clamp:
         context = Expansion(indexing, op)
         last = context.b.value(indexing.shape(read.tensor)[axis] - 1, INDEX)
         Rewriter.inline_block(context.block, InsertPoint.before(op))
@@ -155,9 +162,12 @@ def _seems_consecutive(indexing: Indexing, index: Dim, loops: Shape) -> bool:
 
 
 def _inline_guarded_reads(function: FuncOp) -> None:
-    """IREE recomputes a fill or a widening in each reader; under a branch, whole, on the stack."""
+    """Replaces a read of a fill or of a widening op, in a branch or a loop, by that one element.
+
+    IREE recomputes such an op in each reader. In a branch it puts the whole tensor on the stack.
+    """
     widening: set[Operation | None] = set()
-    for op in function.body.ops:
+    for op in nested_ops(function):
         widening.update([op] if _is_widening(op, widening) else [])
     reads = [op for op in function.walk() if isinstance(op, tensor.ExtractOp)]
     reads = [op for op in reads if isinstance(op.parent_op(), scf.IfOp | scf.ForOp)]

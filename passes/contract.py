@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from torchloom.base.errors import CompileError, Diagnostic
 from torchloom.dialects import torch_types as types
-from torchloom.dialects.functions import functions, has_torch, returned
+from torchloom.dialects.functions import functions, has_torch, nested_ops, returned
 from torchloom.dialects.locations import diagnostic, op_diagnostic
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.passes.decompositions import decomposes
@@ -24,31 +25,45 @@ class CheckContract(ModulePass):
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         checked = list(filter(has_torch, functions(module)))
-        faults = [
-            op_diagnostic(op, "is not supported")
-            for function in checked
-            for op in function.body.ops
-            if op.name != "func.return" and not _is_supported(op)
-        ]
-        for function in checked if not faults else ():
-            for argument in function.body.block.args:
-                faults += _check_type(function, argument, f"argument {argument.index}", True)
-            for op in function.body.ops if not faults else ():
-                for result in op.results:
-                    faults += _check_type(
-                        op, result, f"the result of '{op.name}'", result in returned(function)
-                    )
-                if isinstance(op, TorchOp) and op.target not in RULES and not faults:
-                    faults.append(op_diagnostic(op, "must be decomposed first"))
-        if faults:
-            raise CompileError(*dict.fromkeys(faults))
+        if unsupported := [error for function in checked for error in _unsupported_ops(function)]:
+            raise CompileError(*dict.fromkeys(unsupported))
+        for function in checked:
+            if errors := _argument_errors(function) or _op_errors(function):
+                raise CompileError(*dict.fromkeys(errors))
+
+
+def _unsupported_ops(function: FuncOp) -> list[Diagnostic]:
+    return [
+        op_diagnostic(op, "is not supported")
+        for op in nested_ops(function)
+        if op.name not in ("func.return", "scf.yield") and not _is_supported(op)
+    ]
 
 
 def _is_supported(op: Operation) -> bool:
     return isinstance(op, TorchOp) and (op.target in RULES or op.target in decomposes)
 
 
-def _check_type(op: Operation, value: SSAValue, what: str, in_signature: bool) -> list[Diagnostic]:
+def _argument_errors(function: FuncOp) -> list[Diagnostic]:
+    return [
+        error
+        for x in function.args
+        for error in _type_errors(function, x, f"argument {x.index}", in_signature=True)
+    ]
+
+
+def _op_errors(function: FuncOp) -> list[Diagnostic]:
+    errors, results = [], returned(function)
+    for op in nested_ops(function):
+        for x in op.results:
+            errors += _type_errors(op, x, f"the result of '{op.name}'", in_signature=x in results)
+        # An unknown type is the likely reason why a later op was not decomposed.
+        if isinstance(op, TorchOp) and op.target not in RULES and not errors:
+            errors.append(op_diagnostic(op, "must be decomposed first"))
+    return errors
+
+
+def _type_errors(op: Operation, value: SSAValue, what: str, in_signature: bool) -> list[Diagnostic]:
     if isinstance(value.type, types.ValueTensorType):
         unknown = [name for name, fact in zip(("rank", "dtype"), value.type.data) if fact is None]
         return [

@@ -13,6 +13,7 @@ from xdsl.rewriter import Rewriter
 
 from torchloom.dialects.builtin_types import array_of
 from torchloom.dialects.dataflow import producer
+from torchloom.dialects.functions import nested_ops
 from torchloom.dialects.torch_builder import TorchBuilder
 from torchloom.dialects.torch_ops import ConstantOp, LiteralOp, TorchOp
 from torchloom.dialects.torch_values import UNKNOWN
@@ -25,7 +26,7 @@ class FoldBatchNorm(ModulePass):
     name = "torch-fold-batch-norm"
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
-        for op in list(module.walk()):
+        for op in nested_ops(module):
             source = producer(op.operands[0]) if _is(op, "native_batch_norm") else None
             if _is(source, "convolution"):
                 _fold(source, op)
@@ -47,11 +48,11 @@ def _fold(convolution: Operation, norm: Operation) -> None:
         for x in (*convolution.operands[1:3], convolution.operands[6], *norm.operands[1:])
     ]
     weight, bias, transposed, gain, shift, mean, variance, training, _, eps = constants
-    if not convolution.results[0].has_one_use() or any(r.first_use for r in norm.results[1:]):
+    if not convolution.results[0].has_one_use() or any(x.first_use for x in norm.results[1:]):
         return  # Another reader needs the convolution as it is.
-    if any(c is UNKNOWN for c in constants) or transposed or training:
+    if any(x is UNKNOWN for x in constants) or transposed or training:
         return
-    if weight.itemsize < 4:  # It would be rounded a second time.
+    if weight.itemsize < 4:  # A 16-bit weight would be rounded a second time.
         return
 
     def exact(x: NDArray[Any] | None, default: float) -> Any:
@@ -60,7 +61,7 @@ def _fold(convolution: Operation, norm: Operation) -> None:
     with np.errstate(all="ignore"):
         scale = exact(gain, 1) / np.sqrt(exact(variance, 1) + eps)
         folded_bias = (exact(bias, 0) - exact(mean, 0)) * scale + exact(shift, 0)
-    if not np.isfinite(scale).all():  # A sum of infinities is not an infinite sum.
+    if not np.isfinite(scale).all():  # Infinite weights of both signs would sum to NaN.
         return
     builder = TorchBuilder.before(convolution)
     folded_weight = weight * scale.reshape(-1, *[1] * (weight.ndim - 1))

@@ -1,27 +1,25 @@
-"""Computes at compile time what depends on no input: tap tables, and what derives from weights."""
+"""Constant folding, which computes tap tables and packed weights at compile time."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from xdsl.context import Context
-from xdsl.dialects import arith
-from xdsl.dialects.builtin import FloatAttr, IntegerAttr, ModuleOp
+from xdsl.dialects import arith, scf
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, ModuleOp, VectorType
 from xdsl.dialects.func import FuncOp
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.base.errors import InputError
 from torchloom.dialects.builtin_types import dense, dtype_of, sizes_of
 from torchloom.dialects.dataflow import captured, is_tensor, producer
-from torchloom.dialects.functions import functions
+from torchloom.dialects.functions import functions, nested_ops
 from torchloom.dialects.kernels import is_cheap, is_uniform
-from torchloom.interpreter import Interpreter
-
-# Elements. A larger result is stored only if padding alone could make it so large.
-_LARGEST_TRIVIAL = 1 << 12
-_LARGEST_COMPUTED = 1 << 20
+from torchloom.interpreter import Interpreter, InterpreterError
 
 _FOLDABLE = ("arith.", "math.", "linalg.", "tensor.")
 
@@ -31,49 +29,70 @@ class FoldConstants(ModulePass):
     """Replaces linalg and scalar ops whose operands are all constants by their results."""
 
     name = "loom-fold-constants"
+    max_elements: int = field(
+        default=1 << 20,
+        metadata={"help": "the largest result to store, if it is over twice its operands' size"},
+    )
+    max_cheap_elements: int = field(
+        default=1 << 12, metadata={"help": "the same limit for an op that is cheap to run"}
+    )
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         for function in functions(module):
-            _fold(function, Interpreter(module))
+            known = self._evaluate(function, Interpreter(module))
+            for op in reversed(dict.fromkeys(x.op for x in known)):
+                if op.name != "arith.constant" and not is_uniform(op):
+                    _replace_by_constants(op, known)
+
+    def _evaluate(self, function: FuncOp, interpreter: Interpreter) -> dict[Any, Any]:
+        """The array of each value that is worth computing now, in program order."""
+        known: dict[SSAValue, Any] = {}
+        for op in filter(_is_foldable, nested_ops(function)):
+            sources = captured(op)
+            if not all(x in known for x in sources) or not self._is_worth_folding(op, sources):
+                continue
+            try:
+                values = interpreter.evaluate(op, {x: known[x] for x in sources})
+            except InputError:
+                continue  # The program reports it if it ever gets there.
+            except InterpreterError:
+                if op.parent_op() is function:
+                    raise
+                continue  # The branch or the loop around the op may be what guards it.
+            known.update(zip(op.results, values))
+        return known
+
+    def _is_worth_folding(self, op: Operation, sources: list[SSAValue]) -> bool:
+        if any(None in sizes_of(result.type) for result in op.results):
+            return False
+        if is_uniform(op) or op.name == "arith.constant":
+            return True
+        stored = sum(_count(x) for x in sources if is_tensor(x) and not is_uniform(producer(x)))
+        is_cheap_op = isinstance(op, GenericOp) and is_cheap(op)
+        limit = self.max_cheap_elements if is_cheap_op else self.max_elements
+        # Padding alone may double the size of a weight.
+        return _count(op.results[0]) <= max(2 * stored, limit)
+
+
+def _is_foldable(op: Operation) -> bool:
+    if not op.results or not op.name.startswith(_FOLDABLE):
+        return False
+    is_in_kernel = isinstance(op.parent_op(), scf.ExecuteRegionOp)  # Fusion has settled its ops.
+    return not is_in_kernel and not isinstance(op.results[0].type, VectorType)
 
 
 def _count(x: SSAValue) -> int:
     return math.prod(size or 0 for size in sizes_of(x.type))
 
 
-def _is_worth_folding(op: Operation, sources: list[SSAValue]) -> bool:
-    if any(None in sizes_of(result.type) for result in op.results):
-        return False
-    if is_uniform(op) or op.name == "arith.constant":
-        return True
-    stored = sum(_count(x) for x in sources if is_tensor(x) and not is_uniform(producer(x)))
-    allowed = _LARGEST_TRIVIAL if isinstance(op, GenericOp) and is_cheap(op) else _LARGEST_COMPUTED
-    return _count(op.results[0]) <= max(2 * stored, allowed)
-
-
-def _fold(function: FuncOp, interpreter: Interpreter) -> None:
-    known: dict[SSAValue, Any] = {}
-    computed = []
-    for op in function.body.ops:
-        if not op.results or not op.name.startswith(_FOLDABLE):
-            continue
-        sources = captured(op)
-        if all(x in known for x in sources) and _is_worth_folding(op, sources):
-            try:
-                values = interpreter.evaluate(op, {x: known[x] for x in sources})
-            except InputError:
-                continue  # The program reports it if it ever gets there.
-            known.update(zip(op.results, values))
-            if op.name != "arith.constant" and not is_uniform(op):
-                computed.append(op)
-    for op in reversed(computed):
-        for result in op.results:
-            if result.first_use is not None:
-                constant = _constant(result, known[result])
-                function.body.block.insert_op_before(constant, op)
-                constant.location = op.location
-                result.replace_all_uses_with(constant.result)
-        function.body.block.erase_op(op)
+def _replace_by_constants(op: Operation, known: Mapping[SSAValue, Any]) -> None:
+    for result in op.results:
+        if result.first_use is not None:
+            constant = _constant(result, known[result])
+            constant.location = op.location
+            Rewriter.insert_op(constant, InsertPoint.before(op))
+            result.replace_all_uses_with(constant.result)
+    Rewriter.erase_op(op)
 
 
 def _constant(like: SSAValue, array: Any) -> arith.ConstantOp:

@@ -1,6 +1,7 @@
-"""Rewrites what importers write, but the shape rules do not take, into what they do."""
+"""Rewrites the forms of ops that importers write into the forms that the shape rules take."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from xdsl.rewriter import Rewriter
 
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.dataflow import producer
-from torchloom.dialects.functions import functions
+from torchloom.dialects.functions import nested_ops
 from torchloom.dialects.locations import blaming
 from torchloom.dialects.torch_builder import TorchBuilder
 from torchloom.dialects.torch_ops import ListConstructOp, TorchOp
@@ -33,17 +34,15 @@ class RewriteIdioms(ModulePass):
     name = "torch-rewrite-idioms"
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
-        for function in functions(module):
-            for op in list(function.body.ops):
-                if isinstance(op, TorchOp) and (rewrite := rewrites.get(op.target or op.spelling)):
-                    with blaming(op):
-                        try:
-                            rewrite(TorchBuilder.before(op), op)
-                        except UnknownRankError:
-                            continue  # The op's own rule reports what is wrong with it.
+        for op in nested_ops(module):
+            if isinstance(op, TorchOp) and (rewrite := rewrites.get(op.target or op.spelling)):
+                # If a rank is unknown the op stays, and a later pass reports that.
+                with blaming(op), suppress(UnknownRankError):
+                    rewrite(TorchBuilder.before(op), op)
 
 
 def _declared(b: TorchBuilder, x: SSAValue) -> Any:
+    """What the type of `x` says of it. The builder may then read its dynamic sizes from `x`."""
     b.offer(value := any_value_of(x.type), x)
     return value
 
@@ -112,8 +111,8 @@ def _modulo(b: TorchBuilder, op: TorchOp) -> None:
 
 @rewrites("embedding_bag", "embedding_bag.padding_idx")
 @rewrites("_embedding_bag", "_embedding_bag_forward_only")
-def _bags_alone(b: TorchBuilder, op: TorchOp) -> None:
-    """The other results serve the backward pass, and their sizes vary with eager's kernel."""
+def _first_result_only(b: TorchBuilder, op: TorchOp) -> None:
+    """Keeps only the first result. The others serve the backward pass, and their sizes vary."""
     for result in op.results[1:]:
         require(result.first_use is None, "only the first result of an embedding bag is supported")
         Rewriter.replace_value_with_new_type(result, types.ANY_TENSOR)

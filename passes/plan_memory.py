@@ -1,7 +1,8 @@
 """Plans intermediate buffers by when they are alive, so that they reuse each other's memory."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from xdsl.context import Context
 from xdsl.dialects import arith, memref
@@ -9,16 +10,17 @@ from xdsl.dialects.builtin import IndexType, IntegerAttr, ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.dialects.builtin_types import dtype_of, memref_type
-from torchloom.dialects.functions import functions, is_public
+from torchloom.dialects.functions import functions, is_public, nested_ops
 from torchloom.shape_lib.dtypes import INT8
 
 _ALIGNMENT = 64
 
 
 class _Lifetime(NamedTuple):
-    alloc: Operation
+    alloc: memref.AllocOp
     first: int
     last: int
     size: int
@@ -36,41 +38,68 @@ class PlanMemory(ModulePass):
 
 
 def _plan(function: FuncOp) -> None:
-    block, ops = function.body.block, list(function.body.ops)
-    position = {nested: n for n, op in enumerate(ops) for nested in op.walk()}
+    ops = nested_ops(function)
+    positions = {op: n for n, op in enumerate(ops)}
     static = []
-    for op in ops:
-        users = [use.operation for result in op.results for use in result.uses]
-        # A result, or a buffer that has another name, may be alive after its last use here.
-        escapes = any(u.name != "func.call" and not u.name.endswith(".load") for u in users)
-        if not isinstance(op, memref.AllocOp) or escapes or not users:
+    for alloc in filter(_is_intermediate, ops):
+        # A use within a loop keeps the buffer alive for the whole loop.
+        users = sorted(_users_in_own_block(alloc), key=positions.__getitem__)
+        if alloc.operands:
+            Rewriter.insert_op(memref.DeallocOp.get(alloc.memref), InsertPoint.after(users[-1]))
             continue
-        uses = [position[user] for user in users]
-        if op.operands:
-            block.insert_op_after(memref.DeallocOp.get(op.memref), ops[max(uses)])
-        else:
-            size = -(-op.memref.type.element_count() * dtype_of(op.memref.type).size // _ALIGNMENT)
-            static.append(_Lifetime(op, min(uses), max(uses), size * _ALIGNMENT))
-    offsets = _place(static)
-    if not offsets:
-        return
+        last = positions[users[-1]] + len(nested_ops(users[-1]))
+        size = alloc.memref.type.element_count() * dtype_of(alloc.memref.type).size
+        padded = -(-size // _ALIGNMENT) * _ALIGNMENT
+        static.append(_Lifetime(alloc, positions[users[0]], last, padded))
+    if static:
+        _move_into_arena(function, _place(static))
+
+
+def _is_intermediate(op: Operation) -> TypeGuard[memref.AllocOp]:
+    """Whether `op` allocates a buffer that only calls and loads use.
+
+    A buffer that is returned, yielded or viewed may be alive after its last use.
+    """
+    if not isinstance(op, memref.AllocOp) or _is_in_parallel_loop(op):
+        return False
+    users = [use.operation.name for use in op.memref.uses]
+    return bool(users) and all(name == "func.call" or name.endswith(".load") for name in users)
+
+
+def _is_in_parallel_loop(op: Operation) -> bool:
+    """There each thread needs a buffer of its own."""
+    parent = op.parent_op()
+    return parent is not None and (parent.name == "scf.parallel" or _is_in_parallel_loop(parent))
+
+
+def _users_in_own_block(alloc: memref.AllocOp) -> Iterator[Operation]:
+    """For each use of the buffer, the op in the block of `alloc` that is or contains the user."""
+    assert alloc.parent is not None
+    for use in alloc.memref.uses:
+        user = alloc.parent.find_ancestor_op_in_block(use.operation)
+        assert user is not None
+        yield user
+
+
+def _move_into_arena(function: FuncOp, offsets: dict[_Lifetime, int]) -> None:
     total = max(offset + lifetime.size for lifetime, offset in offsets.items())
-    block.insert_op_before(arena := memref.AllocOp([], [], memref_type([total], INT8)), ops[0])
+    arena = memref.AllocOp([], [], memref_type([total], INT8))
+    Rewriter.insert_op(arena, InsertPoint.at_start(function.body.block))
     for (alloc, *_), offset in offsets.items():
         shift = arith.ConstantOp(IntegerAttr(offset, IndexType()))
-        view = memref.ViewOp(arena, shift, [], alloc.results[0].type)  # type: ignore[arg-type]
-        block.insert_ops_before([shift, view], alloc)
-        alloc.results[0].replace_all_uses_with(view.results[0])
-        block.erase_op(alloc)
+        view = memref.ViewOp(arena, shift, [], alloc.memref.type)
+        Rewriter.insert_op([shift, view], InsertPoint.before(alloc))
+        alloc.memref.replace_all_uses_with(view.results[0])
+        Rewriter.erase_op(alloc)
 
 
 def _place(lifetimes: list[_Lifetime]) -> dict[_Lifetime, int]:
-    """Largest first, each at the lowest offset that is free for as long as it lives."""
+    """Gives each buffer, largest first, the lowest offset that is free for its whole lifetime."""
     offsets: dict[_Lifetime, int] = {}
     for new in sorted(lifetimes, key=lambda lifetime: -lifetime.size):
-        rivals = (old for old in offsets if old.first <= new.last and new.first <= old.last)
+        overlapping = (old for old in offsets if old.first <= new.last and new.first <= old.last)
         offset = 0
-        for start, size in sorted((offsets[old], old.size) for old in rivals):
+        for start, size in sorted((offsets[old], old.size) for old in overlapping):
             if offset + new.size <= start:
                 break
             offset = max(offset, start + size)

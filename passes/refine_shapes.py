@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from torchloom.dialects.functions import functions
+from torchloom.dialects.functions import crosses_a_region, functions, nested_ops
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.torch_types import ValueTensorType
-from torchloom.dialects.torch_values import type_of
+from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.passes.inference import Inference
 from torchloom.shape_lib.meta import TensorMeta
 
@@ -23,16 +24,20 @@ class RefineShapes(ModulePass):
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         for function in functions(module):
-            known = Inference(function)
-            for op in list(function.body.ops):
-                if not isinstance(op, TorchOp):
-                    continue
-                for result, value in zip(op.results, known.visit(op)):
-                    is_tensor = isinstance(result.type, ValueTensorType)
-                    if (
-                        is_tensor
-                        and isinstance(value, TensorMeta)
-                        and type_of(value) != result.type
-                    ):
-                        known[Rewriter.replace_value_with_new_type(result, type_of(value))] = value
-            function.update_function_type()
+            _refine(function)
+
+
+def _refine(function: FuncOp) -> None:
+    known = Inference(function)
+    for op in nested_ops(function):
+        if op.regions:
+            arguments = (x for region in op.regions for block in region.blocks for x in block.args)
+            known.update({x: any_value_of(x.type) for x in (*op.results, *arguments)})
+        if not isinstance(op, TorchOp):
+            continue
+        for result, value in zip(op.results, known.visit(op)):
+            is_tensor = isinstance(result.type, ValueTensorType) and isinstance(value, TensorMeta)
+            is_pinned = any(crosses_a_region(use.operation) for use in result.uses)
+            if is_tensor and type_of(value) != result.type and not is_pinned:
+                known[Rewriter.replace_value_with_new_type(result, type_of(value))] = value
+    function.update_function_type()

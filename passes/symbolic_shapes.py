@@ -1,5 +1,7 @@
-"""What `torch.symbolic_int` and `torch.bind_symbolic_shape` state becomes checks of sizes."""
+"""Turns `torch.symbolic_int` and `torch.bind_symbolic_shape` into checks of sizes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,12 +10,13 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
 
-from torchloom.dialects.functions import functions
+from torchloom.dialects.functions import functions, nested_ops
 from torchloom.dialects.indexing import apply_map
 from torchloom.dialects.locations import blaming
 from torchloom.dialects.torch_ops import BindShapeOp, SymbolicIntOp, TorchOp
-from torchloom.passes.decompose import Tracer
+from torchloom.passes.nested_tracer import NestedTracer
 from torchloom.shape_lib.meta import require
 from torchloom.shape_lib.symbolic import (
     Dim,
@@ -36,16 +39,18 @@ class CheckSymbolicShapes(ModulePass):
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         for function in functions(module):
-            if any(isinstance(op, SymbolicIntOp | BindShapeOp) for op in function.body.ops):
+            if any(isinstance(op, SymbolicIntOp | BindShapeOp) for op in nested_ops(function)):
                 _Checker(function).run()
 
 
 class _Claim(NamedTuple):
+    """A statement that a tensor's `size` equals `form`, an expression of the declared symbols."""
+
     size: Dim
-    form: Dim  # in terms of the text's symbols
+    form: Dim
 
 
-class _Checker(Tracer):
+class _Checker(NestedTracer):
     def __init__(self, function: FuncOp) -> None:
         super().__init__(function)
         self.symbols: dict[SSAValue, Symbol] = {}
@@ -55,9 +60,7 @@ class _Checker(Tracer):
         self.checked: set[Truth] = {True}
 
     def run(self) -> None:
-        ops = [op for op in self.function.body.ops if isinstance(op, TorchOp)]
-        for op in ops:
-            self.move_to(op)
+        for op in self.walk(self.function.body.block):
             if isinstance(op, SymbolicIntOp):
                 name, low, high = op.attribute_arguments()
                 self.symbols[op.results[0]] = symbol = Symbol(name, low=None)
@@ -65,11 +68,19 @@ class _Checker(Tracer):
             elif isinstance(op, BindShapeOp):
                 with blaming(op):
                     self._bind(op)
-            else:
+            elif isinstance(op, TorchOp):
                 self.keep(op)
-        for op in reversed(ops):
+        for op in reversed(nested_ops(self.function)):
             if isinstance(op, SymbolicIntOp | BindShapeOp):
-                self.function.body.block.erase_op(op)
+                Rewriter.erase_op(op)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """A check within a branch may not run, so it proves nothing after the branch."""
+        before = dict(self.solved), list(self.pending), set(self.checked)
+        with super().scope():
+            yield
+        self.solved, self.pending, self.checked = before
 
     def _bind(self, op: BindShapeOp) -> None:
         tensor, *symbols = op.operands
@@ -86,7 +97,7 @@ class _Checker(Tracer):
             self._check(equal(size, expected), f"{size} must {rule}")
 
     def _settles(self, claim: _Claim) -> bool:
-        """Whether the symbols of `claim` are known, if need be by solving it for one."""
+        """Whether all symbols of `claim` are known. If just one is not, this solves for it."""
         form = substitute(claim.form, self.solved)
         if len(unknown := symbols_of(form) & self.limits.keys()) != 1:
             return not unknown

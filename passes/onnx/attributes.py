@@ -86,7 +86,7 @@ def misfits(converter: Callable[..., Any], op: Operation) -> Iterator[str]:
 
 
 def call(converter: Callable[..., Any], ops: OnnxOps, inputs: Sequence[Any], op: Operation) -> Any:
-    """An input that is left out takes the value of the attribute, or else the default."""
+    """Calls `converter`. A missing input is the attribute of its name, or else the default."""
     attributes, inputs = attributes_of(op), list(inputs)
     while inputs and inputs[-1] is None:
         inputs.pop()

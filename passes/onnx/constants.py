@@ -51,7 +51,7 @@ def range_(
     ops: OnnxOps, start: Tensor, limit: Tensor, delta: Tensor, /, *, stash_type: Literal[1] = 1
 ) -> Tensor:
     first, end, step = map(ops.number, (start, limit, delta))
-    if not start.dtype.is_float:  # A range that leads nowhere is empty, which aten refuses.
+    if not start.dtype.is_float:  # Aten refuses a step away from the end; ONNX gives nothing.
         end = choose(step > 0, maximum(first, end), minimum(first, end))
     elif not symbols_of(first, end, step) and (end - first) * step < 0:
         end = first

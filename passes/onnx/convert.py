@@ -12,9 +12,15 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.base.errors import CompileError, Diagnostic
-from torchloom.dialects.functions import argument_attributes, argument_names, functions
+from torchloom.dialects.functions import (
+    argument_attributes,
+    argument_names,
+    crosses_a_region,
+    functions,
+    nested_ops,
+)
 from torchloom.dialects.locations import blaming, diagnostic, op_diagnostic
-from torchloom.dialects.torch_ops import OperatorOp, TorchOp
+from torchloom.dialects.torch_ops import CastOp, OperatorOp, TorchOp
 from torchloom.passes.dead_code import EliminateDeadCode
 from torchloom.passes.onnx import OPSETS, converts
 from torchloom.passes.onnx.attributes import call, misfits
@@ -31,12 +37,11 @@ class ConvertOnnxToTorch(ModulePass):
     name = "convert-torch-onnx-to-torch"
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
-        graphs = [f for f in functions(module) if any(map(_is_onnx, f.body.ops))]
-        faults = [
-            fault for function in functions(module) for fault in _unsupported_inputs(function)
-        ]
-        if faults := faults + [fault for graph in graphs for fault in _unsupported(graph)]:
-            raise CompileError(*faults)
+        graphs = [graph for graph in functions(module) if any(map(_is_onnx, nested_ops(graph)))]
+        errors = [error for graph in functions(module) for error in _unsupported_inputs(graph)]
+        errors += [error for graph in graphs for error in _unsupported(graph)]
+        if errors:
+            raise CompileError(*errors)
         for graph in graphs:
             _Conversion(graph).run()
         if graphs:
@@ -58,22 +63,22 @@ def _opset(function: FuncOp) -> int | None:
 
 def _unsupported_inputs(function: FuncOp) -> Iterator[Diagnostic]:
     for name, attributes in zip(argument_names(function), argument_attributes(function)):
-        if isinstance(fault := attributes.get("torch.onnx_meta.unsupported"), StringAttr):
-            yield diagnostic(function, f"input '{name}' {fault.data}")
+        if isinstance(message := attributes.get("torch.onnx_meta.unsupported"), StringAttr):
+            yield diagnostic(function, f"input '{name}' {message.data}")
 
 
 def _unsupported(function: FuncOp) -> Iterator[Diagnostic]:
     if (opset := _opset(function)) not in OPSETS:
-        fault = f"{_OPSET} is missing" if opset is None else f"opset {opset} is not supported"
-        yield diagnostic(function, f"{fault}; opsets {OPSETS[0]} to {OPSETS[-1]} can be read")
+        message = f"{_OPSET} is missing" if opset is None else f"opset {opset} is not supported"
+        yield diagnostic(function, f"{message}; opsets {OPSETS[0]} to {OPSETS[-1]} can be read")
     for op in filter(_is_onnx, function.walk()):
         converter = converts.get(_operator(op))
-        for fault in misfits(converter, op) if converter else ["is not supported"]:
-            yield op_diagnostic(op, fault)
+        for message in misfits(converter, op) if converter else ["is not supported"]:
+            yield op_diagnostic(op, message)
 
 
 class _Conversion:
-    """The types that ONNX ops declare are not trusted: an unknown rank is often written as none."""
+    """Converts one function. It infers types, as exporters often declare an unknown rank as 0."""
 
     def __init__(self, function: FuncOp) -> None:
         self.function, self.ops = function, OnnxOps(function)
@@ -82,16 +87,15 @@ class _Conversion:
 
     def run(self) -> None:
         function, ops = self.function, self.ops
-        op = function.body.block.first_op
-        while op is not None:
-            ops.move_to(op)
+        converted = []
+        for op in ops.walk(function.body.block):
             if _is_onnx(op):
                 self._convert(op)
+                converted.append(op)
             else:
                 self._keep(op)
-            op = op.next_op
-        for op in filter(_is_onnx, reversed(function.body.ops)):
-            function.body.block.erase_op(op)
+        for op in reversed(converted):
+            Rewriter.erase_op(op)
         function.update_function_type()
         for name in [n for n in function.attributes if n.startswith("torch.onnx_meta.")]:
             del function.attributes[name]
@@ -99,9 +103,15 @@ class _Conversion:
     def _keep(self, op: Operation) -> None:
         for n, x in enumerate(op.operands):
             if x in self.converted:
-                op.operands[n] = self.ops.stored(self.converted[x]).ssa
+                op.operands[n] = self._replacement(x, op)
         if isinstance(op, TorchOp):
             self.ops.keep(op)
+
+    def _replacement(self, old: SSAValue, user: Operation) -> SSAValue:
+        new: SSAValue = self.ops.stored(self.converted[old]).ssa
+        if new.type == old.type or not crosses_a_region(user):
+            return new
+        return self.ops.builder.add(CastOp.create(operands=[new], result_types=[old.type]))[0]
 
     def _input(self, ssa: SSAValue) -> Any:
         x = self.converted[ssa] if ssa in self.converted else self.ops.known.get(ssa)
@@ -124,7 +134,7 @@ class _Conversion:
 
 
 def _inline(subgraph: Region, op: Operation) -> None:
-    """Puts the nodes of `subgraph` after `op`, to be converted in their turn."""
+    """Puts the nodes of `subgraph` after `op`, so that they are converted next."""
     block = subgraph.first_block
     terminator = block.last_op if block and not block.args else None
     fits = terminator is not None and len(terminator.operands) == len(op.results)

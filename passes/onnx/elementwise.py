@@ -109,12 +109,12 @@ def power(ops: OnnxOps, x: Tensor, exponent: Tensor, /) -> Tensor:
 
 
 def _common_dtype(a: DType, b: DType) -> DType:
-    """One that keeps the digits of both. Aten would round an integer to the float beside it."""
+    """A dtype that keeps the digits of both. Aten's promotion would round a large integer."""
     return promote(a, b) if a.is_float == b.is_float else FLOAT64
 
 
 def _wide_sum(ops: OnnxOps, first: Tensor, others: Sequence[Tensor]) -> Tensor:
-    """A partial sum of 16-bit floats is neither rounded nor overflows."""
+    """Adds 16-bit floats in float32, so that a partial sum is not rounded and cannot overflow."""
     total = ops.widened(first)
     for x in others:
         require_same_dtype(first, x, "each input")

@@ -1,6 +1,7 @@
-"""What a converter builds with."""
+"""The builder with which a converter applies aten ops."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -10,8 +11,8 @@ from xdsl.ir import SSAValue
 
 from torchloom.dialects.shorthands import converted, filled
 from torchloom.dialects.torch_builder import Traced
-from torchloom.passes.decompose import Tracer
 from torchloom.passes.inference import infer
+from torchloom.passes.nested_tracer import NestedTracer
 from torchloom.passes.onnx.known import Known, fold, known
 from torchloom.shape_lib.dtypes import INT64, DType
 from torchloom.shape_lib.meta import Ranked, TensorMeta, axis_of, require
@@ -39,7 +40,7 @@ class Computed(Traced):
     arguments: Sequence[Any]
 
 
-class OnnxOps(Tracer):
+class OnnxOps(NestedTracer):
     """`ops("permute", x, [1, 0])` applies an aten op to all of its arguments.
 
     `ops.apply` does the same for an op that gives anything but one tensor.
@@ -56,6 +57,13 @@ class OnnxOps(Tracer):
     def __call__(self, target: str, *arguments: Any) -> Tensor:
         result: Tensor = self.apply(target, *arguments)
         return result
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        before = dict(self._stored)
+        with super().scope():
+            yield
+        self._stored = before
 
     def constant(self, elements: Any, dtype: DType) -> Tensor:
         """A tensor of a number or of nested lists, whose elements may be symbolic."""

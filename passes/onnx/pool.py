@@ -81,8 +81,8 @@ def average_pool(
         # Older exporters spell `count_include_pad` as a Pad.
         windows = [w._replace(before=a, after=b) for w, (a, b) in zip(windows, zeros)]
         return _average(ops, x.arguments[0], windows, True, None)
-    # Is the overhang of ceil mode padding? ONNX's tests say so of dilated windows. PyTorch, which
-    # exports the others, says not, and so does ONNX Runtime.
+    # In ceil mode the last window may overhang the padding. ONNX's tests count that part for
+    # dilated windows. For the others, PyTorch and ONNX Runtime do not.
     counts_overhang = count_include_pad and any(w.extent != w.size for w in windows)
     divisor = math.prod(kernel_shape) if counts_overhang else None
     return _average(ops, x, windows, bool(count_include_pad), divisor)

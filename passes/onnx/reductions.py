@@ -9,7 +9,7 @@ from torchloom.shape_lib.dtypes import FLOAT64, INT64
 from torchloom.shape_lib.symbolic import constant, maximum, product, surely
 
 Reducer = Callable[[OnnxOps, Tensor, list[int]], Tensor]
-"""Keeps the rank. With no axes it does only what it does to each element."""
+"""Reduces some axes to size 1. With no axes, it applies only its elementwise part, such as abs."""
 
 
 def _sum(ops: OnnxOps, x: Tensor, axes: list[int]) -> Tensor:

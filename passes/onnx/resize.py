@@ -40,9 +40,10 @@ def _in_float32(x: Float) -> Float:
 
 
 def _scaled_size(ops: OnnxOps, x: Tensor, dim: int, scale: Float) -> Dim:
-    """ONNX floors the exact product. Its runtime rounds that to float32 first.
+    """The size of an axis after scaling.
 
-    That can give one more: old exporters rely on it, and so does a model that declares that size.
+    ONNX floors the exact product. ONNX Runtime rounds it to float32 first, which can give one more.
+    Old exporters rely on that, and so does a model that declares the larger size.
     """
     product = real("mul", x.shape[dim], scale)
     if isinstance(scale, float) and (scale * 256).is_integer():
@@ -72,7 +73,7 @@ def _sized_axes(x: Tensor, dims: Ints, sizes: Sequence[Dim], policy: str) -> lis
         return axes
 
     def better(a: tuple[Dim, Dim], b: tuple[Dim, Dim]) -> tuple[Dim, Dim]:
-        """Of two scales, each a numerator and a denominator."""
+        """The scale that `policy` prefers. Each is a numerator and a denominator."""
         sides = (a[0] * b[1], b[0] * a[1])[:: 1 if policy == "not_larger" else -1]
         return choose(sides[0] <= sides[1], a[0], b[0]), choose(sides[0] <= sides[1], a[1], b[1])
 
@@ -87,7 +88,10 @@ def _sized_axes(x: Tensor, dims: Ints, sizes: Sequence[Dim], policy: str) -> lis
 def _as_aten(
     ops: OnnxOps, x: Tensor, axes: Sequence[ResizedAxis], how: Conventions
 ) -> Tensor | None:
-    """None unless only spatial axes change, and by scales at which ATen's float32 is exact."""
+    """The resize as an aten op, or None if that could give another result.
+
+    Only spatial axes may change, and only by scales at which ATen's float32 arithmetic is exact.
+    """
     rank, changed = x.rank - 2, {axis.dim: axis for axis in axes}
     spatial = [
         changed.get(dim, ResizedAxis(dim, size, size, None, False))
@@ -201,7 +205,8 @@ def grid_sample(
     align_corners: Flag = 0,
 ) -> Tensor:
     name = mode if mode in MODES else f"bi{mode}"
-    aten_ranks = {"bilinear": (4, 5), "bicubic": (4,), "nearest": ()}[name]  # Its ties differ.
+    # Aten's nearest mode breaks ties in another way.
+    aten_ranks = {"bilinear": (4, 5), "bicubic": (4,), "nearest": ()}[name]
     for_aten = x.rank in aten_ranks and x.dtype is grid.dtype
     options = MODES.index(name), PADDINGS.index(padding_mode), bool(align_corners)
     return ops("grid_sampler" if for_aten else "torchloom.grid_sample", x, grid, *options)

@@ -30,7 +30,10 @@ _LONGER_THAN_ANY_AXIS = 2**40
 
 
 def _resolved(ops: OnnxOps, x: Tensor, shape: Tensor, allowzero: int) -> list[Dim]:
-    """Settles 0 and -1 in tensors, so that the sizes are plain symbols in index arithmetic."""
+    """The sizes in `shape`, with each 0 and -1 replaced by the size that it stands for.
+
+    Tensor ops do the replacing, so that each size is a plain symbol in index arithmetic.
+    """
     count = constant(shape.with_rank(1, name="shape")[0])
     if not allowzero:
         own = ops.constant([*x.shape, *[0] * count][:count], INT64)

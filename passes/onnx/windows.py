@@ -12,7 +12,7 @@ Dims = Sequence[Dim]
 
 
 def listed(values: Dims | None, count: int, name: str, least: int) -> Dims:
-    """An attribute with `count` entries, which default to the least that they may be."""
+    """Checks that an attribute has `count` entries of `least` or more. Each defaults to that."""
     values = values or [least] * count
     require_entries(values, count, name)
     require_at_least(values, least, name)

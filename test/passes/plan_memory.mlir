@@ -33,3 +33,47 @@ func.func @dynamic(%n: index) {
   func.call @fill(%buffer) : (memref<?xf32>) -> ()
   return
 }
+
+// A buffer from before a loop is alive for all of it. The two within it share a place.
+// CHECK-LABEL: func.func @loop
+// CHECK-NEXT: %[[ARENA:.*]] = memref.alloc() : memref<128xi8>
+// CHECK-NEXT: arith.constant 0 : index
+// CHECK: scf.for
+// CHECK-NEXT: func.call
+// CHECK-NEXT: arith.constant 64 : index
+// CHECK-NEXT: memref.view %[[ARENA]]
+// CHECK-NEXT: func.call
+// CHECK-NEXT: arith.constant 64 : index
+// CHECK: func.call @fill(%inner)
+// CHECK-NEXT: memref.dealloc %inner
+// CHECK-NEXT: func.call @fill(%outer)
+// CHECK-NEXT: }
+// CHECK-NEXT: memref.dealloc %outer
+func.func @loop(%x: memref<16xf32>, %n: index) {
+  %before = memref.alloc() : memref<16xf32>
+  %outer = memref.alloc(%n) : memref<?xf32>
+  scf.for %i = %n to %n step %n {
+    func.call @step(%x, %before) : (memref<16xf32>, memref<16xf32>) -> ()
+    %first = memref.alloc() : memref<16xf32>
+    func.call @step(%x, %first) : (memref<16xf32>, memref<16xf32>) -> ()
+    %second = memref.alloc() : memref<16xf32>
+    func.call @step(%x, %second) : (memref<16xf32>, memref<16xf32>) -> ()
+    %inner = memref.alloc(%n) : memref<?xf32>
+    func.call @fill(%inner) : (memref<?xf32>) -> ()
+    func.call @fill(%outer) : (memref<?xf32>) -> ()
+  }
+  return
+}
+
+// Threads cannot share a place in the arena.
+// CHECK-LABEL: func.func @parallel
+// CHECK-NEXT: scf.parallel
+// CHECK-NEXT: memref.alloc() : memref<16xf32>
+func.func @parallel(%x: memref<16xf32>, %n: index) {
+  scf.parallel (%i) = (%n) to (%n) step (%n) {
+    %scratch = memref.alloc() : memref<16xf32>
+    func.call @step(%x, %scratch) : (memref<16xf32>, memref<16xf32>) -> ()
+    scf.reduce
+  }
+  return
+}

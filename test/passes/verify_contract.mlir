@@ -20,3 +20,14 @@ func.func @main(%x: !torch.vtensor<[2,3],f32>) -> !torch.vtensor<*,f32> {
 func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
   return %x : tensor<2xf32>
 }
+
+// -----
+
+func.func @main(%c: i1, %x: !torch.vtensor<[2],f32>) {
+  // expected-error @below {{'scf.if' is not supported}}
+  scf.if %c {
+    // expected-error @below {{'torch.aten.unheard_of' is not supported}}
+    %0 = torch.aten.unheard_of %x : !torch.vtensor<[2],f32> -> !torch.vtensor<[2],f32>
+  }
+  return
+}
