@@ -1,4 +1,4 @@
-"""Keeps compiled programs on disk. Whatever goes wrong there costs only a compile."""
+"""Keeps compiled programs on disk. If the cache fails, the program is compiled again."""
 
 import hashlib
 import os
@@ -33,7 +33,7 @@ _OUR_FILES = ("[0-9a-f]" * 64 + ".loom", "." + "[0-9a-f]" * 32 + ".part")
 
 
 def cached(key: Iterable[bytes], make: Callable[[], MachineCode]) -> MachineCode:
-    """`key` must hold all that the code depends on, but for the compiler itself."""
+    """The code for `key`, which must cover all that it depends on except the compiler."""
     if not (limit := _limit()):
         return make()
     folder = Path(os.environ.get("TORCHLOOM_CACHE_DIR") or platformdirs.user_cache_dir("torchloom"))
@@ -67,7 +67,7 @@ def _digest(parts: Iterable[bytes]) -> str:
 
 @cache
 def _compiler_digest() -> str:
-    """Of the source itself: a checkout changes without changing its version."""
+    """A hash of the compiler's source, because a checkout changes while its version stays."""
     folders = (Path(import_module(f"torchloom.{name}").__path__[0]) for name in _PACKAGES)
     files = {file for folder in folders for file in folder.rglob("*.*")}
     sources = (file.read_bytes() for file in sorted(files) if file.suffix in (".py", ".txt", ".ll"))
@@ -76,7 +76,7 @@ def _compiler_digest() -> str:
 
 
 def _evict(folder: Path, limit: int) -> None:
-    """Keeps the entries that were used last."""
+    """Deletes the least recently used entries, until the rest fit in `limit` bytes."""
     entries = []
     for path in (path for pattern in _OUR_FILES for path in folder.glob(pattern)):
         with suppress(FileNotFoundError):  # Another process evicts too.

@@ -88,7 +88,7 @@ def lower_module(module: ModuleOp, to: str, announce: Announce) -> None:
         pipelines.run(module, name)
     verify(module)
     if to not in ("torch", "linalg"):
-        announce(pipelines.GENERATE_CODE)  # The caller does.
+        announce(pipelines.GENERATE_CODE)  # That is the caller's next step.
 
 
 def compile_module(
@@ -139,7 +139,7 @@ def build_lowered(
     threads: int | None = None,
     source: Source | None = None,
 ) -> Build:
-    """For a module of loops. The interpreter also takes upstream linalg."""
+    """Builds a module of loops. The interpreter also takes upstream linalg."""
     calling = calling or flat_calling(module)
     if backend == "native":
         return native_build(_machine_code(module, calling), calling, threads, source)

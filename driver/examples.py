@@ -21,14 +21,14 @@ _NUMBERS: dict[Any, dtypes.DType] = {BOOL: dtypes.BOOL, INT: dtypes.INT64, FLOAT
 
 
 def check_arguments(module: ModuleOp, calling: Calling, leaves: Sequence[Any]) -> None:
-    """Raises what a call of the program would for their kinds, dtypes and static sizes."""
+    """Raises the `InputError` that a call would, for a wrong kind, dtype or static size."""
     for x, spec in zip(leaves, _input_specs(module, calling)):
         if spec:
             _check(x, spec)
 
 
 def apply_examples(module: ModuleOp, calling: Calling, examples: Any) -> None:
-    """They must be what the program would take. As for any model, those on a GPU choose it."""
+    """Checks that the examples fit the signature. If one is on a GPU, that is the target."""
     is_named = isinstance(examples, dict) and examples.keys() <= calling.parameters.keys()
     args = examples if isinstance(examples, tuple | list) else () if is_named else (examples,)
     entry = entry_function(module)

@@ -67,7 +67,7 @@ def write_library(model: Path, output: Path, target: str | None, name: str | Non
 
 
 def _import(model: Path, target: str | None) -> tuple[ModuleOp, Calling]:
-    """Without a `target`, the model's text may name one."""
+    """Imports the model for `target`. Without one, it keeps a CPU that its text names."""
     calling: Calling | None
     if model.suffix.lower() == ".loom":
         source, calling, _ = read_saved(model)

@@ -30,7 +30,10 @@ def flat_calling(module: ModuleOp) -> Calling:
 
 
 def with_checks(calling: Calling, module: ModuleOp) -> Calling:
-    """`module` is as it was imported, so it has not yet the checks of each op's own arguments."""
+    """Lists the program's assertions in `calling`, for the user to read.
+
+    `module` must be as it was imported, before passes add the checks of each op's own arguments.
+    """
     checks = (
         ", at ".join(filter(None, (as_assumption(op.attribute_arguments()[0]), short_place(op))))
         for op in entry_function(module).body.ops

@@ -33,7 +33,10 @@ def _split(x: Array) -> tuple[Array, Array]:
 
 
 def _fma(a: Array, b: Array, c: Array) -> Any:
-    """NumPy has none. A float32 product is exact in float64; a float64 one is, as a sum of two."""
+    """`a * b + c` with one rounding, which NumPy lacks.
+
+    A float32 product is exact in float64. A float64 product is exact as the sum of two floats.
+    """
     if a.dtype != np.float64:
         return (a.astype(np.float64) * b + c).astype(a.dtype)
     product, (a1, a2), (b1, b2) = a * b, _split(a), _split(b)

@@ -1,7 +1,7 @@
-"""The interpreter's state. It runs many iterations of a parallel loop at once, one in each row.
+"""The interpreter's state. It runs many iterations of a parallel loop at once.
 
-A number is an array of shape (rows, lanes), where lanes is a vector's length. Either extent is 1 if
-all are alike, so that NumPy's broadcasting does the rest.
+A scalar or a vector is an array of shape (rows, lanes). Each row is one iteration, and each lane is
+one element of a vector. An axis along which the value does not vary has size 1, and is broadcast.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -93,7 +93,7 @@ def _is_shaped(x: SSAValue) -> bool:
 
 
 class Interpreter:
-    """Its methods take and give plain arrays."""
+    """Runs the blocks and the ops of a module. Arguments and results are NumPy arrays."""
 
     def __init__(self, module: ModuleOp) -> None:
         named = ((op.properties.get("sym_name"), op) for op in module.ops)

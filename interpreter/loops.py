@@ -44,23 +44,29 @@ def branch(frame: Frame, op: Operation, condition: Array) -> list[Any]:
     return results
 
 
-def _turns(op: Operation, low: Array, high: Array, step: Array) -> Array:
+def _iteration_counts(op: Operation, low: Array, high: Array, step: Array) -> Array:
     if step.min() <= 0:
         raise InterpreterError(op, "has a step that is not positive")
-    turns: Array = np.maximum(-((low - high) // step), 0)
-    return turns
+    counts: Array = np.maximum(-((low - high) // step), 0)
+    return counts
 
 
 @executes("scf.for")
 def sequential(
     frame: Frame, op: Operation, low: Array, high: Array, step: Array, *initial: Any
 ) -> list[Any]:
-    body, carried, turns = op.regions[0].block, list(initial), _turns(op, low, high, step)
-    for turn in range(turns.min()):
-        carried = frame.run(body, [low + turn * step, *carried])
-    for turn in range(turns.min(), turns.max()):
-        active = frame.child(rows := np.flatnonzero(turns > turn))
-        results = active.run(body, [active.select_rows(x) for x in (low + turn * step, *carried)])
+    body, carried, counts = (
+        op.regions[0].block,
+        list(initial),
+        _iteration_counts(op, low, high, step),
+    )
+    for iteration in range(counts.min()):
+        carried = frame.run(body, [low + iteration * step, *carried])
+    for iteration in range(counts.min(), counts.max()):
+        active = frame.child(rows := np.flatnonzero(counts > iteration))
+        results = active.run(
+            body, [active.select_rows(x) for x in (low + iteration * step, *carried)]
+        )
         carried = [_merged(frame, old, rows, new) for old, new in zip(carried, results)]
     return carried
 
@@ -70,14 +76,16 @@ def parallel(frame: Frame, op: Operation, *bounds: Array) -> list[Any]:
     if len(bounds) != 3:
         raise InterpreterError(op, "must have one variable and no reductions")
     low, _, step = bounds
-    turns = np.broadcast_to(_turns(op, *bounds)[:, 0], frame.rows)
-    ends = np.cumsum(turns)
+    counts = np.broadcast_to(_iteration_counts(op, *bounds)[:, 0], frame.rows)
+    ends = np.cumsum(counts)
     chunk = _ALLOCATING_ROWS if any(inner.name == "memref.alloc" for inner in op.walk()) else _ROWS
     for start in range(0, ends[-1], chunk):
         numbers = np.arange(start, min(start + chunk, ends[-1]))
         inner = frame.child(origin := np.searchsorted(ends, numbers, side="right"))
-        turn = (numbers - (ends - turns)[origin])[:, None]
-        inner.run(op.regions[0].block, [inner.select_rows(low) + turn * inner.select_rows(step)])
+        iteration = (numbers - (ends - counts)[origin])[:, None]
+        inner.run(
+            op.regions[0].block, [inner.select_rows(low) + iteration * inner.select_rows(step)]
+        )
     return []
 
 

@@ -16,7 +16,7 @@ from torchloom.dialects.upstream import integer_property
 from torchloom.interpreter.core import Array, Frame, InterpreterError, Shaped, executes
 from torchloom.interpreter.loops import load, shape_of
 
-_ROWS = 1 << 14
+_ROWS = 1 << 14  # Iterations that run at once. This bounds the memory.
 
 
 @executes("tensor.empty")
@@ -54,7 +54,7 @@ def _extents(op: GenericOp, operands: tuple[Any, ...]) -> list[int]:
 
 @executes("linalg.generic")
 def generic(frame: Frame, op: GenericOp, *operands: Any) -> list[Shaped]:
-    """Parallel loops become rows, a bounded number at a time; reduced loops run in turn."""
+    """Runs many iterations of the parallel loops at once, and the reduced loops step by step."""
     extents, reduced, block = _extents(op, operands), reduced_loops(op), op.body.block
     parallel = [loop for loop in range(len(extents)) if loop not in reduced]
     inputs = operands[: len(op.inputs)]
@@ -71,10 +71,10 @@ def generic(frame: Frame, op: GenericOp, *operands: Any) -> list[Shaped]:
         rows = frame.child(np.zeros(len(numbers), np.int64))
         position = np.unravel_index(numbers, [extents[loop] for loop in parallel] or [1])
         loops = {loop: i[:, None] for loop, i in zip(parallel, position)}
-        homes = [at(access, loops) for access in maps[len(inputs) :]]
-        state = [load(rows, op, x, *home) for x, home in zip(outputs, homes)]
-        for turn in itertools.product(*(range(extents[loop]) for loop in reduced)):
-            loops |= {loop: np.full((1, 1), k) for loop, k in zip(reduced, turn)}
+        targets = [at(access, loops) for access in maps[len(inputs) :]]
+        state = [load(rows, op, x, *target) for x, target in zip(outputs, targets)]
+        for iteration in itertools.product(*(range(extents[loop]) for loop in reduced)):
+            loops |= {loop: np.full((1, 1), k) for loop, k in zip(reduced, iteration)}
             rows.values |= {("loop", loop): i for loop, i in loops.items()}
             elements = [
                 load(rows, op, x, *at(access, loops))
@@ -83,8 +83,8 @@ def generic(frame: Frame, op: GenericOp, *operands: Any) -> list[Shaped]:
                 for x, access, element in zip(inputs, maps, block.args)
             ]
             state = rows.run(block, elements + state)
-        for x, home, value in zip(outputs, homes, state):
-            x.data[tuple(home)] = value if home else value.item()
+        for x, target, value in zip(outputs, targets, state):
+            x.data[tuple(target)] = value if target else value.item()
     return outputs
 
 

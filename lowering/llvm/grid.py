@@ -82,7 +82,7 @@ class _HostEmitter(FunctionEmitter):
         self._request(abi.LAUNCH, *shape, table)
 
     def _memref_load(self, op: Operation, *place: Operand) -> list[Operand]:
-        """A size that depends on data: the host must wait for it."""
+        """Loads a size that depends on data, for which the host must wait for the device."""
         w, (address, element, size) = self.w, element_address(self.w, op, 0, *place)
         self._request(abi.READ, copy := w.stack_memory(I64), address, literal(I64, size))
         return [from_memory(w, op, w.let(element, f"load {element}, {copy}"))]
@@ -127,7 +127,7 @@ class _KernelEmitter(FunctionEmitter):
         self.module.kernels.append(w.definition(header))
 
     def _llvm_unrolls(self, loop: Operation) -> bool:
-        """A loop with several sums has enough loads under way, and unrolling costs registers."""
+        """Not a loop with several sums: it has enough loads in flight, and few spare registers."""
         return len(loop.results) < 3 or constant_of(loop.operands[1]) is not None
 
     def _register(self, name: str, limit: int | None) -> Operand:
@@ -200,7 +200,7 @@ class _KernelEmitter(FunctionEmitter):
         return w.let(x.type, f"{'trunc' if bits < 32 else 'bitcast'} {moved} to {x.type}")
 
     def _cf_assert(self, op: Any, holds: Operand) -> None:
-        """As in PyTorch, since an error for the caller would have it wait for the device."""
+        """Fails on the device, as PyTorch does. To raise an error, the host would have to wait."""
         w, externals = self.w, self.module.externals
         name = f"message_{len(externals)}"
         externals[name] = bytes_constant(name, f"{assertion_message(op)}\0".encode())

@@ -9,9 +9,9 @@ from torchloom.dialects.builtin_types import lanes_of
 from torchloom.dialects.dataflow import producer
 from torchloom.dialects.loom import THREADED
 
-# LLVM's own unrolling suits scalar loops; ours are vector loops, often of two or three turns.
-_LONGEST_UNROLLED = 8
-_LARGEST_UNROLLED = 192
+# LLVM's own unrolling suits scalar loops; ours are vector loops, often of few iterations.
+_LONGEST_UNROLLED = 8  # iterations
+_LARGEST_UNROLLED = 192  # instructions
 
 
 def constant_of(x: SSAValue) -> int | None:
@@ -21,10 +21,10 @@ def constant_of(x: SSAValue) -> int | None:
 
 def unrolled_size(op: Operation) -> int | None:
     """Roughly the instructions of a loop once it is unrolled; None if it had better stay a loop."""
-    turns = constant_of(op.operands[1]) if isinstance(op, scf.ForOp | scf.ParallelOp) else None
-    if turns is None or turns > _LONGEST_UNROLLED or THREADED in op.attributes:
+    count = constant_of(op.operands[1]) if isinstance(op, scf.ForOp | scf.ParallelOp) else None
+    if count is None or count > _LONGEST_UNROLLED or THREADED in op.attributes:
         return None
-    return size if (size := turns * _body_size(op)) <= _LARGEST_UNROLLED else None
+    return size if (size := count * _body_size(op)) <= _LARGEST_UNROLLED else None
 
 
 def _body_size(op: Operation) -> int:
