@@ -30,7 +30,7 @@ from torchloom.dialects import torch_types as types
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.shape_lib.meta import Ranked
-from torchloom.shape_lib.rules import RULES
+from torchloom.shape_lib.rules import OPS
 
 Op = TypeVar("Op", bound=Operation)
 
@@ -48,7 +48,7 @@ class _KnownOpsArePure(MemoryEffect):
     @classmethod
     def get_effects(cls, op: Operation) -> AbstractSet[EffectInstance] | None:
         assert isinstance(op, TorchOp)
-        is_known = op.target in SCHEMAS or op.target in RULES
+        is_known = op.target in SCHEMAS or OPS[op.target].rule is not None
         return frozenset() if is_known and op.results else None
 
 

@@ -1,6 +1,5 @@
 """Writes `ops.md`, the table of supported ops, from the code: python docs/generate_ops.py"""
 
-import re
 from collections.abc import Iterable
 from itertools import groupby
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.frontend.pytorch.importer.complex_ops import COMPLEX_OPS
 from torchloom.frontend.pytorch.operators import is_importable, is_random, op_name_of
-from torchloom.passes.decompositions import decomposes
+from torchloom.passes.decompositions import OPS
 
 PAGE = Path(__file__).with_name("ops.md")
 ATEN = {name: schema for name, schema in SCHEMAS.items() if not schema.is_own}
@@ -58,13 +57,22 @@ REASONS = {
     "Writes to an argument: import replaces it by a functional op": lambda op: (
         op._schema.is_mutable
     ),
-    "Asks about storage, which a tensor here does not have": lambda op: "storage" in op.name(),
+    "Asks about storage, which a tensor here does not have": lambda op: (
+        op is torch.ops.aten.sym_storage_offset.default
+    ),
 }
+
+
+def split_overload(name: str) -> tuple[str, str]:
+    """`prim.min.int` as ("prim.min", "int")."""
+    parts = name.split(".")
+    length = 2 if parts[0] in ("prim", "prims") else 1
+    return ".".join(parts[:length]), ".".join(parts[length:])
 
 
 def listed(names: Iterable[str]) -> str:
     """`add.Scalar` and `add.Tensor` as "`add` (Scalar, Tensor)"."""
-    parts = sorted(re.findall(r"^((?:prims?\.)?\w+)\.?(.*)$", "\n".join(names), re.MULTILINE))
+    parts = sorted(map(split_overload, names))
     entries = []
     for name, group in groupby(parts, key=lambda part: part[0]):
         overloads = ", ".join(overload or "default" for _, overload in group)
@@ -75,8 +83,8 @@ def listed(names: Iterable[str]) -> str:
 def family_rows() -> Iterable[str]:
     for family in sorted({schema.family for schema in ATEN.values()}):
         names = {name for name, schema in ATEN.items() if schema.family == family}
-        lowered, decomposed = listed(names - decomposes.keys()), listed(names & decomposes.keys())
-        yield f"| {family} | {lowered} | {decomposed} |"
+        decomposed = {name for name in names if OPS[name].decomposition}
+        yield f"| {family} | {listed(names - decomposed)} | {listed(decomposed)} |"
 
 
 def core_ops() -> list[torch._ops.OpOverload]:

@@ -29,11 +29,11 @@ from torchloom.dialects.torch_types import NUMBERS, ValueTensorType
 from torchloom.dialects.torch_values import any_value_of, results_of
 from torchloom.dialects.verifier import require_addressable
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
-from torchloom.lowering.linalg import lowers
+from torchloom.lowering.linalg import OPS
+from torchloom.lowering.linalg.scalars import item
 from torchloom.shape_lib.dtypes import FLOAT64, UINT8
 from torchloom.shape_lib.meta import Ranked, ShapeError, TensorMeta, deferred_requirements
 from torchloom.shape_lib.operands import scalar_dtype
-from torchloom.shape_lib.rules import RULES
 from torchloom.shape_lib.symbolic import Symbol
 
 _MOST_DIMENSIONS = 32  # Lowerings add some, and NumPy allows 64.
@@ -114,7 +114,7 @@ class _FunctionLowering:
             if isinstance(size, Symbol):
                 b.bind_size(size, ssa, axis)
         x = Tensor(like.shape, like.dtype, b, ssa)
-        self.values[old] = x if isinstance(value, Ranked) else lowers["item"](b, value, x)
+        self.values[old] = x if isinstance(value, Ranked) else item(b, value, x)
         return self.values[old]
 
     def _as_declared(self, x: Any, result: Any) -> Any:
@@ -123,12 +123,12 @@ class _FunctionLowering:
         return self.b.tabulate(result, lambda *index: x[index])
 
     def _lower(self, op: TorchOp) -> list[Any]:
-        b = self.b
-        if op.target not in RULES:
+        b, record = self.b, OPS[op.target]
+        if record.rule is None:
             raise CompileError(op_diagnostic(op, "is not supported, or must be decomposed first"))
         arguments = [self.values[operand] for operand in op.operands] + op.attribute_arguments()
         with deferred_requirements() as requirements:
-            inferred = RULES[op.target](*arguments)
+            inferred = record.rule(*arguments)
             results = [_ranked(result) for result in results_of(op, inferred)]
         for condition, message in requirements:
             b.check(
@@ -136,7 +136,7 @@ class _FunctionLowering:
             )
         if isinstance(op, LiteralOp):
             return [b.literal(op.value, dtype_of(op.value.type))]
-        if op.target not in lowers:  # It only computes with sizes, or passes tensors on.
+        if record.lowering is None:  # It only computes with sizes, or passes tensors on.
             values = inferred if isinstance(inferred, tuple) else [inferred]
             return [self._as_declared(x, result) for x, result in zip(values, results)]
         if all(isinstance(result, Ranked) and 0 in result.shape for result in results):
@@ -146,9 +146,9 @@ class _FunctionLowering:
         )
         b.is_rounded = ROUNDED in op.attributes
         if len(results) == 1:
-            return [lowers[op.target](b, results[0], *arguments)]
+            return [record.lowering(b, results[0], *arguments)]
         used = [
             x if n == 0 or old.first_use else None
             for n, (x, old) in enumerate(zip(results, op.results))
         ]
-        return list(lowers[op.target](b, tuple(used), *arguments))
+        return list(record.lowering(b, tuple(used), *arguments))

@@ -1,6 +1,6 @@
 """Removes torch ops that change nothing, such as a reshape to the same shape."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,27 +12,7 @@ from torchloom.dialects.functions import functions
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.passes.inference import Inference, is_known
 from torchloom.shape_lib.meta import TensorMeta, deferred_requirements
-from torchloom.shape_lib.symbolic import Dim
-
-
-def _in_order(dims: Sequence[Dim]) -> bool:
-    return all(dim in (axis, axis - len(dims)) for axis, dim in enumerate(dims))
-
-
-# Given that the result is shaped and typed as the input is: do the other arguments leave it alone?
-_KEEPS_ELEMENTS: dict[str, Callable[..., bool]] = {
-    **dict.fromkeys(
-        (
-            *("view", "reshape", "_unsafe_view", "flatten.using_ints", "expand", "slice.Tensor"),
-            *("squeeze", "squeeze.dim", "squeeze.dims", "_to_copy", "tensor_static_info_cast"),
-        ),
-        lambda *_: True,
-    ),
-    "permute": _in_order,
-    "constant_pad_nd": lambda pad, _: all(margin == 0 for margin in pad),
-    "mul.Scalar": lambda factor: factor == 1,
-    "div.Scalar": lambda divisor: divisor == 1,
-}
+from torchloom.shape_lib.rules import OPS
 
 
 @dataclass(frozen=True)
@@ -47,17 +27,15 @@ class Canonicalize(ModulePass):
             for op in [op for op in function.body.ops if isinstance(op, TorchOp)]:
                 with deferred_requirements() as checks:
                     results = known.visit(op)
-                if (
-                    op.target in _KEEPS_ELEMENTS
-                    and not checks
-                    and _is_identity(op, known, results[0])
-                ):
+                if not checks and _is_identity(op, known, results):
                     op.results[0].replace_all_uses_with(op.operands[0])
                     function.body.block.erase_op(op)
 
 
-def _is_identity(op: TorchOp, known: Inference, result: Any) -> bool:
+def _is_identity(op: TorchOp, known: Inference, results: Sequence[Any]) -> bool:
+    if (is_identity := OPS[op.target].is_identity) is None:
+        return False
     x, *arguments = known.arguments(op)
-    is_alike = isinstance(x, TensorMeta) and x == result and x.is_complete
+    is_alike = isinstance(x, TensorMeta) and x == results[0] and x.is_complete
     is_plain = is_alike and op.operands[0].type == op.results[0].type and is_known(arguments)
-    return is_plain and _KEEPS_ELEMENTS[op.target](*arguments)
+    return is_plain and is_identity(*arguments)

@@ -12,8 +12,8 @@ from torchloom.dialects import torch_types as types
 from torchloom.dialects.functions import functions, has_torch, returned
 from torchloom.dialects.locations import diagnostic, op_diagnostic
 from torchloom.dialects.torch_ops import TorchOp
-from torchloom.passes.decompositions import decomposes
-from torchloom.shape_lib.rules import RULES
+from torchloom.passes.decompositions import OPS
+from torchloom.passes.inference import can_infer
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,14 @@ class CheckContract(ModulePass):
                     faults += _check_type(
                         op, result, f"the result of '{op.name}'", result in returned(function)
                     )
-                if isinstance(op, TorchOp) and op.target not in RULES and not faults:
+                if isinstance(op, TorchOp) and not OPS[op.target].rule and not faults:
                     faults.append(op_diagnostic(op, "must be decomposed first"))
         if faults:
             raise CompileError(*dict.fromkeys(faults))
 
 
 def _is_supported(op: Operation) -> bool:
-    return isinstance(op, TorchOp) and (op.target in RULES or op.target in decomposes)
+    return isinstance(op, TorchOp) and can_infer(op.target)
 
 
 def _check_type(op: Operation, value: SSAValue, what: str, in_signature: bool) -> list[Diagnostic]:

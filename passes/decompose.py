@@ -16,7 +16,7 @@ from torchloom.dialects.locations import blaming
 from torchloom.dialects.torch_builder import TorchBuilder
 from torchloom.dialects.torch_ops import CastOp, TorchOp
 from torchloom.dialects.torch_values import results_of, type_of
-from torchloom.passes.decompositions import decomposes
+from torchloom.passes.decompositions import OPS
 from torchloom.passes.inference import Inference, infer, is_known
 from torchloom.shape_lib.meta import TensorMeta, deferred_requirements
 
@@ -57,12 +57,12 @@ class Tracer:
         return self.known[ssa]
 
     def apply(self, target: str, *arguments: Any) -> Any:
-        if target not in decomposes:
+        if (decomposition := OPS[target].decomposition) is None:
             with deferred_requirements():  # The op checks for itself.
                 result = infer(target, *arguments)
             return self.emit(target, arguments, result)
         with self.checking(target):
-            return decomposes[target](self.apply, *arguments)
+            return decomposition(self.apply, *arguments)
 
     @contextmanager
     def checking(self, name: str) -> Iterator[None]:
@@ -85,7 +85,7 @@ class _Decomposer(Tracer):
             if not isinstance(op, TorchOp):
                 continue
             self.move_to(op)
-            if op.target in decomposes and self._is_ready(op):
+            if OPS[op.target].decomposition and self._is_ready(op):
                 self._replace(op)
             else:
                 self.keep(op)

@@ -10,18 +10,24 @@ from torchloom.dialects.functions import argument_names
 from torchloom.dialects.locations import blaming
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.torch_values import UNKNOWN, any_value_of, results_of
-from torchloom.passes.decompositions import decomposes
+from torchloom.passes.decompositions import OPS
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.meta import UnknownRankError
-from torchloom.shape_lib.rules import RULES
 from torchloom.shape_lib.symbolic import NotConstantError
 
 
 def infer(target: str, *arguments: Any) -> Any:
     """An op's result by its rule, or by the rules of the ops that it decomposes into."""
-    if target in RULES:
-        return RULES[target](*(a.code if isinstance(a, DType) else a for a in arguments))
-    return decomposes[target](infer, *arguments)
+    record = OPS[target]
+    if record.rule:
+        return record.rule(*(x.code if isinstance(x, DType) else x for x in arguments))
+    if record.decomposition:
+        return record.decomposition(infer, *arguments)
+    raise KeyError(f"'{target}' has neither a shape rule nor a decomposition")
+
+
+def can_infer(target: str) -> bool:
+    return bool(OPS[target].rule or OPS[target].decomposition)
 
 
 def is_known(value: Any) -> bool:
@@ -41,7 +47,7 @@ class Inference(dict[SSAValue, Any]):
     def visit(self, op: TorchOp) -> Sequence[Any]:
         with blaming(op):
             arguments, result = self.arguments(op), UNKNOWN
-            if (op.target in RULES or op.target in decomposes) and is_known(arguments):
+            if can_infer(op.target) and is_known(arguments):
                 try:
                     result = infer(op.target, *arguments)
                 except (UnknownRankError, NotConstantError):

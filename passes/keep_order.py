@@ -14,11 +14,7 @@ from torchloom.dialects.loom import ROUNDED, SeparableOp
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.torch_types import ListType, ValueTensorType
 from torchloom.dialects.upstream import ROUNDINGS
-
-_WHOLE_RESULTS = {
-    *("round", "floor", "ceil", "trunc"),
-    *("floor_divide", "floor_divide.Scalar", "div.Tensor_mode", "div.Scalar_mode"),
-}
+from torchloom.shape_lib.rules import OPS
 
 
 @dataclass(frozen=True)
@@ -68,9 +64,8 @@ def _kind(x: SSAValue) -> str | None:
 def _is_torch_rounding(op: Operation) -> bool:
     if not isinstance(op, TorchOp) or "float" not in map(_kind, op.operands):
         return False
-    return op.target in _WHOLE_RESULTS or (
-        op.target == "_to_copy" and _kind(op.results[0]) == "int"
-    )
+    record = OPS[op.target]
+    return record.rounds or (record.is_cast and _kind(op.results[0]) == "int")
 
 
 def _has_float_weights(op: SeparableOp) -> bool:

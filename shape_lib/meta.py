@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.indices import Shape
-from torchloom.shape_lib.registry import Function, Registry
+from torchloom.shape_lib.ops import Registrar
+from torchloom.shape_lib.registry import Function
 from torchloom.shape_lib.symbolic import Dim, Symbol, Truth, all_of, constant, equal
 
-rule = Registry()
+rule = Registrar("rule")
 
 
 class ShapeError(Exception):
@@ -75,11 +76,11 @@ class Ranked(TensorMeta):
     dtype: DType
 
 
-def shape_rule(*names: str) -> Callable[[Function], Function]:
+def shape_rule(*names: str, **facts: Any) -> Callable[[Function], Function]:
     """Registers a rule from shape to shape, for ops that keep their first argument's dtype."""
 
     def register(function: Function) -> Function:
-        @rule(*names)
+        @rule(*names, **facts)
         def keep_dtype(x: TensorMeta, *arguments: Any) -> TensorMeta:
             return TensorMeta(None if x.shape is None else function(x.shape, *arguments), x.dtype)
 

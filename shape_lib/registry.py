@@ -1,4 +1,4 @@
-"""Tables of per-op functions, filled by a decorator."""
+"""Tables of functions by name, such as the interpreter's. Torch ops have records in `ops.py`."""
 
 import importlib
 import pkgutil

@@ -10,17 +10,15 @@ import torch
 from torch import fx
 
 from torchloom.base.errors import CompileError
-from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dynamo.parts import is_free, split, tensors_of
 from torchloom.dynamo.variants import Graph, Settings, Variants, is_always_dense
 from torchloom.dynamo.weights import Frozen
+from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.frontend.pytorch.importer.nodes import has_complex
 from torchloom.frontend.pytorch.layouts import memory_order
 from torchloom.frontend.pytorch.operators import is_importable, is_random, op_name_of
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.indices import Order
-
-_NOT_ON_GPU = ("contraction", "einsum")
 
 
 def in_parts(graph: fx.GraphModule, has_fixed_weights: bool, settings: Settings) -> Graph:
@@ -64,7 +62,7 @@ def _addresses_storage(node: fx.Node) -> bool:
     """A program's tensors each start a storage of their own."""
     name = op_name_of(node.target) if node.op == "call_function" else ""
     has_offset = name == "as_strided" and node.args[3:] not in ((), (None,))
-    return has_offset or name.startswith(("as_strided_", "set.", "set_.", "resize"))
+    return has_offset or OPS[name].addresses_storage
 
 
 def _divide(
@@ -99,19 +97,18 @@ def _is_ours(node: fx.Node) -> bool:
 def _needs_eager(node: fx.Node) -> bool:
     """Whether a call of an op that we have is one that a program would refuse, or get wrong."""
     name, tensors = op_name_of(node.target), tensors_of(node)
-    family = SCHEMAS[name].family if name in SCHEMAS else None
     if name in ("as_strided", "sym_stride.int"):  # A program's tensors have no gaps.
         source = node.all_input_nodes[0]
         is_laid_out_by_export = name != "as_strided" and source.op != "placeholder"
         return is_laid_out_by_export or not is_always_dense(source.meta["val"])
-    if family == "norms":
+    if OPS[name].gives_statistics:
         # Of mixed dtypes, the statistics for a backward pass are not what fake tensors say.
         is_mixed = len({x.dtype for x in tensors}) > 1
         has_statistics = any(user.users and user.args[1:] != (0,) for user in node.users)
         return name == "_native_batch_norm_legit_functional" or (is_mixed and has_statistics)
     if name == "convolution" and _is_dynamic(node.args[1]):
         return True  # The size of its filters must be fixed.
-    if family in _NOT_ON_GPU:
+    if OPS[name].needs_convolution:
         return any(x.is_cuda for x in tensors)
     return is_random(node.target)
 

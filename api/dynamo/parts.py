@@ -14,6 +14,7 @@ from torch import fx
 
 from torchloom.base.torch_internals import pytree
 from torchloom.dynamo.variants import Graph
+from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.frontend.pytorch.operators import SIZE_ARITHMETIC, op_name_of
 
 _SIZES = ("sym_size.int", "sym_stride.int", "sym_storage_offset", "sym_numel")
@@ -30,7 +31,9 @@ def is_free(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_free(node.all_input_nodes[0])
     is_size = node.target in SIZE_ARITHMETIC or op_name_of(node.target) in _SIZES
-    is_view = getattr(node.target, "is_view", False) or op_name_of(node.target) == "_unsafe_view"
+    is_view = (
+        getattr(node.target, "is_view", False) or OPS[op_name_of(node.target)].is_unmarked_view
+    )
     return is_size or is_view
 
 

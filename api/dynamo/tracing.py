@@ -11,12 +11,16 @@ from torch import fx
 
 from torchloom.base import torch_internals
 from torchloom.base.errors import CompileError
-from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dynamo.variants import Graph
 from torchloom.frontend.pytorch.aliases import storages_in
 from torchloom.frontend.pytorch.capture.eager_layouts import EagerLayouts
 from torchloom.frontend.pytorch.layouts import memory_order
-from torchloom.frontend.pytorch.operators import is_importable, is_random, op_name_of
+from torchloom.frontend.pytorch.operators import (
+    functions_where,
+    is_importable,
+    is_random,
+    op_name_of,
+)
 
 _ATEN = torch.ops.aten
 
@@ -106,8 +110,9 @@ class _InEagerLayouts(torch.nn.Module):
 def _kernels_that_keep_ops_whole() -> dict[tuple[Any, str], Any]:
     """PyTorch's own turn a resize into arithmetic on indices, with other pixels."""
     kernels: dict[tuple[Any, str], Any] = {}
-    for name, key in itertools.product(SCHEMAS, ("Autograd", "CompositeImplicitAutograd")):
-        if "upsample" in name and (resize := getattr(_ATEN, name.removesuffix(".vec"), None)):
+    resizes = functions_where(lambda op: op.is_resize)
+    for name, key in itertools.product(resizes, ("Autograd", "CompositeImplicitAutograd")):
+        if resize := getattr(_ATEN, name, None):  # Older releases lack some.
             kernels[resize.default, key] = None
             kernels[resize.vec, key] = partial(_resize, resize.default)
             gradient = getattr(_ATEN, f"{resize.__name__}_backward").default

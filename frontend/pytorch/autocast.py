@@ -11,8 +11,13 @@ from torch.overrides import TorchFunctionMode
 
 from torchloom.base.torch_internals import OpOverload, call_on_fakes, has_autocast_rule
 from torchloom.frontend.pytorch.operators import op_name_of
+from torchloom.shape_lib.rules import OPS
+from torchloom.shape_lib.rules.resize import RESIZES
 
 DEVICES = ("cpu", "cuda")
+_WIDENED_MODES = {
+    kind.mode for name, kind in RESIZES.items() if "cuda" in OPS[name].float32_under_autocast
+}
 
 
 @contextmanager
@@ -44,7 +49,7 @@ class GpuResizesInFloat32(TorchFunctionMode):
         if func is F.interpolate and torch.is_autocast_enabled("cuda"):
             x, *rest = args
             is_half = x.is_cuda and x.dtype in (torch.float16, torch.bfloat16)
-            if is_half and kwargs.get("mode") not in ("area", "lanczos"):
+            if is_half and kwargs.get("mode", "nearest") in _WIDENED_MODES:
                 args = (x.float(), *rest)
         return func(*args, **kwargs)
 

@@ -13,10 +13,10 @@ from torchloom.dialects.builtin_types import array_of
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dialects.torch_ops import LiteralOp, TorchOp
+from torchloom.passes.inference import infer
 from torchloom.runtime.arrays import torch_tensors
 from torchloom.shape_lib import dtypes
-from torchloom.shape_lib.rules import RULES
-from torchloom.shape_lib.rules.pool import POOL_RANKS, is_spelled_for_onnx
+from torchloom.shape_lib.rules import OPS
 
 
 def _refuse(op: TorchOp) -> Any:
@@ -37,8 +37,8 @@ def run_eagerly(
 
 
 def _eager_lacks(op: TorchOp, arguments: list[Any]) -> bool:
-    if op.target in POOL_RANKS and not op.target.startswith("adaptive"):
-        return is_spelled_for_onnx(POOL_RANKS[op.target], *arguments[2:4])
+    if eager_lacks := OPS[op.target].eager_lacks:
+        return eager_lacks(*arguments)
     return op.target in SCHEMAS and SCHEMAS[op.target].is_own
 
 
@@ -46,7 +46,7 @@ def _apply(op: TorchOp, arguments: list[Any]) -> Any:
     if isinstance(op, LiteralOp):
         return torch_tensors().from_numpy(array_of(op.value).copy())
     if op.target not in SCHEMAS or "Tensor" not in SCHEMAS[op.target].text:
-        return RULES[op.target](*arguments, *op.attribute_arguments())
+        return infer(op.target, *arguments, *op.attribute_arguments())
     name, _, overload = op.spelling.removeprefix("torch.aten.").partition(".")
     callee = getattr(getattr(torch.ops.aten, name), overload or "default")
     positional, named = [], {}

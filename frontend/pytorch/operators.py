@@ -2,7 +2,6 @@
 
 import math
 import operator
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +10,9 @@ import torch
 
 from torchloom.base.torch_internals import OpOverload, sym_sqrt
 from torchloom.dialects.schemas import SCHEMAS
+from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.shape_lib import numbers, symbolic
+from torchloom.shape_lib.ops import Op, Reads
 from torchloom.shape_lib.symbolic import all_of, any_of, negate, real, trunc
 
 SIZE_ARITHMETIC: dict[Any, Callable[..., Any]] = {
@@ -42,15 +43,28 @@ SIZE_ARITHMETIC: dict[Any, Callable[..., Any]] = {
 # Ops that the importer handles itself, or that mean nothing once a program is exported.
 _BUILT_IN = {"sym_size.int", "sym_stride.int", "sym_numel", "_assert_scalar", "_local_scalar_dense"}
 IGNORED = {"_assert_tensor_metadata", "sym_constrain_range_for_size", "sym_constrain_range"}
-# Their values are the same either way, and the layout of their argument decides which.
-VIEW_OR_COPY = {"contiguous", "flatten", "ravel", "reshape", "reshape_as"}
 
 
 def op_name_of(callee: Any) -> str:
     """An op's name as `SCHEMAS` has it, whether or not it is there."""
     if isinstance(callee, OpOverload):
-        return re.sub(r"^(aten|torchloom)\.|\.default$", "", str(callee))
+        is_aten = callee.namespace in ("aten", "torchloom")  # The latter has twins of aten ops.
+        return (callee.__name__ if is_aten else str(callee)).removesuffix(".default")
     return str(getattr(callee, "__name__", callee))
+
+
+def function_name_of(callee: Any) -> str:
+    """An op's name without its overload, as a call such as `torch.flatten` has it."""
+    return op_name_of(callee).partition(".")[0]
+
+
+def functions_where(has_fact: Callable[[Op], object]) -> set[str]:
+    """The names, without overloads, of the ops whose records pass the test."""
+    return {name.partition(".")[0] for name, record in OPS.items() if has_fact(record)}
+
+
+VIEW_OR_COPY = functions_where(lambda op: op.may_be_view)
+_READING_NO_ELEMENTS = functions_where(lambda op: op.reads is not Reads.ELEMENTS)
 
 
 def is_importable(callee: Any) -> bool:
@@ -60,8 +74,7 @@ def is_importable(callee: Any) -> bool:
 
 
 def reads_only_sizes(callee: Any) -> bool:
-    name = op_name_of(callee).partition(".")[0]
-    return name.startswith(("sym_", "new_")) or name.endswith("_like")
+    return function_name_of(callee) in _READING_NO_ELEMENTS
 
 
 def is_random(callee: Any) -> bool:

@@ -4,7 +4,11 @@ A lowering takes the builder, what the op's shape rule returned, and then the op
 schema order. The rule has checked them. Of several results, an unused one after the first is None.
 """
 
-from torchloom.shape_lib.registry import Registry, import_families
+from torchloom.shape_lib.ops import Registrar
+from torchloom.shape_lib.registry import import_families
+from torchloom.shape_lib.rules import OPS
 
-lowers = Registry()
+__all__ = ["OPS", "lowers"]
+
+lowers = Registrar("lowering")
 import_families(__name__)

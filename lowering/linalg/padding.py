@@ -55,7 +55,7 @@ def pad_from_inside(
     return b.tabulate(result, element)
 
 
-lowers["_pad_circular"] = partial(pad_from_inside, _wrapped)
+lowers("_pad_circular")(partial(pad_from_inside, _wrapped))
 for _rank in (1, 2, 3):
-    lowers[f"replication_pad{_rank}d"] = partial(pad_from_inside, _replicated)
-    lowers[f"reflection_pad{_rank}d"] = partial(pad_from_inside, _reflected)
+    lowers(f"replication_pad{_rank}d")(partial(pad_from_inside, _replicated))
+    lowers(f"reflection_pad{_rank}d")(partial(pad_from_inside, _reflected))

@@ -220,10 +220,10 @@ def adaptive_max_pool(
 
 
 for _rank in (1, 2, 3):
-    lowers[f"avg_pool{_rank}d"] = partial(average_pool, _rank)
-    lowers[f"max_pool{_rank}d"] = partial(max_pool, _rank)
-    lowers[f"max_pool{_rank}d_with_indices"] = partial(max_pool_with_indices, _rank)
-    lowers[f"adaptive_avg_pool{_rank}d"] = partial(adaptive_average_pool, _rank)
-    lowers[f"adaptive_max_pool{_rank}d"] = partial(adaptive_max_pool, _rank)
+    lowers(f"avg_pool{_rank}d")(partial(average_pool, _rank))
+    lowers(f"max_pool{_rank}d")(partial(max_pool, _rank))
+    lowers(f"max_pool{_rank}d_with_indices")(partial(max_pool_with_indices, _rank))
+    lowers(f"adaptive_avg_pool{_rank}d")(partial(adaptive_average_pool, _rank))
+    lowers(f"adaptive_max_pool{_rank}d")(partial(adaptive_max_pool, _rank))
 for _rank in (2, 3):
-    lowers[f"_adaptive_avg_pool{_rank}d"] = partial(adaptive_average_pool, _rank)
+    lowers(f"_adaptive_avg_pool{_rank}d")(partial(adaptive_average_pool, _rank))

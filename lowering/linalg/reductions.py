@@ -283,7 +283,7 @@ def _scan(
     return running(combiner, x.to(result.dtype).to(wide), dim).to(result.dtype)
 
 
-lowers.update(
+lowers.each(
     {
         "prod.dim_int": partial(_combined, PRODUCT),
         "amax": partial(_combined, MAX),

@@ -165,4 +165,4 @@ def without_rounding(axis: ResizedAxis, centred: bool) -> Lookup | None:
     return None
 
 
-lowers.update({name: partial(resize, kind) for name, kind in OVERLOADS.items()})
+lowers.each({name: partial(resize, kind) for name, kind in OVERLOADS.items()})

@@ -157,8 +157,8 @@ def grid_sample(
 
 
 for _name in ("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"):
-    lowers[_name] = partial(grid_sample, False)
-lowers["torchloom.grid_sample"] = partial(grid_sample, True)
+    lowers(_name)(partial(grid_sample, False))
+lowers("torchloom.grid_sample")(partial(grid_sample, True))
 
 
 def _pixel_centres(b: TensorBuilder, size: Dim, align_corners: bool, dtype: DType) -> Tensor:

@@ -4,7 +4,11 @@ A decomposition takes an `Ops` and then the op's arguments, as a shape rule does
 rule too: run on an `Ops` that only infers, it gives the result's shape and checks the arguments.
 """
 
-from torchloom.shape_lib.registry import Registry, import_families
+from torchloom.shape_lib.ops import Registrar
+from torchloom.shape_lib.registry import import_families
+from torchloom.shape_lib.rules import OPS
 
-decomposes = Registry()
+__all__ = ["OPS", "decomposes"]
+
+decomposes = Registrar("decomposition")
 import_families(__name__)

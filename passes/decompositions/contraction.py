@@ -65,11 +65,17 @@ def transposed(
 
 
 for _rank in (1, 2, 3):
-    decomposes[f"conv{_rank}d"] = decomposes[f"conv{_rank}d.padding"] = partial(forward, _rank)
-    decomposes[f"conv_transpose{_rank}d" + ".input" * (_rank > 1)] = partial(transposed, _rank)
+    decomposes.each(
+        {
+            f"conv{_rank}d": partial(forward, _rank),
+            f"conv{_rank}d.padding": partial(forward, _rank),
+            f"conv_transpose{_rank}d" + ".input" * (_rank > 1): partial(transposed, _rank),
+        },
+        needs_convolution=True,
+    )
 
 
-@decomposes("_convolution")
+@decomposes("_convolution", needs_convolution=True)
 def traced_convolution(ops: Ops, *arguments: Any) -> Any:
     return ops("convolution", *arguments[:9])  # The rest are cuDNN's settings.
 
@@ -82,7 +88,7 @@ def product_of_ranks(first: int, second: int, ops: Ops, a: TensorMeta, b: Tensor
 
 
 for _name, _ranks in {"dot": (1, 1), "mv": (2, 1), "mm": (2, 2), "bmm": (3, 3)}.items():
-    decomposes[_name] = partial(product_of_ranks, *_ranks)
+    decomposes(_name, needs_convolution=True)(partial(product_of_ranks, *_ranks))
 
 
 def added_product(
@@ -95,10 +101,11 @@ def added_product(
     return ops("add.Tensor", product, ops("expand", x, product.dims, False), beta)
 
 
-decomposes.update(addmm=partial(added_product, "mm"), baddbmm=partial(added_product, "bmm"))
+decomposes("addmm", needs_convolution=True)(partial(added_product, "mm"))
+decomposes("baddbmm", needs_convolution=True)(partial(added_product, "bmm"))
 
 
-@decomposes("scaled_dot_product_attention")
+@decomposes("scaled_dot_product_attention", needs_convolution=True)
 def attention(
     ops: Ops,
     query: TensorMeta,

@@ -9,7 +9,8 @@ from torchloom.shape_lib.operands import known_dtype
 from torchloom.shape_lib.symbolic import Dim
 
 
-@decomposes("clone", "contiguous", "alias", "detach", "lift_fresh_copy")
+@decomposes("contiguous", may_be_view=True)
+@decomposes("clone", "alias", "detach", "lift_fresh_copy")
 def same(ops: Ops, x: TensorMeta, memory_format: Dim | None = None) -> TensorMeta:
     return x
 

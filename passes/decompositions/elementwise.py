@@ -28,8 +28,8 @@ _SYNONYMS = {
 }
 
 
-decomposes.update({name: same_as(target) for name, target in _SYNONYMS.items()})
-decomposes.update(
+decomposes.each({name: same_as(target) for name, target in _SYNONYMS.items()})
+decomposes.each(
     {
         "square": same_as("pow.Tensor_Scalar", 2),
         "relu6": same_as("hardtanh", 0, 6),

@@ -9,6 +9,7 @@ from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.dtypes import FLOAT32, DType
 from torchloom.shape_lib.meta import TensorMeta
 from torchloom.shape_lib.operands import Scalar, known_dtype
+from torchloom.shape_lib.ops import Reads
 from torchloom.shape_lib.symbolic import Dim
 
 
@@ -18,12 +19,12 @@ def _full(default: DType, ops: Ops, size: Sequence[Dim], value: Scalar, *options
     return ops("full", list(size), value, dtype, layout, device, pin_memory)
 
 
-@decomposes("full_like")
+@decomposes("full_like", reads=Reads.SHAPE)
 def full_like(ops: Ops, x: TensorMeta, value: Scalar, *options: Any) -> Any:
     return _full(known_dtype(x), ops, x.dims, value, *options)
 
 
-@decomposes("new_full")
+@decomposes("new_full", reads=Reads.DTYPE)
 def new_full(ops: Ops, x: TensorMeta, size: Sequence[Dim], value: Scalar, *options: Any) -> Any:
     return _full(known_dtype(x), ops, size, value, *options)
 
@@ -34,9 +35,9 @@ def _with_value(factory: Callable[..., Any], position: int, value: int) -> Calla
 
 for _name, _value in {"zeros": 0, "ones": 1, "empty": 0}.items():
     _plain = "empty.memory_format" if _name == "empty" else _name
-    decomposes[_plain] = _with_value(partial(_full, FLOAT32), 1, _value)
-    decomposes[f"{_name}_like"] = _with_value(full_like, 1, _value)
-    decomposes[f"new_{_name}"] = _with_value(new_full, 2, _value)
+    decomposes(_plain)(_with_value(partial(_full, FLOAT32), 1, _value))
+    decomposes(f"{_name}_like", reads=Reads.SHAPE)(_with_value(full_like, 1, _value))
+    decomposes(f"new_{_name}", reads=Reads.DTYPE)(_with_value(new_full, 2, _value))
 
 
 @decomposes("empty_strided", "empty_permuted")

@@ -5,6 +5,7 @@ from typing import Any
 from torchloom.dialects.shorthands import Ops
 from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.ops import Layout
 from torchloom.shape_lib.rules.norms import Parameter, channels_of, require_no_update
 from torchloom.shape_lib.symbolic import Dim, Float, product
 
@@ -15,23 +16,23 @@ def batch_norm(ops: Ops, *arguments: Any) -> Any:
     return ops("native_batch_norm", *native)[0]
 
 
-@decomposes("_native_batch_norm_legit")
+@decomposes("_native_batch_norm_legit", gives_statistics=True)
 def batch_norm_with_state(ops: Ops, *arguments: Any) -> Any:
     return ops("native_batch_norm", *arguments)
 
 
-@decomposes("_native_batch_norm_legit_functional")
+@decomposes("_native_batch_norm_legit_functional", gives_statistics=True)
 def batch_norm_returning_state(ops: Ops, *arguments: Any) -> Any:
     return *ops("native_batch_norm", *arguments), *arguments[3:5]
 
 
-@decomposes("_native_batch_norm_legit_no_training")
+@decomposes("_native_batch_norm_legit_no_training", gives_statistics=True)
 def batch_norm_in_eval_mode(ops: Ops, *arguments: Any) -> Any:
     *tensors, momentum, eps = arguments
     return ops("native_batch_norm", *tensors, False, momentum, eps)
 
 
-@decomposes("_native_batch_norm_legit.no_stats")
+@decomposes("_native_batch_norm_legit.no_stats", gives_statistics=True)
 def batch_norm_without_state(
     ops: Ops, x: TensorMeta, weight: Parameter, bias: Parameter, *options: Any
 ) -> Any:
@@ -44,7 +45,7 @@ def layer_norm(ops: Ops, *arguments: Any) -> Any:
     return ops("native_layer_norm", *native)[0]
 
 
-@decomposes("group_norm")
+@decomposes("group_norm", layout=Layout.LIKE_INPUT)
 def group_norm(
     ops: Ops,
     x: TensorMeta,

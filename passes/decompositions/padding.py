@@ -6,6 +6,7 @@ from typing import Any
 from torchloom.dialects.shorthands import Ops
 from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.meta import TensorMeta, require
+from torchloom.shape_lib.ops import Layout
 from torchloom.shape_lib.symbolic import Dim, Float
 
 _OPS = {
@@ -16,7 +17,7 @@ _OPS = {
 }
 
 
-@decomposes("pad")
+@decomposes("pad", layout=Layout.PAD)
 def pad_by_mode(ops: Ops, x: TensorMeta, pad: Sequence[Dim], mode: str, value: Float | None) -> Any:
     require(mode in _OPS, f"mode must be one of {', '.join(_OPS)}, but is '{mode}'")
     if mode == "constant":

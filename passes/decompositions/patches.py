@@ -6,6 +6,7 @@ from torchloom.dialects.shorthands import Ops
 from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import TensorMeta, require
+from torchloom.shape_lib.ops import Layout
 from torchloom.shape_lib.symbolic import Dim, equal
 
 
@@ -22,7 +23,7 @@ def _regrouped(ops: Ops, x: TensorMeta, parts: Shape, order: Shape, merged: Shap
     return ops("view", ops("permute", ops("view", x, [*batch, *parts]), axes), [*batch, *merged])
 
 
-@decomposes("pixel_shuffle")
+@decomposes("pixel_shuffle", layout=Layout.LIKE_INPUT)
 def pixel_shuffle(ops: Ops, x: TensorMeta, factor: Dim) -> Any:
     if x.shape is None:
         return x
@@ -34,7 +35,7 @@ def pixel_shuffle(ops: Ops, x: TensorMeta, factor: Dim) -> Any:
     return _regrouped(ops, x, parts, (0, 3, 1, 4, 2), (kept, height * factor, width * factor))
 
 
-@decomposes("pixel_unshuffle")
+@decomposes("pixel_unshuffle", layout=Layout.LIKE_INPUT)
 def pixel_unshuffle(ops: Ops, x: TensorMeta, factor: Dim) -> Any:
     if x.shape is None:
         return x

@@ -9,7 +9,7 @@ from torchloom.shape_lib.meta import TensorMeta, require, same_size
 from torchloom.shape_lib.operands import known_dtype
 from torchloom.shape_lib.symbolic import Dim, Float
 
-decomposes.update(
+decomposes.each(
     {
         "sum": lambda ops, x, dtype: ops("sum.dim_IntList", x, None, False, dtype),
         "mean": lambda ops, x, dtype: ops("mean.dim", x, None, False, dtype),
@@ -57,20 +57,20 @@ def distances_between_rows(ops: Ops, x: TensorMeta, p: Float) -> Any:
     return ops("narrow", packed, 0, 1, count)
 
 
-def _add_overloads_of_spread(name: str, general: str) -> None:
+def _add_overloads_of_spread(name: str, general: str, gives_mean: bool) -> None:
     def corrected(ops: Ops, *arguments: Any) -> Any:
         results = ops(general, *arguments)
-        return results if name.endswith("_mean") else results[0]
+        return results if gives_mean else results[0]
 
+    @decomposes(f"{name}.dim")
     def along(ops: Ops, x: TensorMeta, dims: Any, unbiased: bool, keepdim: bool) -> Any:
         return corrected(ops, x, dims, 1 if unbiased else 0, keepdim)
 
-    decomposes[name] = lambda ops, x, unbiased: along(ops, x, None, unbiased, False)
-    decomposes[f"{name}.dim"] = along
-    if general != f"{name}.correction":
-        decomposes[f"{name}.correction"] = corrected
+    decomposes(name)(lambda ops, x, unbiased: along(ops, x, None, unbiased, False))
+    if not gives_mean:
+        decomposes(f"{name}.correction")(corrected)
 
 
 for _spread in ("var", "std"):
-    _add_overloads_of_spread(_spread, f"{_spread}_mean.correction")
-    _add_overloads_of_spread(f"{_spread}_mean", f"{_spread}_mean.correction")
+    _add_overloads_of_spread(_spread, f"{_spread}_mean.correction", gives_mean=False)
+    _add_overloads_of_spread(f"{_spread}_mean", f"{_spread}_mean.correction", gives_mean=True)

@@ -14,7 +14,7 @@ def sort(ops: Ops, x: TensorMeta, dim: Dim, descending: bool) -> Any:
     return ops("topk", x, at_least_1d(x)[axis_of(dim, x.rank)], dim, descending, True)
 
 
-decomposes.update(
+decomposes.each(
     {
         "sort.stable": lambda ops, x, stable, *options: sort(ops, x, *options),
         "argsort": lambda *arguments: sort(*arguments)[1],

@@ -9,7 +9,7 @@ from torchloom.shape_lib.meta import TensorMeta, axis_of, require
 from torchloom.shape_lib.operands import Scalar, known_dtype
 from torchloom.shape_lib.symbolic import Dim, equal
 
-decomposes.update(
+decomposes.each(
     {
         "index.Tensor_hacked_twin": same_as("index.Tensor"),
         "index_put.hacked_twin": same_as("index_put"),

@@ -9,6 +9,7 @@ from torchloom.dialects.shorthands import Ops, converted
 from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.indices import replaced
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require, require_at_least
+from torchloom.shape_lib.ops import Layout
 from torchloom.shape_lib.rules.views import select, wrapped
 from torchloom.shape_lib.symbolic import (
     Dim,
@@ -87,7 +88,8 @@ def move_axes(ops: Ops, x: TensorMeta, *dims: Dim | Sequence[Dim]) -> Any:
     return ops("permute", x, [moved[n] if n in moved else next(others) for n in range(x.rank)])
 
 
-@decomposes("view_as", "reshape_as")
+@decomposes("view_as", layout=Layout.VIEW)
+@decomposes("reshape_as", layout=Layout.VIEW, may_be_view=True)
 def reshape_as(ops: Ops, x: TensorMeta, other: TensorMeta) -> Any:
     return ops("reshape", x, list(other.dims))
 

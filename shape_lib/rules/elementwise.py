@@ -17,6 +17,7 @@ from torchloom.shape_lib.operands import (
     result_dtype,
     scalar_dtype,
 )
+from torchloom.shape_lib.ops import always, declare
 from torchloom.shape_lib.symbolic import Dim, Float
 
 TRIGONOMETRIC = [f"{a}{f}{h}" for f in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")]
@@ -32,8 +33,8 @@ def promoted(*operands: Operand) -> TensorMeta:
     return TensorMeta(broadcast(*operands), result_dtype(*operands))
 
 
-@rule("abs", "neg", "relu", "round", "floor", "ceil", "trunc", "floor_divide")
-@rule("floor_divide.Scalar", *_either("remainder", "fmod"), "remainder.Scalar_Tensor")
+@rule("round", "floor", "ceil", "trunc", "floor_divide", "floor_divide.Scalar", rounds=True)
+@rule("abs", "neg", "relu", *_either("remainder", "fmod"), "remainder.Scalar_Tensor")
 @rule("pow.Tensor_Tensor", "pow.Scalar")
 def numeric(*operands: Operand) -> TensorMeta:
     (result := promoted(*operands)).require_dtype(*INTEGERS, *FLOATS)
@@ -58,6 +59,9 @@ def integral(*operands: Operand) -> TensorMeta:
 def floating(*operands: Operand) -> TensorMeta:
     dtype = result_dtype(*operands)
     return TensorMeta(broadcast(*operands), dtype if dtype is None or dtype.is_float else FLOAT32)
+
+
+declare("mul.Scalar", "div.Scalar", is_identity=lambda number: number == 1)
 
 
 @rule(*_either("eq", "ne", "lt", "le", "gt", "ge"), "isnan", "isinf", "isfinite")
@@ -127,7 +131,7 @@ def add_product(x: TensorMeta, a: TensorMeta, b: TensorMeta, value: Scalar) -> T
     return numeric(x, a, b)
 
 
-@rule("div.Tensor_mode", "div.Scalar_mode")
+@rule("div.Tensor_mode", "div.Scalar_mode", rounds=True)
 def rounded_quotient(x: TensorMeta, other: Operand, mode: str | None) -> TensorMeta:
     known = mode in (None, "trunc", "floor")
     require(known, f"rounding_mode must be None, 'trunc' or 'floor', but is '{mode}'")
@@ -165,6 +169,6 @@ def where(condition: TensorMeta, a: Operand, b: Operand) -> TensorMeta:
     return TensorMeta(broadcast(condition, a, b), result_dtype(a, b))
 
 
-@rule("_to_copy")
+@rule("_to_copy", is_cast=True, is_identity=always)
 def to_copy(x: TensorMeta, dtype: Dim | None, *placement: object) -> TensorMeta:
     return TensorMeta(x.shape, dtype_argument(dtype, x.dtype))

@@ -39,7 +39,7 @@ def require_no_update(uses_input_statistics: bool, running_mean: Parameter) -> N
     )
 
 
-@rule("native_batch_norm")
+@rule("native_batch_norm", gives_statistics=True)
 def batch_norm(
     x: TensorMeta,
     weight: Parameter,
@@ -59,7 +59,7 @@ def batch_norm(
     return _results(x, (channels if training else 0,))
 
 
-@rule("native_group_norm")
+@rule("native_group_norm", gives_statistics=True)
 def group_norm(x: TensorMeta, weight: Parameter, bias: Parameter, *sizes: Any) -> Normalised:
     *_repeated_sizes, groups, _eps = sizes
     channels = channels_of(x)
@@ -69,7 +69,7 @@ def group_norm(x: TensorMeta, weight: Parameter, bias: Parameter, *sizes: Any) -
     return _results(x, (x.dims[0], groups))
 
 
-@rule("native_layer_norm")
+@rule("native_layer_norm", gives_statistics=True)
 def layer_norm(
     x: TensorMeta, shape: Sequence[Dim], weight: Parameter, bias: Parameter, eps: Float | None
 ) -> Normalised:

@@ -12,6 +12,7 @@ from torchloom.shape_lib.meta import (
     rule,
     shape_rule,
 )
+from torchloom.shape_lib.ops import Layout
 from torchloom.shape_lib.symbolic import Dim, all_of, minimum
 
 
@@ -34,7 +35,11 @@ def _padded(shape: Shape, pad: Sequence[Dim]) -> Shape:
     return tuple(size + a + b for size, (a, b) in zip(shape, margins(len(shape), pad)))
 
 
-@shape_rule("constant_pad_nd")
+def _pads_nothing(pad: Sequence[Dim], value: object) -> bool:
+    return all(margin == 0 for margin in pad)
+
+
+@shape_rule("constant_pad_nd", layout=Layout.CONSTANT_PAD, is_identity=_pads_nothing)
 def constant_pad(shape: Shape, pad: Sequence[Dim], value: object) -> Shape:
     for size, margin in zip(shape, margins(len(shape), pad)):
         too_much = f"pad {list(pad)} removes more than all of shape {list(shape)}"
@@ -76,5 +81,5 @@ def reflection_pad(rank: int, x: TensorMeta, padding: Sequence[Dim]) -> TensorMe
 
 
 for _rank in (1, 2, 3):
-    rule[f"replication_pad{_rank}d"] = partial(replication_pad, _rank)
-    rule[f"reflection_pad{_rank}d"] = partial(reflection_pad, _rank)
+    rule(f"replication_pad{_rank}d", layout=Layout.LIKE_INPUT)(partial(replication_pad, _rank))
+    rule(f"reflection_pad{_rank}d", layout=Layout.LIKE_INPUT)(partial(reflection_pad, _rank))

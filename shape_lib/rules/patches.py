@@ -11,6 +11,7 @@ from torchloom.shape_lib.meta import (
     require_filled,
     rule,
 )
+from torchloom.shape_lib.ops import Layout
 from torchloom.shape_lib.symbolic import Dim, equal, product
 from torchloom.shape_lib.windows import Window, pooled_sizes, read_windows
 
@@ -27,7 +28,7 @@ def patch_windows(
     return read_windows(2, kernel_size, stride, padding, dilation)
 
 
-@rule("im2col")
+@rule("im2col", layout=Layout.IM2COL)
 def im2col(x: TensorMeta, *window: Sequence[Dim]) -> TensorMeta:
     x.require_dtype(*dtypes.FLOATS, dtypes.BOOL)
     windows = patch_windows(*window)

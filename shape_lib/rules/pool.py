@@ -1,6 +1,6 @@
 """Average and max pools, with sliding or adaptive windows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torchloom.shape_lib.meta import (
     require_filled,
     rule,
 )
+from torchloom.shape_lib.ops import Layout, Twin, declare
 from torchloom.shape_lib.symbolic import Dim, Truth, all_of, any_of, equal, negate
 from torchloom.shape_lib.windows import Window, pooled_sizes, read_windows
 
@@ -154,16 +155,43 @@ def adaptive_max_pool(
     return _with_indices(values)
 
 
-_RULES: dict[str, Callable[..., Any]] = {
-    "avg_pool{}d": average_pool,
-    "max_pool{}d": max_pool,
-    "max_pool{}d_with_indices": max_pool_with_indices,
-    "adaptive_avg_pool{}d": adaptive_average_pool,
-    "adaptive_max_pool{}d": adaptive_max_pool,
-}
-POOL_RANKS = {pattern.format(rank): rank for pattern in _RULES for rank in (1, 2, 3)}
+def _eager_lacks(rank: int, x: Any, kernel_size: Any, stride: Any, padding: Any, *_: Any) -> bool:
+    return is_spelled_for_onnx(rank, stride, padding)
 
-for _pattern, _rule in _RULES.items():
-    rule.update({_pattern.format(rank): partial(_rule, rank) for rank in (1, 2, 3)})
+
+for _rank in (1, 2, 3):
+    rule.each(
+        {
+            f"avg_pool{_rank}d": partial(average_pool, _rank),
+            f"max_pool{_rank}d": partial(max_pool, _rank),
+            f"max_pool{_rank}d_with_indices": partial(max_pool_with_indices, _rank),
+        },
+        pooled_axes=_rank,
+        eager_lacks=partial(_eager_lacks, _rank),
+    )
+    rule.each(
+        {
+            f"adaptive_avg_pool{_rank}d": partial(adaptive_average_pool, _rank),
+            f"adaptive_max_pool{_rank}d": partial(adaptive_max_pool, _rank),
+        },
+        pooled_axes=_rank,
+    )
 for _rank in (2, 3):
-    rule[f"_adaptive_avg_pool{_rank}d"] = rule[f"adaptive_avg_pool{_rank}d"]
+    rule(f"_adaptive_avg_pool{_rank}d", pooled_axes=_rank)(partial(adaptive_average_pool, _rank))
+
+# Traced as it is, this one also gets another layout than in eager.
+declare("max_pool1d", twin=Twin.ALWAYS)
+declare(
+    *("avg_pool1d", "max_pool1d_with_indices", "adaptive_avg_pool1d", "adaptive_max_pool1d"),
+    layout=Layout.LIKE_ONE_ROW,
+    twin=Twin.IF_DYNAMIC,
+)
+declare(
+    *("avg_pool2d", "max_pool2d", "max_pool2d_with_indices", "adaptive_max_pool2d"),
+    layout=Layout.LIKE_INPUT,
+    twin=Twin.IF_DYNAMIC,
+)
+declare("adaptive_avg_pool2d", "_adaptive_avg_pool2d", layout=Layout.LIKE_INPUT)
+declare("max_pool3d", "max_pool3d_with_indices", layout=Layout.LIKE_VOLUME, twin=Twin.IF_DYNAMIC)
+declare("avg_pool3d", "adaptive_max_pool3d", twin=Twin.IF_DYNAMIC)
+declare("avg_pool3d", "max_pool3d", "adaptive_max_pool3d", float32_under_autocast=("cpu",))

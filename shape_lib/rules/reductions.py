@@ -31,12 +31,13 @@ def _total_dtype(x: TensorMeta, dtype: Dim | None) -> DType | None:
     return dtype_argument(dtype, x.dtype if x.dtype is None or x.dtype.is_float else INT64)
 
 
-@rule("sum.dim_IntList", "prod.dim_int")
+@rule("sum.dim_IntList", depends_on_layout=True)
+@rule("prod.dim_int")
 def total(x: TensorMeta, dims: Dims, keepdim: bool, dtype: Dim | None) -> TensorMeta:
     return TensorMeta(reduced_shape(x, dims, keepdim), _total_dtype(x, dtype))
 
 
-@rule("mean.dim")
+@rule("mean.dim", depends_on_layout=True)
 def mean(x: TensorMeta, dims: Dims, keepdim: bool, dtype: Dim | None = None) -> TensorMeta:
     result = TensorMeta(reduced_shape(x, dims, keepdim), dtype_argument(dtype, x.dtype))
     result.require_dtype(*FLOATS)

@@ -15,6 +15,7 @@ from torchloom.shape_lib.meta import (
     require_filled,
     rule,
 )
+from torchloom.shape_lib.ops import Layout
 from torchloom.shape_lib.symbolic import Dim, Float, real, trunc
 
 # Tap tables hold positions as int32; float32 coordinates are meaningless long before that.
@@ -28,7 +29,7 @@ class Resize(NamedTuple):
 
     @property
     def copies(self) -> bool:
-        return self.mode.startswith("nearest")
+        return self.mode in ("nearest", "nearest-exact")
 
 
 RESIZES = {
@@ -94,4 +95,11 @@ def resize(kind: Resize, x: TensorMeta, *arguments: Any) -> TensorMeta:
     return TensorMeta((*shape[:2], *(axis.after for axis in axes)), x.dtype)
 
 
-rule.update({name: partial(resize, kind) for name, kind in OVERLOADS.items()})
+for _name, _kind in OVERLOADS.items():
+    rule(
+        _name,
+        is_resize=True,
+        depends_on_layout=True,
+        layout=Layout.LIKE_IMAGE if _kind.rank == 2 and not _kind.copies else Layout.LIKE_INPUT,
+        float32_under_autocast=() if _kind.mode == "lanczos" else ("cuda",),
+    )(partial(resize, _kind))

@@ -56,9 +56,9 @@ def _sampled_shape(shape: Shape, grid: TensorMeta) -> Shape:
     return same_size(batch, grids, misfit), channels, *points
 
 
-rule["grid_sampler"] = partial(grid_sample, [4, 5])
-rule["grid_sampler_2d"] = partial(grid_sample, [4])
-rule["grid_sampler_3d"] = partial(grid_sample, [5])
+rule("grid_sampler")(partial(grid_sample, [4, 5]))
+rule("grid_sampler_2d")(partial(grid_sample, [4]))
+rule("grid_sampler_3d")(partial(grid_sample, [5]))
 
 
 @rule("affine_grid_generator")

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torchloom.shape_lib import numbers
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require, rule
 from torchloom.shape_lib.operands import Scalar, known_dtype
+from torchloom.shape_lib.ops import always
 from torchloom.shape_lib.symbolic import (
     Dim,
     Float,
@@ -72,11 +73,8 @@ _ARITHMETIC: dict[str, tuple[Callable[..., Any], str]] = {
         for name, compare in numbers.COMPARISONS.items()
     },
 }
-rule.update(
-    (f"{name}.{overload}".removesuffix(".default"), function)
-    for name, (function, overloads) in _ARITHMETIC.items()
-    for overload in overloads.split()
-)
+for _name, (_function, _overloads) in _ARITHMETIC.items():
+    rule(*(_name if x == "default" else f"{_name}.{x}" for x in _overloads.split()))(_function)
 
 _LOGIC_AND_LISTS: dict[str, Callable[..., Any]] = {
     "__not__": negate,
@@ -97,7 +95,7 @@ _LOGIC_AND_LISTS: dict[str, Callable[..., Any]] = {
     "prim.ListUnpack": tuple,
     "runtime.assert": require,
 }
-rule.update(_LOGIC_AND_LISTS)
+rule.each(_LOGIC_AND_LISTS)
 
 
 @rule("_assert_scalar")
@@ -112,7 +110,8 @@ def in_range(x: Dim, low: Dim | None, high: Dim | None) -> None:
 
 
 @rule("constant.int", "constant.float", "constant.bool", "constant.str", "constant.device")
-@rule("constant.none", "vtensor.literal", "tensor_static_info_cast", "derefine")
+@rule("constant.none", "vtensor.literal", "derefine")
+@rule("tensor_static_info_cast", is_identity=always)
 def identity(value: object = None) -> object:
     return value
 

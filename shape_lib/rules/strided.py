@@ -31,7 +31,7 @@ def unfold(shape: Shape, dimension: Dim, size: Dim, step: Dim) -> Shape:
     return (*replaced(shape, axis, (length - size) // step + 1), size) if shape else (size,)
 
 
-@rule("as_strided")
+@rule("as_strided", depends_on_layout=True)
 def as_strided(
     x: TensorMeta, size: Sequence[Dim], stride: Sequence[Dim], storage_offset: Dim | None
 ) -> TensorMeta:

@@ -5,6 +5,7 @@ from functools import partial
 
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.meta import TensorMeta, require, require_at_least, require_entries, rule
+from torchloom.shape_lib.ops import Layout
 from torchloom.shape_lib.symbolic import Dim, all_of, equal
 
 
@@ -32,5 +33,5 @@ def max_unpool(
     return TensorMeta((*shape[:-rank], *output_size), x.dtype)
 
 
-for _rank in (2, 3):
-    rule[f"max_unpool{_rank}d"] = partial(max_unpool, _rank)
+rule("max_unpool2d", layout=Layout.LIKE_INPUT)(partial(max_unpool, 2))
+rule("max_unpool3d")(partial(max_unpool, 3))

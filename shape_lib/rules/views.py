@@ -17,6 +17,7 @@ from torchloom.shape_lib.meta import (
     shape_rule,
 )
 from torchloom.shape_lib.operands import result_dtype
+from torchloom.shape_lib.ops import Layout, always
 from torchloom.shape_lib.symbolic import (
     Dim,
     all_of,
@@ -33,7 +34,9 @@ from torchloom.shape_lib.symbolic import (
 )
 
 
-@rule("view", "reshape", "_unsafe_view")
+@rule("view", is_identity=always, layout=Layout.VIEW)
+@rule("reshape", is_identity=always, layout=Layout.VIEW, may_be_view=True)
+@rule("_unsafe_view", is_identity=always, is_unmarked_view=True)
 def reshape(x: TensorMeta, size: Sequence[Dim]) -> TensorMeta:
     shape = tuple(size)
     require(shape.count(-1) <= 1, f"only one size may be -1, but the shape is {list(shape)}")
@@ -51,7 +54,7 @@ def reshape(x: TensorMeta, size: Sequence[Dim]) -> TensorMeta:
     return TensorMeta(shape, x.dtype)
 
 
-@shape_rule("flatten.using_ints")
+@shape_rule("flatten.using_ints", is_identity=always, may_be_view=True)
 def flatten(shape: Shape, start_dim: Dim, end_dim: Dim) -> Shape:
     start = axis_of(start_dim, len(shape), "start_dim")
     end = axis_of(end_dim, len(shape), "end_dim")
@@ -73,7 +76,7 @@ def unsqueeze(shape: Shape, dim: Dim) -> Shape:
     return (*shape[:axis], 1, *shape[axis:])
 
 
-@shape_rule("squeeze", "squeeze.dim", "squeeze.dims")
+@shape_rule("squeeze", "squeeze.dim", "squeeze.dims", is_identity=always)
 def squeeze(shape: Shape, dims: Dim | Sequence[Dim] | None = None) -> Shape:
     named = range(len(shape)) if dims is None else dims if isinstance(dims, Sequence) else [dims]
     axes = {axis_of(dim, len(shape)) for dim in named}
@@ -91,13 +94,17 @@ def permutation(dims: Sequence[Dim]) -> list[int]:
     return axes
 
 
-@rule("permute")
+def _in_order(dims: Sequence[Dim]) -> bool:
+    return all(dim in (axis, axis - len(dims)) for axis, dim in enumerate(dims))
+
+
+@rule("permute", is_identity=_in_order)
 def permute(x: TensorMeta, dims: Sequence[Dim]) -> TensorMeta:
     shape = x.with_rank(len(dims))
     return TensorMeta(tuple(shape[axis] for axis in permutation(dims)), x.dtype)
 
 
-@rule("expand")
+@rule("expand", is_identity=always)
 def expand(x: TensorMeta, size: Sequence[Dim], implicit: bool = False) -> TensorMeta:
     shape = x.with_rank(len(size)) if x.shape is None else x.shape
     misfit = f"shape {list(shape)} cannot expand to size {list(size)}"
@@ -133,7 +140,7 @@ def resolve_slice(shape: Shape, dim: Dim, start: Dim | None, end: Dim | None, st
     return Slice(axis, first, ceil_div(maximum(last - first, 0), step))
 
 
-@shape_rule("slice.Tensor")
+@shape_rule("slice.Tensor", is_identity=always)
 def slice_(shape: Shape, dim: Dim, start: Dim | None, end: Dim | None, step: Dim) -> Shape:
     part = resolve_slice(shape, dim, start, end, step)
     return replaced(shape, part.axis, part.length)
@@ -153,7 +160,7 @@ def joined(tensors: Sequence[TensorMeta]) -> list[int]:
     return [n for n, x in enumerate(tensors) if x.shape != (0,)] or [0]
 
 
-@rule("cat")
+@rule("cat", layout=Layout.CAT)
 def cat(tensors: Sequence[TensorMeta], dim: Dim) -> TensorMeta:
     require(bool(tensors), "tensors must not be empty")
     used = [tensors[n] for n in joined(tensors)]
@@ -170,7 +177,7 @@ def cat(tensors: Sequence[TensorMeta], dim: Dim) -> TensorMeta:
     return TensorMeta(shape, result_dtype(*tensors))
 
 
-@shape_rule("roll")
+@shape_rule("roll", layout=Layout.ROLL)
 def roll(shape: Shape, shifts: Sequence[Dim], dims: Sequence[Dim]) -> Shape:
     paired = len(shifts) == max(len(dims), 1)
     require(paired, f"shifts {list(shifts)} must have one entry for each of dims {list(dims)}")

@@ -8,7 +8,7 @@ from xdsl.dialects import arith
 
 import torchloom
 from torchloom.driver import pipelines
-from torchloom.lowering.linalg import lowers
+from torchloom.lowering.linalg import OPS
 from torchloom.lowering.llvm.instructions import emits
 
 WEIGHT = randn(4, 3, 3, 3)
@@ -65,7 +65,7 @@ def test_a_pass_that_drops_an_output_is_named(monkeypatch):
 
 
 def test_a_wrong_lowering_is_named(monkeypatch):
-    monkeypatch.setitem(lowers, "abs", lambda b, result, x: x)
+    monkeypatch.setattr(OPS["abs"], "lowering", lambda b, result, x: x)
     assert_blamed("import and plain lowering", "z.abs()")
 
 

@@ -9,12 +9,15 @@ from functools import cache
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import pytest
 import torch
+import torch.nn.functional as F
 
 from torchloom.dialects.schemas import SCHEMAS
-from torchloom.lowering.linalg import lowers
-from torchloom.passes.decompositions import decomposes
-from torchloom.shape_lib.rules import RULES
+from torchloom.frontend.pytorch import foreign_ops
+from torchloom.lowering import linalg
+from torchloom.passes.decompositions import OPS
+from torchloom.shape_lib.ops import declare
 
 ROOT = Path(__file__).parents[2]
 POOL = Path(__file__).parent / "inputs" / "inception_avg_pool.mlir"
@@ -105,14 +108,31 @@ def test_no_schema_is_listed_twice():
     assert sum(len(file.read_text(encoding="utf-8").splitlines()) for file in files) == len(SCHEMAS)
 
 
-def test_each_op_has_a_decomposition_or_a_rule():
-    assert SCHEMAS.keys() - RULES.keys() == decomposes.keys()
+def test_each_op_has_either_a_decomposition_or_a_rule():
+    assert [name for name in SCHEMAS if bool(OPS[name].rule) == bool(OPS[name].decomposition)] == []
+    assert {name for name, op in OPS.items() if op.decomposition} <= SCHEMAS.keys()
 
 
 def test_each_rule_that_makes_tensors_has_a_lowering():
     makes_tensors = {name for name, schema in SCHEMAS.items() if "Tensor" in schema.results}
-    assert makes_tensors & RULES.keys() <= lowers.keys()
-    assert lowers.keys() <= RULES.keys()
+    with_rules = {name for name, op in OPS.items() if op.rule}
+    lowered = {name for name, op in linalg.OPS.items() if op.lowering}
+    assert makes_tensors & with_rules <= lowered <= with_rules
+
+
+def test_a_record_without_a_schema_names_something_in_pytorch():
+    for name in (name for name, op in foreign_ops.OPS.items() if not op.rule):
+        if name not in SCHEMAS:
+            function, _, overload = name.partition(".")
+            overloads = getattr(torch.ops.aten, function, None)
+            assert hasattr(overloads, overload or "default") or hasattr(F, name), name
+
+
+def test_a_fact_is_declared_once_and_must_exist():
+    with pytest.raises(ValueError, match="the rounds of 'floor' is declared twice"):
+        declare("floor", rounds=True)
+    with pytest.raises(AttributeError, match="is_round"):
+        declare("floor", is_round=True)
 
 
 def test_decompositions_name_only_ops_that_exist():

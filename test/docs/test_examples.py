@@ -9,10 +9,9 @@ import harness
 import pytest
 import torch
 
-from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg import views as view_lowerings
 from torchloom.passes.onnx import converts, elementwise
-from torchloom.shape_lib.rules import RULES
+from torchloom.shape_lib.rules import OPS
 from torchloom.shape_lib.rules import views as view_rules
 
 ROOT = Path(__file__).parents[2]
@@ -50,10 +49,9 @@ def test_the_routes_to_torch_mlir_and_iree_run():
 
 def test_the_added_op_works_in_place_of_the_real_one(monkeypatch):
     rule, lowering, test = blocks_of("docs/adding-an-op.md")
-    for table, block, home in ((RULES, rule, view_rules), (lowers, lowering, view_lowerings)):
-        monkeypatch.delitem(table, "select.int")
-        run(block, **vars(home))
-        assert "select.int" in table
+    monkeypatch.delitem(OPS, "select.int")
+    run(rule, **vars(view_rules))
+    run(lowering, **vars(view_lowerings))
     eval(f"{{{test}}}", vars(harness))["select"].check()
 
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 from harness import ANY_SIZE, case, checked, integers, randn
 
-from torchloom.passes.decompositions import decomposes
 from torchloom.passes.inference import infer
 from torchloom.shape_lib.dtypes import FLOAT32
 from torchloom.shape_lib.meta import ShapeError, TensorMeta
@@ -52,4 +51,4 @@ test_equations = checked(EQUATIONS)
 )
 def test_bad_equations(equation, message):
     with pytest.raises(ShapeError, match=message):
-        decomposes["einsum"](infer, equation, [TensorMeta((2, 3), FLOAT32)], None)
+        infer("einsum", equation, [TensorMeta((2, 3), FLOAT32)], None)

@@ -1,10 +1,10 @@
 """Gives results the layouts that eager's CPU kernels give, where fake tensors get others.
 
-They do for some ops always, and for more when a stride is symbolic. A rule takes an op's
-arguments, and gives the order of its results' axes, or None to leave them as they are.
+Fake tensors differ for some ops always, and for more when a stride is symbolic. An op's record
+names its `Layout`. Each of those has a function here, which takes the op's arguments. It gives the
+order of the results' axes, or None to leave them as they are.
 """
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -22,6 +22,7 @@ from torchloom.base.torch_internals import (
     statically_known_true,
 )
 from torchloom.frontend.pytorch.aliases import storages_in
+from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.frontend.pytorch.layouts import (
     channels_last,
     hint,
@@ -30,6 +31,7 @@ from torchloom.frontend.pytorch.layouts import (
     suggested_order,
 )
 from torchloom.shape_lib.indices import Order, strides_of
+from torchloom.shape_lib.ops import Layout
 
 _FORMATS: dict[Order, torch.memory_format] = {
     channels_last(4): torch.channels_last,
@@ -100,24 +102,24 @@ def _joined(tensors: Any, *_: Any, **__: Any) -> Order | None:
     return first if is_dynamic and not others and first in _FORMATS else None
 
 
-_RULES: dict[str, Callable[..., Order | None]] = {
-    r"_?upsample_(bilinear|bicubic|lanczos)2d(_aa)?": _filtered,
-    r"_?upsample_\w+[123]d(_aa)?|(pixel_|pixel_un|channel_)shuffle|group_norm": _as_input,
-    r"(reflection|replication)_pad[123]d": _as_input,
-    r"(_?adaptive_)?(avg|max)_(un)?pool2d(_with_indices)?": _as_input,
-    r"(adaptive_)?avg_pool1d|adaptive_max_pool1d|max_pool1d_with_indices": _as_one_row,
-    r"max_pool3d(_with_indices)?": _as_volumes,
-    r"im2col": lambda input, *_, **__: tuple(range(input.dim() - 1)),
-    r"pad": _padded,
-    r"constant_pad_nd": _filled,
-    r"cat|concat|concatenate": _joined,
-    r"roll": _rolled,
+_ORDERS: dict[Layout | None, Callable[..., Order | None]] = {
+    Layout.LIKE_INPUT: _as_input,
+    Layout.LIKE_IMAGE: _filtered,
+    Layout.LIKE_ONE_ROW: _as_one_row,
+    Layout.LIKE_VOLUME: _as_volumes,
+    Layout.CAT: _joined,
+    Layout.CONSTANT_PAD: _filled,
+    Layout.IM2COL: lambda input, *_, **__: tuple(range(input.dim() - 1)),
+    Layout.PAD: _padded,
+    Layout.ROLL: _rolled,
 }
+# A call of a torch function does not name an overload.
+_LAYOUTS = {name.partition(".")[0]: op.layout for name, op in OPS.items() if op.layout}
 
 
 def eager_order(name: str, *args: Any, **kwargs: Any) -> Order | None:
-    rule = next((rule for names, rule in _RULES.items() if re.fullmatch(names, name)), None)
-    return rule(*args, **kwargs) if rule else None
+    order_for = _ORDERS.get(_LAYOUTS.get(name))
+    return order_for(*args, **kwargs) if order_for else None
 
 
 def _stored(order: Order, x: torch.Tensor) -> torch.Tensor:
@@ -181,7 +183,7 @@ class EagerLayouts(TorchFunctionMode):
         first = x[0] if isinstance(x, list | tuple) and x else x
         if not isinstance(first, torch.Tensor):
             return result
-        if (name := _aten_name(func)) in ("view", "view_as", "reshape", "reshape_as"):
+        if _LAYOUTS.get(name := _aten_name(func)) is Layout.VIEW:
             return _viewed(result)
         order = eager_order(name, x, *args[1:], **named)
         if order is None and _loses_channels_last(func, result, args, kwargs or {}):

@@ -60,8 +60,8 @@ def explain(error: Exception, trace: Trace) -> Diagnostic:
         (frame for frame, _ in frames if frame.f_code is TracedModel.forward.__code__), None
     )
     place = (users_frame(frames) if call else _fixing_line(str(error), trace)) or ()
-    if fault := _resize_fault([frame for frame, _ in frames]):
-        return Diagnostic(fault, *place)
+    if message := _resize_error([frame for frame, _ in frames]):
+        return Diagnostic(message, *place)
     reason = re.split(r"\n\n|\nFor more information", str(error).strip())[0]
     reason = _without_symbols(reason, trace)
     for pattern, wording in _REWORDINGS.items():
@@ -103,7 +103,7 @@ def _fixing_line(text: str, trace: Trace) -> Place | None:
     )
 
 
-def _resize_fault(frames: list[FrameType]) -> str | None:
+def _resize_error(frames: list[FrameType]) -> str | None:
     """Export traces a resize without checking its size, and then fails in some arithmetic."""
     call = next((frame.f_locals for frame in frames if frame.f_code is _INTERPOLATE), {})
     for name in ("size", "scale_factor"):

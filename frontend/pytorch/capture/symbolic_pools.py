@@ -18,26 +18,33 @@ from torch.overrides import TorchFunctionMode
 
 from torchloom.base.torch_internals import patched, pytree, schema_of
 from torchloom.frontend.pytorch.capture.eager_layouts import eager_order
+from torchloom.passes.inference import infer
 from torchloom.shape_lib.meta import ShapeError, TensorMeta
-from torchloom.shape_lib.rules import RULES
-from torchloom.shape_lib.rules.pool import POOL_RANKS
+from torchloom.shape_lib.ops import Twin
+from torchloom.shape_lib.rules import OPS
 from torchloom.shape_lib.symbolic import Dim, Sym, Symbol
 
 TWINS = torch.library.Library("torchloom", "FRAGMENT")
 _OPERATORS: dict[str, Callable[..., Any]] = {"floordiv": operator.floordiv, "min": torch.sym_min}
-_FLOAT32_UNDER_AUTOCAST = ("avg_pool3d", "max_pool3d", "adaptive_max_pool3d")
+# Python functions that call a pool but are not named for one of our pools.
+_CALLERS_OF_POOLS = {
+    F.interpolate,
+    *(F.lp_pool1d, F.lp_pool2d, F.lp_pool3d),
+    *(F.max_unpool1d, F.max_unpool2d, F.max_unpool3d),
+    *(getattr(F, f"adaptive_max_pool{rank}d_with_indices") for rank in (1, 2, 3)),
+}
 
 
 class SymbolicPools(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if inspect.isfunction(func):
-            may_pool = "pool" in name or name == "interpolate"
+            may_pool = OPS[name].pooled_axes or func in _CALLERS_OF_POOLS
             if may_pool and func.__module__ == "torch.nn.functional":
                 # The op is called further in. The function must not hand itself back to this mode.
                 with self, patched(F, "has_torch_function_unary", lambda *_: False):
                     return func(*args, **kwargs)
-        elif (name := name.removesuffix(".default")) in POOL_RANKS:
+        elif OPS[name := name.removesuffix(".default")].twin is not Twin.NEVER:
             arguments = _bound(name, args, kwargs)
             if _needs_twin(name, arguments):
                 return getattr(torch.ops.torchloom, name)(**arguments)
@@ -52,17 +59,15 @@ def _bound(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         named = kwargs.get(key, kwargs.get(parameter.name, parameter.default_value))
         value = args[n] if n < len(args) else named
         if isinstance(parameter.type, torch.ListType) and not isinstance(value, list | tuple):
-            value = [] if value is None else [value] * POOL_RANKS[name]
+            value = [] if value is None else [value] * OPS[name].pooled_axes
         arguments[key] = list(value) if isinstance(value, tuple) else value
     return arguments
 
 
 def _needs_twin(name: str, arguments: dict[str, Any]) -> bool:
-    if name == "max_pool1d":  # Traced as it is, it also gets another layout than in eager.
+    if OPS[name].twin is Twin.ALWAYS:
         return True
-    if name in ("adaptive_avg_pool2d", "adaptive_avg_pool3d"):  # These take symbols already.
-        return False
-    sizes = arguments["input"].shape[-POOL_RANKS[name] :] if arguments.get("ceil_mode") else ()
+    sizes = arguments["input"].shape[-OPS[name].pooled_axes :] if arguments.get("ceil_mode") else ()
     return pytree.tree_any_only(torch.SymInt, lambda _: True, [*sizes, *arguments.values()])
 
 
@@ -84,7 +89,7 @@ def _fake_results(name: str, x: torch.Tensor, *args: Any) -> Any:
     _, *arguments = _bound(name, (x, *args), {}).values()
     shape, arguments = pytree.tree_map_only(torch.SymInt, to_ours, (tuple(x.shape), arguments))
     try:
-        result, *indices = pytree.tree_leaves(RULES[name](TensorMeta(shape, None), *arguments))
+        result, *indices = pytree.tree_leaves(infer(name, TensorMeta(shape, None), *arguments))
     except ShapeError as error:  # Raised anew, so that the user's line is blamed, not the rule's.
         raise ValueError(f"{name}: {error}") from None
     sizes, order = [*map(to_torch, result.shape)], eager_order(name, x) or range(x.dim())
@@ -92,12 +97,17 @@ def _fake_results(name: str, x: torch.Tensor, *args: Any) -> Any:
     return (y, torch.empty_like(y, dtype=torch.int64)) if indices else y
 
 
-for _name in POOL_RANKS:
-    _op = getattr(torch.ops.aten, _name).default
-    _schema = str(schema_of(_op)).removeprefix("aten::").replace("Tensor self", "Tensor input")
-    TWINS.define(_schema.replace(", int", ", SymInt"))
-    TWINS.impl(_name, _op, "CPU")
+def _define_twin(name: str) -> None:
+    op = getattr(torch.ops.aten, name).default
+    schema = str(schema_of(op)).removeprefix("aten::").replace("Tensor self", "Tensor input")
+    TWINS.define(schema.replace(", int", ", SymInt"))
+    TWINS.impl(name, op, "CPU")
     # register_fake would look up its caller's source, which slows the first compile.
-    TWINS.impl(_name, partial(_fake_results, _name), "Meta")
-for _name in _FLOAT32_UNDER_AUTOCAST:
-    torch.library.register_autocast(f"torchloom::{_name}", "cpu", torch.float32, lib=TWINS)
+    TWINS.impl(name, partial(_fake_results, name), "Meta")
+    for device in OPS[name].float32_under_autocast:
+        torch.library.register_autocast(f"torchloom::{name}", device, torch.float32, lib=TWINS)
+
+
+for _name, _record in OPS.items():
+    if _record.twin is not Twin.NEVER:
+        _define_twin(_name)

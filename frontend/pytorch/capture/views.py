@@ -26,9 +26,13 @@ from torchloom.base.torch_internals import (
 )
 from torchloom.frontend.pytorch.aliases import storages, storages_in, written_by
 from torchloom.frontend.pytorch.capture.guards import Guard, may_be_zero
+from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.frontend.pytorch.layouts import channels_last, has_example, hinted, memory_order
-from torchloom.frontend.pytorch.operators import VIEW_OR_COPY, op_name_of
+from torchloom.frontend.pytorch.operators import VIEW_OR_COPY, function_name_of, op_name_of
 from torchloom.frontend.pytorch.terms import source_line
+from torchloom.shape_lib.ops import Reads
+
+_MAKE_CONTIGUOUS = {"contiguous", "ravel"}
 
 
 class RecordedContiguous(TorchFunctionMode):
@@ -51,7 +55,7 @@ class EagerViews(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if op_name_of(func).partition(".")[0] not in ("flatten", "reshape", "reshape_as"):
+        if function_name_of(func) not in VIEW_OR_COPY - _MAKE_CONTIGUOUS:
             return result
         x = args[0] if args else kwargs["input"]
         if base_of(result) is base_of(x) or not _has_view(x, result):
@@ -104,7 +108,7 @@ def deciding_layouts(graph: fx.Graph) -> set[fx.Node]:
         if (
             node in sources
             and _memory_format(node) is None
-            and not op_name_of(node.target).startswith("new_")
+            and OPS[op_name_of(node.target)].reads is not Reads.DTYPE
         ):
             sources |= {
                 x for x in node.all_input_nodes if isinstance(x.meta.get("val"), torch.Tensor)
@@ -146,14 +150,14 @@ def _facts_that_keep_layouts(nodes: set[fx.Node]) -> Iterator[Any]:
 
 def _memory_format(node: fx.Node) -> Any:
     """The layout that `contiguous` gives its result, whatever that of its source."""
-    if op_name_of(node.target) in ("contiguous", "ravel"):
+    if op_name_of(node.target) in _MAKE_CONTIGUOUS:
         return node.kwargs.get("memory_format", torch.contiguous_format)
     return node.meta.get("contiguous_as")
 
 
 def _is_view_or_copy(node: fx.Node) -> bool:
     is_marked = "contiguous_as" in node.meta or "is_reshape" in node.meta
-    return is_marked or op_name_of(node.target).partition(".")[0] in VIEW_OR_COPY
+    return is_marked or function_name_of(node.target) in VIEW_OR_COPY
 
 
 def _base(node: fx.Node) -> fx.Node | None:

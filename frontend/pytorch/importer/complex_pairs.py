@@ -7,9 +7,9 @@ from typing import Any
 from torchloom.dialects.shorthands import Ops, filled
 from torchloom.dialects.torch_builder import TorchBuilder
 from torchloom.dialects.torch_values import type_of
-from torchloom.shape_lib.dtypes import DType
+from torchloom.passes.inference import infer
 from torchloom.shape_lib.indices import Shape
-from torchloom.shape_lib.rules import RULES
+from torchloom.shape_lib.rules import OPS
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,7 @@ def real_ops(b: TorchBuilder, own_result: Any) -> Ops:
     """
 
     def apply(target: str, *arguments: Any) -> Any:
-        codes = (x.code if isinstance(x, DType) else x for x in arguments)
-        result = RULES[target](*codes) if target in RULES else own_result
+        result = infer(target, *arguments) if OPS[target].rule else own_result
         [ssa] = b.call(target, *arguments, results=[type_of(result)])
         if not isinstance(result, list):
             return b.traced(result, ssa)

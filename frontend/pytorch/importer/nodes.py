@@ -20,6 +20,7 @@ from torchloom.dialects.torch_ops import create_operator
 from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.frontend.pytorch.capture.recorded_sizes import RecordedSizes
 from torchloom.frontend.pytorch.capture.tracing import TRAINING_ADVICE
+from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.frontend.pytorch.importer.complex_ops import on_parts
 from torchloom.frontend.pytorch.importer.complex_pairs import Complex, real_ops
 from torchloom.frontend.pytorch.importer.default_dtype import computing_in, default_taken
@@ -218,8 +219,7 @@ class NodeImporter:
         count = len(SCHEMAS[target].results)
         examples = example if count > 1 else [example] * count
         results = self.b.call(target, *args, results=[type_of_example(x) for x in examples])
-        if target.lstrip("_").startswith(("upsample", "as_strided", "sum.dim", "mean.dim")):
-            # What eager gives for these depends on how their input lies in memory.
+        if OPS[target].depends_on_layout:
             order = memory_order(_input_example(node), only_dense=True)
             results[0].owner.attributes |= order_attribute(order)  # type: ignore[union-attr]
         if SCHEMAS[target].results == ("Tensor[]",):
