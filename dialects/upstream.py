@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 from xdsl.dialects import arith, cf, func, linalg, math, memref, scf, tensor, vector
 from xdsl.dialects.builtin import Builtin, IndexType, IntegerAttr, MemRefType, VectorType, i64
-from xdsl.ir import Dialect, Operation, OpTraits
+from xdsl.ir import Dialect, Operation, OpTraits, Region
 from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, result_def, var_operand_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -187,6 +187,14 @@ class _GatherOp(IRDLOperation):
     )
 
 
+class _ExecuteRegionOp(scf.ExecuteRegionOp):
+    """xDSL parses this op's attributes and then drops them."""
+
+    def __init__(self, result_types: Any, region: Region, attr_dict: Any = None) -> None:
+        super().__init__(result_types, region)
+        self.attributes |= attr_dict or {}
+
+
 class ParallelOp(scf.ParallelOp):
     """Adds MLIR's syntax for a loop without reductions; xDSL has only the generic one."""
 
@@ -232,7 +240,7 @@ UPSTREAM = [
         *(type("CastOp", (_CastOp,), {"name": f"arith.{name}"}) for name in _CASTS),
         *(type("CompareOp", (_CompareOp,), {"name": name}) for name in PREDICATES),
     ),
-    _completed(scf.Scf, ParallelOp),
+    _completed(scf.Scf, ParallelOp, _ExecuteRegionOp),
     _completed(vector.Vector, _GatherOp),
     cf.Cf,
     func.Func,

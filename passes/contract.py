@@ -13,8 +13,8 @@ from torchloom.dialects import torch_types as types
 from torchloom.dialects.functions import functions, has_torch, nested_ops, returned
 from torchloom.dialects.locations import diagnostic, op_diagnostic
 from torchloom.dialects.torch_ops import TorchOp
-from torchloom.passes.decompositions import decomposes
-from torchloom.shape_lib.rules import RULES
+from torchloom.passes.decompositions import OPS
+from torchloom.passes.inference import can_infer
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def _unsupported_ops(function: FuncOp) -> list[Diagnostic]:
 
 
 def _is_supported(op: Operation) -> bool:
-    return isinstance(op, TorchOp) and (op.target in RULES or op.target in decomposes)
+    return isinstance(op, TorchOp) and can_infer(op.target)
 
 
 def _argument_errors(function: FuncOp) -> list[Diagnostic]:
@@ -58,7 +58,7 @@ def _op_errors(function: FuncOp) -> list[Diagnostic]:
         for x in op.results:
             errors += _type_errors(op, x, f"the result of '{op.name}'", in_signature=x in results)
         # An unknown type is the likely reason why a later op was not decomposed.
-        if isinstance(op, TorchOp) and op.target not in RULES and not errors:
+        if isinstance(op, TorchOp) and not OPS[op.target].rule and not errors:
             errors.append(op_diagnostic(op, "must be decomposed first"))
     return errors
 
