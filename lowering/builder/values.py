@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Protocol, TypeAlias
 
 from xdsl.dialects.builtin import IntegerAttr, i64
 from xdsl.ir import SSAValue
@@ -11,10 +12,20 @@ from xdsl.ir import SSAValue
 from torchloom.dialects.builtin_types import INDEX
 from torchloom.dialects.upstream import PREDICATES
 from torchloom.shape_lib.dtypes import BOOL, FLOAT32, INT32, INT64, DType
-from torchloom.shape_lib.symbolic import Node
+from torchloom.shape_lib.symbolic import Cond, Node
 
-if TYPE_CHECKING:
-    from torchloom.lowering.builder.arithmetic import Arithmetic
+
+class Builder(Protocol):
+    """What a value needs of the `Arithmetic` that made it."""
+
+    @property
+    def apply(self) -> Callable[..., Value]: ...
+    @property
+    def emit(self) -> Callable[..., Value]: ...
+    def constant(self, number: float, dtype: DType) -> Value: ...
+    def value(self, x: Number, dtype: DType) -> Value: ...
+    def multiply_add(self, a: Value, b: Number, c: Number) -> Value: ...
+    def select(self, condition: Value | Cond | bool, a: Number, b: Number) -> Value: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +35,7 @@ class Value:
     `==` is identity, as for any Python object: compare numbers with `eq` and `ne`.
     """
 
-    builder: Arithmetic
+    builder: Builder
     ssa: SSAValue
     dtype: DType
     lanes: int
