@@ -15,7 +15,7 @@ from torchloom.frontend.pytorch.operators import SIZE_ARITHMETIC, op_name_of
 Place = tuple[str, int]  # a file and a line
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in')
-_LIBRARY_FILE = re.compile(r"[/\\](torch[/\\](nn|fx|_)|frontend[/\\]tracing\.py)")
+_LIBRARY_FILE = re.compile(r"[/\\](torch[/\\](nn|fx|_)|capture[/\\]tracing\.py)")
 _OPERATORS = magic_methods | {"and_": "{} and {}", "or_": "{} or {}", "sym_not": "not {}"}
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
