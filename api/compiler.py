@@ -70,7 +70,7 @@ def compile_quietly(
 def lower(
     model: Any, example_inputs: Any = None, *, to: str = "linalg", dynamic_shapes: Any = None
 ) -> str:
-    """The text of a model at one level: "torch", "linalg", "loops", "llvm" or "ptx"."""
+    """The text of a model at one level: "torch", "linalg", "plans", "loops", "llvm" or "ptx"."""
     check_choice("to", to, LEVELS)
     with progress() as announce:
         announce("importing")

@@ -35,10 +35,6 @@ class Target:
         return self.architecture == "x86_64"
 
     @property
-    def is_gpu(self) -> bool:
-        return self.architecture == "nvptx64"
-
-    @property
     def vector_bytes(self) -> int:
         return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
 

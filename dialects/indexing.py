@@ -21,6 +21,7 @@ from xdsl.ir.affine import (
 from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import sizes_of
 from torchloom.dialects.dataflow import is_tensor, producer, yielded
+from torchloom.dialects.functions import nested_ops
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.upstream import integer_property, predicate_of
 from torchloom.shape_lib import symbolic
@@ -126,7 +127,7 @@ class Indexing:
         self._values: dict[SSAValue, Any] = {}
         self._shapes: dict[SSAValue, Shape] = {}
         self._loops: dict[Operation, Shape] = {}
-        self._top_level = set(function.body.ops)
+        self._outside_generics = set(nested_ops(function))
         # In program order, so that a long chain of sizes does not recurse deeply.
         for op in function.body.ops:
             for result in op.results:
@@ -183,9 +184,10 @@ class Indexing:
         return self.shape(op.operands[position - len(op.results)])  # Its outputs come last.
 
     def is_size(self, symbol: Symbol) -> bool:
-        """Whether `symbol` is fixed for the whole call, unlike an index or a loaded number."""
-        origin = self.origins.get(symbol)
-        return isinstance(origin, tuple) or (origin is not None and origin.owner in self._top_level)
+        """Whether `symbol` is fixed while a kernel runs, unlike an index or a loaded number."""
+        if (origin := self.origins.get(symbol)) is None:
+            return False
+        return isinstance(origin, tuple) or origin.owner in self._outside_generics
 
     def extents(self, op: GenericOp) -> Shape:
         """How far each loop runs: as far as an axis that it indexes, of an output if possible."""

@@ -7,10 +7,11 @@ most one anchor: a loom op, whose schedule the others follow. One with no ops is
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, IndexType, ModuleOp, i1
 from xdsl.dialects.func import FuncOp
 from xdsl.dialects.linalg.ops import GenericOp
-from xdsl.ir import Operation
+from xdsl.dialects.scf import ExecuteRegionOp
+from xdsl.ir import Block, Operation
 
 from torchloom.dialects.dataflow import is_tensor
-from torchloom.dialects.functions import functions, returned
+from torchloom.dialects.functions import functions, nested_blocks, returned
 from torchloom.dialects.indexing import reduced_loops
 from torchloom.dialects.loom import AnchorOp
 
@@ -25,6 +26,11 @@ _FREE = {
 def functions_on_tensors(module: ModuleOp) -> list[FuncOp]:
     """The functions that have kernels. Those on memrefs are loops already."""
     return [f for f in functions(module) if any(map(is_tensor, (*f.args, *returned(f))))]
+
+
+def blocks_outside_kernels(function: FuncOp) -> list[Block]:
+    """The function's own block, and those of its branches and loops."""
+    return [x for x in nested_blocks(function) if not isinstance(x.parent_op(), ExecuteRegionOp)]
 
 
 def is_anchor(op: Operation | None) -> bool:

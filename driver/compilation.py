@@ -34,7 +34,7 @@ from torchloom.runtime.builds import Build, Executable, native_build
 from torchloom.runtime.calling import Calling
 from torchloom.runtime.saved import MachineCode, Source
 
-LEVELS = ("torch", "linalg", "loops", "llvm", "ptx")
+LEVELS = ("torch", "linalg", "plans", "loops", "llvm", "ptx")
 
 
 def source_of(module: ModuleOp) -> Source:
@@ -81,13 +81,14 @@ def lower_module(module: ModuleOp, to: str, announce: Announce) -> None:
     level = level_of(module)
     if LEVELS.index(to) < LEVELS.index(level):
         raise CompileError(f"the program is at the {level} level already, which is below {to}")
-    rest = {"torch": [], "linalg": [pipelines.TO_UPSTREAM]}.get(to, [pipelines.TO_LOOPS])
+    early = {"torch": [], "linalg": [pipelines.TO_UPSTREAM], "plans": [pipelines.TO_PLANS]}
+    rest = early.get(to, [pipelines.TO_LOOPS])
     first = [pipelines.TO_TORCH if to == "torch" else pipelines.TO_LOOM] * (level == "torch")
     for name in pipelines.passes_of(*first, *rest * (level != "loops")):
         announce(name)
         pipelines.run(module, name)
     verify(module)
-    if to not in ("torch", "linalg"):
+    if to not in early:
         announce(pipelines.GENERATE_CODE)  # That is the caller's next step.
 
 

@@ -16,9 +16,9 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.base.errors import CompileError
 from torchloom.dialects.dataflow import is_tensor, producer
-from torchloom.dialects.functions import order_of, result_attributes, returned
+from torchloom.dialects.functions import order_of, own_blocks, result_attributes, returned
 from torchloom.dialects.kernels import functions_on_tensors, is_uniform
-from torchloom.dialects.locations import blaming
+from torchloom.dialects.locations import blaming, op_diagnostic
 from torchloom.dialects.loom import ORDER, SCALAR
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.loops.placement import Placement, Slot
@@ -51,6 +51,8 @@ def _enclose_if_bare(op: Operation) -> None:
     has_none = isinstance(op, scf.ExecuteRegionOp | tensor.ConcatOp | arith.ConstantOp)
     if has_none or is_uniform(op) or not any(map(is_tensor, op.results)):
         return
+    if own_blocks(op):
+        raise CompileError(op_diagnostic(op, "is not supported on tensors"))
     kernel = scf.ExecuteRegionOp(op.result_types, Region(block := Block()))
     kernel.location = op.location
     Rewriter.insert_op(kernel, InsertPoint.before(op))

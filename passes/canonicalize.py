@@ -7,8 +7,9 @@ from typing import Any
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
 
-from torchloom.dialects.functions import functions
+from torchloom.dialects.functions import functions, nested_ops
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.passes.inference import Inference, is_known
 from torchloom.shape_lib.meta import TensorMeta, deferred_requirements
@@ -24,12 +25,12 @@ class Canonicalize(ModulePass):
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         for function in functions(module):
             known = Inference(function)
-            for op in [op for op in function.body.ops if isinstance(op, TorchOp)]:
+            for op in [op for op in nested_ops(function) if isinstance(op, TorchOp)]:
                 with deferred_requirements() as checks:
                     results = known.visit(op)
                 if not checks and _is_identity(op, known, results):
                     op.results[0].replace_all_uses_with(op.operands[0])
-                    function.body.block.erase_op(op)
+                    Rewriter.erase_op(op)
 
 
 def _is_identity(op: TorchOp, known: Inference, results: Sequence[Any]) -> bool:

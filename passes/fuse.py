@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from xdsl.context import Context
-from xdsl.dialects import func, scf, tensor
+from xdsl.dialects import scf, tensor
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Block, Operation, Region, SSAValue
@@ -21,7 +21,7 @@ from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.dataflow import captured, is_tensor, producer
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing, Read, as_crop, reduced_loops
-from torchloom.dialects.kernels import is_anchor, is_cheap
+from torchloom.dialects.kernels import blocks_outside_kernels, is_anchor, is_cheap
 from torchloom.dialects.loom import AnchorOp, SeparableOp
 from torchloom.lowering.backends import backend_of
 from torchloom.shape_lib.indices import Shape
@@ -61,14 +61,19 @@ class Fuse(ModulePass):
     name = "loom-fuse"
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
+        most_recomputed = backend_of(module).costs.most_recomputed
         for function in functions(module):
-            _Fusion(function, backend_of(module).costs.most_recomputed).run()
+            for block in blocks_outside_kernels(function):
+                if any(is_tensor(result) for op in block.ops for result in op.results):
+                    _Fusion(block, Indexing(function), most_recomputed).run()
 
 
 class _Fusion:
-    def __init__(self, function: func.FuncOp, most_recomputed: int) -> None:
-        self.indexing, self.most_recomputed = Indexing(function), most_recomputed
-        self.ops = list(function.body.ops)
+    """Fuses within one block. What a branch or a loop reads from outside is stored."""
+
+    def __init__(self, block: Block, indexing: Indexing, most_recomputed: int) -> None:
+        self.indexing, self.most_recomputed = indexing, most_recomputed
+        self.ops = list(block.ops)
         self.position = {op: n for n, op in enumerate(self.ops)}
         self.demands: dict[SSAValue, list[_Demand]] = defaultdict(list)
         self.stored: set[SSAValue] = set()

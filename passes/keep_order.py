@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from torchloom.dialects.dataflow import captured, is_tensor
-from torchloom.dialects.functions import functions
+from torchloom.dialects.functions import functions, nested_ops, own_blocks
 from torchloom.dialects.loom import ROUNDED, SeparableOp
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.torch_types import ListType, ValueTensorType
@@ -44,12 +44,21 @@ class KeepOrderBeforeRounding(ModulePass):
 def _before_rounding(module: ModuleOp, rounds: Callable[[Operation], bool]) -> Iterator[Operation]:
     """The ops whose tensors reach one that `rounds`."""
     for function in functions(module):
-        rounded: set[SSAValue] = set()
-        for op in reversed(function.body.ops):
-            if is_rounded := not rounded.isdisjoint(op.results):
-                yield op
-            if is_rounded or rounds(op):
-                rounded.update(filter(_may_hold_elements, captured(op)))
+        yield from _search(function.body.block, set(), rounds)
+
+
+def _search(
+    block: Block, rounded: set[SSAValue], rounds: Callable[[Operation], bool]
+) -> Iterator[Operation]:
+    for op in reversed(block.ops):
+        if is_rounded := not rounded.isdisjoint(op.results):
+            yield op
+        if is_rounded or any(map(rounds, (op, *nested_ops(op)))):
+            rounded.update(filter(_may_hold_elements, captured(op)))
+            # What a loop yields may be rounded in its next iteration.
+            for inner in own_blocks(op):
+                rounded.update(inner.last_op.operands if inner.last_op else ())
+                yield from _search(inner, rounded, rounds)
 
 
 def _may_hold_elements(x: SSAValue) -> bool:

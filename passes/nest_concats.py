@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from torchloom.dialects.functions import functions
+from torchloom.dialects.kernels import blocks_outside_kernels
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,9 @@ class NestConcats(ModulePass):
     name = "loom-nest-concats"
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
-        for function in functions(module):
+        for block in (x for f in functions(module) for x in blocks_outside_kernels(f)):
             earlier: dict[Any, tensor.ConcatOp] = {}
-            for op in function.body.ops:
+            for op in block.ops:
                 if not isinstance(op, tensor.ConcatOp):
                     continue
                 pieces = tuple(op.operands)

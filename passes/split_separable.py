@@ -12,6 +12,7 @@ from xdsl.rewriter import Rewriter
 from torchloom.dialects.builtin_types import dtype_of, tensor_type
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
+from torchloom.dialects.kernels import blocks_outside_kernels
 from torchloom.dialects.loom import AxisAttr, SeparableOp
 from torchloom.dialects.plans import PLAN
 from torchloom.lowering.backends import backend_of
@@ -30,10 +31,11 @@ class SplitSeparable(ModulePass):
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         costs = backend_of(module).costs
         for function in functions(module):
-            # From the last, because `indexing` does not know what replaces an op.
-            ops = [op for op in reversed(function.body.ops) if isinstance(op, SeparableOp)]
+            blocks = blocks_outside_kernels(function)
+            ops = [op for block in blocks for op in block.ops if isinstance(op, SeparableOp)]
             indexing = Indexing(function) if ops else None
-            for op in ops:
+            # From the last, because `indexing` does not know what replaces an op.
+            for op in reversed(ops):
                 first = len(op.axes) - 1 if op.is_ordered else 0  # The outermost reads whole rows.
                 if indexing and _pays(op, first, indexing, costs):
                     _split(op, first, indexing)

@@ -16,7 +16,7 @@ from torchloom.dialects.functions import functions, nested_ops
 from torchloom.dialects.indexing import apply_map
 from torchloom.dialects.locations import blaming
 from torchloom.dialects.torch_ops import BindShapeOp, SymbolicIntOp, TorchOp
-from torchloom.passes.nested_tracer import NestedTracer
+from torchloom.passes.tracer import Tracer
 from torchloom.shape_lib.meta import require
 from torchloom.shape_lib.symbolic import (
     Dim,
@@ -50,7 +50,7 @@ class _Claim(NamedTuple):
     form: Dim
 
 
-class _Checker(NestedTracer):
+class _Checker(Tracer):
     def __init__(self, function: FuncOp) -> None:
         super().__init__(function)
         self.symbols: dict[SSAValue, Symbol] = {}

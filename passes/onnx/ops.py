@@ -12,8 +12,8 @@ from xdsl.ir import SSAValue
 from torchloom.dialects.shorthands import converted, filled
 from torchloom.dialects.torch_builder import Traced
 from torchloom.passes.inference import infer
-from torchloom.passes.nested_tracer import NestedTracer
 from torchloom.passes.onnx.known import Known, fold, known
+from torchloom.passes.tracer import Tracer
 from torchloom.shape_lib.dtypes import INT64, DType
 from torchloom.shape_lib.meta import Ranked, TensorMeta, axis_of, require
 from torchloom.shape_lib.symbolic import Dim, Float, constant, product, real
@@ -40,7 +40,7 @@ class Computed(Traced):
     arguments: Sequence[Any]
 
 
-class OnnxOps(NestedTracer):
+class OnnxOps(Tracer):
     """`ops("permute", x, [1, 0])` applies an aten op to all of its arguments.
 
     `ops.apply` does the same for an op that gives anything but one tensor.

@@ -15,7 +15,8 @@ func.func @window(%x: tensor<8x8xf32>, %out: tensor<4x6xf32>) -> tensor<4x6xf32>
 
 // CHECK: func.func @tables(%x: tensor<?xf32>, %limit: index, %first: tensor<4xi32>, %last: tensor<4xi32>, %weights: tensor<4x?xf32>, %out: tensor<4xf32>) -> tensor<4xf32> {
 func.func @tables(%x: tensor<?xf32>, %limit: index, %first: tensor<4xi32>, %last: tensor<4xi32>, %weights: tensor<4x?xf32>, %out: tensor<4xf32>) -> tensor<4xf32> {
-  // CHECK: %y = loom.separable "sum" [#loom.axis<dim = 0, tables = 4>] ins(%x : tensor<?xf32>) tables(%limit, %first, %last, %weights : index, tensor<4xi32>, tensor<4xi32>, tensor<4x?xf32>) outs(%out : tensor<4xf32>) -> tensor<4xf32>
+  // An earlier spelling gave the number of tables in place of the kind.
+  // CHECK: %y = loom.separable "sum" [#loom.axis<dim = 0, kind = weighted>] ins(%x : tensor<?xf32>) tables(%limit, %first, %last, %weights : index, tensor<4xi32>, tensor<4xi32>, tensor<4x?xf32>) outs(%out : tensor<4xf32>) -> tensor<4xf32>
   %y = loom.separable "sum" [#loom.axis<dim = 0, tables = 4>] ins(%x : tensor<?xf32>) tables(%limit, %first, %last, %weights : index, tensor<4xi32>, tensor<4xi32>, tensor<4x?xf32>) outs(%out : tensor<4xf32>) -> tensor<4xf32>
   // CHECK: return %y : tensor<4xf32>
   return %y : tensor<4xf32>

@@ -1,5 +1,6 @@
 // RUN: torchloom-opt %s --inline --convert-torch-onnx-to-torch --torch-rewrite-idioms --torch-refine-shapes \
 // RUN:   --torch-check-symbolic-shapes --torch-fold-batch-norm --dce | FileCheck %s
+// RUN: torchloom-opt %s --torch-decompose-complex-ops --canonicalize --torch-keep-order | FileCheck %s --check-prefix DECOMPOSED
 
 !any = !torch.vtensor<*,f32>
 !row = !torch.vtensor<[?],f32>
@@ -118,4 +119,24 @@ func.func @batch_norm(%c: i1, %x: !image) -> !image {
     scf.yield %x : !image
   }
   return %0 : !image
+}
+
+// DECOMPOSED-LABEL: func.func @decompose_and_simplify
+// DECOMPOSED: scf.if
+// DECOMPOSED-NOT: torch.aten.view
+// DECOMPOSED: %[[SQUARE:.*]] = torch.aten.{{mul|pow}}{{.*}} %x, {{.*}}{torchloom.rounded}
+// DECOMPOSED-NEXT: %[[CAST:.*]] = torch.tensor_static_info_cast %[[SQUARE]] {{.*}} to !torch.vtensor<*,f32>
+// DECOMPOSED-NEXT: scf.yield %[[CAST]]
+func.func @decompose_and_simplify(%c: i1, %x: !pair, %y: !any) -> !any {
+  %0 = scf.if %c -> (!any) {
+    %two = torch.constant.int 2
+    %size = torch.prim.ListConstruct %two : (!torch.int) -> !torch.list<int>
+    %same = torch.aten.view %x, %size : !pair, !torch.list<int> -> !pair
+    %square = torch.aten.square %same : !pair -> !any
+    scf.yield %square : !any
+  } else {
+    scf.yield %y : !any
+  }
+  %1 = torch.aten.floor %0 : !any -> !any
+  return %1 : !any
 }

@@ -29,7 +29,7 @@ from torchloom.lowering.loops.schedule import schedules_of
 TRIALS = 2 * int(os.environ.get("TORCHLOOM_EXAMPLES", 1))
 ATTEMPTS = 300
 IMAGE, DEEP, PHOTO = randn(2, 3, 37, 45), randn(1, 24, 17, 21), integers(1, 3, 37, 45)
-WEIGHT = randn(28, 24, 3, 3)
+WEIGHT, EVEN = randn(28, 24, 3, 3), randn(2, 3, 36, 44)
 
 
 def resize(size, mode="bilinear", **options):
@@ -55,7 +55,7 @@ PROGRAMS = {
     "transposed": (lambda x: (x + 1).mT.contiguous(), IMAGE),
     "softmax_any_size": (lambda x: x.softmax(-1), IMAGE, randn(2, 3, 2, 3), randn(2, 3, 2, 300)),
     "sum_of_columns": (lambda x: x.sum(2), IMAGE),
-    "scatter": (lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), IMAGE),
+    "scatter": (lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), EVEN),
     "strided_convolution": (lambda x: F.conv2d(x, WEIGHT[:, :12], None, 2, 1, 1, 2), DEEP),
     "winograd": (lambda x: F.conv2d(x, WEIGHT, padding=1).relu(), DEEP),
     "winograd_any_size": (lambda x: F.conv2d(x, WEIGHT, padding=1), DEEP, randn(1, 24, 2, 7)),

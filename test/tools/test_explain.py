@@ -78,6 +78,12 @@ def test_the_text_has_lines_times_and_memory(command, block):
     assert re.search(r"test_explain.py:\d+ +max_pool2d, \(cat\) +both = torch.cat", said)
     shares = [int(share) for share in re.findall(r" ms +(\d+)%", said)]
     assert len(shares) == 4 and 98 <= sum(shares) <= 102
+    assert re.findall(r"plan: (\w+)<tile", said) == [
+        "direct",
+        "separable",
+        "separable",
+        "pointwise",
+    ]
     assert "on 1 thread " in said and "An arena of 2.0 KiB" in said
 
 
@@ -87,6 +93,7 @@ def test_the_page_is_self_contained_and_has_every_level(command, block):
     page = Page("page.html")
     for part in ("torch.aten.conv2d", "loom.convolution", "scf.execute_region", "vector.load"):
         assert part in page.text
+    assert "plan: separable<tile = [" in page.text
     assert "define void @main" in page.text and "svg" in page.tags
     assert not re.search(r"0x[0-9A-F]{64}|url\([^#]|@import", page.text)
     targets = {f"#{value}" for key, value in page.attributes if key == "id"}
