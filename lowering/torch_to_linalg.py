@@ -1,6 +1,8 @@
 """From the torch dialect to linalg on tensors."""
 
 from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from xdsl.context import Context
@@ -127,13 +129,9 @@ class _FunctionLowering:
         if record.rule is None:
             raise CompileError(op_diagnostic(op, "is not supported, or must be decomposed first"))
         arguments = [self.values[operand] for operand in op.operands] + op.attribute_arguments()
-        with deferred_requirements() as requirements:
+        with self._checking(op):
             inferred = record.rule(*arguments)
             results = [_ranked(result) for result in results_of(op, inferred)]
-        for condition, message in requirements:
-            b.check(
-                condition, message if op.target == "runtime.assert" else f"{op.target}: {message}"
-            )
         if isinstance(op, LiteralOp):
             return [b.literal(op.value, dtype_of(op.value.type))]
         if record.lowering is None:  # It only computes with sizes, or passes tensors on.
@@ -141,14 +139,25 @@ class _FunctionLowering:
             return [self._as_declared(x, result) for x, result in zip(values, results)]
         if all(isinstance(result, Ranked) and 0 in result.shape for result in results):
             return [b.empty(result) for result in results]
-        b.input_order = (
-            order_of(op.attributes, arguments[0].rank) if ORDER in op.attributes else None
-        )
-        b.is_rounded = ROUNDED in op.attributes
-        if len(results) == 1:
-            return [record.lowering(b, results[0], *arguments)]
+        options: dict[str, Any] = {}
+        if record.depends_on_layout:
+            options["input_order"] = order_of(op.attributes, arguments[0].rank)
+        if record.has_exact_form:
+            options["is_rounded"] = ROUNDED in op.attributes
         used = [
             x if n == 0 or old.first_use else None
             for n, (x, old) in enumerate(zip(results, op.results))
         ]
-        return list(record.lowering(b, tuple(used), *arguments))
+        with self._checking(op):
+            if len(results) == 1:
+                return [record.lowering(b, results[0], *arguments, **options)]
+            return list(record.lowering(b, tuple(used), *arguments, **options))
+
+    @contextmanager
+    def _checking(self, op: TorchOp) -> Iterator[None]:
+        """Turns what `require` cannot decide into checks in the program, each once."""
+        with deferred_requirements() as requirements:
+            yield
+        prefix = "" if op.target == "runtime.assert" else f"{op.target}: "
+        for condition, message in requirements:
+            self.b.check(condition, prefix + message)

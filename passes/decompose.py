@@ -16,7 +16,7 @@ from torchloom.dialects.torch_values import results_of, type_of
 from torchloom.passes.decompositions import OPS
 from torchloom.passes.inference import is_known
 from torchloom.passes.tracer import Tracer
-from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.meta import TensorMeta, checked_when_lowered
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,8 @@ class _Decomposer(Tracer):
     def _replace(self, op: TorchOp) -> None:
         with blaming(op):
             result = self.apply(op.target, *self.known.arguments(op))
-            declared = results_of(op, result)
+            with checked_when_lowered():  # By the cast below.
+                declared = results_of(op, result)
         values = result if isinstance(result, tuple) else [result]
         for old, value, claim in zip(op.results, values, declared):
             new = self.builder.operand(value, "Tensor[]" if value == [] else "t")

@@ -71,7 +71,7 @@ def _masks_as_positions(b: TorchBuilder, op: TorchOp) -> None:
         covered = x.dims[len(expanded) :][: index.rank]
         message = f"the mask must have shape {list(covered)}, but has {list(index.dims)}"
         fits = len(covered) == index.rank and all_of(*map(equal, index.dims, covered))
-        require(fits, message)
+        require(fits is not False, message)
         b.check(fits, message)
         [found] = b.call("nonzero", ssa, results=[_positions_type(None, index.rank)])
         for axis in range(index.rank):

@@ -13,7 +13,7 @@ from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.torch_types import ValueTensorType
 from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.passes.inference import Inference
-from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.meta import TensorMeta, checked_when_lowered
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ def _refine(function: FuncOp) -> None:
             known.update({x: any_value_of(x.type) for x in (*op.results, *arguments)})
         if not isinstance(op, TorchOp):
             continue
-        for result, value in zip(op.results, known.visit(op)):
+        with checked_when_lowered():
+            values = known.visit(op)
+        for result, value in zip(op.results, values):
             is_tensor = isinstance(result.type, ValueTensorType) and isinstance(value, TensorMeta)
             is_pinned = any(crosses_a_region(use.operation) for use in result.uses)
             if is_tensor and type_of(value) != result.type and not is_pinned:

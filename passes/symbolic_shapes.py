@@ -115,5 +115,5 @@ class _Checker(Tracer):
     def _check(self, condition: Truth, message: str) -> None:
         if condition not in self.checked:
             self.checked.add(condition)
-            require(condition, message)
+            require(condition is not False, message)
             self.builder.check(condition, message)

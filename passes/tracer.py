@@ -14,7 +14,7 @@ from torchloom.dialects.torch_ops import OperatorOp, TorchOp
 from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.passes.decompositions import OPS
 from torchloom.passes.inference import Inference, infer
-from torchloom.shape_lib.meta import deferred_requirements
+from torchloom.shape_lib.meta import checked_when_lowered, deferred_requirements
 
 
 class Tracer:
@@ -66,7 +66,9 @@ class Tracer:
 
     def keep(self, op: TorchOp) -> None:
         """Learns the results of an op that stays as it is."""
-        for result, value in zip(op.results, self.known.visit(op)):
+        with checked_when_lowered():
+            values = self.known.visit(op)
+        for result, value in zip(op.results, values):
             self.record(result, value)
 
     def record(self, ssa: SSAValue, value: Any) -> Any:
@@ -75,7 +77,7 @@ class Tracer:
 
     def apply(self, target: str, *arguments: Any) -> Any:
         if (decomposition := OPS[target].decomposition) is None:
-            with deferred_requirements():  # The op checks for itself.
+            with checked_when_lowered():
                 result = infer(target, *arguments)
             return self.emit(target, arguments, result)
         with self.checking(target):

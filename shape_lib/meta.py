@@ -6,7 +6,7 @@ symbols it yields the size arithmetic and the checks that the compiled program r
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -102,7 +102,9 @@ def require(condition: Truth, message: str) -> None:
     if condition is False:
         raise ShapeError(message)
     if condition is not True:
-        _deferred.get([]).append(Requirement(condition, message))
+        if (collector := _deferred.get(None)) is None:
+            raise RuntimeError(f"no `deferred_requirements` block would check this: {message}")
+        collector.append(Requirement(condition, message))
 
 
 @contextmanager
@@ -113,6 +115,11 @@ def deferred_requirements() -> Iterator[list[Requirement]]:
         yield _deferred.get()
     finally:
         _deferred.reset(token)
+
+
+def checked_when_lowered() -> AbstractContextManager[object]:
+    """For inferring the result of an op that stays in the program, and so checks for itself."""
+    return deferred_requirements()
 
 
 def same_size(a: Dim, b: Dim, message: str) -> Dim:

@@ -18,7 +18,7 @@ from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.scopes import Scope
 from torchloom.lowering.builder.values import Number, Value
 from torchloom.shape_lib.dtypes import BOOL, INT16, UINT8, DType
-from torchloom.shape_lib.indices import Order, Shape, replaced
+from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.symbolic import Dim, index_below, total
 
@@ -66,12 +66,6 @@ class _Generic:
 
 class TensorBuilder(Builder):
     """Tensors are made at the top level only: the function that defines one makes no other."""
-
-    input_order: Order | None = None
-    """The memory order that eager saw for the input of the op being lowered, if not row-major."""
-
-    is_rounded = False
-    """Whether that op's result ends up as an integer, which makes eager's order worth its cost."""
 
     _generic: _Generic | None = None
 

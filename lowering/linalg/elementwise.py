@@ -189,8 +189,10 @@ def power(base: Value, exponent: Any) -> Value:
     return _power(base, base.builder.value(exponent, base.dtype))
 
 
-@lowers("pow.Tensor_Scalar")
-def power_of_number(b: TensorBuilder, result: Ranked, x: Tensor, exponent: Any) -> Tensor:
+@lowers("pow.Tensor_Scalar", has_exact_form=True)
+def power_of_number(
+    b: TensorBuilder, result: Ranked, x: Tensor, exponent: Any, *, is_rounded: bool
+) -> Tensor:
     dtype = result.dtype
 
     def as_eager(base: Value) -> Value:
@@ -199,8 +201,8 @@ def power_of_number(b: TensorBuilder, result: Ranked, x: Tensor, exponent: Any) 
             return power(base.to(dtype) if dtype is BFLOAT16 else base, exponent)
         return _power(base, b.value(exponent, dtype).to(base.dtype))
 
-    is_rounded = b.is_rounded and dtype.is_float
-    return pointwise(as_eager if is_rounded else partial(power, exponent=exponent), b, result, x)
+    is_exact = is_rounded and dtype.is_float
+    return pointwise(as_eager if is_exact else partial(power, exponent=exponent), b, result, x)
 
 
 # The rest

@@ -14,9 +14,15 @@ def full(b: TensorBuilder, result: Ranked, size: object, value: Number, *options
     return b.full(result, value)
 
 
-@lowers("arange.start_step")
+@lowers("arange.start_step", has_exact_form=True)
 def arange(
-    b: TensorBuilder, result: Ranked, start: Number, end: Number, step: Number, *options: object
+    b: TensorBuilder,
+    result: Ranked,
+    start: Number,
+    end: Number,
+    step: Number,
+    *options: object,
+    is_rounded: bool,
 ) -> Tensor:
     dtype = FLOAT64 if result.dtype.is_float else INT64
 
@@ -29,7 +35,7 @@ def arange(
         counted = plain(i - lane).to(FLOAT32).to(dtype) + b.value(lane, dtype) * step
         return b.select(i < length - length % (2 * EAGER_LANES), counted, plain(i))
 
-    return b.tabulate(result, by_vectors if b.is_rounded and result.dtype is FLOAT32 else plain)
+    return b.tabulate(result, by_vectors if is_rounded and result.dtype is FLOAT32 else plain)
 
 
 @lowers("linspace")

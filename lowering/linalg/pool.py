@@ -101,11 +101,12 @@ def average(
     x: Tensor,
     taps: Sequence[Taps],
     counts: Sequence[Callable[[Dim], Dim]],
-    divides_in_turn: bool = False,
+    is_rounded: bool,
+    divides_by_axis: bool = False,
 ) -> Tensor:
     """Sums the taps, and divides by each axis's count or by their product."""
     dtype = x.dtype.widened
-    if b.is_rounded:
+    if is_rounded:
         sums = window_sums(Ranked(result.shape, dtype), x.to(dtype), taps)
     else:
         [sums] = b.separable("sum", [x], taps, dtype)
@@ -113,7 +114,7 @@ def average(
 
     def element(*index: Dim) -> Any:
         factors = (divisor[index[own.axis.dim]] for divisor, own in zip(divisors, taps))
-        return reduce(truediv, factors if divides_in_turn else [reduce(mul, factors)], sums[index])
+        return reduce(truediv, factors if divides_by_axis else [reduce(mul, factors)], sums[index])
 
     return b.tabulate(result, element)
 
@@ -125,6 +126,8 @@ def _window_average(
     windows: Sequence[Window],
     count_include_pad: bool,
     divisor_override: Dim | None = None,
+    *,
+    is_rounded: bool,
 ) -> Tensor:
     def count(size: Dim, window: Window, output: Dim) -> Dim:
         ends = (-window.before, size + window.after) if count_include_pad else (0, size)
@@ -136,28 +139,37 @@ def _window_average(
     ]
     if divisor_override is not None:
         counts = [lambda _: divisor_override]
-    return average(b, result, _padded(windows, x, -0.0), sliding(b, x, result, windows), counts)
+    taps = sliding(b, x, result, windows)
+    return average(b, result, _padded(windows, x, -0.0), taps, counts, is_rounded)
 
 
-def average_pool(rank: int, b: TensorBuilder, result: Ranked, x: Tensor, *arguments: Any) -> Tensor:
-    return _window_average(b, result, x, average_windows(rank, *arguments[:4]), *arguments[4:])
+def average_pool(
+    rank: int, b: TensorBuilder, result: Ranked, x: Tensor, *arguments: Any, is_rounded: bool
+) -> Tensor:
+    windows = average_windows(rank, *arguments[:4])
+    return _window_average(b, result, x, windows, *arguments[4:], is_rounded=is_rounded)
 
 
-@lowers("torchloom.avg_pool")
-def any_average_pool(b: TensorBuilder, result: Ranked, x: Tensor, *arguments: Any) -> Tensor:
-    return _window_average(b, result, x, any_windows(*arguments[:5]), *arguments[5:])
+@lowers("torchloom.avg_pool", has_exact_form=True)
+def any_average_pool(
+    b: TensorBuilder, result: Ranked, x: Tensor, *arguments: Any, is_rounded: bool
+) -> Tensor:
+    windows = any_windows(*arguments[:5])
+    return _window_average(b, result, x, windows, *arguments[5:], is_rounded=is_rounded)
 
 
 def adaptive_average_pool(
-    rank: int, b: TensorBuilder, result: Ranked, x: Tensor, _: object
+    rank: int, b: TensorBuilder, result: Ranked, x: Tensor, _: object, *, is_rounded: bool
 ) -> Tensor:
     def count(before: Dim, after: Dim, output: Dim) -> Dim:
         return ceil_div((output + 1) * before, after) - output * before // after
 
     if product(result.shape[-rank:]) == 1:  # One window is a plain reduction, as it is in eager.
-        return mean(b, result, x, list(_spatial_dims(x, rank)))
+        dims, order = list(_spatial_dims(x, rank)), tuple(range(x.rank))
+        return mean(b, result, x, dims, input_order=order, is_rounded=is_rounded)
     counts = [partial(count, *pair) for pair in zip(x.shape[-rank:], result.shape[-rank:])]
-    return average(b, result, x, adaptive(b, x, result, rank), counts, divides_in_turn=b.is_rounded)
+    taps = adaptive(b, x, result, rank)
+    return average(b, result, x, taps, counts, is_rounded, divides_by_axis=is_rounded)
 
 
 def largest(
@@ -223,10 +235,12 @@ def adaptive_max_pool(
 
 
 for _rank in (1, 2, 3):
-    lowers(f"avg_pool{_rank}d")(partial(average_pool, _rank))
+    lowers(f"avg_pool{_rank}d", has_exact_form=True)(partial(average_pool, _rank))
     lowers(f"max_pool{_rank}d")(partial(max_pool, _rank))
     lowers(f"max_pool{_rank}d_with_indices")(partial(max_pool_with_indices, _rank))
-    lowers(f"adaptive_avg_pool{_rank}d")(partial(adaptive_average_pool, _rank))
+    lowers(f"adaptive_avg_pool{_rank}d", has_exact_form=True)(partial(adaptive_average_pool, _rank))
     lowers(f"adaptive_max_pool{_rank}d")(partial(adaptive_max_pool, _rank))
 for _rank in (2, 3):
-    lowers(f"_adaptive_avg_pool{_rank}d")(partial(adaptive_average_pool, _rank))
+    lowers(f"_adaptive_avg_pool{_rank}d", has_exact_form=True)(
+        partial(adaptive_average_pool, _rank)
+    )

@@ -20,7 +20,7 @@ from torchloom.lowering.linalg.elementwise import pointwise, power, select
 from torchloom.lowering.linalg.padding import read_padded
 from torchloom.lowering.linalg.views import reshape
 from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from torchloom.shape_lib.indices import Shape, ravel, replaced
+from torchloom.shape_lib.indices import Order, Shape, ravel, replaced
 from torchloom.shape_lib.meta import Ranked, axis_of
 from torchloom.shape_lib.rules.reductions import Dims, axes_of
 from torchloom.shape_lib.symbolic import Dim, ceil_div, constant, minimum, product, surely
@@ -109,14 +109,14 @@ def _truth(
     return truths.to(result.dtype) if dims == [] else _combined(combiner, b, result, truths, dims)
 
 
-def _summed(x: Tensor, dims: Dims, dtype: DType) -> Tensor:
-    """If it is short and will be rounded, in eager's order: along memory first, and then across."""
+def _summed(x: Tensor, dims: Dims, dtype: DType, input_order: Order, is_rounded: bool) -> Tensor:
+    """A short sum that will be rounded adds in eager's order: along memory, and then across."""
     b, reduction, dtype = x.builder, Reduction(x, dims), dtype.widened
-    axes, count, order = reduction.axes, reduction.count, list(b.input_order or range(x.rank))
+    axes, count = reduction.axes, reduction.count
     is_short = isinstance(count, int) and 1 < count <= _LONGEST_ORDERED
-    if not (b.is_rounded and is_short and dtype is FLOAT32):
+    if not (is_rounded and is_short and dtype is FLOAT32):
         return reduction.combined(SUM, dtype, x.__getitem__)
-    order = [axis for axis in order if x.shape[axis] != 1]
+    order = [axis for axis in input_order if x.shape[axis] != 1]
     ordered = [axis for axis in order if axis in axes]
     if order[-len(ordered) :] == ordered:
 
@@ -127,19 +127,37 @@ def _summed(x: Tensor, dims: Dims, dtype: DType) -> Tensor:
 
         return b.tabulate(Ranked(reduction.shape, dtype), element)
     if len(ordered) == 2 and order.index(ordered[1]) - order.index(ordered[0]) > 1:
-        rows = _summed(x, ordered[1], dtype)
+        rows = _summed(x, ordered[1], dtype, input_order, is_rounded)
         return Reduction(rows, ordered[0]).combined(SUM, dtype, rows.__getitem__)
     return reduction.combined(SUM, dtype, x.__getitem__)
 
 
-@lowers("sum.dim_IntList")
-def total(b: TensorBuilder, result: Ranked, x: Tensor, dims: Dims, *options: object) -> Tensor:
-    return finished(result, _summed(x.to(result.dtype), dims, result.dtype))
+@lowers("sum.dim_IntList", has_exact_form=True)
+def total(
+    b: TensorBuilder,
+    result: Ranked,
+    x: Tensor,
+    dims: Dims,
+    *options: object,
+    input_order: Order,
+    is_rounded: bool,
+) -> Tensor:
+    return finished(
+        result, _summed(x.to(result.dtype), dims, result.dtype, input_order, is_rounded)
+    )
 
 
-@lowers("mean.dim")
-def mean(b: TensorBuilder, result: Ranked, x: Tensor, dims: Dims, *options: object) -> Tensor:
-    sums, count = _summed(x, dims, result.dtype), Reduction(x, dims).count
+@lowers("mean.dim", has_exact_form=True)
+def mean(
+    b: TensorBuilder,
+    result: Ranked,
+    x: Tensor,
+    dims: Dims,
+    *options: object,
+    input_order: Order,
+    is_rounded: bool,
+) -> Tensor:
+    sums, count = _summed(x, dims, result.dtype, input_order, is_rounded), Reduction(x, dims).count
     return finished(result, sums.map(lambda sum_: sum_ / count, result.dtype.widened))
 
 

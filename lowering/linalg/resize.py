@@ -13,7 +13,7 @@ from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg import tap_tables as tables
 from torchloom.lowering.linalg.eager_order import EAGER_LANES, weighted_sum
 from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType, promote
-from torchloom.shape_lib.indices import Shape
+from torchloom.shape_lib.indices import Order, Shape
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.rules.resize import OVERLOADS, Resize, ResizedAxis, resized_axes
 from torchloom.shape_lib.symbolic import Dim, Truth, all_of, any_of, equal, surely
@@ -27,9 +27,17 @@ _ANTIALIASING = {
 }
 
 
-def resize(kind: Resize, b: TensorBuilder, result: Ranked, x: Tensor, *arguments: Any) -> Tensor:
+def resize(
+    kind: Resize,
+    b: TensorBuilder,
+    result: Ranked,
+    x: Tensor,
+    *arguments: Any,
+    input_order: Order,
+    is_rounded: bool,
+) -> Tensor:
     axes = resized_axes(kind, x.shape, *arguments)
-    by_pixel = _eager_goes_by_pixel(b, x, axes)
+    by_pixel = _eager_goes_by_pixel(x, input_order, axes)
     if kind.copies:
         centred = kind.mode == "nearest-exact"
         sources = partial(_nearest_sources, b, centred, x.dtype, by_pixel)
@@ -41,7 +49,7 @@ def resize(kind: Resize, b: TensorBuilder, result: Ranked, x: Tensor, *arguments
     taps = [_taps(b, kind, axis, x.dtype, by_pixel) for axis in axes]
     [mixed] = b.separable("sum", [x], taps, INT32 if x.dtype is UINT8 else x.dtype.widened)
     is_plain_bilinear = kind.mode == "bilinear" and not kind.antialias and x.dtype is FLOAT32
-    if b.is_rounded and is_plain_bilinear and by_pixel is not False:
+    if is_rounded and is_plain_bilinear and by_pixel is not False:
         return b.tabulate(
             result, lambda *i: b.when(by_pixel, lambda: _by_corners(x, taps, i), lambda: mixed[i])
         )
@@ -67,9 +75,9 @@ def _by_corners(x: Tensor, taps: Sequence[Taps], index: Shape) -> Value:
     )
 
 
-def _eager_goes_by_pixel(b: TensorBuilder, x: Tensor, axes: Sequence[ResizedAxis]) -> Truth:
+def _eager_goes_by_pixel(x: Tensor, order: Order, axes: Sequence[ResizedAxis]) -> Truth:
     """Whether eager uses its channels-last kernels, which round unlike the general one."""
-    is_channels_last = len(axes) > 1 and b.input_order == (0, *range(2, x.rank), 1)
+    is_channels_last = len(axes) > 1 and order == (0, *range(2, x.rank), 1)
     is_small = len(axes) == 2 and axes[0].after + axes[1].after <= 128
     return any_of(is_small, all_of(is_channels_last, x.shape[1] >= 4))
 
@@ -167,4 +175,4 @@ def without_rounding(axis: ResizedAxis, centred: bool) -> Lookup | None:
     return None
 
 
-lowers.each({name: partial(resize, kind) for name, kind in OVERLOADS.items()})
+lowers.each({name: partial(resize, kind) for name, kind in OVERLOADS.items()}, has_exact_form=True)

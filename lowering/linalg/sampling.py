@@ -109,6 +109,8 @@ def grid_sample(
     mode: Dim,
     pad: Dim,
     corners: bool,
+    *,
+    is_rounded: bool,
 ) -> Tensor:
     sizes, name, padding = x.shape[2:], MODES[constant(mode)], PADDINGS[constant(pad)]
     in_volume = as_onnx or len(sizes) == 3  # ONNX's coordinates round as a volume's do.
@@ -118,7 +120,7 @@ def grid_sample(
     tables = [_tabulate_taps(axis, grid, len(axes) - 1 - n, dtype) for n, axis in enumerate(axes)]
     # On the last pixel a linear sample has a tap outside, whatever the padding.
     stays_inside = padding != "zeros" and name != "bilinear"
-    as_eager = b.is_rounded and not as_onnx
+    as_eager = is_rounded and not as_onnx
 
     def element(n: Dim, channel: Dim, *point: Dim) -> Value:
         def read(pixels: Sequence[Value]) -> Value:
@@ -157,8 +159,8 @@ def grid_sample(
 
 
 for _name in ("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"):
-    lowers(_name)(partial(grid_sample, False))
-lowers("torchloom.grid_sample")(partial(grid_sample, True))
+    lowers(_name, has_exact_form=True)(partial(grid_sample, False))
+lowers("torchloom.grid_sample", has_exact_form=True)(partial(grid_sample, True))
 
 
 def _pixel_centres(b: TensorBuilder, size: Dim, align_corners: bool, dtype: DType) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
-from torchloom.shape_lib.indices import replaced, unravel
+from torchloom.shape_lib.indices import Order, replaced, unravel
 from torchloom.shape_lib.meta import Ranked, axis_of
 from torchloom.shape_lib.symbolic import Dim, total
 
@@ -36,13 +36,13 @@ def as_strided(
     size: Sequence[Dim],
     stride: Sequence[Dim],
     offset: Dim | None,
+    *,
+    input_order: Order,
 ) -> Tensor:
-    order = b.input_order or range(x.rank)
-
     def element(*index: Dim) -> Value:
         position = total(i * step for i, step in zip(index, stride))
         position += 0 if offset is None else offset
-        stored = unravel(position, [x.shape[axis] for axis in order])
-        return x[[stored[order.index(axis)] for axis in range(x.rank)]]
+        stored = unravel(position, [x.shape[axis] for axis in input_order])
+        return x[[stored[input_order.index(axis)] for axis in range(x.rank)]]
 
     return b.tabulate(result, element)

@@ -3,16 +3,15 @@
 import re
 import runpy
 import textwrap
+from importlib import import_module
 from pathlib import Path
 
 import harness
 import pytest
 import torch
 
-from torchloom.lowering.linalg import views as view_lowerings
+from torchloom.lowering.linalg import OPS
 from torchloom.passes.onnx import converts, elementwise
-from torchloom.shape_lib.rules import OPS
-from torchloom.shape_lib.rules import views as view_rules
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -47,12 +46,16 @@ def test_the_routes_to_torch_mlir_and_iree_run():
     run(to_iree)
 
 
-def test_the_added_op_works_in_place_of_the_real_one(monkeypatch):
-    rule, lowering, test = blocks_of("docs/adding-an-op.md")
-    monkeypatch.delitem(OPS, "select.int")
-    run(rule, **vars(view_rules))
-    run(lowering, **vars(view_lowerings))
-    eval(f"{{{test}}}", vars(harness))["select"].check()
+@pytest.mark.parametrize(
+    "op, family, start", [("select.int", "views", 0), ("adaptive_avg_pool1d", "pool", 3)]
+)
+def test_an_added_op_works_in_place_of_the_real_one(monkeypatch, op, family, start):
+    rule, lowering, test = blocks_of("docs/adding-an-op.md")[start : start + 3]
+    monkeypatch.delitem(OPS, op)
+    run(rule, **vars(import_module(f"torchloom.shape_lib.rules.{family}")))
+    run(lowering, **vars(import_module(f"torchloom.lowering.linalg.{family}")))
+    [case] = eval(f"{{{test}}}", vars(harness)).values()
+    case.check()
 
 
 def test_the_onnx_example_runs_on_the_added_operator(monkeypatch, tmp_path):

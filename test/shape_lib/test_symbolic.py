@@ -2,10 +2,12 @@
 
 import operator
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchloom.shape_lib import symbolic
+from torchloom.shape_lib.meta import deferred_requirements, require
 from torchloom.shape_lib.symbolic import Node, Symbol, bounds, substitute
 
 seeded = settings(max_examples=400, derandomize=True, database=None, deadline=None)
@@ -91,3 +93,11 @@ def test_views_cancel_and_indices_are_known_to_be_inside():
     assert (flat // 8, flat % 8, flat // 3 * 3 + flat % 3) == (INDEX, LANE, flat)
     assert symbolic.within(flat, SIZE * 8) is True
     assert isinstance(symbolic.within(flat + 1, SIZE * 8), Node)
+
+
+def test_a_requirement_is_never_dropped():
+    with deferred_requirements() as collected:
+        require(Symbol() >= 1, "must not be empty")
+    assert [message for _, message in collected] == ["must not be empty"]
+    with pytest.raises(RuntimeError, match="must not be empty"):
+        require(Symbol() >= 1, "must not be empty")

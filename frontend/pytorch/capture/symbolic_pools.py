@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torchloom.base.torch_internals import patched, pytree, schema_of
 from torchloom.frontend.pytorch.capture.eager_layouts import eager_order
 from torchloom.passes.inference import infer
-from torchloom.shape_lib.meta import ShapeError, TensorMeta
+from torchloom.shape_lib.meta import ShapeError, TensorMeta, checked_when_lowered
 from torchloom.shape_lib.ops import Twin
 from torchloom.shape_lib.rules import OPS
 from torchloom.shape_lib.symbolic import Dim, Sym, Symbol
@@ -89,7 +89,8 @@ def _fake_results(name: str, x: torch.Tensor, *args: Any) -> Any:
     _, *arguments = _bound(name, (x, *args), {}).values()
     shape, arguments = pytree.tree_map_only(torch.SymInt, to_ours, (tuple(x.shape), arguments))
     try:
-        result, *indices = pytree.tree_leaves(infer(name, TensorMeta(shape, None), *arguments))
+        with checked_when_lowered():
+            result, *indices = pytree.tree_leaves(infer(name, TensorMeta(shape, None), *arguments))
     except ShapeError as error:  # Raised anew, so that the user's line is blamed, not the rule's.
         raise ValueError(f"{name}: {error}") from None
     sizes, order = [*map(to_torch, result.shape)], eager_order(name, x) or range(x.dim())

@@ -9,6 +9,7 @@ from torchloom.dialects.torch_builder import TorchBuilder
 from torchloom.dialects.torch_values import type_of
 from torchloom.passes.inference import infer
 from torchloom.shape_lib.indices import Shape
+from torchloom.shape_lib.meta import checked_when_lowered
 from torchloom.shape_lib.rules import OPS
 
 
@@ -44,7 +45,8 @@ def real_ops(b: TorchBuilder, own_result: Any) -> Ops:
     """
 
     def apply(target: str, *arguments: Any) -> Any:
-        result = infer(target, *arguments) if OPS[target].rule else own_result
+        with checked_when_lowered():
+            result = infer(target, *arguments) if OPS[target].rule else own_result
         [ssa] = b.call(target, *arguments, results=[type_of(result)])
         if not isinstance(result, list):
             return b.traced(result, ssa)
