@@ -1,8 +1,8 @@
 """From the torch dialect to linalg on tensors."""
 
-from dataclasses import dataclass
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from xdsl.context import Context
@@ -25,7 +25,7 @@ from torchloom.dialects.functions import (
     returned,
 )
 from torchloom.dialects.locations import blaming, op_diagnostic
-from torchloom.dialects.loom import ORDER, ROUNDED, SCALAR, UNSIGNED
+from torchloom.dialects.loom import ROUNDED, SCALAR, UNSIGNED
 from torchloom.dialects.torch_ops import LiteralOp, TorchOp
 from torchloom.dialects.torch_types import NUMBERS, ValueTensorType
 from torchloom.dialects.torch_values import any_value_of, results_of
