@@ -12,33 +12,34 @@ from torchloom.runtime.signature import Layout
 
 @dataclasses.dataclass(frozen=True)
 class Calling:
-    """The templates of a program's parameters, by name, and of its result; and what they omit."""
+    """The templates of a program's parameters and result, and what else a call must satisfy."""
 
     parameters: dict[str, Any]
     result: Any
-    ordered: tuple[str, ...] = ()  # the names of the mappings whose order counts
+    ordered: tuple[str, ...] = ()  # the names of the mappings whose key order matters
     laid_out: tuple[Layout, ...] = ()
     checks: tuple[str, ...] = ()  # what the code requires of sizes and numbers
-    other_result: Any = None  # for an argument of the second class that it may have
-    advice: tuple[str, ...] = ()  # for whoever compiles; it is not saved
+    # the result's template when an argument has the second of its two allowed classes
+    other_result: Any = None
+    advice: tuple[str, ...] = ()  # warnings to show when compiling; not saved
 
     @property
     def assumptions(self) -> tuple[str, ...]:
         layouts = (f"{x.name} lies in memory as its example did" for x in self.laid_out)
-        return (*self._of_templates(), *layouts, *self.checks)
+        return (*self._template_assumptions(), *layouts, *self.checks)
 
     @cached_property
-    def _either_class(self) -> Typed | None:
+    def _argument_with_two_classes(self) -> Typed | None:
         nodes = named_nodes(self.parameters)
         return next((x for _, x in nodes if isinstance(x, Typed) and len(x.classes) > 1), None)
 
     def result_for(self, leaves: Sequence[Any]) -> Any:
-        if self.other_result is None or (argument := self._either_class) is None:
+        if self.other_result is None or (argument := self._argument_with_two_classes) is None:
             return self.result
         is_other = class_of(leaves[argument.tensor.position]) == argument.classes[1]
         return self.other_result if is_other else self.result
 
-    def _of_templates(self) -> Iterator[str]:
+    def _template_assumptions(self) -> Iterator[str]:
         for name, node in named_nodes(self.parameters):
             if isinstance(node, Typed):
                 yield f"type({name}) is {' or '.join(map(repr, node.classes))}"

@@ -1,4 +1,4 @@
-"""What a container allows this process, by Linux's control groups of version 1 or 2."""
+"""The container's CPU and memory limits, from Linux cgroups (version 1 or 2)."""
 
 import os
 import re
@@ -16,7 +16,7 @@ def cpu_limit() -> int | None:
         words = _read(group / "cpu.max").split() or [
             _read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
         ]
-        with suppress(ValueError, ZeroDivisionError):  # No limit reads "max", or -1.
+        with suppress(ValueError, ZeroDivisionError):  # Unlimited is "max" or -1.
             quota, period = map(int, words)
             if quota > 0:
                 limits.append(max(quota // period, 1))
@@ -28,7 +28,7 @@ def memory_limit() -> int | None:
     words = []
     for group in _groups("memory"):
         words += [_read(group / name) for name in ("memory.max", "memory.limit_in_bytes")]
-        # Version 1 also tells of the groups above the container's, which it cannot see.
+        # Version 1 also reports the limit of parent groups that the container cannot see.
         words += re.findall(r"hierarchical_memory_limit (\d+)", _read(group / "memory.stat"))
     return min((int(word) for word in words if word.isdecimal()), default=None)
 
@@ -48,11 +48,11 @@ def _folders(group: PurePosixPath, controller: str | None) -> Iterator[Path]:
         mount, _, file_system = line.partition(" - ")
         kind, *_, options = file_system.split(" ")
         if kind == ("cgroup" if controller else "cgroup2"):
-            root, place = map(_unescaped, mount.split(" ")[3:5])
+            root, mount_point = map(_unescaped, mount.split(" ")[3:5])
             if controller in (None, *options.split(",")) and group.is_relative_to(root):
                 inner = group.relative_to(root)
                 if ".." not in inner.parts:  # Such a group lies outside our namespace.
-                    yield from (Path(place, folder) for folder in (inner, *inner.parents))
+                    yield from (Path(mount_point, folder) for folder in (inner, *inner.parents))
 
 
 def _unescaped(path: str) -> str:

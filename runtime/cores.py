@@ -1,4 +1,4 @@
-"""Which cores a program may run on, and how many threads it takes unless it is told."""
+"""Which cores a program may run on, and how many threads it uses by default."""
 
 import ctypes
 import os
@@ -16,13 +16,13 @@ _cpu_limit = cache(cgroups.cpu_limit)
 
 
 def torch_threads() -> int | None:
-    """None until somebody else imports torch."""
+    """torch's thread count, or None if torch has not been imported."""
     ask = getattr(sys.modules.get("torch"), "get_num_threads", None)
     return ask() if ask else None
 
 
 def quick_torch_threads() -> Callable[[], int | None]:
-    """`torch_threads`, without the Python around it if torch is there already."""
+    """A faster `torch_threads`: torch's own function, if torch is already imported."""
     return getattr(sys.modules.get("torch"), "get_num_threads", torch_threads)
 
 
@@ -39,10 +39,10 @@ def usable_cores() -> int:
 
 
 def cores_before_binding() -> set[int]:
-    """If OpenMP has pinned this thread, the cores that it had to choose from; otherwise none.
+    """The cores that this thread could use before OpenMP pinned it, or none if it did not.
 
-    OpenMP pins the main thread to its first place, and has made its places of the cores that the
-    process started with, so `taskset` still counts. Any other mask is the user's own.
+    OpenMP pins the main thread to its first place. It builds its places from the cores that the
+    process started with, so they respect `taskset`. Any other affinity mask is the user's own.
     """
     if not any(name in os.environ for name in _BINDING_VARIABLES):
         return set()
@@ -56,7 +56,7 @@ def cores_before_binding() -> set[int]:
 
 
 def _openmp_places() -> Iterator[list[set[int]]]:
-    """Of each OpenMP that is loaded: wheels bring their own, and the first one does the pinning."""
+    """The places of each loaded OpenMP runtime. Wheels bundle their own, and the first one pins."""
     with suppress(OSError):
         mapped = os.fsdecode(Path("/proc/self/maps").read_bytes())
         for path in set(re.findall(r" (/.*/lib[gi]?omp[^/\n]*\.so[.\d]*)$", mapped, re.MULTILINE)):

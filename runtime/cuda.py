@@ -21,13 +21,13 @@ from torchloom.runtime.ptx import ADVICE
 from torchloom.runtime.signature import Signature
 from torchloom.runtime.workspace import Entry, Inputs, Workspace
 
-_MOST_BLOCKS = 2**31 - 1
-_MOST_BYTES = 2**62
+_MAX_BLOCKS = 2**31 - 1
+_MAX_BYTES = 2**62
 _OLDEST_DEVICE = (8, 0)
 
 
 class CudaTensors(TorchTensors):
-    """Its `new` makes tensors on one device: by default, torch's current one."""
+    """Allocates results on one CUDA device: by default, torch's current one."""
 
     PLACE = "is_cuda", "a CUDA device"
 
@@ -41,7 +41,7 @@ class CudaTensors(TorchTensors):
 
     def new(self, result: Result) -> tuple[Any, int]:
         if result.template is None:
-            if result.size >= _MOST_BYTES:
+            if result.size >= _MAX_BYTES:
                 raise too_large(result.size)
             device = "cpu" if result.spec.is_scalar else self.device
             kind = self.torch.empty(0, dtype=self.dtypes[result.spec.dtype], device=device)
@@ -115,7 +115,8 @@ class _Loaded:
             self.kernels = [driver.call("cuModuleGetFunction", module, name) for name in names]
 
 
-# Unloading waits for the device, which in a finalizer could spoil somebody's capture of a graph.
+# Modules to unload later. Unloading synchronizes the device, which in a finalizer could break a
+# CUDA graph capture.
 _dropped: list[tuple[driver.Context, Any, Any]] = []
 
 
@@ -129,7 +130,7 @@ def _unload_dropped() -> None:
 
 
 class _DeviceWorkspace(Workspace):
-    """Each call takes its intermediates from torch's allocator, which knows the stream's order."""
+    """Each call takes its intermediates from torch's allocator, which is stream-ordered."""
 
     def __init__(self, layout: abi.FrameLayout, signature: Signature, loaded: _Loaded) -> None:
         super().__init__(layout, signature, [Recyclers()] * len(layout.outputs), loaded.words)
@@ -150,7 +151,7 @@ class _DeviceWorkspace(Workspace):
                 self.frame[self.memory.popitem()[0] + abi.CAPACITY] = 0
 
     def _intermediate(self, size: int) -> tuple[Any, int]:
-        if size >= _MOST_BYTES:
+        if size >= _MAX_BYTES:
             raise too_large(size)
         memory = self._bytes.new_empty(size)
         return memory, memory.data_ptr()
@@ -164,13 +165,13 @@ class _DeviceWorkspace(Workspace):
             super().serve(kind, first, second)
 
     def _launch(self, kernel: int, blocks: int, threads: int, arguments: int) -> None:
-        if blocks > _MOST_BLOCKS:
+        if blocks > _MAX_BLOCKS:
             raise InputError(f"the call needs {blocks:,} blocks of threads, more than CUDA allows")
         shape = (blocks, 1, 1, threads, 1, 1)
         driver.call("cuLaunchKernel", self.kernels[kernel], *shape, 0, self.stream, arguments, 0)
 
     def _read(self, copy: int, address: int, size: int) -> None:
-        if any(self.frame[slot] == address for slot in self.numbers):  # It never leaves the host.
+        if any(self.frame[slot] == address for slot in self.numbers):  # Scalars stay on the host.
             ctypes.memmove(copy, address, size)
         else:
             driver.call("cuMemcpyDtoHAsync", copy, address, size, self.stream)

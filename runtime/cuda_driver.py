@@ -23,7 +23,7 @@ def _function(name: str) -> Any:
 
 
 class Context:
-    """Current within `with`: the calling thread may have another one, or none yet."""
+    """A CUDA context, made current by `with`. The calling thread may have another, or none."""
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle
@@ -40,6 +40,6 @@ class Context:
 
 @cache
 def primary_context(device: int) -> Context:
-    """The one that torch uses. It is kept for as long as the process lives, as torch keeps it."""
+    """The context that torch uses. Like torch, we keep it until the process ends."""
     call("cuInit", 0)
     return Context(call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device)))

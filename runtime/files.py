@@ -13,23 +13,23 @@ from torchloom.base.errors import Diagnostic, TorchloomError
 
 @contextmanager
 def atomic_write(path: str | os.PathLike[str], is_durable: bool = True) -> Iterator[BinaryIO]:
-    final = Path(os.path.realpath(path))  # A link stays a link.
+    final = Path(os.path.realpath(path))  # Replace a link's target, not the link.
     try:
         if os.fspath(path).endswith(os.sep) or (os.path.exists(path) and not os.path.isfile(path)):
             with open(path, "wb") as file:  # A pipe or a device cannot be replaced; a folder fails.
                 yield file
             return
-        with (draft := final.parent / f".{uuid.uuid4().hex}.part").open("xb") as file:
+        with (temporary := final.parent / f".{uuid.uuid4().hex}.part").open("xb") as file:
             try:
                 if final.exists():
-                    shutil.copymode(final, draft)
+                    shutil.copymode(final, temporary)
                 yield file
                 file.flush()
                 if is_durable:
                     os.fsync(file.fileno())
-                draft.replace(final)
+                temporary.replace(final)
             finally:
-                draft.unlink(missing_ok=True)
+                temporary.unlink(missing_ok=True)
     except OSError as error:
-        fault = Diagnostic(f"cannot write it: {error.strerror or error}", str(path))
-        raise TorchloomError(fault) from None
+        diagnostic = Diagnostic(f"cannot write it: {error.strerror or error}", str(path))
+        raise TorchloomError(diagnostic) from None

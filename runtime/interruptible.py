@@ -14,7 +14,7 @@ _THREAD_NAME = "torchloom LLVM"
 
 
 def interruptible(function: Callable[P, T]) -> Callable[P, T]:
-    """Runs `function` on a thread of its own, which an interrupted caller leaves to finish."""
+    """Runs `function` on its own thread. After Ctrl-C the caller returns and the thread runs on."""
 
     @wraps(function)
     def waiting(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -34,7 +34,10 @@ def interruptible(function: Callable[P, T]) -> Callable[P, T]:
 
 @atexit.register
 def _wait_for_llvm() -> None:
-    """An ordinary exit would destroy LLVM's globals under it. One by Ctrl-C destroys nothing."""
+    """Joins LLVM's threads, since a normal exit destroys the globals that they use.
+
+    An exit by Ctrl-C destroys nothing, so it need not wait.
+    """
     if getattr(sys, "last_type", None) is not KeyboardInterrupt:
         for thread in threading.enumerate():
             if thread.name == _THREAD_NAME:

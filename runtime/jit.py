@@ -26,7 +26,7 @@ def target_machine(target: Target) -> Any:
 
 @interruptible
 def compile_object(target: Target, texts: Sequence[str], exported: Container[str]) -> bytes:
-    """Links modules of LLVM IR into an object file, which shows only the `exported` symbols."""
+    """Links modules of LLVM IR into an object file that exports only the `exported` symbols."""
     machine = target_machine(target)
     # A context keeps every constant that it has seen, so each module gets its own.
     with llvm.create_context() as context, llvm.parse_assembly(texts[0], context) as module:
@@ -47,7 +47,7 @@ def optimize(module: Any, target: Target, machine: Any, exported: Container[str]
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, tuning)
     (manager := passes.getModulePassManager()).run(module, passes)
-    llvm.NewPassManager._dispose(manager)  # Its own `close` finds a base class that frees nothing.
+    llvm.NewPassManager._dispose(manager)  # llvmlite's `close` would leak the manager.
     manager.detach()
 
 
@@ -56,8 +56,8 @@ class Library:
 
     def __init__(self, code: bytes, *symbols: str) -> None:
         _initialize()
-        # JITLink keeps code and data close together, as the small code model needs. A linker
-        # never forgets a library, so each has its own.
+        # JITLink keeps code and data close together, as the small code model needs. A linker never
+        # frees a library, so each library has its own linker.
         self._linker = llvm.create_lljit_compiler(use_jit_link=True)
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for symbol in symbols:

@@ -12,7 +12,7 @@ from torchloom.base.errors import InputError
 from torchloom.runtime import cgroups
 
 _ALIGNMENT = 64
-# From this size the system hands out fresh pages, whose faults cost more than most kernels.
+# From this size up, malloc returns fresh pages, whose page faults cost more than most kernels.
 RECYCLED_BYTES = 1 << 16
 
 
@@ -27,15 +27,18 @@ def _limits() -> dict[str, int | None]:
     return {"the container's limit": cgroups.memory_limit(), "the machine's memory": physical}
 
 
-def require_room(size: int) -> None:
-    """A system that overcommits would grant more than there is, and then kill us."""
+def check_memory_limit(size: int) -> None:
+    """Raises if `size` exceeds the memory limit.
+
+    With overcommit, the process would be killed later.
+    """
     for name, limit in _limits().items():
         if limit and size > limit:
             raise too_large(size, f": {name} is {limit:,} bytes")
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
-    require_room(size)
+    check_memory_limit(size)
     try:
         block = np.empty(size + _ALIGNMENT, np.uint8)
     except MemoryError:
@@ -45,7 +48,7 @@ def aligned_bytes(size: int) -> NDArray[np.uint8]:
 
 
 def aligned_copy(data: bytes) -> NDArray[np.uint8]:
-    """A vector that crosses a cache line takes two loads."""
+    """A copy aligned to a cache line, because a vector that crosses one takes two loads."""
     copy = aligned_bytes(len(data))
     copy[:] = np.frombuffer(data, np.uint8)
     return copy
@@ -58,7 +61,7 @@ class _Block:
 
 
 class _Lease:
-    """The base of an array. When the array and all its views are gone, the memory goes back."""
+    """The base object of an array. It returns the block once the array and its views are gone."""
 
     def __init__(self, block: _Block, size: int, spare: deque[_Block]) -> None:
         self._block, self._spare = block, spare
@@ -74,10 +77,11 @@ class _Lease:
 
 
 class Recycler:
-    """Hands out the memory for one result of a program, and keeps a little of what is dropped."""
+    """Allocates the memory for one result of a program, and reuses that of dropped results."""
 
     def __init__(self) -> None:
-        # In `y = program(x)` the old y is dropped after the new one is made, so two take turns.
+        # In `y = program(x)` the old y is dropped after the new one is made, so two blocks
+        # alternate.
         self._spare: deque[_Block] = deque(maxlen=2)
 
     def take(self, size: int) -> tuple[NDArray[np.uint8], int]:

@@ -1,4 +1,4 @@
-"""Nested arguments and results. A template is such a nest with a `Leaf` for each tensor."""
+"""Nested arguments and results. A template is such a structure with a `Leaf` for each tensor."""
 
 import copy
 import dataclasses
@@ -19,7 +19,7 @@ class Leaf:
 
 @dataclasses.dataclass(frozen=True)
 class Named:
-    """A class, or a member of an enum. A file has only its name, as `module:Class.MEMBER`."""
+    """A class or an enum member. A saved file holds only its name, as `module:Class.MEMBER`."""
 
     name: str
     value: Any = dataclasses.field(default=None, compare=False)
@@ -31,7 +31,7 @@ class Named:
         return cls(f"{value.__module__}:{value.__qualname__}", value)
 
     def find(self) -> Any:
-        """None unless its module is imported: a file must not make us import anything."""
+        """The object, or None if its module is not imported: loading a file must import nothing."""
         if self.value is not None:
             return self.value
         module, _, path = self.name.partition(":")
@@ -63,7 +63,7 @@ class Typed:
         return tensor
 
     def check(self, given: Any, name: str) -> None:
-        """A NumPy array has no such class, and is taken for what is expected."""
+        """Checks the class and attributes of a tensor. A NumPy array has neither, and passes."""
         if not hasattr(given, "as_subclass"):
             return
         if (cls := class_of(given)) not in self.classes:
@@ -104,7 +104,7 @@ def children_of(node: Any) -> Mapping[Any, Any] | None:
 
 
 def fill(template: Any, leaves: Sequence[Any]) -> Any:
-    """The nest of `template`, with containers of the same types, around `leaves`."""
+    """A copy of `template`, with the same container types, and `leaves` in place of each `Leaf`."""
     if isinstance(template, Leaf):
         return leaves[template.position]
     if isinstance(template, Typed):
@@ -137,7 +137,7 @@ def rebuilt(container: Any, children: dict[Any, Any]) -> Any:
 def _shallow_copy(container: Any) -> Any:
     try:
         return copy.copy(container)
-    except KeyError:  # `copy` asks for `__setstate__`, which its `__getattr__` takes for a key.
+    except KeyError:  # Its `__getattr__` treats `__setstate__`, which `copy` looks up, as a key.
         vars(empty := container.__new__(type(container))).update(vars(container))
         return empty
 
@@ -199,7 +199,7 @@ def _describe(node: Any) -> str:
 
 
 def named_nodes(parameters: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each part of the nests, and how the user would spell it, such as `images[0]`."""
+    """Each node of the parameters, with its name as a user writes it, such as `images[0]`."""
     pending = list(parameters.items())[::-1]
     while pending:
         name, node = pending.pop()

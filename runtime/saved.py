@@ -44,7 +44,7 @@ class Saved(NamedTuple):
 
 
 def write(file: IO[bytes], saved: Saved) -> templates.Classes:
-    """Gives the classes of the containers that the program takes and gives."""
+    """Writes the program. Returns the classes of the containers in its arguments and results."""
     (source, calling, code), layout = saved, saved.code.layout
     members: dict[str, Any] = {_TEXT: source.text.encode(), _OBJECT: code.object}
 
@@ -76,7 +76,7 @@ def write(file: IO[bytes], saved: Saved) -> templates.Classes:
     }
     with zipfile.ZipFile(file, "w") as archive:
         for name, data in ({_MANIFEST: json.dumps(manifest, indent=1)} | members).items():
-            # Without a date, the same program gives the same file.
+            # No timestamp, so that the same program gives the same file.
             archive.writestr(zipfile.ZipInfo(name), data if isinstance(data, str) else bytes(data))
     return classes
 
@@ -121,17 +121,19 @@ def _decode(manifest: Any, member: Callable[[str], bytes], classes: templates.Cl
             "laid_out": [],
             "checks": _checks_of_version_1(text, layout.messages),
         }
-    taken: list[int] = []
-    given: list[int] = []
+    input_positions: list[int] = []
+    output_positions: list[int] = []
     calling = Calling(
-        {str(k): templates.decode(v, classes, taken) for k, v in manifest["parameters"]},
-        templates.decode(manifest["result"], classes, given),
+        {str(k): templates.decode(v, classes, input_positions) for k, v in manifest["parameters"]},
+        templates.decode(manifest["result"], classes, output_positions),
         tuple(map(str, manifest["ordered"])),
         tuple(_layout(*entry) for entry in manifest["laid_out"]),
         tuple(map(str, manifest["checks"])),
-        templates.decode(manifest.get("other_result"), classes, given),
+        templates.decode(manifest.get("other_result"), classes, output_positions),
     )
-    if sorted(taken) != list(range(len(inputs))) or not set(given) <= set(range(len(outputs))):
+    if sorted(input_positions) != list(range(len(inputs))) or not set(output_positions) <= set(
+        range(len(outputs))
+    ):
         raise ValueError("its parameters or its result do not fit its code")
     weights = {name: member(at) for name, at in manifest["weights"].items()}
     triple, features = str(machine["triple"]), frozenset(map(str, machine["features"]))
@@ -143,13 +145,16 @@ def _decode(manifest: Any, member: Callable[[str], bytes], classes: templates.Cl
 
 
 def _checks_of_version_1(text: str, messages: Sequence[str]) -> list[str]:
-    """The code's messages that the text has too. The others are the ops' own, added later."""
+    """The assumptions of a version 1 file: the error messages that also occur in its text.
+
+    The other messages belong to the ops' own checks, which passes add later.
+    """
     own = (m for m in messages if f'"{m.rpartition(", at ")[0] or m}"' in text)
     return list(dict.fromkeys(map(as_assumption, own)))
 
 
 def _seal(interface: Any, object_: bytes) -> str:
-    """Code that is called by another's description would read and write out of bounds."""
+    """A hash that binds code to its interface. With the wrong one it would access out of bounds."""
     return hashlib.sha256(json.dumps(interface, sort_keys=True).encode() + object_).hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""Memory for large torch results. It is torch's own, since no other can be resized."""
+"""Memory for large torch results. torch allocates it, since only then can a tensor be resized."""
 
 import ctypes
 import mmap
@@ -8,9 +8,9 @@ from collections import deque
 from functools import cache
 from typing import Any
 
-from torchloom.runtime.memory import require_room, too_large
+from torchloom.runtime.memory import check_memory_limit, too_large
 
-_HUGE_PAGES_FROM = 1 << 22  # as NumPy does for the other results
+_HUGE_PAGES_FROM = 1 << 22  # NumPy's threshold
 
 
 class _Block:
@@ -25,45 +25,47 @@ class _Block:
     def is_in_use(self) -> bool:
         return self._references() > self._own_references
 
-    def is_as_new(self) -> bool:
-        """Not after `resize_` or `share_memory_`; nor after `numpy()`, which fixes the size."""
+    def is_reusable(self) -> bool:
+        """False after `resize_` or `share_memory_`, and after `numpy()`, which forbids resizing."""
         storage = self.storage
         is_same = storage.data_ptr() == self.address and storage.nbytes() == self.size
         return bool(is_same and storage.resizable())
 
 
 class StorageRecycler:
-    """Hands out the tensors for one result of a program, and keeps a little of what is dropped."""
+    """Allocates the storage for one result of a program, and reuses that of dropped results."""
 
     def __init__(self) -> None:
-        # In `y = program(x)` the old y is dropped after the new one is made, so two take turns.
+        # In `y = program(x)` the old y is dropped after the new one is made, so two blocks
+        # alternate.
         self._spare: deque[_Block] = deque(maxlen=2)
         self._lent: dict[int, weakref.ref[Any]] = {}
 
     def fill(self, torch: Any, x: Any, size: int, shape: Any, strides: Any) -> int:
-        """Gives the empty tensor `x` its memory, of `size` bytes, and tells the address."""
+        """Gives the empty tensor `x` a storage of `size` bytes, and returns its address."""
         block, key = self._take(size) or _Block(torch, size), id(x)
         x.set_(block.storage, 0, shape, strides)
-        owner = weakref.ref(self)  # A cycle would keep the memory for long.
+        owner = weakref.ref(self)  # A reference cycle would delay freeing the memory.
 
         def give_back(_: object) -> None:
             if recycler := owner():
                 del recycler._lent[key]
-                if block.is_as_new():
+                if block.is_reusable():
                     recycler._spare.append(block)
 
-        if block.is_in_use():  # Unless a tensor shows in the count, we could not tell when it ends.
+        # Reuse is safe only if the storage's reference count shows the tensors that use it.
+        if block.is_in_use():
             self._lent[key] = weakref.ref(x, give_back)
         return block.address
 
     def _take(self, size: int) -> _Block | None:
-        """Only one of the very size: `torch.save` writes all of a storage, stale bytes too."""
+        """A spare block of exactly this size: `torch.save` would write any stale bytes too."""
         for _ in range(len(self._spare)):
             try:
                 block = self._spare.popleft()
             except IndexError:  # Another thread was quicker.
                 break
-            if block.size == size and block.is_as_new():
+            if block.size == size and block.is_reusable():
                 if not block.is_in_use():
                     return block
                 self._spare.append(block)  # An alias has outlived the result, as after `detach`.
@@ -71,7 +73,7 @@ class StorageRecycler:
 
 
 def new_storage(torch: Any, size: int) -> Any:
-    require_room(size)
+    check_memory_limit(size)
     try:
         storage = torch.UntypedStorage(size, device="cpu")
     except RuntimeError:

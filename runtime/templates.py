@@ -1,7 +1,7 @@
-"""Templates of nested arguments and results (`nesting.py`) as JSON, which holds no classes.
+"""Converts templates of nested arguments and results (`nesting.py`) to and from JSON.
 
-A container comes back as its own class if that is supplied, and otherwise as a stand-in that is
-read in the same way.
+JSON holds only the names of classes. A container is decoded to its own class if that is supplied,
+and otherwise to a stand-in that is indexed in the same way.
 """
 
 import dataclasses
@@ -35,7 +35,7 @@ class Record(dict[str, Any]):
 
 @cache
 def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
-    def reduce(values: tuple[Any, ...]) -> Any:  # No module holds the class.
+    def reduce(values: tuple[Any, ...]) -> Any:  # Pickle cannot find the class in any module.
         return named_values, (name, fields, tuple(values))
 
     # A name that is no identifier, such as 'boxes:0', is still a key of `_asdict()`.

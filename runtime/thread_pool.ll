@@ -1,14 +1,15 @@
 ; The thread pool: one per process, shared by all programs. It needs only pthreads, not Python.
 ;
-; A caller opens seats, works on the job itself, closes the seats, and waits only for the workers
-; that took one; so a worker that is asleep or descheduled costs it nothing. Workers spin briefly
-; after a job, because a program's next loop usually follows at once, and then sleep.
+; A worker joins a job by taking a seat, which is a decrement of the counter `@seats`. The caller
+; opens the seats, works on the job itself, and closes them. It then waits only for the workers that
+; took one, so a worker that is asleep or descheduled costs it nothing.
+; After a job, workers spin briefly before they sleep, as the next loop usually follows at once.
 ; Each thread begins on its own share of the iterations and then helps with the others', so from
 ; one loop to the next it mostly meets data that is in its own cache.
 ; `@relax` is the processor's spin-wait hint, and is defined by whoever compiles this file.
 
 @owner = internal global i32 0, align 64     ; the process whose thread is running a job, or 0
-@home = internal global i32 0                ; the process that the workers live in
+@worker_process = internal global i32 0      ; the process that the workers live in
 @workers = internal global i64 0
 @attributes = internal global ptr null       ; the pthread_attr_t of new workers, if any
 @mutex = internal global [128 x i8] zeroinitializer, align 64
@@ -99,12 +100,12 @@ entry:
 define internal void @hire(i32 %process, i64 %wanted) {
 entry:
   %thread = alloca ptr
-  %home = load i32, ptr @home
-  %is_home = icmp eq i32 %home, %process
-  br i1 %is_home, label %check, label %reset
+  %worker_process = load i32, ptr @worker_process
+  %is_same_process = icmp eq i32 %worker_process, %process
+  br i1 %is_same_process, label %check, label %reset
 
 reset:
-  store i32 %process, ptr @home
+  store i32 %process, ptr @worker_process
   store i64 0, ptr @workers
   store i64 0, ptr @seats
   store i64 0, ptr @sleepers

@@ -1,4 +1,4 @@
-"""The frame of one call of generated code at a time, and what the code requests through it."""
+"""The frame for a call of generated code, and the callback that serves the code's requests."""
 
 import ctypes
 import weakref
@@ -18,8 +18,11 @@ _UNLIMITED = 2**63 - 1
 
 
 class Workspace:
-    """Calling back for a result is slow, so one is made beforehand at the shape that it had last,
-    unless the inputs' shapes have changed. The code calls back if that is wrong after all.
+    """The frame and the memory for one call at a time.
+
+    Calling back for a result is slow. So each result is allocated beforehand, with its shape from
+    the last call, unless the inputs' shapes have changed. The code calls back if that guess is
+    wrong.
     """
 
     def __init__(
@@ -29,7 +32,7 @@ class Workspace:
         recyclers: Sequence[Recyclers],
         words: Mapping[int, int],
     ) -> None:
-        """`words` are those of the frame that never change: the header, and the constants."""
+        """`words` are the frame's entries that never change: the header, and the constants."""
         self.layout, self.signature, self.recyclers = layout, signature, recyclers
         self.dynamic_shapes: dict[int, Any] = {
             n: None for n, spec in enumerate(signature.inputs) if not spec.is_static
@@ -37,12 +40,13 @@ class Workspace:
         self.expected: dict[int, Result | None] = {}  # by slot
         self.memory: dict[int, Any] = {}
         self.arrays = NUMPY
-        self.torch_threads: int | None = 0  # what the frame's threads were chosen under
+        self.torch_threads: int | None = 0  # torch's thread count when the frame's was last set
         self.results: list[Any] = []
         self.failure: BaseException | None = None
         self.frame = (ctypes.c_int64 * layout.words)()
         self.address = ctypes.addressof(self.frame)
-        next(server := _serve(weakref.proxy(self)))  # A cycle would keep the memory for long.
+        # A reference cycle would delay freeing the memory.
+        next(server := _serve(weakref.proxy(self)))
         self._callback = _Callback(server.send)
         for word, value in {abi.CALL_BACK: address_of(self._callback), **words}.items():
             self.frame[word] = value
@@ -54,7 +58,7 @@ class Workspace:
     def call(
         self, entry: Callable[[int], object], inputs: Inputs, arrays: NumpyArrays
     ) -> list[Any]:
-        """Gives new tensors of the kind of `arrays`. After an error the workspace is of no use.
+        """Returns new tensors of the kind of `arrays`. After an error, discard the workspace.
 
         This is most of a small program's time, so it calls as little Python as it can.
         """
@@ -92,7 +96,7 @@ class Workspace:
                 self._expect(slot, None)
 
     def serve(self, kind: int, slot: int, size: int, *_: int) -> None:
-        """Code for a CPU requests only `GROW`."""
+        """Allocates a result or an intermediate (`GROW`). Code for a CPU requests nothing else."""
         frame = self.frame
         if slot in self.expected:
             spec = self.signature.outputs[n := self.layout.outputs.index(slot)]
@@ -110,9 +114,10 @@ class Workspace:
 
 
 def _serve(workspace: Workspace) -> Generator[bool, object, None]:
-    """The callback, as a generator's `send`, because ctypes would swallow an error.
+    """The callback. It records any error, because ctypes would swallow it.
 
-    A function would not do: Ctrl-C during native code is raised on entering it, before any `try`.
+    It is a generator, called through `send`. With a plain function, a Ctrl-C that arrived during
+    native code would be raised on entry, before any `try`.
     """
     try:
         while True:
