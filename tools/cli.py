@@ -15,7 +15,8 @@ COMMANDS = ("compile", "run", "check", "explain")
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        print("torchloom", import_module("importlib.metadata").version("torchloom"))  # It is slow.
+        # A slow import.
+        print("torchloom", import_module("importlib.metadata").version("torchloom"))
         parser.exit()
 
 
@@ -33,7 +34,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         )
         command.set_defaults(run=module.run)
         module.add_arguments(command)
-        if name in arguments[:1]:  # Only a command's own parser takes options between its files.
+        # Only a subparser can parse options that are mixed with the files.
+        if name in arguments[:1]:
             return command.parse_intermixed_args(arguments[1:])
     return parser.parse_args(arguments)
 
@@ -49,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
-        if arguments is None:  # The process is ours, and need not wait for LLVM to finish.
+        if arguments is None:  # We own the process, so exit without waiting for LLVM.
             os._exit(INTERRUPTED)
         return INTERRUPTED
     except BrokenPipeError:  # Python would complain when it flushes again at exit.

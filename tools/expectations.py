@@ -32,10 +32,12 @@ def mismatches(text: str, name: str, actual: Sequence[Diagnostic]) -> Iterator[D
     for number, line in enumerate(lines, 1):
         if not (match := _EXPECTATION.search(line)):
             continue
-        place = _expected_line(lines, number, match["where"])
+        expected_line = _expected_line(lines, number, match["where"])
         pattern = _pattern(match["text"], bool(match["regex"]))
         try:
-            hits = [d for d in unmatched if d.line == place and re.search(pattern, d.message)]
+            hits = [
+                d for d in unmatched if d.line == expected_line and re.search(pattern, d.message)
+            ]
         except re.error as error:
             yield Diagnostic(
                 f"invalid regular expression: {error}", name, number, match.start() + 1

@@ -12,7 +12,7 @@ INTERRUPTED, BROKEN_PIPE = 130, 141  # the exit statuses that a shell gives for 
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not be able to steer a terminal."""
+    """Escapes control characters, so that a name from a file cannot control the terminal."""
     if text.replace("\n", "").isprintable():
         return text
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
@@ -23,7 +23,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def placed(file: object, error: BaseException) -> list[Diagnostic]:
-    """The faults of `error`, as ones of `file` unless they have a place of their own."""
+    """The diagnostics of `error`. Those without a location are attributed to `file`."""
     if isinstance(error, TorchloomError):
         return [d.or_at(str(file)) for d in error.diagnostics]
     if isinstance(error, OSError) and error.strerror:
@@ -44,12 +44,12 @@ def refusal(file: object, message: str) -> TorchloomError:
 def say(line: str) -> None:
     from tqdm import tqdm
 
-    tqdm.write(printable(line), sys.stderr)  # It keeps clear of a progress bar.
+    tqdm.write(printable(line), sys.stderr)  # It does not garble a progress bar.
 
 
 def report(file: object, error: BaseException) -> None:
-    for fault in placed(file, error):
-        say(str(fault))
+    for diagnostic in placed(file, error):
+        say(str(diagnostic))
 
 
 def remark(subject: object, message: object) -> None:
@@ -57,7 +57,7 @@ def remark(subject: object, message: object) -> None:
 
 
 def note(message: str) -> None:
-    """Tells of a guess or a loss. `Notes.about` adds the file."""
+    """Warns that something was guessed or lost. `Notes.about` adds the file."""
     warnings.warn(message, stacklevel=2)
 
 

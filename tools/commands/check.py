@@ -25,7 +25,8 @@ def run(options: Namespace) -> int:
     sample = Sample(models.parameters(program._signature), options)
     print(printable(f"checking with {sample.description}"), flush=True)
     try:
-        # What the program refuses, such as a size that export ruled out, is no fault of a pass.
+        # Call it first: an input that the program refuses, such as a size that export ruled out, is
+        # not a bug in a pass.
         models.call(program, sample.arguments)
         is_saved = models.is_saved(options.model)
         obstacle = is_saved and obstacle_to_loading(read_saved(options.model))

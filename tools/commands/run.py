@@ -84,12 +84,13 @@ class _Runner:
             raise refusal(output, "with no INPUT, expected a file")
         varying = self._varying() or self.inputs[:1]
         if len(varying) == 1:
-            os.stat(varying[0].text)  # A misspelt name is no reason to make a folder.
+            os.stat(varying[0].text)  # Fail on a misspelt name before making the folder.
         stems = self._stems([Path(text) for _, text in varying], output)
         first = self.inputs.index(varying[0])
         before, after = self.inputs[:first], [i for i in self.inputs[first:] if i not in varying]
         shared = [input_ for input_ in self.inputs if input_.name and input_ not in varying]
-        # A fault in these would be every file's.
+        # Read the shared inputs first, so that an error in them is reported once, not for every
+        # file.
         Arguments(shared, self.specs, self.options, self.notes)
         output.mkdir(parents=True, exist_ok=True)
         writer, failures = Writer([*self.sources, *stems]), 0

@@ -45,7 +45,7 @@ def add_input_arguments(parser: ArgumentParser) -> None:
 
 
 class Input(NamedTuple):
-    """`text` is a path or a number. `name` is the parameter that it is for, if that was said."""
+    """`text` is a path or a number. `name` is its parameter, if it was given as NAME=INPUT."""
 
     name: str | None
     text: str
@@ -69,7 +69,7 @@ def listed(specs: Specs) -> str:
 
 
 class Arguments:
-    """`values` by the names of the parameters, and the first `picture` among them."""
+    """The arguments of one call: `values` by parameter name, and the first `picture` among them."""
 
     def __init__(
         self, inputs: Sequence[Input], specs: Specs, options: Namespace, notes: Notes

@@ -26,13 +26,16 @@ def read_arrays(path: Path) -> NDArray[Any] | dict[str, NDArray[Any]]:
             if isinstance(found, np.ndarray):
                 return found
             return {name: np.asarray(found[name]) for name in found}
-        except Exception as error:  # Each decoder has its own.
+        except Exception as error:  # Each decoder raises its own types.
             reason = "it holds pickled objects" if "allow_pickle" in str(error) else error
             raise InputError(f"cannot read it: {reason}") from None
 
 
 def scaled(pixels: NDArray[Any], white: int, range_: Range, spec: TensorSpec) -> NDArray[Any]:
-    """By a table of the shades, since a large photo in float64 would take gigabytes."""
+    """Scales pixels to `range_` through a lookup table.
+
+    In float64, a large photo takes gigabytes.
+    """
     low, high = range_
     shades = np.arange(white + 1) / white * (high - low) + low
     return np.asarray(shades.astype(spec.dtype.numpy)[pixels])
@@ -44,7 +47,7 @@ def as_bytes(pixels: NDArray[Any], white: int) -> NDArray[Any]:
 
 
 def converted(x: NDArray[Any], spec: TensorSpec) -> NDArray[Any]:
-    """The same numbers in the dtype of `spec`. Floats may be rounded, and nothing else changed."""
+    """The same numbers in the dtype of `spec`. Floats may be rounded; any other change raises."""
     if x.dtype == spec.dtype.numpy:
         return x
     with np.errstate(all="ignore"):
@@ -59,7 +62,7 @@ def converted(x: NDArray[Any], spec: TensorSpec) -> NDArray[Any]:
 
 
 def fitted(x: NDArray[Any], spec: TensorSpec, range_: Range | None) -> NDArray[Any]:
-    if x.dtype.str == "|V2":  # All that numpy.save records of bfloat16
+    if x.dtype.str == "|V2":  # numpy.save records bfloat16 as two raw bytes.
         x = x.view(BFLOAT16.numpy)
     shape = x.shape if x.ndim == len(spec.sizes) else (1, *x.shape)
     if not spec.accepts(shape) or not (x.dtype.kind in "biuf" or is_bfloat16(x.dtype)):

@@ -24,5 +24,5 @@ def decode(path: Path) -> Decoded:
             raise InputError("it is not an image that Pillow reads, or a .npy or .npz") from None
         except Image.DecompressionBombError:
             raise InputError(TOO_LARGE) from None
-        except Exception as error:  # Each decoder has its own.
+        except Exception as error:  # Each decoder raises its own types.
             raise InputError(f"cannot read it: {error}") from None

@@ -1,4 +1,4 @@
-"""A decoded image, and how Pillow gives one."""
+"""The result of decoding an image, and decoding with Pillow."""
 
 import io
 from typing import Any, BinaryIO, NamedTuple
@@ -11,7 +11,7 @@ from torchloom.base.errors import InputError
 from torchloom.tools.data.deep_image import DeepImage
 from torchloom.tools.messages import note
 
-# A small file can claim any size. Pillow's own limit is below what a phone takes.
+# A small file can claim any size, so there is a limit. Pillow's default is below a phone's photos.
 MOST_PIXELS = Image.MAX_IMAGE_PIXELS = 500_000_000
 
 TOO_LARGE = f"it has more than {MOST_PIXELS:,} pixels, which is the limit"
@@ -54,7 +54,10 @@ def orientation_from(tag: object) -> int:
 
 
 def _opened(file: BinaryIO) -> Image.Image:
-    """Pillow looks for a JPEG's resolution in its EXIF data, and gives up if that is mistyped."""
+    """Opens an image.
+
+    A JPEG's malformed EXIF data is hidden from Pillow, which would give up on it.
+    """
     try:
         return Image.open(file)
     except UnidentifiedImageError:
@@ -87,7 +90,7 @@ def decode_with_pillow(file: BinaryIO) -> Decoded:
 
 
 def _orientation_tag(image: Image.Image) -> object:
-    """`exif_transpose` would write all the tags anew, and fail on any of an unexpected type."""
+    """Reads just this tag. `exif_transpose` rewrites all tags, and fails on any of a wrong type."""
     try:
         return image.getexif().get(ExifTags.Base.Orientation, 1)
     except Exception:  # Damage to the metadata leaves the pixels good.

@@ -1,4 +1,4 @@
-"""Decodes a TIFF with tifffile. Pillow gives wrong numbers for many kinds, without a word."""
+"""Decodes a TIFF with tifffile. For many kinds of TIFF, Pillow silently gives wrong numbers."""
 
 import logging
 import re
@@ -32,7 +32,7 @@ _UNPREDICTED = (COMPRESSION.NONE, COMPRESSION.PACKBITS)
 
 
 def _as_note(record: logging.LogRecord) -> bool:
-    """tifffile logs the damage that it reads past."""
+    """Turns tifffile's log messages, about damage that it tolerates, into notes."""
     note(record.getMessage())
     return False
 
@@ -46,7 +46,7 @@ def decode_tiff(file: BinaryIO) -> Decoded:
             raise InputError("cannot read it: it is a TIFF that holds no image, or is cut short")
         page = tiff.pages.first
         require_within_limit(page.imagewidth * page.imagelength * page.imagedepth)
-        _forgive_faulty_tags(page, tiff.filehandle.size)
+        _repair_tags(page, tiff.filehandle.size)
         _check_completeness(page, tiff.filehandle.size)
         if _needs_pillows_colours(page):
             return decode_with_pillow(file)
@@ -55,8 +55,8 @@ def decode_tiff(file: BinaryIO) -> Decoded:
         return Decoded(_image(page), orientation_from(_orientation_tag(page)))
 
 
-def _forgive_faulty_tags(page: TiffPage, file_size: int) -> None:
-    """Some writers leave tags out, or copy ones that no longer apply. libtiff reads past both."""
+def _repair_tags(page: TiffPage, file_size: int) -> None:
+    """Some writers omit tags, or copy ones that no longer apply. Tolerate both, as libtiff does."""
     if page.photometric != PHOTOMETRIC.YCBCR:
         page.subsampling = None
     if page.compression in _UNPREDICTED and page.predictor != PREDICTOR.NONE:
@@ -67,7 +67,8 @@ def _forgive_faulty_tags(page: TiffPage, file_size: int) -> None:
 
 
 def _check_completeness(page: TiffPage, file_size: int) -> None:
-    # A JPEG decoder would make up the rest. Plain pixels are counted, whatever the tags say.
+    # A JPEG decoder would invent the missing data. Uncompressed pixels are counted when they are
+    # read, whatever the tags say.
     ends = (start + count for start, count in zip(page.dataoffsets, page.databytecounts))
     if page.compression != COMPRESSION.NONE and max(ends, default=0) > file_size:
         raise InputError("cannot read it: it is cut short")
@@ -76,7 +77,7 @@ def _check_completeness(page: TiffPage, file_size: int) -> None:
 
 
 def _needs_pillows_colours(page: TiffPage) -> bool:
-    """tifffile does not turn YCbCr or Lab into RGB. Pillow does, and reads their bytes well."""
+    """Whether it is 8-bit YCbCr or Lab, which Pillow converts to RGB and tifffile does not."""
     if page.compression == COMPRESSION.NONE and page.is_subsampled:
         raise InputError("its colours are subsampled but not compressed, which is not supported")
     if page.photometric == PHOTOMETRIC.CIELAB and page.axes.startswith("S"):  # Pillow misreads it.
@@ -110,7 +111,7 @@ def _image(page: TiffPage) -> Image.Image | DeepImage:
         image.putpalette((page.colormap.T >> shift).astype(np.uint8).tobytes())
         return image
     if page.extrasamples[:1] == (EXTRASAMPLE.ASSOCALPHA,):
-        colour = _unblended(page, colour, alpha, white)
+        colour = _unpremultiplied(page, colour, alpha, white)
     colour = _brightness(page, colour, white)
     pixels = np.dstack([colour, alpha]) if alpha.size else colour
     if white and white <= 255:
@@ -135,7 +136,7 @@ def _samples(page: TiffPage) -> tuple[NDArray[Any], NDArray[Any]]:
     return samples[..., :count], samples[..., count:used]
 
 
-def _unblended(
+def _unpremultiplied(
     page: TiffPage, colour: NDArray[Any], alpha: NDArray[Any], white: int | None
 ) -> NDArray[Any]:
     """The colour before it was multiplied by the alpha."""
@@ -148,13 +149,14 @@ def _unblended(
 
 
 def _brightness(page: TiffPage, colour: NDArray[Any], white: int | None) -> NDArray[Any]:
-    """Grey or RGB, for samples that may count ink instead."""
+    """Grey or RGB. Samples that measure ink (CMYK, or white as zero) are inverted."""
     if page.photometric == PHOTOMETRIC.SEPARATED:
         if not white:
             raise _unsupported(page)
         light = white - colour.astype(np.uint32)
         return np.asarray((light[..., :3] * light[..., 3:] + white // 2) // white, colour.dtype)
-    # Without the tag, scans count ink and instruments count light.
+    # Without the tag, assume that zero is white up to 8 bits (scans), and black above
+    # (instruments).
     is_guessed = "PhotometricInterpretation" not in page.tags and page.bitspersample > 8
     if page.photometric != PHOTOMETRIC.MINISWHITE or is_guessed:
         return colour

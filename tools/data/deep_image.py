@@ -19,7 +19,10 @@ def note_ignored_alpha(name: str) -> None:
 
 
 class DeepImage(NamedTuple):
-    """`pixels` are HWC, in one of `MODES`. Numbers without a `white` have no range."""
+    """`pixels` are HWC, in one of `MODES`.
+
+    `white` is their maximum, or None if they have no range.
+    """
 
     pixels: NDArray[Any]
     white: int | None

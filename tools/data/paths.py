@@ -14,7 +14,7 @@ Identity = tuple[int, int]
 
 
 def identity(path: str | Path) -> Identity | None:
-    """What all links to a file and all spellings of its path share, if it exists."""
+    """The device and inode, which all paths to a file share, or None if it does not exist."""
     try:
         status = os.stat(os.path.realpath(path))  # As a write would, this resolves 'missing/..'.
     except OSError:

@@ -32,7 +32,7 @@ class Picture:
     def _pixels(
         self, image: Image.Image | DeepImage, channels: int | None
     ) -> tuple[NDArray[Any], int | None]:
-        """With the number that stands for white, if the numbers are brightness at all."""
+        """The pixels, and the value of white. That is None if they are not brightness."""
         spec = self._spec
         if isinstance(image, DeepImage):
             background = _colour(name) if (name := self._options.background) else None
@@ -60,7 +60,7 @@ class Picture:
             image = image.convert("RGB")
         if "L" in mode and not is_grey and np.ptp(np.asarray(image)[..., :3], axis=2).any():
             note(f"colours are turned to grey for {name}{hint}")
-        return image if image.mode == mode else image.convert(mode)  # It would copy.
+        return image if image.mode == mode else image.convert(mode)  # `convert` always copies.
 
     def _numbers(self, pixels: NDArray[Any]) -> NDArray[Any]:
         spec, white, range_ = self._spec, self.white, self._options.range
@@ -94,7 +94,7 @@ def _layout(size: tuple[int, int], spec: TensorSpec, chosen: str | None) -> str:
         raise InputError(
             f"{subject}, which is not one image{f' as {chosen}' * bool(chosen)}; use .npy"
         )
-    # Whoever fixes a size at 3 means channels, not rows.
+    # Prefer layouts in which the channels are static: a fixed size of 3 means channels, not rows.
     likely = [layout for layout in possible if size_of("C", layout, sizes)] or possible
     wanted = {layout: [size_of(axis, layout, sizes) for axis in "WH"] for layout in likely}
     fitting = [

@@ -43,7 +43,7 @@ def result_names(template: Any) -> dict[int, str]:
 
 def named_results(nest: Any, only: str | None) -> Results:
     arrays = {name: np.asarray(x) for name, x in _by_name(nest).items()}
-    # NumPy's files cannot say bfloat16, and float32 holds it exactly.
+    # NumPy's files cannot record bfloat16, and float32 holds it exactly.
     results = {k: x.astype(np.float32) if is_bfloat16(x.dtype) else x for k, x in arrays.items()}
     if only is not None and only not in results:
         raise InputError(f"there is no result '{only}'; there are {', '.join(results)}")
@@ -90,7 +90,7 @@ def _npy(x: NDArray[Any]) -> bytes:
 
 
 def _archive(results: Results) -> bytes:
-    # numpy.savez takes names as keywords, and so not 'file' or 'allow_pickle'.
+    # numpy.savez takes names as keywords, so it cannot save one named 'file' or 'allow_pickle'.
     with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
         for name, x in results.items():
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), _npy(x))

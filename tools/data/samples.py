@@ -61,9 +61,9 @@ class Sample:
         self.description = ", ".join(parts) or "no arguments"
 
 
-def _shapes(specs: Specs, wishes: list[tuple[str, Shape]]) -> dict[str, Shape]:
+def _shapes(specs: Specs, requests: list[tuple[str, Shape]]) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {}
-    for name, shape in sorted(wishes, key=lambda wish: not wish[0]):
+    for name, shape in sorted(requests, key=lambda request: not request[0]):
         name = name or next((n for n in specs if n not in shapes and not specs[n].is_static), "")
         if name not in specs:
             raise InputError(

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 class _Format(NamedTuple):
     name: str
-    modes: tuple[str, ...]  # Pillow would convert some others without a word.
+    modes: tuple[str, ...]  # Pillow would silently convert some others.
     settings: dict[str, Any]
 
 
@@ -38,7 +38,7 @@ FORMATS = {
     ".ppm": _Format("PPM", ("RGB",), {}),
 }
 
-# How far past black or white a sharp filter's ringing may go, as a share of the range.
+# How far past black or white a sharp filter's ringing may go, as a fraction of the range.
 _RINGING = 0.5
 
 

@@ -20,7 +20,7 @@ _ANCHORS = ("convolution", "separable", "scatter")
 
 @dataclass(eq=False)
 class Node:
-    """An argument, a result or a kernel. `sources` wrote what it reads."""
+    """An argument, a result or a kernel. `sources` are the nodes that wrote what it reads."""
 
     name: str
     type: str
@@ -33,7 +33,7 @@ class Call(Node):
     origins: tuple[Attribute, ...] = ()
     plans: tuple[str, ...] = ()  # the alternatives, as text
     seconds: float | None = None
-    is_table: bool = False  # It reads nothing that comes from an argument's elements.
+    is_table: bool = False  # It depends only on sizes and weights, not on an argument's elements.
 
     @property
     def kind(self) -> str:
@@ -67,7 +67,7 @@ class CallGraph:
             if isinstance(op, func.CallOp):
                 self._add_call(op)
             elif isinstance(op, memref.StoreOp):  # a result that is a Python number
-                self._writers[_whole(op.memref)] = self._sources(op.value)
+                self._writers[_underlying_buffer(op.memref)] = self._sources(op.value)
             elif not isinstance(op, memref.DimOp | memref.AllocOp | memref.ReinterpretCastOp):
                 # A number that is loaded here and handed on is a dependence too.
                 self._writers |= dict.fromkeys(op.results, self._sources(*captured(op)))
@@ -79,20 +79,22 @@ class CallGraph:
         )
 
     def _sources(self, *values: SSAValue) -> list[Node]:
-        return list(dict.fromkeys(n for x in values for n in self._writers.get(_whole(x), ())))
+        return list(
+            dict.fromkeys(n for x in values for n in self._writers.get(_underlying_buffer(x), ()))
+        )
 
     def _add_call(self, op: func.CallOp) -> None:
-        name, place, number = op.callee.string_value(), op.location, len(self.calls) + 1
-        origins: Any = place.locations if isinstance(place, FusedLoc) else [place]
-        computed = _described(getattr(place, "metadata", None))
+        name, location, number = op.callee.string_value(), op.location, len(self.calls) + 1
+        origins: Any = location.locations if isinstance(location, FusedLoc) else [location]
+        computed = _described(getattr(location, "metadata", None))
         plans = tuple(map(str, plans_of(self._callees[name])))
         call = Call(name, computed, number=number, origins=tuple(origins), plans=plans)
         for x, parameter in zip(op.operands, self._callees[name].args):
-            self._users.setdefault(_whole(x), []).append(number)
+            self._users.setdefault(_underlying_buffer(x), []).append(number)
             is_stored = any(use.operation.name.endswith(".store") for use in parameter.uses)
             if is_stored and isinstance(x.type, MemRefType):
                 # The pieces of a concatenation are written side by side.
-                self._writers[_whole(x)] = [*self._sources(x), call]
+                self._writers[_underlying_buffer(x)] = [*self._sources(x), call]
             else:
                 call.sources += [node for node in self._sources(x) if node not in call.sources]
         call.is_table = all(isinstance(node, Call) and node.is_table for node in call.sources)
@@ -106,7 +108,7 @@ class CallGraph:
                 yield Buffer(users[0], users[-1], _bytes(x.type), offset)
 
 
-def _whole(x: SSAValue) -> SSAValue:
+def _underlying_buffer(x: SSAValue) -> SSAValue:
     return x.owner.operands[0] if isinstance(x.owner, memref.ReinterpretCastOp) else x
 
 
@@ -116,7 +118,7 @@ def _bytes(type_: Attribute) -> int | None:
 
 
 def _described(type_: Attribute | None) -> str:
-    """In MLIR's words: at this level an integer has no sign."""
+    """The shape and the MLIR element type. At this level an integer type has no sign."""
     if not isinstance(type_, TensorType):
         return ""
     return describe(type_.element_type, ["?" if n is None else n for n in sizes_of(type_)])

@@ -1,4 +1,4 @@
-"""Compiles a model, and keeps what there is to tell about it."""
+"""Compiles and times a model, and collects what `torchloom explain` shows."""
 
 import statistics
 import time
@@ -27,7 +27,7 @@ from torchloom.tools.messages import counted
 BUFFER_COLUMNS = ("kernels", "size", "offset")
 
 _LEVEL_BEFORE = {"loom-fuse": "linalg", "loom-emit-loops": "kernels"}
-_FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 200, 0.5
+_MIN_RUNS, _MAX_RUNS, _SECONDS = 3, 200, 0.5
 
 
 class Explanation:
@@ -74,7 +74,7 @@ class Explanation:
         runs, end = [], time.monotonic() + _SECONDS
         for times in executable.timed_runs(inputs):
             runs.append(times)
-            if len(runs) >= (_FEWEST_RUNS if time.monotonic() > end else _MOST_RUNS):
+            if len(runs) >= (_MIN_RUNS if time.monotonic() > end else _MAX_RUNS):
                 break
         for call, samples in zip(self.graph.calls, zip(*runs)):
             call.seconds = statistics.median(samples)

@@ -9,14 +9,14 @@ from torchloom.tools.explanation.call_graph import Call, CallGraph, Node
 from torchloom.tools.explanation.explanation import Explanation, in_bytes
 from torchloom.tools.explanation.markup import tag
 
-# Pixels, and the characters of a monospace font that fit a box.
+# Lengths in pixels, and then how much monospace text fits in a box.
 _WIDTH, _LINE, _PADDING, _GAP, _LANE, _BEND = 330, 16, 10, 20, 12, 6
-_COLUMNS, _MOST_LINES = 42, 4
+_COLUMNS, _MAX_LINES = 42, 4
 _CHART_WIDTH, _CHART_HEIGHT, _MARGIN = 1000, 220, 76
 
 
 def graph(explanation: Explanation) -> Element:
-    """Kernels from top to bottom as they run. An edge that skips some runs down a lane beside."""
+    """Kernels from top to bottom, in running order. An edge that skips some runs down the side."""
     graph = explanation.graph
     boxes, spans, top = [], {}, 1
     returned = {source for node in graph.outputs for source in node.sources}
@@ -40,7 +40,7 @@ def _lines(explanation: Explanation, node: Node) -> list[str]:
     text = node.type
     if isinstance(node, Call):
         text = ", ".join(map(str, explanation.origins[node]))
-    return textwrap.wrap(text, _COLUMNS, max_lines=_MOST_LINES, placeholder=" …")
+    return textwrap.wrap(text, _COLUMNS, max_lines=_MAX_LINES, placeholder=" …")
 
 
 def _box(node: Node, lines: list[str], top: int, height: int) -> Element:
@@ -57,7 +57,7 @@ def _box(node: Node, lines: list[str], top: int, height: int) -> Element:
             x=_WIDTH - _PADDING,
             y=top + _LINE + 1,
         ),
-        *(tag("text", s, x=_PADDING, y=top + _LINE * n + 1) for n, s in enumerate(lines, 2)),
+        *(tag("text", line, x=_PADDING, y=top + _LINE * n + 1) for n, line in enumerate(lines, 2)),
     ]
     if isinstance(node, Call):
         return tag(f"a.{node.kind}", *parts, href=f"#kernel-{node.number}")
@@ -69,7 +69,7 @@ def _shortened(text: str, length: int) -> str:
 
 
 def _edges(spans: dict[Node, tuple[int, int]], lanes: list[int]) -> Iterator[Element]:
-    """`lanes` gets the height down to which each lane is taken."""
+    """The arrows. `lanes` records how far down each vertical lane at the side is occupied."""
     readers: dict[Node, list[Node]] = defaultdict(list)
     for node in spans:
         for source in node.sources:
@@ -91,7 +91,7 @@ def _edges(spans: dict[Node, tuple[int, int]], lanes: list[int]) -> Iterator[Ele
 
 
 def arena(graph: CallGraph) -> Element:
-    """Each intermediate as a rectangle: the kernels that it lives through, by its addresses."""
+    """Each intermediate as a rectangle, with its lifetime across and its addresses upwards."""
     step, scale = (_CHART_WIDTH - _MARGIN) / len(graph.calls), _CHART_HEIGHT / graph.arena_bytes
     parts = [
         tag("path.axis", d=f"M{_MARGIN} 0 V{_CHART_HEIGHT} H{_CHART_WIDTH}"),

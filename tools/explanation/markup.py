@@ -1,4 +1,4 @@
-"""Builds HTML and SVG as a tree, so that whatever a model names stays text."""
+"""Builds HTML and SVG as a tree, so that names from a model are always escaped."""
 
 from xml.etree.ElementTree import Element
 

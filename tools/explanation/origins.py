@@ -1,4 +1,4 @@
-"""Follows a model's ops into kernels, by a location of its own for each that the passes keep."""
+"""Finds the kernel of each of a model's ops, by a unique location that the passes keep."""
 
 import linecache
 import os
@@ -18,7 +18,7 @@ from torchloom.tools.explanation.call_graph import Call
 
 @dataclass(frozen=True)
 class Origin:
-    """An op of the model. A folded one has no code, as a batch norm that went into weights."""
+    """An op of the model. A folded one has no code, like a batch norm folded into weights."""
 
     name: str
     file: str | None
@@ -35,7 +35,7 @@ class Origin:
 
     @property
     def code(self) -> str:
-        # The model names the file, so nothing but Python source is quoted.
+        # The file name comes from the model, so quote only Python source, not any file it names.
         is_source = self.file and self.file.endswith(".py") and os.path.isfile(self.file)
         return linecache.getline(self.file or "", self.line).strip() if is_source else ""
 
@@ -59,16 +59,18 @@ class Origins:
             makers |= dict.fromkeys(op.results, feeds)
 
     def by_call(self, calls: Sequence[Call]) -> dict[Call, list[Origin]]:
-        homes: dict[Attribute, list[Call]] = defaultdict(list)
+        calls_of: dict[Attribute, list[Call]] = defaultdict(list)
         for call in calls:
             for mark in call.origins:
-                homes[mark].append(call)
+                calls_of[mark].append(call)
         found: dict[Call, list[Origin]] = {call: [] for call in calls}
         for mark, origin in self._ops.items():
-            if not homes[mark]:  # It is shown with the kernels that make its operands.
-                homes[mark] = list({h[-1]: 0 for feed in self._feeds[mark] if (h := homes[feed])})
+            if not calls_of[mark]:  # It is shown with the kernels that make its operands.
+                calls_of[mark] = list(
+                    {feeding[-1]: 0 for feed in self._feeds[mark] if (feeding := calls_of[feed])}
+                )
                 origin = replace(origin, is_folded=True)
-            for call in homes[mark]:
+            for call in calls_of[mark]:
                 found[call].append(origin)
         return found
 

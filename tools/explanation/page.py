@@ -78,7 +78,9 @@ def _totals(explanation: Explanation) -> Element:
 
 def _table(rows: Iterable[Iterable[str]], *headings: str) -> Element:
     head = [tag("tr", *(tag("th", heading) for heading in headings))] if headings else []
-    return tag("table.plain", *head, *(tag("tr", *(tag("td", s) for s in row)) for row in rows))
+    return tag(
+        "table.plain", *head, *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
+    )
 
 
 def _signature(explanation: Explanation) -> Element:
@@ -104,7 +106,9 @@ def _time(explanation: Explanation) -> Iterator[Element]:
     shares = dict.fromkeys((call.kind for call in calls), 0.0)
     for call in calls:
         shares[call.kind] += (call.seconds or 0) / total
-    yield tag("p.legend", *(tag(f"span.{kind}", f"{kind} {s:.0%}") for kind, s in shares.items()))
+    yield tag(
+        "p.legend", *(tag(f"span.{kind}", f"{kind} {share:.0%}") for kind, share in shares.items())
+    )
     links = (
         tag("a", f"{c.number} ({in_milliseconds(c.seconds)})", href=f"#kernel-{c.number}")
         for c in sorted(calls, key=lambda call: -(call.seconds or 0))[:_SLOWEST]
