@@ -10,19 +10,22 @@ _MANY_MODULES = 50
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Importing and compiling make many objects, and each full scan walks all of torch too.
+    """Pauses the collector: importing and compiling make many objects, and a full scan is slow.
 
-    Decorate a function that holds IR. After a `with` inside it the collector would find the IR
-    alive and age it, and old garbage piles up until the next full scan, hundreds of compiles later.
+    Use it as a decorator on a function that holds IR. After a `with` inside the function, the
+    collector would find the IR still alive and move it to an old generation. It would then stay
+    until the next full scan, hundreds of compiles later.
     """
     was_enabled, modules = gc.isenabled(), len(sys.modules)
-    if was_enabled:  # Otherwise another thread may be about to enable it for good.
+    # If it is off, another thread paused it, and disabling it again could race with that thread's
+    # `enable`.
+    if was_enabled:
         gc.disable()
     try:
         yield
     finally:
         if len(sys.modules) - modules > _MANY_MODULES and not gc.get_freeze_count():
-            # What was imported lives on. This makes it old at once, without two scans on the way.
+            # Imported objects stay alive. Move them to the oldest generation without scanning them.
             gc.freeze()
             gc.unfreeze()
         if was_enabled:

@@ -14,7 +14,7 @@ class Diagnostic(NamedTuple):
     column: int = 0
 
     def or_at(self, file: str | None = None, line: int = 0, column: int = 0) -> "Diagnostic":
-        """This diagnostic, at the given place unless it has one."""
+        """This diagnostic, with the given location unless it already has one."""
         return self if self.file else Diagnostic(self.message, file, line, column)
 
     def shown_as(self, severity: str) -> str:
