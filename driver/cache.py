@@ -28,7 +28,7 @@ _PACKAGES = (
     "driver",
 )
 _LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "xdsl")
-# The folder may hold other files too. The second is what a killed writer leaves.
+# Eviction deletes only these: entries, and the temporary files that a killed writer leaves.
 _OUR_FILES = ("[0-9a-f]" * 64 + ".loom", "." + "[0-9a-f]" * 32 + ".part")
 
 

@@ -128,8 +128,8 @@ def compile_code(
             return _machine_code(module, calling)
 
     target = target_of(module)
-    places = list(map(short_place, module.walk()))  # The messages of checks name them.
-    settings = repr((target.name, target.triple, target.tuning, tensor_names(calling), places))
+    locations = list(map(short_place, module.walk()))  # Error messages contain them.
+    settings = repr((target.name, target.triple, target.tuning, tensor_names(calling), locations))
     return cached([settings.encode(), source.text.encode(), *source.weights.values()], make)
 
 

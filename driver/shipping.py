@@ -67,7 +67,7 @@ def write_library(model: Path, output: Path, target: str | None, name: str | Non
 
 
 def _import(model: Path, target: str | None) -> tuple[ModuleOp, Calling]:
-    """Imports the model for `target`. Without one, it keeps a CPU that its text names."""
+    """Imports the model for `target`. Without one, a CPU target in the model's text is kept."""
     calling: Calling | None
     if model.suffix.lower() == ".loom":
         source, calling, _ = read_saved(model)
@@ -97,7 +97,7 @@ def _linked(code: bytes, target: Target) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         (object_ := Path(folder, "model.o")).write_bytes(code)
         library = Path(folder, "model.so")
-        # Unloading would take the code away from under the pool's threads.
+        # `nodelete`, because unloading would unmap code that the pool's threads are running.
         options = ["-shared", "-pthread", "-lm", "-Wl,-z,nodelete"]
         try:
             done = subprocess.run(

@@ -49,11 +49,11 @@ def tensor_names(calling: Calling) -> tuple[list[str], list[str]]:
 
 
 def signature_of(module: ModuleOp, calling: Calling) -> Signature:
-    entry, (taken, given) = entry_function(module), tensor_names(calling)
+    entry, (input_names, output_names) = entry_function(module), tensor_names(calling)
     with blaming(entry):
         return Signature(
-            tuple(map(_spec, taken, entry.function_type.inputs, argument_attributes(entry))),
-            tuple(map(_spec, given, entry.function_type.outputs, result_attributes(entry))),
+            tuple(map(_spec, input_names, entry.function_type.inputs, argument_attributes(entry))),
+            tuple(map(_spec, output_names, entry.function_type.outputs, result_attributes(entry))),
         )
 
 
