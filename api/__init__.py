@@ -23,7 +23,7 @@ __all__ = [
     "lower",
 ]
 
-_HOMES = {
+_MODULE_OF = {
     "check": "checker",
     "compile": "compiler",
     "load": "loader",
@@ -36,10 +36,10 @@ def __getattr__(name: str) -> Any:
     # Imported on first use: running a program needs neither xDSL nor torch.
     from importlib import import_module
 
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'torchloom' has no attribute '{name}'")
     with collector_paused():
-        return getattr(import_module(f"torchloom.{_HOMES[name]}"), name)
+        return getattr(import_module(f"torchloom.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""`check`: finds the pass, and the line of the model, where results part from eager PyTorch's."""
+"""`check`: finds the first pass, and the model's line, whose results differ from eager's."""
 
 import os
 from bisect import bisect_left
@@ -44,7 +44,7 @@ from torchloom.runtime.signature import describe
 
 _IMPORT, _NATIVE, _SAVED = "import and plain lowering", "native code", "saved code"
 
-# Shares of a result's largest value. They allow for the rounding of a whole network.
+# Relative to a result's largest magnitude. They allow for the rounding of a whole network.
 _TOLERANCES = {
     torch.float64: 1e-9,
     torch.float32: 1e-4,
@@ -88,16 +88,16 @@ def check_module(
         report = []
         for stage, snapshot in _stages(module):
             announce(f"checking {stage}")
-            if fault := _fault(stage, snapshot, inputs, expected):
+            if failure := _failure(stage, snapshot, inputs, expected):
                 culprit = _culprit(module, stage, inputs)
                 place = diagnostic(culprit, title_of(culprit))
-                message = f"{place.message} first differs from eager after {stage}: {fault}"
+                message = f"{place.message} first differs from eager after {stage}: {failure}"
                 raise MismatchError(stage, place._replace(message=message))
             report.append(stage)
     if saved:
         flat = Program(saved._executable, flat_calling(module))
-        if fault := _fault(_SAVED, flat, inputs, expected):
-            message = f"its code differs from eager, though its text does not: {fault}"
+        if failure := _failure(_SAVED, flat, inputs, expected):
+            message = f"its code differs from eager, though its text does not: {failure}"
             raise MismatchError(_SAVED, Diagnostic(message))
         report.append(_SAVED)
     return "\n".join(f"{stage}: equal to eager" for stage in report)
@@ -120,7 +120,8 @@ def _expected(
             model = model.module()
         results = model(*args, **kwargs)
     except Exception as error:
-        if isinstance(model, torch.fx.GraphModule):  # Its checks speak in export's symbols.
+        # Its errors name export's symbols, so raise ours if we have one.
+        if isinstance(model, torch.fx.GraphModule):
             build_program(_runnable(module.clone()), None, "interpreter")(*inputs)
         raise InputError(f"eager PyTorch fails on these inputs: {error}") from error
     return list(_leaves(calling.result, results))
@@ -138,11 +139,11 @@ def _leaves(template: Any, nest: Any) -> Iterator[Any]:
 
 
 def _eager_values(module: ModuleOp, inputs: Sequence[Any]) -> dict[SSAValue, Any]:
-    """For an op that eager lacks, its plain lowering stands in."""
+    """Every value, computed in eager. An op that eager lacks is lowered and interpreted instead."""
     function = entry_function(module)
 
     def plainly(op: Operation) -> Any:
-        cut = _cut(module, function.body.block.get_operation_index(op), op.results)
+        cut = _truncated(module, function.body.block.get_operation_index(op), op.results)
         return build_program(_runnable(cut), None, "interpreter")(*inputs)
 
     return run_eagerly(function, inputs, plainly)
@@ -174,7 +175,7 @@ def _runnable(module: ModuleOp) -> ModuleOp:
     return module
 
 
-def _fault(
+def _failure(
     stage: str,
     program: ModuleOp | Program | TorchloomError,
     inputs: Sequence[Any],
@@ -191,8 +192,8 @@ def _fault(
     results = [] if results is None else pytree.tree_leaves(results)
     if len(results) != len(expected):
         return f"there are {len(results)} results instead of {len(expected)}"
-    faults = (_difference(*map(torch.as_tensor, pair)) for pair in zip(results, expected))
-    return next((f"result {n} {fault}" for n, fault in enumerate(faults) if fault), None)
+    failures = (_difference(*map(torch.as_tensor, pair)) for pair in zip(results, expected))
+    return next((f"result {n} {failure}" for n, failure in enumerate(failures) if failure), None)
 
 
 def _difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
@@ -200,8 +201,8 @@ def _difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
         ours, theirs = (describe(x.dtype, x.shape) for x in (actual, expected))
         return f"is {ours} instead of {theirs}"
     largest = expected.double().nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
-    slack = _TOLERANCES.get(expected.dtype, 0) * largest
-    wrong = ~torch.isclose(actual, expected, rtol=0, atol=slack, equal_nan=True)
+    tolerance = _TOLERANCES.get(expected.dtype, 0) * largest
+    wrong = ~torch.isclose(actual, expected, rtol=0, atol=tolerance, equal_nan=True)
     if not wrong.any():
         return None
     at = tuple(wrong.nonzero()[0].tolist())
@@ -223,9 +224,9 @@ def _culprit(module: ModuleOp, stage: str, inputs: Sequence[Any]) -> Operation:
             for x in op.results
             if op.operands and _is_tensor(x) and any(use.operation in later for use in x.uses)
         ]
-        stages = list(_stages(_cut(module, cut, alive)))
-        name, program = next((s for s in stages if s[0] == stage), stages[-1])
-        return _fault(name, program, inputs, [values[x] for x in alive]) is not None
+        stages = list(_stages(_truncated(module, cut, alive)))
+        name, program = next((entry for entry in stages if entry[0] == stage), stages[-1])
+        return _failure(name, program, inputs, [values[x] for x in alive]) is not None
 
     return ops[cuts[min(bisect_left(cuts, True, key=is_wrong), len(cuts) - 1)]] if cuts else ops[-1]
 
@@ -234,7 +235,7 @@ def _is_tensor(x: SSAValue) -> bool:
     return isinstance(x.type, ValueTensorType)
 
 
-def _cut(module: ModuleOp, last: int, results: Sequence[SSAValue]) -> ModuleOp:
+def _truncated(module: ModuleOp, last: int, results: Sequence[SSAValue]) -> ModuleOp:
     copies: dict[SSAValue, SSAValue] = {}
     function = entry_function(module := module.clone(copies))
     for op in reversed(list(function.body.ops)[last + 1 :]):

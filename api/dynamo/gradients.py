@@ -1,7 +1,7 @@
-"""Double backward, which AOTAutograd refuses.
+"""Double backward, which AOTAutograd does not support.
 
-Its node of autograd gets a hook. In a backward pass with `create_graph=True`, the hook repeats the
-forward pass in eager, and puts the gradients of that in place of the node's.
+The compiled graph's autograd node gets a hook. In a backward pass with `create_graph=True`, the
+hook repeats the forward pass in eager, and replaces the node's gradients with eager's.
 """
 
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,7 @@ class TwiceDifferentiable:
         earlier = set(_nodes(inputs))
         outputs = self.traced.run(*inputs)
         nodes = list(_nodes([*outputs, *(inputs[n] for n in self.traced.returned_inputs)]))
-        for node in nodes:  # Views and writes lie between the tensors and the node.
+        for node in nodes:  # Search back through views and writes to the compiled graph's node.
             if node is not None and node not in earlier:
                 if isinstance(node, BackwardCFunction):
                     node.register_hook(replay)
@@ -46,7 +46,7 @@ def _nodes(values: Sequence[Any]) -> Iterator[Any]:
 
 
 class _Replay:
-    """All that it takes to repeat one call."""
+    """The hook for one call. It holds what is needed to repeat the call in eager."""
 
     def __init__(self, function: TwiceDifferentiable, inputs: Sequence[Any]) -> None:
         self.function, self.inputs = function, list(inputs)
@@ -54,9 +54,9 @@ class _Replay:
             self.inputs[n] = inputs[n].clone()
         self.versions = _versions(self.inputs)
         self.grad_mode = torch.is_grad_enabled()
-        self.draws = _generator_states() if function.traced.is_random else {}
+        self.generator_states = _generator_states() if function.traced.is_random else {}
 
-    def __call__(self, gradients: Sequence[Any], weights: Sequence[Any]) -> Any:
+    def __call__(self, gradients: Sequence[Any], output_gradients: Sequence[Any]) -> Any:
         if not torch.is_grad_enabled():
             if not backward_retains_graph():
                 self.inputs = []
@@ -69,9 +69,9 @@ class _Replay:
         # Views, so that one input that was computed from another is not differentiated twice.
         inputs = [x.view_as(x) if isinstance(x, Tensor) else x for x in self.inputs]
         pairs = [
-            (y, weight)
-            for y, weight in zip(self._results(inputs), weights, strict=True)
-            if weight is not None and y.requires_grad
+            (y, output_gradient)
+            for y, output_gradient in zip(self._results(inputs), output_gradients, strict=True)
+            if output_gradient is not None and y.requires_grad
         ]
         tensors = [x for x in inputs if isinstance(x, Tensor)]
         wanted = [x for x, old in zip(tensors, gradients, strict=True) if old is not None]
@@ -79,7 +79,7 @@ class _Replay:
             torch.autograd.grad(
                 [y for y, _ in pairs],
                 wanted,
-                [weight for _, weight in pairs],
+                [output_gradient for _, output_gradient in pairs],
                 create_graph=True,
                 materialize_grads=True,
             )
@@ -89,11 +89,11 @@ class _Replay:
         return tuple(None if old is None else next(found) for old in gradients)
 
     def _results(self, inputs: Sequence[Any]) -> list[Any]:
-        """What AOTAutograd's node gave, with eager's history."""
+        """The outputs of AOTAutograd's node, computed again in eager to be differentiable."""
         traced = self.function.traced
         inputs = [x.clone() if n in traced.mutated else x for n, x in enumerate(inputs)]
         with ExitStack() as stack:
-            stack.enter_context(_drawing_from(self.draws))
+            stack.enter_context(_using_generator_states(self.generator_states))
             stack.enter_context(torch.set_grad_enabled(self.grad_mode))
             for device, settings in self.function.autocast.items():
                 stack.enter_context(torch.autocast(device, *settings, cache_enabled=False))
@@ -112,7 +112,7 @@ def _generator_states() -> dict[torch.Generator, Tensor]:
 
 
 @contextmanager
-def _drawing_from(states: dict[torch.Generator, Tensor]) -> Iterator[None]:
+def _using_generator_states(states: dict[torch.Generator, Tensor]) -> Iterator[None]:
     now = {generator: generator.get_state() for generator in states}
     try:
         for generator, state in states.items():

@@ -31,8 +31,8 @@ def in_parts(graph: fx.GraphModule, has_fixed_weights: bool, settings: Settings)
         variants = Variants(_with_layouts_pinned(part), examples, settings, instead)
         return Frozen(variants) if has_fixed_weights else variants
 
-    def around_what_we_lack(graph: fx.GraphModule) -> Graph:
-        ours, others = _divide(graph, _is_ours)
+    def around_unsupported_ops(graph: fx.GraphModule) -> Graph:
+        ours, others = _partition(graph, _is_ours)
         # AOTAutograd has moved all writes to inputs to the end, as copies.
         if names := _names(node for node in others if op_name_of(node.target) != "copy_"):
             settings.warn(f"these ops run in eager: {names}")
@@ -40,16 +40,23 @@ def in_parts(graph: fx.GraphModule, has_fixed_weights: bool, settings: Settings)
 
     def whole_if_complex(graph: fx.GraphModule) -> Graph:
         """Complex numbers can be within a program, but cannot pass between two."""
-        ours, others = _divide(graph, lambda node: _is_ours(node) or has_complex(tensors_of(node)))
+        ours, others = _partition(
+            graph, lambda node: _is_ours(node) or has_complex(tensors_of(node))
+        )
         if others or not has_complex(list(map(tensors_of, ours))):
-            return around_what_we_lack(graph)
-        return split(graph, ours, lambda part: compiled(part, _lazily(around_what_we_lack, part)))
+            return around_unsupported_ops(graph)
+        return split(
+            graph, ours, lambda part: compiled(part, _lazily(around_unsupported_ops, part))
+        )
 
     return _lazily(whole_if_complex, graph)
 
 
 def _lazily(build: Callable[[fx.GraphModule], Graph], graph: fx.GraphModule) -> Graph:
-    """Builds at the first call. Dynamo would take a warning that is raised for a failure."""
+    """Builds at the first call.
+
+    While compiling, Dynamo would treat a raised warning as a failure.
+    """
     built = cache(lambda: build(graph))
     return lambda *inputs: built()(*inputs)
 
@@ -59,7 +66,7 @@ def _names(nodes: Iterable[fx.Node]) -> str:
 
 
 def _addresses_storage(node: fx.Node) -> bool:
-    """A program's tensors each start a storage of their own, and fill it."""
+    """Whether it needs a storage offset or gaps. A program's tensors are dense, at offset zero."""
     name = op_name_of(node.target) if node.op == "call_function" else ""
     has_offset = name == "as_strided" and node.args[3:] not in ((), (None,))
     has_gaps = name in ("as_strided", "empty_strided", "new_empty_strided") and _has_gaps(node)
@@ -73,10 +80,10 @@ def _has_gaps(node: fx.Node) -> bool:
     return node.op == "call_function" and not is_always_dense(node.meta["val"])
 
 
-def _divide(
+def _partition(
     graph: fx.GraphModule, is_ours: Callable[[fx.Node], bool]
 ) -> tuple[list[fx.Node], list[fx.Node]]:
-    """The nodes that a program can have, and the others that do any work."""
+    """The nodes that can be compiled, and the others that do any work."""
     calls = [node for node in graph.graph.nodes if node.op == "call_function"]
     on_gpu = any(x.is_cuda for node in calls for x in tensors_of(node))
     ours, others = [], []
@@ -103,14 +110,14 @@ def _is_ours(node: fx.Node) -> bool:
 
 
 def _needs_eager(node: fx.Node) -> bool:
-    """Whether a call of an op that we have is one that a program would refuse, or get wrong."""
+    """Whether this call of a supported op is one that a program would refuse, or get wrong."""
     name, tensors = op_name_of(node.target), tensors_of(node)
     if name in ("as_strided", "sym_stride.int"):  # A program's tensors have no gaps.
         source = node.all_input_nodes[0]
         is_laid_out_by_export = name != "as_strided" and source.op != "placeholder"
         return is_laid_out_by_export or not is_always_dense(source.meta["val"])
     if OPS[name].gives_statistics:
-        # Of mixed dtypes, the statistics for a backward pass are not what fake tensors say.
+        # With mixed dtypes, the statistics saved for backward differ from their fake tensors.
         is_mixed = len({x.dtype for x in tensors}) > 1
         has_statistics = any(user.users and user.args[1:] != (0,) for user in node.users)
         return name == "_native_batch_norm_legit_functional" or (is_mixed and has_statistics)
@@ -126,9 +133,9 @@ def _is_dynamic(node: Any) -> bool:
 
 
 def _with_layouts_pinned(part: fx.GraphModule) -> fx.GraphModule:
-    """`as_strided`, and what follows the part, count on the layouts of AOTAutograd's trace.
+    """Fixes the layouts of results and of `as_strided` operands to those in AOTAutograd's trace.
 
-    Export knows less about the sizes, and may choose others.
+    Later ops rely on those layouts. Export knows less about the sizes, and may choose others.
     """
     graph = deepcopy(part.graph)
     for node in list(graph.nodes):

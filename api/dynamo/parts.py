@@ -40,7 +40,7 @@ def is_free(node: fx.Node) -> bool:
 def split(
     graph: fx.GraphModule, ours: Collection[fx.Node], compiled: Callable[[fx.GraphModule], Graph]
 ) -> Graph:
-    """Replaces each run of our nodes by a call of what `compiled` makes of it."""
+    """Replaces each run of consecutive nodes in `ours` by a call of `compiled(run)`."""
     nodes, ours = list(graph.graph.nodes), set(ours)
     repeated = {x for x in nodes if x.op == "get_attr" or (x in ours and is_free(x))}
     placed = [x for x in nodes if x not in repeated]
@@ -72,7 +72,7 @@ def split(
 
 
 def _as_function(callee: Graph) -> Graph:
-    """A graph can only call what has a name."""
+    """Wraps `callee` in a function, because an FX graph can only call what has a `__name__`."""
 
     def part(*inputs: Any) -> Any:
         return callee(*inputs)
@@ -113,7 +113,10 @@ def _extract(
 
 
 def _sizes_among(inputs: Sequence[fx.Node]) -> dict[fx.Node, tuple[fx.Node, int]]:
-    """Each number that is a size of one of the tensors, which export could not know."""
+    """Maps each integer input that is a size of a tensor input to that tensor and axis.
+
+    If the two were separate inputs, export would not know that they are equal.
+    """
     examples = {x: x.meta.get("val") for x in inputs}
     axes = {
         str(size): (x, axis)

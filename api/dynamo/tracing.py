@@ -27,13 +27,14 @@ _ATEN = torch.ops.aten
 
 @dataclass
 class Traced:
-    """`run` takes the place of the graph. Lists are of positions among its inputs or outputs."""
+    """The traced graph, as `run`. The lists hold positions among its inputs or outputs."""
 
     run: Graph = field(init=False)
     has_gradients: bool = False
     is_random: bool = False
     mutated: list[int] = field(default_factory=list)
-    # With gradients, one node of autograd gives these inputs, then all outputs, then these bases.
+    # With gradients, the autograd node's outputs are these inputs, then all of the graph's outputs,
+    # then the bases of these outputs.
     returned_inputs: list[int] = field(default_factory=list)
     returned_bases: list[int] = field(default_factory=list)
 
@@ -81,7 +82,10 @@ def functionalize(
 
 
 def _or_whole(decomposed: Graph, whole: Graph, in_eager_because: Callable[[str], None]) -> Graph:
-    """The pieces of an op may raise another error than it does, or one where it has none."""
+    """Runs the `decomposed` graph, and falls back to the `whole` one if it raises.
+
+    A decomposition may raise a different error than its op, or raise where the op does not.
+    """
 
     def run(*inputs: Any) -> Any:
         try:
@@ -96,7 +100,7 @@ def _or_whole(decomposed: Graph, whole: Graph, in_eager_because: Callable[[str],
 
 
 def _backward_in_eager(graph: fx.GraphModule) -> Graph:
-    # Unused draws are kept, which leaves a copy of the forward pass's here.
+    # AOTAutograd keeps unused random ops, which leaves copies of the forward pass's in this graph.
     graph.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
     for node in graph.graph.nodes:
         if node.target in (_ATEN.view.default, _ATEN._unsafe_view.default):
@@ -112,7 +116,7 @@ def _draws_in_memory_order(node: fx.Node) -> bool:
 
 
 class _InEagerLayouts(torch.nn.Module):
-    """Layouts decide what a trace makes of `contiguous` and `reshape`."""
+    """Runs a graph with eager's layouts, which decide how `contiguous` and `reshape` are traced."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
         super().__init__()
@@ -125,7 +129,7 @@ class _InEagerLayouts(torch.nn.Module):
 
 @cache
 def _kernels_that_keep_ops_whole() -> dict[tuple[Any, str], Any]:
-    """PyTorch's own turn a resize into arithmetic on indices, with other pixels."""
+    """Replacements for PyTorch's, which turn a resize into indexing that picks other pixels."""
     kernels: dict[tuple[Any, str], Any] = {}
     resizes = functions_where(lambda op: op.is_resize)
     for name, key in itertools.product(resizes, ("Autograd", "CompositeImplicitAutograd")):
@@ -138,7 +142,7 @@ def _kernels_that_keep_ops_whole() -> dict[tuple[Any, str], Any]:
 
 
 def _fake_gradient(gradient: torch.Tensor, sizes: Any, input_sizes: Any, *_: Any) -> torch.Tensor:
-    """Of several resizes, PyTorch has none for dynamic sizes."""
+    """A meta kernel for a resize's backward op. For several, PyTorch's needs static sizes."""
     return gradient.new_empty(input_sizes)
 
 
@@ -167,7 +171,11 @@ def _in_known_ops(graph: fx.GraphModule, fakes: Any, has_gradients: bool) -> fx.
 
 @cache
 def _decompositions(has_gradients: bool) -> dict[Any, Any]:
-    """Some give no true values for the further results that an op keeps for its backward pass."""
+    """PyTorch's decompositions of the ops that we lack.
+
+    With gradients, ops with several results are left out: some decompositions give dummy values for
+    the results that the backward pass needs.
+    """
     table: dict[Any, Any] = torch.export.default_decompositions().materialize()
     return {
         op: partial(_without_aliases, decomposition)
@@ -179,7 +187,7 @@ def _decompositions(has_gradients: bool) -> dict[Any, Any]:
 
 
 def _without_aliases(decomposition: Any, *args: Any, **kwargs: Any) -> Any:
-    """One may come down to a view, where the op itself gives new memory."""
+    """Runs a decomposition, and copies any result that aliases an input, as the op's would not."""
     taken = storages_in(args)
     return torch_internals.pytree.tree_map_only(
         torch.Tensor,
@@ -189,7 +197,7 @@ def _without_aliases(decomposition: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _restore_attention(kernel: fx.Node) -> None:
-    """Names the op again for which the trace chose this kernel, unless gradients need it."""
+    """Turns the CPU flash kernel back into the attention op, unless the backward pass needs it."""
     if [user.args[1] for user in kernel.users if user.users] == [0]:
         [result] = (user for user in kernel.users if user.users)
         query, key = (x.meta["val"] for x in kernel.args[:2])  # type: ignore[union-attr]

@@ -61,7 +61,7 @@ class Variants:
             except InputError:
                 continue
         if programs:
-            # If the fault is a bad index, eager raises its own error, and nothing is compiled.
+            # If the cause is a bad index, eager raises its own error, and nothing is compiled.
             results = self.graph(*inputs)
             if len(programs) >= _MOST_VARIANTS:
                 self._eager(f"none of its {len(programs)} programs takes these sizes")
@@ -82,7 +82,8 @@ class Variants:
                     self.graph, inputs, self.dynamic_shapes, self.settings.threads
                 )
         except CompileError as error:
-            reason = "; ".join(fault.message for fault in error.diagnostics)  # The lines are ours.
+            # Their locations are in generated code, so they are dropped.
+            reason = "; ".join(diagnostic.message for diagnostic in error.diagnostics)
         return self.instead or self._eager(reason)
 
     def _eager(self, reason: str) -> Graph:
@@ -111,6 +112,9 @@ def is_always_dense(example: torch.Tensor) -> bool:
 
 
 def _layout(x: torch.Tensor) -> Any:
-    """A program copies any tensor into its example's layout, which may change what an op gives."""
+    """The key for choosing a program.
+
+    Each assumes its example's layout, which can affect results.
+    """
     order = memory_order(x)
     return order, x.permute(order).is_contiguous()

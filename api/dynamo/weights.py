@@ -1,4 +1,4 @@
-"""Compiles in the weights that `torch.compile` passes as arguments, to pack them only once."""
+"""Makes constants of the weights that `torch.compile` passes as arguments, to pack them once."""
 
 import ctypes
 import itertools
@@ -13,7 +13,10 @@ from torchloom.dynamo.variants import Graph, Variants
 
 
 class _WithWeights(torch.nn.Module):
-    """As buffers they are safe from export, which would really write to any other tensor."""
+    """Holds the weights as buffers, which export fakes.
+
+    It would really write to any other tensor.
+    """
 
     def __init__(self, graph: Graph, inputs: Sequence[Any], is_weight: Sequence[bool]) -> None:
         super().__init__()
@@ -27,7 +30,7 @@ class _WithWeights(torch.nn.Module):
 
 
 class Frozen:
-    """A graph with its weights compiled in, for as long as they stay as in the first call."""
+    """Runs a graph with its weights as constants, while they are unchanged since the first call."""
 
     def __init__(self, general: Variants) -> None:
         self.general = general
