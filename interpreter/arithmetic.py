@@ -23,7 +23,7 @@ def _as_unsigned(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _divisor(x: Array) -> Array:
-    """Dividing by zero is dividing by one: a division may be hoisted out of what guarded it."""
+    """Replaces zero by one, because a division may be hoisted out of the check that guarded it."""
     return np.where(x == 0, x.dtype.type(1), x)
 
 

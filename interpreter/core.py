@@ -40,7 +40,10 @@ class Shaped:
 
 
 class Frame:
-    """The values of one region. `origin` has, for each row, the parent's row that it continues."""
+    """The values of one region.
+
+    `origin` maps each row to the row of the parent that it comes from.
+    """
 
     def __init__(
         self,

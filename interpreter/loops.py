@@ -19,7 +19,8 @@ from torchloom.interpreter.core import (
 )
 from torchloom.runtime.memory import aligned_bytes
 
-# Rows that run at once. These bound the memory; an iteration that allocates is a whole tile.
+# How many rows run at once, which bounds the memory. An iteration that allocates is a whole tile,
+# so fewer of those run.
 _ROWS = 1 << 14
 _ALLOCATING_ROWS = 32
 
@@ -116,7 +117,7 @@ def shape_of(op: Operation, *dynamic: Array) -> list[int]:
 
 
 def uninitialized(op: Operation, shape: list[int]) -> Array:
-    """All ones, which is NaN as a float: a use of what was never written shows in the result."""
+    """Memory with all bits set, which is NaN as a float, so that a read before a write shows."""
     dtype = dtype_of(op.results[0].type)
     memory = aligned_bytes(math.prod(shape) * dtype.size)
     memory.fill(1 if dtype.kind == "bool" else 0xFF)

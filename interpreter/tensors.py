@@ -90,12 +90,15 @@ def generic(frame: Frame, op: GenericOp, *operands: Any) -> list[Shaped]:
 
 @executes("loom.convolution")
 def convolution(
-    frame: Frame, op: ConvolutionOp, x: Shaped, weights: Shaped, *rest: Shaped
+    frame: Frame, op: ConvolutionOp, x: Shaped, weights: Shaped, *others: Shaped
 ) -> Shaped:
-    """One matrix product for each tap: expanded, a network would take the interpreter minutes."""
-    split, windows, sizes = op.channel_dim, op.windows, rest[-1].data.shape
+    """One matrix product for each tap.
+
+    Expanded to loops, a network would take minutes to interpret.
+    """
+    split, windows, sizes = op.channel_dim, op.windows, others[-1].data.shape
     margins = [(0, 0)] * (split + 1) + [(axis.padding, axis.padding) for axis in windows]
-    total = np.zeros(sizes, rest[-1].data.dtype)
+    total = np.zeros(sizes, others[-1].data.dtype)
     source = x.data.view(f"u{x.data.itemsize}") if op.unsigned else x.data
     padded: Any = np.pad(source.astype(total.dtype), margins)
     by_tap: Any = weights.data.astype(total.dtype)[..., *[None] * bool(op.unpacked)]
