@@ -38,7 +38,8 @@ class DType:
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is BFLOAT16:
-            import_module("ml_dtypes")  # It teaches NumPy the name, but takes most of a second.
+            # It registers the dtype with NumPy. The import is slow, so it waits until here.
+            import_module("ml_dtypes")
         return np.dtype(self.name)
 
     @property

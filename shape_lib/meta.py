@@ -51,7 +51,7 @@ class TensorMeta:
         return self.shape is not None and self.dtype is not None
 
     def with_rank(self, *ranks: int, name: str = "input") -> Shape:
-        """The shape, which must have one of `ranks`. A single rank settles an unknown one."""
+        """The shape, which must have one of `ranks`. If only one is allowed, it is assumed."""
         if self.shape is None and len(ranks) == 1:
             return tuple(Symbol() for _ in range(ranks[0]))
         expected = " or ".join(map(str, ranks))
@@ -98,7 +98,7 @@ _deferred: ContextVar[list[Requirement]] = ContextVar("deferred")
 
 
 def require(condition: Truth, message: str) -> None:
-    """Rejects the op now if `condition` is false, or at run time if only then it is known."""
+    """Raises now if `condition` is false. If it is undecided, it is checked at run time."""
     if condition is False:
         raise ShapeError(message)
     if condition is not True:
@@ -118,12 +118,12 @@ def deferred_requirements() -> Iterator[list[Requirement]]:
 
 
 def checked_when_lowered() -> AbstractContextManager[object]:
-    """For inferring the result of an op that stays in the program, and so checks for itself."""
+    """Discards undecided requirements, for an op that stays in the program and checks them."""
     return deferred_requirements()
 
 
 def same_size(a: Dim, b: Dim, message: str) -> Dim:
-    """Requires two sizes to be equal, and gives the better known of them."""
+    """Requires two sizes to be equal, and returns the static one if there is one."""
     require(equal(a, b), message)
     return b if isinstance(b, int) else a
 

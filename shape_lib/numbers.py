@@ -85,7 +85,7 @@ def rounded(name: str, x: Any, digits: int | None = None) -> Any:
 
 
 def _extreme(name: str, of_integers: Callable[[Any, Any], Any], *values: Any) -> Any:
-    """As Python's: the first value stays unless another compares better, which no NaN does."""
+    """As Python's `min` and `max`: the first value wins unless another beats it. NaN never does."""
     return reduce(lambda a, b: real(name, b, a) if is_float(a, b) else of_integers(a, b), values)
 
 

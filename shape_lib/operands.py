@@ -61,7 +61,7 @@ def result_dtype(*operands: Operand) -> DType | None:
 
 
 def known_dtype(x: TensorMeta) -> DType:
-    """For rules that can tell nothing without it, as `x.dims` is for the shape."""
+    """The dtype. Like `x.dims`, it raises if that is unknown, and the rule then infers nothing."""
     if x.dtype is None:
         raise UnknownRankError
     return x.dtype

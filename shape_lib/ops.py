@@ -38,7 +38,7 @@ class Reads(Enum):
 
 
 class Twin(Enum):
-    """When capture traces a pool as a twin op, because export would fix its dynamic sizes."""
+    """When capture replaces a pool by a custom op (its twin), to keep its sizes dynamic."""
 
     NEVER = auto()
     IF_DYNAMIC = auto()

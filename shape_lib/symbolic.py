@@ -172,7 +172,7 @@ def index_below(extent: Dim, name: str = "i") -> Dim:
 
 
 def constant(x: Dim) -> int:
-    """`x`, where only a number will do. For any other, `bool` raises `NotConstantError`."""
+    """`x` as an int. If it is symbolic, `bool` raises `NotConstantError`."""
     return x if isinstance(x, int) else bool(x)
 
 
@@ -213,35 +213,35 @@ def product(values: Iterable[Dim]) -> Dim:
 
 
 def split_multiple(x: Dim, divisor: Dim) -> tuple[Dim, Dim]:
-    """`(q, rest)` with `x == q * divisor + rest`, where q comes from the terms that divide."""
+    """`(q, remainder)` with `x == q * divisor + remainder`. q collects the terms that divide."""
     if len(terms(divisor)) != 1:
         return (1, 0) if x == divisor else (0, x)
     [(factors, scale)] = terms(divisor).items()
     quotient: Terms = {}
-    rest: Terms = {}
+    remainder: Terms = {}
     for monomial, coefficient in terms(x).items():
         if coefficient % scale or any(monomial.count(f) < factors.count(f) for f in factors):
-            rest[monomial] = coefficient
+            remainder[monomial] = coefficient
             continue
         left = list(monomial)
         for factor in factors:
             left.remove(factor)
         quotient[tuple(left)] = coefficient // scale
-    return from_terms(quotient), from_terms(rest)
+    return from_terms(quotient), from_terms(remainder)
 
 
 def _floordiv(x: Dim, divisor: Dim) -> Dim:
     if divisor == 0:
         return 0  # Only an empty tensor divides by zero, and it has no index to compute.
-    whole, rest = split_multiple(x, divisor)
-    if rest == 0 or surely(rest >= 0, rest < divisor):
+    whole, remainder = split_multiple(x, divisor)
+    if remainder == 0 or surely(remainder >= 0, remainder < divisor):
         return whole
     if not isinstance(divisor, int):
-        return whole + Sym.make("floordiv", rest, divisor)
+        return whole + Sym.make("floordiv", remainder, divisor)
     if divisor < 0:
         return -x // -divisor
-    carry = terms(rest).get((), 0) // divisor
-    return whole + carry + _divide_remainder(rest - carry * divisor, divisor)
+    carry = terms(remainder).get((), 0) // divisor
+    return whole + carry + _divide_remainder(remainder - carry * divisor, divisor)
 
 
 def _divide_remainder(x: Dim, divisor: int) -> Dim:
@@ -252,8 +252,8 @@ def _divide_remainder(x: Dim, divisor: int) -> Dim:
     offset = coefficients.pop((), 0)
     # (g*a + b) // (g*n) is (a + b // g) // n, which is simpler if b // g is a constant.
     for factor in sorted({math.gcd(c, divisor) for c in coefficients.values()} - {1})[::-1]:
-        multiple, rest = split_multiple(x, factor)
-        if isinstance(carry := rest // factor, int):
+        multiple, remainder = split_multiple(x, factor)
+        if isinstance(carry := remainder // factor, int):
             return (multiple + carry) // (divisor // factor)
     inner = x - offset
     if isinstance(inner, Sym) and inner.op == "floordiv" and isinstance(inner.args[1], int):
@@ -464,7 +464,10 @@ def _real_never_negative(x: Float) -> bool:
 
 
 def _name_remainder(x: Sym) -> Dim:
-    """`x` with one spelled-out `a % n` replaced by a symbol of that range; else `x` itself."""
+    """Replaces one expanded `a % n` in `x` by a symbol from 0 to n - 1.
+
+    Without one, returns `x`.
+    """
     coefficients = terms(x)
     for monomial, coefficient in reversed(coefficients.items()):
         for factor in monomial:
@@ -487,7 +490,7 @@ def _never_negative(x: Dim, depth: int = 3) -> bool:
         return low >= 0
     if low == -math.inf and (relaxed := _name_remainder(x)) is not x:
         return _never_negative(relaxed, depth - 1)
-    # Intervals forget that an index stays below a symbolic size: put in the worst case instead.
+    # An interval cannot say that an index is below a symbolic size, so substitute the worst case.
     for factor in sorted({f for monomial in terms(x) for f in monomial}, key=_serial)[::-1]:
         if isinstance(factor, Symbol):
             limits = [factor.high] if isinstance(factor.high, Sym) else []

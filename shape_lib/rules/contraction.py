@@ -39,7 +39,10 @@ def convolution_windows(
     ):
         require_at_least(values, least, name)
         columns.append(per_axis(values, weight.rank - 2, name))
-    return [Window(k, s, p, p, d) for k, s, p, d in zip(weight.dims[2:], *columns)]
+    return [
+        Window(kernel, step, pad, pad, spacing)
+        for kernel, step, pad, spacing in zip(weight.dims[2:], *columns)
+    ]
 
 
 @rule("convolution", needs_convolution=True)

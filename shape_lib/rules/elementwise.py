@@ -24,7 +24,7 @@ TRIGONOMETRIC = [f"{a}{f}{h}" for f in ("sin", "cos", "tan") for a in ("", "a") 
 
 
 def _either(*names: str) -> list[str]:
-    """The overloads whose second operand is a tensor, and a number."""
+    """For each op, its `.Tensor` and `.Scalar` overloads."""
     return [f"{name}.{overload}" for name in names for overload in ("Tensor", "Scalar")]
 
 

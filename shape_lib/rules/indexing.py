@@ -57,7 +57,7 @@ def scatter_reduce(
 
 
 class Selection(NamedTuple):
-    """What `x[indices]` selects: the `axes` with an index give way to `block` of `shape`."""
+    """What `x[indices]` selects. In its `shape`, the axes in `block` replace the indexed `axes`."""
 
     axes: list[int]
     shape: Shape
@@ -78,7 +78,7 @@ def selection(x: TensorMeta, indices: Sequence[TensorMeta | None]) -> Selection:
     axes, block = list(given), TensorMeta(broadcast(*given.values()), None).dims
     for axis, index in given.items():
         _check_positions(index, x.dims[axis], product(block))
-    # Indices that are not neighbours put their axes first.
+    # If the indexed axes are not adjacent, the indices' axes come first.
     start = axes[0] if axes[-1] - axes[0] < len(axes) else 0
     others = [size for axis, size in enumerate(x.dims) if axis not in given]
     shape = (*others[:start], *block, *others[start:])
@@ -91,7 +91,7 @@ def index(x: TensorMeta, indices: Sequence[TensorMeta | None]) -> TensorMeta:
 
 
 def masked_axes(indices: Sequence[TensorMeta | None], values: TensorMeta) -> slice | None:
-    """The axes under the mask of `x[..., mask] = number`, which needs no count of the mask."""
+    """For `x[..., mask] = number`, the axes that the mask covers. None for any other indexing."""
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(given) != 1 or not is_mask(given[0][1]) or product(values.dims) != 1:
         return None

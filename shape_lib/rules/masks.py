@@ -1,4 +1,4 @@
-"""Where a tensor is not zero."""
+"""Ops that find the nonzero elements of a tensor."""
 
 from torchloom.shape_lib.dtypes import INT64
 from torchloom.shape_lib.meta import TensorMeta, require_at_least, rule

@@ -1,4 +1,4 @@
-"""Ops that only state what a tensor is like, as torch-mlir's importer leaves them in its text."""
+"""Ops that only assert a tensor's metadata, which torch-mlir's importer leaves in its text."""
 
 from collections.abc import Sequence
 

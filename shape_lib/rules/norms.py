@@ -1,4 +1,4 @@
-"""Normalisation layers. After the output come the mean and the reciprocal deviation."""
+"""Normalisation layers. Results: the output, the mean, and the reciprocal standard deviation."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias

@@ -28,7 +28,10 @@ def _split_spatial(x: TensorMeta, rank: int) -> tuple[Shape, Shape]:
 
 
 def is_spelled_for_onnx(rank: int, stride: Sequence[Dim], padding: Sequence[Dim]) -> bool:
-    """torch-mlir's ONNX path doubles these lists. Such a pool is free of PyTorch's limits."""
+    """Whether a list has two entries per axis, as from torch-mlir's ONNX path.
+
+    PyTorch's limits on padding do not apply to such a pool.
+    """
     return 2 * rank in (len(stride), len(padding))
 
 
@@ -83,7 +86,8 @@ def average_pool(
         return _pool(x, windows)
     _require_little_padding(windows)
     result = _pool(x, windows)
-    if rank == 3 and x.shape is not None:  # Here alone, padding does not make up for a small input.
+    # Only avg_pool3d requires the kernel to fit the unpadded input.
+    if rank == 3 and x.shape is not None:
         for size, window in zip(x.shape[-rank:], windows):
             too_small = f"kernel_size {list(kernel_size)} exceeds an input of {list(x.shape[-3:])}"
             require(size >= window.size, too_small)
@@ -179,7 +183,7 @@ for _rank in (1, 2, 3):
 for _rank in (2, 3):
     rule(f"_adaptive_avg_pool{_rank}d", pooled_axes=_rank)(partial(adaptive_average_pool, _rank))
 
-# Traced as it is, this one also gets another layout than in eager.
+# Without its twin, a trace also gives this one a different layout than eager does.
 declare("max_pool1d", twin=Twin.ALWAYS)
 declare(
     *("avg_pool1d", "max_pool1d_with_indices", "adaptive_avg_pool1d", "adaptive_max_pool1d"),

@@ -46,7 +46,7 @@ def mean(x: TensorMeta, dims: Dims, keepdim: bool, dtype: Dim | None = None) -> 
 
 @rule("torchloom.amax", "torchloom.amin")
 def extreme_or_identity(x: TensorMeta, dims: Dims, keepdim: bool) -> TensorMeta:
-    """The maximum of nothing is the dtype's lowest value, and the minimum its highest."""
+    """Over an empty axis, the maximum is the dtype's lowest value, and the minimum its highest."""
     return TensorMeta(reduced_shape(x, dims, keepdim), x.dtype)
 
 
@@ -71,7 +71,7 @@ def position_of_extreme(x: TensorMeta, dim: Dim | None, keepdim: bool) -> Tensor
 
 @rule("any.dims", "all.dims")
 def truth(x: TensorMeta, dims: Sequence[Dim] | None, keepdim: bool) -> TensorMeta:
-    """Only here an empty list names no axis."""
+    """Unlike in other reductions, an empty list of `dims` names no axis."""
     shape = x.shape if dims == [] else reduced_shape(x, dims, keepdim)
     return TensorMeta(shape, x.dtype if x.dtype in (None, UINT8) else BOOL)
 

@@ -24,7 +24,7 @@ CHOICES = {
         *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners"),
         *("asymmetric", "tf_half_pixel_for_nn", CROPPING),
     ),
-    # The last is ONNX Runtime's before opset 11: in float32, up when shrinking and else down.
+    # "legacy" is ONNX Runtime's before opset 11: in float32, ceil when shrinking, else floor.
     "rounding": ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "legacy"),
 }
 
@@ -62,7 +62,7 @@ class Conventions(NamedTuple):
 
 
 def power_of_two(axis: ResizedAxis) -> float | None:
-    """The scale, if it is known to be a small power of two: float32 is then as good as float64."""
+    """The scale, if it is known to be a small power of two, for which float32 is exact."""
     for factor in _POWERS_OF_TWO:
         if axis.scale == factor or (axis.scale is None and axis.after == axis.before * factor):
             return float(factor)
@@ -80,7 +80,7 @@ def resample(
     roi: Sequence[Float] | None,
     *options: Any,
 ) -> TensorMeta:
-    """Without `scales` they follow from the sizes. `roi` has each axis's start, then each end."""
+    """Without `scales`, they follow from the sizes. `roi` lists all starts, then all ends."""
     how = Conventions(*options)
     for name, known in CHOICES.items():
         given = getattr(how, name)

@@ -63,11 +63,11 @@ def scaled_sizes(sizes: Shape, scales: Sequence[Float]) -> list[Dim]:
 
 
 def resized_axes(
-    kind: Resize, shape: Shape, output_size: Sequence[Dim] | None, *rest: Any
+    kind: Resize, shape: Shape, output_size: Sequence[Dim] | None, *options: Any
 ) -> list[ResizedAxis]:
-    """Reads the arguments of either overload: `.vec` has a list of scales, the other one each."""
+    """Reads either overload's arguments: `.vec` has a list of scales, the other one per axis."""
     scales: list[Any]
-    align_corners, *scales = (False, *rest) if kind.copies else rest
+    align_corners, *scales = (False, *options) if kind.copies else options
     if output_size is None or isinstance(scales[0], list):
         require(
             (output_size is None) != (scales[0] is None),

@@ -1,4 +1,4 @@
-"""Ops on numbers and lists. They touch no tensor data, so their rule is their whole meaning."""
+"""Ops on numbers and lists. They touch no tensor data, so their rule computes their value."""
 
 import operator
 from collections.abc import Callable, Sequence

@@ -46,7 +46,7 @@ def reshape(x: TensorMeta, size: Sequence[Dim]) -> TensorMeta:
     count = product(x.with_rank(1) if x.shape is None else x.shape)
     if -1 in shape:
         require(product(given) > 0, f"-1 in {list(shape)} could be any size")
-        # Sizes on both sides cancel, which a quotient of sums would hide.
+        # Cancel equal sizes first, since `//` cannot cancel factors that are sums.
         have, taken = Counter(x.shape or [count]), Counter(given)
         left_over = product((have - taken).elements()) // product((taken - have).elements())
         shape = replaced(shape, shape.index(-1), left_over)
