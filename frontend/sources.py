@@ -29,10 +29,10 @@ def import_model(
         model = Path(model)
         suffix = model.suffix.lower()
         if suffix not in (".mlir", ".mlirbc", ".onnx", ".pt2"):
-            fault = "expected the path of a .mlir, .onnx or .pt2 file"
+            message = "expected the path of a .mlir, .onnx or .pt2 file"
             if len(str(model)) >= 256 or "\n" in str(model):
-                raise CompileError(f"{fault}, but got text; write it to a file")
-            raise CompileError(Diagnostic(fault + _OTHER_FILES.get(suffix, ""), str(model)))
+                raise CompileError(f"{message}, but got text; write it to a file")
+            raise CompileError(Diagnostic(message + _OTHER_FILES.get(suffix, ""), str(model)))
         if suffix in (".mlir", ".mlirbc"):  # Bytecode is refused, with advice.
             if dynamic_shapes is not None:
                 raise CompileError("dynamic_shapes does not apply to text; write '?' in its types")
@@ -56,7 +56,7 @@ def is_traced(model: Any) -> bool:
 def _import_pytorch(
     model: Any, example_inputs: Any, dynamic_shapes: Any
 ) -> tuple[ModuleOp, Calling]:
-    """What no op is to blame for is reported at the model's definition, or else at its file."""
+    """An error that belongs to no op is reported at the model's definition, or at its file."""
     from torchloom.frontend.pytorch.capture.export import capture
     from torchloom.frontend.pytorch.capture.tracing import definition_line
     from torchloom.frontend.pytorch.importer.exported import import_exported

@@ -12,7 +12,7 @@ _LIBRARY = re.compile(r"[/\\]torch[/\\]|^<")
 
 
 class Origins:
-    """xDSL lacks ranges, and aliases that are defined after their use, as MLIR prints them."""
+    """Resolves locations. xDSL cannot parse ranges, or aliases defined after their use."""
 
     def __init__(self, text: str) -> None:
         self._aliases: dict[str, FileLineColLoc | None] = {}

@@ -1,4 +1,4 @@
-"""Parses MLIR text of any level. Ops remember their place in it, and faults are diagnostics."""
+"""Parses MLIR text of any level. Ops get their source locations, and errors become diagnostics."""
 
 import codecs
 import re
@@ -67,7 +67,7 @@ class _SemiAffineParser(AffineParser):
         return super()._create_binop_expr(lhs, rhs, binop)
 
 
-# With xDSL's own pattern, a string without an end takes time exponential in its length.
+# With xDSL's own pattern, an unterminated string takes time exponential in its length.
 MLIRLexer._unescaped_characters_regex = re.compile(
     MLIRLexer._unescaped_characters_regex.pattern.replace("]+|", "]++|")
 )
@@ -100,7 +100,7 @@ class _LoomParser(Parser):
         try:
             op = super().parse_operation()
         except ParseError:
-            # An op that we lack may have a syntax of its own, and then the text is not at fault.
+            # An unsupported op may have its own syntax. Report the op, and not a syntax error.
             if (head := _TORCH_OP.match(self._text, position)) and not is_known_op(head[1]):
                 message = f"'{head[1]}' is not supported"
                 raise CompileError(self.diagnostic(position, message)) from None
@@ -177,7 +177,7 @@ def parse_text(
         module = parser.parse()
     except ParseError as error:
         message = error.msg.replace("is not registered", "is not supported")
-        if message.startswith(" "):  # xDSL gives only where it was.
+        if message.startswith(" "):  # xDSL's message has only the context.
             message = f"expected an op or '}}'{message}"
         elif message.startswith("Unexpected character"):
             message = f"unexpected character {message[-1]!r}"
@@ -203,15 +203,15 @@ def decode(data: bytes, name: str) -> str:
         return data.decode("utf-16" if data.startswith(codecs.BOM_UTF16_LE) else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        fault = "the text is not UTF-8; save it in that encoding"
-        raise CompileError(Diagnostic(fault, name, line, 1)) from None
+        message = "the text is not UTF-8; save it in that encoding"
+        raise CompileError(Diagnostic(message, name, line, 1)) from None
 
 
 def read_text(path: Path) -> str:
     try:
         if path.stat().st_size > _LONGEST_TEXT_GIB << 30:
-            fault = f"it is more than the {_LONGEST_TEXT_GIB} GiB that a text may be"
-            raise CompileError(Diagnostic(fault, str(path)))
+            message = f"it is more than the {_LONGEST_TEXT_GIB} GiB that a text may be"
+            raise CompileError(Diagnostic(message, str(path)))
         return decode(path.read_bytes(), str(path))
     except MemoryError:
         raise CompileError(Diagnostic("there is not enough memory to read it", str(path))) from None

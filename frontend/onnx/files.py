@@ -40,7 +40,7 @@ def read_tensor(tensor: onnx.TensorProto, model: Path) -> NDArray[Any]:
 
 
 def _folders_of(model: Path) -> list[Path]:
-    """Where a model's weights may really be, so that a stranger's model can read nothing else.
+    """The folders that may hold a model's weights, so that an untrusted model reads nothing else.
 
     In the Hugging Face cache, a repository's files are links into its `blobs`. Large ones lead
     on from there to the `blobs` that all repositories share.

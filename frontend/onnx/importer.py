@@ -60,17 +60,17 @@ def _tensor_type(type_: onnx.TypeProto) -> types.ValueTensorType:
 
 
 def _input_attributes(type_: onnx.TypeProto) -> Attributes:
-    """What we cannot take is described, for the conversion to report with the rest."""
+    """Describes an unsupported input type, for the conversion to report with its own errors."""
     kind, tensor = type_.WhichOneof("value") or "tensor_type", type_.tensor_type
     if kind != "tensor_type":
-        fault = f"must be a dense tensor, but is of {kind.replace('_', ' ')}"
+        reason = f"must be a dense tensor, but is of {kind.replace('_', ' ')}"
     elif tensor.elem_type not in dtypes.BY_ONNX:
-        fault = f"has {_elements(tensor.elem_type)}, which are not supported"
+        reason = f"has {_elements(tensor.elem_type)}, which are not supported"
     elif not tensor.HasField("shape"):
-        fault = "must be a tensor of known rank"
+        reason = "must be a tensor of known rank"
     else:
         return {}
-    return {"torch.onnx_meta.unsupported": StringAttr(fault)}
+    return {"torch.onnx_meta.unsupported": StringAttr(reason)}
 
 
 class _Importer:
@@ -80,7 +80,7 @@ class _Importer:
         self.block = Block()
         self.b = TorchBuilder(lambda op: self.block.add_op(op))  # A subgraph changes the block.
         self.values: ChainMap[str, SSAValue] = ChainMap()
-        self.faults: list[str] = []
+        self.errors: list[str] = []
 
     def run(self) -> tuple[ModuleOp, Calling]:
         graph, self.b.location = self.model.graph, self.file
@@ -90,8 +90,8 @@ class _Importer:
         self._inputs(inputs)
         self.values[""] = self.b.operand(None)
         self.b.add(func.ReturnOp(*self._graph(graph)))
-        if self.faults:
-            raise CompileError(*(Diagnostic(fault, str(self.path)) for fault in self.faults))
+        if self.errors:
+            raise CompileError(*(Diagnostic(error, str(self.path)) for error in self.errors))
         function = create_function("main", self.block, [_input_attributes(x.type) for x in inputs])
         name_arguments(function, names := [x.name for x in inputs])
         function.location = self.file
@@ -135,7 +135,7 @@ class _Importer:
                     self.b.check(self.b.call("eq.int", *sizes)[0], message)
 
     def _require_distinct(self, names: Iterable[str], owner: str) -> None:
-        self.faults += [
+        self.errors += [
             f"{owner} '{name}' {n} times" for name, n in Counter(names).items() if n > 1
         ]
 
@@ -162,7 +162,7 @@ class _Importer:
 
     def _value(self, name: str, reader: str) -> SSAValue:
         if name not in self.values:
-            self.faults.append(f"{reader} reads '{name}', which nothing before it gives")
+            self.errors.append(f"{reader} reads '{name}', which nothing before it gives")
         return self.values.get(name, self.values[""])
 
     def _add(self, op: Operation, name: str, outputs: Iterable[str]) -> None:
@@ -184,14 +184,17 @@ class _Importer:
             if attribute.type == attribute.GRAPH:
                 op.add_region(self._subgraph(attribute.g))
             elif attribute.ref_attr_name or attribute.type == attribute.UNDEFINED:
-                self.faults.append(f"node '{name}' gives no value for '{attribute.name}'")
+                self.errors.append(f"node '{name}' gives no value for '{attribute.name}'")
             else:
                 value = onnx.helper.get_attribute_value(attribute)
                 op.attributes[f"torch.onnx.{attribute.name}"] = self._attribute(value)
         self._add(op, name, node.output)
 
     def _attribute(self, value: Any) -> Attribute:
-        """What we cannot represent is described, for the conversion to report with the rest."""
+        """Converts a value.
+
+        An unsupported one becomes a description, which the conversion reports.
+        """
         match value:
             case int():
                 return _integer(value)

@@ -1,4 +1,4 @@
-"""Which nodes of a freshly traced graph share memory, and in-place ops that need not be."""
+"""Finds which nodes of a traced graph share memory, and makes in-place ops functional if safe."""
 
 from collections import defaultdict
 from typing import Any
@@ -30,7 +30,7 @@ def written_by(node: fx.Node) -> list[fx.Node]:
 
 
 def remove_private_mutation(graph: fx.Graph) -> None:
-    """Makes `relu_` a `relu` where nothing sees the old tensor again.
+    """Replaces `relu_` by `relu`, and so on, where nothing reads the old tensor again.
 
     PyTorch can remove any mutation, but traces the whole model a second time for it.
     """
@@ -50,7 +50,7 @@ def remove_private_mutation(graph: fx.Graph) -> None:
 
 
 def _functional_form(node: fx.Node) -> Any:
-    """The op of ours that returns what `node` writes, if there is one."""
+    """The supported op that returns what `node` writes in place, if there is one."""
     in_place: Any = node.target
     namespace, name, overload = str(in_place).split(".")
     name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")

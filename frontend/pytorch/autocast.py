@@ -1,4 +1,4 @@
-"""Export records no conversions for `torch.autocast`: they appear when a graph is traced again."""
+"""Makes `torch.autocast` explicit. Export omits its conversions until a graph is traced again."""
 
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,7 +22,7 @@ _WIDENED_MODES = {
 
 @contextmanager
 def autocast_only_on(devices: Container[str]) -> Iterator[None]:
-    """Without its cache of converted weights, which a trace would not see into."""
+    """Disables autocast on other devices, and its weight cache, which a trace cannot see into."""
     with ExitStack() as stack:
         for device in filter(torch.is_autocast_enabled, DEVICES):
             stack.enter_context(
@@ -42,7 +42,10 @@ def gives_recorded_dtype(callee: Any, node: fx.Node) -> bool:
 
 
 class GpuResizesInFloat32(TorchFunctionMode):
-    """CUDA's autocast widens these, but export traces them past the place where it does."""
+    """Converts the input of a resize to float32, as CUDA's autocast does.
+
+    Export skips that step.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -60,7 +63,7 @@ def uses_autocast(module: fx.GraphModule) -> bool:
 
 
 def spell_out_inner_conversions(module: fx.GraphModule) -> None:
-    """Autocast passes over an op like `pad` but acts on those it calls, which a trace misses."""
+    """Inserts the conversions that autocast makes within an op like `pad`, which a trace misses."""
     for node in filter(_converts_inside, _calls(module)):
         dtype = node.meta["val"].dtype
         for source in node.all_input_nodes:

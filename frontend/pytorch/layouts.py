@@ -62,7 +62,7 @@ def memory_order(x: Any, only_dense: bool = False) -> Order:
     is_dense = tuple(steps) == strides_of([sizes[axis] for axis in moving])
     if 0 in sizes or 0 in steps or (only_dense and not is_dense):
         return plain
-    # A size that is 1 only in the example hides an order that matters at other sizes.
+    # If a dynamic size is 1 in the example, both orders fit it. Then go by that axis's stride.
     may_grow = any(isinstance(size, torch.SymInt) for size in x.shape[1:])
     preferred = suggested_order(sizes, strides) if may_grow else plain
     for order in (preferred, plain, channels_last(x.dim())):
@@ -72,7 +72,7 @@ def memory_order(x: Any, only_dense: bool = False) -> Order:
 
 
 def dense_order(x: torch.Tensor) -> Order:
-    """As `memory_order`, for a use of the strides themselves: they must follow at every size."""
+    """As `memory_order`, but raises unless the tensor is dense at every size."""
     order, step = memory_order(x), 1
     for axis in reversed(order if hint(x.numel()) else ()):
         size, stride = x.shape[axis], x.stride(axis)

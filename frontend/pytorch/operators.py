@@ -1,4 +1,4 @@
-"""What the call targets of an FX graph are to us: aten ops by name, and arithmetic on sizes."""
+"""The call targets of an FX graph: aten ops by name, and arithmetic on sizes."""
 
 import math
 import operator
@@ -48,7 +48,7 @@ IGNORED = {"_assert_tensor_metadata", "sym_constrain_range_for_size", "sym_const
 def op_name_of(callee: Any) -> str:
     """An op's name as `SCHEMAS` has it, whether or not it is there."""
     if isinstance(callee, OpOverload):
-        is_aten = callee.namespace in ("aten", "torchloom")  # The latter has twins of aten ops.
+        is_aten = callee.namespace in ("aten", "torchloom")  # Ours are twins of aten ops.
         return (callee.__name__ if is_aten else str(callee)).removesuffix(".default")
     return str(getattr(callee, "__name__", callee))
 

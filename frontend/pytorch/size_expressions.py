@@ -1,4 +1,4 @@
-"""Export's expressions over sizes, as SymPy trees or as the Python of a file, in our algebra."""
+"""Converts export's size expressions, as SymPy trees or Python syntax trees, to `Dim`s."""
 
 import ast
 from collections.abc import Callable, Mapping
@@ -16,8 +16,8 @@ class UnknownTermError(Exception):
 class Term(NamedTuple):
     value: Any  # a number or a truth value
     text: str  # as Python, in the user's names
-    is_defined: Truth = True  # It divides by no zero.
-    binding: int = 9  # how tightly its outermost operator binds
+    is_defined: Truth = True  # the condition that no divisor is zero
+    binding: int = 9  # the precedence of its outermost operator
 
 
 class _Operation(NamedTuple):
@@ -89,7 +89,7 @@ def combined(name: str, *operands: Term) -> Term:
     is_defined = all_of(*(x.is_defined for x in operands))
     if form in (" / ", " // ", " % "):
         is_defined = all_of(is_defined, numbers.truth(operands[1].value))
-    elif name == "Or":  # One part settles it, whatever the others divide by.
+    elif name == "Or":  # One true operand is enough, even if another divides by zero.
         value, is_defined = any_of(*(all_of(x.value, x.is_defined) for x in operands)), True
     if not form.startswith(" "):
         return Term(value, form.format(", ".join(x.text for x in operands)), is_defined, binding)

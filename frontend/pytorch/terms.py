@@ -1,4 +1,4 @@
-"""The user's terms for the parts of an exported graph: lines, sizes and numbers from data."""
+"""Names parts of an exported graph as the user would: lines, sizes and data-dependent numbers."""
 
 import re
 from collections import Counter
@@ -69,7 +69,7 @@ class Terms:
         return f"({text})" if is_operand else text
 
     def _result(self, node: fx.Node) -> str:
-        """Such as `<item() at model.py:3>`, with a number for a further one in that line."""
+        """A name such as `<item() at model.py:3>`. Later calls on that line are numbered."""
         if node not in self._results:
             is_part = op_name_of(node.target) == "getitem"
             name = op_name_of((node.all_input_nodes[0] if is_part else node).target)

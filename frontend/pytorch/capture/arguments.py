@@ -20,7 +20,7 @@ class Arguments(NamedTuple):
     names: list[str]
     are_keywords: bool
     examples: tuple[Any, ...]  # plain tensors, in containers that export knows
-    template: tuple[Any, ...]  # the nest that the model gets, around the examples' leaves
+    template: tuple[Any, ...]  # the model's arguments, with a `Leaf` for each leaf of `examples`
     dynamic_shapes: Any
 
     def with_examples(self, change: Callable[[list[Any]], list[Any]]) -> "Arguments":
@@ -83,12 +83,14 @@ def _check_axes(name: str, x: Any, axes: Any) -> None:
         raise CompileError(f"dynamic_shapes names axes {list(axes)} of {name}, which has {x.dim()}")
     for axis, dim in axes.items():
         if isinstance(dim, str | type) or (isinstance(dim, int) and dim != x.shape[axis]):
-            fault = f"dynamic_shapes has {dim!r} for {name}.size({axis}), which is {x.shape[axis]}"
-            raise CompileError(f"{fault}; use torch.export.Dim.DYNAMIC, or a Dim('name')")
+            message = (
+                f"dynamic_shapes has {dim!r} for {name}.size({axis}), which is {x.shape[axis]}"
+            )
+            raise CompileError(f"{message}; use torch.export.Dim.DYNAMIC, or a Dim('name')")
 
 
 def _as_example(x: Any) -> Any:
-    """A tensor of its own: export would take two uses of one tensor for a single input."""
+    """A distinct tensor object: export would merge two uses of one tensor into a single input."""
     if isinstance(x, np.ndarray):
         x = torch_tensors().from_numpy(x.astype(x.dtype.newbyteorder("=")))
     return x.detach() if isinstance(x, torch.Tensor) else x
@@ -96,9 +98,9 @@ def _as_example(x: Any) -> Any:
 
 def _by_position(dynamic_shapes: dict[str, Any], names: list[str]) -> list[Any]:
     if unknown := [name for name in dynamic_shapes if name not in names]:
-        if len(unknown) > 1 or not isinstance(rest := dynamic_shapes[unknown[0]], tuple):
-            fault = f"dynamic_shapes names {unknown}, but the parameters are {names}"
-            raise CompileError(f"{fault}; {SHAPES_ADVICE}")
-        named = names[: len(names) - len(rest)]  # The rest are `*args`.
-        return [*(dynamic_shapes.get(name) for name in named), *rest]
+        if len(unknown) > 1 or not isinstance(starred := dynamic_shapes[unknown[0]], tuple):
+            message = f"dynamic_shapes names {unknown}, but the parameters are {names}"
+            raise CompileError(f"{message}; {SHAPES_ADVICE}")
+        named = names[: len(names) - len(starred)]  # The rest are `*args`.
+        return [*(dynamic_shapes.get(name) for name in named), *starred]
     return [dynamic_shapes.get(name) for name in names]

@@ -13,14 +13,14 @@ from torchloom.frontend.pytorch.operators import is_importable, is_random, op_na
 
 
 class Constants:
-    """`state` pairs the stand-in for each parameter and buffer with the real tensor."""
+    """`state` pairs the fake tensor of each parameter and buffer with the real one."""
 
     def __init__(self, tracer: Any, state: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
         self.tracer = tracer
         self.state = {node_of(stand_in, tracer): real for stand_in, real in state}
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        """`function` of the real tensors; NotImplemented if one is not a constant."""
+        """Calls `function` on the real tensors. Returns NotImplemented if one is not a constant."""
         nodes = [node_of(x, self.tracer) if isinstance(x, torch.Tensor) else None for x in args]
         history = self._history({node for node in nodes if node})
         is_untraced = any(is_fake(x) and node is None for x, node in zip(args, nodes))

@@ -1,4 +1,4 @@
-"""Between the nests that a model takes and gives, and the simpler ones that export knows."""
+"""Converts between a model's nested arguments and results, and the plain ones that export knows."""
 
 from collections.abc import Callable, Container
 from enum import Enum
@@ -13,7 +13,7 @@ from torchloom.runtime.nesting import Leaf, Named, Typed, children_of, rebuilt
 
 
 def split(nest: Any, bare: Callable[[torch.Tensor], Any]) -> tuple[Any, Any]:
-    """A nest for export, and a template of `nest` with a `Leaf` for each of the former's leaves.
+    """Returns plain containers for export, and a template of `nest` that indexes their leaves.
 
     `bare` gives the plain tensor for an instance of a subclass.
     """
@@ -70,7 +70,10 @@ def _is_constant(x: Any) -> bool:
 
 
 def without_classes(template: Any, names: Container[str]) -> Any:
-    """For the arguments of a model that ignores their classes. `names` are those in its code."""
+    """Drops the tensor classes from a template, for a model that ignores them.
+
+    A class stays if one of its attributes is among the `names` that the model's code uses.
+    """
     if isinstance(template, Typed):
         return template if any(key in names for key in template.attributes) else template.tensor
     if not (children := children_of(template)):

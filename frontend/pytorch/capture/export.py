@@ -170,7 +170,7 @@ def _trace(model: Any, arguments: Arguments, trace: Trace, watcher: Watcher) -> 
 
 
 def _examined(theirs: ExportedProgram) -> ExportedProgram:
-    """A program that the user exported, with the findings that can still be made."""
+    """A copy of a program that the user exported, with the findings that need no live trace."""
     if shapes := shapes_of(theirs):
         complete_ranges(shapes)
     findings = Findings(guards_of(theirs))

@@ -1,8 +1,8 @@
-"""The guards of a program that the user exported, where we could not watch who asked.
+"""The guards of a program that the user exported, where we could not see what caused each one.
 
-Export lists each question once, whether the model or an op's fake kernel asked it first, and a file
-does not even say which. Ops ask whether each size is 1, in order to lay out their results. Export
-does not record a model's branch on an input's size being 0 or 1, and these get the same standing.
+Export lists each guard once, whether it came from the model or from an op's fake kernel, and a file
+does not say which. Ops ask whether each size is 1, in order to lay out their results. Such guards
+are waived, just as export itself ignores a model's branch on an input's size being 0 or 1.
 """
 
 import ast
@@ -34,7 +34,7 @@ from torchloom.shape_lib.symbolic import NotConstantError, Symbol
 
 
 def guards_of(program: ExportedProgram) -> list[Guard]:
-    """Those of a file are trees of Python, not of SymPy."""
+    """A guard from a file is a Python syntax tree. Any other is a SymPy expression."""
     if (recorded := recorded_guards(program)) is not None:
         guards = [Guard(fact, place) for fact, place, is_from_op in recorded if not is_from_op]
     else:
@@ -44,7 +44,7 @@ def guards_of(program: ExportedProgram) -> list[Guard]:
 
 
 def _divisors(program: ExportedProgram) -> Iterator[Guard]:
-    """Python raises where a size that it divides by is zero."""
+    """Guards that no size used as a divisor is zero, since Python would raise."""
     for node in program.graph.nodes:
         if node.target in (operator.truediv, operator.floordiv, operator.mod):
             divisor = getattr(node.args[1], "meta", {}).get("val")
@@ -53,7 +53,7 @@ def _divisors(program: ExportedProgram) -> Iterator[Guard]:
 
 
 def _compares_strides(fact: ast.expr) -> bool:
-    """As `is_contiguous` does. A program takes any strides, and lays its input out as it needs."""
+    """Whether it tests strides, as `is_contiguous` does. A program accepts any strides."""
     nodes = list(ast.walk(fact))
     names = {getattr(x, "attr", "") for x in nodes}
     is_equality = not any(isinstance(x, ast.Lt | ast.LtE | ast.Gt | ast.GtE) for x in nodes)
@@ -61,9 +61,9 @@ def _compares_strides(fact: ast.expr) -> bool:
 
 
 def layout_questions(program: ExportedProgram) -> list[Any]:
-    """What the graph's ops ask when they run again, and holds if no tensor has a size below 2."""
+    """The guards that the graph's ops add when run again, and that hold for all sizes from 2 up."""
     facts: dict[Any, None] = {}
-    least: dict[Any, int] = {}  # of the variable part of each size
+    least: dict[Any, int] = {}  # for each size's symbolic part, the minimum that makes the size 2
     with answering_questions(lambda fact, _: bool(facts.setdefault(fact))):
         for node in program.graph.nodes:
             for x in pytree.tree_leaves([_run_again(node)]):
@@ -82,7 +82,7 @@ def _is_from_data(size: Any) -> bool:
 
 def _run_again(node: fx.Node) -> Any:
     if schema_of(node.target):
-        with suppress(Exception):  # Then its questions stay unexplained, and are checked.
+        with suppress(Exception):  # On failure its guards are not waived, and so are checked.
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
             if not any(_is_from_data(n) for n in getattr(node.meta["val"], "shape", ())):
                 copies = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)

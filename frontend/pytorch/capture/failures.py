@@ -1,4 +1,4 @@
-"""Puts what `torch.export` raises into the user's terms."""
+"""Rewords the errors of `torch.export` in the user's terms."""
 
 import re
 import traceback
@@ -82,7 +82,7 @@ def explain(error: Exception, trace: Trace) -> Diagnostic:
 
 
 def _without_symbols(text: str, trace: Trace) -> str:
-    """A dynamic size becomes the example's, for which the model failed, as it would in eager."""
+    """Replaces symbols in a message by the example's sizes, as eager's message would have them."""
     terms = Terms({}).of_data_symbols(trace.graph) if trace.graph else {}
     if trace.shapes:
         terms |= {str(symbol): str(n) for symbol, n in examples_of_symbols(trace.shapes).items()}
@@ -104,7 +104,7 @@ def _fixing_line(text: str, trace: Trace) -> Place | None:
 
 
 def _resize_error(frames: list[FrameType]) -> str | None:
-    """Export traces a resize without checking its size, and then fails in some arithmetic."""
+    """The message for a resize to an invalid size, on which export fails with an obscure error."""
     call = next((frame.f_locals for frame in frames if frame.f_code is _INTERPOLATE), {})
     for name in ("size", "scale_factor"):
         for number in pytree.tree_leaves(given := call.get(name)):
@@ -114,7 +114,10 @@ def _resize_error(frames: list[FrameType]) -> str | None:
 
 
 def _layer(frames: list[FrameType]) -> str:
-    """Which of PyTorch's layers failed: in a `Sequential` or a loop, no line tells."""
+    """Names the `torch.nn` layer that failed.
+
+    In a `Sequential` or a loop, the line does not say.
+    """
     selves = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "forward")
     layer = next((x for x in selves if isinstance(x, torch.nn.Module)), None)
     if layer is None or not type(layer).__module__.startswith("torch.nn."):

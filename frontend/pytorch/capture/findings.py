@@ -26,10 +26,12 @@ class Findings:
     guards: list[Guard] = field(default_factory=list)
     arguments: Any = None  # a template, by parameter; None if the user exported the model
     result: Any = None
-    other_result: Any = None  # for a first argument of the other class that it may have
+    # the result's template when the first tensor has its other allowed class
+    other_result: Any = None
     laid_out: Sequence[int] = ()  # the leaves whose layout decides what a write does
-    layout_questions: Sequence[Any] = ()  # guards of a file that its ops explain
-    ordered: Sequence[str] = ()  # the names of the mappings whose order the model saw
+    # a file's guards that only come from its ops' choice of layouts
+    layout_questions: Sequence[Any] = ()
+    ordered: Sequence[str] = ()  # the names of the mappings whose key order changes the graph
 
     def add_views(self, program: ExportedProgram) -> None:
         deciding = deciding_layouts(program.graph)

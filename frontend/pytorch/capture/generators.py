@@ -1,4 +1,4 @@
-"""The random generators of Python and NumPy, whose draws a trace takes for constants."""
+"""Controls the random generators of Python and NumPy, whose numbers a trace takes for constants."""
 
 import random
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from torchloom.base.torch_internals import patched
 
 # The ends of the range come first, because a rare branch lies at one of them.
 QUANTILES = 0, 1, 0.15, 0.3, 0.45, 0.6, 0.75, 0.9
-# Only so many words are forced: rejection sampling would never get past an endless run.
+# Only this many words are forced, because rejection sampling would loop on an endless run.
 _FORCED_WORDS = 512
 
 
@@ -22,7 +22,7 @@ def is_generator(x: Any) -> bool:
 
 
 def state_of(generator: Any) -> str:
-    """Only to be compared."""
+    """The generator's state, in a form that is only good for comparing."""
     if isinstance(generator, random.Random):
         return repr(generator.getstate())
     is_legacy = isinstance(generator, np.random.RandomState)
@@ -31,20 +31,20 @@ def state_of(generator: Any) -> str:
 
 
 def _word_for(quantile: float) -> int:
-    """The word of a Mersenne Twister's state that it tempers to this share of the range."""
+    """The Mersenne Twister state word whose tempered output is at this quantile of the range."""
     word = round(quantile * 0xFFFFFFFF)
     for shift, mask in (18, -1), (-15, 0xEFC60000), (-7, 0x9D2C5680), (11, -1):
         tempered = word
-        for _ in range(5):  # Each turn recovers `shift` more bits.
+        for _ in range(5):  # Each iteration recovers `shift` more bits.
             word = tempered ^ ((word >> shift if shift > 0 else word << -shift) & mask)
     return word
 
 
 class PrivateGenerators:
-    """Take the place of the global ones, which other threads may be drawing from."""
+    """Replacements for the global generators, which other threads may be using."""
 
     def __init__(self, quantile: float | None) -> None:
-        """With a `quantile`, each draw lies there in its range."""
+        """With a `quantile`, every random number is at that quantile of its range."""
         self.were_used = False
         self._python, self._numpy = random.Random(0), np.random.RandomState(0)
         if quantile is not None:

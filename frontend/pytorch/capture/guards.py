@@ -1,10 +1,10 @@
 """Collects the guards of a trace: facts about the examples' sizes on which its graph depends.
 
-Every answer that code gets about a size is a guard, with one exception. An op that the graph
-records whole means the same at every size, and has checks of our own. So what it asks in order to
-make its fake result does not shape the graph, and the trace does not learn it. It may still reach
-the model through that result's sizes, which the importer confirms, or through whether the result is
-a view (`views.py`).
+Every condition that code tests on a size is a guard, with one exception. An op that the graph
+records whole means the same at every size, and we check its arguments ourselves. So the conditions
+that its fake kernel tests do not affect the graph, and are dropped. They can still reach the model
+in two ways. One is the result's sizes, which the importer confirms (`recorded_sizes.py`). The other
+is whether the result is a view (`views.py`).
 """
 
 from collections.abc import Callable, Iterator
@@ -32,7 +32,7 @@ from torchloom.frontend.pytorch.terms import Place
 class Guard(NamedTuple):
     fact: Any  # a SymPy tree
     place: Place | None
-    unless: Any = sympy.false  # where it is known to make no difference
+    unless: Any = sympy.false  # a condition under which the fact need not hold
 
 
 class _Calls(TorchFunctionMode):
@@ -53,7 +53,7 @@ class _Calls(TorchFunctionMode):
 
     @property
     def only_lays_out(self) -> bool:
-        """Whether its questions choose a layout or a view, or check that writes do not overlap."""
+        """Whether the running function tests sizes only to pick a layout or check for overlap."""
         name, dot, overload = (self.name or "").partition(".")
         is_write = name.endswith("_") and name[:-1] + dot + overload in SCHEMAS
         return is_write or name in VIEW_OR_COPY or name in ("is_contiguous", "to", "type_as")
@@ -69,9 +69,10 @@ def recording_guards(
 
     def listen(fact: Any, is_required: bool) -> bool:
         if sizes.isdisjoint(fact.free_symbols):
-            return True  # A retrace makes a symbol of a constant argument, and then fixes it.
+            return True  # A retrace makes a constant argument a symbol, then fixes it.
         if is_about_strides(fact, shapes) and (calls.name or not is_model):
-            return False  # A program lays its input out anew, and no op's values depend on that.
+            # A program copies its input into a fixed layout, and no op's values depend on strides.
+            return False
         is_in_op = current_tracer() is None or calls.only_lays_out
         is_kept = not is_in_op or (is_required and _settles_a_symbol(fact))
         if is_kept and all(fact != guard.fact for guard in guards):
@@ -79,7 +80,7 @@ def recording_guards(
         return is_kept or is_required
 
     def notice(name: str, function: Any, operands: list[Any], result: Any) -> None:
-        """SymPy takes sizes to be positive, and so settles `n == 0` or `n // n` without a guard."""
+        """Adds the guards that SymPy skips for `n == 0` or `n // n`, by assuming positive sizes."""
         symbols = set().union(*(x.free_symbols for x in operands))
         if calls.name or not (is_model and symbols and symbols <= sizes):
             return
@@ -101,7 +102,7 @@ def recording_guards(
 
 
 def _settles_a_symbol(fact: Any) -> bool:
-    """Such as a convolution's number of channels, which must be static, or the sizes in a sum."""
+    """Whether it fixes a symbol (a convolution's channels) or equates two (the sizes in a sum)."""
     if not fact.is_Equality:
         return False
     is_single = len(fact.free_symbols) == 1 and all(side.is_polynomial() for side in fact.args)
@@ -109,18 +110,22 @@ def _settles_a_symbol(fact: Any) -> bool:
 
 
 def may_be_zero(tree: Any) -> Any:
-    """With symbols of the same names that SymPy does not take to be positive."""
+    """The expression with each positive symbol replaced by a nonnegative one of the same name."""
     return _with_symbols(tree, lambda symbol: symbol.is_positive, nonnegative=True)
 
 
 def is_about_emptiness(fact: Any) -> bool:
     """Whether it can fail only for an empty input."""
-    return bool(_with_symbols(fact, lambda s: s.is_nonnegative, positive=True) == sympy.true)
+    return bool(
+        _with_symbols(fact, lambda symbol: symbol.is_nonnegative, positive=True) == sympy.true
+    )
 
 
 def _with_symbols(tree: Any, is_chosen: Callable[[Any], bool], **facts: bool) -> Any:
     chosen = filter(is_chosen, tree.free_symbols)
-    return tree.xreplace({s: sympy.Symbol(s.name, integer=True, **facts) for s in chosen})
+    return tree.xreplace(
+        {symbol: sympy.Symbol(symbol.name, integer=True, **facts) for symbol in chosen}
+    )
 
 
 def not_zero(number: Any) -> Any:

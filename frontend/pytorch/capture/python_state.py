@@ -1,6 +1,6 @@
-"""Undoes what running a model under a trace did to Python's objects.
+"""Undoes the changes that tracing a model made to Python objects.
 
-A cache would otherwise keep a fake tensor, and the model fail or mislead in eager ever after.
+Otherwise a cache could keep a fake tensor, and later eager calls would fail or be wrong.
 """
 
 import functools
@@ -15,8 +15,8 @@ import torch
 
 from torchloom.base.torch_internals import is_fake
 
-_DEPTH = 4  # references, from a name that the model's code uses
-_MOST_ITEMS = 1000  # that are followed in one container, which may be a whole data set
+_DEPTH = 4  # how many references are followed from a name that the model's code uses
+_MAX_ITEMS = 1000  # Larger containers are not searched: one may be a whole data set.
 _ABSENT: Any = object()
 _MEMO = type(functools.cache(len))
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -26,7 +26,7 @@ _WRAPPERS = tuple, MethodType, functools.partial, property, staticmethod, classm
 
 
 def _base(holder: Any) -> Any:
-    """A subclass may forbid changes, or do more than is asked."""
+    """The built-in container type, whose methods we use: a subclass's may refuse or do more."""
     return next((base for base in _CONTAINERS if isinstance(holder, base)), None)
 
 
@@ -47,7 +47,7 @@ def _slots(cls: type) -> list[str]:
 
 
 def _put_back(holder: Any, old: dict[Any, Any], changed: Iterable[Any]) -> None:
-    if (base := _base(holder)) is dict:  # It may be a module's globals, and must never be empty.
+    if (base := _base(holder)) is dict:  # It may be a module's globals, so never clear it.
         for key in changed:
             dict.__setitem__(holder, key, old[key]) if key in old else dict.pop(holder, key, None)
     elif base is OrderedDict:
@@ -79,7 +79,7 @@ def _is_traced(x: Any, depth: int = _DEPTH) -> bool:
 
 
 class Snapshot:
-    """What objects held when they were first seen. `meet` hears of each object that is reached."""
+    """What objects held when they were first seen. `meet` is called on each object reached."""
 
     def __init__(self, model: Any, meet: Callable[[Any], None]) -> None:
         self._meet, self._modules = meet, set(sys.modules)
@@ -90,12 +90,12 @@ class Snapshot:
         self.add(model)
 
     def _own(self, x: Any) -> None:
-        """A module's attributes, and the modules and containers in them."""
+        """Marks as the model's own a module's attributes, and the modules and containers there."""
         holder = vars(x) if isinstance(x, torch.nn.Module) else x
         if _base(holder) and id(holder) not in self._owned:
             self._owned.add(id(holder))
             parts = list(self._hold(holder).values())
-            for part in parts if len(parts) <= _MOST_ITEMS else ():
+            for part in parts if len(parts) <= _MAX_ITEMS else ():
                 self._own(part)
 
     def _hold(self, holder: Any) -> dict[Any, Any]:
@@ -104,7 +104,7 @@ class Snapshot:
         return self._holders[id(holder)][1]
 
     def add_globals(self, variables: dict[str, Any]) -> None:
-        """The variables themselves, without what they refer to."""
+        """Records the variables themselves, without following what they refer to."""
         if (name := variables.get("__name__")) not in sys.modules or name in self._modules:
             self._hold(variables)
 
@@ -114,7 +114,7 @@ class Snapshot:
         self._seen[id(x)] = x, depth
         self._meet(x)
         parts = list(self._parts(x)) if depth else []
-        for part in parts if len(parts) <= 2 * _MOST_ITEMS else ():
+        for part in parts if len(parts) <= 2 * _MAX_ITEMS else ():
             self.add(part, depth - 1)
 
     def _parts(self, x: Any) -> Iterable[Any]:
@@ -132,8 +132,11 @@ class Snapshot:
         return [*own, *(self._hold(x).values() if _slots(type(x)) else ()), attributes, type(x)]
 
     def restore(self) -> None:
-        """What is not the model's own, such as a log, stays changed unless the trace is in it."""
-        # All is decided first: an object that is put back no longer shows that it was spoiled.
+        """Restores the model's own objects.
+
+        Others, such as a log, only if they hold traced values.
+        """
+        # Decide first: restoring one object can hide that another holds a traced value.
         memos = [x for x, _ in self._seen.values() if isinstance(x, _MEMO) and _is_traced(x)]
         modules = [n for n in sys.modules.keys() - self._modules if _has_traced_global(n)]
         undone = []

@@ -1,7 +1,7 @@
 """Compares the sizes that export recorded for each op's result with those of our shape rules.
 
-The model saw export's. An op may have chosen them by a guard that was dropped, as a slice does by
-whether it reaches the end. Where the two cannot be shown equal, the program checks that they are.
+The model saw export's sizes. They may depend on a guard that was dropped, such as whether a slice
+reaches the end. Where the two cannot be proved equal, the program checks that they are.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ from torchloom.shape_lib.symbolic import Dim, Node, NotConstantError, Sym, Truth
 
 class RecordedSizes:
     def __init__(self, symbols: Mapping[Any, Dim], graph: fx.Graph | None = None) -> None:
-        """`symbols` has export's, in terms of the inputs' sizes."""
+        """`symbols` maps export's symbols to expressions in the inputs' sizes."""
         self._symbols = symbols
         self._computed = _computed(graph, {graph.output_node()}) if graph else set()
         self._sizes: dict[Any, Dim] = {}
@@ -30,7 +30,7 @@ class RecordedSizes:
     def doubts(
         self, node: fx.Node, target: str, args: Sequence[Any], values: Mapping[fx.Node, Any]
     ) -> Iterator[Requirement]:
-        """For the op that `node` became. `values` has what it and each earlier node became."""
+        """The run-time checks for `node`. `values` has the imported value of each node so far."""
         examples = pytree.tree_leaves([node.meta.get("val")])
         shapes = [x.shape if isinstance(x, Tensor) else () for x in examples]
         if isinstance(node.meta.get("val"), tuple):  # Unused results may only serve gradients.
@@ -52,7 +52,7 @@ class RecordedSizes:
                 for size, inferred, claimed in zip(x.dims, result.dims, shape)
             ]
         except (UnknownTermError, NotConstantError, ShapeError):
-            return  # Export checks sizes that come from data, and the passes report a faulty op.
+            return  # Export checks sizes that come from data, and the passes report an invalid op.
         name = target.partition(".")[0]
         for condition, message in () if is_computed else own:
             yield Requirement(condition, f"{name}: {message}")
@@ -69,7 +69,7 @@ class RecordedSizes:
     def _as_recorded(
         self, node: fx.Node, args: Sequence[Any], values: Mapping[fx.Node, Any]
     ) -> Any:
-        """The arguments in terms of the inputs' sizes. Ours have new symbols for each result."""
+        """The arguments in terms of the inputs' sizes, rather than each result's own symbols."""
         forms: dict[int, Any] = {}
         for source in node.all_input_nodes:
             pairs = zip(
@@ -85,14 +85,14 @@ class RecordedSizes:
 
         def form(x: Any) -> Any:
             if isinstance(x, Sym) and id(x) not in forms:
-                raise UnknownTermError(str(x))  # The importer made it up, and checks it itself.
+                raise UnknownTermError(str(x))  # The importer introduced it, and checks it.
             return forms.get(id(x), x)
 
         return pytree.tree_map(form, list(args))
 
 
 def _computed(graph: fx.Graph, results: set[Any]) -> set[fx.Node]:
-    """The nodes whose values reach the results, where a tensor's sizes do not count."""
+    """The nodes whose values reach the results. Reading only a tensor's sizes does not count."""
     for node in reversed(graph.nodes):
         if node in results or written_by(node):
             results |= {node, *(() if reads_only_sizes(node.target) else node.all_input_nodes)}

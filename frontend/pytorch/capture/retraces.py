@@ -35,14 +35,17 @@ class Retrace(Protocol):
     def __call__(
         self, arguments: Arguments, quantile: float | None = None
     ) -> tuple[ExportedProgram | None, Watcher]:
-        """Gives None where the model fails. With a `quantile`, its random draws lie there."""
+        """Returns None if the model fails.
+
+        With a `quantile`, its random numbers are at that one.
+        """
 
 
 _IMAGE = Named("torchvision.tv_tensors._image:Image")
 
 
 def _listing(program: ExportedProgram) -> tuple[list[str], list[Any]]:
-    """Its ops, without those that give their argument back, and the line that gives each result."""
+    """The graph as comparable text: a line for each op that is not a no-op, and its results."""
     numbers: dict[fx.Node, str] = {}
     lines: list[str] = []
     *nodes, output = program.graph.nodes
@@ -76,19 +79,22 @@ def _computes_the_same(a: ExportedProgram, b: ExportedProgram | None) -> bool:
 def refuse_random_programs(
     program: ExportedProgram, watcher: Watcher, arguments: Arguments, retrace: Retrace
 ) -> None:
-    """A draw may be idle, as in `if random.random() < p and self.training`."""
+    """Raises if other random numbers give another graph.
+
+    A number may have no effect, as in `if random.random() < p and self.training`.
+    """
     ends = [(generator, state_of(generator)) for generator in watcher.drawn_generators()]
     trials = QUANTILES if watcher.private.were_used else [None] * bool(ends or watcher.uses_entropy)
     for quantile in trials:
         other, again = retrace(arguments, quantile)
-        # Other generators cannot be steered, so the model must seed them itself.
+        # We cannot control other generators, so the model must seed them itself.
         is_seeded = not again.is_unseeded and all(state_of(x) == end for x, end in ends)
         if not (is_seeded and _computes_the_same(program, other)):
-            fault = (
+            message = (
                 "the model draws random numbers from Python or NumPy, and one draw would be "
                 "compiled in; draw them outside it, and pass them as tensors"
             )
-            raise CompileError(Diagnostic(fault, *watcher.line_of_draw() or ()))
+            raise CompileError(Diagnostic(message, *watcher.line_of_draw() or ()))
 
 
 def ordered_mappings(program: ExportedProgram, arguments: Arguments, retrace: Retrace) -> list[str]:
@@ -100,8 +106,8 @@ def ordered_mappings(program: ExportedProgram, arguments: Arguments, retrace: Re
         order = keys if node is mapping else children
         return rebuilt(node, {key: reordered(children[key], mapping, keys) for key in order})
 
-    def counts(mapping: Any) -> bool:
-        """Between them, these orders move every key, and swap every pair."""
+    def order_matters(mapping: Any) -> bool:
+        """Tries two other orders, which together move every key and swap every pair."""
         first, *others = mapping
         orders = dict.fromkeys([(*others, first), (*others[::-1], first)])
         templates = (reordered(arguments.template, mapping, list(keys)) for keys in orders)
@@ -109,7 +115,7 @@ def ordered_mappings(program: ExportedProgram, arguments: Arguments, retrace: Re
         return not all(_computes_the_same(program, other) for other in programs)
 
     nodes = named_nodes(dict(zip(arguments.names, arguments.template)))
-    return [name for name, x in nodes if isinstance(x, Mapping) and len(x) > 1 and counts(x)]
+    return [name for name, x in nodes if isinstance(x, Mapping) and len(x) > 1 and order_matters(x)]
 
 
 def with_classes(program: ExportedProgram, arguments: Arguments, retrace: Retrace) -> Any:
@@ -144,37 +150,42 @@ def with_classes(program: ExportedProgram, arguments: Arguments, retrace: Retrac
 def waive_for_empty_inputs(
     program: ExportedProgram, arguments: Arguments, retrace: Retrace
 ) -> None:
-    """Libraries take a shortcut for an empty batch. If both ways give nothing, either will do."""
+    """Waives guards against an empty batch, for which libraries often take a shortcut.
+
+    That is safe if the shortcut and the traced path give the same empty results.
+    """
     findings = Findings.of(program)
     symbols = {
-        s for g in findings.guards if is_about_emptiness(g.fact) for s in g.fact.free_symbols
+        size for g in findings.guards if is_about_emptiness(g.fact) for size in g.fact.free_symbols
     }
     for symbol in sorted(symbols, key=str):
-        with suppress(ZeroDivisionError):  # of a size by this one
-            waiver = _either_will_do(program, symbol, arguments, retrace)
+        with suppress(ZeroDivisionError):  # The model divides by this size.
+            waiver = _waiver_condition(program, symbol, arguments, retrace)
             findings.guards = [
                 guard._replace(unless=guard.unless | waiver) if guard.fact.has(symbol) else guard
                 for guard in findings.guards
             ]
 
 
-def _either_will_do(
+def _waiver_condition(
     program: ExportedProgram, symbol: Any, arguments: Arguments, retrace: Retrace
 ) -> Any:
     """A condition under which `symbol` is 0, and the model gives the program's empty results."""
-    if not _gives_nothing(program, symbol):
+    if not _has_empty_results(program, symbol):
         return sympy.false
     examples = examples_of_symbols(shapes_of(program)).items()
-    sizes = {may_be_zero(s): n for s, n in examples} | {symbol: sympy.S.Zero}
+    sizes = {may_be_zero(size): n for size, n in examples} | {symbol: sympy.S.Zero}
     traced = (node.meta.get("val") for node in user_inputs(program))
     other, _ = retrace(
         arguments.with_examples(lambda xs: [_cut(x, next(traced), sizes) for x in xs])
     )
-    if other is None or not _gives_nothing(other, symbol):
+    if other is None or not _has_empty_results(other, symbol):
         return sympy.false
     facts = sympy.And(*_same_results(program, other), *(g.fact for g in Findings.of(other).guards))
-    rest = may_be_zero(facts).xreplace({symbol: sympy.S.Zero})
-    return sympy.Eq(symbol, 0) & rest if rest.free_symbols <= sizes.keys() else sympy.false
+    remaining = may_be_zero(facts).xreplace({symbol: sympy.S.Zero})
+    return (
+        sympy.Eq(symbol, 0) & remaining if remaining.free_symbols <= sizes.keys() else sympy.false
+    )
 
 
 def _results(program: ExportedProgram) -> list[Any]:
@@ -192,7 +203,7 @@ def _cut(x: Any, traced: Any, sizes: dict[Any, Any]) -> Any:
     return x[tuple(slice(int(_tree(size).xreplace(sizes))) for size in traced.shape)]
 
 
-def _gives_nothing(program: ExportedProgram, symbol: Any) -> bool:
+def _has_empty_results(program: ExportedProgram, symbol: Any) -> bool:
     return all(
         any(_tree(size).xreplace({symbol: sympy.S.Zero}) == 0 for size in x.shape)
         for x in _results(program)
@@ -201,7 +212,7 @@ def _gives_nothing(program: ExportedProgram, symbol: Any) -> bool:
 
 
 def _same_results(a: ExportedProgram, b: ExportedProgram) -> list[Any]:
-    """Facts under which two programs whose tensors are empty give the same."""
+    """The conditions under which two programs with empty tensors give the same results."""
     facts = [Findings.of(a).result == Findings.of(b).result]
     for x, y in zip(_results(a), _results(b)):
         if isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor):

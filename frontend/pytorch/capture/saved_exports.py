@@ -21,7 +21,7 @@ def load_export(path: Path) -> ExportedProgram:
     causes: list[BaseException | None] = []
 
     def keep_cause(record: logging.LogRecord) -> bool:
-        """Torch logs what went wrong, and raises only that something did."""
+        """Keeps the cause, which torch logs before it raises a generic error."""
         causes.append(record.exc_info[1] if record.exc_info else None)
         return not record.exc_info
 

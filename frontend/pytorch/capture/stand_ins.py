@@ -20,7 +20,7 @@ from torchloom.base.torch_internals import (
 
 
 def is_python_subclass(cls: Any) -> bool:
-    """One that only adds attributes and methods. Others, like a fake tensor, replace its data."""
+    """Whether it is a subclass of `Tensor` that only adds attributes and methods."""
     if not isinstance(cls, type) or not issubclass(cls, torch.Tensor):
         return False
     is_dense = cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
@@ -54,7 +54,8 @@ class StandIns(TorchFunctionMode):
         leaves = pytree.tree_leaves((args, kwargs)) if self._pairs else ()
         if not (stand_ins := [x for x in leaves if id(x) in self._pairs]):
             return func(*args, **kwargs)
-        if subclasses_override_functions():  # In eager they come first; a mode comes before them.
+        # Eager calls their `__torch_function__`, which a mode preempts.
+        if subclasses_override_functions():
             classes: Any = tuple(dict.fromkeys(map(type, stand_ins)))
             with self:
                 for cls in classes:

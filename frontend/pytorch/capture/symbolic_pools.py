@@ -41,7 +41,8 @@ class SymbolicPools(TorchFunctionMode):
         if inspect.isfunction(func):
             may_pool = OPS[name].pooled_axes or func in _CALLERS_OF_POOLS
             if may_pool and func.__module__ == "torch.nn.functional":
-                # The op is called further in. The function must not hand itself back to this mode.
+                # The op is called further in, so stay active. The patch keeps the function from
+                # dispatching to this mode again.
                 with self, patched(F, "has_torch_function_unary", lambda *_: False):
                     return func(*args, **kwargs)
         elif OPS[name := name.removesuffix(".default")].twin is not Twin.NEVER:
@@ -91,7 +92,8 @@ def _fake_results(name: str, x: torch.Tensor, *args: Any) -> Any:
     try:
         with checked_when_lowered():
             result, *indices = pytree.tree_leaves(infer(name, TensorMeta(shape, None), *arguments))
-    except ShapeError as error:  # Raised anew, so that the user's line is blamed, not the rule's.
+    # Raised anew, so that it points at the user's line, not the rule's.
+    except ShapeError as error:
         raise ValueError(f"{name}: {error}") from None
     sizes, order = [*map(to_torch, result.shape)], eager_order(name, x) or range(x.dim())
     y = x.new_empty([sizes[axis] for axis in order]).movedim([*range(x.dim())], [*order])

@@ -1,4 +1,4 @@
-"""TorchScript holds sizes in real tensors, and reads them back through ops instead of methods."""
+"""Supports TorchScript, which holds sizes in real tensors and reads them through ops."""
 
 from collections.abc import Callable
 from operator import attrgetter
@@ -22,18 +22,18 @@ aten = torch.ops.aten
 
 
 def _item(x: Any) -> Any:
-    """A constant that was made of a number arrives as that number."""
+    """`x.item()`, except that a constant made from a number arrives as that number."""
     return x.item() if isinstance(x, torch.Tensor) else x
 
 
 def _equal(a: Any, b: Any) -> bool:
-    """TorchScript also compares its constants, to pool them."""
+    """`torch.equal`, but also for numbers: TorchScript compares its constants to merge them."""
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
         return torch.equal(a, b)
     return type(a) is type(b) and repr(a) == repr(b)
 
 
-# Ops that read a tensor's value, as Python would call them: there constants give theirs.
+# Ops that read a tensor's value, each with the Python call that `_ConstantReads` intercepts.
 _READS: dict[Any, Callable[..., Any]] = {
     aten.item.default: _item,
     aten.is_nonzero.default: bool,
@@ -58,7 +58,7 @@ class ScriptedSizes(TorchFunctionMode):
             return func(*args, **kwargs or {})
         if schema_of(func).is_mutable and args and _may_be_size(size := args[0]):
             self.written[id(size)] = size
-            args = size.clone(), *args[1:]  # The graph is to have the value from before.
+            args = size.clone(), *args[1:]  # The graph needs the value before the write.
         return _READS.get(func, func)(*args, **kwargs or {})
 
     def __exit__(self, *failure: Any) -> None:
@@ -69,7 +69,7 @@ class ScriptedSizes(TorchFunctionMode):
 
 
 def _write_to_a_copy(size: torch.Tensor, tracer: Any) -> None:
-    """Export has recorded the size as a constant, and those must not change."""
+    """Redirects writes to a copy of `size`, which export recorded as an immutable constant."""
     constants = tracer.graph.find_nodes(op="get_attr")
     nodes = [node for node in constants if attrgetter(node.target)(tracer.root) is size]
     if not nodes or is_held_by_torch(size):
@@ -93,9 +93,10 @@ class _Calling(torch.nn.Module):
 
 
 def scripted_as_it_runs(model: Any, examples: Any) -> Any:
-    """Export runs the Python that a TorchScript function was made from, which keeps sizes dynamic.
+    """Wraps a TorchScript function in a module, if its Python source no longer does the same.
 
-    If that has come to do something else, as by a change to a global, a module must hide it.
+    Export runs that source, which keeps sizes dynamic. But its behaviour may have changed since it
+    was scripted, for example through a global. Export does not look for a module's source.
     """
     if (python := python_behind(model)) and _differ(model, python, examples):
         return torch.jit.trace(_Calling(model), examples, check_trace=False)

@@ -1,4 +1,4 @@
-"""Runs the user's Python under export: notes its lines, and decides its branches on constants."""
+"""Runs the user's Python under export, records its lines, and decides its branches on constants."""
 
 import inspect
 import os
@@ -62,7 +62,7 @@ MODIFIES_OTHERS = f"the model modifies a tensor that it refers to, {TRAINING_ADV
 
 
 def is_models_own(file: str) -> bool:
-    """The user's code, or that of a library such as torchvision."""
+    """Whether the file is the user's code, or that of a library such as torchvision."""
     if file.startswith(_STANDARD_LIBRARY) and "-packages" not in file:
         return False
     return file in ("<stdin>", "<string>") or not file.startswith(_LIBRARIES)
@@ -98,7 +98,7 @@ def _current_line() -> Place | None:
 
 @dataclass
 class Trace:
-    """What export has found so far, which explains a failure. `names` are the parameters'."""
+    """What export has found so far, kept to explain a failure. `names` are the parameters'."""
 
     names: Sequence[str] = ()
     graph: torch.fx.Graph | None = None
@@ -133,15 +133,17 @@ class _ConstantReads(TorchFunctionMode):
             if (value := self.constants.call(func, *args, **kwargs or {})) is not NotImplemented:
                 return value
             if op := self.constants.random_source(*args):
-                fault = f"the model's control flow or sizes depend on random numbers ({op})"
-                raise CompileError(Diagnostic(f"{fault}, {_RANDOM_ADVICE}", *_current_line() or ()))
+                message = f"the model's control flow or sizes depend on random numbers ({op})"
+                raise CompileError(
+                    Diagnostic(f"{message}, {_RANDOM_ADVICE}", *_current_line() or ())
+                )
             if name in _DECISIONS:
                 raise CompileError(Diagnostic(_DATA_DEPENDENT, *_current_line() or ()))
         return func(*args, **kwargs or {})
 
 
 class _NoOutsideWrites(TorchFunctionMode):
-    """Export would really run `count += 1` on a global or enclosed tensor, before refusing it."""
+    """Refuses a write to a global or captured tensor. Export would perform it before refusing."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == torch.Tensor.data.__get__ and not is_fake(args[0]):  # type: ignore[attr-defined]
@@ -202,8 +204,8 @@ class TracedModel(torch.nn.Module):
             return self.model(**named) if are_keywords else self.model(*named.values())
         except GuardOnDataDependentSymNode as error:  # Export would print its whole graph.
             place = users_frame(list(traceback.walk_tb(error.__traceback__))[::-1])
-            fault = (
+            message = (
                 "the model's control flow, or an int() or float(), depends on the values in an "
                 "input; use torch.where, .item() or torch._check"
             )
-            raise CompileError(Diagnostic(fault, *place or ())) from None
+            raise CompileError(Diagnostic(message, *place or ())) from None

@@ -1,6 +1,6 @@
-"""Whether `reshape` and its like give a view or a copy depends on sizes and strides.
+"""Guards for `reshape` and similar ops, which give a view or a copy depending on the strides.
 
-That matters only where the model writes to one of the two tensors, and then looks at the other.
+That matters only where the model writes to one of the two tensors, and then reads the other.
 """
 
 import itertools
@@ -43,7 +43,7 @@ _MAKE_CONTIGUOUS = {"contiguous", "ravel"}
 
 
 class RecordedContiguous(TorchFunctionMode):
-    """A trace leaves out a `contiguous()` that has nothing to do. This records it as an alias."""
+    """Records a no-op `contiguous()` as an alias. A trace would leave it out."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, tracer = func(*args, **kwargs or {}), current_tracer()
@@ -106,7 +106,7 @@ class GuardedSqueeze(TorchFunctionMode):
 
 
 class IdleDropout(TorchFunctionMode):
-    """Eager gives the input itself. Some releases trace a copy, which a write would tell."""
+    """Makes an inactive dropout return its input, as eager does. Some releases trace a copy."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, options = func(*args, **kwargs or {}), kwargs or {}
@@ -122,7 +122,7 @@ def erase_idle_contiguous(graph: fx.Graph) -> None:
 
 
 def deciding_layouts(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes whose layout decides what such a write does."""
+    """The nodes whose layout decides whether a write is visible through another tensor."""
     nodes = list(graph.nodes)
     if not any(map(written_by, nodes)):
         return set()
@@ -130,7 +130,7 @@ def deciding_layouts(graph: fx.Graph) -> set[fx.Node]:
         node
         for bases in _families(nodes)
         for node in bases
-        if _is_view_or_copy(node) and _is_told_apart(node, bases)
+        if _is_view_or_copy(node) and _is_copy_observable(node, bases)
     }
     sources = {node.all_input_nodes[0] for node in deciding}
     for node in reversed(nodes):
@@ -163,14 +163,16 @@ def view_guards(deciding: set[fx.Node], shapes: Any) -> Iterator[Guard]:
             # The strides of an input with gaps are fixed, and so its sizes must be too.
             if any(is_about_strides(fact, shapes) for fact in facts):
                 facts = ()
-            pinned = sympy.And(*(sympy.Eq(s, examples[s]) for s in count.free_symbols))
+            pinned = sympy.And(
+                *(sympy.Eq(symbol, examples[symbol]) for symbol in count.free_symbols)
+            )
             fact = next((fact for fact in facts if fact.xreplace(examples) == sympy.true), pinned)
             if fact != sympy.true:
                 yield Guard(fact, source_line(node), unless)
 
 
 def _facts_that_keep_layouts(nodes: set[fx.Node]) -> Iterator[Any]:
-    """An op may take a channels_last image with an axis of size 0 or 1 for a contiguous one."""
+    """Guards that channels_last tensors have sizes above 1, or ops may take them for contiguous."""
     for x in (node.meta["val"] for node in sorted(nodes)):
         if (order := memory_order(x)) != tuple(sorted(order)):
             sizes = (size for size in x.shape[1:] if not isinstance(size, int))
@@ -190,7 +192,7 @@ def _is_view_or_copy(node: fx.Node) -> bool:
 
 
 def _base(node: fx.Node) -> fx.Node | None:
-    """The argument whose memory the node's result may share. A file's examples share none."""
+    """The argument whose memory the result may share. Schemas count too: a file has no aliases."""
     if not node.all_input_nodes or node.op == "output":
         return None
     source, returns = node.all_input_nodes[0], getattr(schema_of(node.target), "returns", ())
@@ -210,24 +212,29 @@ def _families(nodes: list[fx.Node]) -> list[dict[fx.Node, fx.Node | None]]:
     return [family for node, family in families.items() if family[node] is None]
 
 
-def _is_told_apart(node: fx.Node, bases: dict[fx.Node, fx.Node | None]) -> bool:
+def _is_copy_observable(node: fx.Node, bases: dict[fx.Node, fx.Node | None]) -> bool:
     root = next(iter(bases))
-    before, beyond = {root}, {node}  # the names of the source's memory, and of the result's
+    # Split the nodes that share memory into aliases of the source, and of the result.
+    source_aliases, result_aliases = {root}, {node}
     for x, base in bases.items():
-        if x is not node and (side := next((s for s in (before, beyond) if base in s), None)):
+        if x is not node and (
+            side := next(
+                (aliases for aliases in (source_aliases, result_aliases) if base in aliases), None
+            )
+        ):
             side.add(x)
     later = sorted({user for x in bases for user in x.users if user > node})
-    for written, other in ((before, beyond), (beyond, before)):
-        rest = list(itertools.dropwhile(lambda x: written.isdisjoint(written_by(x)), later))
-        if any(other.intersection(x.all_input_nodes) for x in rest[1:]):
+    for written, other in ((source_aliases, result_aliases), (result_aliases, source_aliases)):
+        from_write = list(itertools.dropwhile(lambda x: written.isdisjoint(written_by(x)), later))
+        if any(other.intersection(x.all_input_nodes) for x in from_write[1:]):
             return True
-        if rest and root in other and root.op == "placeholder":
+        if from_write and root in other and root.op == "placeholder":
             return True
     return False
 
 
 def _tree(number: Any) -> Any:
-    """Strides count an empty axis as 1, but no write to an empty tensor tells anything."""
+    """A size or stride without `max(1, n)`, which matters only for an empty tensor."""
     return expression_of(number).replace(
         lambda x: type(x).__name__ == "Max" and len(x.args) == 2 and x.args[0] == 1,
         lambda x: x.args[1],
@@ -235,9 +242,9 @@ def _tree(number: Any) -> Any:
 
 
 def _view_or_copy(node: fx.Node, x: torch.Tensor) -> tuple[Any, ...]:
-    """Facts that ensure a view, and a copy.
+    """A condition that ensures a view, and one that ensures a copy.
 
-    A view needs each axis to follow on the next in memory, unless the result parts them too.
+    A view needs each axis to be contiguous with the next, unless the result also splits there.
     """
     layout = _memory_format(node)
     order = range(x.dim()) if layout in (None, torch.contiguous_format) else channels_last(x.dim())

@@ -1,7 +1,7 @@
 """Keeps torchvision's resize, crops and padding from fixing the size of a dynamic image.
 
 Its Python rounds sizes with `int` and branches on them, so a trace holds for one aspect ratio at
-best. While a model is captured, those few functions give way to forms without branches.
+best. While a model is captured, those few functions are replaced by forms without branches.
 """
 
 import sys
@@ -20,7 +20,7 @@ from torchloom.base.torch_internals import as_subclass_of_sym_int, statically_kn
 
 
 class _Changed:
-    """A size that equals no other, so that `resize` does not skip an image that has it already."""
+    """A size that equals no other, so that `resize` never takes its shortcut for equal sizes."""
 
     def __eq__(self, other: object) -> bool:
         return False
@@ -84,10 +84,10 @@ def _pad_symmetric(original: Any, image: Tensor, padding: Sequence[int]) -> Tens
     image = F.pad(image, [min(margin, 0) for margin in padding])
     for axis, margins in ((-1, padding[:2]), (-2, padding[2:])):
         before, after = (max(margin, 0) for margin in margins)
-        head = image.narrow(axis, 0, before)
-        tail = image.narrow(axis, image.shape[axis] - after, after)
-        image = torch.cat([head.flip(axis), image, tail.flip(axis)], axis)
-    return image.contiguous()  # as after the original's indexing
+        leading = image.narrow(axis, 0, before)
+        trailing = image.narrow(axis, image.shape[axis] - after, after)
+        image = torch.cat([leading.flip(axis), image, trailing.flip(axis)], axis)
+    return image.contiguous()  # The original's result is contiguous too.
 
 
 _REPLACEMENTS: dict[tuple[str, str], Callable[..., Any]] = {
@@ -116,7 +116,7 @@ def _forward(*args: Any, _to: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def _diverted(function: Any, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Changes the function itself: dispatch tables and `from` imports hold on to it."""
+    """Replaces the function's code in place, since dispatch tables and imports refer to it."""
     saved = function.__code__, function.__kwdefaults__
     original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
     function.__kwdefaults__ = {"_to": partial(_if_dynamic, replacement, original)}

@@ -1,4 +1,4 @@
-"""Watches which Python functions a model runs, for what they do that no graph records."""
+"""Watches the Python functions that a model runs, for effects that no graph records."""
 
 import dis
 import random
@@ -15,7 +15,7 @@ from torchloom.frontend.pytorch.capture.python_state import Snapshot
 from torchloom.frontend.pytorch.capture.stand_ins import is_python_subclass
 from torchloom.frontend.pytorch.terms import Place
 
-# NumPy seeds a new generator through the first.
+# Functions that read entropy from the system. NumPy seeds a new generator through the first.
 _ENTROPY = random.SystemRandom.getrandbits.__code__, random.SystemRandom.random.__code__
 
 
@@ -30,7 +30,7 @@ def _tracing_calls(function: Any) -> Iterator[None]:
 
 
 class _Paused(TorchFunctionMode):
-    """Within a call of torch there is nothing to see, and nearly all of a trace's time."""
+    """Stops watching within calls of torch, which take most of the time and run no user code."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _tracing_calls(None):
@@ -38,11 +38,11 @@ class _Paused(TorchFunctionMode):
 
 
 class Watcher:
-    """Each function that starts shows what it can reach: its arguments and the globals it names."""
+    """Records what each called function can reach: its arguments, and the globals that it names."""
 
     def __init__(self, model: Any, is_users: Callable[[str], bool], quantile: float | None) -> None:
         self.sees_classes = False  # Some code can reach a subclass of `Tensor`.
-        self.names: set[Any] = set()  # all that the code has, and its strings
+        self.names: set[Any] = set()  # every name and string constant in the code that ran
         self.private = PrivateGenerators(quantile)
         self.uses_entropy = self.is_unseeded = False
         self._is_users = is_users
@@ -56,11 +56,11 @@ class Watcher:
             yield
 
     def drawn_generators(self) -> list[Any]:
-        """Other than the private ones."""
+        """The generators that were used, other than the private ones."""
         return [x for x, state in self._generators.values() if state_of(x) != state]
 
     def line_of_draw(self) -> Place | None:
-        """The first that has a word for randomness."""
+        """The first line of the model with "rand" or "rng" in a name."""
         for code in self._functions:
             for x in dis.get_instructions(code):
                 is_named = isinstance(x.argval, str) and ("rand" in x.argval or "rng" in x.argval)
@@ -92,7 +92,7 @@ class Watcher:
     def _follow_names(
         self, variables: dict[str, Any], names: tuple[str, ...], depth: int = 3
     ) -> None:
-        """Through modules too, as in `tv_tensors.Mask`."""
+        """Snapshots the variables that `names` refer to, also within modules: `tv_tensors.Mask`."""
         self.snapshot.add_globals(variables)
         for x in (variables[name] for name in names if name in variables):
             if not isinstance(x, ModuleType):
@@ -107,5 +107,5 @@ class Watcher:
 
 
 def _is_known(module: ModuleType) -> bool:
-    """These hold no caches of the model's, and their generators have been replaced."""
+    """Whether it needs no watching: it has no cache of a model's, and we replace its generator."""
     return module.__name__.partition(".")[0] in ("numpy", "random", "sys", "torch")

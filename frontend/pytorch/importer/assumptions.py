@@ -50,7 +50,7 @@ class Assumption(NamedTuple):
 
 
 class Assumptions:
-    """`symbols` has export's in terms of the inputs' sizes, which may be such as `2*k + 1`."""
+    """`symbols` maps export's symbols to the inputs' sizes, which may have a form like `2*k`."""
 
     def __init__(self, program: ExportedProgram, sizes: Sequence[InputSize]) -> None:
         self._program, self._sizes = program, sizes
@@ -59,9 +59,9 @@ class Assumptions:
         forms = [(x.size, expression_of(x.example)) for x in sizes]
         for size, form in sorted(forms, key=lambda pair: not pair[1].is_Symbol):
             if len(form.free_symbols) == 1 and form.is_polynomial():
-                [root], (scale, *rest) = form.free_symbols, sympy.Poly(form).all_coeffs()
-                if len(rest) == 1:
-                    self._roots.setdefault(root, (size - int(rest[0])) // int(scale))
+                [root], (scale, *constants) = form.free_symbols, sympy.Poly(form).all_coeffs()
+                if len(constants) == 1:
+                    self._roots.setdefault(root, (size - int(constants[0])) // int(scale))
         own = {symbol_of(x.example): x.size for x in sizes}
         self.symbols = {s: size for s, size in own.items() if s.is_Symbol} | self._roots
         self.symbols |= {may_be_zero(symbol): size for symbol, size in self.symbols.items()}
@@ -83,14 +83,16 @@ class Assumptions:
                 if unless != sympy.false:
                     term = combined("Or", term, from_sympy(unless, self.symbols))
             except (UnknownTermError, NotConstantError) as error:
-                fault = f"cannot check what the model assumes of its sizes, which involves {error}"
-                raise CompileError(Diagnostic(fault, *place or ())) from error
+                message = (
+                    f"cannot check what the model assumes of its sizes, which involves {error}"
+                )
+                raise CompileError(Diagnostic(message, *place or ())) from error
             if not (is_text and substitute(term.value, tied) in waived):
                 condition = all_of(term.value, term.is_defined)
                 self._branches.append(Assumption(condition, ASSUMING + term.text, place))
 
     def __iter__(self) -> Iterator[Assumption]:
-        """Each once. A branch comes before the range that export drew from it, as it has a line."""
+        """Each assumption once. Branches come before the ranges they imply, as they have a line."""
         seen: set[Truth] = {True}
         for assumption in (*self._branches, *self._ranges()):
             if (condition := assumption.condition) not in seen:
@@ -144,12 +146,14 @@ class Assumptions:
                 if failures:
                     culprits.setdefault(max(branches, key=failures.count), []).append(str(size))
         for (_, message, place), names in culprits.items():
-            fault = f"{' and '.join(names)} can hardly vary, though asked to be dynamic: {message}"
-            yield Diagnostic(fault, *place or ()).shown_as("warning")
+            warning = (
+                f"{' and '.join(names)} can hardly vary, though asked to be dynamic: {message}"
+            )
+            yield Diagnostic(warning, *place or ()).shown_as("warning")
 
 
 def _spellings(condition: Truth) -> set[Truth]:
-    """An equation may be written either way round."""
+    """The equivalent forms of a condition: an equation may be written either way round."""
     if isinstance(condition, Cond) and condition.op == "not":
         return set(map(negate, _spellings(condition.args[0])))
     is_equation = isinstance(condition, Cond) and condition.op == "eq"
@@ -157,7 +161,7 @@ def _spellings(condition: Truth) -> set[Truth]:
 
 
 def _other_sizes(example: int) -> list[int]:
-    """Runs of them, which meet any usual condition on a remainder; and multiples."""
+    """Sizes to try: multiples, and runs of 128 that meet any usual condition on a remainder."""
     above, below = example + example // 10 + 1, example - example // 10 - 1
     multiples = [example * n for n in (2, 3, 4) if example]
     return [*multiples, *range(above, above + 128), *range(below, max(below - 128, 0), -1)]

@@ -47,7 +47,7 @@ _ELEMENTS = {"self", "other", "a", "tensors", "src", "values", "value", "fill_va
 
 
 def on_parts(ops: Ops, target: str, arguments: list[Any], dtype: DType, is_complex: bool) -> Any:
-    """The op's result, which `is_complex` or not, and has parts of `dtype`."""
+    """Computes the op on real and imaginary parts of `dtype`. `is_complex` describes its result."""
     if target in _RULES:
         return _RULES[target](ops, *arguments)
     if target in _BINARY:
@@ -103,7 +103,7 @@ def _conjugate(ops: Ops, z: Complex) -> Complex:
 
 @_RULES("abs")
 def _magnitude(ops: Ops, z: Complex) -> Any:
-    """By the ratio of the parts, whose squares could overflow."""
+    """Computed from the ratio of the parts, because their squares could overflow."""
     a, b = ops("abs", z.real), ops("abs", z.imag)
     larger = ops("maximum", a, b)
     ratio = ops("div.Tensor", ops("minimum", a, b), larger)
@@ -115,13 +115,13 @@ def _magnitude(ops: Ops, z: Complex) -> Any:
 
 @_BINARY("div.Tensor", "div.Scalar")
 def _quotient(ops: Ops, a: Complex, b: Complex) -> Complex:
-    """Turns `a` back by the phase of `b`, and divides by its magnitude."""
+    """Rotates `a` back by the phase of `b`, and divides by the magnitude of `b`."""
     length = _magnitude(ops, b)
-    turn, is_zero = b.map(lambda x: ops("div.Tensor", x, length)), ops("eq.Scalar", length, 0)
-    cosine = replaced_where(ops, turn.real, is_zero, 1)
-    turn = Complex(cosine, replaced_where(ops, turn.imag, is_zero, 0))
-    turned = _product("mul.Tensor", ops, a, _conjugate(ops, turn))
-    return turned.map(lambda x: ops("div.Tensor", x, length))
+    phase, is_zero = b.map(lambda x: ops("div.Tensor", x, length)), ops("eq.Scalar", length, 0)
+    cosine = replaced_where(ops, phase.real, is_zero, 1)
+    phase = Complex(cosine, replaced_where(ops, phase.imag, is_zero, 0))
+    rotated = _product("mul.Tensor", ops, a, _conjugate(ops, phase))
+    return rotated.map(lambda x: ops("div.Tensor", x, length))
 
 
 @_RULES("view_as_real")

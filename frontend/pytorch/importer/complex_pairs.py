@@ -39,9 +39,10 @@ def replaced_where(ops: Ops, x: Any, mask: Any, value: float) -> Any:
 
 
 def real_ops(b: TorchBuilder, own_result: Any) -> Ops:
-    """Adds the ops that stand for a complex one. Export never saw them, so shape rules type them.
+    """A builder for the real ops that replace a complex one. Shape rules infer their types.
 
-    Only that op itself may lack a rule. On parts, it gives `own_result`: a tensor, or a list.
+    Only the complex op itself may lack a rule. Applied to a part, it then has the type
+    `own_result`.
     """
 
     def apply(target: str, *arguments: Any) -> Any:

@@ -13,7 +13,7 @@ from torchloom.shape_lib.numbers import COMPARISONS, is_float
 
 
 def default_taken(target: str, args: list[Any], example: Any) -> torch.dtype | None:
-    """The float type of an op that has no float tensor to take one from."""
+    """The default dtype, if the op computed in it because it has no float tensor."""
     tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, Traced)]
     if not isinstance(example, torch.Tensor) or any(x.dtype and x.dtype.is_float for x in tensors):
         return None

@@ -53,7 +53,7 @@ def _state_name(target: str | None) -> str:
 
 
 def _names_of_all(templates: dict[str, Any], leaves: Sequence[Any], what: str) -> list[str]:
-    """Export also looks into the classes that were registered with it, but a program cannot."""
+    """The leaves' names. Raises for a container that export can flatten but a program cannot."""
     if len(names := leaf_names(templates)) != sum(isinstance(x, Leaf) for x in leaves):
         raise CompileError(f"{what} has a container that is no tuple, list, mapping or dataclass")
     return names
@@ -89,7 +89,7 @@ class _Importer(NodeImporter):
         return ModuleOp([function], marks), calling
 
     def _pinned_by_metadata(self, parameters: dict[str, Any]) -> Iterator[str]:
-        """Boxes carry the size of their image."""
+        """Warns of an attribute that fixes a dynamic size, like the canvas size of boxes."""
         tensors = (node.meta.get("val") for node in user_inputs(self.program))
         sizes = [n for x in tensors for n in getattr(x, "shape", ()) if not isinstance(n, int)]
         for name, node in named_nodes(parameters):
@@ -160,7 +160,7 @@ class _Importer(NodeImporter):
         return [InputSize(name, size, like) for size, like in pairs if isinstance(size, Symbol)]
 
     def _check_place(self, name: str, x: Any) -> None:
-        """All that a program takes and gives is on the device of its first tensor."""
+        """Requires a dense tensor, on the same device as the program's first tensor."""
         if not isinstance(x, torch.Tensor):
             return
         self.device = self.device or (x.device if x.is_cuda else torch.device("cpu"))

@@ -10,7 +10,7 @@ from torchloom.frontend.pytorch.importer.complex_pairs import Complex, multiplie
 from torchloom.shape_lib.dtypes import FLOAT64, INT64, DType
 from torchloom.shape_lib.symbolic import Dim, product, real
 
-# A longer axis is split into two factors, if it is static and has any.
+# A longer axis is split into two factors, if its length is static and not prime.
 _LONGEST_DIRECT = 128
 
 
@@ -48,7 +48,8 @@ def _along_last(ops: Ops, z: Complex, period: Dim, count: Dim, sign: int) -> Com
     if (rows := _factor(period)) == 1:
         table, times = roots(given, count), partial(ops, "matmul")
         return multiplied(ops, times, z, table) if z.imag else table.map(partial(times, z.real))
-    # Cooley and Tukey: lay the axis out in rows, and transform down, turn, and transform across.
+    # Cooley-Tukey: view the axis as a matrix, transform its columns, multiply by the twiddle
+    # factors, and transform its rows.
     columns = period // rows
     z = z.map(lambda x: x and ops("constant_pad_nd", x, [0, period - given], 0))
     z = z.map(lambda x: x and ops("view", x, [*batch, rows, columns]))
@@ -92,7 +93,7 @@ def complex_to_real(
     periods, count = [*(z.dims[axis] for axis in others), period], period // 2 + 1
     z = z.map(lambda x: ops("slice.Tensor", x, last, 0, count, 1))
     z = _swapped(ops, complex_to_complex(ops, z, others, 0, False), last)
-    # A bin stands for its mirror image too, unless it is its own.
+    # Each bin counts twice, for its mirror image, except those that are their own mirror image.
     has_mirror = ops("remainder.Scalar", ops("mul.Scalar", _numbers(ops, count), 2), period)
     weights = ops("add.Scalar", ops("sign", has_mirror), 1, 1)
     z = _along_last(ops, z.map(lambda x: ops("mul.Tensor", x, weights)), period, period, 1)

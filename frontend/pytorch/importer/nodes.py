@@ -89,7 +89,7 @@ def _overload_for(target: str, args: Sequence[Any]) -> str:
 
 
 def _offset_within(source: torch.Tensor, storage_offset: Any) -> Any:
-    """Where `as_strided` starts among its input's own elements, which are all that we keep."""
+    """`as_strided`'s offset relative to its input's first element, since we keep no storage."""
     dense_order(source)
     if storage_offset is None:
         return None
@@ -107,7 +107,8 @@ class NodeImporter:
         self.b = TorchBuilder(block.add_op)
         self.values: dict[fx.Node, Any] = {}
         self.device: torch.device | None = None
-        self.names: dict[str | None, str] = {}  # the user's for each argument, by export's
+        # the user's name for each argument, by export's name
+        self.names: dict[str | None, str] = {}
         self.terms = Terms(self.names)
         self.recorded = RecordedSizes({})
 
@@ -153,7 +154,7 @@ class NodeImporter:
         if node.op != "call_function" or target in IGNORED:
             return None
         if target in SCHEMAS and SCHEMAS[target].results and node.meta.get("val") is None:
-            return None  # TorchScript asked for a size, and went on with the number.
+            return None  # TorchScript asked for a size, and used it as a constant.
         if callee is operator.getitem:
             return args[0][args[1]]
         if callee in SIZE_ARITHMETIC:
@@ -169,7 +170,8 @@ class NodeImporter:
         ):
             return 0  # Export checks the sign of a slice's offset, which cannot be wrong.
         if target == "_assert_scalar":
-            is_exports = args[1].startswith("Runtime assertion failed")  # It is in symbols.
+            # Its message has export's symbols.
+            is_exports = args[1].startswith("Runtime assertion failed")
             message = REQUIRES + self.terms.of(node.args[0]) if is_exports else args[1]
             return self.b.check(args[0], message)
         if target == "_local_scalar_dense":
@@ -185,8 +187,8 @@ class NodeImporter:
         return self._call(node, callee, args)
 
     def _completed(self, node: fx.Node, callee: Any, args: list[Any]) -> list[Any]:
-        rest = schema_of(callee).arguments[len(args) :]
-        return [*args, *(self._convert(node.kwargs.get(p.name, p.default_value)) for p in rest)]
+        omitted = schema_of(callee).arguments[len(args) :]
+        return [*args, *(self._convert(node.kwargs.get(p.name, p.default_value)) for p in omitted)]
 
     def _complex_call(self, node: fx.Node, callee: Any, args: list[Any]) -> Any:
         target, [example, *_] = op_name_of(callee), pytree.tree_leaves([node.meta.get("val")])
@@ -245,7 +247,8 @@ class NodeImporter:
         if dtypes.KIND_ORDER[own.kind] > dtypes.KIND_ORDER[dtype.kind]:
             dtype = own
         elif like and like.rank:
-            dtype = dtypes.FLOAT64 if own.is_float else own  # Unrounded; the other's dtype wins.
+            # Keep the number unrounded. In promotion, the other tensor's dtype wins.
+            dtype = dtypes.FLOAT64 if own.is_float else own
         elif example.is_floating_point():
             dtype = _dtype(example.dtype)
         result = type_of(TensorMeta((), dtype))
