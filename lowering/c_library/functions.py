@@ -1,6 +1,7 @@
 """The functions that the header declares, as LLVM IR that any processor can run.
 
-A session is a frame (`runtime/abi.py`), and then a word that says whether the processor will do.
+A session is a frame (`runtime/abi.py`), followed by a word that says whether the processor has the
+target's features.
 """
 
 from torchloom.base.target import Target
@@ -51,7 +52,7 @@ def emit_functions(interface: Interface) -> str:
 
 
 def _table_codes(interface: Interface) -> range:
-    """The codes that `@messages` has a text for. The last stands for all that mean nothing."""
+    """The return codes that `@messages` has a text for. The last stands for any unknown code."""
     return range(min(interface.messages), max(interface.messages) + 2)
 
 
@@ -79,7 +80,7 @@ class _Writer(FunctionWriter):
 
 
 def _grow(w: _Writer, interface: Interface) -> str:
-    """The callback. Code for a CPU requests nothing else."""
+    """The callback that grows a buffer, which is all that code for a CPU requests."""
     slot, size = (
         w.offset(_FRAME, "i64", w.get(_FRAME, abi.REQUEST + 1)),
         w.get(_FRAME, abi.REQUEST + 2),
@@ -98,7 +99,7 @@ def _grow(w: _Writer, interface: Interface) -> str:
 
 def _create(w: _Writer, interface: Interface) -> str:
     mask = w.let(POINTER, f"alloca {_CORE_MASK}")
-    w.do(f"store {_CORE_MASK} 1, {mask}")  # One core, should the system not say.
+    w.do(f"store {_CORE_MASK} 1, {mask}")  # One core, if the call below fails.
     w.external(I32, "sched_getaffinity", literal(I32, 0), literal(I64, 128), mask)
     cores = w.cast(
         "trunc", w.intrinsic("ctpop", w.let(_CORE_MASK, f"load {_CORE_MASK}, {mask}")), "i64"
@@ -107,7 +108,7 @@ def _create(w: _Writer, interface: Interface) -> str:
     words = interface.layout.words
     frame = w.external(POINTER, "calloc", literal(I64, words + 1), literal(I64, 8))
     w.return_if(w.is_null(frame), _NULL)
-    # Asked once, because a virtual machine takes microseconds to answer.
+    # Checked once per session, because `cpuid` takes microseconds in a virtual machine.
     w.set(frame, words, w.cast("zext", w.call(I1, CHECK), "i64"))
     w.set(frame, abi.THREADS, w.select(w.binary("icmp sgt", threads, 0), threads, cores))
     w.set(frame, abi.PARALLEL_FOR, Operand(POINTER, f"@{PARALLEL_FOR}"))
@@ -151,9 +152,9 @@ def _run(w: _Writer, interface: Interface) -> str:
 
 def _message(w: _Writer, interface: Interface) -> str:
     listed = _table_codes(interface)
-    place = w.binary("sub", Operand(I32, "%code"), listed.start)
-    place = w.intrinsic("umin", place, literal(I32, len(listed) - 1))
-    w.do(f"ret {w.get(Operand(POINTER, '@messages'), w.cast('zext', place, 'i64'), POINTER)}")
+    index = w.binary("sub", Operand(I32, "%code"), listed.start)
+    index = w.intrinsic("umin", index, literal(I32, len(listed) - 1))
+    w.do(f"ret {w.get(Operand(POINTER, '@messages'), w.cast('zext', index, 'i64'), POINTER)}")
     return w.definition(f"ptr @{interface.name}_message(i32 %code)")
 
 

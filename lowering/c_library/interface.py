@@ -10,7 +10,7 @@ FUNCTIONS = ("create", "run", "message", "destroy")
 
 # Return codes. Every later one says that the inputs do not fit the program.
 OK, NULL_ARGUMENT, OUT_OF_MEMORY, FIRST_BAD_INPUT = range(4)
-OLD_PROCESSOR = -2  # Callers take -1 for no code at all.
+OLD_PROCESSOR = -2  # -1 is reserved for callers, to mean "no code".
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,10 @@ class Interface:
 
     @property
     def first_check(self) -> int:
-        """The code of the program's own first message. Each input has one before it."""
+        """The return code of the program's first check.
+
+        The codes before it are one for each input.
+        """
         return FIRST_BAD_INPUT + len(self.signature.inputs)
 
     @property

@@ -17,8 +17,8 @@ CHECK = "@has_features"
 _EAX, _EBX, _ECX = range(3)
 _EXTENDED = 0x8000_0001
 
-# The bit for each feature, by the leaf of `cpuid` and the register that reports it. That for
-# xsave is the one which says that the operating system has turned it on.
+# The bit for each feature, by `cpuid` leaf and register. For xsave it is OSXSAVE, which says that
+# the operating system has enabled it.
 _BITS = {
     (1, _ECX): {"sse3": 0, "ssse3": 9, "fma": 12, "cx16": 13, "sse4.1": 19, "sse4.2": 20}
     | {"movbe": 22, "popcnt": 23, "xsave": 27, "avx": 28, "f16c": 29},
@@ -26,7 +26,9 @@ _BITS = {
     | {"avx512bw": 30, "avx512vl": 31},
     (_EXTENDED, _ECX): {"sahf": 0, "lzcnt": 5},
 }
-_PLACES = {name: (place, bit) for place, bits in _BITS.items() for name, bit in bits.items()}
+_FEATURE_BITS = {
+    name: (source, bit) for source, bits in _BITS.items() for name, bit in bits.items()
+}
 
 # Wide registers work only if the operating system saves them, which these bits of XCR0 tell.
 _SAVED_STATE = {"avx": 0b110, "avx512f": 0b1110_0000}
@@ -61,7 +63,7 @@ def emit_check(w: FunctionWriter, target: Target) -> str:
 
 def _cpuid_definition() -> str:
     code = f"[{len(_CPUID)} x i8] [{', '.join(f'i8 {byte}' for byte in _CPUID)}]"
-    # A prologue is emitted as it is. The attributes keep LLVM from believing the empty body.
+    # LLVM emits prologue data verbatim. The attributes keep it from optimizing on the empty body.
     attributes = "naked noinline optnone"
     return f"define internal void @cpuid(i32, ptr) {attributes} prologue {code} {{ ret void }}"
 
@@ -80,11 +82,11 @@ def _require_features(w: FunctionWriter, features: frozenset[str]) -> None:
     def require_bits(word: Operand, bits: int) -> None:
         require(w.binary("icmp eq", w.binary("and", word, bits), bits))
 
-    needed = [_PLACES[name] for name in features]
-    for leaf, register in sorted({place for place, _ in needed}):
-        # A leaf past the last of its range would answer as another.
+    needed = [_FEATURE_BITS[name] for name in features]
+    for leaf, register in sorted({source for source, _ in needed}):
+        # `cpuid` answers an unsupported leaf with another leaf's data, so check the highest first.
         require(w.binary("icmp uge", cpuid(leaf & 0x8000_0000, _EAX), leaf))
-        bits = sum(1 << bit for place, bit in needed if place == (leaf, register))
+        bits = sum(1 << bit for source, bit in needed if source == (leaf, register))
         require_bits(cpuid(leaf, register), bits)
     if state := sum(_SAVED_STATE.get(name, 0) for name in features):
         require_bits(w.external(I64, "llvm.x86.xgetbv", literal(I32, 0)), state)
