@@ -1,4 +1,4 @@
-"""A node's attributes as Python values, and whether a converter takes the node."""
+"""Reads a node's attributes as Python values, and checks them against a converter's signature."""
 
 import inspect
 import types
@@ -62,7 +62,7 @@ def _parameters(converter: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 def misfits(converter: Callable[..., Any], op: Operation) -> Iterator[str]:
-    """What keeps `converter` from taking the inputs and the attributes of `op`."""
+    """The reasons why `converter` does not accept the inputs and the attributes of `op`."""
     parameters, attributes = _parameters(converter), attributes_of(op)
     inputs = [p for p in parameters if p.kind < p.VAR_POSITIONAL]
     given = [x.type != NONE for x in op.operands]

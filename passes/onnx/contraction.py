@@ -90,11 +90,13 @@ def transposed_convolution(
             before, _ = halves(maximum(excess, 0), auto_pad)
             margins[axis] = (before, excess - before)
     shared = [_shared_padding(*margin) for margin in margins]
-    rest = [(n - before, n - after) for (before, after), n in zip(margins, shared)]
-    if all(margin == (0, 0) for margin in rest):
+    remaining = [(n - before, n - after) for (before, after), n in zip(margins, shared)]
+    if all(margin == (0, 0) for margin in remaining):
         return _convolved(ops, [x, weight, bias], windows, shared, group, extras)
-    # Pixels that are added get the bias too.
-    sums = padded(ops, _convolved(ops, [x, weight, None], windows, shared, group, extras), rest)
+    # The added padding gets the bias too.
+    sums = padded(
+        ops, _convolved(ops, [x, weight, None], windows, shared, group, extras), remaining
+    )
     return ops("add.Tensor", sums, ops("view", bias, [-1, *[1] * len(sizes)]), 1) if bias else sums
 
 

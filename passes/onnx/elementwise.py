@@ -148,7 +148,7 @@ def is_infinite(
     ops: OnnxOps, x: Tensor, /, *, detect_negative: int = 1, detect_positive: int = 1
 ) -> Tensor:
     signs = zip((detect_negative, detect_positive), ("-inf", "inf"))
-    # Nothing equals a NaN.
+    # NaN stands for a sign that is not sought, since nothing equals it.
     found = [ops("eq.Scalar", x, float(text if is_sought else "nan")) for is_sought, text in signs]
     return ops("logical_or", *found)
 
@@ -176,7 +176,7 @@ def clip(
     low, high = (None if limit is None else ops.number(limit) for limit in (min, max))
     # Attributes are float32, and ONNX Runtime clips 16-bit floats as such until opset 12.
     clipped = ops.widened(x) if ops.opset < 12 else x
-    # A limit that is left out is the last finite number, which no size comes near.
+    # An omitted limit is the largest finite number. Sizes need none, as they never come near it.
     if x.dtype.is_float and not (isinstance(x, Known) and x.is_symbolic):
         largest = float(np.nextafter(*np.array([np.inf, 0], clipped.dtype.numpy)))
         low, high = -largest if low is None else low, largest if high is None else high

@@ -82,8 +82,8 @@ def scatter_nd(
     if reduction in ("none", "add"):
         return ops("index_put", x, columns, updates, reduction == "add")
     numbered = ops("view", ops.arange(0, product(x.shape)), list(x.shape))
-    places = ops("index.Tensor", numbered, columns)
-    flat = (ops("view", t, [product(t.shape)]) for t in (x, places, updates))
+    positions = ops("index.Tensor", numbered, columns)
+    flat = (ops("view", t, [product(t.shape)]) for t in (x, positions, updates))
     return ops("view", scatter_elements(ops, *flat, reduction=reduction), list(x.shape))
 
 

@@ -23,7 +23,7 @@ from torchloom.shape_lib.symbolic import (
 
 Array = NDArray[Any]
 
-_SMALL = 1 << 12  # Elements. A larger result is computed only from an operand as large.
+_SMALL = 1 << 12  # In elements. A larger result is folded only if its operands are as large.
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,7 +34,10 @@ def batch_norm(
 
 
 def _before_grouping(x: Tensor) -> Tensor:
-    """Exporters write a group norm as an instance norm of a view, which hides the layout."""
+    """Undoes the view by which exporters write a group norm as an instance norm.
+
+    The view would hide the input's layout.
+    """
     if not isinstance(x, Computed) or x.target != "view":
         return x
     source: Tensor = x.arguments[0]
@@ -71,7 +74,7 @@ def group_norm(
     stash_type: Stash = 1,
 ) -> Tensor:
     require(num_groups > 0, f"num_groups must be positive, but is {num_groups}")
-    if ops.opset < 21 and scale.shape == (num_groups,):  # One of each for a whole group.
+    if ops.opset < 21 and scale.shape == (num_groups,):  # One value per group.
         scale, bias = (_for_each_channel(ops, p, x, num_groups) for p in (scale, bias))
     return ops("group_norm", x, num_groups, scale, bias, epsilon, False)
 

@@ -113,7 +113,7 @@ class OnnxOps(Tracer):
         if target == "item" and isinstance(arguments[0], Known):
             return self.number(arguments[0])
         if folded := fold(target, arguments, result):
-            infer(target, *arguments)  # No op is left to check for itself.
+            infer(target, *arguments)  # The op is folded away, so check its arguments now.
             return folded
         x = super().emit(target, self.stored(arguments), result)
         return Computed(x.shape, x.dtype, x.ssa, target, arguments) if isinstance(x, Traced) else x

@@ -1,4 +1,4 @@
-"""ONNX's pools. Each becomes the aten op where that takes its windows, or else our general one."""
+"""ONNX's pools. Each becomes the aten op if that supports its windows, or else our general op."""
 
 import math
 from collections.abc import Sequence

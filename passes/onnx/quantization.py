@@ -9,7 +9,7 @@ from torchloom.shape_lib.symbolic import product
 
 
 def _spread(ops: OnnxOps, parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
-    """A scale or a zero point for the tensor, a channel or a block, to broadcast against `x`."""
+    """Shapes a scale or zero point (per tensor, channel or block) to broadcast against `x`."""
     if product(parameter.shape) == 1:
         return ops("view", parameter, [])
     axis = ops.axis(x, axis)
@@ -35,7 +35,7 @@ def quantize(
     precision: ElementType = 0,
     saturate: int = 1,
 ) -> Tensor:
-    """Integers saturate whatever `saturate` says: it is for 8-bit floats, which are refused."""
+    """Integers always saturate. `saturate` applies only to 8-bit floats, which are refused."""
     dtype = BY_ONNX.get(output_dtype, zero_point.dtype if zero_point else UINT8)
     require(dtype in (UINT8, INT8, INT16), f"cannot quantize to {dtype}")
     exact = BY_ONNX.get(precision, scale.dtype if scale.dtype.is_float else FLOAT32)

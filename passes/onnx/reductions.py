@@ -17,7 +17,7 @@ def _sum(ops: OnnxOps, x: Tensor, axes: list[int]) -> Tensor:
 
 
 def _mean(ops: OnnxOps, x: Tensor, axes: list[int]) -> Tensor:
-    """The mean of nothing is 0, as in ONNX Runtime."""
+    """The mean of an empty axis is 0, as in ONNX Runtime."""
     if not axes:
         return x
     count = product(x.shape[axis] for axis in axes)

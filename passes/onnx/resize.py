@@ -1,4 +1,4 @@
-"""ONNX's resizing and sampling: an aten op where that has just ONNX's result, or else our own."""
+"""ONNX's resizing and sampling: an aten op if that gives exactly ONNX's result, or our own."""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ _ATEN_MODES = {
 
 
 def _in_float32(x: Float) -> Float:
-    """Veltkamp's splitting: float64 arithmetic that keeps the leading 24 bits."""
+    """Rounds to float32 in float64 arithmetic, by Veltkamp's splitting."""
     spread = real("mul", x, 2.0**29 + 1)
     return real("sub", spread, real("sub", spread, x))
 

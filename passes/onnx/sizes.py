@@ -23,7 +23,7 @@ from torchloom.shape_lib.symbolic import (
 
 
 class NotKnownError(Exception):
-    """Only the running program gives these elements exactly."""
+    """The elements cannot be computed exactly until run time."""
 
 
 def _size_quotient(a: Dim, b: Dim, rounding: str | None) -> Dim:
@@ -59,9 +59,9 @@ ON_SIZES: dict[str, Callable[..., Any]] = {
 
 
 class _Ratio(NamedTuple):
-    """A float of so few digits that float32 holds it exactly, given sizes below 2**18.
+    """The float `units / parts`, which float32 holds exactly for sizes below 2**18.
 
-    A `Real` is a float64, so it can follow float32 arithmetic only as far as that does not round.
+    A `Real` is a float64, so it matches float32 arithmetic only while that does not round.
     """
 
     units: Dim

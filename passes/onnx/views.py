@@ -41,14 +41,15 @@ def _resolved(ops: OnnxOps, x: Tensor, shape: Tensor, allowzero: int) -> list[Di
     is_open = ops("eq.Scalar", shape, -1)
     require(ops.number(ops("sum", is_open, None)) <= 1, "only one size may be -1")
     others = ops("clamp", ops("prod", ops("abs", shape), None), 1, None)
-    rest = ops("floor_divide", ops.constant(product(x.shape), INT64), others)
-    return ops.ints(ops("where.self", is_open, rest, shape))
+    inferred = ops("floor_divide", ops.constant(product(x.shape), INT64), others)
+    return ops.ints(ops("where.self", is_open, inferred, shape))
 
 
 @converts("Reshape")
 def reshape(ops: OnnxOps, x: Tensor, shape: Tensor, /, *, allowzero: int = 0) -> Tensor:
     sizes = ops.ints(shape)
-    # A size that is taken from a shape stands for itself: the count of elements is checked.
+    # A size taken from a shape is used as it is, even if it is 0 at run time. The view checks the
+    # number of elements.
     for axis, own in enumerate(() if allowzero else x.shape[: len(sizes)]):
         sizes[axis] = own if sizes[axis] == 0 else sizes[axis]
     if not all(isinstance(size, int) or surely(size >= 0) for size in sizes):
@@ -173,7 +174,7 @@ Margins = Sequence[tuple[Dim, Dim]]
 
 
 def padded(ops: OnnxOps, x: Tensor, margins: Margins, value: object = 0) -> Tensor:
-    """`margins` are the padding before and after each of the last axes; less than none crops."""
+    """`margins` are the padding before and after each of the last axes. A negative one crops."""
     if all(margin == (0, 0) for margin in margins):
         return x
     return ops("constant_pad_nd", x, [n for margin in margins[::-1] for n in margin], value)

@@ -12,7 +12,7 @@ Dims = Sequence[Dim]
 
 
 def listed(values: Dims | None, count: int, name: str, least: int) -> Dims:
-    """Checks that an attribute has `count` entries of `least` or more. Each defaults to that."""
+    """Checks that an attribute has `count` entries of at least `least`, which is the default."""
     values = values or [least] * count
     require_entries(values, count, name)
     require_at_least(values, least, name)
