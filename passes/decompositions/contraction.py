@@ -1,4 +1,4 @@
-"""The spellings of convolution and of the matrix product, and attention."""
+"""The variants of convolution and of the matrix product, and attention."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -96,7 +96,7 @@ def added_product(
 ) -> Any:
     product = ops(name, a, b)
     product = product if alpha == 1 else ops("mul.Scalar", product, alpha)
-    if beta == 0:  # Then not even a NaN in `x` counts.
+    if beta == 0:  # Then `x` is ignored, even its NaNs.
         return product
     return ops("add.Tensor", product, ops("expand", x, product.dims, False), beta)
 

@@ -1,4 +1,4 @@
-"""Copies and conversions. Tensors are values here, so only a change of dtype is left of them."""
+"""Copies and conversions. Tensors are immutable values here, so only a dtype change matters."""
 
 from typing import Any
 

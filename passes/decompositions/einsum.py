@@ -30,11 +30,11 @@ def einsum(ops: Ops, equation: str, tensors: Sequence[TensorMeta], path: object)
         for label, size in zip(labels, x.dims):
             both = (TensorMeta((n,), None) for n in (sizes.get(label, size), size))
             [sizes[label]] = TensorMeta(broadcast(*both), None).dims
-    result, *rest = (
+    result, *others = (
         _Operand(ops("expand", x, [sizes[label] for label in labels], False), labels)
         for x, labels in operands
     )
-    for n, operand in enumerate(rest, 2):
+    for n, operand in enumerate(others, 2):
         needed = [*output, *(label for labels in inputs[n:] for label in labels)]
         result = _contract(ops, result, operand, needed, sizes)
     return _arranged(ops, _summed(ops, result, output), output)

@@ -30,7 +30,7 @@ def scatter_add(ops: Ops, x: TensorMeta, dim: Dim, index: TensorMeta, source: Te
 
 
 def _spread(ops: Ops, x: TensorMeta, dim: Dim, index: TensorMeta, source: TensorMeta) -> Any:
-    """An index of whole slices along `dim`, as an index for each element of `source`."""
+    """Expands an index of whole slices along `dim` to an index for each element of `source`."""
     shape, axis = index_select(x, dim, index).dims, axis_of(dim, x.rank)
     require_shape(source.dims, shape, "source")
     column = ops("view", index, [size if n == axis else 1 for n, size in enumerate(shape)])

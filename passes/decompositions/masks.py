@@ -1,4 +1,4 @@
-"""Selection by a mask: `item` reads how many elements are set, which is then a size."""
+"""Selection by a mask. `item` reads the number of set elements, which becomes a dynamic size."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from torchloom.shape_lib.symbolic import maximum, minimum, product
 def nonzero(ops: Ops, x: TensorMeta) -> Any:
     mask = converted(ops, x, BOOL)
     count = ops("item", ops("sum", mask, None))
-    # The bounds change nothing, but tell what follows that the size is natural and how large.
+    # The clamp changes nothing, but gives the symbolic size a known range.
     return ops("nonzero_static", mask, maximum(minimum(count, product(x.dims)), 0), -1)
 
 

@@ -1,4 +1,4 @@
-"""The spellings of each normalisation layer, in terms of its `native_` op."""
+"""The variants of each normalisation layer, in terms of its `native_` op."""
 
 from typing import Any
 

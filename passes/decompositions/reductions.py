@@ -50,10 +50,10 @@ def distances_between_rows(ops: Ops, x: TensorMeta, p: Float) -> Any:
     rows = x.with_rank(2)[0]
     count = rows * (rows - 1) // 2
     upper = ops("view", ops("triu", filled(ops, [rows, rows], 1, INT64), 1), [rows * rows])
-    # The upper triangle is numbered from one; all the rest lands in place zero, which is cut off.
-    places = ops("mul.Tensor", ops("cumsum", upper, 0, None), upper)
+    # Number the upper triangle from one. All other pairs go to position zero, which is cut off.
+    positions = ops("mul.Tensor", ops("cumsum", upper, 0, None), upper)
     pairs = ops("view", distances(ops, x, x, p, None), [rows * rows])
-    packed = ops("scatter.src", filled(ops, [count + 1], 0, known_dtype(x)), 0, places, pairs)
+    packed = ops("scatter.src", filled(ops, [count + 1], 0, known_dtype(x)), 0, positions, pairs)
     return ops("narrow", packed, 0, 1, count)
 
 

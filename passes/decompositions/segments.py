@@ -63,14 +63,14 @@ def _bag_of_each(ops: Ops, offsets: TensorMeta, length: Dim) -> Any:
 
 
 def _reduced(ops: Ops, rows: TensorMeta, bags: TensorMeta, count: Dim, how: str) -> Any:
-    """The rows of each bag combined; zeros for a bag without any."""
+    """Reduces the rows of each bag. An empty bag gives zeros."""
     zeros = filled(ops, [count, rows.dims[1]], 0, known_dtype(rows))
-    places = ops("expand", ops("unsqueeze", bags, 1), list(rows.dims), False)
-    return ops("scatter_reduce.two", zeros, 0, places, rows, how, how == "sum")
+    positions = ops("expand", ops("unsqueeze", bags, 1), list(rows.dims), False)
+    return ops("scatter_reduce.two", zeros, 0, positions, rows, how, how == "sum")
 
 
 def _without_later_nans(ops: Ops, rows: TensorMeta, bags: TensorMeta, count: Dim) -> Any:
-    """Eager's maximum passes over a NaN, unless it is in a bag's first row."""
+    """Eager's maximum ignores a NaN, unless it is in a bag's first row."""
     numbers = ops("unsqueeze", ops("arange", rows.dims[0], INT64, None, None, None), 1)
     firsts = ops("index_select", _reduced(ops, numbers, bags, count, "amin"), 0, bags)
     is_passed = ops("logical_and", ops("isnan", rows), ops("ne.Tensor", numbers, firsts))
@@ -97,7 +97,7 @@ def embedding_bag(
     [length] = indices.with_rank(1, name="indices")
     bags, count = _bag_of_each(ops, offsets, length), offsets.dims[0] - includes_last_offset
     require(count >= 0, "include_last_offset needs an offset")
-    if includes_last_offset:  # Eager's kernels disagree on what follows an earlier one.
+    if includes_last_offset:  # Eager's kernels disagree on indices past the last offset.
         is_end = ops("eq.Scalar", ops("select.int", offsets, 0, -1), length)
         _require_all(ops, is_end, "offsets must end at the number of indices")
     rows = converted(ops, ops("embedding", weight, indices, -1, False, False), dtype.widened)

@@ -1,4 +1,4 @@
-"""Sorting is a `topk` that keeps everything. Ours is always stable."""
+"""Sorting, as a `topk` of all elements. It is always stable."""
 
 from typing import Any
 
