@@ -126,7 +126,8 @@ def test_unknown_rank_keeps_what_the_arguments_determine(call):
     target, _, dtype, arguments = call
     expected = inferred(*call)
     assume(expected)
-    results = inferred(target, None, dtype, arguments)
+    with deferred_requirements():
+        results = inferred(target, None, dtype, arguments)
     assert [y.dtype for y in results] == [y.dtype for y in expected]
     if target in POOLS:  # The batch axis is optional, so the rank stays open.
         assert all(y.shape is None for y in results)
@@ -149,5 +150,5 @@ def test_unknown_rank_keeps_what_the_arguments_determine(call):
     ],
 )
 def test_a_bad_argument_is_named_whatever_the_input(target, arguments, message):
-    with pytest.raises(ShapeError, match=message):
+    with pytest.raises(ShapeError, match=message), deferred_requirements():
         infer(target, TensorMeta(None, None), *arguments)

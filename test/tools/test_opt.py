@@ -15,12 +15,16 @@ from torchloom.tools.opt import main
 NEAREST = Path(__file__).parents[1] / "api" / "inputs" / "nearest_tiny.mlir"
 
 
+NEEDED_FIRST = {"loom-emit-loops": ["--loom-to-plans-pipeline"]}
+
+
 @pytest.mark.parametrize("level", ["torch", "linalg", "loops"])
 def test_every_pass_takes_every_level(level, tmp_path, capsys):
     path = tmp_path / "model.mlir"
     path.write_text(torchloom.lower(NEAREST, to=level))
     for name in (*PASSES, *PIPELINES):
-        assert main([str(path), f"--{name}", f"--{name}"]) == 0, name
+        first = NEEDED_FIRST.get(name, [])
+        assert main([str(path), *first, f"--{name}", f"--{name}"]) == 0, name
         assert "func.func @main" in str(parse_text(capsys.readouterr().out))
 
 

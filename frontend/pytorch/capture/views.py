@@ -6,6 +6,7 @@ That matters only where the model writes to one of the two tensors, and then rea
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import sympy
@@ -94,15 +95,27 @@ class UnbindAsSelects(TorchFunctionMode):
 
 
 class GuardedSqueeze(TorchFunctionMode):
-    """A dynamic size that `squeeze` drops in the example must be 1 in every call."""
+    """A dynamic size that `squeeze` drops in the example must be 1 in every call.
+
+    Such an axis is dropped by `select`, because our `squeeze` keeps every dynamic axis.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op_name_of(func).partition(".")[0] in ("squeeze", "squeeze_") and args:
-            x, dims = args[0], pytree.tree_leaves((args[1:], kwargs or {}))
-            for size in [x.size(dim) for dim in dims] if dims and x.dim() else x.shape:
-                if hint(size) == 1:
-                    bool(size == 1)  # Asking records the guard.
-        return func(*args, **kwargs or {})
+        if (name := op_name_of(func).partition(".")[0]) not in ("squeeze", "squeeze_") or not args:
+            return func(*args, **kwargs or {})
+        x, dims = args[0], pytree.tree_leaves((args[1:], kwargs or {}))
+        result = func(*args, **kwargs or {}) if name == "squeeze" else None  # It checks `dims`.
+        axes = {dim % x.dim() for dim in dims} if dims and x.dim() else range(x.dim())
+        has_dynamic = any(
+            isinstance(x.size(a), torch.SymInt) and hint(x.size(a)) == 1 for a in axes
+        )
+        # Each comparison records its guard.
+        dropped = [axis for axis in axes if hint(x.size(axis)) == 1 and x.size(axis) == 1]
+        if result is None:
+            return func(*args, **kwargs or {})
+        if not has_dynamic:
+            return result
+        return reduce(lambda y, axis: y.select(axis, 0), sorted(dropped, reverse=True), x)
 
 
 class IdleDropout(TorchFunctionMode):

@@ -10,7 +10,7 @@ from torchloom.dialects.shorthands import Ops, converted, filled
 from torchloom.frontend.pytorch.importer import fourier
 from torchloom.frontend.pytorch.importer.complex_pairs import Complex, multiplied, replaced_where
 from torchloom.shape_lib.dtypes import DType
-from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.meta import TensorMeta, checked_when_lowered
 from torchloom.shape_lib.registry import Registry
 from torchloom.shape_lib.rules.elementwise import predicate
 
@@ -131,7 +131,8 @@ def _side_by_side(ops: Ops, z: Complex) -> Any:
 
 @_RULES("complex")
 def _from_parts(ops: Ops, real: Any, imag: Any) -> Complex:
-    shape = list(predicate(real, imag).dims)
+    with checked_when_lowered():  # By `expand`.
+        shape = list(predicate(real, imag).dims)
     return Complex(real, imag).map(lambda x: ops("expand", x, shape, False))
 
 
