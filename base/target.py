@@ -9,6 +9,7 @@ import llvmlite.binding as llvm
 from torchloom.base.errors import CompileError
 
 NATIVE = "native"
+CACHE_LINE_BYTES = 64
 _LINUX = r"(x86-64|\w+)((-\w+)?-linux(-gnu)?)?"
 
 

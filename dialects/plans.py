@@ -128,6 +128,10 @@ class ConvolutionPlan(TiledPlan):
 class Direct(ConvolutionPlan):
     blocks: int
     """How many blocks of filters are summed before the rest of the kernel takes them."""
+    channels: int = 0
+    """How many channels all pixels go through before the next ones. 0 stands for all."""
+    prefetches: int = 0
+    """How many lines of the next weights are asked for with each channel."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,9 +7,9 @@ here have MLIR's names and syntax; code tells ops apart by name, never by class.
 from typing import Any, ClassVar, Self
 
 from xdsl.dialects import arith, cf, func, linalg, math, memref, scf, tensor, vector
-from xdsl.dialects.builtin import Builtin, IndexType, IntegerAttr, MemRefType, VectorType, i64
+from xdsl.dialects.builtin import I32, BoolAttr, Builtin, IndexType, IntegerAttr, MemRefType, VectorType, i64
 from xdsl.ir import Dialect, Operation, OpTraits, Region
-from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, result_def, var_operand_def
+from xdsl.irdl import IRDLOperation, ParsePropInAttrDict, irdl_op_definition, operand_def, prop_def, result_def, var_operand_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
@@ -187,6 +187,27 @@ class _GatherOp(IRDLOperation):
     )
 
 
+@irdl_op_definition
+class _PrefetchOp(IRDLOperation):
+    """Only for reading data. It is a hint, so its address may be anywhere."""
+
+    name = "memref.prefetch"
+    memref = operand_def(MemRefType)
+    indices = var_operand_def(IndexType)
+    isWrite = prop_def(BoolAttr, default_value=BoolAttr.from_bool(False))  # noqa: N815
+    localityHint = prop_def(IntegerAttr[I32])  # noqa: N815
+    isDataCache = prop_def(BoolAttr, default_value=BoolAttr.from_bool(True))  # noqa: N815
+    irdl_options = (ParsePropInAttrDict(),)
+    assembly_format = (
+        "$memref `[` $indices `]` `,` `read` `,` `locality` `<` $localityHint `>` `,` `data`"
+        " attr-dict `:` type($memref)"
+    )
+
+    def verify_(self) -> None:
+        if self.localityHint.value.data not in range(4):
+            raise VerifyException("needs a locality from 0 to 3")
+
+
 class _ExecuteRegionOp(scf.ExecuteRegionOp):
     """xDSL parses this op's attributes and then drops them."""
 
@@ -246,7 +267,7 @@ UPSTREAM = [
     func.Func,
     linalg.Linalg,
     math.Math,
-    memref.MemRef,
+    _completed(memref.MemRef, _PrefetchOp),
     tensor.Tensor,
 ]
 OPS = {op.name: op for dialect in UPSTREAM for op in dialect.operations}

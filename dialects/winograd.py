@@ -1,4 +1,4 @@
-"""Winograd's convolution: a 3x3 filter on a tile of m x m outputs in (m + 2)**2 products.
+"""Winograd's convolution: along an axis, a window of r taps on m outputs in m + r - 1 products.
 
 The outputs are `A ((G g G') * (B d B')) A'` for filter g and inputs d. The matrices evaluate and
 interpolate polynomials at a few points, and at infinity.
@@ -11,8 +11,9 @@ import numpy as np
 from numpy.polynomial import polynomial
 from numpy.typing import NDArray
 
-# By m. Points near 1 and their opposites keep the coefficients, and so the rounding errors, small.
-POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+# By the side of a patch, m + r - 1. Points near 1 and their opposites keep the coefficients, and so
+# the rounding errors, small.
+POINTS = {1: (), 4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5), 8: (0, 1, -1, 0.5, -0.5, 2, -2)}
 
 
 class Transforms(NamedTuple):
@@ -22,8 +23,8 @@ class Transforms(NamedTuple):
 
 
 @cache
-def transforms(m: int) -> Transforms:
-    points = np.array(POINTS[m], float)
+def transforms(side: int, taps: int) -> Transforms:
+    points = np.array(POINTS[side], float)
 
     def evaluation(coefficients: int) -> NDArray[Any]:
         return np.vstack(
@@ -33,4 +34,4 @@ def transforms(m: int) -> Transforms:
     bases = [polynomial.polyfromroots(np.delete(points, n)) for n in range(len(points))]
     scales = [*(polynomial.polyval(point, base) for point, base in zip(points, bases)), 1]
     rows = [*(np.append(base, 0) for base in bases), polynomial.polyfromroots(points)]
-    return Transforms(evaluation(3) / np.array(scales)[:, None], np.array(rows), evaluation(m).T)
+    return Transforms(evaluation(taps) / np.array(scales)[:, None], np.array(rows), evaluation(side - taps + 1).T)

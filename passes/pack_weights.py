@@ -34,8 +34,8 @@ class PackWeights(ModulePass):
     block: int = field(default=0, metadata={"help": "filters in a block; 0 lets the target decide"})
 
     def __post_init__(self) -> None:
-        if self.block not in (0, 4, 8, 16, 32, 64):
-            raise ValueError("block must be 4, 8, 16, 32 or 64")
+        if self.block not in (0, 4, 8, 16, 32, 48, 64):
+            raise ValueError("block must be 4, 8, 16, 32, 48 or 64")
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         for function in functions(module):

@@ -1,5 +1,7 @@
 """Picks the convolutions that Winograd's method makes faster, and transforms their weights."""
 
+import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +20,12 @@ from torchloom.lowering.backends import backend_of
 from torchloom.lowering.planning.costs import USUAL_SIZE, Costs
 from torchloom.shape_lib.dtypes import FLOAT32
 
+_LARGEST_PATCH = 36  # With more inputs, the rounding errors grow too large.
+
 
 @dataclass(frozen=True)
 class PrepareWinograd(ModulePass):
-    """Gives 3x3 convolutions with constant weights the transformed ones, where those pay."""
+    """Gives convolutions with constant weights the transformed ones, where those pay."""
 
     name = "loom-winograd"
 
@@ -30,16 +34,16 @@ class PrepareWinograd(ModulePass):
         for op in [op for op in module.walk() if isinstance(op, ConvolutionOp)]:
             constant = getattr(producer(op.weights), "value", None)
             is_ready = isinstance(constant, DenseIntOrFPElementsAttr) and _qualifies(op)
-            if is_ready and (unit := _best_unit(op, costs)):
-                transformed = _transformed(constant, unit)
+            if is_ready and (sides := _best_sides(op, costs)):
+                transformed = _transformed(constant, sides)
                 Rewriter.insert_op(transformed, InsertPoint.before(op))
                 op.operands = [op.input, op.weights, transformed.result, op.output]
 
 
 def _qualifies(op: ConvolutionOp) -> bool:
-    """Whether it is a plain 3x3 convolution in float32, with one group, and in no kernel yet."""
+    """Whether it is a plain 2-D convolution in float32, with one group, and in no kernel yet."""
     return (
-        [(axis.taps, axis.stride, axis.dilation) for axis in op.windows] == [(3, 1, 1)] * 2
+        [(axis.stride, axis.dilation) for axis in op.windows] == [(1, 1)] * 2
         and not (op.depthwise or op.unpacked or op.winograd)
         and op.channel_dim == 1
         and sizes_of(op.weights.type)[:2] == (1, 1)
@@ -48,24 +52,29 @@ def _qualifies(op: ConvolutionOp) -> bool:
     )
 
 
-def _best_unit(op: ConvolutionOp, costs: Costs) -> int | None:
-    """The side of the square of outputs that saves most, if any saves anything."""
+def _best_sides(op: ConvolutionOp, costs: Costs) -> tuple[int, ...] | None:
+    """The sides of the patch that saves most, if any saves anything."""
     channels = sizes_of(op.weights.type)[-2] or 0
     _, filters, *sizes = sizes_of(op.output.type)
     height, width = (USUAL_SIZE if size is None else size for size in sizes)
     if not (height and width and filters) or channels < costs.fewest_winograd_channels:
         return None
+    taps = [axis.taps for axis in op.windows]
+    choices = ([side for side in POINTS if side > n] if n > 1 else [1] for n in taps)
     savings = {
-        unit: costs.winograd_saving(unit, height, width, channels, filters) for unit in POINTS
+        sides: costs.winograd_saving(sides, taps, (height, width), channels, filters)
+        for sides in itertools.product(*choices)
+        if 1 < math.prod(sides) <= _LARGEST_PATCH
     }
-    best = max(savings, key=savings.__getitem__)
-    return best if savings[best] > 0 else None
+    return max((sides for sides in savings if savings[sides] > 0), key=savings.__getitem__, default=None)
 
 
-def _transformed(packed: Any, unit: int) -> arith.ConstantOp:
-    matrix, [[weights]] = transforms(unit).filter, array_of(packed)
-    blocks, _, _, channels, block = weights.shape
+def _transformed(packed: Any, sides: tuple[int, ...]) -> arith.ConstantOp:
+    [[weights]] = array_of(packed)
+    blocks, *taps, channels, block = weights.shape
+    matrix = np.kron(*(transforms(side, n).filter for side, n in zip(sides, taps)))
+    array = np.empty((blocks, len(matrix), channels * block), np.float32)
     with np.errstate(all="ignore"):
-        array = (np.kron(matrix, matrix) @ weights.reshape(blocks, 9, -1)).astype(np.float32)
-    type_ = tensor_type((blocks, unit + 2, unit + 2, channels, block), FLOAT32)
-    return arith.ConstantOp(dense(array, type_))
+        for source, result in zip(weights, array):  # One block at a time stays in the cache.
+            result[:] = matrix @ source.reshape(math.prod(taps), -1)
+    return arith.ConstantOp(dense(array, tensor_type((blocks, *sides, channels, block), FLOAT32)))

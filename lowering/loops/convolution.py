@@ -35,7 +35,6 @@ from torchloom.shape_lib.symbolic import (
 )
 
 C = TypeVar("C", bound=plans.ConvolutionPlan)
-Step = Callable[[Shape, Sequence[Value]], list[Value]]
 
 MOST_PIXELS = 64  # in registers; each is written out in the code
 
@@ -55,9 +54,6 @@ def convolution_tiler(kernel: Kernel, op: ConvolutionOp) -> Tiler:
 
 
 class ConvolutionSchedule(TiledSchedule[C]):
-    unit = 1
-    """A tile's outputs are rounded up to a multiple of this many pixels, even past the edge."""
-
     def __init__(self, kernel: Kernel, plan: C) -> None:
         self.op = op = anchor_of(kernel, plan, ConvolutionOp)
         if op.unpacked:
@@ -72,6 +68,11 @@ class ConvolutionSchedule(TiledSchedule[C]):
             kernel.indexing.shape, (op.input, op.weights, op.output)
         )
         self.channel, self.order = op.channel_dim, channels_last(op)
+        # Along these axes, a tile is rounded up to a multiple of so many pixels, even past the edge.
+        self.units: dict[int, int] = {}
+
+    def computed(self, box: Box) -> Box:
+        return [span.rounded_up(self.units.get(dim, 1)) for dim, span in enumerate(box)]
 
     def weight(self, body: KernelBody, index: Shape) -> Value:
         return body.elements.at(self.op.weights, index).to(self.dtype)
@@ -84,7 +85,7 @@ class ConvolutionSchedule(TiledSchedule[C]):
             start, *counts = outputs[axis.dim]
             reach = [(count - 1) * axis.stride + axis.extent for count in counts]
             window[axis.dim] = Span(axis.position(start), *reach)
-            last = axis.position(self.after[axis.dim] + self.unit - 2, axis.taps - 1)
+            last = axis.position(self.after[axis.dim] + self.units.get(axis.dim, 1) - 2, axis.taps - 1)
             if axis.padding or not surely(last < self.before[axis.dim]):
                 overhanging.append(axis.dim)
         needs_copy = overhanging or dtype_of(self.op.input.type) is not self.dtype
@@ -111,22 +112,6 @@ class ConvolutionSchedule(TiledSchedule[C]):
         registers = self.plan.input_registers if overhanging else 1
         sweep(b, window, self.order, copy, self.lanes, registers, overhanging)
         return buffer
-
-    def over_taps(
-        self,
-        b: Builder,
-        axes: Sequence[Axis],
-        initial: Sequence[Value],
-        step: Step,
-        taps: Shape = (),
-    ) -> list[Value]:
-        if not axes:
-            return step(taps, initial)
-        return b.fold(
-            axes[0].taps,
-            initial,
-            lambda k, *sums: self.over_taps(b, axes[1:], sums, step, (*taps, k)),
-        )
 
     def zeros(self, b: Builder, lanes: int) -> Value:
         return b.broadcast(b.constant(0, self.dtype), lanes)

@@ -1,5 +1,6 @@
 """The direct schedule for a convolution: a few pixels times one block of filters, in registers."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.convolution import ConvolutionSchedule
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Buffer, allocate, load, store
+from torchloom.lowering.loops.products import Panel, Rows, multiply
 from torchloom.lowering.loops.schedule import KernelBody
 from torchloom.lowering.loops.tiling import (
     Box,
@@ -36,6 +38,8 @@ D = TypeVar("D", bound=plans.Direct)
 Summing = Callable[[Buffer, Span], None]
 """Fills a buffer with a tile's sums for some blocks of filters."""
 
+_MOST_PREFETCHES = 8
+
 
 class DirectSchedule(ConvolutionSchedule[D]):
     def __init__(self, kernel: Kernel, plan: D) -> None:
@@ -44,17 +48,16 @@ class DirectSchedule(ConvolutionSchedule[D]):
         for dim in range(self.channel):
             if self.weights[dim] != 1:
                 self.require_single(dim, "along which the weights change")
+        self.require_among("prefetches", plan.prefetches, range(_MOST_PREFETCHES + 1))
         self.block = constant(self.weights[-1])
+        self.vector = math.gcd(self.block, self.lanes)  # of filters
         self.filters = self.after[self.channel] // self.weights[self.channel]  # of a group
 
     def emit(self, body: KernelBody) -> None:
         b, split, channels = body.b, self.channel, self.weights[-2]
         groups = Tiling.exact(Span.of(self.weights[split]), 1)
         for *box, (group, *_) in self.tiles(b, (len(self.tilings), *self.order), groups):
-            computed = [
-                *box[: split + 1],
-                *(span.rounded_up(self.unit) for span in box[split + 1 :]),
-            ]
+            computed = self.computed(box)
             x = self.packed_input(body, computed, Span.of(channels, group * channels))
             sum_blocks = self.summing(body, x, computed, group)
             at_once = minimum(self.plan.blocks, box[split].limit)
@@ -96,63 +99,33 @@ class DirectSchedule(ConvolutionSchedule[D]):
             store(b, table, pixel, b.value(address, INT64))
         return table
 
-    def multiplied(
-        self,
-        b: Builder,
-        weights: Callable[[Dim], Value],
-        inputs: Callable[[Dim], list[Value]],
-        initial: Sequence[Value],
-    ) -> list[Value]:
-        """The inner loop: over the channels, each pixel's input times a block of weights."""
-
-        def step(channel: Dim, *sums: Value) -> list[Value]:
-            block = weights(channel)
-            return [b.multiply_add(block, *pair) for pair in zip(inputs(channel), sums)]
-
-        return b.fold(self.weights[-2], initial, step)
+    def with_width(self, b: Builder, block: Dim, emit: Callable[[int], None]) -> None:
+        """Emits code for the filters of `block`. Vectors with none but padding are left out."""
+        rest = round_up(self.filters % self.block, self.vector)
+        if not isinstance(rest, int) or rest in (0, self.block):
+            return emit(self.block)
+        b.branch(block < self.filters // self.block, lambda: emit(self.block), lambda: emit(rest))
 
     def summing(self, body: KernelBody, x: Buffer, box: Box, group: Dim) -> Summing:
-        b, (count, _), at_once = body.b, self._pixel_count(box), self.plan.pixels
+        b, split = body.b, self.channel
         starts = self._pixel_addresses(b, x, box, group * self.weights[-2])
-        batch = [
-            0 if size == 1 else span.start for span, size in zip(box, self.weights[: self.channel])
-        ]
-
-        def sum_pixels(pixels: Sequence[Dim], block: Dim, width: int) -> list[Value]:
-            origins = [b.index(load(b, starts, pixel)) for pixel in pixels]
-
-            def step(taps: Shape, initial: Sequence[Value]) -> list[Value]:
-                shift = total(
-                    k * a.dilation * x.strides[a.dim] for a, k in zip(self.op.windows, taps)
-                )
-                return self.multiplied(
-                    b,
-                    lambda c: self.weight(body, (*batch, group, block, *taps, c, b.lane(width))),
-                    lambda c: [load(b, x.storage, origin + shift + c) for origin in origins],
-                    initial,
-                )
-
-            return self.over_taps(b, self.op.windows, [self.zeros(b, width)] * at_once, step)
-
-        def sum_block(sums: Buffer, n: Dim, block: Dim, width: int) -> None:
-            for step in b.each(ceil_div(count, at_once)):
-                pixels = [step * at_once + k for k in range(at_once)]
-                for pixel, value in zip(pixels, sum_pixels(pixels, block, width)):
-                    at = pixel * sums.shape[self.channel] + n * self.block + b.lane(width)
-                    store(b, sums.storage, at, value)
+        batch = [0 if size == 1 else span.start for span, size in zip(box, self.weights[:split])]
 
         def sum_blocks(sums: Buffer, blocks: Span) -> None:
-            # If at most half of the last block is real filters, only that half is computed.
-            half, whole = self.block // 2, self.filters // self.block
-            ends_in_half = half >= self.lanes and surely(
-                within(self.filters % self.block - 1, half)
-            )
             for n in b.each(blocks.size):
-                b.branch(
-                    not ends_in_half or blocks.start + n < whole,
-                    partial(sum_block, sums, n, blocks.start + n, self.block),
-                    partial(sum_block, sums, n, blocks.start + n, half),
+                rows = Rows(
+                    self._pixel_count(box)[0],
+                    self.plan.pixels,
+                    x.storage,
+                    lambda pixel: b.index(load(b, starts, pixel)),
+                    sums.storage,
+                    lambda pixel: pixel * sums.shape[split] + n * self.block,
+                    tuple(axis.dilation * x.strides[axis.dim] for axis in self.op.windows),
                 )
+                block = blocks.start + n
+                following = (*batch, group, (block + 1) % self.weights[split + 1])
+                panel = Panel(self.op.weights, (*batch, group, block), following)
+                self.with_width(b, block, partial(multiply, body, self.plan, rows, panel))
 
         return sum_blocks
 

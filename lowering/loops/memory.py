@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any, Self
 
 from xdsl.dialects import memref
+from xdsl.dialects.builtin import IntegerAttr, i32
 
 from torchloom.dialects.builtin_types import INDEX, memref_type, sizes_of
 from torchloom.dialects.upstream import OPS
@@ -116,6 +117,12 @@ def load(b: Builder, storage: Value, address: Dim) -> Value:
         lambda: b.concatenated([part.load(b, storage) for part in parts]),
         lambda: _gather(b, storage, address),
     )
+
+
+def prefetch(b: Builder, storage: Value, address: Dim) -> None:
+    """Asks for a line to be brought into the L2 cache. `address` may be outside the storage."""
+    operands, hint = [storage.ssa, b.value(address, INDEX).ssa], IntegerAttr(2, i32)
+    b.add(OPS["memref.prefetch"].create(operands=operands, properties={"localityHint": hint}))
 
 
 def _parts(addresses: Sequence[Dim], lanes: range, longest: int) -> list[range]:

@@ -5,20 +5,23 @@ with each block of filters, and transform back. The transforms would spread a Na
 over a whole patch, so a tile that meets one is done again the direct way.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from torchloom.dialects.formulas import round_up
 from torchloom.dialects.plans import Winograd
-from torchloom.dialects.winograd import transforms
+from torchloom.dialects.winograd import POINTS, transforms
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.convolution import MOST_PIXELS
 from torchloom.lowering.loops.direct import DirectSchedule, Summing
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Buffer, allocate_dense, load
+from torchloom.lowering.loops.products import Panel, Rows, multiply
 from torchloom.lowering.loops.schedule import KernelBody
 from torchloom.lowering.loops.tiling import Box, Span
 from torchloom.shape_lib.indices import Shape, unravel
@@ -26,13 +29,20 @@ from torchloom.shape_lib.symbolic import Dim, ceil_div, constant, minimum
 
 
 class WinogradSchedule(DirectSchedule[Winograd]):
-    """A patch is the `side` x `side` inputs of a square of `unit` x `unit` outputs."""
+    """A patch is the inputs, as many as `sides` says, of a rectangle of `units` outputs."""
 
     def __init__(self, kernel: Kernel, plan: Winograd) -> None:
         super().__init__(kernel, plan)
         self.require(self.op.winograd is not None, "weights that loom-winograd has transformed")
-        self.side = constant(kernel.indexing.shape(self.op.winograd)[1])
-        self.unit, self.channels = self.side - 2, constant(self.weights[-2])
+        self.sides = tuple(map(constant, kernel.indexing.shape(self.op.winograd)[1:3]))
+        pairs = list(zip(self.sides, self.op.windows, strict=True))
+        self.require(
+            all(side in POINTS and side >= axis.taps for side, axis in pairs),
+            f"patches whose sides are among {list(POINTS)}, and hold a window",
+        )
+        self.transforms = [transforms(side, axis.taps) for side, axis in pairs]
+        self.units = {axis.dim: side - axis.taps + 1 for side, axis in pairs}
+        self.channels = constant(self.weights[-2])
         self.require_among("patches", plan.patches, range(1, MOST_PIXELS + 1))
         self.require(self.channels >= plan.lanes, "at least as many channels as lanes")
         self.require_single(0, "as patches are of one image")
@@ -40,16 +50,16 @@ class WinogradSchedule(DirectSchedule[Winograd]):
         self.require(are_numbers, "numbers for a tile's height and width")
 
     def summing(self, body: KernelBody, x: Buffer, box: Box, group: Dim) -> Summing:
-        b, unit, side, channels = body.b, self.unit, self.side, self.channels
-        grid = [span.size // unit for span in box[2:]]
-        count, most = grid[0] * grid[1], constant(box[2].limit * box[3].limit) // unit**2
-        at_once = self.plan.patches
-        capacity = round_up(most, at_once)
+        b, sides, units, channels = body.b, self.sides, self.units, self.channels
+        grid = [box[dim].size // unit for dim, unit in units.items()]
+        count, positions = grid[0] * grid[1], math.prod(sides)
+        most = constant(box[2].limit * box[3].limit) // math.prod(units.values())
         # The spare row keeps a patch's many stores from all falling into one set of the cache.
-        inputs = allocate_dense(b, (side, side, capacity + 1, channels), (0, 1, 2, 3), self.dtype)
+        capacity = round_up(most, self.plan.patches) + 1
+        inputs = allocate_dense(b, (*sides, capacity, channels), (0, 1, 2, 3), self.dtype)
 
         def corner(patch: Dim) -> Shape:
-            return tuple(span.start + at * unit for span, at in zip(box[2:], unravel(patch, grid)))
+            return tuple(box[d].start + at * units[d] for d, at in zip(units, unravel(patch, grid)))
 
         for patch in b.each(count):
             for n in b.each(ceil_div(channels, self.lanes)):
@@ -57,43 +67,46 @@ class WinogradSchedule(DirectSchedule[Winograd]):
                 batch, _, top, left = self.source_index((box[0].start, 0, *corner(patch)), (0, 0))
                 self._transform(
                     b,
-                    transforms(unit).input,
+                    [transform.input for transform in self.transforms],
                     lambda i, j: x.load(b, (batch, channel, top + i, left + j)),
                     lambda i, j, value: inputs.store(b, (i, j, patch, channel), value),
                     self.lanes,
                 )
 
-        def sum_blocks(sums: Buffer, blocks: Span) -> None:
-            lane = b.lane(self.block)
-            for n in b.each(blocks.size):
-                products = allocate_dense(
-                    b, (side, side, capacity + 1, self.block), (0, 1, 2, 3), self.dtype
+        def multiply_block(products: Buffer, block: Dim, width: int) -> None:
+            panels = (self.weights[2], *sides)
+            for position in b.each(positions):
+                at = unravel(position, sides)
+                following = (block * positions + position + 1) % (panels[0] * positions)
+                rows = Rows(
+                    count,
+                    self.plan.patches,
+                    inputs.storage,
+                    lambda patch: inputs.address((*at, patch, 0)),
+                    products.storage,
+                    lambda patch: products.address((*at, patch, 0)),
                 )
-                for position in b.each(side * side):
-                    i, j = unravel(position, (side, side))
-                    for step in b.each(ceil_div(count, at_once)):
-                        patches = [step * at_once + k for k in range(at_once)]
-                        results = self.multiplied(
-                            b,
-                            lambda c: body.elements.at(
-                                self.op.winograd, (blocks.start + n, i, j, c, lane)
-                            ),
-                            lambda c: [inputs.load(b, (i, j, patch, c)) for patch in patches],
-                            [self.zeros(b, self.block)] * at_once,
-                        )
-                        for patch, value in zip(patches, results):
-                            products.store(b, (i, j, patch, lane), value)
+                panel = Panel(self.op.winograd, (block, *at), unravel(following, panels))
+                multiply(body, self.plan, rows, panel, width)
+
+        def sum_blocks(sums: Buffer, blocks: Span) -> None:
+            for n in b.each(blocks.size):
+                block, shape = blocks.start + n, (*sides, capacity, self.block)
+                products = allocate_dense(b, shape, (0, 1, 2, 3), self.dtype)
+                self.with_width(b, block, lambda width: multiply_block(products, block, width))
                 for patch in b.each(count):
                     top, left = corner(patch)
-                    self._transform(
-                        b,
-                        transforms(unit).output,
-                        lambda i, j: products.load(b, (i, j, patch, lane)),
-                        lambda i, j, v: sums.store(
-                            b, (box[0].start, n * self.block + lane, top + i, left + j), v
-                        ),
-                        self.block,
-                    )
+                    for vector in b.each(self._vectors_in(Span.of(1, block))):
+                        own = vector * self.vector + b.lane(self.vector)
+                        self._transform(
+                            b,
+                            [transform.output for transform in self.transforms],
+                            lambda i, j: products.load(b, (i, j, patch, own)),
+                            lambda i, j, v: sums.store(
+                                b, (box[0].start, n * self.block + own, top + i, left + j), v
+                            ),
+                            self.vector,
+                        )
             b.branch(
                 self._has_non_finite(b, sums, box, blocks),
                 lambda: DirectSchedule.summing(self, body, x, box, group)(sums, blocks),
@@ -101,48 +114,73 @@ class WinogradSchedule(DirectSchedule[Winograd]):
 
         return sum_blocks
 
+    def _vectors_in(self, blocks: Span) -> Dim:
+        """How many vectors the filters of `blocks` fill."""
+        whole = blocks.size * (self.block // self.vector)
+        if ceil_div(self.filters, self.vector) * self.vector % self.block == 0:
+            return whole
+        return minimum(whole, ceil_div(self.filters - blocks.start * self.block, self.vector))
+
     def _transform(
         self,
         b: Builder,
-        matrix: NDArray[Any],
+        matrices: Sequence[NDArray[Any]],
         read: Callable[[Dim, Dim], Value],
         write: Callable[[Dim, Dim, Value], None],
         lanes: int,
     ) -> None:
-        """`matrix @ square @ matrix.T` for a square of vectors."""
-        lane, (size, side) = b.lane(lanes), matrix.shape
-        half = allocate_dense(b, (size, side, lanes), (0, 1, 2), self.dtype)
-        for j in b.each(side):
-            for i, value in enumerate(_applied(matrix, [read(k, j) for k in range(side)])):
+        """`down @ patch @ across.T` for a patch of vectors."""
+        lane, (down, across) = b.lane(lanes), matrices
+        height, width = len(down), across.shape[1]
+        half = allocate_dense(b, (height, width, lanes), (0, 1, 2), self.dtype)
+        for j in b.each(width):
+            for i, value in enumerate(_applied(down, [read(k, j) for k in range(down.shape[1])])):
                 half.store(b, (i, j, lane), value)
-        for row in b.each(size):
-            for j, value in enumerate(
-                _applied(matrix, [half.load(b, (row, k, lane)) for k in range(side)])
-            ):
+        for row in b.each(height):
+            vectors = [half.load(b, (row, k, lane)) for k in range(width)]
+            for j, value in enumerate(_applied(across, vectors)):
                 write(row, j, value)
 
     def _has_non_finite(self, b: Builder, sums: Buffer, box: Box, blocks: Span) -> Value:
         """Whether the total of all sums is not finite. It may merely have overflowed."""
-        lane = b.lane(self.block)
+        lane, zeros = b.lane(self.vector), [self.zeros(b, self.vector)]
 
         def add_pixel(pixel: Dim, total: Value) -> list[Value]:
-            def add_block(n: Dim, part: Value) -> list[Value]:
-                return [part + load(b, sums.storage, pixel * sums.shape[1] + n * self.block + lane)]
+            def add_vector(n: Dim, part: Value) -> list[Value]:
+                return [part + load(b, sums.storage, pixel * sums.shape[1] + n * self.vector + lane)]
 
-            return [total + b.fold(blocks.size, [self.zeros(b, self.block)], add_block)[0]]
+            return [total + b.fold(self._vectors_in(blocks), zeros, add_vector)[0]]
 
-        [total] = b.fold(box[2].size * box[3].size, [self.zeros(b, self.block)], add_pixel)
+        [total] = b.fold(box[2].size * box[3].size, zeros, add_pixel)
         return b.any_lane((total * 0).is_nan())
 
 
 def _applied(matrix: NDArray[Any], vectors: Sequence[Value]) -> list[Value]:
-    """`matrix @ vectors`, without the products by 0 and by 1."""
-    results = []
-    for row in matrix.tolist():
-        terms = [(factor, vector) for factor, vector in zip(row, vectors) if abs(factor) > 1e-9]
-        (factor, first), *others = sorted(terms, key=lambda term: term[0] != 1)
-        total = first if factor == 1 else first * factor
-        for factor, vector in others:
-            total = vector.builder.multiply_add(vector, factor, total)
-        results.append(total)
-    return results
+    """`matrix @ vectors`. Opposite points give rows, or columns, that differ only in signs."""
+    matrix, vectors = matrix.round(12), list(vectors)
+    for k in _twins(matrix.T):
+        first, second = matrix[:, k].copy(), matrix[:, k + 1].copy()
+        matrix[:, k], matrix[:, k + 1] = (first + second) / 2, (first - second) / 2
+        vectors[k : k + 2] = vectors[k] + vectors[k + 1], vectors[k] - vectors[k + 1]
+    results = {}
+    for k in _twins(matrix):
+        even = _combined((matrix[k] + matrix[k + 1]) / 2, vectors)
+        odd = _combined((matrix[k] - matrix[k + 1]) / 2, vectors)
+        results |= {k: even + odd, k + 1: even - odd}
+    return [results[k] if k in results else _combined(row, vectors) for k, row in enumerate(matrix)]
+
+
+def _twins(matrix: NDArray[Any]) -> list[int]:
+    """The rows of odd number that have the magnitudes of the next row, and some of its signs."""
+    pairs = ((k, *matrix[k : k + 2]) for k in range(1, len(matrix) - 1, 2))
+    return [k for k, a, b in pairs if np.allclose(abs(a), abs(b)) and (a + b).any() and (a - b).any()]
+
+
+def _combined(factors: NDArray[Any], vectors: Sequence[Value]) -> Value:
+    """Their dot product, without the products by 0 and by 1."""
+    terms = [(factor, x) for factor, x in zip(factors.tolist(), vectors) if abs(factor) > 1e-9]
+    (factor, first), *others = sorted(terms, key=lambda term: term[0] != 1)
+    total = first if factor == 1 else first * factor
+    for factor, vector in others:
+        total = vector.builder.multiply_add(vector, factor, total)
+    return total

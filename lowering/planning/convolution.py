@@ -1,7 +1,7 @@
 """Plans for a kernel with a `loom.convolution`: tiles of pixels, and how many stay in registers."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torchloom.dialects import plans
@@ -20,7 +20,7 @@ from torchloom.lowering.loops.convolution import channels_last, convolution_tile
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.tiling import Tiler
 from torchloom.lowering.planning.costs import USUAL_SIZE, Costs
-from torchloom.shape_lib.symbolic import constant, product, surely
+from torchloom.shape_lib.symbolic import ceil_div, constant, product, surely
 
 _LARGEST_SHAPES = 64  # Smaller tiles of patches never win, and trying them all takes long.
 
@@ -31,10 +31,13 @@ def plan_convolution(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> list[pl
         return [_plan_depthwise(op, tiler, costs)]
     weights, split = kernel.indexing.shape(op.weights), op.channel_dim
     block, channels = constant(weights[-1]), tiler.formula(weights[-2])
-    most, unit = costs.most_pixels(block, dtype_of(op.result.type)), 1
+    dtype = dtype_of(op.result.type)
+    most, units = costs.most_pixels(block, dtype), {}
     if op.winograd:
-        unit = constant(kernel.indexing.shape(op.winograd)[1]) - 2
-        tile = _choose_patches(tiler, unit, constant(weights[-2]), most, costs)
+        sides = list(map(constant, kernel.indexing.shape(op.winograd)[1:3]))
+        units = {axis.dim: side - axis.taps + 1 for side, axis in zip(sides, op.windows)}
+        most_patches = costs.most_patches(math.prod(sides), constant(weights[-2]))
+        tile = _choose_patches(tiler, units, most_patches, most, costs)
     else:
         changing = [dim for dim in range(split) if weights[dim] != 1]
         tile = _choose_pixels(op, tiler, channels, costs, changing)
@@ -46,18 +49,21 @@ def plan_convolution(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> list[pl
         ceil_divided(pixels * tiler.size(split) * channels * (taps * block), costs.task_work),
     )
     tiler.choose(split, ceil_divided(tiler.size(split), shares))
-    computed = product(round_up(x.value, unit if dim > split else 1) for dim, x in tile.items())
+    rows = product(ceil_div(x.value, units.get(dim, 1)) for dim, x in tile.items())
+    at_once = costs.pixels_at_once(rows, most)
+    row_bytes = block * dtype.size
     fields: dict[str, Any] = {
         "tile": tiler.tile,
         "lanes": costs.lanes,
         "registers": costs.finishing_registers,
-        "pixels": costs.pixels_at_once(computed, most),
         "input_registers": costs.registers,
         "blocks": max(costs.filters_at_once // block, 1),
+        "channels": costs.channels_at_once(weights[-2], row_bytes * (1 if units else taps)),
+        "prefetches": costs.prefetches(row_bytes, ceil_div(rows, at_once)),
     }
     if op.winograd:
-        return [plans.Winograd(**fields, patches=costs.pixels_at_once(computed // unit**2, most))]
-    return [plans.Direct(**fields)]
+        return [plans.Winograd(**fields, pixels=1, patches=at_once)]
+    return [plans.Direct(**fields, pixels=at_once)]
 
 
 def _choose_pixels(
@@ -75,12 +81,11 @@ def _choose_pixels(
 
 
 def _choose_patches(
-    tiler: Tiler, unit: int, channels: int, most_at_once: int, costs: Costs
+    tiler: Tiler, units: Mapping[int, int], most: int, most_at_once: int, costs: Costs
 ) -> dict[int, Formula]:
     """The tile, in whole patches, that costs least over the whole image."""
     sizes = (span.size if isinstance(span.size, int) else USUAL_SIZE for span in tiler.spans[2:])
-    height, width = (math.ceil(size / unit) for size in sizes)
-    most = costs.most_patches(unit + 2, channels)
+    height, width = (math.ceil(size / unit) for size, unit in zip(sizes, units.values()))
 
     def cost(shape: tuple[int, int]) -> float:
         at_once = costs.pixels_at_once(math.prod(shape), most_at_once)
@@ -94,7 +99,7 @@ def _choose_patches(
         (h, w) for h in range(1, min(height, most) + 1) for w in range(1, min(width, most // h) + 1)
     ]
     best = min(sorted(shapes, key=math.prod)[-_LARGEST_SHAPES:], key=cost)
-    tile = {0: 1, 2: best[0] * unit, 3: best[1] * unit}
+    tile = {0: 1, 2: best[0] * units[2], 3: best[1] * units[3]}
     return {dim: tiler.choose_exactly(dim, size) for dim, size in tile.items()}
 
 

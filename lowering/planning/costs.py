@@ -4,7 +4,9 @@ None of them can change a result beyond the order of a sum. Counts of elements a
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from torchloom.base.target import Target
@@ -124,14 +126,45 @@ class Costs:
         """Of a convolution's tile, which stays in the L2 cache beside the weights."""
         return self.target.l2_bytes // 16
 
+    most_vectors: ClassVar = 4
+    slice_bytes: ClassVar = 128 << 10
+    prefetch: ClassVar = 1
+
     def most_pixels(self, block: int, dtype: DType) -> int:
         """How many pixels' sums for a `block` of filters fit in registers, beside the weights."""
         vectors = -(-block * dtype.size // self.target.vector_bytes)
         return max(min((self.target.registers - 2) // vectors - 1, 12), 1)
 
     def filter_block(self, filters: Dim, dtype: DType) -> int:
-        """The widest block that the filters fill, and that leaves registers for six pixels."""
-        return 8 if surely(filters <= 8) or self.most_pixels(16, dtype) < 6 else 16
+        """The block whose sums take least time, of those that leave registers for six pixels."""
+        lanes = self.target.lanes(dtype.size)
+        blocks = [n for n in (64, 48, 32, 16) if self.most_pixels(n, dtype) >= 6 and n <= self.most_vectors*16]
+        if not blocks or surely(filters <= 8):
+            return 8
+        if not isinstance(filters, int):
+            return blocks[0]
+
+        def cost(block: int) -> float:
+            pixels, (whole, rest) = self.most_pixels(block, dtype), divmod(filters, block)
+            step = partial(self._step_cost, pixels)
+            return (whole * step(block // lanes) + (step(-(-rest // lanes)) if rest else 0)) / pixels
+
+        return min(blocks, key=cost)
+
+    def _step_cost(self, pixels: int, vectors: int) -> float:
+        """For one channel, in multiply-adds. Eight must be under way to hide their latency."""
+        return max(pixels * vectors, 8) + (pixels + vectors) / 3
+
+    def channels_at_once(self, channels: Dim, row_bytes: int) -> int:
+        """Of a slice, in which each channel has `row_bytes` of weights. 0 stands for all."""
+        most = max(self.slice_bytes // row_bytes, 32)
+        if not isinstance(channels, int):
+            return most
+        return 0 if channels <= most else -(-channels // -(-channels // most) // 16) * 16
+
+    def prefetches(self, block_bytes: int, steps: Dim) -> int:
+        lines = -(-block_bytes // 64)
+        return self.prefetch*(-(-lines // steps) if isinstance(steps, int) and steps else 1)
 
     def pixels_at_once(self, pixels: Dim, most: int) -> int:
         """Nearly `most`, such that the last step over `pixels` leaves the fewest registers idle."""
@@ -143,19 +176,28 @@ class Costs:
 
     fewest_winograd_channels: ClassVar = 16
 
+    fetching_a_weight: ClassVar = 12
+    transforming_a_number: ClassVar = 32
+    patch_elements: ClassVar = 1 << 16
+    fewest_patches: ClassVar = 30
+
     def winograd_saving(
-        self, unit: int, height: int, width: int, channels: int, filters: int
+        self,
+        sides: Sequence[int],
+        taps: Sequence[int],
+        sizes: Sequence[int],
+        channels: int,
+        filters: int,
     ) -> float:
         """The multiply-adds saved for a channel and a filter, less a margin for the uncertainty."""
-        fetching_a_weight, transforming_a_number = 16, 48
-        patches = math.ceil(height / unit) * math.ceil(width / unit)
-        transforming = transforming_a_number * (1 / channels + 1 / filters)
-        cost = (unit + 2) ** 2 * (patches * (1 + transforming) + fetching_a_weight)
-        return 0.85 * 9 * (height * width + fetching_a_weight) - cost
+        patches = math.prod(-(-size // (side - n + 1)) for side, n, size in zip(sides, taps, sizes))
+        transforming = self.transforming_a_number * (1 / channels + 1 / filters)
+        cost = math.prod(sides) * (patches * (1 + transforming) + self.fetching_a_weight)
+        return 0.85 * math.prod(taps) * (math.prod(sizes) + self.fetching_a_weight) - cost
 
-    def most_patches(self, side: int, channels: int) -> int:
-        """Of a tile, whose transformed input stays in the L2 cache."""
-        return min(max(self.target.l2_bytes // 8 // (side**2 * channels), 30), 48)
+    def most_patches(self, inputs: int, channels: int) -> int:
+        """Of a tile, whose transformed input stays in the L2 cache. A patch has `inputs`."""
+        return min(max(self.patch_elements // (inputs * channels), self.fewest_patches), 48)
 
     def winograd_tile_cost(self, height: int, width: int, at_once: int) -> float:
         """In patches: its own with the idle registers, fetching the weights, and its border."""

@@ -1,0 +1,112 @@
+"""The innermost loops of a convolution: a few rows times one block of filters, in registers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from torchloom.base.target import CACHE_LINE_BYTES
+from torchloom.dialects.plans import Direct
+from torchloom.lowering.builder.control import Builder
+from torchloom.lowering.builder.values import Value
+from torchloom.lowering.loops.memory import load, prefetch, store
+from torchloom.lowering.loops.schedule import KernelBody
+from torchloom.shape_lib.indices import Shape
+from torchloom.shape_lib.symbolic import Dim, ceil_div, choose, equal, minimum, surely, total
+
+Step = Callable[[Shape, Sequence[Value]], list[Value]]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of a matrix in memory: pixels, or Winograd's patches.
+
+    There is room for `count` to be rounded up to the number that are taken `at_once`.
+    """
+
+    count: Dim
+    at_once: int
+    inputs: Value
+    input_address: Callable[[Dim], Dim]
+    sums: Value
+    sum_address: Callable[[Dim], Dim]
+    tap_strides: Shape = ()
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One block of filters: the part of `weights` at `index`, as [*taps, channel, filter]."""
+
+    weights: SSAValue
+    index: Shape
+    following: Shape  # the index of the panel that is needed next
+
+
+def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: int) -> None:
+    """Stores each row's sums for the first `width` filters of `panel`.
+
+    All rows go through one slice of the channels before any goes through the next. So a slice's
+    weights stay in the cache, and meanwhile those of the next slice are fetched.
+    """
+    b, dtype, stored = body.b, rows.sums.dtype, body.elements.buffers.get(panel.weights)
+    *taps, channels, block = body.kernel.indexing.shape(panel.weights)[len(panel.index) :]
+    depth = plan.channels if plan.channels and not surely(channels <= plan.channels) else channels
+    slices, steps = 1 if depth is channels else ceil_div(channels, depth), ceil_div(rows.count, rows.at_once)
+    columns, line = _vectors(b, width), CACHE_LINE_BYTES // dtype.size
+
+    def add_slice(n: Dim) -> list[Value]:
+        first, is_last = n * depth, equal(n, slices - 1)
+        size = depth if slices == 1 or channels % depth == 0 else minimum(depth, channels - first)
+
+        def fetch_ahead(tap: Shape, progress: Dim) -> None:
+            if stored is None or not plan.prefetches:
+                return
+            within_panel = stored.address((*panel.index, *tap, first + depth, 0))
+            start = choose(is_last, stored.address((*panel.following, *tap, 0, 0)), within_panel)
+            for k in range(plan.prefetches):
+                prefetch(b, stored.storage, start + progress * ceil_div(block, steps) + k * line)
+
+        for step in b.each(steps):
+            own = [step * rows.at_once + k for k in range(rows.at_once)]
+            origins = [rows.input_address(row) + first for row in own]
+            places = [rows.sum_address(row) + column for row in own for column in columns]
+
+            def add_tap(tap: Shape, initial: Sequence[Value]) -> list[Value]:
+                shift = total(k * stride for k, stride in zip(tap, rows.tap_strides))
+
+                def add_channel(c: Dim, *sums: Value) -> list[Value]:
+                    fetch_ahead(tap, step * size + c)
+                    at = (*panel.index, *tap, first + c)
+                    weights = [body.elements.at(panel.weights, (*at, f)).to(dtype) for f in columns]
+                    inputs = (load(b, rows.inputs, origin + shift + c) for origin in origins)
+                    pairs = ((weight, x) for x in inputs for weight in weights)
+                    return [b.multiply_add(*pair, old) for pair, old in zip(pairs, sums)]
+
+                return b.fold(size, initial, add_channel)
+
+            initial = b.branch(
+                equal(n, 0),
+                lambda: [b.broadcast(b.constant(0, dtype), b.lanes_in(at)) for at in places],
+                lambda: [load(b, rows.sums, at) for at in places],
+            )
+            for at, value in zip(places, over_taps(b, taps, initial, add_tap)):
+                store(b, rows.sums, at, value)
+        return []
+
+    b.fold(slices, [], add_slice)
+
+
+def _vectors(b: Builder, width: int) -> list[Dim]:
+    """The indices below `width`, in the fewest vectors of 2**n lanes."""
+    sizes = [1 << n for n in reversed(range(width.bit_length())) if width >> n & 1]
+    return [sum(sizes[:n]) + b.lane(size) for n, size in enumerate(sizes)]
+
+
+def over_taps(
+    b: Builder, counts: Sequence[Dim], initial: Sequence[Value], step: Step, taps: Shape = ()
+) -> list[Value]:
+    if not counts:
+        return step(taps, initial)
+    return b.fold(
+        counts[0], initial, lambda k, *sums: over_taps(b, counts[1:], sums, step, (*taps, k))
+    )
