@@ -29,3 +29,8 @@ def yielded(op: Operation) -> Sequence[SSAValue]:
     terminator = op.regions[0].block.last_op
     assert terminator is not None
     return tuple(terminator.operands)
+
+
+def release_data(op: Operation) -> None:
+    """Frees a removed constant's data now. Ops form cycles, and a compile pauses the collector."""
+    op.properties.pop("value", None)

@@ -89,7 +89,9 @@ def apply_map(
             return expression.value
         if not isinstance(expression, AffineBinaryOpExpr):
             raise CompileError("symbols in indexing maps are not supported")
-        return _AFFINE[expression.kind.name](evaluate(expression.lhs), evaluate(expression.rhs))
+        # A closure that called itself would be a cycle, and keep the interpreter's arrays alive.
+        operands = apply_map((expression.lhs, expression.rhs), index, symbols)
+        return _AFFINE[expression.kind.name](*operands)
 
     return tuple(map(evaluate, results))
 

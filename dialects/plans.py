@@ -132,6 +132,8 @@ class Direct(ConvolutionPlan):
     """How many channels all pixels go through before the next ones. 0 stands for all."""
     prefetches: int = 0
     """How many lines of the next weights are asked for with each channel."""
+    transposes: Literal["nothing", "sums", "results"] = "nothing"
+    """What is transposed in the cache, for a result whose channels are not innermost."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ class _LoomPrinter(Printer):
             return super().print_attribute(attribute)
         array = array_of(attribute)
         if self.weights is not None and array.size:
-            self.weights[name := f"weight_{len(self.weights)}"] = attribute.data.data
+            self.weights[name := f"weight_{len(self.weights)}"] = bytes(attribute.data.data)
             return self.print_string(f"dense_resource<{name}> : {attribute.type}")
         data = array.tobytes()
         is_splat = data == data[: array.itemsize] * array.size

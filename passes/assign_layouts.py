@@ -66,6 +66,7 @@ class _Assignment:
     def __init__(self, function: func.FuncOp, costs: Costs) -> None:
         self.function, self.costs, self.placement = function, costs, Placement(function)
         self.done = set(self.placement.ops_on_sizes())  # The program has run these by now.
+        self.copies: dict[tuple[SSAValue, Order], SSAValue] = {}
 
     def run(self) -> None:
         for op in list(self.function.body.ops):
@@ -119,7 +120,8 @@ class _Assignment:
 
     def _copy_sources(self, op: Operation, orders: Mapping[SSAValue, Order]) -> None:
         for x, order in orders.items():
-            copy = _copy_before(op, x, order)
+            if (copy := self.copies.get((x, order))) is None:
+                copy = self.copies[x, order] = _copy_before(op, x, order)
             x.replace_uses_with_if(copy, lambda use: op.is_ancestor(use.operation))
             self.placement.place(copy, order)
 

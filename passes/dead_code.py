@@ -12,6 +12,7 @@ from xdsl.ir import Block, Operation
 from xdsl.passes import ModulePass
 from xdsl.traits import is_side_effect_free
 
+from torchloom.dialects.dataflow import release_data
 from torchloom.dialects.functions import functions
 from torchloom.dialects.torch_ops import TorchOp
 
@@ -35,6 +36,7 @@ def _erase_dead_ops(block: Block) -> None:
         is_unused = op.results and all(result.first_use is None for result in op.results)
         if is_unused and not any(map(_has_effect, op.walk())):
             block.erase_op(op)
+            release_data(op)
             continue
         for region in op.regions:
             for inner in region.blocks:

@@ -10,8 +10,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from torchloom.dialects.builtin_types import array_of, dense, dtype_of, tensor_type
-from torchloom.dialects.dataflow import producer
+from torchloom.dialects.builtin_types import array_of, dense_filled, dtype_of
+from torchloom.dialects.dataflow import producer, release_data
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_uniform
@@ -69,6 +69,7 @@ class PackWeights(ModulePass):
         del op.properties["unpacked"]
         if source is not None and all(x.first_use is None for x in source.results):
             Rewriter.erase_op(source)
+            release_data(source)
 
 
 def _packed_when_called(weights: Tensor, axis: int, like: Ranked) -> Tensor:
@@ -87,9 +88,12 @@ def _packed_when_called(weights: Tensor, axis: int, like: Ranked) -> Tensor:
 
 def _packed_constant(weights: Tensor, constant: Any, axis: int, like: Ranked) -> Tensor:
     """The same in NumPy, which is several times faster than folding the general form."""
+    plain, block = np.moveaxis(array_of(constant.value), axis, -1), like.shape[-1]
+
+    def fill(packed: Any) -> None:
+        for n, part in enumerate(np.moveaxis(packed, axis, 0)):
+            filters = plain[..., n * block : (n + 1) * block]
+            part[..., : filters.shape[-1]], part[..., filters.shape[-1] :] = filters, 0
+
     shape: Any = like.shape
-    plain = array_of(constant.value).astype(like.dtype.numpy, copy=False)
-    margins = [(0, -size % shape[-1] * (n == axis)) for n, size in enumerate(plain.shape)]
-    blocks = np.pad(plain, margins).reshape(*shape[: axis + 1], shape[-1], *shape[axis + 1 : -1])
-    packed = dense(np.moveaxis(blocks, axis + 1, -1), tensor_type(shape, like.dtype))
-    return weights.builder.literal(packed, like.dtype)
+    return weights.builder.literal(dense_filled(shape, like.dtype, fill), like.dtype)

@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from torchloom.dialects.builtin_types import array_of, dense, dtype_of, sizes_of, tensor_type
+from torchloom.dialects.builtin_types import array_of, dense_filled, dtype_of, sizes_of
 from torchloom.dialects.dataflow import producer
 from torchloom.dialects.loom import ConvolutionOp
 from torchloom.dialects.winograd import POINTS, transforms
@@ -73,8 +73,10 @@ def _transformed(packed: Any, sides: tuple[int, ...]) -> arith.ConstantOp:
     [[weights]] = array_of(packed)
     blocks, *taps, channels, block = weights.shape
     matrix = np.kron(*(transforms(side, n).filter for side, n in zip(sides, taps)))
-    array = np.empty((blocks, len(matrix), channels * block), np.float32)
-    with np.errstate(all="ignore"):
+
+    def fill(array: Any) -> None:
         for source, result in zip(weights, array):  # One block at a time stays in the cache.
-            result[:] = matrix @ source.reshape(math.prod(taps), -1)
-    return arith.ConstantOp(dense(array, tensor_type((blocks, *sides, channels, block), FLOAT32)))
+            result.reshape(len(matrix), -1)[:] = matrix @ source.reshape(math.prod(taps), -1)
+
+    with np.errstate(all="ignore"):
+        return arith.ConstantOp(dense_filled((blocks, *sides, channels, block), FLOAT32, fill))

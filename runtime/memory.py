@@ -54,6 +54,12 @@ def aligned_copy(data: bytes) -> NDArray[np.uint8]:
     return copy
 
 
+def aligned(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """The bytes of a contiguous array, which are copied only if they are not aligned."""
+    data = array.reshape(-1).view(np.uint8)
+    return aligned_copy(data.tobytes()) if data.ctypes.data % _ALIGNMENT else data
+
+
 class _Block:
     def __init__(self, size: int) -> None:
         self.size, self.memory = size, aligned_bytes(size)

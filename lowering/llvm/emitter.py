@@ -12,13 +12,13 @@ from xdsl.dialects import func, memref, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from torchloom.base.errors import CompileError
-from torchloom.dialects.builtin_types import dtype_of, sizes_of
+from torchloom.dialects.builtin_types import dtype_of, lanes_of, sizes_of
 from torchloom.dialects.locations import assertion_message, blaming, op_diagnostic
 from torchloom.dialects.loom import THREADED
 from torchloom.lowering.llvm.instructions import Writer, emits
 from torchloom.lowering.llvm.module import ModuleEmitter
 from torchloom.lowering.llvm.unrolling import constant_of, unrolled_size
-from torchloom.lowering.llvm.writer import I1, I64, POINTER, VOID, Operand, Type, literal, llvm_type
+from torchloom.lowering.llvm.writer import I1, I64, LIKELY, POINTER, VOID, Operand, Type, literal, llvm_type
 from torchloom.runtime import abi
 
 FRAME = Operand(POINTER, "%frame")
@@ -181,7 +181,9 @@ class FunctionEmitter:
         carried = [Operand(x.type, w.fresh()) for x in (low, *initial)]
         phis = len(w.lines)
         self.values.update(zip(body.args, carried))
-        w.do(f"br {w.binary('icmp slt', carried[0], high)}, label %{inside}, label %{end}")
+        # LLVM takes the deepest loop to be the hottest, and would spill sums to keep its constants.
+        weights = f", !prof {LIKELY}" if self._fills_registers(op) else ""
+        w.do(f"br {w.binary('icmp slt', carried[0], high)}, label %{inside}, label %{end}{weights}")
         w.start(inside)
         results = self._block(body)
         following = [w.binary("add nsw", carried[0], step), *results]
@@ -193,6 +195,11 @@ class FunctionEmitter:
         w.do(f"br label %{head}" + (f", !llvm.loop {self.module.loop_hint(hint)}" if hint else ""))
         w.start(end)
         return carried[1:]
+
+    def _fills_registers(self, loop: Operation) -> bool:
+        """Whether the loop carries values in at least half of the vector registers."""
+        size = sum(lanes_of(x.type) * dtype_of(x.type).size for x in loop.results)
+        return 2 * size >= self.module.target.registers * self.module.target.vector_bytes
 
     def _llvm_unrolls(self, loop: Operation) -> bool:
         return False

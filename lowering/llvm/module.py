@@ -13,7 +13,7 @@ from torchloom.dialects.builtin_types import array_of, sizes_of
 from torchloom.dialects.functions import entry_function, functions, returned
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.runtime import abi
-from torchloom.runtime.memory import aligned_copy
+from torchloom.runtime.memory import aligned
 
 
 class ModuleEmitter:
@@ -29,7 +29,7 @@ class ModuleEmitter:
         self.scratch = self.new_buffer()
         self.constants = {
             op.sym_name.data: abi.Constant(
-                self.new_slot(), aligned_copy(array_of(op.initial_value).tobytes())
+                self.new_slot(), aligned(array_of(op.initial_value))
             )
             for op in module.ops
             if isinstance(op, memref.GlobalOp)

@@ -16,6 +16,7 @@ from torchloom.shape_lib.dtypes import DType
 
 _FLOATS = {32: "float", 64: "double"}
 _UNLIKELY = '!{!"branch_weights", i32 1, i32 999}'
+LIKELY = '!{!"branch_weights", i32 1000, i32 1}'
 _MANGLED = {"half": "f16", "float": "f32", "double": "f64"}
 
 

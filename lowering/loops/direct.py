@@ -12,7 +12,7 @@ from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.convolution import ConvolutionSchedule
 from torchloom.lowering.loops.kernel import Kernel
-from torchloom.lowering.loops.memory import Buffer, allocate, load, store
+from torchloom.lowering.loops.memory import Buffer, Layout, allocate, allocate_dense, load, store
 from torchloom.lowering.loops.products import Panel, Rows, multiply
 from torchloom.lowering.loops.schedule import KernelBody
 from torchloom.lowering.loops.tiling import (
@@ -20,6 +20,9 @@ from torchloom.lowering.loops.tiling import (
     Span,
     Tiling,
 )
+from torchloom.lowering.loops.sweeps import sweep
+from torchloom.lowering.loops.transpose import transpose
+from torchloom.dialects.builtin_types import dtype_of
 from torchloom.shape_lib.dtypes import INT64
 from torchloom.shape_lib.indices import Shape, replaced, strides_of, unravel
 from torchloom.shape_lib.symbolic import (
@@ -41,6 +44,11 @@ Summing = Callable[[Buffer, Span], None]
 _MOST_PREFETCHES = 8
 
 
+def may_transpose_results(kernel: Kernel) -> bool:
+    assert kernel.anchor is not None
+    return [dtype_of(x.type) for x in kernel.results] == [dtype_of(kernel.anchor.results[0].type)]
+
+
 class DirectSchedule(ConvolutionSchedule[D]):
     def __init__(self, kernel: Kernel, plan: D) -> None:
         super().__init__(kernel, plan)
@@ -49,6 +57,10 @@ class DirectSchedule(ConvolutionSchedule[D]):
             if self.weights[dim] != 1:
                 self.require_single(dim, "along which the weights change")
         self.require_among("prefetches", plan.prefetches, range(_MOST_PREFETCHES + 1))
+        self.require(
+            plan.transposes != "results" or may_transpose_results(kernel),
+            "one result, of the type of the sums, to transpose results",
+        )
         self.block = constant(self.weights[-1])
         self.vector = math.gcd(self.block, self.lanes)  # of filters
         self.filters = self.after[self.channel] // self.weights[self.channel]  # of a group
@@ -64,23 +76,25 @@ class DirectSchedule(ConvolutionSchedule[D]):
             for n in b.each(ceil_div(box[split].size, at_once)):
                 first = box[split].start + n * at_once
                 count = minimum(at_once, box[split].last + 1 - first)
-                sums = self._scratch_for_sums(b, computed, at_once * self.block)
-                sum_blocks(sums, Span(first, count, at_once))
-                # The last block may be filled up with filters that do not exist.
                 begin = group * self.filters + first * self.block
+                sums = self._scratch_for_sums(b, computed, at_once * self.block, begin)
+                sum_blocks(replace(sums, offset=sums.offset + begin), Span(first, count, at_once))
+                # The last block may be filled up with filters that do not exist.
                 end = group * self.filters + minimum((first + count) * self.block, self.filters)
-                self._finish(body, replace(sums, offset=sums.offset - begin), box, begin, end)
+                self._finish(body, sums, box, begin, end)
 
     def _pixel_count(self, box: Box) -> tuple[Dim, Dim]:
         """How many pixels this tile has, and how many a scratch buffer for any tile must hold."""
         spans = [box[dim] for dim in self.order[:-1]]
         capacity = round_up(product(span.limit for span in spans), self.plan.pixels)
+        if self.plan.transposes != "nothing":
+            capacity = round_up(capacity, self.vector)
         return product(span.size for span in spans), capacity
 
-    def _scratch_for_sums(self, b: Builder, box: Box, width: Dim) -> Buffer:
+    def _scratch_for_sums(self, b: Builder, box: Box, width: Dim, first: Dim) -> Buffer:
         sizes = replaced([span.size for span in box], self.channel, width)
         strides = strides_of(sizes, self.order)
-        offset = -total(box[dim].start * strides[dim] for dim in self.order[:-1])
+        offset = -first - total(box[dim].start * strides[dim] for dim in self.order[:-1])
         storage = allocate(b, [self._pixel_count(box)[1] * width], self.dtype)
         return Buffer(sizes, strides, self.order, offset, storage)
 
@@ -132,7 +146,34 @@ class DirectSchedule(ConvolutionSchedule[D]):
     def _finish(self, body: KernelBody, sums: Buffer, box: Box, begin: Dim, end: Dim) -> None:
         """Runs the rest of the kernel on the filters from `begin` to `end`, where it reads them."""
         wanted, box = self.kernel.anchor_box[self.channel], list(box)
+        first, computed = begin, self.computed(box)
         if wanted.size != self.after[self.channel]:
             begin, end = maximum(begin, wanted.start), minimum(end, wanted.last + 1)
         box[self.channel] = Span(begin, maximum(end - begin, 0), sums.shape[self.channel])
-        body.finish(box, lambda index: [sums.load(body.b, index)], self.plan)
+        b, plan, kernel = body.b, self.plan, self.kernel
+        if plan.transposes != "results":
+            source = self._transposed(b, sums, computed, first) if plan.transposes == "sums" else sums
+            return body.finish(box, lambda index: [source.load(b, index)], plan)
+        results = self._scratch_for_sums(b, computed, sums.shape[self.channel], first)
+        elements = replace(body.elements, anchor=lambda index: [sums.load(b, index)])
+
+        def compute(index: Shape) -> None:
+            results.store(b, index, elements.at(kernel.results[0], kernel.result_index(index)))
+
+        def write(index: Shape) -> None:
+            body.destinations[0].store(b, kernel.result_index(index), planar.load(b, index))
+
+        sweep(b, box, self.order, compute, self.lanes, plan.registers, self.order[:-1])
+        planar = self._transposed(b, results, computed, first)
+        sweep(b, box, kernel.anchor_order, write, self.lanes, excluded=[self.channel])
+
+    def _transposed(self, b: Builder, x: Buffer, box: Box, first: Dim) -> Buffer:
+        """A scratch buffer that starts at the filter `first`, with its pixels innermost."""
+        (count, capacity), width = self._pixel_count(box), x.shape[self.channel]
+        rows = Buffer.within(x.storage, Layout.dense((capacity, width), (0, 1)))
+        columns = allocate_dense(b, (width, capacity), (0, 1), self.dtype)
+        transpose(b, rows, columns, count, width, self.vector)
+        strides = replaced(strides_of(replaced(x.shape, self.channel, 1), self.order), self.channel, capacity)
+        corner = replaced([span.start for span in box], self.channel, first)
+        offset = -total(at * stride for at, stride in zip(corner, strides))
+        return Buffer(x.shape, strides, (self.channel, *self.order[:-1]), offset, columns.storage)

@@ -123,6 +123,10 @@ class Kernel:
             return None
         return source, Layout(shape, tuple(strides), self.source_order(x), offset)
 
+    def result_index(self, anchor_index: Shape) -> Shape:
+        own = {cut.follower: at - cut.start for at, cut in zip(anchor_index, self.crop)}
+        return tuple(own.get(axis, 0) for axis in range(len(self.shape)))
+
     def result_order(self, anchor_order: Order) -> Order:
         """An order of the anchor's axes as one of the results' axes."""
         followers = [axis for dim in anchor_order if (axis := self.crop[dim][0]) is not None]

@@ -44,8 +44,7 @@ class KernelBody:
 
     def write_from(self, anchor: Stage, index: Shape) -> None:
         """Runs the rest of the kernel on the anchor's results, at an `index` of the anchor's."""
-        own = {cut.follower: at - cut.start for at, cut in zip(index, self.kernel.crop)}
-        self.write(tuple(own.get(axis, 0) for axis in range(len(self.kernel.shape))), anchor)
+        self.write(self.kernel.result_index(index), anchor)
 
     def finish(
         self, box: Box, anchor: Stage, plan: TiledPlan, excluded: Collection[int] = ()

@@ -17,10 +17,12 @@ from torchloom.dialects.formulas import (
 )
 from torchloom.dialects.loom import ConvolutionOp
 from torchloom.lowering.loops.convolution import channels_last, convolution_tiler
+from torchloom.lowering.loops.direct import may_transpose_results
+from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.tiling import Tiler
 from torchloom.lowering.planning.costs import USUAL_SIZE, Costs
-from torchloom.shape_lib.symbolic import ceil_div, constant, product, surely
+from torchloom.shape_lib.symbolic import ceil_div, constant, product, split_multiple, surely
 
 _LARGEST_SHAPES = 64  # Smaller tiles of patches never win, and trying them all takes long.
 
@@ -59,11 +61,25 @@ def plan_convolution(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> list[pl
         "input_registers": costs.registers,
         "blocks": max(costs.filters_at_once // block, 1),
         "channels": costs.channels_at_once(weights[-2], row_bytes * (1 if units else taps)),
+        "transposes": _what_to_transpose(kernel, op, costs),
         "prefetches": costs.prefetches(row_bytes, ceil_div(rows, at_once)),
     }
     if op.winograd:
         return [plans.Winograd(**fields, pixels=1, patches=at_once)]
     return [plans.Direct(**fields, pixels=at_once)]
+
+
+def _what_to_transpose(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> str:
+    """The rest of the kernel runs on the side of the transpose where its operands lie in order."""
+    sizes, split = [span.size for span in kernel.anchor_box], op.channel_dim
+    row, interleaved = vector_axes(sizes, kernel.anchor_order)
+    if row in (None, split) or interleaved or not costs.copy_pays_for_convolution(sizes[split]):
+        return "nothing"
+    along, across = (kernel.index[kernel.crop[dim].follower or 0] for dim in (row, split))
+    addresses = (kernel.layouts[x.tensor].address(x.index) for x in kernel.stored_reads(kernel.index))
+    strides = [[split_multiple(x, own)[0] for own in (along, across)] for x in addresses]
+    has_channels_last = any(step not in (0, 1) and channel == 1 for step, channel in strides)
+    return "results" if has_channels_last and may_transpose_results(kernel) else "sums"
 
 
 def _choose_pixels(

@@ -9,7 +9,7 @@ from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.planning.costs import Costs
 from torchloom.shape_lib.indices import Order
-from torchloom.shape_lib.symbolic import product, surely
+from torchloom.shape_lib.symbolic import index_below, product, surely, symbols_of
 
 
 def natural_order(kernel: Kernel) -> Order:
@@ -24,20 +24,33 @@ def natural_order(kernel: Kernel) -> Order:
 
 def copies_for_anchor(kernel: Kernel, costs: Costs) -> dict[SSAValue, Order]:
     """A primitive's input, if it is better transposed as a whole than gathered tile by tile."""
-    if (op := kernel.anchor) is None or (source := kernel.layouts.get(op.operands[0])) is None:
+    if not isinstance(op := kernel.anchor, ConvolutionOp | SeparableOp):
         return {}
     if dtype_of(op.operands[0].type) is not dtype_of(op.results[0].type):
         return {}  # Each tile is copied anyway, to convert it.
     if isinstance(op, ConvolutionOp):
-        wanted = channels_last(op)
-        pays = costs.copy_pays_for_convolution(source.shape[op.channel_dim])
-    elif isinstance(op, SeparableOp):
-        wanted = kernel.anchor_order
-        pays = costs.copy_pays_for_filter(product(source.shape), product(kernel.shape))
-    else:
+        return _copies_for_convolution(kernel, op, costs)
+    if (source := kernel.layouts.get(op.operands[0])) is None:
         return {}
+    wanted = kernel.anchor_order
+    pays = costs.copy_pays_for_filter(product(source.shape), product(kernel.shape))
     have, want = (vector_axes(source.shape, order)[0] for order in (source.order, wanted))
     return {op.operands[0]: wanted} if pays and have != want else {}
+
+
+def _copies_for_convolution(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> dict[SSAValue, Order]:
+    """The stored tensors behind the input that have their channels elsewhere than innermost."""
+    index, orders = tuple(map(index_below, kernel.indexing.shape(op.input))), {}
+    for read in kernel.sources(op.input, index):
+        source, channel = kernel.layouts.get(read.tensor), index[op.channel_dim]
+        axes = [axis for axis, at in enumerate(read.index) if channel in symbols_of(at)]
+        if source is None or len(axes) != 1 or not isinstance(read.index[axes[0]] - channel, int):
+            continue
+        wanted = (*(axis for axis in source.order if axis not in axes), *axes)
+        have, want = (vector_axes(source.shape, order)[0] for order in (source.order, wanted))
+        if have != want and costs.copy_pays_for_convolution(source.shape[axes[0]]):
+            orders[read.tensor] = wanted
+    return orders
 
 
 def copies_for_lookups(kernel: Kernel, costs: Costs) -> dict[SSAValue, Order]:
