@@ -23,7 +23,7 @@ from torchloom.dialects.loom import ORDER, SCALAR
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.loops.placement import Placement, Slot
 from torchloom.lowering.planning.costs import Costs
-from torchloom.lowering.planning.layouts import copies_for_anchor, copies_for_lookups, natural_order
+from torchloom.lowering.planning.layouts import copies_for_anchor, copies_for_lookups, is_weights, natural_order
 from torchloom.shape_lib.indices import Order
 from torchloom.shape_lib.symbolic import symbols_of
 
@@ -98,6 +98,8 @@ class _Assignment:
         if kernel.anchor is None:
             self._copy_sources(op, copies_for_lookups(kernel, self.costs))
         natural = natural_order(placement.unplaced(op))
+        if any(map(is_weights, op.results)):
+            natural = tuple(sorted(natural))
         orders = {self._place(x, natural) for x in op.results}
         _set_order(op, orders.pop() if len(orders) == 1 else natural)
         self._copy_sources(op, copies_for_anchor(placement.kernel(op), self.costs))

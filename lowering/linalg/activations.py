@@ -2,18 +2,25 @@
 
 import math
 
+from xdsl.dialects.builtin import UnitAttr
+
+from torchloom.dialects.precision import ADDED_TO_ONE
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg.elementwise import clamp, pointwise, register, select
 
 
+def _one_plus(function: str, x: Value) -> Value:
+    return 1 + x.builder.apply(f"math.{function}", x, attributes={ADDED_TO_ONE: UnitAttr()})
+
+
 def _over_logistic_denominator(numerator: Value | float, x: Value) -> Value:
     """`numerator * sigmoid(x)`, with one division."""
-    return numerator / (1 + (-x).math("exp"))
+    return numerator / (_one_plus("exp", -x))
 
 
 def _gelu(x: Value, approximate: str) -> Value:
     if approximate == "none":
-        return x * 0.5 * (1 + (x * math.sqrt(0.5)).math("erf"))
+        return x * 0.5 * _one_plus("erf", x * math.sqrt(0.5))
     # (1 + tanh(u)) / 2 is sigmoid(2 u).
     return _over_logistic_denominator(x, x * (1 + 0.044715 * (x * x)) * math.sqrt(8 / math.pi))
 

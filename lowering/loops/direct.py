@@ -128,7 +128,7 @@ class DirectSchedule(ConvolutionSchedule[D]):
         def sum_blocks(sums: Buffer, blocks: Span) -> None:
             for n in b.each(blocks.size):
                 rows = Rows(
-                    self._pixel_count(box)[0],
+                    *self._pixel_count(box),
                     self.plan.pixels,
                     x.storage,
                     lambda pixel: b.index(load(b, starts, pixel)),

@@ -21,7 +21,7 @@ from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.memory import Buffer, load
 from torchloom.lowering.loops.reductions import Step, contiguous_loops
-from torchloom.lowering.loops.vector_math import APPROXIMATIONS
+from torchloom.lowering.loops.vector_math import approximation_of
 from torchloom.shape_lib.dtypes import FLOAT32, INT64
 from torchloom.shape_lib.indices import Shape, replaced, unravel
 from torchloom.shape_lib.symbolic import Dim, product, total
@@ -189,8 +189,8 @@ class Elements:
             dtype = INT64 if dtype is INDEX else dtype
         if not op.name.endswith(("extf", "bitcast", "select")):
             values = [value.to(value.dtype.widened) for value in values]
-        if op.name in APPROXIMATIONS and values[0].dtype is FLOAT32:
-            return APPROXIMATIONS[op.name](*values).to(dtype)
+        if (approximation := approximation_of(op)) and values[0].dtype is FLOAT32:
+            return approximation(*values).to(dtype)
         is_widened = (
             values[0].dtype is not dtype_of(op.operands[0].type) and values[0].dtype.is_float
         )

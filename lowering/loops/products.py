@@ -11,8 +11,8 @@ from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.memory import load, prefetch, store
 from torchloom.lowering.loops.schedule import KernelBody
-from torchloom.shape_lib.indices import Shape
-from torchloom.shape_lib.symbolic import Dim, ceil_div, choose, equal, minimum, surely, total
+from torchloom.shape_lib.indices import Shape, unravel
+from torchloom.shape_lib.symbolic import Dim, ceil_div, choose, equal, minimum, product, surely, total
 
 Step = Callable[[Shape, Sequence[Value]], list[Value]]
 
@@ -25,6 +25,7 @@ class Rows:
     """
 
     count: Dim
+    limit: Dim  # the count in the largest tile
     at_once: int
     inputs: Value
     input_address: Callable[[Dim], Dim]
@@ -50,23 +51,29 @@ def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: in
     """
     b, dtype, stored = body.b, rows.sums.dtype, body.elements.buffers.get(panel.weights)
     *taps, channels, block = body.kernel.indexing.shape(panel.weights)[len(panel.index) :]
-    depth = plan.channels if plan.channels and not surely(channels <= plan.channels) else channels
-    slices, steps = 1 if depth is channels else ceil_div(channels, depth), ceil_div(rows.count, rows.at_once)
+    is_sliced = plan.channels and not surely(channels <= plan.channels)
+    depth, slices = (plan.channels, ceil_div(channels, plan.channels)) if is_sliced else (channels, 1)
+    # Where the channels of neighbouring taps are adjacent, one loop runs through them all.
+    joined = 0 if is_sliced else int(bool(taps) and rows.tap_strides[-1] == channels)
+    taps, inner = taps[: len(taps) - joined], taps[len(taps) - joined :]
     columns, line = _vectors(b, width), CACHE_LINE_BYTES // dtype.size
+    pace = ceil_div(block, ceil_div(rows.limit, rows.at_once))
 
     def add_slice(n: Dim) -> list[Value]:
         first, is_last = n * depth, equal(n, slices - 1)
-        size = depth if slices == 1 or channels % depth == 0 else minimum(depth, channels - first)
+        size = minimum(depth, channels - first) if is_sliced and channels % depth != 0 else depth
+        length = size * product(inner)
 
         def fetch_ahead(tap: Shape, progress: Dim) -> None:
             if stored is None or not plan.prefetches:
                 return
+            tap = (*tap, *[0] * joined)
             within_panel = stored.address((*panel.index, *tap, first + depth, 0))
             start = choose(is_last, stored.address((*panel.following, *tap, 0, 0)), within_panel)
             for k in range(plan.prefetches):
-                prefetch(b, stored.storage, start + progress * ceil_div(block, steps) + k * line)
+                prefetch(b, stored.storage, start + progress * pace + k * line)
 
-        for step in b.each(steps):
+        for step in b.each(ceil_div(rows.count, rows.at_once)):
             own = [step * rows.at_once + k for k in range(rows.at_once)]
             origins = [rows.input_address(row) + first for row in own]
             places = [rows.sum_address(row) + column for row in own for column in columns]
@@ -75,14 +82,14 @@ def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: in
                 shift = total(k * stride for k, stride in zip(tap, rows.tap_strides))
 
                 def add_channel(c: Dim, *sums: Value) -> list[Value]:
-                    fetch_ahead(tap, step * size + c)
-                    at = (*panel.index, *tap, first + c)
+                    fetch_ahead(tap, step * length + c)
+                    at = (*panel.index, *tap, *unravel(first + c, (*inner, channels)))
                     weights = [body.elements.at(panel.weights, (*at, f)).to(dtype) for f in columns]
                     inputs = (load(b, rows.inputs, origin + shift + c) for origin in origins)
                     pairs = ((weight, x) for x in inputs for weight in weights)
                     return [b.multiply_add(*pair, old) for pair, old in zip(pairs, sums)]
 
-                return b.fold(size, initial, add_channel)
+                return b.fold(length, initial, add_channel)
 
             initial = b.branch(
                 equal(n, 0),

@@ -1,11 +1,15 @@
 """Elementary functions of float32 as polynomials. LLVM would call the C library for each lane.
 
-Each is within 3 units in the last place. Coefficients are minimax fits, lowest power first.
+Each is within 3 units in the last place, of its result or else of 1 plus that (`ADDED_TO_ONE`).
+Coefficients are minimax fits, lowest power first.
 """
 
 import math
 from collections.abc import Callable, Sequence
 
+from xdsl.ir import Operation
+
+from torchloom.dialects.precision import ADDED_TO_ONE
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import FLOAT32, INT32
 
@@ -35,11 +39,16 @@ _LOG_ERFC = (
     -0.0017152696,
     0.00015453668,
 )
+# log2(erfc(x)) / x for x up to 4, fitted for the absolute error of erfc
+_LOG2_ERFC = (-1.6279137, -0.91832864, -0.14896366, 0.0294525, -0.0023022285, -0.00046157578, 0.000100221325)
+# 2**r for |r| <= 1/2
+_EXP2 = (1, 0.693147, 0.24022242, 0.055507336, 0.009671517, 0.0013264739)
 
 # The first part is so short that its product with any exponent is exact.
 _LOG_2_HIGH = 355 / 512
 _LOG_2_LOW = math.log(2) - _LOG_2_HIGH
 _FRACTION_BITS, _EXPONENT_BIAS = 23, 127
+_ROUNDER = 1.5 * 2**_FRACTION_BITS  # A sum with it is a whole number, which its low bits hold.
 _SQRT_HALF_BITS = 0x3F3504F3
 
 
@@ -115,7 +124,32 @@ def log1p(x: Value) -> Value:
     return log(rounded) + x.builder.select(correction.is_nan(), 0, correction)
 
 
-APPROXIMATIONS: dict[str, Callable[..., Value]] = {
-    f"math.{function.__name__}": function for function in (exp, expm1, tanh, erf, log, log1p)
-}
-"""By the name of the op that each replaces in loops."""
+def _exp_beside_one(x: Value) -> Value:
+    b, fma = x.builder, x.builder.multiply_add
+    x = _at_most(b.select(x < -30, -30, x), 89)
+    # Half of the power is taken, because all of it may be beyond float32.
+    shifter = _ROUNDER + _EXPONENT_BIAS - 1
+    shifted = fma(x, 1 / math.log(2), shifter)
+    r = fma(n := shifted - shifter, -_LOG_2_LOW, fma(n, -_LOG_2_HIGH, x))
+    return _polynomial(r, [2 * c for c in (1, 1, *_EXP)]) * _low_bits_as_exponent(shifted)
+
+
+def _erf_beside_one(x: Value) -> Value:
+    size, shifter = _at_most(abs(x), 4), _ROUNDER + _EXPONENT_BIAS
+    power = size * _polynomial(size, _LOG2_ERFC)
+    shifted = power + shifter
+    fraction = _polynomial(power - (shifted - shifter), [-c for c in _EXP2])
+    return x.builder.multiply_add(fraction, _low_bits_as_exponent(shifted), 1).math("copysign", x)
+
+
+def _low_bits_as_exponent(x: Value) -> Value:
+    return (x.bitcast(INT32) << _FRACTION_BITS).bitcast(FLOAT32)
+
+
+_APPROXIMATIONS = {f"math.{f.__name__}": f for f in (exp, expm1, tanh, erf, log, log1p)}
+_BESIDE_ONE = _APPROXIMATIONS | {"math.exp": _exp_beside_one, "math.erf": _erf_beside_one}
+
+
+def approximation_of(op: Operation) -> Callable[[Value], Value] | None:
+    """What replaces `op` on float32 in loops, if anything does."""
+    return (_BESIDE_ONE if ADDED_TO_ONE in op.attributes else _APPROXIMATIONS).get(op.name)

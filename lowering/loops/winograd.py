@@ -80,6 +80,7 @@ class WinogradSchedule(DirectSchedule[Winograd]):
                 following = (block * positions + position + 1) % (panels[0] * positions)
                 rows = Rows(
                     count,
+                    most,
                     self.plan.patches,
                     inputs.storage,
                     lambda patch: inputs.address((*at, patch, 0)),

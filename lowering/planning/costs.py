@@ -138,11 +138,11 @@ class Costs:
     def filter_block(self, filters: Dim, dtype: DType) -> int:
         """The block whose sums take least time, of those that leave registers for six pixels."""
         lanes = self.target.lanes(dtype.size)
-        blocks = [n for n in (64, 48, 32, 16) if self.most_pixels(n, dtype) >= 6 and n <= self.most_vectors*16]
+        blocks = [n for n in (16, 32, 48, 64) if self.most_pixels(n, dtype) >= 6 and n <= self.most_vectors*16]
         if not blocks or surely(filters <= 8):
             return 8
         if not isinstance(filters, int):
-            return blocks[0]
+            return blocks[-1]
 
         def cost(block: int) -> float:
             pixels, (whole, rest) = self.most_pixels(block, dtype), divmod(filters, block)

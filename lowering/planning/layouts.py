@@ -22,6 +22,11 @@ def natural_order(kernel: Kernel) -> Order:
     return kernel.source_order(kernel.results[0])
 
 
+def is_weights(x: SSAValue) -> bool:
+    """Whether a convolution reads `x` as its weights, which it does best in row-major order."""
+    return any(isinstance(op := use.operation, ConvolutionOp) and op.weights is x for use in x.uses)
+
+
 def copies_for_anchor(kernel: Kernel, costs: Costs) -> dict[SSAValue, Order]:
     """A primitive's input, if it is better transposed as a whole than gathered tile by tile."""
     if not isinstance(op := kernel.anchor, ConvolutionOp | SeparableOp):
