@@ -1,7 +1,8 @@
 """Plans for a kernel with a `loom.convolution`: tiles of pixels, and how many stay in registers."""
 
+import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torchloom.dialects import plans
@@ -24,49 +25,134 @@ from torchloom.lowering.loops.tiling import Tiler
 from torchloom.lowering.planning.costs import USUAL_SIZE, Costs
 from torchloom.shape_lib.symbolic import ceil_div, constant, product, split_multiple, surely
 
-_LARGEST_SHAPES = 64  # Smaller tiles of patches never win, and trying them all takes long.
+_MOST_SHAPES = 48  # of a tile of patches, from the largest. Smaller ones never win.
+
+Tile = dict[int, int]
+"""A size for each axis but the channels."""
 
 
 def plan_convolution(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> list[plans.Plan]:
     tiler = convolution_tiler(kernel, op)
     if op.depthwise:
         return [_plan_depthwise(op, tiler, costs)]
-    weights, split = kernel.indexing.shape(op.weights), op.channel_dim
-    block, channels = constant(weights[-1]), tiler.formula(weights[-2])
-    dtype = dtype_of(op.result.type)
-    most, units = costs.most_pixels(block, dtype), {}
-    if op.winograd:
-        sides = list(map(constant, kernel.indexing.shape(op.winograd)[1:3]))
-        units = {axis.dim: side - axis.taps + 1 for side, axis in zip(sides, op.windows)}
-        most_patches = costs.most_patches(math.prod(sides), constant(weights[-2]))
-        tile = _choose_patches(tiler, units, most_patches, most, costs)
-    else:
-        changing = [dim for dim in range(split) if weights[dim] != 1]
-        tile = _choose_pixels(op, tiler, channels, costs, changing)
-    tile_count = multiplied(ceil_divided(tiler.size(dim), size) for dim, size in tile.items())
-    taps = math.prod(axis.taps for axis in op.windows)
-    pixels = greatest(multiplied(tile.values()), costs.fewest_pixels_of_work)
-    shares = least(
-        ceil_divided(costs.few_tiles, tiler.formula(weights[split]) * tile_count),
-        ceil_divided(pixels * tiler.size(split) * channels * (taps * block), costs.task_work),
-    )
-    tiler.choose(split, ceil_divided(tiler.size(split), shares))
-    rows = product(ceil_div(x.value, units.get(dim, 1)) for dim, x in tile.items())
-    at_once = costs.pixels_at_once(rows, most)
-    row_bytes = block * dtype.size
-    fields: dict[str, Any] = {
-        "tile": tiler.tile,
-        "lanes": costs.lanes,
-        "registers": costs.finishing_registers,
-        "input_registers": costs.registers,
-        "blocks": max(costs.filters_at_once // block, 1),
-        "channels": costs.channels_at_once(weights[-2], row_bytes * (1 if units else taps)),
-        "transposes": _what_to_transpose(kernel, op, costs),
-        "prefetches": costs.prefetches(row_bytes, ceil_div(rows, at_once)),
-    }
-    if op.winograd:
-        return [plans.Winograd(**fields, pixels=1, patches=at_once)]
-    return [plans.Direct(**fields, pixels=at_once)]
+    return [_ProductPlanner(kernel, op, tiler, costs).plan()]
+
+
+class _ProductPlanner:
+    """For the direct schedule and Winograd's. A row of the product is a pixel, or a patch."""
+
+    def __init__(self, kernel: Kernel, op: ConvolutionOp, tiler: Tiler, costs: Costs) -> None:
+        self.kernel, self.op, self.tiler, self.costs = kernel, op, tiler, costs
+        self.weights, self.split = kernel.indexing.shape(op.weights), op.channel_dim
+        self.block, self.dtype = constant(self.weights[-1]), dtype_of(op.result.type)
+        self.filters = kernel.indexing.shape(op.output)[self.split] // self.weights[self.split]
+        self.most_rows = costs.most_pixels(self.block, self.dtype)
+        self.taps = self.products = math.prod(axis.taps for axis in op.windows)
+        self.units: Tile = {}
+        if op.winograd:
+            sides = list(map(constant, kernel.indexing.shape(op.winograd)[1:3]))
+            self.units = {axis.dim: side - axis.taps + 1 for side, axis in zip(sides, op.windows)}
+            self.products = math.prod(sides)
+
+    def plan(self) -> plans.Direct:
+        costs, tiler, channels = self.costs, self.tiler, self.weights[-2]
+        tile = self._choose_tile()
+        rows = product(ceil_div(x.value, self.units.get(dim, 1)) for dim, x in tile.items())
+        at_once, row_bytes = costs.pixels_at_once(rows, self.most_rows), self.block * self.dtype.size
+        weight_bytes = self.weights[self.split + 1] * channels * self.products * row_bytes
+        fields: dict[str, Any] = {
+            "tile": tiler.tile,
+            "lanes": costs.lanes,
+            "registers": costs.finishing_registers,
+            "input_registers": costs.registers,
+            "blocks": max(costs.filters_at_once // self.block, 1),
+            "channels": costs.channels_at_once(channels, row_bytes * (1 if self.units else self.taps)),
+            "prefetches": costs.prefetches(weight_bytes, row_bytes, ceil_div(rows, at_once)),
+            "transposes": _what_to_transpose(self.kernel, self.op, costs),
+        }
+        if self.op.winograd:  # Its direct loops are seldom run, so they are kept short.
+            return plans.Winograd(**fields, pixels=1, patches=at_once)
+        return plans.Direct(**fields, pixels=at_once)
+
+    def _choose_tile(self) -> dict[int, Formula]:
+        tiler, channels = self.tiler, self.tiler.formula(self.weights[-2])
+        is_static = all(isinstance(x, int) for x in (*tiler.sizes.values(), self.filters))
+        most = _most_pixels(self.op, channels, self.costs)
+        if not is_static and not self.op.winograd:
+            return self._share_filters(self._tile_of(most))
+        if 0 in tiler.sizes.values():
+            tiles = [dict.fromkeys(channels_last(self.op)[:-1], 1)]
+        else:
+            tiles = self._patch_tiles() if self.op.winograd else self._pixel_tiles(most.value)
+        blocks = max(constant(tiler.size(self.split).value), 1)
+        shares = sorted({-(-blocks // n) for n in range(1, blocks + 1)}, reverse=True)
+        best, share = min(itertools.product(tiles, shares), key=lambda pair: self._time(*pair))
+        tile = {dim: tiler.choose_exactly(dim, size) for dim, size in best.items()}
+        if not is_static:
+            return self._share_filters(tile)
+        tiler.choose_exactly(self.split, share)
+        return tile
+
+    def _tile_of(self, pixels: Operand) -> dict[int, Formula]:
+        changing = [dim for dim in range(self.split) if self.weights[dim] != 1]
+        return _choose_pixels(self.op, self.tiler, pixels, self.costs, changing)
+
+    def _pixel_tiles(self, most: int) -> list[Tile]:
+        tiles = (self._tile_of(most * sixteenths // 16) for sixteenths in range(16, 3, -1))
+        distinct = dict.fromkeys(tuple((d, x.value) for d, x in tile.items()) for tile in tiles)
+        return list(map(dict, distinct))
+
+    def _patch_tiles(self) -> list[Tile]:
+        height, width = (-(-self._size(dim) // unit) for dim, unit in self.units.items())
+        most = self.costs.most_patches(self.products, constant(self.weights[-2]))
+        shapes = itertools.product(range(1, min(height, most) + 1), range(1, min(width, most) + 1))
+        fitting = sorted((x for x in shapes if math.prod(x) <= most), key=math.prod, reverse=True)
+        return [{0: 1, 2: h * self.units[2], 3: w * self.units[3]} for h, w in fitting[:_MOST_SHAPES]]
+
+    def _size(self, dim: int) -> int:
+        size = self.tiler.spans[dim].size
+        return size if isinstance(size, int) else USUAL_SIZE if dim > self.split else 1
+
+    def _time(self, tile: Tile, blocks: int) -> float:
+        """Of all tiles, if each has that many `blocks` of filters."""
+        units = [self.units.get(dim, 1) for dim in tile]
+        halos = {axis.dim: (axis.stride, axis.extent - axis.stride) for axis in self.op.windows}
+        at_once = self.costs.pixels_at_once(_rows(tile.values(), units), self.most_rows)
+        filters = min(constant(self.filters), self._size(self.split) * self.block)
+        cuts = [_pieces(self._size(dim), size) for dim, size in tile.items()]
+        channels, tasks = constant(self.weights[-2]), []
+        for (own, count), *pieces in itertools.product(_pieces(filters, blocks * self.block), *cuts):
+            sizes, counts = [size for size, _ in pieces], [count for _, count in pieces]
+            reaches = ((size, *halos.get(dim, (1, 0))) for dim, size in zip(tile, sizes))
+            inputs = math.prod(size * stride + halo for size, stride, halo in reaches)
+            rows = _rows(sizes, units)
+            transformed = rows * self.products * bool(self.units)
+            time = self.costs.input_time(inputs, transformed)
+            time += self.products * self.costs.product_time(rows, at_once, own, self.block, self.dtype)
+            tasks.append((time * channels, count * math.prod(counts) * constant(self.weights[self.split])))
+        return self.costs.time_on_threads(tasks)
+
+    def _share_filters(self, tile: dict[int, Formula]) -> dict[int, Formula]:
+        """With dynamic sizes, a formula cuts the filters where there would be few tiles."""
+        tiler, costs, blocks = self.tiler, self.costs, self.tiler.size(self.split)
+        tile_count = multiplied(ceil_divided(tiler.size(dim), size) for dim, size in tile.items())
+        pixels = greatest(multiplied(tile.values()), costs.fewest_pixels_of_work)
+        work = pixels * blocks * tiler.formula(self.weights[-2]) * (self.taps * self.block)
+        shares = least(
+            ceil_divided(costs.few_tiles, tiler.formula(self.weights[self.split]) * tile_count),
+            ceil_divided(work, costs.task_work),
+        )
+        tiler.choose(self.split, ceil_divided(blocks, shares))
+        return tile
+
+
+def _rows(sizes: Iterable[int], units: Iterable[int]) -> int:
+    return math.prod(-(-size // unit) for size, unit in zip(sizes, units))
+
+
+def _pieces(whole: int, size: int) -> list[tuple[int, int]]:
+    """The sizes of the tiles along an axis, and how many have each."""
+    return [piece for piece in ((size, whole // size), (whole % size, 1)) if all(piece)]
 
 
 def _what_to_transpose(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> str:
@@ -82,13 +168,17 @@ def _what_to_transpose(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> str:
     return "results" if has_channels_last and may_transpose_results(kernel) else "sums"
 
 
-def _choose_pixels(
-    op: ConvolutionOp, tiler: Tiler, channels: Operand, costs: Costs, single: Collection[int] = ()
-) -> dict[int, Formula]:
-    """Tiles of whole rows where those fit, and of size 1 along the `single` axes."""
+def _most_pixels(op: ConvolutionOp, channels: Operand, costs: Costs) -> Formula:
     inputs_per_pixel = Formula.of(channels) * math.prod(axis.stride for axis in op.windows)
     pixels = least(costs.input_elements // inputs_per_pixel, costs.most_tile_pixels)
-    pixels, tile = greatest(pixels, costs.fewest_tile_pixels), {}
+    return greatest(pixels, costs.fewest_tile_pixels)
+
+
+def _choose_pixels(
+    op: ConvolutionOp, tiler: Tiler, pixels: Operand, costs: Costs, single: Collection[int] = ()
+) -> dict[int, Formula]:
+    """Tiles of whole rows where those fit, and of size 1 along the `single` axes."""
+    tile = {}
     rows = costs.fewest_tile_rows if sum(axis.taps > 1 for axis in op.windows) > 1 else 1
     for dim in reversed(channels_last(op)[:-1]):
         tile[dim] = tiler.choose(dim, 1 if dim in single else ceil_divided(pixels, rows))
@@ -96,32 +186,9 @@ def _choose_pixels(
     return tile
 
 
-def _choose_patches(
-    tiler: Tiler, units: Mapping[int, int], most: int, most_at_once: int, costs: Costs
-) -> dict[int, Formula]:
-    """The tile, in whole patches, that costs least over the whole image."""
-    sizes = (span.size if isinstance(span.size, int) else USUAL_SIZE for span in tiler.spans[2:])
-    height, width = (math.ceil(size / unit) for size, unit in zip(sizes, units.values()))
-
-    def cost(shape: tuple[int, int]) -> float:
-        at_once = costs.pixels_at_once(math.prod(shape), most_at_once)
-        heights, widths = (
-            [min(size, whole - start) for start in range(0, whole, size)]
-            for size, whole in zip(shape, (height, width))
-        )
-        return sum(costs.winograd_tile_cost(h, w, at_once) for h in heights for w in widths)
-
-    shapes = [
-        (h, w) for h in range(1, min(height, most) + 1) for w in range(1, min(width, most // h) + 1)
-    ]
-    best = min(sorted(shapes, key=math.prod)[-_LARGEST_SHAPES:], key=cost)
-    tile = {0: 1, 2: best[0] * units[2], 3: best[1] * units[3]}
-    return {dim: tiler.choose_exactly(dim, size) for dim, size in tile.items()}
-
-
 def _plan_depthwise(op: ConvolutionOp, tiler: Tiler, costs: Costs) -> plans.Depthwise:
     channels = tiler.choose(op.channel_dim, costs.depthwise_channels, costs.lanes)
-    tile = _choose_pixels(op, tiler, channels, costs)
+    tile = _choose_pixels(op, tiler, _most_pixels(op, channels, costs), costs)
     fills_lanes = bool(op.windows) and surely(channels.value >= costs.lanes)
     return plans.Depthwise(
         tile=tiler.tile,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
-from torchloom.base.target import Target
+from torchloom.base.target import CACHE_LINE_BYTES, Target
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.symbolic import Dim, surely
 
@@ -108,7 +108,7 @@ class Costs:
     """Windows overlap, so a tile of a single row would copy its input several times."""
     filters_at_once: ClassVar = 64
     """Whose sums are kept until the rest of the kernel takes them."""
-    finishing_registers: ClassVar = 2
+    finishing_registers: ClassVar = 4
     few_tiles: ClassVar = 8
     """With fewer, threads share out the filters too, though each then copies the input."""
     task_work: ClassVar = 1 << 22
@@ -128,7 +128,6 @@ class Costs:
 
     most_vectors: ClassVar = 4
     slice_bytes: ClassVar = 128 << 10
-    prefetch: ClassVar = 1
 
     def most_pixels(self, block: int, dtype: DType) -> int:
         """How many pixels' sums for a `block` of filters fit in registers, beside the weights."""
@@ -162,9 +161,44 @@ class Costs:
             return most
         return 0 if channels <= most else -(-channels // -(-channels // most) // 16) * 16
 
-    def prefetches(self, block_bytes: int, steps: Dim) -> int:
-        lines = -(-block_bytes // 64)
-        return self.prefetch*(-(-lines // steps) if isinstance(steps, int) and steps else 1)
+    def prefetches(self, weight_bytes: Dim, row_bytes: int, steps: Dim) -> int:
+        """As many as fetch the next slice during this one's `steps`, unless all stays in the cache."""
+        if surely(weight_bytes <= self.target.l1_bytes):
+            return 0
+        return -(-row_bytes // (CACHE_LINE_BYTES * steps)) if isinstance(steps, int) and steps else 1
+
+    # Times are in multiply-adds of single numbers, as the innermost loop does them.
+
+    reading_an_input: ClassVar = 8
+    starting_a_task: ClassVar = 10_000
+    waking_threads: ClassVar = 300_000
+    thread_weights: ClassVar = ((2, 1.0), (4, 0.06), (8, 0.02))
+    """A plan does not know the number of threads. This is how much each number counts."""
+
+    def input_time(self, read: int, transformed: int) -> float:
+        return read * self.reading_an_input + transformed * self.transforming_a_number
+
+    def product_time(self, rows: int, at_once: int, filters: int, block: int, dtype: DType) -> float:
+        """For one channel and one tap. Most of the wait for the weights is hidden."""
+        lanes, (whole, rest) = self.target.lanes(dtype.size), divmod(filters, block)
+        step = whole * self._step_cost(at_once, -(-block // lanes))
+        step += self._step_cost(at_once, -(-rest // lanes)) if rest else 0
+        times = -(-rows // at_once) * step * lanes, filters * self.fetching_a_weight
+        return max(times) + min(times) / 4
+
+    def time_on_threads(self, tasks: Sequence[tuple[float, int]]) -> float:
+        """For tasks given as a time and a count. The time of threads that idle counts too."""
+        count = sum(n for _, n in tasks)
+        if not count:
+            return 0
+        mean, longest = sum(time * n for time, n in tasks) / count, max(time for time, _ in tasks)
+        return sum(
+            weight * threads * (
+                max(-(-count // threads) * (mean + self.starting_a_task), longest)
+                + self.waking_threads * (count > 1)
+            )
+            for threads, weight in self.thread_weights
+        )
 
     def pixels_at_once(self, pixels: Dim, most: int) -> int:
         """Nearly `most`, such that the last step over `pixels` leaves the fewest registers idle."""
@@ -177,7 +211,7 @@ class Costs:
     fewest_winograd_channels: ClassVar = 16
 
     fetching_a_weight: ClassVar = 12
-    transforming_a_number: ClassVar = 32
+    transforming_a_number: ClassVar = 16
     patch_elements: ClassVar = 1 << 16
     fewest_patches: ClassVar = 30
 
@@ -198,10 +232,6 @@ class Costs:
     def most_patches(self, inputs: int, channels: int) -> int:
         """Of a tile, whose transformed input stays in the L2 cache. A patch has `inputs`."""
         return min(max(self.patch_elements // (inputs * channels), self.fewest_patches), 48)
-
-    def winograd_tile_cost(self, height: int, width: int, at_once: int) -> float:
-        """In patches: its own with the idle registers, fetching the weights, and its border."""
-        return math.ceil(height * width / at_once) * at_once + 4 + (height + width) / 16
 
 
 class GpuCosts(Costs):
