@@ -29,6 +29,7 @@ from torchloom.shape_lib.symbolic import (
     Dim,
     ceil_div,
     constant,
+    equal,
     maximum,
     minimum,
     product,
@@ -81,7 +82,7 @@ class DirectSchedule(ConvolutionSchedule[D]):
                 sum_blocks(replace(sums, offset=sums.offset + begin), Span(first, count, at_once))
                 # The last block may be filled up with filters that do not exist.
                 end = group * self.filters + minimum((first + count) * self.block, self.filters)
-                self._finish(body, sums, box, begin, end)
+                self._finish_each_width(body, sums, box, begin, end)
 
     def _pixel_count(self, box: Box) -> tuple[Dim, Dim]:
         """How many pixels this tile has, and how many a scratch buffer for any tile must hold."""
@@ -142,6 +143,29 @@ class DirectSchedule(ConvolutionSchedule[D]):
                 self.with_width(b, block, partial(multiply, body, self.plan, rows, panel))
 
         return sum_blocks
+
+    def _widths(self) -> list[int]:
+        """How many filters the rest of the kernel may be given at a time, if sizes are static."""
+        filters, share = self.filters, self.tilings[self.channel].size
+        if not isinstance(filters, int) or not isinstance(share, int):
+            return []
+        step, length = self.plan.blocks * self.block, share * self.block
+        lengths = {min(length, filters), filters % length}
+        return sorted({n for size in lengths for n in (min(step, size), size % step)} - {0})
+
+    def _finish_each_width(
+        self, body: KernelBody, sums: Buffer, box: Box, begin: Dim, end: Dim
+    ) -> None:
+        """Code for each of a few known widths is shorter than code for any width."""
+
+        def choose(width: int, *others: int) -> None:
+            finish = partial(self._finish, body, sums, box, begin, begin + width)
+            body.b.branch(not others or equal(end - begin, width), finish, lambda: choose(*others))
+
+        is_whole = self.kernel.anchor_box[self.channel].size == self.after[self.channel]
+        if is_whole and (widths := self._widths()):
+            return choose(*widths)
+        self._finish(body, sums, box, begin, end)
 
     def _finish(self, body: KernelBody, sums: Buffer, box: Box, begin: Dim, end: Dim) -> None:
         """Runs the rest of the kernel on the filters from `begin` to `end`, where it reads them."""
