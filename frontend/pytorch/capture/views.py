@@ -6,7 +6,6 @@ That matters only where the model writes to one of the two tensors, and then rea
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import reduce
 from typing import Any
 
 import sympy
@@ -101,21 +100,16 @@ class GuardedSqueeze(TorchFunctionMode):
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := op_name_of(func).partition(".")[0]) not in ("squeeze", "squeeze_") or not args:
-            return func(*args, **kwargs or {})
-        x, dims = args[0], pytree.tree_leaves((args[1:], kwargs or {}))
-        result = func(*args, **kwargs or {}) if name == "squeeze" else None  # It checks `dims`.
-        axes = {dim % x.dim() for dim in dims} if dims and x.dim() else range(x.dim())
-        has_dynamic = any(
-            isinstance(x.size(a), torch.SymInt) and hint(x.size(a)) == 1 for a in axes
-        )
-        # Each comparison records its guard.
-        dropped = [axis for axis in axes if hint(x.size(axis)) == 1 and x.size(axis) == 1]
-        if result is None:
-            return func(*args, **kwargs or {})
-        if not has_dynamic:
-            return result
-        return reduce(lambda y, axis: y.select(axis, 0), sorted(dropped, reverse=True), x)
+        if (name := op_name_of(func).partition(".")[0]) in ("squeeze", "squeeze_") and args:
+            x, dims = args[0], pytree.tree_leaves((args[1:], kwargs or {}))
+            sizes = {dim: x.size(dim) for dim in dims or range(x.dim())} if x.dim() else {}
+            # Each comparison records its guard.
+            dropped = {dim: size for dim, size in sizes.items() if hint(size) == 1 and size == 1}
+            if name == "squeeze" and any(isinstance(n, torch.SymInt) for n in dropped.values()):
+                for axis in sorted({dim % x.dim() for dim in dropped}, reverse=True):
+                    x = x.select(axis, 0)
+                return x
+        return func(*args, **kwargs or {})
 
 
 class IdleDropout(TorchFunctionMode):
