@@ -4,18 +4,31 @@ VENV := .venv$(if $(TORCH),-torch-$(TORCH))
 PACKAGES := $(if $(TORCH),'.[test]' torch==$(TORCH),'.[dev]')
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
+LINKS := $(VENV)/layout
+FOLDERS := base dialects driver frontend interpreter lowering passes runtime shape_lib tools
 CAPTURE_TESTS := test/capture test/api/test_torch_compile*.py test/api/test_messages.py \
     test/api/test_garbage.py test/property/test_capture_programs.py test/runtime/test_storages.py \
     $(foreach name,capture guards layouts torchvision,test/e2e/test_$(name).py)
 
-.PHONY: demo test test-capture lint benchmark
+QUICK_TESTS := test/api/test_structure.py test/api/test_calls.py test/shape_lib test/tools/test_opt.py \
+    $(foreach name,shape_rules convolution pool_results,test/property/test_$(name).py) \
+    test/e2e/test_resize.py::test_filtered test/e2e/test_fusion.py test/e2e/test_guards.py
+
+.PHONY: demo quick test test-slow test-capture lint benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
+quick: lint
+	$(BIN)/lit --succinct --verbose test
+	$(BIN)/pytest -q -n auto $(QUICK_TESTS)
+
 test: $(INSTALLED)
 	$(BIN)/lit --succinct --verbose test
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto -m 'not slow'
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -q -n auto -m slow
 
 # What depends most on the release of PyTorch.
 test-capture: $(INSTALLED)
@@ -25,11 +38,9 @@ test-capture: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	links=$$(mktemp -d) && mkdir $$links/torchloom && \
-	ln -s "$(CURDIR)"/api/* $$links/torchloom && \
-	for folder in base dialects driver frontend interpreter lowering passes runtime shape_lib tools; do \
-	    ln -s "$(CURDIR)/$$folder" $$links/torchloom; done && \
-	MYPYPATH=$$links $(BIN)/mypy -p torchloom; status=$$?; rm -r $$links; exit $$status
+	rm -rf $(LINKS) && mkdir -p $(LINKS)/torchloom
+	ln -s "$(CURDIR)"/api/* $(foreach folder,$(FOLDERS),"$(CURDIR)/$(folder)") $(LINKS)/torchloom
+	MYPYPATH=$(LINKS) $(BIN)/mypy -p torchloom
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/compare.py

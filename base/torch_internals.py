@@ -118,7 +118,7 @@ def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[
 
 @contextmanager
 def sparing_other_threads(model: Any) -> Iterator[None]:
-    """Export takes over `min`, `max` and all modules' calls, and makes the model's weights fake."""
+    """Hides export's patches (`min`, `max`, module calls, fake weights) from other threads."""
     state = {
         (id(module), name): x
         for module in (model.modules() if isinstance(model, torch.nn.Module) else ())
@@ -283,7 +283,7 @@ def sizes_as_in_python() -> Iterator[None]:
 
 @contextmanager
 def answering_questions(listen: Callable[[Any, bool], bool]) -> Iterator[None]:
-    """Tells `listen` each fact about sizes that code asks for, as it holds for the examples.
+    """Calls `listen` with each condition on sizes that code tests, as it holds for the examples.
 
     Export's own list lacks any that follows from earlier ones. The second argument says that the
     code insists on the fact, by `torch._check` or `int`, where a branch would take either answer.
@@ -403,7 +403,7 @@ def guards_as_text(program: ExportedProgram) -> list[str]:
 
 
 def set_guards_as_text(program: ExportedProgram, guards: list[str]) -> None:
-    """A retrace runs them, but cannot when they name the elements of `*args`."""
+    """Replaces the guards. A retrace fails on those that name the elements of `*args`."""
     program._guards_code = guards
 
 
@@ -416,7 +416,7 @@ def without_effect_tokens(program: ExportedProgram) -> ExportedProgram:
 
 
 def untrack_examples(program: ExportedProgram) -> None:
-    """Only export reads them. They refer back through C++, a cycle that no collector sees."""
+    """Drops export's list of fake inputs. It forms a cycle through C++, which is never freed."""
     if shapes := shapes_of(program):
         shapes.tracked_fakes = []
 
@@ -480,7 +480,7 @@ def aot_autograd(
 
 
 def asks_dynamo_to_restart(error: Exception) -> bool:
-    """This is how AOTAutograd has a float fixed that it cannot make a tensor of."""
+    """Whether the error asks Dynamo to trace again, with a float argument made constant."""
     from torch._dynamo.exc import RestartAnalysis
 
     return isinstance(error, RestartAnalysis)

@@ -41,7 +41,7 @@ def node_of(op: Operation) -> str:
 
 
 def short_place(op: Operation) -> str:
-    """Without folders: this goes into programs that are shipped."""
+    """The file's name and the line. It has no folders, because shipped programs hold it."""
     _, file, line, _ = diagnostic(op, "")
     name = PurePath(file or "").name
     if node := node_of(op):
@@ -68,7 +68,7 @@ def op_diagnostic(op: Operation, message: str) -> Diagnostic:
 
 @contextmanager
 def blaming(op: Operation) -> Iterator[None]:
-    """Reports a fault that has no place yet as one of `op`."""
+    """Gives the location of `op` to errors that have none."""
     try:
         yield
     except (ShapeError, NotConstantError) as error:

@@ -25,7 +25,7 @@ from torchloom.dialects.functions import (
     returned,
 )
 from torchloom.dialects.locations import blaming, op_diagnostic
-from torchloom.dialects.loom import ROUNDED, SCALAR, UNSIGNED
+from torchloom.dialects.loom import ROUNDED, SCALAR, UNFUSED, UNSIGNED
 from torchloom.dialects.torch_ops import LiteralOp, TorchOp
 from torchloom.dialects.torch_types import NUMBERS, ValueTensorType
 from torchloom.dialects.torch_values import any_value_of, results_of
@@ -142,6 +142,8 @@ class _FunctionLowering:
         options: dict[str, Any] = {}
         if record.depends_on_layout:
             options["input_order"] = order_of(op.attributes, arguments[0].rank)
+        if record.depends_on_build:
+            options["is_unfused"] = UNFUSED in op.attributes
         if record.has_exact_form:
             options["is_rounded"] = ROUNDED in op.attributes
         used = [

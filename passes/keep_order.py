@@ -19,7 +19,7 @@ from torchloom.shape_lib.rules import OPS
 
 @dataclass(frozen=True)
 class MarkOpsBeforeRounding(ModulePass):
-    """Has the torch ops whose results are rounded to integers lowered in eager's order."""
+    """Marks torch ops whose results are rounded to integers, so that they keep eager's order."""
 
     name = "torch-keep-order"
 
@@ -31,7 +31,7 @@ class MarkOpsBeforeRounding(ModulePass):
 
 @dataclass(frozen=True)
 class KeepOrderBeforeRounding(ModulePass):
-    """Has the resizes whose results are rounded to integers sum exactly as PyTorch does."""
+    """Marks resizes whose results are rounded to integers, so that they sum as PyTorch does."""
 
     name = "loom-keep-order"
 

@@ -67,7 +67,7 @@ def _is_intermediate(op: Operation) -> TypeGuard[memref.AllocOp]:
 
 
 def _is_in_parallel_loop(op: Operation) -> bool:
-    """There each thread needs a buffer of its own."""
+    """In a parallel loop, each thread needs a buffer of its own."""
     parent = op.parent_op()
     return parent is not None and (parent.name == "scf.parallel" or _is_in_parallel_loop(parent))
 

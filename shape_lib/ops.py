@@ -61,6 +61,8 @@ class Op:
     # What the lowering takes besides the op's arguments.
     depends_on_layout: bool = False
     """Eager's values depend on the input's memory order. The lowering gets `input_order`."""
+    depends_on_build: bool = False
+    """Some builds of PyTorch fuse a step, and some do not. The lowering gets `is_unfused`."""
     has_exact_form: bool = False
     """The lowering can match eager's last bit, at a cost. It gets `is_rounded`, which says when."""
 

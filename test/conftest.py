@@ -8,6 +8,28 @@ pytest.register_assert_rewrite("harness")
 os.environ["TORCHLOOM_CACHE_BYTES"] = "0"  # The compiler is under test, not the user's cache.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Eager would spin on the other worker's core.
 
+# What `make test` leaves to `make test-slow`: files, or the starts of tests' names.
+SLOW = (
+    "neighbours/",
+    "api/test_check.py",
+    "api/test_reported_programs.py",
+    "api/test_torch_compile.py::test_ops_reach_us_whole",
+    "api/test_torch_compile.py::test_pytorch_still_decomposes",
+    "api/test_torch_compile.py::test_the_back_end_is_found",
+    "api/test_torch_compile_memory.py",
+    "api/test_workers.py",
+    "capture/test_assumptions.py::test_an_export_keeps",
+    "capture/test_surroundings.py",
+    "capture/test_what_python_sees.py::test_a_hugging_face",
+    "docs/test_examples.py",
+    "e2e/test_default_dtype.py",
+    "e2e/test_fourier.py",
+    "e2e/test_models.py",
+    "e2e/test_sorting.py",
+    "onnx/test_networks_onnx.py",
+    "property/test_graphs.py",
+)
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -23,15 +45,18 @@ def pytest_configure(config):
     devices.chosen = config.getoption("device")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    """Eager is the reference, and some releases of it lack these."""
     import torch
 
+    # Eager is the reference, and some releases of it lack these.
     lacking = {
         "lanczos": not hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"),
         "torchscript|traced": not hasattr(torch.jit, "trace"),
     }
     for item in items:
+        if item.nodeid.removeprefix("test/").startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
         if any(lacks and re.search(words, item.nodeid) for words, lacks in lacking.items()):
             item.add_marker(pytest.mark.skip(reason=f"not in PyTorch {torch.__version__}"))
 

@@ -32,7 +32,12 @@ def in_int32(op, x, *args):
 def interleaved(op, x, *args):
     """On two copies of the channels, stored last. The result keeps the layout that `x` gets."""
     doubled = torch.cat([x, x], 1).contiguous(memory_format=torch.channels_last)
-    return op(x.float(), *args).to(x.dtype).copy_(op(doubled, *args)[:, : x.shape[1]])
+    can_run = x.dtype == torch.uint8 and max(args[0]) > 1
+    return (
+        op(x if can_run else x.float(), *args)
+        .to(x.dtype)
+        .copy_(op(doubled, *args)[:, : x.shape[1]])
+    )
 
 
 def planar(op, x, *args):

@@ -265,7 +265,7 @@ def log_sum_exp(b: TensorBuilder, result: Ranked, x: Tensor, dims: Dims, keepdim
 
 
 def _running(combiner: Combiner, x: Tensor, axis: int, blocks: Sequence[int]) -> Tensor:
-    """The running total of the blocks before an element's own, and then of its own up to it."""
+    """A blocked scan: the total of the earlier blocks, combined with the prefix within a block."""
     b, identity, length = x.builder, combiner.identity(x.dtype), x.shape[axis]
     is_whole = not blocks or surely(length <= blocks[0])
     block = length if is_whole else blocks[0]

@@ -70,7 +70,7 @@ class _Placement:
         return all_of(equal(self.axis.before, self.axis.after), *map(negate, differ))
 
     def ascending(self, output: Dim) -> Dim:
-        """Between an output's own index and its index in a table, which must not decrease."""
+        """Maps an output to its row in the tables, and back. A backward crop is reversed there."""
         return choose(less(self.end, self.start), self.axis.after - 1 - output, output)
 
     def coordinate(self, output: Dim) -> Value:

@@ -35,6 +35,7 @@ def resize(
     *arguments: Any,
     input_order: Order,
     is_rounded: bool,
+    is_unfused: bool = False,
 ) -> Tensor:
     axes = resized_axes(kind, x.shape, *arguments)
     by_pixel = _eager_goes_by_pixel(x, input_order, axes)
@@ -46,7 +47,8 @@ def resize(
         axes = [axis for axis in axes if axis.before != axis.after]
     if not axes:
         return x
-    taps = [_taps(b, kind, axis, x.dtype, by_pixel) for axis in axes]
+    is_fused = any_of(by_pixel, not is_unfused or x.dtype is not FLOAT32)
+    taps = [_taps(b, kind, axis, x.dtype, by_pixel, is_fused) for axis in axes]
     [mixed] = b.separable("sum", [x], taps, INT32 if x.dtype is UINT8 else x.dtype.widened)
     is_plain_bilinear = kind.mode == "bilinear" and not kind.antialias and x.dtype is FLOAT32
     if is_rounded and is_plain_bilinear and by_pixel is not False:
@@ -82,14 +84,23 @@ def _eager_goes_by_pixel(x: Tensor, order: Order, axes: Sequence[ResizedAxis]) -
     return any_of(is_small, all_of(is_channels_last, x.shape[1] >= 4))
 
 
-def _taps(b: TensorBuilder, kind: Resize, axis: ResizedAxis, dtype: DType, by_pixel: Truth) -> Taps:
+def _taps(
+    b: TensorBuilder,
+    kind: Resize,
+    axis: ResizedAxis,
+    dtype: DType,
+    by_pixel: Truth,
+    is_fused: Truth,
+) -> Taps:
     weight_type = FLOAT64 if dtype is UINT8 else dtype.widened
     if kind.antialias:
         taps = tables.antialiased(b, _ANTIALIASING[kind.mode], axis, weight_type)
         return tables.fixed_point(b, taps) if dtype is UINT8 else taps
     is_cubic = kind.mode == "bicubic"
     kernel = tables.CUBIC if is_cubic else tables.TRIANGLE
-    taps = tables.interpolating(b, kernel, axis, weight_type, dtype is UINT8 or not is_cubic)
+    taps = tables.interpolating(
+        b, kernel, axis, weight_type, dtype is UINT8 or not is_cubic, is_fused
+    )
     if dtype is UINT8:
         return tables.fixed_point(b, tables.merged_at_edges(b, taps))
     if dtype is weight_type:

@@ -22,7 +22,7 @@ _FIRST_WAYS, _WAYS = 32, 8
 # With a dynamic length the passes must end somewhere: the one that meets such runs merges all.
 _LONGEST_DYNAMIC_RUN = 1 << 20
 
-# Elements for which their least stands, when few of many are wanted.
+# To pick few of many elements, blocks of this size are first ranked by their smallest key.
 _BLOCK = 8
 
 

@@ -71,12 +71,15 @@ def step(b: TensorBuilder, axis: ResizedAxis, dtype: DType) -> Value:
     return b.value(axis.before, dtype) / b.value(axis.after, dtype)
 
 
-def coordinate(b: TensorBuilder, axis: ResizedAxis, output: Dim, dtype: DType) -> Value:
+def coordinate(
+    b: TensorBuilder, axis: ResizedAxis, output: Dim, dtype: DType, is_fused: Truth = True
+) -> Value:
     """Where an output lies in the input."""
     position = b.value(output, dtype)
     if axis.align_corners:
         return step(b, axis, dtype) * position
-    return step(b, axis, dtype).math("fma", position + 0.5, -0.5)
+    scale, centre = step(b, axis, dtype), position + 0.5
+    return b.select(is_fused, scale.math("fma", centre, -0.5), scale * centre - 0.5)
 
 
 def pixel_at(x: Value, axis: ResizedAxis) -> Value:
@@ -90,7 +93,12 @@ def _positions(b: TensorBuilder, axis: ResizedAxis, position: Callable[[Dim], Va
 
 
 def interpolating(
-    b: TensorBuilder, kernel: Filter, axis: ResizedAxis, dtype: DType, may_skip: bool
+    b: TensorBuilder,
+    kernel: Filter,
+    axis: ResizedAxis,
+    dtype: DType,
+    may_skip: bool,
+    is_fused: Truth,
 ) -> Taps:
     """A fixed number of taps around each output; those past an edge read the edge.
 
@@ -100,7 +108,7 @@ def interpolating(
     unchanged = may_skip and equal(axis.before, axis.after)
 
     def located(output: Dim) -> tuple[Value, Value]:
-        x = coordinate(b, axis, output, dtype)
+        x = coordinate(b, axis, output, dtype, is_fused)
         x = b.select(unchanged, output, x.maximum(0) if radius == 1 else x)
         pixel = pixel_at(x, axis)
         return pixel, (x - pixel.to(dtype)).clamp(0, 1)

@@ -42,7 +42,7 @@ def shaped(x: Tensor, shape: Shape) -> Tensor:
 
 
 def with_axis(*tensors: Tensor) -> list[Tensor]:
-    """Gives one axis to those that have none."""
+    """Views each 0-d tensor as 1-d."""
     return [shaped(x, at_least_1d(x)) for x in tensors]
 
 

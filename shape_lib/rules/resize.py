@@ -100,6 +100,7 @@ for _name, _kind in OVERLOADS.items():
         _name,
         is_resize=True,
         depends_on_layout=True,
+        depends_on_build="linear" in _kind.mode and not _kind.antialias,
         layout=Layout.LIKE_IMAGE if _kind.rank == 2 and not _kind.copies else Layout.LIKE_INPUT,
         float32_under_autocast=() if _kind.mode == "lanczos" else ("cuda",),
     )(partial(resize, _kind))

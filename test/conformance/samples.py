@@ -24,6 +24,7 @@ INFOS = {
     for info in op_db
     if COVERED.fullmatch(name := info.full_name.removeprefix("nn.functional."))
     and info.full_name != "unfold"  # `Tensor.unfold` is a view, not `F.unfold`.
+    and "inter-area" not in name  # New in PyTorch 2.16, and refused.
 }
 
 

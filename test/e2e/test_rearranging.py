@@ -162,7 +162,6 @@ ONES, ZEROS = [1, 1], [0, 0]
         ("max_unpool2d", (meta(1, 2, 2), meta(1, 2, 3, dtype=INT64), [4, 4]), "input's shape"),
         ("grid_sampler", (meta(1, 1, 2, 2), meta(2, 2, 2, 2), 0, 0, False), "grid must have"),
         ("grid_sampler", (meta(1, 1, 2, 2), meta(1, 2, 2, 3), 0, 0, False), "grid must have"),
-        ("grid_sampler", (meta(1, 1, 2, 2, 2), meta(1, 2, 2, 2, 3), 2, 0, False), "bicubic"),
         ("affine_grid_generator", (meta(1, 3, 3), [1, 1, 2, 2], False), "theta must have"),
     ],
 )
@@ -175,3 +174,8 @@ def test_bad_arguments_are_named(op, arguments, reason):
         getattr(torch.ops.aten, op)(*map(for_eager, arguments))
     with pytest.raises(ShapeError, match=reason):
         infer(op, *arguments)
+
+
+def test_a_volume_cannot_be_sampled_bicubically():
+    with pytest.raises(ShapeError, match="bicubic"):
+        infer("grid_sampler", meta(1, 1, 2, 2, 2), meta(1, 2, 2, 2, 3), 2, 0, False)

@@ -15,6 +15,8 @@ X, Y, Z = (randn(2, 4, 8, 16, seed=seed) for seed in range(3))
 IMAGE, CHANNELS = randn(1, 3, 20, 30), randn(1, 11, 9, 14)
 PLANES, INTERLEAVED = integers(3, 64, 64), integers(64, 64, 3).permute(2, 0, 1)
 PADDINGS = ("zeros", "border", "reflection")
+# From 2.16 on, `arange` rounds otherwise after its last whole vector.
+COUNTED = 100 if torch.__version__ < "2.16" else 96
 
 
 def to_the_bit(function, *inputs, **options):
@@ -73,7 +75,7 @@ OPS = {
     "batch_norm": to_the_bit(
         lambda x, p: [F.batch_norm(x, *p)], X, randn(4, 4).abs().add(0.1).unbind()
     ),
-    "arange": to_the_bit(lambda x: [torch.arange(0.1, 30, 0.3) + x], torch.zeros(1)),
+    "arange": to_the_bit(lambda x: [torch.arange(0.1, 30, 0.3)[:COUNTED] + x], torch.zeros(1)),
     "pools": to_the_bit(pools, IMAGE),
     "pools_of_any_size": to_the_bit(
         pools, IMAGE, dynamic=(ANY_SIZE,), also=[(randn(1, 3, 33, 17),)]

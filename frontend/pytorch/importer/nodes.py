@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from xdsl.dialects.builtin import UnknownLoc
+from xdsl.dialects.builtin import UnitAttr, UnknownLoc
 from xdsl.ir import Attribute, Block, SSAValue
 
 from torchloom.base.errors import CompileError, Diagnostic
@@ -14,12 +14,14 @@ from torchloom.base.torch_internals import pytree, schema_of
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.functions import order_attribute
 from torchloom.dialects.locations import file_location
+from torchloom.dialects.loom import UNFUSED
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dialects.torch_builder import TorchBuilder, Traced
 from torchloom.dialects.torch_ops import create_operator
 from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.frontend.pytorch.capture.recorded_sizes import RecordedSizes
 from torchloom.frontend.pytorch.capture.tracing import TRAINING_ADVICE
+from torchloom.frontend.pytorch.eager_build import fuses_linear_coordinates
 from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.frontend.pytorch.importer.complex_ops import on_parts
 from torchloom.frontend.pytorch.importer.complex_pairs import Complex, real_ops
@@ -224,6 +226,8 @@ class NodeImporter:
         if OPS[target].depends_on_layout:
             order = memory_order(_input_example(node), only_dense=True)
             results[0].owner.attributes |= order_attribute(order)  # type: ignore[union-attr]
+        if OPS[target].depends_on_build and not fuses_linear_coordinates():
+            results[0].owner.attributes[UNFUSED] = UnitAttr()  # type: ignore[union-attr]
         if SCHEMAS[target].results == ("Tensor[]",):
             results = self.b.unpack(results[0], [type_of_example(x) for x in example])
         values = [self.known(result) for result in results]
