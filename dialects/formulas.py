@@ -165,7 +165,11 @@ def _integer(tree: ast.expr, sizes: Mapping[str, Dim]) -> Any:
             return sizes[name]
         case ast.UnaryOp(op=ast.USub(), operand=x):
             return -_integer(x, sizes)
-        case ast.BinOp(left=x, op=op, right=y) if type(op) in _ON_INTEGERS:
+        case ast.BinOp(right=ast.Constant(0), op=ast.FloorDiv()):
+            raise CompileError(f'"{ast.unparse(tree)}" divides by 0')
+        case ast.BinOp(left=x, op=op, right=y):
+            if type(op) not in _ON_INTEGERS:
+                raise CompileError(f'"{ast.unparse(tree)}" needs one of the operators +, -, *, //')
             return _ON_INTEGERS[type(op)](_integer(x, sizes), _integer(y, sizes))
         case ast.Call(func=ast.Name(id=name), args=[x, y], keywords=[]) if name in _ON_INTEGERS:
             return _ON_INTEGERS[name](_integer(x, sizes), _integer(y, sizes))

@@ -222,6 +222,8 @@ def _parse(parser: AttrParser) -> Any:
 
 def _parse_record(parser: AttrParser) -> Any:
     start, name = parser.pos, parser.parse_identifier()
+    if parser.parse_optional_punctuation("="):
+        parser.raise_error(f"expected ']' before the field '{name}'", start)
     if (kind := _RECORDS.get(name)) is None:
         parser.raise_error(f"a plan has no '{name}', but only {', '.join(_RECORDS)}", start)
     types = get_type_hints(kind)

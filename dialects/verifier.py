@@ -16,6 +16,7 @@ from torchloom.dialects.functions import argument_attributes, argument_names, re
 from torchloom.dialects.indexing import enclosing_generic
 from torchloom.dialects.locations import blaming, op_diagnostic
 from torchloom.dialects.loom import SCALAR, UNSIGNED
+from torchloom.dialects.plans import PLAN, PlanAttr
 from torchloom.dialects.upstream import integer_property
 
 
@@ -31,6 +32,7 @@ def verify(op: Operation, visible: set[SSAValue] | None = None) -> None:
                 _verify_block(op, block.args, list(block.ops), visible)
         with blaming(op):
             op.verify_()
+            _check_plan(op)
             if check := _CHECKS.get(op.name):
                 check(op)
     except VerifyException as error:
@@ -70,6 +72,17 @@ def _expect_types(actual: Sequence[Attribute], expected: Sequence[Attribute], wh
 
 def _element_types(values: Sequence[SSAValue]) -> list[Attribute]:
     return [getattr(value.type, "element_type", value.type) for value in values]
+
+
+def _check_plan(op: Operation) -> None:
+    """A plan that no pass will see must not be dropped in silence."""
+    for name, attribute in op.attributes.items():
+        if isinstance(attribute, PlanAttr):
+            _expect(name == PLAN, f"has a plan named '{name}', but its name must be '{PLAN}'")
+            _expect(
+                op.dialect_name() != "torch",
+                "cannot have a plan; lower it first, and write the plan on its kernel",
+            )
 
 
 def _check_generic(op: Operation) -> None:

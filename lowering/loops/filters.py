@@ -69,4 +69,5 @@ class Filter:
             yield tiler.size(self.outer[-1]) >= rows, f"at least {rows} rows"
             yield tiler.size(self.row) >= lanes, f"rows of at least {lanes} results"
             # An axis that keeps its length has all of an output's taps on one pixel.
-            yield before.differs_from(after), "rows whose length changes"
+            changes = f"rows whose length changes (in{self.row} != out{self.row})"
+            yield before.differs_from(after), changes

@@ -85,3 +85,43 @@ func.func @main(%x: tensor<32x32xf32>, %out: tensor<32x16xf32>) -> tensor<32x16x
   %y = loom.separable "max" [#loom.axis<dim = 1, taps = 2, stride = 2>] ins(%x : tensor<32x32xf32>) outs(%out : tensor<32x16xf32>) {torchloom.plan = #loom.plan<separable<tile = [4, 16], passes = [sliding<dim = 1>]>>} -> tensor<32x16xf32>
   return %y : tensor<32x16xf32>
 }
+
+// -----
+
+func.func @main(%x: tensor<32x32xf32>, %out: tensor<32x16xf32>) -> tensor<32x16xf32> {
+  // expected-error @+1 {{"in1 // 0" divides by 0}}
+  %y = loom.separable "max" [#loom.axis<dim = 1, taps = 2, stride = 2>] ins(%x : tensor<32x32xf32>) outs(%out : tensor<32x16xf32>) {torchloom.plan = #loom.plan<separable<tile = ["in1 // 0", 16], lanes = 8, passes = [sliding<dim = 1>]>>} -> tensor<32x16xf32>
+  return %y : tensor<32x16xf32>
+}
+
+// -----
+
+func.func @main(%x: tensor<32x32xf32>, %out: tensor<32x16xf32>) -> tensor<32x16xf32> {
+  // expected-error @+1 {{needs one of the operators}}
+  %y = loom.separable "max" [#loom.axis<dim = 1, taps = 2, stride = 2>] ins(%x : tensor<32x32xf32>) outs(%out : tensor<32x16xf32>) {torchloom.plan = #loom.plan<separable<tile = ["in1 % 2", 16], lanes = 8, passes = [sliding<dim = 1>]>>} -> tensor<32x16xf32>
+  return %y : tensor<32x16xf32>
+}
+
+// -----
+
+func.func @main(%x: tensor<32x32xf32>, %out: tensor<32x16xf32>) -> tensor<32x16xf32> {
+  // expected-error @+1 {{expected ']' before the field 'lanes'}}
+  %y = loom.separable "max" [#loom.axis<dim = 1, taps = 2, stride = 2>] ins(%x : tensor<32x32xf32>) outs(%out : tensor<32x16xf32>) {torchloom.plan = #loom.plan<separable<tile = [4, 16, lanes = 8, passes = [sliding<dim = 1>]>>} -> tensor<32x16xf32>
+  return %y : tensor<32x16xf32>
+}
+
+// -----
+
+func.func @main(%x: tensor<32x32xf32>, %out: tensor<32x16xf32>) -> tensor<32x16xf32> {
+  // expected-error @+1 {{has a plan named 'torchloom.plans'}}
+  %y = loom.separable "max" [#loom.axis<dim = 1, taps = 2, stride = 2>] ins(%x : tensor<32x32xf32>) outs(%out : tensor<32x16xf32>) {torchloom.plans = #loom.plan<separable<tile = [0, 16], lanes = 8, passes = [sliding<dim = 1>]>>} -> tensor<32x16xf32>
+  return %y : tensor<32x16xf32>
+}
+
+// -----
+
+func.func @main(%x: !torch.vtensor<[32],f32>) -> !torch.vtensor<[32],f32> {
+  // expected-error @+1 {{cannot have a plan}}
+  %y = torch.aten.relu %x {torchloom.plan = #loom.plan<pointwise<tile = [4], lanes = 8, loops = [[0]]>>} : !torch.vtensor<[32],f32> -> !torch.vtensor<[32],f32>
+  return %y : !torch.vtensor<[32],f32>
+}

@@ -32,7 +32,7 @@ def _lines(explanation: Explanation) -> Iterator[str]:
         yield f"  {explanation.legend}"
     for call in graph.calls:
         share = f"{(call.seconds or 0) / total:.0%}" if total else ""
-        title = f"{call.number:>4} {call.kind} -> {call.type}"
+        title = f"{call.number:>4} {call.kind}" + f" -> {call.type}" * bool(call.type)
         yield f"{title:<50} {in_milliseconds(call.seconds):>12} {share:>4}"
         rows = [(at.place, names, at.code) for names, at in by_line(explanation.origins[call])]
         yield from (f"     {line}" for line in _table(rows))
