@@ -7,9 +7,26 @@ here have MLIR's names and syntax; code tells ops apart by name, never by class.
 from typing import Any, ClassVar, Self
 
 from xdsl.dialects import arith, cf, func, linalg, math, memref, scf, tensor, vector
-from xdsl.dialects.builtin import I32, BoolAttr, Builtin, IndexType, IntegerAttr, MemRefType, VectorType, i64
+from xdsl.dialects.builtin import (
+    I32,
+    BoolAttr,
+    Builtin,
+    IndexType,
+    IntegerAttr,
+    MemRefType,
+    VectorType,
+    i64,
+)
 from xdsl.ir import Dialect, Operation, OpTraits, Region
-from xdsl.irdl import IRDLOperation, ParsePropInAttrDict, irdl_op_definition, operand_def, prop_def, result_def, var_operand_def
+from xdsl.irdl import (
+    IRDLOperation,
+    ParsePropInAttrDict,
+    irdl_op_definition,
+    operand_def,
+    prop_def,
+    result_def,
+    var_operand_def,
+)
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
@@ -194,9 +211,9 @@ class _PrefetchOp(IRDLOperation):
     name = "memref.prefetch"
     memref = operand_def(MemRefType)
     indices = var_operand_def(IndexType)
-    isWrite = prop_def(BoolAttr, default_value=BoolAttr.from_bool(False))  # noqa: N815
-    localityHint = prop_def(IntegerAttr[I32])  # noqa: N815
-    isDataCache = prop_def(BoolAttr, default_value=BoolAttr.from_bool(True))  # noqa: N815
+    isWrite = prop_def(BoolAttr, default_value=BoolAttr.from_bool(False))
+    localityHint = prop_def(IntegerAttr[I32])
+    isDataCache = prop_def(BoolAttr, default_value=BoolAttr.from_bool(True))
     irdl_options = (ParsePropInAttrDict(),)
     assembly_format = (
         "$memref `[` $indices `]` `,` `read` `,` `locality` `<` $localityHint `>` `,` `data`"

@@ -34,4 +34,6 @@ def transforms(side: int, taps: int) -> Transforms:
     bases = [polynomial.polyfromroots(np.delete(points, n)) for n in range(len(points))]
     scales = [*(polynomial.polyval(point, base) for point, base in zip(points, bases)), 1]
     rows = [*(np.append(base, 0) for base in bases), polynomial.polyfromroots(points)]
-    return Transforms(evaluation(taps) / np.array(scales)[:, None], np.array(rows), evaluation(side - taps + 1).T)
+    return Transforms(
+        evaluation(taps) / np.array(scales)[:, None], np.array(rows), evaluation(side - taps + 1).T
+    )

@@ -23,7 +23,12 @@ from torchloom.dialects.loom import ORDER, SCALAR
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.loops.placement import Placement, Slot
 from torchloom.lowering.planning.costs import Costs
-from torchloom.lowering.planning.layouts import copies_for_anchor, copies_for_lookups, is_weights, natural_order
+from torchloom.lowering.planning.layouts import (
+    copies_for_anchor,
+    copies_for_lookups,
+    is_weights,
+    natural_order,
+)
 from torchloom.shape_lib.indices import Order
 from torchloom.shape_lib.symbolic import symbols_of
 

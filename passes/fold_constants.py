@@ -22,7 +22,15 @@ from torchloom.dialects.functions import functions, nested_ops
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_cheap, is_uniform
 from torchloom.interpreter import Interpreter, InterpreterError
-from torchloom.shape_lib.symbolic import index_below, split_multiple, substitute, surely, symbols_of, total, within
+from torchloom.shape_lib.symbolic import (
+    index_below,
+    split_multiple,
+    substitute,
+    surely,
+    symbols_of,
+    total,
+    within,
+)
 
 _FOLDABLE = ("arith.", "math.", "linalg.", "tensor.")
 
@@ -106,7 +114,11 @@ def _as_view(op: Operation, indexing: Indexing, known: Mapping[SSAValue, Any]) -
         return None
     index = tuple(map(index_below, shape))
     reads = list(indexing.reads(op, index))
-    if len(reads) != 1 or reads[0].tensor not in known or element.type != op.body.block.args[-1].type:
+    if (
+        len(reads) != 1
+        or reads[0].tensor not in known
+        or element.type != op.body.block.args[-1].type
+    ):
         return None
     source, position = known[reads[0].tensor], reads[0].index
     if not all(surely(within(at, size)) for at, size in zip(position, source.shape)):

@@ -66,7 +66,9 @@ def _best_sides(op: ConvolutionOp, costs: Costs) -> tuple[int, ...] | None:
         for sides in itertools.product(*choices)
         if 1 < math.prod(sides) <= _LARGEST_PATCH
     }
-    return max((sides for sides in savings if savings[sides] > 0), key=savings.__getitem__, default=None)
+    return max(
+        (sides for sides in savings if savings[sides] > 0), key=savings.__getitem__, default=None
+    )
 
 
 def _transformed(packed: Any, sides: tuple[int, ...]) -> arith.ConstantOp:

@@ -104,7 +104,8 @@ class _Loaded:
         self.tensors, self.context = tensors, driver.primary_context(tensors.index)
         self.idle: list[_DeviceWorkspace] = []
         constants = {
-            slot: tensors.from_numpy(data.copy()).to(tensors.device) for slot, data in layout.constants
+            slot: tensors.from_numpy(data.copy()).to(tensors.device)
+            for slot, data in layout.constants
         }
         self.words = {slot: data.data_ptr() for slot, data in constants.items()}
         _unload_dropped()

@@ -18,7 +18,17 @@ from torchloom.dialects.loom import THREADED
 from torchloom.lowering.llvm.instructions import Writer, emits
 from torchloom.lowering.llvm.module import ModuleEmitter
 from torchloom.lowering.llvm.unrolling import constant_of, unrolled_size
-from torchloom.lowering.llvm.writer import I1, I64, LIKELY, POINTER, VOID, Operand, Type, literal, llvm_type
+from torchloom.lowering.llvm.writer import (
+    I1,
+    I64,
+    LIKELY,
+    POINTER,
+    VOID,
+    Operand,
+    Type,
+    literal,
+    llvm_type,
+)
 from torchloom.runtime import abi
 
 FRAME = Operand(POINTER, "%frame")

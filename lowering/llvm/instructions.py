@@ -283,7 +283,9 @@ def store(w: Writer, op: Operation, x: Operand, *place: Operand) -> None:
 @emits("memref.prefetch")
 def prefetch(w: Writer, op: Operation, *place: Operand) -> None:
     reads, is_data = 0, 1
-    hints = (literal(Type("i32"), n) for n in (reads, integer_property(op, "localityHint"), is_data))
+    hints = (
+        literal(Type("i32"), n) for n in (reads, integer_property(op, "localityHint"), is_data)
+    )
     w.external(VOID, "llvm.prefetch.p0", element_address(w, op, 0, *place)[0], *hints)
 
 

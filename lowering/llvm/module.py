@@ -28,9 +28,7 @@ class ModuleEmitter:
         self.buffers: list[int] = []
         self.scratch = self.new_buffer()
         self.constants = {
-            op.sym_name.data: abi.Constant(
-                self.new_slot(), aligned(array_of(op.initial_value))
-            )
+            op.sym_name.data: abi.Constant(self.new_slot(), aligned(array_of(op.initial_value)))
             for op in module.ops
             if isinstance(op, memref.GlobalOp)
             and isinstance(op.initial_value, DenseIntOrFPElementsAttr)

@@ -4,13 +4,12 @@ That input is copied into the cache with its padding, unless it is stored so alr
 absorbs every layout, cast and fused op, so the inner loops are always the same.
 """
 
-from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from torchloom.base.errors import CompileError
 from torchloom.dialects import plans
 from torchloom.dialects.builtin_types import dtype_of
-from torchloom.dialects.loom import Axis, ConvolutionOp
+from torchloom.dialects.loom import ConvolutionOp
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.taps import read_inputs
 from torchloom.lowering.builder.values import Value
@@ -85,7 +84,9 @@ class ConvolutionSchedule(TiledSchedule[C]):
             start, *counts = outputs[axis.dim]
             reach = [(count - 1) * axis.stride + axis.extent for count in counts]
             window[axis.dim] = Span(axis.position(start), *reach)
-            last = axis.position(self.after[axis.dim] + self.units.get(axis.dim, 1) - 2, axis.taps - 1)
+            last = axis.position(
+                self.after[axis.dim] + self.units.get(axis.dim, 1) - 2, axis.taps - 1
+            )
             if axis.padding or not surely(last < self.before[axis.dim]):
                 overhanging.append(axis.dim)
         needs_copy = overhanging or dtype_of(self.op.input.type) is not self.dtype

@@ -53,7 +53,8 @@ class DepthwiseSchedule(ConvolutionSchedule[Depthwise]):
         def add_tap(taps: Shape, sums: Sequence[Value]) -> list[Value]:
             weight = self.weight(body, (*taps, index[self.channel]))
             pixels = (
-                self.source_index((*index[:-1], index[-1] + n), taps) for n in range(self.plan.pixels)
+                self.source_index((*index[:-1], index[-1] + n), taps)
+                for n in range(self.plan.pixels)
             )
             return [b.multiply_add(x.load(b, at), weight, old) for at, old in zip(pixels, sums)]
 
@@ -64,4 +65,9 @@ class DepthwiseSchedule(ConvolutionSchedule[Depthwise]):
                 sums = add_tap((*taps, k), sums)
             return list(sums)
 
-        return over_taps(b, [axis.taps for axis in outer], [self.zeros(b, b.lanes_in(*index))] * self.plan.pixels, add_row)
+        return over_taps(
+            b,
+            [axis.taps for axis in outer],
+            [self.zeros(b, b.lanes_in(*index))] * self.plan.pixels,
+            add_row,
+        )

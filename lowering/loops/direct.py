@@ -1,12 +1,13 @@
 """The direct schedule for a convolution: a few pixels times one block of filters, in registers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from torchloom.dialects import plans
+from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.formulas import round_up
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
@@ -15,14 +16,13 @@ from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Buffer, Layout, allocate, allocate_dense, load, store
 from torchloom.lowering.loops.products import Panel, Rows, multiply
 from torchloom.lowering.loops.schedule import KernelBody
+from torchloom.lowering.loops.sweeps import sweep
 from torchloom.lowering.loops.tiling import (
     Box,
     Span,
     Tiling,
 )
-from torchloom.lowering.loops.sweeps import sweep
 from torchloom.lowering.loops.transpose import transpose
-from torchloom.dialects.builtin_types import dtype_of
 from torchloom.shape_lib.dtypes import INT64
 from torchloom.shape_lib.indices import Shape, replaced, strides_of, unravel
 from torchloom.shape_lib.symbolic import (
@@ -33,9 +33,7 @@ from torchloom.shape_lib.symbolic import (
     maximum,
     minimum,
     product,
-    surely,
     total,
-    within,
 )
 
 D = TypeVar("D", bound=plans.Direct)
@@ -176,7 +174,9 @@ class DirectSchedule(ConvolutionSchedule[D]):
         box[self.channel] = Span(begin, maximum(end - begin, 0), sums.shape[self.channel])
         b, plan, kernel = body.b, self.plan, self.kernel
         if plan.transposes != "results":
-            source = self._transposed(b, sums, computed, first) if plan.transposes == "sums" else sums
+            source = (
+                self._transposed(b, sums, computed, first) if plan.transposes == "sums" else sums
+            )
             return body.finish(box, lambda index: [source.load(b, index)], plan)
         results = self._scratch_for_sums(b, computed, sums.shape[self.channel], first)
         elements = replace(body.elements, anchor=lambda index: [sums.load(b, index)])
@@ -197,7 +197,9 @@ class DirectSchedule(ConvolutionSchedule[D]):
         rows = Buffer.within(x.storage, Layout.dense((capacity, width), (0, 1)))
         columns = allocate_dense(b, (width, capacity), (0, 1), self.dtype)
         transpose(b, rows, columns, count, width, self.vector)
-        strides = replaced(strides_of(replaced(x.shape, self.channel, 1), self.order), self.channel, capacity)
+        strides = replaced(
+            strides_of(replaced(x.shape, self.channel, 1), self.order), self.channel, capacity
+        )
         corner = replaced([span.start for span in box], self.channel, first)
         offset = -total(at * stride for at, stride in zip(corner, strides))
         return Buffer(x.shape, strides, (self.channel, *self.order[:-1]), offset, columns.storage)

@@ -12,7 +12,16 @@ from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.memory import load, prefetch, store
 from torchloom.lowering.loops.schedule import KernelBody
 from torchloom.shape_lib.indices import Shape, unravel
-from torchloom.shape_lib.symbolic import Dim, ceil_div, choose, equal, minimum, product, surely, total
+from torchloom.shape_lib.symbolic import (
+    Dim,
+    ceil_div,
+    choose,
+    equal,
+    minimum,
+    product,
+    surely,
+    total,
+)
 
 Step = Callable[[Shape, Sequence[Value]], list[Value]]
 
@@ -52,7 +61,9 @@ def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: in
     b, dtype, stored = body.b, rows.sums.dtype, body.elements.buffers.get(panel.weights)
     *taps, channels, block = body.kernel.indexing.shape(panel.weights)[len(panel.index) :]
     is_sliced = plan.channels and not surely(channels <= plan.channels)
-    depth, slices = (plan.channels, ceil_div(channels, plan.channels)) if is_sliced else (channels, 1)
+    depth, slices = (
+        (plan.channels, ceil_div(channels, plan.channels)) if is_sliced else (channels, 1)
+    )
     # Where the channels of neighbouring taps are adjacent, one loop runs through them all.
     joined = 0 if is_sliced else int(bool(taps) and rows.tap_strides[-1] == channels)
     taps, inner = taps[: len(taps) - joined], taps[len(taps) - joined :]

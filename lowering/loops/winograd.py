@@ -148,7 +148,9 @@ class WinogradSchedule(DirectSchedule[Winograd]):
 
         def add_pixel(pixel: Dim, total: Value) -> list[Value]:
             def add_vector(n: Dim, part: Value) -> list[Value]:
-                return [part + load(b, sums.storage, pixel * sums.shape[1] + n * self.vector + lane)]
+                return [
+                    part + load(b, sums.storage, pixel * sums.shape[1] + n * self.vector + lane)
+                ]
 
             return [total + b.fold(self._vectors_in(blocks), zeros, add_vector)[0]]
 
@@ -174,7 +176,9 @@ def _applied(matrix: NDArray[Any], vectors: Sequence[Value]) -> list[Value]:
 def _twins(matrix: NDArray[Any]) -> list[int]:
     """The rows of odd number that have the magnitudes of the next row, and some of its signs."""
     pairs = ((k, *matrix[k : k + 2]) for k in range(1, len(matrix) - 1, 2))
-    return [k for k, a, b in pairs if np.allclose(abs(a), abs(b)) and (a + b).any() and (a - b).any()]
+    return [
+        k for k, a, b in pairs if np.allclose(abs(a), abs(b)) and (a + b).any() and (a - b).any()
+    ]
 
 
 def _combined(factors: NDArray[Any], vectors: Sequence[Value]) -> Value:

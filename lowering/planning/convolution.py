@@ -14,13 +14,12 @@ from torchloom.dialects.formulas import (
     greatest,
     least,
     multiplied,
-    round_up,
 )
 from torchloom.dialects.loom import ConvolutionOp
 from torchloom.lowering.loops.convolution import channels_last, convolution_tiler
 from torchloom.lowering.loops.direct import may_transpose_results
-from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.loops.kernel import Kernel
+from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.loops.tiling import Tiler
 from torchloom.lowering.planning.costs import USUAL_SIZE, Costs
 from torchloom.shape_lib.symbolic import ceil_div, constant, product, split_multiple, surely
@@ -58,7 +57,10 @@ class _ProductPlanner:
         costs, tiler, channels = self.costs, self.tiler, self.weights[-2]
         tile = self._choose_tile()
         rows = product(ceil_div(x.value, self.units.get(dim, 1)) for dim, x in tile.items())
-        at_once, row_bytes = costs.pixels_at_once(rows, self.most_rows), self.block * self.dtype.size
+        at_once, row_bytes = (
+            costs.pixels_at_once(rows, self.most_rows),
+            self.block * self.dtype.size,
+        )
         weight_bytes = self.weights[self.split + 1] * channels * self.products * row_bytes
         fields: dict[str, Any] = {
             "tile": tiler.tile,
@@ -66,7 +68,9 @@ class _ProductPlanner:
             "registers": costs.finishing_registers,
             "input_registers": costs.registers,
             "blocks": max(costs.filters_at_once // self.block, 1),
-            "channels": costs.channels_at_once(channels, row_bytes * (1 if self.units else self.taps)),
+            "channels": costs.channels_at_once(
+                channels, row_bytes * (1 if self.units else self.taps)
+            ),
             "prefetches": costs.prefetches(weight_bytes, row_bytes, ceil_div(rows, at_once)),
             "transposes": _what_to_transpose(self.kernel, self.op, costs),
         }
@@ -107,7 +111,9 @@ class _ProductPlanner:
         most = self.costs.most_patches(self.products, constant(self.weights[-2]))
         shapes = itertools.product(range(1, min(height, most) + 1), range(1, min(width, most) + 1))
         fitting = sorted((x for x in shapes if math.prod(x) <= most), key=math.prod, reverse=True)
-        return [{0: 1, 2: h * self.units[2], 3: w * self.units[3]} for h, w in fitting[:_MOST_SHAPES]]
+        return [
+            {0: 1, 2: h * self.units[2], 3: w * self.units[3]} for h, w in fitting[:_MOST_SHAPES]
+        ]
 
     def _size(self, dim: int) -> int:
         size = self.tiler.spans[dim].size
@@ -121,15 +127,21 @@ class _ProductPlanner:
         filters = min(constant(self.filters), self._size(self.split) * self.block)
         cuts = [_pieces(self._size(dim), size) for dim, size in tile.items()]
         channels, tasks = constant(self.weights[-2]), []
-        for (own, count), *pieces in itertools.product(_pieces(filters, blocks * self.block), *cuts):
+        for (own, count), *pieces in itertools.product(
+            _pieces(filters, blocks * self.block), *cuts
+        ):
             sizes, counts = [size for size, _ in pieces], [count for _, count in pieces]
             reaches = ((size, *halos.get(dim, (1, 0))) for dim, size in zip(tile, sizes))
             inputs = math.prod(size * stride + halo for size, stride, halo in reaches)
             rows = _rows(sizes, units)
             transformed = rows * self.products * bool(self.units)
             time = self.costs.input_time(inputs, transformed)
-            time += self.products * self.costs.product_time(rows, at_once, own, self.block, self.dtype)
-            tasks.append((time * channels, count * math.prod(counts) * constant(self.weights[self.split])))
+            time += self.products * self.costs.product_time(
+                rows, at_once, own, self.block, self.dtype
+            )
+            tasks.append(
+                (time * channels, count * math.prod(counts) * constant(self.weights[self.split]))
+            )
         return self.costs.time_on_threads(tasks)
 
     def _share_filters(self, tile: dict[int, Formula]) -> dict[int, Formula]:
@@ -162,7 +174,9 @@ def _what_to_transpose(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> str:
     if row in (None, split) or interleaved or not costs.copy_pays_for_convolution(sizes[split]):
         return "nothing"
     along, across = (kernel.index[kernel.crop[dim].follower or 0] for dim in (row, split))
-    addresses = (kernel.layouts[x.tensor].address(x.index) for x in kernel.stored_reads(kernel.index))
+    addresses = (
+        kernel.layouts[x.tensor].address(x.index) for x in kernel.stored_reads(kernel.index)
+    )
     strides = [[split_multiple(x, own)[0] for own in (along, across)] for x in addresses]
     has_channels_last = any(step not in (0, 1) and channel == 1 for step, channel in strides)
     return "results" if has_channels_last and may_transpose_results(kernel) else "sums"

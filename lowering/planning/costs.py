@@ -137,7 +137,11 @@ class Costs:
     def filter_block(self, filters: Dim, dtype: DType) -> int:
         """The block whose sums take least time, of those that leave registers for six pixels."""
         lanes = self.target.lanes(dtype.size)
-        blocks = [n for n in (16, 32, 48, 64) if self.most_pixels(n, dtype) >= 6 and n <= self.most_vectors*16]
+        blocks = [
+            n
+            for n in (16, 32, 48, 64)
+            if self.most_pixels(n, dtype) >= 6 and n <= self.most_vectors * 16
+        ]
         if not blocks or surely(filters <= 8):
             return 8
         if not isinstance(filters, int):
@@ -146,7 +150,9 @@ class Costs:
         def cost(block: int) -> float:
             pixels, (whole, rest) = self.most_pixels(block, dtype), divmod(filters, block)
             step = partial(self._step_cost, pixels)
-            return (whole * step(block // lanes) + (step(-(-rest // lanes)) if rest else 0)) / pixels
+            return (
+                whole * step(block // lanes) + (step(-(-rest // lanes)) if rest else 0)
+            ) / pixels
 
         return min(blocks, key=cost)
 
@@ -165,7 +171,9 @@ class Costs:
         """As many as fetch the next slice during this one's `steps`, unless all stays in the cache."""
         if surely(weight_bytes <= self.target.l1_bytes):
             return 0
-        return -(-row_bytes // (CACHE_LINE_BYTES * steps)) if isinstance(steps, int) and steps else 1
+        return (
+            -(-row_bytes // (CACHE_LINE_BYTES * steps)) if isinstance(steps, int) and steps else 1
+        )
 
     # Times are in multiply-adds of single numbers, as the innermost loop does them.
 
@@ -178,7 +186,9 @@ class Costs:
     def input_time(self, read: int, transformed: int) -> float:
         return read * self.reading_an_input + transformed * self.transforming_a_number
 
-    def product_time(self, rows: int, at_once: int, filters: int, block: int, dtype: DType) -> float:
+    def product_time(
+        self, rows: int, at_once: int, filters: int, block: int, dtype: DType
+    ) -> float:
         """For one channel and one tap. Most of the wait for the weights is hidden."""
         lanes, (whole, rest) = self.target.lanes(dtype.size), divmod(filters, block)
         step = whole * self._step_cost(at_once, -(-block // lanes))
@@ -193,7 +203,9 @@ class Costs:
             return 0
         mean, longest = sum(time * n for time, n in tasks) / count, max(time for time, _ in tasks)
         return sum(
-            weight * threads * (
+            weight
+            * threads
+            * (
                 max(-(-count // threads) * (mean + self.starting_a_task), longest)
                 + self.waking_threads * (count > 1)
             )

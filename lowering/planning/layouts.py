@@ -43,7 +43,9 @@ def copies_for_anchor(kernel: Kernel, costs: Costs) -> dict[SSAValue, Order]:
     return {op.operands[0]: wanted} if pays and have != want else {}
 
 
-def _copies_for_convolution(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> dict[SSAValue, Order]:
+def _copies_for_convolution(
+    kernel: Kernel, op: ConvolutionOp, costs: Costs
+) -> dict[SSAValue, Order]:
     """The stored tensors behind the input that have their channels elsewhere than innermost."""
     index, orders = tuple(map(index_below, kernel.indexing.shape(op.input))), {}
     for read in kernel.sources(op.input, index):
