@@ -147,6 +147,10 @@ class Depthwise(ConvolutionPlan):
     vectorize: Literal["channels", "pixels"] = "channels"
     unrolls_row: bool = True
     """Whether the taps along a row are unrolled, so that the pixels share their loads."""
+    stores_input: bool = True
+    """Whether a tile's input is copied with its padding first, and not read for each tap."""
+    stores_sums: bool = True
+    """Whether the rest of the kernel takes a whole tile's sums, and not those in registers."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,7 +45,9 @@ class Node:
     @classmethod
     def make(cls, op: str, *args: Any) -> Self:
         with _interning:
-            node: Self = _interned.setdefault((cls, op, args), cls(op, args))
+            node: Self | None = _interned.get(key := (cls, op, args))
+            if node is None:
+                node = _interned[key] = cls(op, args)
         return node
 
     @cached_property
@@ -69,11 +71,16 @@ class Sym(Node):
     """An integer expression: a symbol, `sum`, `floordiv`, `min`, `max`, `choose` or `trunc`."""
 
     def __add__(self, other: Dim) -> Dim:
-        return total((self, other)) if isinstance(other, int | Sym) else NotImplemented
+        if not isinstance(other, int | Sym):
+            return NotImplemented
+        return self if other == 0 else total((self, other))
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Sym):
             return NotImplemented
+        if isinstance(other, int):
+            scaled = {monomial: c * other for monomial, c in terms(self).items()}
+            return self if other == 1 else from_terms(scaled)
         result: Terms = {}
         for (left, a), (right, b) in itertools.product(terms(self).items(), terms(other).items()):
             monomial = tuple(sorted(left + right, key=_serial))

@@ -67,7 +67,7 @@ class ConvolutionSchedule(TiledSchedule[C]):
             kernel.indexing.shape, (op.input, op.weights, op.output)
         )
         self.channel, self.order = op.channel_dim, channels_last(op)
-        # Along these axes, a tile is rounded up to a multiple of so many pixels, even past the edge.
+        # Along these axes, a tile is rounded up to so many pixels, even past the edge.
         self.units: dict[int, int] = {}
 
     def computed(self, box: Box) -> Box:

@@ -89,8 +89,9 @@ def allocate_dense(b: Builder, shape: Shape, order: Order, dtype: DType) -> Buff
 
 def store(b: Builder, storage: Value, address: Dim, value: Value) -> None:
     lanes = b.lanes_in(address)
-    value, addresses = b.broadcast(value, lanes), _per_lane(b, address, lanes)
-    for part in _parts(addresses, range(lanes), longest=1):
+    start, value = _start_of_run(b, address, lanes), b.broadcast(value, lanes)
+    addresses = _per_lane(b, address, lanes) if start is None else [start]
+    for part in _parts(addresses, range(lanes), longest=1) if start is None else [range(lanes)]:
         piece = value if len(part) == lanes else b.part(value, part)
         op = OPS["vector.store" if piece.lanes > 1 else "memref.store"]
         b.add(op.create(operands=[piece.ssa, storage.ssa, b.value(addresses[part[0]], INDEX).ssa]))
@@ -99,8 +100,9 @@ def store(b: Builder, storage: Value, address: Dim, value: Value) -> None:
 def load(b: Builder, storage: Value, address: Dim) -> Value:
     """Equal loads in one scope are shared, so the storage must not be written between them."""
     lanes = b.lanes_in(address)
-    if lanes == 1:
-        return _load_run(b, storage, address, 1)
+    start = _start_of_run(b, address, lanes)
+    if start is not None and (lanes == 1 or b.mask is None):
+        return _load_run(b, storage, start, lanes)
     straight, holds = _straightened(b, address, lanes)
     if straight is None:
         return _gather(b, storage, address)
@@ -123,6 +125,12 @@ def prefetch(b: Builder, storage: Value, address: Dim) -> None:
     """Asks for a line to be brought into the L2 cache. `address` may be outside the storage."""
     operands, hint = [storage.ssa, b.value(address, INDEX).ssa], IntegerAttr(2, i32)
     b.add(OPS["memref.prefetch"].create(operands=operands, properties={"localityHint": hint}))
+
+
+def _start_of_run(b: Builder, address: Dim, lanes: int) -> Dim | None:
+    """The first lane's address, in the usual case that the others plainly follow it."""
+    start = address - b.lane(lanes)
+    return start if b.lanes_in(start) == 1 else None
 
 
 def _parts(addresses: Sequence[Dim], lanes: range, longest: int) -> list[range]:

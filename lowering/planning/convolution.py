@@ -33,7 +33,7 @@ Tile = dict[int, int]
 def plan_convolution(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> list[plans.Plan]:
     tiler = convolution_tiler(kernel, op)
     if op.depthwise:
-        return [_plan_depthwise(op, tiler, costs)]
+        return [_plan_depthwise(kernel, op, tiler, costs)]
     return [_ProductPlanner(kernel, op, tiler, costs).plan()]
 
 
@@ -200,10 +200,14 @@ def _choose_pixels(
     return tile
 
 
-def _plan_depthwise(op: ConvolutionOp, tiler: Tiler, costs: Costs) -> plans.Depthwise:
-    channels = tiler.choose(op.channel_dim, costs.depthwise_channels, costs.lanes)
+def _plan_depthwise(
+    kernel: Kernel, op: ConvolutionOp, tiler: Tiler, costs: Costs
+) -> plans.Depthwise:
+    split, view = op.channel_dim, kernel.view(op.input)
+    fills_lanes = bool(op.windows) and surely(tiler.size(split).value >= costs.lanes)
+    in_place = fills_lanes and view is not None and view[1].strides[split] == 1 and costs.in_place
+    channels = tiler.choose(split, costs.depthwise_channels, costs.lanes)
     tile = _choose_pixels(op, tiler, _most_pixels(op, channels, costs), costs)
-    fills_lanes = bool(op.windows) and surely(channels.value >= costs.lanes)
     return plans.Depthwise(
         tile=tiler.tile,
         lanes=costs.lanes,
@@ -214,4 +218,6 @@ def _plan_depthwise(op: ConvolutionOp, tiler: Tiler, costs: Costs) -> plans.Dept
         input_registers=costs.registers,
         vectorize="channels" if fills_lanes else "pixels",
         unrolls_row=all(axis.taps <= costs.longest_unrolled_row for axis in op.windows[-1:]),
+        stores_input=not in_place,
+        stores_sums=not (fills_lanes and kernel.anchor_order[-1] == split and costs.in_registers),
     )

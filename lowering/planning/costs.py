@@ -120,6 +120,8 @@ class Costs:
     depthwise_pixels: ClassVar = 8
     """In registers."""
     longest_unrolled_row: ClassVar = 16
+    in_place: ClassVar = True
+    in_registers: ClassVar = True
 
     @property
     def input_elements(self) -> int:

@@ -99,9 +99,12 @@ def random_plan(rng, plan):
     is_depthwise = isinstance(plan, plans.Depthwise)
     choices = {
         **dict.fromkeys(("registers", "input_registers", "blocks"), (1, 2, 4)),
-        **dict.fromkeys(("stores_input", "unrolls_row"), (False, True)),
+        **dict.fromkeys(("stores_input", "stores_sums", "unrolls_row"), (False, True)),
         **dict.fromkeys(("pixels", "patches", "results"), (1, 1, 2, 5, 7)),
         "tiles_per_task": (1, 3, "size0"),
+        "channels": (0, 1, 5, 16),
+        "prefetches": (0, 1, 3),
+        "transposes": ("nothing", "sums", "results"),
         "lanes": (4, 8, 16),
         "vectorize": ("channels", "pixels") if is_depthwise else ("results", "terms", "few_terms"),
         "along": range(3),
