@@ -21,7 +21,7 @@ def require_eagers_answer(name: str, result: Any, expected: Any) -> None:
         raise SystemExit(f"torchloom is wrong on {name}: {error}") from error
 
 
-def is_near(result: Any, expected: Any) -> bool:
+def is_near(result: Any, expected: Any, share: float = 0.9) -> bool:
     """Peers do not promise eager's roundings or ties, and ruling one out would flatter us."""
     theirs, eagers = [torch.as_tensor(x) for x in tree_leaves(result)], tree_leaves(expected)
     if [x.shape for x in theirs] != [x.shape for x in eagers]:
@@ -30,6 +30,6 @@ def is_near(result: Any, expected: Any) -> bool:
         slack = (
             max(1e-3, torch.finfo(y.dtype).eps * 2) * y.abs().max() if y.is_floating_point() else 1
         )
-        if ((x.double() - y.double()).abs() <= slack).double().mean() < 0.9:
+        if ((x.double() - y.double()).abs() <= slack).double().mean() < share:
             return False
     return True

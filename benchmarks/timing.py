@@ -15,13 +15,15 @@ _TURN_SECONDS = 0.12
 _PAUSE_SECONDS = 0.15  # for the last contender's spinning threads to go idle
 
 
-def median_times(contenders: Mapping[str, Callable[[], object]], cuts: int = 1) -> dict[str, float]:
+def median_times(
+    contenders: Mapping[str, Callable[[], object]], cuts: int = 1, rounds: int = 0
+) -> dict[str, float]:
     """Seconds for a call of each. Every call makes its results anew.
 
     Contenders that share one thread pool need no long pause, and may have each turn cut shorter.
     """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(_ROUNDS * cuts):
+    for _ in range(rounds or _ROUNDS * cuts):
         for name, call in contenders.items():
             time.sleep(_PAUSE_SECONDS / cuts)
             call()

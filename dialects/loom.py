@@ -66,7 +66,8 @@ class AxisKind(StrEnum):
     WEIGHTED = auto()
     """As `RANGE`, and multiplied by `weights[o, k]`."""
     FIXED_POINT = auto()
-    """As `WEIGHTED`, for bytes and weights that fit 16 bits. The sum is shifted back to a byte."""
+    """As `WEIGHTED`, for bytes and weights that fit 16 bits. The sum is shifted back to a byte.
+    A tap outside `first[o] .. last[o]` must have a weight of zero, and `first[o]` is not negative."""
 
 
 _OPERANDS = {

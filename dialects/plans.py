@@ -64,13 +64,22 @@ class Bands(Record):
 
 
 @dataclass(frozen=True)
+class Pairs(Record):
+    """A pass along rows of bytes that transposes a band, and multiplies two taps at a time."""
+
+    dim: int
+    picks_rows: bool | str = False
+    """The condition under which it takes each tap of the next pass as a row, and no other rows."""
+
+
+@dataclass(frozen=True)
 class Diagonals(Record):
     """A pass along the rows that takes one load for each diagonal of the matrix of weights."""
 
     dim: int
 
 
-Pass = Rows | Sliding | Bands | Diagonals
+Pass = Rows | Sliding | Bands | Pairs | Diagonals
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +118,8 @@ class Separable(TiledPlan):
     passes: tuple[Pass, ...]
     stores_input: bool = False
     """Whether a tile's input is computed once before the first pass, and not for each tap."""
+    merges_channels: bool = False
+    """Whether vectors of results run through interleaved pixels as one axis, across their borders."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,7 +174,7 @@ _RECORDS: dict[str, Any] = {
     kind.__name__.lower(): kind
     for kind in (
         *(Pointwise, Transposed, Separable, Scatter, Direct, Winograd, Depthwise, Grid),
-        *(Even, Rows, Sliding, Bands, Diagonals),
+        *(Even, Rows, Sliding, Bands, Pairs, Diagonals),
     )
 }
 

@@ -1,15 +1,13 @@
 """A separable op's pass along the rows in memory, by transposing a band of rows at a time.
 
 With one row in each lane, an output's taps are whole vectors at scalar positions, whatever the
-filter. `ByteBands` does the same for uint8 without widening the pixels first.
+filter.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from torchloom.dialects.builtin_types import INDEX
-from torchloom.dialects.formulas import round_up
-from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.taps import AxisReduction
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.elements import Stage
@@ -17,9 +15,9 @@ from torchloom.lowering.loops.memory import Buffer, allocate_dense
 from torchloom.lowering.loops.rows import Rows
 from torchloom.lowering.loops.tiling import Box, Span
 from torchloom.lowering.loops.transpose import transpose
-from torchloom.shape_lib.dtypes import INT8, INT16, INT32, DType
+from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.indices import Order, Shape, ravel, replaced, unravel
-from torchloom.shape_lib.symbolic import Dim, ceil_div, choose, minimum, product, within
+from torchloom.shape_lib.symbolic import Dim, ceil_div, choose, minimum, product
 
 
 def _matrix(x: Buffer, first_row: Dim = 0) -> Buffer:
@@ -71,13 +69,13 @@ class Bands:
             ]
 
         for n in b.each(ceil_div(count, band)):
-            layout, inputs = self.input_scratch(row_box([0] * len(outer)))
+            inputs = rows.scratch(row_box([0] * len(outer)), self.order, band)
 
             def fill_row(row: Dim, *counters: Value) -> list[Value]:
                 at = [0 if limit == 1 else b.index(x, 0) for x, limit in zip(counters, limits)]
                 one = row_box(at)
                 shift = inputs[0].address([span.start for span in one]) - row * inputs[0].shape[1]
-                layout.fill(
+                rows.fill(
                     [replace(x, offset=x.offset - shift) for x in inputs], stage, one, excluded
                 )
                 return [b.value(i, INDEX) for i in _following(at, limits)]
@@ -99,10 +97,6 @@ class Bands:
     def columns(self, count: Dim, dtype: DType) -> Buffer:
         return allocate_dense(self.b, (count, self.band), (0, 1), dtype)
 
-    def input_scratch(self, first_row: Box) -> tuple[Rows, list[Buffer]]:
-        """Scratch for a band of input rows, and how it is filled."""
-        return self.rows, self.rows.scratch(first_row, self.order, self.band)
-
     def transposed(self, inputs: Sequence[Buffer]) -> Stage:
         """Transposes a band. For an index in its first row, the stage gives all of its rows."""
         b, columns = self.b, [self.columns(x.shape[1], x.storage.dtype) for x in inputs]
@@ -113,93 +107,3 @@ class Bands:
             return [x.load(b, (inputs[0].address(index), b.lane(self.band))) for x in columns]
 
         return lambda index: self.reduction.reduced(tap, index, self.band)
-
-
-class ByteBands(Bands):
-    """Four neighbouring pixels of a channel travel as one word, and are multiplied in pairs.
-
-    Some of a word may lie outside an output's window: integer weights of zero make that harmless.
-    """
-
-    def __init__(
-        self,
-        rows: Rows,
-        reduction: AxisReduction,
-        box: Box,
-        order: Order,
-        outputs: Span,
-        registers: int,
-    ) -> None:
-        super().__init__(rows, reduction, box, order, outputs, registers)
-        b = self.b
-        self.weights = allocate_dense(
-            b, (outputs.size, (reduction.limit + 2) // 4 + 1, 2), (0, 1, 2), INT32
-        )
-        for n in b.each(outputs.size):
-            first, last = self._ends(outputs.start + n)
-            for word in b.each(last // 4 - first // 4 + 1):
-                weights = [
-                    self._weight(outputs.start + n, 4 * word + k - first % 4, last - first + 1)
-                    for k in range(4)
-                ]
-                for odd in (0, 1):
-                    self.weights.store(
-                        b, (n, word, odd), (weights[odd] & 0xFFFF) | (weights[odd + 2] << 16)
-                    )
-
-    def _ends(self, output: Dim) -> tuple[Dim, Dim]:
-        """Where an output's first and last taps are within the tile."""
-        start, reduction = self.box[self.reduction.dim].start, self.reduction
-        first, last = (
-            self.b.value(end - start, INDEX)
-            for end in (reduction.first(output), reduction.last(output))
-        )
-        return self.b.index(first, 0), self.b.index(last, 0)
-
-    def _weight(self, output: Dim, k: Dim, count: Dim) -> Value:
-        return self.b.when(
-            within(k, count),
-            lambda: self.reduction.weight(output, k),
-            lambda: self.b.constant(0, INT32),
-        )
-
-    def input_scratch(self, first_row: Box) -> tuple[Rows, list[Buffer]]:
-        layout, box = (
-            replace(self.rows, dtypes=[INT8], lanes=4 * self.rows.lanes, registers=1),
-            list(first_row),
-        )
-        box[self.reduction.dim] = box[self.reduction.dim]._replace(
-            limit=round_up(box[self.reduction.dim].limit, 4)
-        )
-        return layout, layout.scratch(box, layout.planar(self.order), self.band)
-
-    def transposed(self, inputs: Sequence[Buffer]) -> Stage:
-        b, [x], dim = self.b, inputs, self.reduction.dim
-        words = self.columns(x.shape[1] // 4, INT32)
-        transpose(b, _matrix(x), words, self.band, words.shape[0], self.rows.lanes)
-
-        def reduce_at(index: Shape) -> list[Value]:
-            first, last = self._ends(index[dim])
-            plane = x.address(replaced(index, dim, self.box[dim].start)) // 4
-
-            def add_word(n: Dim, total: Value) -> list[Value]:
-                pairs = b.reinterpreted(
-                    words.load(b, (plane + first // 4 + n, b.lane(self.band))), INT16
-                )
-                for odd, pixels in enumerate((pairs & 0xFF, (pairs >> 8) & 0xFF)):
-                    weights = self.weights.load(b, (index[dim] - self.outputs.start, n, odd))
-                    total += _dot_of_pairs(
-                        b, pixels, b.reinterpreted(b.broadcast(weights, self.band), INT16)
-                    )
-                return [total]
-
-            zeros = b.broadcast(b.constant(0, INT32), self.band)
-            return self.reduction.finish(b.fold(last // 4 - first // 4 + 1, [zeros], add_word))
-
-        return reduce_at
-
-
-def _dot_of_pairs(b: Builder, x: Value, y: Value) -> Value:
-    """One instruction on x86, which LLVM finds in this form."""
-    products = x.to(INT32) * y.to(INT32)
-    return b.part(products, range(0, x.lanes, 2)) + b.part(products, range(1, x.lanes, 2))

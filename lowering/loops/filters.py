@@ -50,6 +50,23 @@ class Filter:
         """Whether the kernel's result has the same rows in memory, with nothing interleaved."""
         return vector_axes(self.sizes, self.kernel.anchor_order, long=[self.row]) == (self.row, [])
 
+    @cached_property
+    def pairing(self) -> list[int]:
+        """The axes outside the rows. A pass by pairs takes two rows along the last one together."""
+        outer = [dim for dim in self.order if dim != self.row and dim not in self.interleaved]
+        return sorted(outer, key=lambda dim: (dim in self.axes, self.sizes[dim] != 1))
+
+    @property
+    def suits_pairs(self) -> bool:
+        are_bytes = all(x.axis.kind is AxisKind.FIXED_POINT for x in self.axes.values())
+        return are_bytes and len(self.axes) <= 2 and bool(self.pairing)
+
+    @property
+    def may_pick_rows(self) -> bool:
+        """Whether the pass along the rows comes first, and then one with a fixed number of taps."""
+        across = self.axes.get(self.pairing[-1])
+        return across is not None and across.dim < self.row and across.axis.taps > 0
+
     def tiler(self) -> Tiler:
         named: dict[str, Dim] = {}
         for dim, axis in self.axes.items():

@@ -48,12 +48,17 @@ class KernelBody:
         self.write(tuple(own.get(axis, 0) for axis in range(len(self.kernel.shape))), anchor)
 
     def finish(
-        self, box: Box, anchor: Stage, plan: TiledPlan, excluded: Collection[int] = ()
+        self,
+        box: Box,
+        anchor: Stage,
+        plan: TiledPlan,
+        excluded: Collection[int] = (),
+        merges: bool = False,
     ) -> None:
         """As `write_from`, for a whole `box`. No vector runs along an `excluded` axis."""
         box = [Span.of(1) if cut.is_reduced else span for span, cut in zip(box, self.kernel.crop)]
         write, order = partial(self.write_from, anchor), self.kernel.anchor_order
-        sweep(self.b, box, order, write, plan.lanes, plan.registers, excluded)
+        sweep(self.b, box, order, write, plan.lanes, plan.registers, excluded, merges)
 
 
 class Schedule(ABC, Generic[P]):

@@ -1,7 +1,8 @@
 """The schedule for `loom.separable`: one pass for each axis, through a tile in the cache.
 
 Vectors run along the input's rows in memory. A pass along any other axis has the same taps in all
-lanes, and is simple. The pass along the rows has three forms: sliding, bands and diagonals.
+lanes, and is simple. The pass along the rows has four forms: sliding, bands, pairs and
+diagonals.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,16 +11,18 @@ from functools import partial
 from typing import NamedTuple
 
 from torchloom.dialects import plans
-from torchloom.dialects.formulas import Formula
+from torchloom.dialects.formulas import Formula, evaluate_condition
 from torchloom.dialects.loom import AxisKind, SeparableOp
 from torchloom.lowering.builder.taps import AxisReduction, axis_reductions, read_inputs
 from torchloom.lowering.builder.values import Value
-from torchloom.lowering.loops.bands import Bands, ByteBands
+from torchloom.lowering.loops.bands import Bands
+from torchloom.lowering.loops.byte_bands import ByteBands
 from torchloom.lowering.loops.diagonals import Diagonals
 from torchloom.lowering.loops.elements import Stage
 from torchloom.lowering.loops.filters import Filter
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Buffer
+from torchloom.lowering.loops.pairs import PairedWeights, PickedTaps, pairs_of, singles_of
 from torchloom.lowering.loops.rows import Rows
 from torchloom.lowering.loops.schedule import KernelBody, TiledSchedule, anchor_of
 from torchloom.lowering.loops.sweeps import vector_axes
@@ -32,7 +35,8 @@ from torchloom.shape_lib.symbolic import Dim, maximum, minimum
 class SeparableSchedule(TiledSchedule[plans.Separable]):
     def __init__(self, kernel: Kernel, plan: plans.Separable) -> None:
         self.filter = Filter(kernel, anchor_of(kernel, plan, SeparableOp))
-        super().__init__(kernel, plan, self.filter.tiler())
+        super().__init__(kernel, plan, tiler := self.filter.tiler())
+        self.sizes, self.picks_rows = tiler.sizes, False
         dims, backwards = [step.dim for step in plan.passes], sorted(self.filter.axes)[::-1]
         self.require(sorted(dims)[::-1] == backwards, f"one pass for each of {backwards[::-1]}")
         is_allowed = dims == backwards or not self.filter.op.is_ordered
@@ -46,7 +50,7 @@ class SeparableSchedule(TiledSchedule[plans.Separable]):
 
     def _check_pass(self, step: plans.Pass) -> None:
         is_along_rows = step.dim == self.filter.row
-        kinds = "sliding, bands or diagonals" if is_along_rows else "rows"
+        kinds = "sliding, bands, pairs or diagonals" if is_along_rows else "rows"
         need = f"a pass by {kinds} for axis {step.dim}, as vectors run along {self.filter.row}"
         self.require(is_along_rows != isinstance(step, plans.Rows), need)
         match step:
@@ -55,8 +59,18 @@ class SeparableSchedule(TiledSchedule[plans.Separable]):
                 self.require(is_window, "an axis that is a window for a sliding pass")
             case plans.Bands():
                 self.require_among("the registers of bands", step.registers, (1, 2, 4, 8))
+            case plans.Pairs():
+                self._check_pairs(step)
             case plans.Diagonals():
                 self._check_diagonals(step)
+
+    def _check_pairs(self, step: plans.Pairs) -> None:
+        self.require(
+            self.filter.suits_pairs, "several rows of fixed-point axes for a pass by pairs"
+        )
+        self.picks_rows = evaluate_condition(step.picks_rows, self.sizes)
+        need = "a fixed number of taps in the next pass, for 'picks_rows'"
+        self.require(self.picks_rows is False or self.filter.may_pick_rows, need)
 
     def _check_diagonals(self, step: plans.Diagonals) -> None:
         plan, outer = self.plan, self.filter.outer
@@ -83,6 +97,7 @@ class _Tile(NamedTuple):
     order: Order
     is_stored: bool
     excluded: Sequence[int] = ()  # axes along which `values` cannot give a vector
+    pairs: Stage | None = None  # the same in pairs of rows, if it is stored so
 
 
 class _Passes:
@@ -93,6 +108,16 @@ class _Passes:
         self.reductions = {reduction.dim: reduction for reduction in reductions}
         row, interleaved, dtypes = self.filter.row, self.filter.interleaved, reductions[0].dtypes
         self.rows = Rows(body.b, row, interleaved, dtypes, self.plan.lanes, self.plan.registers)
+        self.source: Stage = partial(read_inputs, op, body.elements.at)
+        if schedule.picks_rows is not False:
+            picked = PickedTaps.of(self.reductions[self.filter.pairing[-1]], schedule.picks_rows)
+            self.reductions[picked.dim], self.source = picked, picked.reading(self.source)
+        self.paired_weights = {
+            step.dim: PairedWeights(self.reductions[step.dim], self.filter.box[step.dim])
+            for step in self.plan.passes
+            if self.filter.axes[step.dim].axis.kind is AxisKind.FIXED_POINT
+            and not isinstance(step, plans.Bands)
+        }
 
     def emit(self) -> None:
         *earlier, last = self.plan.passes
@@ -103,7 +128,9 @@ class _Passes:
             row, _ = vector_axes(sizes, self.body.kernel.anchor_order, long=tile.excluded)
             if row in tile.excluded:
                 tile = self._stored(tile)
-            self.body.finish(tile.box, tile.values, self.plan, tile.excluded)
+            self.body.finish(
+                tile.box, tile.values, self.plan, tile.excluded, self.plan.merges_channels
+            )
 
     def _emit_with_diagonals(self, earlier: Sequence[plans.Pass]) -> None:
         row, plan = self.filter.row, self.plan
@@ -123,7 +150,6 @@ class _Passes:
 
     def _tiles_after(self, passes: Sequence[plans.Pass]) -> Iterator[tuple[_Tile, Box]]:
         """The loop over the tiles. Yields each after `passes`, and the box of its final outputs."""
-        source = partial(read_inputs, self.filter.op, self.body.elements.at)
         limits = {
             dim: self._most_inputs(reduction, self.schedule.tilings[dim])
             for dim, reduction in self.reductions.items()
@@ -133,7 +159,7 @@ class _Passes:
                 _inputs(self.reductions[dim], span, limits[dim]) if dim in limits else span
                 for dim, span in enumerate(outputs)
             ]
-            tile = _Tile(inputs, source, self.filter.order, not self.plan.stores_input)
+            tile = _Tile(inputs, self.source, self.filter.order, not self.plan.stores_input)
             for step in passes:
                 tile = self._after(step, tile, outputs)
             yield tile, outputs
@@ -154,6 +180,8 @@ class _Passes:
         reduction, dim = self.reductions[step.dim], step.dim
         if isinstance(step, plans.Bands):
             return self._after_bands(step, tile, outputs)
+        if isinstance(step, plans.Pairs):
+            return self._after_pairs(tile, outputs)
         slides = isinstance(step, plans.Sliding)
         if slides and reduction.overhangs:
             tile = self._padded(tile, reduction, outputs[dim])
@@ -161,6 +189,9 @@ class _Passes:
             tile = self._stored(tile)
 
         def reduced(index: Shape) -> list[Value]:
+            if dim in self.paired_weights:
+                pairs = tile.pairs or pairs_of(tile.values, dim, tile.box[dim])
+                return self.paired_weights[dim].reduced(pairs, index)
             return reduction.reduced(tile.values, index, self.b.lanes_in(*index), slides)
 
         box = replaced(tile.box, dim, outputs[dim])
@@ -168,14 +199,19 @@ class _Passes:
 
     def _after_bands(self, step: plans.Bands, tile: _Tile, outputs: Box) -> _Tile:
         reduction, dim = self.reductions[step.dim], step.dim
-        kind = ByteBands if reduction.axis.kind is AxisKind.FIXED_POINT else Bands
-        bands = kind(self.rows, reduction, tile.box, tile.order, outputs[dim], step.registers)
-        box, sizes = replaced(tile.box, dim, outputs[dim]), [span.size for span in outputs]
+        bands = Bands(self.rows, reduction, tile.box, tile.order, outputs[dim], step.registers)
+        box = replaced(tile.box, dim, outputs[dim])
         # Transposing back can separate interleaved channels for free, if the result wants that.
-        is_planar = vector_axes(sizes, self.body.kernel.anchor_order, long=[dim]) == (dim, [])
-        order = self.rows.planar(tile.order) if is_planar else tile.order
+        order = self.rows.planar(tile.order) if self.filter.writes_rows else tile.order
         bands.run(tile.values, tile.excluded, results := self.rows.scratch(box, order, bands.band))
         return _Tile(box, self._reader(results), order, is_stored=True)
+
+    def _after_pairs(self, tile: _Tile, outputs: Box) -> _Tile:
+        row, outer = self.filter.row, self.filter.pairing
+        bands = ByteBands(self.rows, self.paired_weights[row], tile.values, tile.box, outer)
+        pairs = self._reader([results := bands.run(outputs[row], self.filter.writes_rows)])
+        box = replaced(tile.box, row, outputs[row])
+        return _Tile(box, singles_of(pairs, outer[-1]), results.order, True, pairs=pairs)
 
     def _stored(self, tile: _Tile) -> _Tile:
         return self._written(tile, self.rows.scratch(tile.box, tile.order))

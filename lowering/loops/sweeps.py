@@ -45,10 +45,12 @@ def sweep(
     lanes: int,
     registers: int = 1,
     excluded: Collection[int] = (),
+    merges: bool = False,
 ) -> None:
     """Runs `body` on vectors of indices that cover `box`, some twice, and never leave it.
 
     A vector fills up to `registers` of `lanes` each. It runs along no axis that is `excluded`.
+    It holds whole pixels of interleaved channels, unless it `merges` the two into one axis.
     """
     sizes = [span.size for span in box]
     run, interleaved = vector_axes(sizes, order, excluded)
@@ -57,6 +59,7 @@ def sweep(
 
     def strip(index: Shape, start: Dim, element: Dim) -> None:
         assert run is not None
+        start, element = (0, start + element) if merges else (start, element)
         positions = (start + element // depth, *unravel(element % depth, interleaved_sizes))
         for axis, at in zip((run, *interleaved), positions):
             index = replaced(index, axis, box[axis].start + at)
@@ -84,6 +87,8 @@ def sweep(
 
     if run is None:
         each_row(body)
+    elif merges and 0 not in sizes:
+        _choose_strips(b, sizes[run] * depth, 1, lanes, lanes * registers, cover)
     elif 0 not in sizes:
         _choose_strips(b, sizes[run], depth, lanes, lanes * max(registers // depth, 1), cover)
 

@@ -78,7 +78,9 @@ class Costs:
     windows_per_tile: ClassVar = 6
     """A tile computes the inputs at its border a second time, so it spans this many windows."""
     band_registers: ClassVar = 2
-    byte_band_registers: ClassVar = 4
+    longest_byte_row: ClassVar = 1024
+    """Results in a row of a tile, for a pass by pairs."""
+    byte_tile_rows: ClassVar = 256
     most_diagonals_shrinking: ClassVar = 7
     """Beyond an output's own taps. With more, bands cost less."""
     most_diagonals_growing: ClassVar = 2

@@ -72,18 +72,22 @@ def separate_loops(kernel: Kernel) -> Loops:
 
 def merged_loops(kernel: Kernel) -> Loops:
     """As `separate_loops`, but the innermost are one loop as far as all tensors lie alike."""
-    loops = separate_loops(kernel)
-    while len(loops) > 1 and _is_linear(kernel, merged := (*loops[:-2], loops[-2] + loops[-1])):
+    loops, reads = separate_loops(kernel), kernel.stored_reads(kernel.index)
+    while (
+        len(loops) > 1
+        and reads
+        and is_linear(kernel, merged := (*loops[:-2], loops[-2] + loops[-1]))
+    ):
         loops = merged
     return loops
 
 
-def _is_linear(kernel: Kernel, loops: Loops) -> bool:
+def is_linear(kernel: Kernel, loops: Loops) -> bool:
     """Whether every address moves by a fixed stride along the last loop."""
     counters = list(map(index_below, kernel.loop_sizes(loops)))
     reads = kernel.stored_reads(index := kernel.index_from(loops, counters))
     addresses = [kernel.layouts[read.tensor].address(read.index) for read in reads]
-    if not addresses or any(read.is_conditional for read in reads):
+    if any(read.is_conditional for read in reads):
         return False
     addresses += [destination.address(index) for destination in kernel.destinations]
     factors = (factor for x in addresses for monomial in terms(x) for factor in monomial)

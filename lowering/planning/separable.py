@@ -17,14 +17,18 @@ from torchloom.dialects.kernels import is_cheap
 from torchloom.dialects.loom import AxisKind, SeparableOp
 from torchloom.lowering.loops.filters import Filter
 from torchloom.lowering.loops.kernel import Kernel
+from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.loops.tiling import Tiler
 from torchloom.lowering.planning.costs import Costs
+from torchloom.lowering.planning.pointwise import is_linear, separate_loops
 
 
 def plan_separable(kernel: Kernel, op: SeparableOp, costs: Costs) -> list[plans.Plan]:
     filter_ = Filter(kernel, op)
     if op.is_ordered:
-        return [_plan_tiles(filter_, sorted(filter_.axes)[::-1], costs)]
+        dims = sorted(filter_.axes)[::-1]
+        has_pairs = filter_.suits_pairs and dims[0] == filter_.row
+        return [(_plan_bytes if has_pairs else _plan_tiles)(filter_, dims, costs)]
     inward = [dim for dim in filter_.order if dim in filter_.axes]
     alternatives: list[plans.Plan] = []
     if (suits := _suits_diagonals(filter_, costs)).value is not False:
@@ -53,8 +57,54 @@ def _pass(filter_: Filter, dim: int, costs: Costs) -> plans.Pass:
         return plans.Rows(dim)
     if axis.kind is AxisKind.WINDOW and costs.sliding_pays(axis.taps, axis.stride, outputs):
         return plans.Sliding(dim)
-    has_bytes = axis.kind is AxisKind.FIXED_POINT
-    return plans.Bands(dim, costs.byte_band_registers if has_bytes else costs.band_registers)
+    if not filter_.suits_pairs:
+        return plans.Bands(dim, costs.band_registers)
+    return plans.Pairs(dim, _picks_rows(filter_).written)
+
+
+def _picks_rows(filter_: Filter) -> Formula:
+    if not filter_.may_pick_rows:
+        return Formula.of(False)
+    named, across = filter_.tiler().formula, filter_.axes[filter_.pairing[-1]]
+    return named(across.before) >= across.axis.taps * named(across.after)
+
+
+def _merges_channels(filter_: Filter) -> bool:
+    """Whether the result and all else that the kernel reads lie as the input's pixels do."""
+    kernel, axes = filter_.kernel, (filter_.row, *filter_.interleaved)
+    written = vector_axes(filter_.sizes, kernel.anchor_order, long=filter_.axes)
+    if not filter_.interleaved or filter_.reduced or written != (filter_.row, filter_.interleaved):
+        return False
+    merged = tuple(kernel.crop[dim].follower for dim in axes)
+    loops = [loop for loop in separate_loops(kernel) if loop[0] not in merged]
+    return None not in merged and is_linear(kernel, (*loops, merged))  # type: ignore[arg-type]
+
+
+def _plan_bytes(filter_: Filter, dims: Sequence[int], costs: Costs) -> plans.Separable:
+    """Tiles of whole bands. They are tall, because each computes its border rows again."""
+    tiler, (*others, across) = filter_.tiler(), filter_.pairing
+    depth = multiplied(tiler.size(dim) for dim in {*filter_.interleaved, *filter_.reduced})
+    if filter_.row not in filter_.reduced:
+        tiler.choose(filter_.row, costs.longest_byte_row // depth, costs.lanes)
+    rows = Formula.of(costs.byte_tile_rows)
+    if axis := filter_.axes.get(across):
+        before, after, taps = map(tiler.formula, (axis.before, axis.after, axis.limit))
+        before = either(_picks_rows(filter_), after * taps, before)
+        inputs = greatest(rows, rounded_up(costs.windows_per_tile * taps, 2 * costs.lanes))
+        tiler.choose(across, either(before <= inputs, after, (inputs - taps) * after // before))
+        rows //= before
+    else:
+        others.append(across)
+    for dim in reversed(others):
+        if dim not in filter_.reduced:
+            rows //= tiler.choose(dim, rows)
+    return plans.Separable(
+        tile=tiler.tile,
+        lanes=costs.lanes,
+        registers=costs.registers,
+        passes=tuple(_pass(filter_, dim, costs) for dim in dims),
+        merges_channels=_merges_channels(filter_),
+    )
 
 
 def _has_costly_input(filter_: Filter) -> bool:
@@ -85,6 +135,7 @@ def _plan_tiles(
         registers=costs.registers,
         passes=passes,
         stores_input=_has_costly_input(filter_),
+        merges_channels=_merges_channels(filter_),
     )
 
 
