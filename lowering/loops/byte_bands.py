@@ -63,11 +63,12 @@ class ByteBands:
         b, lanes, depth = self.b, self.lanes, self.depth
         width = round_up(outputs.limit, lanes)
         results, pitch = self._results(outputs, width, is_planar), width * depth
-        columns = allocate_dense(b, (depth * lanes, lanes), (0, 1), INT32)
         for band in b.each(ceil_div(product(span.size for span in self.row_pairs), lanes)):
             self._place_rows(band)
 
             def compute_group(group: Dim, *held: Value) -> list[Value]:
+                columns = allocate_dense(b, (depth * lanes, lanes), (0, 1), INT32)
+
                 def compute(n: Dim, *held: Value) -> list[Value]:
                     output = outputs.start + group * lanes + n
                     first, end = self._fetch(output, *map(b.index, held))
