@@ -63,11 +63,11 @@ def scaled_sizes(sizes: Shape, scales: Sequence[Float]) -> list[Dim]:
 
 
 def resized_axes(
-    kind: Resize, shape: Shape, output_size: Sequence[Dim] | None, *rest: Any
+    kind: Resize, shape: Shape, output_size: Sequence[Dim] | None, *options: Any
 ) -> list[ResizedAxis]:
-    """Reads the arguments of either overload: `.vec` has a list of scales, the other one each."""
+    """Reads either overload's arguments: `.vec` has a list of scales, the other one per axis."""
     scales: list[Any]
-    align_corners, *scales = (False, *rest) if kind.copies else rest
+    align_corners, *scales = (False, *options) if kind.copies else options
     if output_size is None or isinstance(scales[0], list):
         require(
             (output_size is None) != (scales[0] is None),
@@ -100,6 +100,7 @@ for _name, _kind in OVERLOADS.items():
         _name,
         is_resize=True,
         depends_on_layout=True,
+        depends_on_build="linear" in _kind.mode and not _kind.antialias,
         layout=Layout.LIKE_IMAGE if _kind.rank == 2 and not _kind.copies else Layout.LIKE_INPUT,
         float32_under_autocast=() if _kind.mode == "lanczos" else ("cuda",),
     )(partial(resize, _kind))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from xdsl.dialects.builtin import UnknownLoc
+from xdsl.dialects.builtin import UnitAttr, UnknownLoc
 from xdsl.ir import Attribute, Block, SSAValue
 
 from torchloom.base.errors import CompileError, Diagnostic
@@ -14,12 +14,14 @@ from torchloom.base.torch_internals import pytree, schema_of
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.functions import order_attribute
 from torchloom.dialects.locations import file_location
+from torchloom.dialects.loom import UNFUSED
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dialects.torch_builder import TorchBuilder, Traced
 from torchloom.dialects.torch_ops import create_operator
 from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.frontend.pytorch.capture.recorded_sizes import RecordedSizes
 from torchloom.frontend.pytorch.capture.tracing import TRAINING_ADVICE
+from torchloom.frontend.pytorch.eager_build import fuses_linear_coordinates
 from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.frontend.pytorch.importer.complex_ops import on_parts
 from torchloom.frontend.pytorch.importer.complex_pairs import Complex, real_ops
@@ -89,7 +91,7 @@ def _overload_for(target: str, args: Sequence[Any]) -> str:
 
 
 def _offset_within(source: torch.Tensor, storage_offset: Any) -> Any:
-    """Where `as_strided` starts among its input's own elements, which are all that we keep."""
+    """`as_strided`'s offset relative to its input's first element, since we keep no storage."""
     dense_order(source)
     if storage_offset is None:
         return None
@@ -107,7 +109,8 @@ class NodeImporter:
         self.b = TorchBuilder(block.add_op)
         self.values: dict[fx.Node, Any] = {}
         self.device: torch.device | None = None
-        self.names: dict[str | None, str] = {}  # the user's for each argument, by export's
+        # the user's name for each argument, by export's name
+        self.names: dict[str | None, str] = {}
         self.terms = Terms(self.names)
         self.recorded = RecordedSizes({})
 
@@ -153,7 +156,7 @@ class NodeImporter:
         if node.op != "call_function" or target in IGNORED:
             return None
         if target in SCHEMAS and SCHEMAS[target].results and node.meta.get("val") is None:
-            return None  # TorchScript asked for a size, and went on with the number.
+            return None  # TorchScript asked for a size, and used it as a constant.
         if callee is operator.getitem:
             return args[0][args[1]]
         if callee in SIZE_ARITHMETIC:
@@ -169,7 +172,8 @@ class NodeImporter:
         ):
             return 0  # Export checks the sign of a slice's offset, which cannot be wrong.
         if target == "_assert_scalar":
-            is_exports = args[1].startswith("Runtime assertion failed")  # It is in symbols.
+            # Its message has export's symbols.
+            is_exports = args[1].startswith("Runtime assertion failed")
             message = REQUIRES + self.terms.of(node.args[0]) if is_exports else args[1]
             return self.b.check(args[0], message)
         if target == "_local_scalar_dense":
@@ -185,8 +189,8 @@ class NodeImporter:
         return self._call(node, callee, args)
 
     def _completed(self, node: fx.Node, callee: Any, args: list[Any]) -> list[Any]:
-        rest = schema_of(callee).arguments[len(args) :]
-        return [*args, *(self._convert(node.kwargs.get(p.name, p.default_value)) for p in rest)]
+        omitted = schema_of(callee).arguments[len(args) :]
+        return [*args, *(self._convert(node.kwargs.get(p.name, p.default_value)) for p in omitted)]
 
     def _complex_call(self, node: fx.Node, callee: Any, args: list[Any]) -> Any:
         target, [example, *_] = op_name_of(callee), pytree.tree_leaves([node.meta.get("val")])
@@ -222,6 +226,8 @@ class NodeImporter:
         if OPS[target].depends_on_layout:
             order = memory_order(_input_example(node), only_dense=True)
             results[0].owner.attributes |= order_attribute(order)  # type: ignore[union-attr]
+        if OPS[target].depends_on_build and not fuses_linear_coordinates():
+            results[0].owner.attributes[UNFUSED] = UnitAttr()  # type: ignore[union-attr]
         if SCHEMAS[target].results == ("Tensor[]",):
             results = self.b.unpack(results[0], [type_of_example(x) for x in example])
         values = [self.known(result) for result in results]
@@ -245,7 +251,8 @@ class NodeImporter:
         if dtypes.KIND_ORDER[own.kind] > dtypes.KIND_ORDER[dtype.kind]:
             dtype = own
         elif like and like.rank:
-            dtype = dtypes.FLOAT64 if own.is_float else own  # Unrounded; the other's dtype wins.
+            # Keep the number unrounded. In promotion, the other tensor's dtype wins.
+            dtype = dtypes.FLOAT64 if own.is_float else own
         elif example.is_floating_point():
             dtype = _dtype(example.dtype)
         result = type_of(TensorMeta((), dtype))
