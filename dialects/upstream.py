@@ -7,9 +7,16 @@ here have MLIR's names and syntax; code tells ops apart by name, never by class.
 from typing import Any, ClassVar, Self
 
 from xdsl.dialects import arith, cf, func, linalg, math, memref, scf, tensor, vector
-from xdsl.dialects.builtin import Builtin, IndexType, IntegerAttr, MemRefType, VectorType, i64
+from xdsl.dialects.builtin import I32, Builtin, IndexType, IntegerAttr, MemRefType, VectorType, i64
 from xdsl.ir import Dialect, Operation, OpTraits, Region
-from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, result_def, var_operand_def
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_op_definition,
+    operand_def,
+    prop_def,
+    result_def,
+    var_operand_def,
+)
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
@@ -187,6 +194,20 @@ class _GatherOp(IRDLOperation):
     )
 
 
+@irdl_op_definition
+class _PrefetchOp(IRDLOperation):
+    """Only the form for data that will be read. The address may be outside the buffer."""
+
+    name = "memref.prefetch"
+    base = operand_def(MemRefType)
+    indices = var_operand_def(IndexType)
+    localityHint = prop_def(IntegerAttr[I32])
+    assembly_format = (
+        "$base `[` $indices `]` `,` `read` `,` `locality` `<` $localityHint `>` `,` `data`"
+        " attr-dict `:` type($base)"
+    )
+
+
 class _ExecuteRegionOp(scf.ExecuteRegionOp):
     """xDSL parses this op's attributes and then drops them."""
 
@@ -246,7 +267,7 @@ UPSTREAM = [
     func.Func,
     linalg.Linalg,
     math.Math,
-    memref.MemRef,
+    _completed(memref.MemRef, _PrefetchOp),
     tensor.Tensor,
 ]
 OPS = {op.name: op for dialect in UPSTREAM for op in dialect.operations}

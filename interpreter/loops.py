@@ -197,6 +197,11 @@ def store(frame: Frame, op: Operation, x: Array, buffer: Shaped, *index: Array) 
     return []
 
 
+@executes("memref.prefetch")
+def prefetch(frame: Frame, op: Operation, buffer: Shaped, *index: Array) -> list[Any]:
+    return []
+
+
 @executes("vector.gather")
 def gather(frame: Frame, op: Operation, buffer: Shaped, start: Array, *operands: Array) -> Array:
     offsets, mask, otherwise = operands

@@ -16,6 +16,7 @@ from torchloom.dialects.functions import functions
 from torchloom.dialects.torch_ops import TorchOp
 
 _EFFECTS = {"cf.assert", "func.call", "memref.dealloc", "memref.store", "vector.store"}
+_EFFECTS |= {"memref.prefetch"}
 
 
 @dataclass(frozen=True)

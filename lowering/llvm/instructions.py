@@ -12,9 +12,10 @@ from torchloom.base.errors import CompileError
 from torchloom.base.target import Target
 from torchloom.dialects.builtin_types import array_of, dtype_of, sizes_of
 from torchloom.dialects.precision import MAY_UNFUSE
-from torchloom.dialects.upstream import predicate_of
+from torchloom.dialects.upstream import integer_property, predicate_of
 from torchloom.lowering.llvm import floats
 from torchloom.lowering.llvm.writer import (
+    VOID,
     FunctionWriter,
     Operand,
     Type,
@@ -277,6 +278,13 @@ def store(w: Writer, op: Operation, x: Operand, *place: Operand) -> None:
     pointer, _, align = element_address(w, op, 1, *place)
     stored = w.cast("zext", x, "i8") if x.type.element == "i1" else x
     w.do(f"store {stored}, {pointer}, align {align}")
+
+
+@emits("memref.prefetch")
+def prefetch(w: Writer, op: Operation, *place: Operand) -> None:
+    is_write, locality, is_data = 0, integer_property(op, "localityHint"), 1
+    options = (literal(Type("i32"), n) for n in (is_write, min(max(locality, 0), 3), is_data))
+    w.external(VOID, "llvm.prefetch.p0", element_address(w, op, 0, *place)[0], *options)
 
 
 @emits("vector.gather")

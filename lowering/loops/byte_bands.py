@@ -6,8 +6,9 @@ A band has two vectors of rows, the even ones and the odd ones. So the results a
 across the rows, as the next pass takes them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from torchloom.dialects.builtin_types import INDEX
 from torchloom.dialects.formulas import round_up
@@ -31,17 +32,30 @@ from torchloom.shape_lib.symbolic import (
     total,
 )
 
+_CACHE_LINE = 64
 _SHORT_VECTOR = 16  # bytes, for rows that are shorter than a block
+
+
+class Source(NamedTuple):
+    values: Stage
+    prefetch: Callable[[Shape], None]
+    row_at: Callable[[Dim], Dim]  # from a position along the paired axis to the source's own
 
 
 class ByteBands:
     """Reduces `box` of `stage` along the rows. Rows are paired along the last of the `outer` axes."""
 
     def __init__(
-        self, rows: Rows, weights: PairedWeights, stage: Stage, box: Box, outer: Sequence[int]
+        self, rows: Rows, weights: PairedWeights, source: Source, box: Box, outer: Sequence[int]
     ) -> None:
         b = self.b = rows.b
-        self.rows, self.weights, self.stage, self.box, self.outer = rows, weights, stage, box, outer
+        self.rows, self.weights, self.source, self.box, self.outer = (
+            rows,
+            weights,
+            source,
+            box,
+            outer,
+        )
         self.lanes, self.band, self.block = rows.lanes, 2 * rows.lanes, 4 * rows.lanes
         self.channel_sizes = [box[axis].size for axis in rows.interleaved]
         self.depth = constant(product(self.channel_sizes))
@@ -50,8 +64,8 @@ class ByteBands:
             across.start // 2, across.last // 2 - across.start // 2 + 1, across.limit // 2 + 1
         )
         self.row_pairs = [*(box[axis] for axis in outer[:-1]), pairs]
-        self.places = allocate_dense(b, (self.band, len(outer)), (0, 1), INT64)
-        """The index of each row of the band, along the outer axes."""
+        self.places = allocate_dense(b, (2 * self.band, len(outer)), (0, 1), INT64)
+        """The index of each row of the band, and of those below them, along the outer axes."""
         # A block that is moved to fit into the rows spills into the spare row at either end.
         spacious = allocate_dense(b, (self.band + 2, self.block * self.depth), (0, 1), INT8)
         self.bytes = replace(spacious, offset=spacious.strides[0])
@@ -71,6 +85,7 @@ class ByteBands:
 
                 def compute(n: Dim, *held: Value) -> list[Value]:
                     output = outputs.start + group * lanes + n
+                    self._prefetch(output - outputs.start, outputs.size)
                     first, end = self._fetch(output, *map(b.index, held))
                     for channel, value in enumerate(self._sums(output, b.index(first))):
                         column = channel * lanes + n if is_planar else n * depth + channel
@@ -105,11 +120,21 @@ class ByteBands:
         for n in b.each(self.lanes):
             offsets = unravel(minimum(band * self.lanes + n, product(sizes) - 1), sizes)
             *others, pair = (span.start + at for span, at in zip(self.row_pairs, offsets))
-            for odd in (0, 1):
-                for axis, at in enumerate(
-                    (*others, clamp(2 * pair + odd, across.start, across.last))
-                ):
-                    self.places.store(b, (odd * self.lanes + n, axis), b.value(at, INT64))
+            for odd in b.each(2):
+                row = clamp(2 * pair + odd, across.start, across.last)
+                for ahead in (0, self.band):
+                    for axis, at in enumerate((*others, self.source.row_at(row + ahead))):
+                        place = (ahead + odd * self.lanes + n, axis)
+                        self.places.store(b, place, b.value(at, INT64))
+
+    def _prefetch(self, n: Dim, count: Dim) -> None:
+        """The n-th of `count` shares of the next band. A processor does not follow so many rows."""
+        b, inputs, step = self.b, self.box[self.rows.row], _CACHE_LINE // self.depth
+        lines = ceil_div(inputs.size, step * maximum(count // self.band, 1))
+        first = n // self.band * lines
+        for line in b.each(minimum(lines, ceil_div(inputs.size, step) - first)):
+            start = inputs.start + (first + line) * step
+            self.source.prefetch(self._index(self.band + n % self.band, start, 0))
 
     def _fetch(self, output: Dim, first: Dim, end: Dim) -> list[Value]:
         """`self.pairs` holds the pairs from `first` up to `end`. Moves it on, if `output` needs more."""
@@ -150,7 +175,7 @@ class ByteBands:
                 for row in b.each(self.band):
                     for part in range(self.depth):
                         element = part * width + b.lane(width)
-                        [value] = self.stage(self._index(row, at, element))
+                        [value] = self.source.values(self._index(row, at, element))
                         column = (at - start) * self.depth + element
                         self.bytes.store(b, (row, column), value.to(INT8))
 
@@ -167,7 +192,9 @@ class ByteBands:
         for n, axis in enumerate(self.outer):
             span = self.box[axis]
             index[axis] = (
-                span.start if span.limit == 1 else b.index(self.places.load(b, (row, n)), 0)
+                span.start
+                if span.limit == 1 and axis != self.outer[-1]
+                else b.index(self.places.load(b, (row, n)), 0)
             )
         return tuple(index.get(axis, span.start) for axis, span in enumerate(self.box))
 

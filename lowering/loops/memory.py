@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any, Self
 
 from xdsl.dialects import memref
+from xdsl.dialects.builtin import IntegerAttr, i32
 
 from torchloom.dialects.builtin_types import INDEX, memref_type, sizes_of
 from torchloom.dialects.upstream import OPS
@@ -93,6 +94,12 @@ def store(b: Builder, storage: Value, address: Dim, value: Value) -> None:
         piece = value if len(part) == lanes else b.part(value, part)
         op = OPS["vector.store" if piece.lanes > 1 else "memref.store"]
         b.add(op.create(operands=[piece.ssa, storage.ssa, b.value(addresses[part[0]], INDEX).ssa]))
+
+
+def prefetch(b: Builder, storage: Value, address: Dim) -> None:
+    """Starts to fetch an element into the L2 cache."""
+    operands, to_l2 = [storage.ssa, b.value(address, INDEX).ssa], IntegerAttr(2, i32)
+    b.add(OPS["memref.prefetch"].create(operands=operands, properties={"localityHint": to_l2}))
 
 
 def load(b: Builder, storage: Value, address: Dim) -> Value:

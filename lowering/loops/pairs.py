@@ -123,12 +123,7 @@ class PickedTaps(AxisReduction):
     def last(self, output: Dim) -> Dim:
         return choose(self.picks, (output + 1) * self._step - 1, self.source.last(output))
 
-    def reading(self, stage: Stage) -> Stage:
-        """The picked inputs, from a `stage` of all inputs."""
-
-        def picked(index: Shape) -> list[Value]:
-            at = index[self.dim]
-            tap = self.source.position(minimum(at // self._step, self.after - 1), at % self._step)
-            return stage(replaced(index, self.dim, choose(self.picks, tap, at)))
-
-        return picked
+    def input_at(self, position: Dim) -> Dim:
+        """Where one of the picked inputs is among all inputs."""
+        output = minimum(position // self._step, self.after - 1)
+        return choose(self.picks, self.source.position(output, position % self._step), position)

@@ -6,17 +6,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from xdsl.ir import SSAValue
+
 from torchloom.base.errors import CompileError
 from torchloom.dialects.formulas import evaluate, evaluate_condition, implies
 from torchloom.dialects.plans import Plan, TiledPlan
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.loops.elements import Elements, SharedFold, Stage
 from torchloom.lowering.loops.kernel import Kernel
-from torchloom.lowering.loops.memory import Buffer
+from torchloom.lowering.loops.memory import Buffer, prefetch
 from torchloom.lowering.loops.sweeps import sweep
 from torchloom.lowering.loops.tiling import Box, Span, Tiler, Tiling, tiles
 from torchloom.shape_lib.indices import Shape
-from torchloom.shape_lib.symbolic import Dim, Truth, maximum
+from torchloom.shape_lib.symbolic import Dim, Truth, maximum, symbols_of
 
 P = TypeVar("P", bound=Plan)
 T = TypeVar("T", bound=TiledPlan)
@@ -41,6 +43,14 @@ class KernelBody:
         values = [elements.at(result, index) for result in self.kernel.results]
         for destination, value in zip(self.destinations, values):
             destination.store(self.b, index, value)
+
+    def prefetch(self, x: SSAValue, index: Shape) -> None:
+        """Starts to fetch what `x[index]` reads, where that is known without reading anything."""
+        for read in self.kernel.sources(x, index):
+            buffer = self.elements.buffers.get(read.tensor)
+            if buffer and self.b.is_bound(address := buffer.address(read.index)):
+                if symbols_of(address) & symbols_of(*index):
+                    prefetch(self.b, buffer.storage, address)
 
     def write_from(self, anchor: Stage, index: Shape) -> None:
         """Runs the rest of the kernel on the anchor's results, at an `index` of the anchor's."""

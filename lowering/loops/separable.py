@@ -16,7 +16,7 @@ from torchloom.dialects.loom import AxisKind, SeparableOp
 from torchloom.lowering.builder.taps import AxisReduction, axis_reductions, read_inputs
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.bands import Bands
-from torchloom.lowering.loops.byte_bands import ByteBands
+from torchloom.lowering.loops.byte_bands import ByteBands, Source
 from torchloom.lowering.loops.diagonals import Diagonals
 from torchloom.lowering.loops.elements import Stage
 from torchloom.lowering.loops.filters import Filter
@@ -69,8 +69,9 @@ class SeparableSchedule(TiledSchedule[plans.Separable]):
             self.filter.suits_pairs, "several rows of fixed-point axes for a pass by pairs"
         )
         self.picks_rows = evaluate_condition(step.picks_rows, self.sizes)
-        need = "a fixed number of taps in the next pass, for 'picks_rows'"
-        self.require(self.picks_rows is False or self.filter.may_pick_rows, need)
+        need = "a fixed number of taps in the next pass for 'picks_rows', and no 'stores_input'"
+        may_pick = self.filter.may_pick_rows and not self.plan.stores_input
+        self.require(self.picks_rows is False or may_pick, need)
 
     def _check_diagonals(self, step: plans.Diagonals) -> None:
         plan, outer = self.plan, self.filter.outer
@@ -108,10 +109,9 @@ class _Passes:
         self.reductions = {reduction.dim: reduction for reduction in reductions}
         row, interleaved, dtypes = self.filter.row, self.filter.interleaved, reductions[0].dtypes
         self.rows = Rows(body.b, row, interleaved, dtypes, self.plan.lanes, self.plan.registers)
-        self.source: Stage = partial(read_inputs, op, body.elements.at)
         if schedule.picks_rows is not False:
-            picked = PickedTaps.of(self.reductions[self.filter.pairing[-1]], schedule.picks_rows)
-            self.reductions[picked.dim], self.source = picked, picked.reading(self.source)
+            across = self.filter.pairing[-1]
+            self.reductions[across] = PickedTaps.of(self.reductions[across], schedule.picks_rows)
         self.paired_weights = {
             step.dim: PairedWeights(self.reductions[step.dim], self.filter.box[step.dim])
             for step in self.plan.passes
@@ -150,16 +150,21 @@ class _Passes:
 
     def _tiles_after(self, passes: Sequence[plans.Pass]) -> Iterator[tuple[_Tile, Box]]:
         """The loop over the tiles. Yields each after `passes`, and the box of its final outputs."""
+        source = partial(read_inputs, self.filter.op, self.body.elements.at)
         limits = {
             dim: self._most_inputs(reduction, self.schedule.tilings[dim])
             for dim, reduction in self.reductions.items()
         }
-        for outputs in self.schedule.tiles(self.b, self.filter.order):
+        order: Sequence[int] = self.filter.order
+        if any(isinstance(step, plans.Pairs) for step in passes):
+            # A band prefetches the rows below it, so the tile below comes next.
+            order = sorted(order, key=lambda dim: dim == self.filter.pairing[-1])
+        for outputs in self.schedule.tiles(self.b, order):
             inputs = [
                 _inputs(self.reductions[dim], span, limits[dim]) if dim in limits else span
                 for dim, span in enumerate(outputs)
             ]
-            tile = _Tile(inputs, self.source, self.filter.order, not self.plan.stores_input)
+            tile = _Tile(inputs, source, self.filter.order, not self.plan.stores_input)
             for step in passes:
                 tile = self._after(step, tile, outputs)
             yield tile, outputs
@@ -208,7 +213,13 @@ class _Passes:
 
     def _after_pairs(self, tile: _Tile, outputs: Box) -> _Tile:
         row, outer = self.filter.row, self.filter.pairing
-        bands = ByteBands(self.rows, self.paired_weights[row], tile.values, tile.box, outer)
+        across, is_first = self.reductions.get(outer[-1]), self.plan.passes[0].dim == row
+        source = Source(
+            tile.values,
+            partial(self.body.prefetch, self.filter.op.inputs[0]) if is_first else lambda _: None,
+            across.input_at if isinstance(across, PickedTaps) else lambda position: position,
+        )
+        bands = ByteBands(self.rows, self.paired_weights[row], source, tile.box, outer)
         pairs = self._reader([results := bands.run(outputs[row], self.filter.writes_rows)])
         box = replaced(tile.box, row, outputs[row])
         return _Tile(box, singles_of(pairs, outer[-1]), results.order, True, pairs=pairs)
