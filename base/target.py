@@ -47,6 +47,11 @@ class Target:
     def converts_float16(self) -> bool:
         return not self.is_x86 or "f16c" in self.features
 
+    @property
+    def shuffles_bytes(self) -> bool:
+        """Whether one instruction picks bytes by a vector of indices."""
+        return self.architecture == "aarch64" or "ssse3" in self.features
+
     def lanes(self, element_bytes: int) -> int:
         return self.vector_bytes // element_bytes
 

@@ -6,11 +6,22 @@ from dataclasses import dataclass
 from enum import auto
 from typing import Any, ClassVar, NamedTuple
 
-from xdsl.dialects.builtin import ArrayAttr, StringAttr, TensorType, UnitAttr, i8
+from xdsl.dialects.builtin import (
+    I64,
+    ArrayAttr,
+    IntegerAttr,
+    StringAttr,
+    TensorType,
+    UnitAttr,
+    VectorType,
+    i8,
+)
 from xdsl.ir import Data, Dialect, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
     IRDLOperation,
+    VarConstraint,
+    base,
     irdl_op_definition,
     operand_def,
     opt_operand_def,
@@ -25,7 +36,7 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 from xdsl.utils.str_enum import StrEnum
 
-from torchloom.dialects.builtin_types import sizes_of
+from torchloom.dialects.builtin_types import dtype_of, lanes_of, sizes_of
 from torchloom.dialects.plans import PlanAttr
 from torchloom.shape_lib.symbolic import Dim
 
@@ -69,7 +80,8 @@ class AxisKind(StrEnum):
     """As `RANGE`, and multiplied by `weights[o, k]`."""
     FIXED_POINT = auto()
     """As `WEIGHTED`, for bytes and weights that fit 16 bits. The sum is shifted back to a byte.
-    A tap outside `first[o] .. last[o]` must have a weight of zero, and `first[o]` is not negative."""
+    It must then fit 16 bits before it is clamped. `first[o]` is not negative, and a tap after
+    `last[o]` has a weight of zero."""
 
 
 _OPERANDS = {
@@ -336,6 +348,37 @@ class ScatterOp(AnchorOp):
         _verify_ranks(self, 2, 2, 2)
 
 
+@irdl_op_definition
+class PermuteOp(IRDLOperation):
+    """For loops: a shuffle whose indices are values, which the vector dialect lacks.
+
+    The lanes form groups of `group`. Each lane of the result is picked from its own group of
+    `table`, at its index modulo `group`. For bytes, a negative index gives zero, and one above the
+    group gives any value.
+    """
+
+    name = "loom.permute"
+    T: ClassVar = VarConstraint("T", base(VectorType))
+    table = operand_def(T)
+    indices = operand_def(VectorType)
+    result = result_def(T)
+    group = prop_def(IntegerAttr[I64])
+    assembly_format = (
+        "$table `[` $indices `]` `group` $group attr-dict `:` type($result) `,` type($indices)"
+    )
+
+    def verify_(self) -> None:
+        lanes, group, picks = lanes_of(self.table.type), self.group.value.data, self.indices.type
+        if group < 1 or group.bit_count() > 1 or lanes % group:
+            raise VerifyException("needs a group that is a power of two, and divides the lanes")
+        is_alike = (lanes_of(picks), dtype_of(picks).bits) == (
+            lanes,
+            dtype_of(self.table.type).bits,
+        )
+        if not is_alike or dtype_of(picks).is_float:
+            raise VerifyException("needs an integer of the table's width for each lane")
+
+
 def _verify_unsigned(op: SeparableOp | ConvolutionOp) -> None:
     if op.unsigned and getattr(op.operands[0].type, "element_type", None) != i8:
         raise VerifyException("can be unsigned only with an input of i8")
@@ -348,4 +391,4 @@ def _verify_ranks(op: AnchorOp, *ranks: int) -> None:
         raise VerifyException("needs a result like its output")
 
 
-LOOM = Dialect("loom", [SeparableOp, ConvolutionOp, ScatterOp], [AxisAttr, PlanAttr])
+LOOM = Dialect("loom", [SeparableOp, ConvolutionOp, ScatterOp, PermuteOp], [AxisAttr, PlanAttr])

@@ -65,9 +65,13 @@ class Bands(Record):
 
 @dataclass(frozen=True)
 class Pairs(Record):
-    """A pass along rows of bytes that transposes a band, and multiplies two taps at a time."""
+    """A pass along rows of bytes that multiplies two taps at a time."""
 
     dim: int
+    shuffles: bool | str = False
+    """The condition under which it tries to shuffle the taps out of a row, and not to transpose."""
+    window: int = 16
+    """How many adjacent bytes one shuffle picks from."""
     picks_rows: bool | str = False
     """The condition under which it takes each tap of the next pass as a row, and no other rows."""
 
@@ -119,7 +123,7 @@ class Separable(TiledPlan):
     stores_input: bool = False
     """Whether a tile's input is computed once before the first pass, and not for each tap."""
     merges_channels: bool = False
-    """Whether vectors of results run through interleaved pixels as one axis, across their borders."""
+    """Whether vectors of results take interleaved pixels and their channels as one axis."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -166,6 +166,15 @@ def shuffle(frame: Frame, op: Any, a: Array, b: Array) -> Any:
     return both.take(op.mask.get_values(), axis=1)
 
 
+@executes("loom.permute")
+def permute(frame: Frame, op: Any, table: Array, indices: Array) -> Array:
+    table, indices = (_all_lanes(x, op, max(len(table), len(indices))) for x in (table, indices))
+    group = op.group.value.data
+    places = np.arange(table.shape[1]) // group * group + indices.astype(np.int64) % group
+    picked = np.take_along_axis(table, places, axis=1)
+    return np.where(indices < 0, np.int8(0), picked) if table.itemsize == 1 else picked
+
+
 @executes("vector.bitcast")
 def reinterpret_lanes(frame: Frame, op: Operation, x: Array) -> Array:
     return bitcast(frame, op, np.ascontiguousarray(_all_lanes(x, op)))

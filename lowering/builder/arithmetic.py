@@ -21,6 +21,7 @@ from torchloom.dialects.builtin_types import (
     scalar_type,
     value_type,
 )
+from torchloom.dialects.loom import PermuteOp
 from torchloom.dialects.precision import FLOAT32_TERMS, MAY_UNFUSE
 from torchloom.dialects.upstream import OPS
 from torchloom.lowering.builder.scopes import Scopes
@@ -43,6 +44,7 @@ from torchloom.shape_lib.symbolic import (
 # In terms. A longer float32 sum would have larger rounding errors than eager's pairwise sum.
 LONGEST_FLOAT32_SUM = 2048
 
+_OPS = OPS | {PermuteOp.name: PermuteOp}
 _NO_SIGNED_ZEROS = FastMathFlagsAttr([FastMathFlag.NO_SIGNED_ZEROS])
 
 
@@ -100,7 +102,7 @@ class Arithmetic(Scopes):
 
         def make() -> Value:
             at = self.outermost([x.depth for x in operands], lanes) if depth is None else depth
-            op = OPS[name].create(
+            op = _OPS[name].create(
                 operands=inputs,
                 result_types=[value_type(dtype, lanes)],
                 properties=properties,
@@ -172,6 +174,24 @@ class Arithmetic(Scopes):
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
         mask = DenseArrayBase.from_list(i64, picks)
         return self.emit("vector.shuffle", [a, b], a.dtype, len(picks), mask=mask)
+
+    def permuted(self, table: Value, indices: Value, group: int) -> Value:
+        size = IntegerAttr(group, i64)
+        return self.emit(PermuteOp.name, [table, indices], table.dtype, table.lanes, group=size)
+
+    def picked(self, vectors: Sequence[Value], picks: Sequence[int]) -> Value:
+        """A shuffle of any number of equally long `vectors`, laid end to end."""
+        size, result = vectors[0].lanes, vectors[0]
+        own = [pick % size for pick in picks]
+        for n, vector in enumerate(vectors[1:], 1):
+            own = [size + pick % size if pick // size == n else at for pick, at in zip(picks, own)]
+            result, own = self.shuffle(result, vector, own), list(range(len(picks)))
+        return result if len(vectors) > 1 else self.shuffle(result, result, own)
+
+    def deinterleaved(self, vectors: Sequence[Value]) -> list[Value]:
+        """From pixels whose channels are neighbours, a vector for each channel."""
+        depth, lanes = len(vectors), vectors[0].lanes
+        return [self.picked(vectors, range(n, depth * lanes, depth)) for n in range(depth)]
 
     def extract(self, value: Value, lane: int) -> Value:
         if value.lanes == 1:

@@ -90,7 +90,7 @@ class AxisReduction(FilteredAxis):
     def identity(self) -> list[Value]:
         """The initial value, which padding holds too. A payload of -1 means no tap yet."""
         if self.tables and self.tables.shift:  # Starting from a half makes the shift round.
-            return [self.b.constant(1, self.dtypes[0]) << (self._shift() - 1)]
+            return [self.b.constant(1, self.dtypes[0]) << (self.shift() - 1)]
         numbers = [-0.0 if self.combiner == "sum" else self.dtypes[0].lowest, -1]
         return [self.b.constant(number, dtype) for number, dtype in zip(numbers, self.dtypes)]
 
@@ -125,9 +125,9 @@ class AxisReduction(FilteredAxis):
     def finish(self, state: Sequence[Value]) -> list[Value]:
         if not (self.tables and self.tables.shift):
             return list(state)
-        return [(state[0] >> self._shift()).clamp(0, 255)]
+        return [(state[0] >> self.shift()).clamp(0, 255)]
 
-    def _shift(self) -> Value:
+    def shift(self) -> Value:
         assert self.tables and self.tables.shift
         return self.read(self.tables.shift, ())
 

@@ -37,6 +37,10 @@ class Writer(FunctionWriter):
     def __init__(self, declarations: dict[str, str], target: Target, math_prefix: str = "") -> None:
         super().__init__(declarations)
         self.target, self.math_prefix = target, math_prefix
+        self.floored: dict[Operand, Operand] = {}
+        """For each `max(x, 0)`, its `x`."""
+        self.unclamped: dict[Operand, Operand] = {}
+        """For each `min(max(x, 0), 255)`, its `x`."""
 
 
 def _table(function: Callable[..., Operand], dialect: str, **names: str) -> None:
@@ -115,6 +119,10 @@ _table(_library_call, "arith", remf="fmod")  # For a GPU, LLVM's `frem` is not e
 @emits("arith.minsi", "arith.maxsi")
 def signed_extreme(w: Writer, op: Operation, a: Operand, b: Operand) -> Operand:
     result = w.intrinsic(f"s{op.name[6:9]}", a, b)
+    if op.name == "arith.maxsi" and b == literal(b.type, 0):
+        w.floored[result] = a
+    elif op.name == "arith.minsi" and b == literal(b.type, 255) and a in w.floored:
+        w.unclamped[result] = w.floored[a]
     # Opaque to loop strength reduction, which would compute a tile's bounds again in every row.
     return w.let(result.type, f"freeze {result}") if result.type.lanes == 1 else result
 
@@ -176,10 +184,27 @@ def _cast(opcode: str, w: Writer, op: Operation, x: Operand) -> Operand:
     return w.let(result.type, f"freeze {result}") if opcode.startswith("fpto") else result
 
 
-_table(_cast, "arith", extsi="sext", extui="zext", trunci="trunc")
+_table(_cast, "arith", extsi="sext", extui="zext")
 _table(
     _cast, "arith", **{name: name for name in ("sitofp", "uitofp", "fptosi", "fptoui", "bitcast")}
 )
+
+
+@emits("arith.trunci")
+def truncate(w: Writer, op: Operation, x: Operand) -> Operand:
+    """On AVX-512, LLVM narrows each vector alone. Packing four at once takes half the time."""
+    is_packed = (x.type.element, _result(op).element, w.target.vector_bytes) == ("i32", "i8", 64)
+    if not is_packed or x.type.lanes != 64:
+        return _cast("trunc", w, op, x)
+    # Packs saturate, so a clamp to a byte costs nothing.
+    x = w.binary("and", x, 0xFF) if (unclamped := w.unclamped.get(x)) is None else unclamped
+    quarters = [_shuffle(w, x, x, [*range(n, n + 16)]) for n in range(0, 64, 16)]
+    words = [
+        w.external(Type("i16", 32), "llvm.x86.avx512.packssdw.512", *quarters[n : n + 2])
+        for n in (0, 2)
+    ]
+    packed = w.external(_result(op), "llvm.x86.avx512.packuswb.512", *words)
+    return _shuffle(w, packed, packed, [n % 16 // 4 * 16 + n // 16 * 4 + n % 4 for n in range(64)])
 
 
 @emits("arith.index_cast")
@@ -227,6 +252,37 @@ def broadcast(w: Writer, op: Operation, x: Operand) -> Operand:
 @emits("vector.shuffle")
 def shuffle(w: Writer, op: Any, a: Operand, b: Operand) -> Operand:
     return _shuffle(w, a, b, list(op.mask.get_values()))
+
+
+# By the element, the lanes and the group: the feature or architecture, and its intrinsic.
+_PERMUTES = {
+    ("i8", 16, 16): {"ssse3": "x86.ssse3.pshuf.b.128", "aarch64": "aarch64.neon.tbl1.v16i8"},
+    ("i8", 32, 16): {"avx2": "x86.avx2.pshuf.b"},
+    ("i8", 64, 16): {"avx512bw": "x86.avx512.pshuf.b.512"},
+    ("i16", 32, 32): {"avx512bw": "x86.avx512.permvar.hi.512"},
+    ("float", 8, 8): {"avx2": "x86.avx2.permps"},
+    ("float", 16, 16): {"avx512f": "x86.avx512.permvar.sf.512"},
+}
+
+
+@emits("loom.permute")
+def permute(w: Writer, op: Operation, table: Operand, indices: Operand) -> Operand:
+    (element, lanes), group = (table.type.element, table.type.lanes), integer_property(op, "group")
+    for need, name in _PERMUTES.get((element, lanes, group), {}).items():
+        if need in (*w.target.features, w.target.architecture):
+            return w.external(table.type, f"llvm.{name}", table, indices)
+    if lanes > group:
+        halves = [*range(lanes // 2)], [*range(lanes // 2, lanes)]
+        first, second = (
+            permute(w, op, *(_shuffle(w, x, x, half) for x in (table, indices))) for half in halves
+        )
+        return _shuffle(w, first, second, [*range(lanes)])
+    places = w.binary("and", indices, lanes - 1)
+    extracts = (f"extractelement {table}, {w.extract(places, lane)}" for lane in range(lanes))
+    picked = w.assemble([w.let(Type(element), extract) for extract in extracts])
+    if element != "i8":
+        return picked
+    return w.select(w.binary("icmp slt", indices, 0), literal(table.type, 0), picked)
 
 
 @emits("vector.bitcast")

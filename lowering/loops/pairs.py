@@ -22,6 +22,19 @@ def paired(low: Value, high: Value) -> Value:
     return (low & 0xFFFF) | (high << 16)
 
 
+def tap_weight(reduction: AxisReduction, output: Dim, k: Dim) -> Value:
+    """Zero if `output` has no such tap."""
+    weight = reduction.weight(output, clamp(k, 0, reduction.limit - 1))
+    return reduction.b.select(within(k, reduction.count(output)), weight, 0)
+
+
+def finished_pair(reduction: AxisReduction, even: Value, odd: Value) -> Value:
+    """Two sums as a pair of bytes. Clamping both halves at once saves instructions."""
+    b, shift = reduction.b, reduction.shift()
+    halves = b.reinterpreted(paired(even >> shift, odd >> shift), INT16)
+    return b.reinterpreted(halves.clamp(0, 255), INT32)
+
+
 def pairs_of(stage: Stage, dim: int, inputs: Span) -> Stage:
     """For a `stage` of single inputs, one that takes the number of a pair along `dim`."""
 
@@ -59,12 +72,8 @@ class PairedWeights:
             output = outputs.start + n
             for pair in b.each(self.count):
                 k = 2 * pair - reduction.first(output) % 2
-                self._words.store(b, (n, pair), paired(*(self._tap(output, k + j) for j in (0, 1))))
-
-    def _tap(self, output: Dim, k: Dim) -> Value:
-        reduction = self.reduction
-        weight = reduction.weight(output, clamp(k, 0, reduction.limit - 1))
-        return self.b.select(within(k, reduction.count(output)), weight, 0)
+                weights = (tap_weight(reduction, output, k + j) for j in (0, 1))
+                self._words.store(b, (n, pair), paired(*weights))
 
     def first(self, output: Dim) -> Dim:
         """The number of the pair that holds the first tap."""
@@ -76,7 +85,7 @@ class PairedWeights:
     def times(self, pairs: Value, output: Dim, n: Dim) -> Value:
         """The sum of the two products of each pair, as pair `n` of `output`."""
         weights = self._words.load(self.b, (output - self.outputs.start, n))
-        return _dot_of_pairs(self.b, pairs, weights)
+        return dot_of_pairs(self.b, pairs, weights)
 
     def reduced(self, pairs: Stage, index: Shape) -> list[Value]:
         """The output at `index`, for a pass across the rows."""
@@ -90,7 +99,7 @@ class PairedWeights:
         return self.reduction.finish(b.fold(self.own_count(index[dim]), [initial], add_pair))
 
 
-def _dot_of_pairs(b: Builder, pairs: Value, weights: Value) -> Value:
+def dot_of_pairs(b: Builder, pairs: Value, weights: Value) -> Value:
     if pairs.lanes == 1:
         return (pairs & 0xFFFF) * (weights << 16 >> 16) + (pairs >> 16) * (weights >> 16)
     # LLVM finds x86's one instruction in this form.

@@ -48,9 +48,9 @@ class KernelBody:
         """Starts to fetch what `x[index]` reads, where that is known without reading anything."""
         for read in self.kernel.sources(x, index):
             buffer = self.elements.buffers.get(read.tensor)
-            if buffer and self.b.is_bound(address := buffer.address(read.index)):
-                if symbols_of(address) & symbols_of(*index):
-                    prefetch(self.b, buffer.storage, address)
+            address = buffer.address(read.index) if buffer else 0
+            if buffer and self.b.is_bound(address) and symbols_of(address) & symbols_of(*index):
+                prefetch(self.b, buffer.storage, address)
 
     def write_from(self, anchor: Stage, index: Shape) -> None:
         """Runs the rest of the kernel on the anchor's results, at an `index` of the anchor's."""

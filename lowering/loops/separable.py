@@ -16,12 +16,14 @@ from torchloom.dialects.loom import AxisKind, SeparableOp
 from torchloom.lowering.builder.taps import AxisReduction, axis_reductions, read_inputs
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.bands import Bands
-from torchloom.lowering.loops.byte_bands import ByteBands, Source
+from torchloom.lowering.loops.byte_bands import ByteBands
+from torchloom.lowering.loops.byte_shuffles import ShuffleTables, shuffle_rows
 from torchloom.lowering.loops.diagonals import Diagonals
 from torchloom.lowering.loops.elements import Stage
 from torchloom.lowering.loops.filters import Filter
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Buffer
+from torchloom.lowering.loops.paired_rows import PairedRows, Source
 from torchloom.lowering.loops.pairs import PairedWeights, PickedTaps, pairs_of, singles_of
 from torchloom.lowering.loops.rows import Rows
 from torchloom.lowering.loops.schedule import KernelBody, TiledSchedule, anchor_of
@@ -29,14 +31,16 @@ from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.loops.tiling import Box, Span, Tiling
 from torchloom.shape_lib.dtypes import INT64
 from torchloom.shape_lib.indices import Order, Shape, replaced
-from torchloom.shape_lib.symbolic import Dim, maximum, minimum
+from torchloom.shape_lib.symbolic import Dim, Truth, constant, maximum, minimum, product
 
 
 class SeparableSchedule(TiledSchedule[plans.Separable]):
     def __init__(self, kernel: Kernel, plan: plans.Separable) -> None:
         self.filter = Filter(kernel, anchor_of(kernel, plan, SeparableOp))
         super().__init__(kernel, plan, tiler := self.filter.tiler())
-        self.sizes, self.picks_rows = tiler.sizes, False
+        self.sizes = tiler.sizes
+        self.shuffles: Truth = False
+        self.picks_rows: Truth = False
         dims, backwards = [step.dim for step in plan.passes], sorted(self.filter.axes)[::-1]
         self.require(sorted(dims)[::-1] == backwards, f"one pass for each of {backwards[::-1]}")
         is_allowed = dims == backwards or not self.filter.op.is_ordered
@@ -68,6 +72,9 @@ class SeparableSchedule(TiledSchedule[plans.Separable]):
         self.require(
             self.filter.suits_pairs, "several rows of fixed-point axes for a pass by pairs"
         )
+        self.require_among("window", step.window, sorted({16, 4 * self.plan.lanes}))
+        self.window = step.window
+        self.shuffles = evaluate_condition(step.shuffles, self.sizes)
         self.picks_rows = evaluate_condition(step.picks_rows, self.sizes)
         need = "a fixed number of taps in the next pass for 'picks_rows', and no 'stores_input'"
         may_pick = self.filter.may_pick_rows and not self.plan.stores_input
@@ -112,12 +119,25 @@ class _Passes:
         if schedule.picks_rows is not False:
             across = self.filter.pairing[-1]
             self.reductions[across] = PickedTaps.of(self.reductions[across], schedule.picks_rows)
-        self.paired_weights = {
-            step.dim: PairedWeights(self.reductions[step.dim], self.filter.box[step.dim])
-            for step in self.plan.passes
-            if self.filter.axes[step.dim].axis.kind is AxisKind.FIXED_POINT
-            and not isinstance(step, plans.Bands)
-        }
+        self.shuffle_tables = None
+        if schedule.shuffles is not False:
+            depth = constant(product(self.filter.sizes[dim] for dim in interleaved))
+            self.shuffle_tables = ShuffleTables(
+                self.reductions[row],
+                schedule.tilings[row],
+                depth,
+                self.plan.lanes,
+                schedule.window,
+                schedule.shuffles,
+            )
+        self.paired_weights: dict[int, PairedWeights] = {}
+        for step in self.plan.passes:
+            reduction, outputs = self.reductions[step.dim], self.filter.box[step.dim]
+            if step.dim == row and self.shuffle_tables:  # They then need no weights.
+                count = self.b.index(self.b.select(self.shuffle_tables.fit, 0, outputs.size), 0)
+                outputs = outputs._replace(size=count)
+            if reduction.axis.kind is AxisKind.FIXED_POINT and not isinstance(step, plans.Bands):
+                self.paired_weights[step.dim] = PairedWeights(reduction, outputs)
 
     def emit(self) -> None:
         *earlier, last = self.plan.passes
@@ -219,10 +239,14 @@ class _Passes:
             partial(self.body.prefetch, self.filter.op.inputs[0]) if is_first else lambda _: None,
             across.input_at if isinstance(across, PickedTaps) else lambda position: position,
         )
-        bands = ByteBands(self.rows, self.paired_weights[row], source, tile.box, outer)
-        pairs = self._reader([results := bands.run(outputs[row], self.filter.writes_rows)])
-        box = replaced(tile.box, row, outputs[row])
-        return _Tile(box, singles_of(pairs, outer[-1]), results.order, True, pairs=pairs)
+        rows = PairedRows(self.rows, source, tile.box, outer, outputs[row], self.filter.writes_rows)
+        self.b.branch(
+            self.shuffle_tables is not None and self.shuffle_tables.fit,
+            lambda: shuffle_rows(rows, self.shuffle_tables),  # type: ignore[arg-type]
+            lambda: ByteBands(rows, self.paired_weights[row]).run(),
+        )
+        pairs, box = self._reader([rows.results]), replaced(tile.box, row, outputs[row])
+        return _Tile(box, singles_of(pairs, outer[-1]), rows.results.order, True, pairs=pairs)
 
     def _stored(self, tile: _Tile) -> _Tile:
         return self._written(tile, self.rows.scratch(tile.box, tile.order))

@@ -89,6 +89,15 @@ class Costs:
     """To pay for arranging the weights."""
     fewest_vectors_for_diagonals: ClassVar = 2
 
+    @property
+    def shuffled_bytes(self) -> int:
+        """AVX-512 shuffles 16-bit lanes across a whole vector. The others stay within 16 bytes."""
+        return 64 if self.target.vector_bytes == 64 else 16
+
+    def most_shrinking_by_shuffles(self, channels: int) -> int:
+        """Up to this factor, the pairs of neighbouring results lie within a shuffle's window."""
+        return (3 if channels == 3 else 4) if self.target.shuffles_bytes else 0
+
     def sliding_pays(self, taps: int, stride: int, outputs: Dim) -> bool:
         """Whether to pick a window's taps out of a row, and not to transpose bands of rows."""
         return stride <= self.widest_shuffled_stride and taps <= 16 and not surely(outputs <= 4)

@@ -21,6 +21,7 @@ from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.loops.tiling import Tiler
 from torchloom.lowering.planning.costs import Costs
 from torchloom.lowering.planning.pointwise import is_linear, separate_loops
+from torchloom.shape_lib.symbolic import constant, product
 
 
 def plan_separable(kernel: Kernel, op: SeparableOp, costs: Costs) -> list[plans.Plan]:
@@ -59,7 +60,15 @@ def _pass(filter_: Filter, dim: int, costs: Costs) -> plans.Pass:
         return plans.Sliding(dim)
     if not filter_.suits_pairs:
         return plans.Bands(dim, costs.band_registers)
-    return plans.Pairs(dim, _picks_rows(filter_).written)
+    return plans.Pairs(
+        dim, _shuffles(filter_, costs).written, costs.shuffled_bytes, _picks_rows(filter_).written
+    )
+
+
+def _shuffles(filter_: Filter, costs: Costs) -> Formula:
+    named, along = filter_.tiler().formula, filter_.axes[filter_.row]
+    depth = constant(product(filter_.sizes[dim] for dim in filter_.interleaved))
+    return named(along.before) <= costs.most_shrinking_by_shuffles(depth) * named(along.after)
 
 
 def _picks_rows(filter_: Filter) -> Formula:
