@@ -221,34 +221,41 @@ class Indexing:
             for piece in op.operands:
                 yield Read(piece, index, is_conditional=True)
                 index = replaced(index, axis, index[axis] - self.shape(piece)[axis])
-        if not isinstance(op, GenericOp):
-            return
-        loops = self.loops_at(op, index)
+        if isinstance(op, GenericOp):
+            yield from (read for read, _ in self.reads_in(op, self.loops_at(op, index)))
+
+    def reads_in(self, op: GenericOp, loops: Shape) -> Iterator[tuple[Read, Operation | None]]:
+        """The reads of one iteration, each with its `tensor.extract` unless it is an operand."""
         for operand, access, element in zip(op.operands, op.indexing_maps, op.body.block.args):
             if is_tensor(operand) and (element.first_use or not is_empty(operand)):
-                yield Read(operand, apply_map(access.data.results, loops))
+                yield Read(operand, apply_map(access.data.results, loops)), None
         given = {own: at for own, at in zip(self.loop_index(op), loops) if isinstance(own, Symbol)}
         for nested in op.body.walk():
             if nested.name == "tensor.extract":
                 source, *position = nested.operands
                 at = tuple(substitute(self.value(i), given) for i in position)
-                yield Read(source, at, nested.parent is not op.body.block)
+                yield Read(source, at, nested.parent is not op.body.block), nested
 
     def sources(self, read: Read, through: Collection[Operation]) -> list[Read]:
         """The reads that remain once the generics and concats in `through` are inlined."""
-        pending, seen, found = [read], {read}, []
+        return [x for x in self.walk(read, through) if not _is_among(producer(x.tensor), through)]
+
+    def walk(self, read: Read, through: Collection[Operation]) -> Iterator[Read]:
+        """`read`, and all that it leads to through the generics and concats in `through`."""
+        pending, seen = [read], {read}
         while pending:
-            read = pending.pop()
-            op = producer(read.tensor)
-            if op not in through or not isinstance(op, GenericOp | tensor.ConcatOp):
-                found.append(read)
+            yield (read := pending.pop())
+            if (op := producer(read.tensor)) is None or not _is_among(op, through):
                 continue
             for inner in self.reads(op, read.index):
                 inner = replace(inner, is_conditional=inner.is_conditional or read.is_conditional)
                 if inner not in seen:
                     seen.add(inner)
                     pending.append(inner)
-        return found
+
+
+def _is_among(op: Operation | None, ops: Collection[Operation]) -> bool:
+    return op in ops and isinstance(op, GenericOp | tensor.ConcatOp)
 
 
 class Cut(NamedTuple):

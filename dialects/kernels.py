@@ -8,9 +8,9 @@ from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, IndexType, ModuleOp,
 from xdsl.dialects.func import FuncOp
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.dialects.scf import ExecuteRegionOp
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block, Operation, SSAValue
 
-from torchloom.dialects.dataflow import is_tensor
+from torchloom.dialects.dataflow import captured, is_tensor
 from torchloom.dialects.functions import functions, nested_blocks, returned
 from torchloom.dialects.indexing import reduced_loops
 from torchloom.dialects.loom import AnchorOp
@@ -54,6 +54,18 @@ def is_cheap(op: Operation) -> bool:
     is_table = not sources and len(op.iterator_types) == 1  # It is cheaper to look up.
     is_free = all(inner.name in _FREE or _is_on_indices(inner) for inner in body)
     return sources <= 1 and is_free and not is_table
+
+
+def moved_tensor(op: Operation | None) -> SSAValue | None:
+    """The one tensor of which `op` copies elements, if it does nothing else."""
+    if not isinstance(op, GenericOp) or reduced_loops(op) or len(op.results) != 1:
+        return None
+    moves = ("tensor.extract", "scf.if", "scf.yield", "linalg.yield")
+    if not all(inner.name in moves or _is_on_indices(inner) for inner in op.body.walk()):
+        return None
+    sources = [x for x in captured(op) if x not in op.outputs and x.type not in (IndexType(), i1)]
+    is_single = len(sources) == 1 and op.body.block.args[-1].first_use is None
+    return sources[0] if is_single and is_tensor(sources[0]) else None
 
 
 def _is_on_indices(op: Operation) -> bool:

@@ -68,10 +68,12 @@ _MOST_REDUCED = 256  # A tile holds all of a reduced axis, and must still fit in
 
 
 class AxisKind(StrEnum):
-    """Where tap k of output o is along an axis. All kinds but `WINDOW` look it up in `Tables`."""
+    """Where tap k of output o is along an axis. All kinds but the windows look it up in `Tables`."""
 
     WINDOW = auto()
     """At `o * stride - padding + k * dilation`, for k below `taps`. Taps outside are left out."""
+    WEIGHTED_WINDOW = auto()
+    """As `WINDOW`, and multiplied by `weights[k]`."""
     LOOKUP = auto()
     """There is one tap, at `first[o]`."""
     RANGE = auto()
@@ -90,6 +92,7 @@ _OPERANDS = {
     AxisKind.RANGE: ("limit", "first", "last"),
     AxisKind.WEIGHTED: ("limit", "first", "last", "weights"),
     AxisKind.FIXED_POINT: ("limit", "first", "last", "weights", "shift"),
+    AxisKind.WEIGHTED_WINDOW: ("weights",),
 }
 
 
@@ -105,8 +108,12 @@ class Axis(NamedTuple):
 
     @property
     def operands(self) -> tuple[str, ...]:
-        """The fields of `Tables` that the op has operands for, in their order."""
+        """What the op has operands for, in their order: the weights, and fields of `Tables`."""
         return _OPERANDS[self.kind]
+
+    @property
+    def is_window(self) -> bool:
+        return "first" not in self.operands
 
     @property
     def extent(self) -> int:
@@ -128,7 +135,6 @@ class Tables(NamedTuple):
     first: SSAValue
     last: SSAValue
     limit: SSAValue | None = None
-    weights: SSAValue | None = None  # [output, tap]
     shift: SSAValue | None = None
 
 
@@ -227,11 +233,13 @@ class SeparableOp(AnchorOp):
             dim for dim, size in sizes if dim not in own and (size or math.inf) <= _MOST_REDUCED
         ]
 
-    def axes_with_tables(self) -> list[tuple[Axis, Tables | None]]:
+    def axes_with_tables(self) -> list[tuple[Axis, Tables | None, SSAValue | None]]:
+        """Each axis, with its tables unless it is a window, and its weights if it has any."""
         operands, found = iter(self.tables), []
         for axis in (attribute.data for attribute in self.axes):
             own = dict(zip(axis.operands, operands))
-            found.append((axis, Tables(**{"last": own["first"], **own}) if own else None))
+            weights = own.pop("weights", None)
+            found.append((axis, Tables(**{"last": own["first"], **own}) if own else None, weights))
         return found
 
     @property

@@ -108,6 +108,8 @@ class Pointwise(TiledPlan):
     loops: Loops
     vectorize: Literal["results", "terms", "few_terms"] = "results"
     """What the lanes hold: neighbouring results, or neighbouring terms of one reduction."""
+    unrolled: tuple[int, ...] = ()
+    """A short axis that is in no loop, if any. Its elements are computed together."""
 
 
 @dataclass(frozen=True, kw_only=True)

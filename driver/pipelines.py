@@ -13,6 +13,7 @@ from torchloom.lowering.expand import ExpandLoomOps
 from torchloom.lowering.portable import MakePortable
 from torchloom.lowering.torch_to_linalg import ConvertTorchToLinalg
 from torchloom.passes.assign_layouts import AssignLayouts
+from torchloom.passes.byte_tables import TabulateBytes
 from torchloom.passes.canonicalize import Canonicalize
 from torchloom.passes.contract import CheckContract
 from torchloom.passes.dead_code import EliminateDeadCode
@@ -30,6 +31,7 @@ from torchloom.passes.onnx.convert import ConvertOnnxToTorch
 from torchloom.passes.pack_weights import PackWeights
 from torchloom.passes.plan_kernels import PlanKernels
 from torchloom.passes.plan_memory import PlanMemory
+from torchloom.passes.rank_one import SplitRankOne
 from torchloom.passes.refine_shapes import RefineShapes
 from torchloom.passes.split_separable import SplitSeparable
 from torchloom.passes.symbolic_shapes import CheckSymbolicShapes
@@ -55,6 +57,8 @@ PASSES: dict[str, type[ModulePass]] = {
         MakePortable,
         FoldConstants,
         KeepOrderBeforeRounding,
+        TabulateBytes,
+        SplitRankOne,
         PackWeights,
         PrepareWinograd,
         SplitSeparable,
@@ -125,6 +129,7 @@ PIPELINES = {
     TO_KERNELS: Pipeline(
         "From linalg, with or without loom ops, to fused kernels that have layouts.",
         [
+            *("loom-tabulate-bytes", "loom-split-rank-one", "dce"),
             *("loom-pack-weights", "loom-winograd", "loom-split-separable", "loom-nest-concats"),
             *("loom-fuse", "loom-assign-layouts"),
         ],

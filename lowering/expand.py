@@ -45,15 +45,18 @@ class ExpandLoomOps(ModulePass):
 
 
 def rebuild(
-    function: FuncOp, ops: Sequence[Operation], build: Callable[["Expansion", Any], Sequence[Any]]
+    function: FuncOp,
+    ops: Sequence[Operation],
+    build: Callable[["Expansion", Any], Sequence[Any] | None],
 ) -> None:
-    """Replaces each of `ops` by the tensors or values that `build` makes for it."""
+    """Replaces each of `ops` by the tensors or values that `build` makes for it, if any."""
     indexing = Indexing(function)
     # Shapes are looked up by the old values, so these stay until all is built.
     contexts = [Expansion(indexing, op) for op in ops]
     for op, context, results in [(op, c, build(c, op)) for op, c in zip(ops, contexts)]:
-        Rewriter.inline_block(context.block, InsertPoint.before(op))
-        Rewriter.replace_op(op, [], [x.ssa for x in results])
+        if results is not None:
+            Rewriter.inline_block(context.block, InsertPoint.before(op))
+            Rewriter.replace_op(op, [], [x.ssa for x in results])
 
 
 class Expansion:

@@ -4,10 +4,14 @@ Working back from the results, an op joins its reader's kernel if that computes 
 Views and casts join every reader. A resize or a pool joins the one kernel that reads a box of it,
 and then computes just that box. On a GPU, arithmetic costs less than a launch and a trip through
 memory, so an elementwise op joins its one kernel even if that computes elements again.
+
+A CPU's kernel can compute a pixel's channels together. An op that they share then joins it too.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from xdsl.context import Context
@@ -23,12 +27,29 @@ from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing, Read, as_crop, reduced_loops
 from torchloom.dialects.kernels import blocks_outside_kernels, is_anchor, is_cheap
 from torchloom.dialects.loom import AnchorOp, SeparableOp
+from torchloom.dialects.unrolling import (
+    LONGEST_SHORT_AXIS,
+    short_axis,
+    unrolled_indices,
+    unrolled_loops,
+    unrolled_reads,
+)
+from torchloom.dialects.upstream import integer_property
 from torchloom.lowering.backends import backend_of
+from torchloom.lowering.planning.costs import Costs
 from torchloom.shape_lib.indices import Shape
-from torchloom.shape_lib.symbolic import Symbol, index_below, product, surely, symbols_of, terms
+from torchloom.shape_lib.symbolic import (
+    Dim,
+    Symbol,
+    index_below,
+    product,
+    surely,
+    symbols_of,
+    terms,
+)
 
-# Generating a kernel recurses through its ops.
-_DEEPEST_KERNEL = 24
+# Generating a kernel recurses through its ops. A branch or a loop counts as two of those.
+_DEEPEST_KERNEL = 64
 
 
 @dataclass(eq=False)
@@ -37,6 +58,12 @@ class _Kernel:
     index: Shape
     ops: list[Operation] = field(default_factory=list)  # last first
     has_anchor: bool = False
+    is_unrolled: bool = False  # whether an op has joined only because the short axis is unrolled
+    unrolled_places: dict[Operation, "_Places"] = field(default_factory=dict)
+
+
+_Places = dict[tuple[Shape, object], bool]
+"""For each index and branch at which an op is needed: whether it reads no element twice."""
 
 
 class _Demand(NamedTuple):
@@ -61,18 +88,19 @@ class Fuse(ModulePass):
     name = "loom-fuse"
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
-        most_recomputed = backend_of(module).costs.most_recomputed
+        costs = backend_of(module).costs
         for function in functions(module):
             for block in blocks_outside_kernels(function):
                 if any(is_tensor(result) for op in block.ops for result in op.results):
-                    _Fusion(block, Indexing(function), most_recomputed).run()
+                    _Fusion(block, Indexing(function), costs).run()
 
 
 class _Fusion:
     """Fuses within one block. What a branch or a loop reads from outside is stored."""
 
-    def __init__(self, block: Block, indexing: Indexing, most_recomputed: int) -> None:
-        self.indexing, self.most_recomputed = indexing, most_recomputed
+    def __init__(self, block: Block, indexing: Indexing, costs: Costs) -> None:
+        self.indexing, self.most_recomputed = indexing, costs.most_recomputed
+        self.unrolls = costs.unrolls
         self.ops = list(block.ops)
         self.position = {op: n for n, op in enumerate(self.ops)}
         self.demands: dict[SSAValue, list[_Demand]] = defaultdict(list)
@@ -96,11 +124,18 @@ class _Fusion:
             elif self.stored.isdisjoint(op.results) and self._may_inline(op, demands):
                 for demand in {d.place: d for d in demands}.values():
                     self._join(op, demand)
-            elif isinstance(op, tensor.ConcatOp):
+            elif isinstance(op, tensor.ConcatOp) and not self._joins_channels(op):
                 self.stored.update(op.operands)  # Each piece is written straight into place.
             else:
                 self._join(op, self._new_kernel(op))
         self._rewrite()
+
+    def _joins_channels(self, op: tensor.ConcatOp) -> bool:
+        """Whether one kernel had better compute all pieces, as they lie along its short axis."""
+        is_short = short_axis(self.indexing.shape(op.result)) == integer_property(op, "dim")
+        pieces = [producer(x) for x in op.operands]
+        are_new = all(isinstance(x, GenericOp) and x not in self.after_anchor for x in pieces)
+        return self.unrolls and is_short and are_new
 
     def _own_index(self, op: Operation) -> Shape:
         return tuple(map(index_below, self.indexing.shape(op.results[0])))
@@ -149,7 +184,51 @@ class _Fusion:
         places = {demand.place for demand in demands}
         if self.most_recomputed and self._is_elementwise(op):
             return len(places) <= self.most_recomputed and len({d.kernel for d in demands}) <= 1
-        return len(places) <= 1 and all(demand.once for demand in demands)
+        if len(places) <= 1 and all(demand.once for demand in demands):
+            return True
+        return self._joins_unrolled(op, {demand.kernel for demand in demands})
+
+    def _joins_unrolled(self, op: Operation, kernels: set[_Kernel]) -> bool:
+        """Whether no element of `op` is computed twice once its readers' short axes are unrolled."""
+        if not self.unrolls or any(
+            k.has_anchor or k.roots[0] in self.after_anchor for k in kernels
+        ):
+            return False
+        places = [(at, once) for k in kernels for (at, _), once in self._places(op, k).items()]
+        if isinstance(op, tensor.ConcatOp):
+            # Picking a piece at a constant index costs nothing, so it may be repeated.
+            joins = all(isinstance(at[integer_property(op, "dim")], int) for at, _ in places)
+        else:
+            joins = (
+                len(kernels) == 1
+                and len(places) <= LONGEST_SHORT_AXIS
+                and all(once for _, once in places)
+                and all(_are_apart(x, y) for (x, _), (y, _) in combinations(places, 2))
+            )
+        for kernel in kernels if joins else ():
+            kernel.is_unrolled = True
+        return joins
+
+    def _places(self, op: Operation, kernel: _Kernel) -> _Places:
+        """Where an unrolled `kernel` needs `op`."""
+        if op in kernel.roots:
+            shape = self.indexing.shape(op.results[0])
+            return {
+                (at, None): True for at in unrolled_indices(shape, kernel.index, short_axis(shape))
+            }
+        if op not in kernel.unrolled_places:
+            places = kernel.unrolled_places[op] = {}
+            demands = (d for x in op.results for d in self.demands[x] if d.kernel is kernel)
+            for reader in dict.fromkeys(demand.reader for demand in demands):
+                for (index, branch), once in self._places(reader, kernel).items():
+                    for read in unrolled_reads(self.indexing, reader, index):
+                        if read.tensor.owner is op:
+                            inner = (reader, index, read.tensor) if read.is_conditional else branch
+                            is_once = once and self._reads_once_at(reader, index, read)
+                            places[read.index, inner] = (
+                                places.get((read.index, inner), True) and is_once
+                            )
+        return kernel.unrolled_places[op]
 
     def _is_elementwise(self, op: Operation) -> bool:
         """Whether `op` reads in no loop and at no loaded index, where repeats cannot be counted."""
@@ -173,15 +252,28 @@ class _Fusion:
             branch = (op, read.tensor) if read.is_conditional else demand.branch
             read = replace(read, is_conditional=read.is_conditional or demand.read.is_conditional)
             once = demand.once and self._reads_once(op, own)
-            self.demands[read.tensor].append(
-                _Demand(kernel, op, read, once, demand.depth + 1, branch)
-            )
+            depth = demand.depth + 1 + bool(own.is_conditional or reduced_loops(op))
+            self.demands[read.tensor].append(_Demand(kernel, op, read, once, depth, branch))
 
     def _reads_once(self, op: Operation, read: Read) -> bool:
         if not isinstance(op, GenericOp):
             return True
-        extents = self.indexing.extents(op)
-        count, available = product(extents), product(self.indexing.shape(read.tensor))
+        return self._is_one_to_one(
+            self.indexing.extents(op), self.indexing.shape(read.tensor), read
+        )
+
+    def _reads_once_at(self, op: Operation, index: Shape, read: Read) -> bool:
+        """As `_reads_once`, but leaving out the loops and axes at which the index is a constant."""
+        if not isinstance(op, GenericOp):
+            return True
+        unrolled = unrolled_loops(self.indexing, op)
+        loops = enumerate(zip(self.indexing.extents(op), self.indexing.loops_at(op, index)))
+        extents = [size for n, (size, at) in loops if n not in unrolled and not isinstance(at, int)]
+        axes = zip(self.indexing.shape(read.tensor), read.index)
+        return self._is_one_to_one(extents, [n for n, at in axes if not isinstance(at, int)], read)
+
+    def _is_one_to_one(self, extents: Sequence[Dim], sizes: Sequence[Dim], read: Read) -> bool:
+        count, available = product(extents), product(sizes)
         if surely(count <= available):
             return True
         # Padding reads each element once though it has more results, but rarely twice as many.
@@ -210,7 +302,9 @@ class _Fusion:
         readers = list(dict.fromkeys(demand.kernel for demand in demands))
         if not 0 < len(readers) <= len(anchor.results):
             return None
-        if not self.stored.isdisjoint(anchor.results) or any(k.has_anchor for k in readers):
+        if not self.stored.isdisjoint(anchor.results):
+            return None
+        if any(kernel.has_anchor or kernel.is_unrolled for kernel in readers):
             return None
         crops = [
             as_crop(d.read, d.kernel.index, self.indexing.is_size, anchor.reducible)
@@ -253,6 +347,10 @@ class _Fusion:
             if is_fusible and op.results and all(r.first_use is None for r in op.results):
                 op.detach()
                 op.erase()
+
+
+def _are_apart(index: Shape, other: Shape) -> bool:
+    return any(isinstance(i, int) and isinstance(j, int) and i != j for i, j in zip(index, other))
 
 
 def _moved(op: Operation, copies: dict[SSAValue, SSAValue]) -> Operation:

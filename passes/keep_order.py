@@ -10,7 +10,7 @@ from xdsl.passes import ModulePass
 
 from torchloom.dialects.dataflow import captured, is_tensor
 from torchloom.dialects.functions import functions, nested_ops, own_blocks
-from torchloom.dialects.loom import ROUNDED, SeparableOp
+from torchloom.dialects.loom import ROUNDED, AxisKind, SeparableOp
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.torch_types import ListType, ValueTensorType
 from torchloom.dialects.upstream import ROUNDINGS
@@ -36,9 +36,14 @@ class KeepOrderBeforeRounding(ModulePass):
     name = "loom-keep-order"
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
-        for op in _before_rounding(module, lambda op: any(x.name in ROUNDINGS for x in op.walk())):
+        for op in ops_before_rounding(module):
             if isinstance(op, SeparableOp) and _has_float_weights(op):
                 op.ordered = UnitAttr()
+
+
+def ops_before_rounding(module: ModuleOp) -> Iterator[Operation]:
+    """The linalg and loom ops whose results go into a float that is rounded to an integer."""
+    return _before_rounding(module, lambda op: any(x.name in ROUNDINGS for x in op.walk()))
 
 
 def _before_rounding(module: ModuleOp, rounds: Callable[[Operation], bool]) -> Iterator[Operation]:
@@ -78,4 +83,4 @@ def _is_torch_rounding(op: Operation) -> bool:
 
 
 def _has_float_weights(op: SeparableOp) -> bool:
-    return any(t and t.weights and not t.shift for _, t in op.axes_with_tables())
+    return any(axis.data.kind is AxisKind.WEIGHTED for axis in op.axes)

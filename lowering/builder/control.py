@@ -87,6 +87,16 @@ class Builder(Arithmetic):
         sides = self._masked(test, then), self._masked(~test, otherwise)
         return [self.select(test, a, b) for a, b in zip(*sides)]
 
+    def lazily(self, condition: Condition, then: Side, otherwise: Side) -> list[Value]:
+        """As `branch`, for sides that do no harm in the other lanes, and so need no mask."""
+        if isinstance(condition, bool) or (test := self.value(condition, BOOL)).lanes == 1:
+            return self.branch(condition, then, otherwise)
+        sides = (
+            self._if(self.any_lane(test), then, None),
+            self._if(self.any_lane(~test), otherwise, None),
+        )
+        return [self.select(test, a, b) for a, b in zip(*sides)]
+
     def _masked(self, lanes: Value, side: Side) -> list[Value]:
         outer = self.mask
         self.mask = lanes if outer is None else outer & lanes

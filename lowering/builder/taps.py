@@ -31,6 +31,7 @@ class FilteredAxis:
 
     axis: Axis
     tables: Tables | None
+    weights: SSAValue | None
     before: Dim  # the input's size along the axis
     after: Dim
     limit: Dim  # the most taps that an output has
@@ -95,8 +96,8 @@ class AxisReduction(FilteredAxis):
         return [self.b.constant(number, dtype) for number, dtype in zip(numbers, self.dtypes)]
 
     def weight(self, output: Dim, k: Dim) -> Value:
-        assert self.tables and self.tables.weights
-        return self.read(self.tables.weights, (output, k)).to(self.dtypes[0])
+        assert self.weights
+        return self.read(self.weights, (output, k) if self.tables else (k,)).to(self.dtypes[0])
 
     def combine(
         self, output: Dim, k: Dim, state: Sequence[Value], tap: Sequence[Value]
@@ -109,7 +110,7 @@ class AxisReduction(FilteredAxis):
             wins = (tap[0] > state[0]) | (state[1] < 0)
             wins = wins | tap[0].is_nan() if tap[0].dtype.is_float else wins
             return [self.b.select(wins, new, old) for new, old in zip(tap, state)]
-        if self.tables and self.tables.weights:
+        if self.weights:
             weight = self.weight(output, self._tap(k))
             # After its first tap PyTorch takes four at a time, and fuses only those left over.
             in_fours = (
@@ -155,9 +156,9 @@ class AxisReduction(FilteredAxis):
 
 def filtered_axes(op: SeparableOp, indexing: Indexing) -> Iterator[FilteredAxis]:
     before, after = indexing.shape(op.inputs[0]), indexing.shape(op.outputs[0])
-    for axis, tables in op.axes_with_tables():
+    for axis, tables, weights in op.axes_with_tables():
         limit = indexing.value(tables.limit) if tables and tables.limit else axis.taps
-        yield FilteredAxis(axis, tables, before[axis.dim], after[axis.dim], limit)
+        yield FilteredAxis(axis, tables, weights, before[axis.dim], after[axis.dim], limit)
 
 
 def axis_reductions(

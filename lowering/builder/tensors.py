@@ -163,6 +163,10 @@ class TensorBuilder(Builder):
                 argument = generic.scope.block.insert_arg(scalar_type(x.dtype), len(generic.inputs))
                 generic.inputs[x.ssa, access] = self.wrap(argument, x.dtype, depth=1)
             return replace(generic.inputs[x.ssa, access], dtype=x.dtype)
+        return self.extract_at(x, index)
+
+    def extract_at(self, x: Tensor, index: Shape) -> Value:
+        """A read that stays within the branch around it. An operand of a generic would not."""
         operands = [Value(self, x.ssa, x.dtype, 1, 0), *(self.value(i, INDEX) for i in index)]
         return self.emit("tensor.extract", operands, x.dtype, depth=self.depth)
 

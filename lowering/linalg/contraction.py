@@ -4,11 +4,14 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torchloom.dialects.loom import Axis
+from torchloom.dialects.unrolling import LONGEST_SHORT_AXIS, is_short
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
+from torchloom.lowering.linalg.eager_order import weighted_sum
 from torchloom.shape_lib.indices import Shape, ravel, replaced, unravel
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.rules.contraction import convolution_windows
@@ -187,10 +190,25 @@ def convolution(
     return b.tabulate(result, lambda *index: sums[index] + bias[index[1]].to(sums.dtype))
 
 
+def _short_product(x: Tensor, y: Tensor, index: Shape) -> Value:
+    """As an elementwise op, a product of points and a small matrix fuses with its readers."""
+    *rows, column = index
+    batch, dtype = rows[: len(rows) - (x.rank > 1)], x.dtype.widened
+    terms = range(constant(x.shape[-1]))
+    return weighted_sum(
+        [x.broadcast_at((*rows, k)).to(dtype) for k in terms],
+        [y.broadcast_at((*batch, k, column)).to(dtype) for k in terms],
+    )
+
+
 def _product(b: TensorBuilder, like: Ranked, x: Tensor, y: Tensor) -> Callable[[Shape], Value]:
     """The elements of `x @ y`, not yet rounded. The columns of `y` are the filters."""
     has_columns = y.rank > 1
     rows = like.shape[: like.rank - has_columns]
+    if has_columns and (
+        x.shape[-1] == 1 or (is_short(x.shape[-1]) and surely(y.shape[-1] <= LONGEST_SHORT_AXIS))
+    ):
+        return partial(_short_product, x, y)
     # The axes along which `y` changes are the batch; along the others, rows of `x` are pixels.
     split = like.rank - 1 - (x.rank > 1) if y.rank > 2 else 0
 

@@ -13,10 +13,10 @@ from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg.eager_order import weighted_sum
 from torchloom.lowering.linalg.resample import mixing_type, saturated
 from torchloom.lowering.linalg.tap_tables import cubic
-from torchloom.shape_lib.dtypes import INT32, DType, promote
+from torchloom.shape_lib.dtypes import BOOL, INT32, DType, promote
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.rules.sampling import MODES, PADDINGS
-from torchloom.shape_lib.symbolic import Dim, constant, equal, maximum
+from torchloom.shape_lib.symbolic import Dim, constant, equal, maximum, minimum
 
 _TAP_COUNTS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
 _CUBIC = cubic(-0.75, near=(True, True), far=(False, False, False))
@@ -49,17 +49,28 @@ class _SampledAxis:
         """The pixel that a tap reads, or -1 if it is outside."""
         if self.mode == "nearest":
             at = at.math("roundeven")
-        elif self.mode == "bilinear":
-            at = at.math("floor") + tap
         else:
             at = self._padded(at.math("floor") + (tap - 1))
         return self.b.select((at >= 0) & (at < self.size), at, -1)
+
+    def left_pixel(self, at: Value) -> Value:
+        """The first of a linear sample's two pixels, or -2 if both are outside."""
+        return self.b.select((at >= -1) & (at < self.size), at.math("floor"), -2).to(INT32)
+
+    def pair_start(self, left: Value) -> Value:
+        """A linear sample always reads two neighbours that are inside, so they need one address.
+
+        At a border that pair is moved by one, and the two taps change places.
+        """
+        return left.clamp(0, maximum(self.size - 2, 0))
 
     def weight(self, at: Value, tap: Dim) -> Value:
         b, fraction = self.b, at - at.math("floor")
         if self.mode == "bicubic":
             return b.select(fraction.is_nan(), fraction, _CUBIC.weight(abs(fraction - (tap - 1))))
-        weight = b.select(equal(tap, 0), 1 - fraction, fraction)
+        left = self.left_pixel(at)
+        is_left = self.pair_start(left).eq(left) ^ b.value(equal(tap, 1), BOOL)
+        weight = b.select(is_left, 1 - fraction, fraction)
         return b.select(weight.is_nan(), 0, weight) if self.in_volume else weight
 
     @property
@@ -81,10 +92,22 @@ class _SampledAxis:
 
 
 class _Taps(NamedTuple):
-    """Tables by batch, tap and point. A single tap has no weights."""
+    """Tables by batch, tap and point. A single tap has no weights, and a pair has one pixel."""
 
+    axis: _SampledAxis
     pixels: Tensor
     weights: Tensor | None
+
+    def place(self, n: Dim, tap: int, point: Sequence[Dim]) -> tuple[Dim, Value]:
+        """An index that is inside, and whether the tap is at that index."""
+        b, size = self.axis.b, self.axis.size
+        if self.axis.mode != "bilinear":
+            pixel = self.pixels[n, tap, *point]
+            return b.index(pixel.maximum(0), 0, size - 1), pixel >= 0
+        start = self.axis.pair_start(left := self.pixels[n, 0, *point])
+        is_tap = (start + tap).eq(left) | (start + tap).eq(left + 1)
+        index = b.index(start, 0, maximum(size - 2, 0)) + minimum(tap, size - 1)
+        return index, is_tap & b.value(tap < size, BOOL)
 
 
 def _tabulate_taps(axis: _SampledAxis, grid: Tensor, coordinate: int, dtype: DType) -> _Taps:
@@ -93,11 +116,15 @@ def _tabulate_taps(axis: _SampledAxis, grid: Tensor, coordinate: int, dtype: DTy
         Ranked((batch, *points), dtype), lambda *i: axis.position(grid[*i, coordinate].to(dtype))
     )
     shape = (batch, _TAP_COUNTS[axis.mode], *points)
-    pixels = b.tabulate(Ranked(shape, INT32), lambda n, tap, *i: axis.pixel(at[n, *i], tap))
+    if axis.mode == "bilinear":
+        like = Ranked((batch, 1, *points), INT32)
+        pixels = b.tabulate(like, lambda n, _, *i: axis.left_pixel(at[n, *i]))
+    else:
+        pixels = b.tabulate(Ranked(shape, INT32), lambda n, tap, *i: axis.pixel(at[n, *i], tap))
     if axis.mode == "nearest":
-        return _Taps(pixels, None)
+        return _Taps(axis, pixels, None)
     weights = b.tabulate(Ranked(shape, dtype), lambda n, tap, *i: axis.weight(at[n, *i], tap))
-    return _Taps(pixels, weights)
+    return _Taps(axis, pixels, weights)
 
 
 def grid_sample(
@@ -123,17 +150,17 @@ def grid_sample(
     as_eager = is_rounded and not as_onnx
 
     def element(n: Dim, channel: Dim, *point: Dim) -> Value:
-        def read(pixels: Sequence[Value]) -> Value:
-            index = (b.index(pixel.maximum(0), 0, size - 1) for pixel, size in zip(pixels, sizes))
-            value, is_inside = x[n, channel, *index], reduce(and_, (p >= 0 for p in pixels))
-            return value if stays_inside else b.select(is_inside, value, 0)
+        def read(taps: Sequence[int]) -> Value:
+            index, exist = zip(*(own.place(n, k, point) for own, k in zip(tables, taps)))
+            value = x[n, channel, *index]
+            return value if stays_inside else b.select(reduce(and_, exist), value, 0)
 
-        def blend(*chosen: Value) -> Value:
-            """The sample along the axes for which no pixel is chosen yet."""
+        def blend(*chosen: int) -> Value:
+            """The sample along the axes for which no tap is chosen yet."""
             if len(chosen) == len(axes):
                 return read(chosen)
-            pixels, weights = tables[len(chosen)]
-            taps = [blend(*chosen, pixels[n, k, *point]) for k in range(_TAP_COUNTS[name])]
+            weights = tables[len(chosen)].weights
+            taps = [blend(*chosen, k) for k in range(_TAP_COUNTS[name])]
             if weights is None:
                 return taps[0]
             terms = (
@@ -148,7 +175,7 @@ def grid_sample(
             values, weights = [], []
             for corner in product((0, 1), repeat=len(axes)):
                 taps = list(zip(tables, corner))
-                values.append(read([own.pixels[n, k, *point] for own, k in taps]).to(dtype))
+                values.append(read(corner).to(dtype))
                 factors = [own.weights[n, k, *point] for own, k in taps[::-1] if own.weights]
                 weights.append(reduce(mul, factors))
             return weighted_sum(values, weights, fused=0 if in_volume else None)

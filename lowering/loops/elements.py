@@ -1,12 +1,13 @@
 """Computes single elements of tensors, or vectors of them, by running their defining bodies."""
 
+import math
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from xdsl.dialects import scf, tensor
-from xdsl.dialects.builtin import StringAttr
+from xdsl.dialects.builtin import FloatAttr, StringAttr
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -16,15 +17,17 @@ from torchloom.dialects.dataflow import is_tensor, producer
 from torchloom.dialects.indexing import Indexing, apply_map, evaluate_symbolically, reduced_loops
 from torchloom.dialects.kernels import is_anchor
 from torchloom.dialects.locations import op_diagnostic
+from torchloom.dialects.unrolling import selected_axis, unrolled_indices, unrolled_loops
 from torchloom.dialects.upstream import integer_property
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.memory import Buffer, load
+from torchloom.lowering.loops.power import power, remainder_of_power_of_two
 from torchloom.lowering.loops.reductions import Step, contiguous_loops
 from torchloom.lowering.loops.vector_math import APPROXIMATIONS
 from torchloom.shape_lib.dtypes import FLOAT32, INT64
 from torchloom.shape_lib.indices import Shape, replaced, unravel
-from torchloom.shape_lib.symbolic import Dim, product, total
+from torchloom.shape_lib.symbolic import Dim, constant, equal, product, surely, total, within
 
 Scalars = MutableMapping[Any, Any]
 """What each scalar of the linalg IR is now: a `Dim` for an index, else a `Value` or a truth."""
@@ -116,6 +119,10 @@ class Elements:
         self, op: GenericOp, loops: Shape, reduced: Sequence[int], state: Sequence[Value]
     ) -> list[Value]:
         """Runs the body of `op` for all values of the `reduced` loops, with the others fixed."""
+        if reduced and reduced[0] in unrolled_loops(self.indexing, op):
+            for k in range(constant(self.indexing.extents(op)[reduced[0]])):
+                state = self._iterate(op, replaced(loops, reduced[0], k), reduced[1:], state)
+            return list(state)
         if reduced:
             loop, *inner = reduced
             return self.b.fold(
@@ -157,7 +164,7 @@ class Elements:
         if op.name == "tensor.dim":
             return [self.indexing.value(op.results[0])]
         if op.name == "tensor.extract":
-            return [self.at(op.operands[0], tuple(scalars[i] for i in op.operands[1:]))]
+            return [self._extracted(op, tuple(scalars[i] for i in op.operands[1:]))]
         operands = [scalars[x] for x in op.operands]
         if (symbolic := evaluate_symbolically(op, operands)) is not None:
             return [symbolic]
@@ -166,7 +173,7 @@ class Elements:
                 (lambda r=region: self._run_block(r.block, scalars) if r.blocks else [])
                 for region in op.regions
             )
-            return b.branch(operands[0], then, otherwise)
+            return (b.lazily if self._is_harmless(op) else b.branch)(operands[0], then, otherwise)
         if op.name == "cf.assert":
             message = op.properties["msg"]
             around, b.location = b.location, op.location
@@ -182,6 +189,26 @@ class Elements:
             return [b.emit(op.name, [], dtype, depth=0, **op.properties)]
         return [self._lanewise(op, [self._value(x, scalars) for x in op.operands])]
 
+    def _extracted(self, op: Operation, index: Shape) -> Value:
+        x, axis = op.operands[0], selected_axis(self.indexing, op)
+        value, *others = (
+            self.at(x, at) for at in unrolled_indices(self.indexing.shape(x), index, axis)
+        )
+        for n, other in enumerate(others, 1):
+            assert axis is not None
+            value = self.b.select(equal(index[axis], n), other, value)
+        return value
+
+    def _is_harmless(self, branch: scf.IfOp) -> bool:
+        """Whether a branch on data only saves time: it checks nothing, and guards no read."""
+        if self.indexing.value(branch.cond) is not None:
+            return False
+        reads = [op.operands for op in branch.walk() if op.name == "tensor.extract"]
+        return not any(op.name == "cf.assert" for op in branch.walk()) and all(
+            surely(*map(within, map(self.indexing.value, index), self.indexing.shape(x)))
+            for x, *index in reads
+        )
+
     def _lanewise(self, op: Any, values: list[Value]) -> Value:
         b, dtype = self.b, dtype_of(op.results[0].type)
         if any(value.lanes > 1 for value in values):
@@ -191,9 +218,23 @@ class Elements:
             values = [value.to(value.dtype.widened) for value in values]
         if op.name in APPROXIMATIONS and values[0].dtype is FLOAT32:
             return APPROXIMATIONS[op.name](*values).to(dtype)
+        if op.name == "math.powf" and values[0].dtype is FLOAT32:
+            return power(*values).to(dtype)
+        if op.name == "arith.remf" and (divisor := _power_of_two(values[1])):
+            return remainder_of_power_of_two(values[0], divisor).to(dtype)
         is_widened = (
             values[0].dtype is not dtype_of(op.operands[0].type) and values[0].dtype.is_float
         )
         computed = dtype.widened if is_widened else dtype
         kept = {"attributes": op.attributes, **op.properties}
         return b.emit(op.name, values, computed, values[0].lanes, **kept).to(dtype)
+
+
+def _power_of_two(x: Value) -> float | None:
+    """The number that `x` is in all lanes, if it is a constant power of two and at least 1."""
+    op: Any = producer(x.ssa)
+    op = producer(op.operands[0]) if op is not None and op.name == "vector.broadcast" else op
+    if op is None or op.name != "arith.constant" or not isinstance(op.value, FloatAttr):
+        return None
+    number: float = op.value.value.data
+    return number if number >= 1 and math.frexp(number)[0] == 0.5 else None

@@ -53,7 +53,7 @@ class GridSchedule(Schedule[Grid]):
             indices = [kernel.index_from(plan.loops, own) for own in counters]
             anchor = taps.stage_for(indices) if taps else None
             for index in indices:
-                body.write(index, anchor, fold)
+                body.write(index, anchor=anchor, fold=fold)
 
         launch = self._launch if plan.results == 1 else self._launch_several
         launch(b, kernel.loop_sizes(plan.loops), write)

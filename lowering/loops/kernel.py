@@ -50,6 +50,12 @@ class Kernel:
         """What `x[index]` reads from memory, or from the anchor."""
         return self.indexing.sources(Read(x, index), self.ops)
 
+    @cached_property
+    def all_reads(self) -> list[Read]:
+        """Every element that the results at `index` need, computed or stored."""
+        starts = (Read(result, self.index) for result in self.results)
+        return [read for start in starts for read in self.indexing.walk(start, self.ops)]
+
     def stored_reads(self, index: Shape) -> list[Read]:
         """What the results at `index` read from memory."""
         reads = (read for result in self.results for read in self.sources(result, index))

@@ -96,6 +96,23 @@ def store(b: Builder, storage: Value, address: Dim, value: Value) -> None:
         b.add(op.create(operands=[piece.ssa, storage.ssa, b.value(addresses[part[0]], INDEX).ssa]))
 
 
+def store_all(
+    b: Builder, storage: Value, addresses: Sequence[Dim], values: Sequence[Value]
+) -> None:
+    """Vectors whose lanes alternate in memory, as a pixel's channels do, are interleaved first."""
+    count, lanes = len(values), b.lanes_in(*addresses)
+    start = _per_lane(b, addresses[0], lanes)[0]
+    alternating = [start + n + count * b.lane(lanes) for n in range(count)]
+    if min(count, lanes) > 1 and list(addresses) == alternating:
+        vectors = [b.broadcast(value, lanes) for value in values]
+        picks = [n % count * lanes + n // count for n in range(count * lanes)]
+        parts = range(0, count * lanes, lanes)
+        values = [b.picked(vectors, picks[first : first + lanes]) for first in parts]
+        addresses = [start + first + b.lane(lanes) for first in parts]
+    for address, value in zip(addresses, values):
+        store(b, storage, address, value)
+
+
 def prefetch(b: Builder, storage: Value, address: Dim) -> None:
     """Starts to fetch an element into the L2 cache."""
     operands, to_l2 = [storage.ssa, b.value(address, INDEX).ssa], IntegerAttr(2, i32)

@@ -1,10 +1,12 @@
 """The schedules for kernels without a primitive: elementwise ops, reductions and copies."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from torchloom.base.errors import CompileError
 from torchloom.dialects.formulas import round_up
 from torchloom.dialects.plans import Loops, Pointwise, Transposed
+from torchloom.dialects.unrolling import LONGEST_SHORT_AXIS, is_short, unrolled_indices
 from torchloom.lowering.builder.arithmetic import LONGEST_FLOAT32_SUM
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import allocate_dense
@@ -18,10 +20,14 @@ from torchloom.shape_lib.symbolic import all_of
 
 
 def loop_tiler(
-    kernel: Kernel, loops: Loops, has_vectors: bool = False, along: int | None = None
+    kernel: Kernel,
+    loops: Loops,
+    has_vectors: bool = False,
+    along: int | None = None,
+    unrolled: Sequence[int] = (),
 ) -> Tiler:
     """For tiles of `loops`. Vectors may run along the last of those, and `along` another."""
-    axes = [axis for axis, size in enumerate(kernel.shape) if size != 1]
+    axes = [axis for axis, size in enumerate(kernel.shape) if size != 1 and axis not in unrolled]
     if sorted(axis for loop in loops for axis in loop) != axes or not all(loops):
         raise CompileError(f"the plan needs loops that have each of the axes {axes} once")
     sizes = kernel.loop_sizes(loops)
@@ -36,7 +42,11 @@ class PointwiseSchedule(TiledSchedule[Pointwise]):
 
     def __init__(self, kernel: Kernel, plan: Pointwise) -> None:
         anchor_of(kernel, plan, None)
-        super().__init__(kernel, plan, loop_tiler(kernel, plan.loops, plan.vectorize == "results"))
+        tiler = loop_tiler(kernel, plan.loops, plan.vectorize == "results", None, plan.unrolled)
+        super().__init__(kernel, plan, tiler)
+        short = [(axis,) for axis, size in enumerate(kernel.shape) if is_short(size)]
+        need = f"'unrolled' to be one axis of 2 to {LONGEST_SHORT_AXIS} elements, or none"
+        self.require(plan.unrolled in ((), *short), need)
         for count in kernel.contiguous_runs if plan.vectorize == "few_terms" else ():
             self.require(
                 all_of(count >= plan.lanes, count <= LONGEST_FLOAT32_SUM),
@@ -51,7 +61,11 @@ class PointwiseSchedule(TiledSchedule[Pointwise]):
             fold = partial(fold_in_lanes, b, plan.lanes, plan.registers)
 
         def write(counters: Shape) -> None:
-            body.write(self.kernel.index_from(plan.loops, counters), fold=fold)
+            index, axis = (
+                self.kernel.index_from(plan.loops, counters),
+                min(plan.unrolled, default=None),
+            )
+            body.write(*unrolled_indices(self.kernel.shape, index, axis), fold=fold)
 
         excluded = () if plan.vectorize == "results" else order
         for box in self.tiles(b, order):

@@ -14,7 +14,7 @@ from torchloom.dialects.plans import Plan, TiledPlan
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.loops.elements import Elements, SharedFold, Stage
 from torchloom.lowering.loops.kernel import Kernel
-from torchloom.lowering.loops.memory import Buffer, prefetch
+from torchloom.lowering.loops.memory import Buffer, prefetch, store_all
 from torchloom.lowering.loops.sweeps import sweep
 from torchloom.lowering.loops.tiling import Box, Span, Tiler, Tiling, tiles
 from torchloom.shape_lib.indices import Shape
@@ -36,13 +36,13 @@ class KernelBody:
     destinations: Sequence[Buffer]
 
     def write(
-        self, index: Shape, anchor: Stage | None = None, fold: SharedFold | None = None
+        self, *indices: Shape, anchor: Stage | None = None, fold: SharedFold | None = None
     ) -> None:
-        """Computes and stores the results at `index`. See `Elements` for `anchor` and `fold`."""
+        """Computes and stores the results at `indices`. See `Elements` for `anchor` and `fold`."""
         elements = replace(self.elements, anchor=anchor, fold=fold)
-        values = [elements.at(result, index) for result in self.kernel.results]
-        for destination, value in zip(self.destinations, values):
-            destination.store(self.b, index, value)
+        results = [[elements.at(x, index) for index in indices] for x in self.kernel.results]
+        for destination, values in zip(self.destinations, results):
+            store_all(self.b, destination.storage, list(map(destination.address, indices)), values)
 
     def prefetch(self, x: SSAValue, index: Shape) -> None:
         """Starts to fetch what `x[index]` reads, where that is known without reading anything."""
@@ -55,7 +55,7 @@ class KernelBody:
     def write_from(self, anchor: Stage, index: Shape) -> None:
         """Runs the rest of the kernel on the anchor's results, at an `index` of the anchor's."""
         own = {cut.follower: at - cut.start for at, cut in zip(index, self.kernel.crop)}
-        self.write(tuple(own.get(axis, 0) for axis in range(len(self.kernel.shape))), anchor)
+        self.write(tuple(own.get(axis, 0) for axis in range(len(self.kernel.shape))), anchor=anchor)
 
     def finish(
         self,

@@ -59,7 +59,7 @@ class SeparableSchedule(TiledSchedule[plans.Separable]):
         self.require(is_along_rows != isinstance(step, plans.Rows), need)
         match step:
             case plans.Sliding():
-                is_window = self.filter.axes[step.dim].axis.kind is AxisKind.WINDOW
+                is_window = self.filter.axes[step.dim].axis.is_window
                 self.require(is_window, "an axis that is a window for a sliding pass")
             case plans.Bands():
                 self.require_among("the registers of bands", step.registers, (1, 2, 4, 8))

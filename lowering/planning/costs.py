@@ -4,6 +4,7 @@ None of them can change a result beyond the order of a sum. Counts of elements a
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,6 +14,15 @@ from torchloom.shape_lib.symbolic import Dim, surely
 
 USUAL_SIZE = 48
 """What a dynamic height or width is taken to be, where a plan needs a number."""
+
+# Other functions of the math dialect call the C library for each lane.
+_INSTRUCTIONS = {
+    **{f"math.{name}": 1 for name in ("absf", "absi", "copysign", "fma")},
+    **{f"math.{name}": 1 for name in ("floor", "ceil", "round", "roundeven", "trunc")},
+    **{f"math.{name}": 25 for name in ("exp", "expm1", "log", "log1p", "tanh", "erf")},
+    **dict.fromkeys(("math.sqrt", "math.rsqrt", "arith.divf"), 8),
+    "arith.remf": 100,
+}
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,15 @@ class Costs:
     """Vectors. Choosing among loops for each result would cost as much as so short a reduction."""
     transposed_lines: ClassVar = 64
     """Of a transposed tile, along the axis that is computed in vectors."""
+
+    unrolls: ClassVar = True
+    """Whether a kernel may compute all elements along a short axis together."""
+
+    def table_pays(self, ops: Sequence[str], count: Dim) -> bool:
+        """Whether `count` lookups in a table of 256 cost less than the scalar `ops` do."""
+        a_lookup = 30  # Costs are in instructions for a vector.
+        work = sum(_INSTRUCTIONS.get(name, 100 if name.startswith("math.") else 1) for name in ops)
+        return work > a_lookup and not surely(count < 4096)
 
     # Copies into another layout
 
@@ -100,7 +119,13 @@ class Costs:
 
     def sliding_pays(self, taps: int, stride: int, outputs: Dim) -> bool:
         """Whether to pick a window's taps out of a row, and not to transpose bands of rows."""
-        return stride <= self.widest_shuffled_stride and taps <= 16 and not surely(outputs <= 4)
+        is_narrow = stride == 1 or (stride <= self.widest_shuffled_stride and taps <= 16)
+        return is_narrow and not surely(outputs <= 4)
+
+    def two_passes_pay(self, taps: Sequence[int], channels: Dim) -> bool:
+        """Whether a convolution with weights of rank one had better be a separable op."""
+        fills_vectors = surely(channels >= self.lanes)
+        return math.prod(taps) >= (2 if fills_vectors else 1.5) * sum(taps)
 
     def splitting_pays(
         self, taps_together: Dim, taps_apart: Dim, stored: Dim, is_bounded: bool
@@ -177,6 +202,7 @@ class GpuCosts(Costs):
     """Arithmetic costs less than a launch or a trip through memory. No layout is worth a copy."""
 
     most_recomputed: ClassVar = 8
+    unrolls: ClassVar = False
     block_threads: ClassVar = 128
     wide_team: ClassVar = 512
     most_terms_for_a_warp: ClassVar = 2048
@@ -184,6 +210,12 @@ class GpuCosts(Costs):
     """To fill a large device."""
     results_per_thread: ClassVar = 4
     """Memory is kept busy only if each thread has several loads under way."""
+
+    def table_pays(self, ops: Sequence[str], count: Dim) -> bool:
+        return False
+
+    def two_passes_pay(self, taps: Sequence[int], channels: Dim) -> bool:
+        return False
 
     def copy_pays_for_filter(self, inputs: Dim, outputs: Dim) -> bool:
         return False

@@ -1,11 +1,17 @@
 """Plans for kernels without a primitive, and for scatters."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
-from torchloom.dialects.formulas import Formula, conjunction, greatest
+from xdsl.dialects.tensor import ConcatOp
+
+from torchloom.dialects.dataflow import producer
+from torchloom.dialects.formulas import Formula, conjunction, greatest, multiplied
 from torchloom.dialects.loom import ScatterOp
 from torchloom.dialects.plans import Loops, Plan, Pointwise, Scatter, Transposed
+from torchloom.dialects.unrolling import short_axis
+from torchloom.dialects.upstream import integer_property
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.pointwise import loop_tiler
 from torchloom.lowering.loops.scatter import scatter_tiler
@@ -15,25 +21,28 @@ from torchloom.shape_lib.symbolic import index_below, split_multiple, surely, sy
 
 
 def plan_pointwise(kernel: Kernel, costs: Costs) -> list[Plan]:
-    loops, lanes = merged_loops(kernel), costs.lanes
+    unrolled = _axes_worth_unrolling(kernel)
+    loops, lanes = merged_loops(kernel, unrolled), costs.lanes
     # A reduction along memory fills the lanes by itself.
     has_vectors = not kernel.contiguous_runs
     order = range(len(loops))
     row, interleaved = vector_axes(kernel.loop_sizes(loops), order, () if has_vectors else order)
-    may_transpose = row is not None and not interleaved and not kernel.reductions
+    may_transpose = row is not None and not (interleaved or unrolled or kernel.reductions)
     if may_transpose and (along := _loop_without_gathers(kernel, loops, costs)) is not None:
         return [_plan_transposed(kernel, loops, along, costs)]
     tiler, registers = (
-        loop_tiler(kernel, loops, has_vectors),
-        costs.registers if kernel.reductions else 1,
+        loop_tiler(kernel, loops, has_vectors, None, unrolled),
+        costs.registers if kernel.reductions and not unrolled else 1,
     )
     work = reduce(greatest, map(tiler.formula, kernel.term_counts), Formula.of(1))
-    budget = costs.tile_elements // work
+    budget = costs.tile_elements // (work * multiplied(kernel.shape[axis] for axis in unrolled))
     for loop in reversed(order):
         multiple = lanes * registers if loop == row else 1
         wanted = tiler.size(loop) if loop in interleaved else greatest(budget, multiple)
         budget //= tiler.choose(loop, wanted, multiple)
-    plan = Pointwise(tile=tiler.tile, lanes=lanes, registers=registers, loops=loops)
+    plan = Pointwise(
+        tile=tiler.tile, lanes=lanes, registers=registers, loops=loops, unrolled=unrolled
+    )
     if has_vectors:
         return [plan]
     runs = list(map(tiler.formula, kernel.contiguous_runs))
@@ -42,6 +51,21 @@ def plan_pointwise(kernel: Kernel, costs: Costs) -> list[Plan]:
     if isinstance(are_few.value, bool):  # With constant sizes, the general loops fold to as little.
         return [general]
     return [replace(plan, when=are_few.written, vectorize="few_terms"), general]
+
+
+def _axes_worth_unrolling(kernel: Kernel) -> tuple[int, ...]:
+    """The short axis, if its elements share work that differs from one result to the next."""
+    if (axis := short_axis(kernel.shape)) is None:
+        return ()
+    others = [loop[0] for loop in separate_loops(kernel) if loop != (axis,)]
+    own, moving = kernel.index[axis], symbols_of(*(kernel.index[n] for n in others[-1:]))
+    for read in kernel.all_reads:
+        used, op = symbols_of(*read.index), producer(read.tensor)
+        is_shared = own not in used and moving <= used
+        is_branch = isinstance(op, ConcatOp) and op in kernel.ops
+        if is_shared or (is_branch and own in symbols_of(read.index[integer_property(op, "dim")])):
+            return (axis,)
+    return ()
 
 
 def _plan_transposed(kernel: Kernel, loops: Loops, along: int, costs: Costs) -> Transposed:
@@ -70,9 +94,10 @@ def separate_loops(kernel: Kernel) -> Loops:
     return tuple((axis,) for axis in kernel.destinations[0].order if kernel.shape[axis] != 1)
 
 
-def merged_loops(kernel: Kernel) -> Loops:
+def merged_loops(kernel: Kernel, unrolled: Sequence[int] = ()) -> Loops:
     """As `separate_loops`, but the innermost are one loop as far as all tensors lie alike."""
-    loops, reads = separate_loops(kernel), kernel.stored_reads(kernel.index)
+    loops = tuple(loop for loop in separate_loops(kernel) if loop[0] not in unrolled)
+    reads = kernel.stored_reads(kernel.index)
     while (
         len(loops) > 1
         and reads

@@ -14,7 +14,7 @@ from torchloom.dialects.formulas import (
     rounded_up,
 )
 from torchloom.dialects.kernels import is_cheap
-from torchloom.dialects.loom import AxisKind, SeparableOp
+from torchloom.dialects.loom import SeparableOp
 from torchloom.lowering.loops.filters import Filter
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.sweeps import vector_axes
@@ -56,7 +56,7 @@ def _pass(filter_: Filter, dim: int, costs: Costs) -> plans.Pass:
     axis, outputs = filter_.axes[dim].axis, filter_.axes[dim].after
     if dim != filter_.row:
         return plans.Rows(dim)
-    if axis.kind is AxisKind.WINDOW and costs.sliding_pays(axis.taps, axis.stride, outputs):
+    if axis.is_window and costs.sliding_pays(axis.taps, axis.stride, outputs):
         return plans.Sliding(dim)
     if not filter_.suits_pairs:
         return plans.Bands(dim, costs.band_registers)
