@@ -6,11 +6,22 @@ from dataclasses import dataclass
 from enum import auto
 from typing import Any, ClassVar, NamedTuple
 
-from xdsl.dialects.builtin import ArrayAttr, StringAttr, TensorType, UnitAttr, i8
+from xdsl.dialects.builtin import (
+    I64,
+    ArrayAttr,
+    IntegerAttr,
+    StringAttr,
+    TensorType,
+    UnitAttr,
+    VectorType,
+    i8,
+)
 from xdsl.ir import Data, Dialect, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
     IRDLOperation,
+    VarConstraint,
+    base,
     irdl_op_definition,
     operand_def,
     opt_operand_def,
@@ -25,7 +36,7 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 from xdsl.utils.str_enum import StrEnum
 
-from torchloom.dialects.builtin_types import sizes_of
+from torchloom.dialects.builtin_types import dtype_of, lanes_of, sizes_of
 from torchloom.dialects.plans import PlanAttr
 from torchloom.shape_lib.symbolic import Dim
 
@@ -57,10 +68,12 @@ _MOST_REDUCED = 256  # A tile holds all of a reduced axis, and must still fit in
 
 
 class AxisKind(StrEnum):
-    """Where tap k of output o is along an axis. All kinds but `WINDOW` look it up in `Tables`."""
+    """Where tap k of output o is along an axis. All kinds but the windows look it up in `Tables`."""
 
     WINDOW = auto()
     """At `o * stride - padding + k * dilation`, for k below `taps`. Taps outside are left out."""
+    WEIGHTED_WINDOW = auto()
+    """As `WINDOW`, and multiplied by `weights[k]`."""
     LOOKUP = auto()
     """There is one tap, at `first[o]`."""
     RANGE = auto()
@@ -68,7 +81,9 @@ class AxisKind(StrEnum):
     WEIGHTED = auto()
     """As `RANGE`, and multiplied by `weights[o, k]`."""
     FIXED_POINT = auto()
-    """As `WEIGHTED`, for bytes and weights that fit 16 bits. The sum is shifted back to a byte."""
+    """As `WEIGHTED`, for bytes and weights that fit 16 bits. The sum is shifted back to a byte.
+    It must then fit 16 bits before it is clamped. `first[o]` is not negative, and a tap after
+    `last[o]` has a weight of zero."""
 
 
 _OPERANDS = {
@@ -77,6 +92,7 @@ _OPERANDS = {
     AxisKind.RANGE: ("limit", "first", "last"),
     AxisKind.WEIGHTED: ("limit", "first", "last", "weights"),
     AxisKind.FIXED_POINT: ("limit", "first", "last", "weights", "shift"),
+    AxisKind.WEIGHTED_WINDOW: ("weights",),
 }
 
 
@@ -92,8 +108,12 @@ class Axis(NamedTuple):
 
     @property
     def operands(self) -> tuple[str, ...]:
-        """The fields of `Tables` that the op has operands for, in their order."""
+        """What the op has operands for, in their order: the weights, and fields of `Tables`."""
         return _OPERANDS[self.kind]
+
+    @property
+    def is_window(self) -> bool:
+        return "first" not in self.operands
 
     @property
     def extent(self) -> int:
@@ -115,7 +135,6 @@ class Tables(NamedTuple):
     first: SSAValue
     last: SSAValue
     limit: SSAValue | None = None
-    weights: SSAValue | None = None  # [output, tap]
     shift: SSAValue | None = None
 
 
@@ -214,11 +233,13 @@ class SeparableOp(AnchorOp):
             dim for dim, size in sizes if dim not in own and (size or math.inf) <= _MOST_REDUCED
         ]
 
-    def axes_with_tables(self) -> list[tuple[Axis, Tables | None]]:
+    def axes_with_tables(self) -> list[tuple[Axis, Tables | None, SSAValue | None]]:
+        """Each axis, with its tables unless it is a window, and its weights if it has any."""
         operands, found = iter(self.tables), []
         for axis in (attribute.data for attribute in self.axes):
             own = dict(zip(axis.operands, operands))
-            found.append((axis, Tables(**{"last": own["first"], **own}) if own else None))
+            weights = own.pop("weights", None)
+            found.append((axis, Tables(**{"last": own["first"], **own}) if own else None, weights))
         return found
 
     @property
@@ -335,6 +356,37 @@ class ScatterOp(AnchorOp):
         _verify_ranks(self, 2, 2, 2)
 
 
+@irdl_op_definition
+class PermuteOp(IRDLOperation):
+    """For loops: a shuffle whose indices are values, which the vector dialect lacks.
+
+    The lanes form groups of `group`. Each lane of the result is picked from its own group of
+    `table`, at its index modulo `group`. For bytes, a negative index gives zero, and one above the
+    group gives any value.
+    """
+
+    name = "loom.permute"
+    T: ClassVar = VarConstraint("T", base(VectorType))
+    table = operand_def(T)
+    indices = operand_def(VectorType)
+    result = result_def(T)
+    group = prop_def(IntegerAttr[I64])
+    assembly_format = (
+        "$table `[` $indices `]` `group` $group attr-dict `:` type($result) `,` type($indices)"
+    )
+
+    def verify_(self) -> None:
+        lanes, group, picks = lanes_of(self.table.type), self.group.value.data, self.indices.type
+        if group < 1 or group.bit_count() > 1 or lanes % group:
+            raise VerifyException("needs a group that is a power of two, and divides the lanes")
+        is_alike = (lanes_of(picks), dtype_of(picks).bits) == (
+            lanes,
+            dtype_of(self.table.type).bits,
+        )
+        if not is_alike or dtype_of(picks).is_float:
+            raise VerifyException("needs an integer of the table's width for each lane")
+
+
 def _verify_unsigned(op: SeparableOp | ConvolutionOp) -> None:
     if op.unsigned and getattr(op.operands[0].type, "element_type", None) != i8:
         raise VerifyException("can be unsigned only with an input of i8")
@@ -347,4 +399,4 @@ def _verify_ranks(op: AnchorOp, *ranks: int) -> None:
         raise VerifyException("needs a result like its output")
 
 
-LOOM = Dialect("loom", [SeparableOp, ConvolutionOp, ScatterOp], [AxisAttr, PlanAttr])
+LOOM = Dialect("loom", [SeparableOp, ConvolutionOp, ScatterOp, PermuteOp], [AxisAttr, PlanAttr])

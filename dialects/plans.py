@@ -64,13 +64,26 @@ class Bands(Record):
 
 
 @dataclass(frozen=True)
+class Pairs(Record):
+    """A pass along rows of bytes that multiplies two taps at a time."""
+
+    dim: int
+    shuffles: bool | str = False
+    """The condition under which it tries to shuffle the taps out of a row, and not to transpose."""
+    window: int = 16
+    """How many adjacent bytes one shuffle picks from."""
+    picks_rows: bool | str = False
+    """The condition under which it takes each tap of the next pass as a row, and no other rows."""
+
+
+@dataclass(frozen=True)
 class Diagonals(Record):
     """A pass along the rows that takes one load for each diagonal of the matrix of weights."""
 
     dim: int
 
 
-Pass = Rows | Sliding | Bands | Diagonals
+Pass = Rows | Sliding | Bands | Pairs | Diagonals
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +108,8 @@ class Pointwise(TiledPlan):
     loops: Loops
     vectorize: Literal["results", "terms", "few_terms"] = "results"
     """What the lanes hold: neighbouring results, or neighbouring terms of one reduction."""
+    unrolled: tuple[int, ...] = ()
+    """A short axis that is in no loop, if any. Its elements are computed together."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +124,8 @@ class Separable(TiledPlan):
     passes: tuple[Pass, ...]
     stores_input: bool = False
     """Whether a tile's input is computed once before the first pass, and not for each tap."""
+    merges_channels: bool = False
+    """Whether vectors of results take interleaved pixels and their channels as one axis."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,7 +190,7 @@ _RECORDS: dict[str, Any] = {
     kind.__name__.lower(): kind
     for kind in (
         *(Pointwise, Transposed, Separable, Scatter, Direct, Winograd, Depthwise, Grid),
-        *(Even, Rows, Sliding, Bands, Diagonals),
+        *(Even, Rows, Sliding, Bands, Pairs, Diagonals),
     )
 }
 

@@ -31,6 +31,7 @@ class FilteredAxis:
 
     axis: Axis
     tables: Tables | None
+    weights: SSAValue | None
     before: Dim  # the input's size along the axis
     after: Dim
     limit: Dim  # the most taps that an output has
@@ -89,12 +90,14 @@ class AxisReduction(FilteredAxis):
 
     def identity(self) -> list[Value]:
         """The initial value, which padding holds too. A payload of -1 means no tap yet."""
+        if self.tables and self.tables.shift:  # Starting from a half makes the shift round.
+            return [self.b.constant(1, self.dtypes[0]) << (self.shift() - 1)]
         numbers = [-0.0 if self.combiner == "sum" else self.dtypes[0].lowest, -1]
         return [self.b.constant(number, dtype) for number, dtype in zip(numbers, self.dtypes)]
 
     def weight(self, output: Dim, k: Dim) -> Value:
-        assert self.tables and self.tables.weights
-        return self.read(self.tables.weights, (output, k)).to(self.dtypes[0])
+        assert self.weights
+        return self.read(self.weights, (output, k) if self.tables else (k,)).to(self.dtypes[0])
 
     def combine(
         self, output: Dim, k: Dim, state: Sequence[Value], tap: Sequence[Value]
@@ -107,7 +110,7 @@ class AxisReduction(FilteredAxis):
             wins = (tap[0] > state[0]) | (state[1] < 0)
             wins = wins | tap[0].is_nan() if tap[0].dtype.is_float else wins
             return [self.b.select(wins, new, old) for new, old in zip(tap, state)]
-        if self.tables and self.tables.weights:
+        if self.weights:
             weight = self.weight(output, self._tap(k))
             # After its first tap PyTorch takes four at a time, and fuses only those left over.
             in_fours = (
@@ -123,9 +126,11 @@ class AxisReduction(FilteredAxis):
     def finish(self, state: Sequence[Value]) -> list[Value]:
         if not (self.tables and self.tables.shift):
             return list(state)
-        shift = self.read(self.tables.shift, ())
-        half = self.b.constant(1, shift.dtype) << (shift - 1)
-        return [((state[0] + half) >> shift).clamp(0, 255)]
+        return [(state[0] >> self.shift()).clamp(0, 255)]
+
+    def shift(self) -> Value:
+        assert self.tables and self.tables.shift
+        return self.read(self.tables.shift, ())
 
     def reduced(
         self,
@@ -151,9 +156,9 @@ class AxisReduction(FilteredAxis):
 
 def filtered_axes(op: SeparableOp, indexing: Indexing) -> Iterator[FilteredAxis]:
     before, after = indexing.shape(op.inputs[0]), indexing.shape(op.outputs[0])
-    for axis, tables in op.axes_with_tables():
+    for axis, tables, weights in op.axes_with_tables():
         limit = indexing.value(tables.limit) if tables and tables.limit else axis.taps
-        yield FilteredAxis(axis, tables, before[axis.dim], after[axis.dim], limit)
+        yield FilteredAxis(axis, tables, weights, before[axis.dim], after[axis.dim], limit)
 
 
 def axis_reductions(

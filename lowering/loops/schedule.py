@@ -6,17 +6,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from xdsl.ir import SSAValue
+
 from torchloom.base.errors import CompileError
 from torchloom.dialects.formulas import evaluate, evaluate_condition, implies
 from torchloom.dialects.plans import Plan, TiledPlan
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.loops.elements import Elements, SharedFold, Stage
 from torchloom.lowering.loops.kernel import Kernel
-from torchloom.lowering.loops.memory import Buffer
+from torchloom.lowering.loops.memory import Buffer, prefetch, store_all
 from torchloom.lowering.loops.sweeps import sweep
 from torchloom.lowering.loops.tiling import Box, Span, Tiler, Tiling, tiles
 from torchloom.shape_lib.indices import Shape
-from torchloom.shape_lib.symbolic import Dim, Truth, maximum
+from torchloom.shape_lib.symbolic import Dim, Truth, maximum, symbols_of
 
 P = TypeVar("P", bound=Plan)
 T = TypeVar("T", bound=TiledPlan)
@@ -34,25 +36,38 @@ class KernelBody:
     destinations: Sequence[Buffer]
 
     def write(
-        self, index: Shape, anchor: Stage | None = None, fold: SharedFold | None = None
+        self, *indices: Shape, anchor: Stage | None = None, fold: SharedFold | None = None
     ) -> None:
-        """Computes and stores the results at `index`. See `Elements` for `anchor` and `fold`."""
+        """Computes and stores the results at `indices`. See `Elements` for `anchor` and `fold`."""
         elements = replace(self.elements, anchor=anchor, fold=fold)
-        values = [elements.at(result, index) for result in self.kernel.results]
-        for destination, value in zip(self.destinations, values):
-            destination.store(self.b, index, value)
+        results = [[elements.at(x, index) for index in indices] for x in self.kernel.results]
+        for destination, values in zip(self.destinations, results):
+            store_all(self.b, destination.storage, list(map(destination.address, indices)), values)
+
+    def prefetch(self, x: SSAValue, index: Shape) -> None:
+        """Starts to fetch what `x[index]` reads, where that is known without reading anything."""
+        for read in self.kernel.sources(x, index):
+            buffer = self.elements.buffers.get(read.tensor)
+            address = buffer.address(read.index) if buffer else 0
+            if buffer and self.b.is_bound(address) and symbols_of(address) & symbols_of(*index):
+                prefetch(self.b, buffer.storage, address)
 
     def write_from(self, anchor: Stage, index: Shape) -> None:
         """Runs the rest of the kernel on the anchor's results, at an `index` of the anchor's."""
-        self.write(self.kernel.result_index(index), anchor)
+        self.write(self.kernel.result_index(index), anchor=anchor)
 
     def finish(
-        self, box: Box, anchor: Stage, plan: TiledPlan, excluded: Collection[int] = ()
+        self,
+        box: Box,
+        anchor: Stage,
+        plan: TiledPlan,
+        excluded: Collection[int] = (),
+        merges: bool = False,
     ) -> None:
         """As `write_from`, for a whole `box`. No vector runs along an `excluded` axis."""
         box = [Span.of(1) if cut.is_reduced else span for span, cut in zip(box, self.kernel.crop)]
         write, order = partial(self.write_from, anchor), self.kernel.anchor_order
-        sweep(self.b, box, order, write, plan.lanes, plan.registers, excluded)
+        sweep(self.b, box, order, write, plan.lanes, plan.registers, excluded, merges)
 
 
 class Schedule(ABC, Generic[P]):

@@ -16,6 +16,15 @@ from torchloom.shape_lib.symbolic import Dim, surely
 USUAL_SIZE = 48
 """What a dynamic height or width is taken to be, where a plan needs a number."""
 
+# Other functions of the math dialect call the C library for each lane.
+_INSTRUCTIONS = {
+    **{f"math.{name}": 1 for name in ("absf", "absi", "copysign", "fma")},
+    **{f"math.{name}": 1 for name in ("floor", "ceil", "round", "roundeven", "trunc")},
+    **{f"math.{name}": 25 for name in ("exp", "expm1", "log", "log1p", "tanh", "erf")},
+    **dict.fromkeys(("math.sqrt", "math.rsqrt", "arith.divf"), 8),
+    "arith.remf": 100,
+}
+
 
 @dataclass(frozen=True)
 class Costs:
@@ -57,6 +66,15 @@ class Costs:
     transposed_lines: ClassVar = 64
     """Of a transposed tile, along the axis that is computed in vectors."""
 
+    unrolls: ClassVar = True
+    """Whether a kernel may compute all elements along a short axis together."""
+
+    def table_pays(self, ops: Sequence[str], count: Dim) -> bool:
+        """Whether `count` lookups in a table of 256 cost less than the scalar `ops` do."""
+        a_lookup = 30  # Costs are in instructions for a vector.
+        work = sum(_INSTRUCTIONS.get(name, 100 if name.startswith("math.") else 1) for name in ops)
+        return work > a_lookup and not surely(count < 4096)
+
     # Copies into another layout
 
     def copy_pays_for_convolution(self, channels: Dim) -> bool:
@@ -80,7 +98,9 @@ class Costs:
     windows_per_tile: ClassVar = 6
     """A tile computes the inputs at its border a second time, so it spans this many windows."""
     band_registers: ClassVar = 2
-    byte_band_registers: ClassVar = 4
+    longest_byte_row: ClassVar = 1024
+    """Results in a row of a tile, for a pass by pairs."""
+    byte_tile_rows: ClassVar = 256
     most_diagonals_shrinking: ClassVar = 7
     """Beyond an output's own taps. With more, bands cost less."""
     most_diagonals_growing: ClassVar = 2
@@ -89,9 +109,24 @@ class Costs:
     """To pay for arranging the weights."""
     fewest_vectors_for_diagonals: ClassVar = 2
 
+    @property
+    def shuffled_bytes(self) -> int:
+        """AVX-512 shuffles 16-bit lanes across a whole vector. The others stay within 16 bytes."""
+        return 64 if self.target.vector_bytes == 64 else 16
+
+    def most_shrinking_by_shuffles(self, channels: int) -> int:
+        """Up to this factor, the pairs of neighbouring results lie within a shuffle's window."""
+        return (3 if channels == 3 else 4) if self.target.shuffles_bytes else 0
+
     def sliding_pays(self, taps: int, stride: int, outputs: Dim) -> bool:
         """Whether to pick a window's taps out of a row, and not to transpose bands of rows."""
-        return stride <= self.widest_shuffled_stride and taps <= 16 and not surely(outputs <= 4)
+        is_narrow = stride == 1 or (stride <= self.widest_shuffled_stride and taps <= 16)
+        return is_narrow and not surely(outputs <= 4)
+
+    def two_passes_pay(self, taps: Sequence[int], channels: Dim) -> bool:
+        """Whether a convolution with weights of rank one had better be a separable op."""
+        fills_vectors = surely(channels >= self.lanes)
+        return math.prod(taps) >= (2 if fills_vectors else 1.5) * sum(taps)
 
     def splitting_pays(
         self, taps_together: Dim, taps_apart: Dim, stored: Dim, is_bounded: bool
@@ -252,6 +287,7 @@ class GpuCosts(Costs):
     """Arithmetic costs less than a launch or a trip through memory. No layout is worth a copy."""
 
     most_recomputed: ClassVar = 8
+    unrolls: ClassVar = False
     block_threads: ClassVar = 128
     wide_team: ClassVar = 512
     most_terms_for_a_warp: ClassVar = 2048
@@ -259,6 +295,12 @@ class GpuCosts(Costs):
     """To fill a large device."""
     results_per_thread: ClassVar = 4
     """Memory is kept busy only if each thread has several loads under way."""
+
+    def table_pays(self, ops: Sequence[str], count: Dim) -> bool:
+        return False
+
+    def two_passes_pay(self, taps: Sequence[int], channels: Dim) -> bool:
+        return False
 
     def copy_pays_for_filter(self, inputs: Dim, outputs: Dim) -> bool:
         return False
