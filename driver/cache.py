@@ -1,4 +1,4 @@
-"""Keeps compiled programs on disk. If the cache fails, the program is compiled again."""
+"""Keeps compiled programs and kernels on disk. If the cache fails, they are compiled again."""
 
 import hashlib
 import os
@@ -29,29 +29,56 @@ _PACKAGES = (
 )
 _LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "xdsl")
 # Eviction deletes only these: entries, and the temporary files that a killed writer leaves.
-_OUR_FILES = ("[0-9a-f]" * 64 + ".loom", "." + "[0-9a-f]" * 32 + ".part")
+_OUR_FILES = (
+    *("[0-9a-f]" * 64 + suffix for suffix in (".loom", ".kernel")),
+    "." + "[0-9a-f]" * 32 + ".part",
+)
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def cached(key: Iterable[bytes], make: Callable[[], MachineCode]) -> MachineCode:
     """The code for `key`, which must cover all that it depends on except the compiler."""
     if not (limit := _limit()):
         return make()
-    folder = Path(os.environ.get("TORCHLOOM_CACHE_DIR") or platformdirs.user_cache_dir("torchloom"))
-    path = folder / f"{_digest([_compiler_digest().encode(), *key])}.loom"
+    path = _path(key, ".loom")
     with suppress(OSError, TorchloomError), path.open("rb") as file:
         code = saved.read(file, str(path)).code
         with suppress(OSError):
             os.utime(path)
         return code
     code = make()
-    if sum(len(data) for _, data in code.layout.constants) < limit:
-        with suppress(OSError, TorchloomError):
-            folder.mkdir(0o700, parents=True, exist_ok=True)
+    with suppress(OSError, TorchloomError):
+        if sum(len(data) for _, data in code.layout.constants) < limit:
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with atomic_write(path, is_durable=False) as file:
                 calling = Calling.flat(list(map(str, range(len(code.signature.inputs)))), 0)
                 saved.write(file, Saved(Source("", {}), calling, code))
-            _evict(folder, limit)
+        _evict(path.parent, limit)
     return code
+
+
+def cached_object(key: Iterable[bytes], make: Callable[[], bytes]) -> bytes:
+    """As `cached`, for one kernel's object file. `cached` evicts these too."""
+    if not _limit():
+        return make()
+    path = _path(key, ".kernel")
+    with suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:_CHECKSUM_BYTES] == hashlib.sha256(code := entry[_CHECKSUM_BYTES:]).digest():
+            with suppress(OSError):
+                os.utime(path)
+            return code
+    code = make()
+    with suppress(OSError, TorchloomError):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with atomic_write(path, is_durable=False) as file:
+            file.write(hashlib.sha256(code).digest() + code)
+    return code
+
+
+def _path(key: Iterable[bytes], suffix: str) -> Path:
+    folder = Path(os.environ.get("TORCHLOOM_CACHE_DIR") or platformdirs.user_cache_dir("torchloom"))
+    return folder / (_digest([_compiler_digest().encode(), *key]) + suffix)
 
 
 def _limit() -> int:

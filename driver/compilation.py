@@ -21,7 +21,7 @@ from torchloom.dialects.targets import set_target, target_of
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.verifier import verify
 from torchloom.driver import pipelines
-from torchloom.driver.cache import cached
+from torchloom.driver.cache import cached, cached_object
 from torchloom.driver.examples import apply_examples
 from torchloom.driver.reproducer import reproducible
 from torchloom.driver.signatures import flat_calling, signature_of, tensor_names, with_checks
@@ -29,6 +29,7 @@ from torchloom.frontend.mlir.parser import parse_text
 from torchloom.frontend.sources import import_model, is_traced
 from torchloom.interpreter import InterpretedExecutable
 from torchloom.lowering.backends import backend_of
+from torchloom.lowering.llvm.objects import ObjectCache, no_cache
 from torchloom.runtime import cuda
 from torchloom.runtime.builds import Build, Executable, native_build
 from torchloom.runtime.calling import Calling
@@ -125,7 +126,7 @@ def compile_code(
     def make() -> MachineCode:
         with reproducible(source, announce) as record:
             lower_module(module, "loops", record)
-            return _machine_code(module, calling)
+            return _machine_code(module, calling, cached_object)
 
     target = target_of(module)
     locations = list(map(short_place, module.walk()))  # Error messages contain them.
@@ -154,7 +155,7 @@ def build_lowered(
     return Build(executable, calling, source, None, backend, threads)
 
 
-def _machine_code(module: ModuleOp, calling: Calling) -> MachineCode:
+def _machine_code(module: ModuleOp, calling: Calling, cache: ObjectCache = no_cache) -> MachineCode:
     signature, target = signature_of(module, calling), target_of(module)
-    code = backend_of(module).generate(module)
+    code = backend_of(module).generate(module, cache)
     return MachineCode(target.triple, target.features, code.object, code.layout, signature)

@@ -9,11 +9,13 @@ from xdsl.dialects.builtin import ModuleOp
 from torchloom.base.errors import CompileError
 from torchloom.base.target import CUDA, Target, host
 from torchloom.dialects import plans
+from torchloom.dialects.functions import functions
 from torchloom.dialects.locations import diagnostic
 from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp
 from torchloom.dialects.targets import target_of
-from torchloom.lowering.llvm.cpu import emit_llvm
+from torchloom.lowering.llvm.cpu import emit_llvm, emit_parts
 from torchloom.lowering.llvm.grid import emit_grid
+from torchloom.lowering.llvm.objects import ObjectCache, compile_parts, no_cache
 from torchloom.lowering.loops.depthwise import DepthwiseSchedule
 from torchloom.lowering.loops.direct import DirectSchedule
 from torchloom.lowering.loops.grid import GridSchedule
@@ -64,7 +66,7 @@ class Backend(ABC):
         """The LLVM IR for a module of loops."""
 
     @abstractmethod
-    def generate(self, module: ModuleOp) -> Code:
+    def generate(self, module: ModuleOp, cache: ObjectCache = no_cache) -> Code:
         """The machine code for a module of loops."""
 
 
@@ -100,7 +102,10 @@ class Cpu(Backend):
     def kernels_as_llvm(self, module: ModuleOp) -> str:
         return emit_llvm(module)[0]
 
-    def generate(self, module: ModuleOp) -> Code:
+    def generate(self, module: ModuleOp, cache: ObjectCache = no_cache) -> Code:
+        if len(list(functions(module))) > 2:  # `main`, and several kernels
+            parts, layout = emit_parts(module)
+            return Code(compile_parts(self.target, parts, cache), layout)
         text, layout = emit_llvm(module)
         return Code(compile_object(self.target, [text], [abi.ENTRY]), layout)
 
@@ -126,7 +131,7 @@ class Cuda(Backend):
     def kernels_as_llvm(self, module: ModuleOp) -> str:
         return emit_grid(module)[2]
 
-    def generate(self, module: ModuleOp) -> Code:
+    def generate(self, module: ModuleOp, cache: ObjectCache = no_cache) -> Code:
         text, layout, kernels = emit_grid(module)
         return Code(compile_object(host(), [text], [abi.ENTRY]), layout, compile_ptx(kernels))
 

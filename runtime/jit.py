@@ -1,6 +1,7 @@
 """LLVM IR to machine code, and machine code into this process."""
 
 from collections.abc import Container, Sequence
+from ctypes import string_at
 from functools import cache
 from typing import Any
 
@@ -33,8 +34,26 @@ def compile_object(target: Target, texts: Sequence[str], exported: Container[str
         for text in texts[1:]:
             module.link_in(llvm.parse_assembly(text, context))
         optimize(module, target, machine, exported)
-        code: bytes = machine.emit_object(module)
-    return code
+        return _emit_object(machine, module)
+
+
+def _unlocked(name: str) -> Any:
+    """A function of llvmlite's library, without the lock that lets one thread in at a time.
+
+    LLVM itself allows a thread for each context, if the threads share no target machine.
+    """
+    return getattr(llvm.ffi.lib, f"LLVMPY_{name}")._cfn
+
+
+def _emit_object(machine: Any, module: Any) -> bytes:
+    library, is_object = llvm.ffi.lib, 1
+    with llvm.ffi.OutputString() as error:
+        if not (buffer := _unlocked("TargetMachineEmitToMemory")(machine, module, is_object, error)):
+            raise RuntimeError(str(error))
+    try:
+        return string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def optimize(module: Any, target: Target, machine: Any, exported: Container[str]) -> None:
@@ -46,7 +65,8 @@ def optimize(module: Any, target: Target, machine: Any, exported: Container[str]
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, tuning)
-    (manager := passes.getModulePassManager()).run(module, passes)
+    manager = passes.getModulePassManager()
+    _unlocked("RunNewModulePassManager")(manager, module, passes)
     llvm.NewPassManager._dispose(manager)  # llvmlite's `close` would leak the manager.
     manager.detach()
 

@@ -11,7 +11,7 @@ from torchloom.dialects.dataflow import captured
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.targets import target_of
 from torchloom.lowering.llvm.emitter import FRAME, FunctionEmitter, parameter_list
-from torchloom.lowering.llvm.module import ModuleEmitter
+from torchloom.lowering.llvm.module import ModuleEmitter, Part
 from torchloom.lowering.llvm.writer import I64, POINTER, VOID, Operand, Type, literal, llvm_type
 from torchloom.runtime import abi
 
@@ -21,6 +21,11 @@ _ALIGNMENT = 64
 def emit_llvm(module: ModuleOp) -> tuple[str, abi.FrameLayout]:
     emitter = ModuleEmitter(module, target_of(module), _PoolEmitter)
     return emitter.text(), emitter.layout()
+
+
+def emit_parts(module: ModuleOp) -> tuple[list[Part], abi.FrameLayout]:
+    emitter = ModuleEmitter(module, target_of(module), _PoolEmitter, in_parts=True)
+    return emitter.parts, emitter.layout()
 
 
 class _PoolEmitter(FunctionEmitter):

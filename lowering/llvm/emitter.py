@@ -44,21 +44,22 @@ class FunctionEmitter:
         self.module, self.w = module, Writer(module.declarations, module.target)
         self.values: dict[SSAValue, Operand] = {}
         self.free_slots: list[int] = []
-        self.name, self.calls = f"@{abi.ENTRY}", 0
+        self.name, self.calls = "", 0
 
-    def entry(self, function: func.FuncOp) -> None:
+    def entry(self, name: str, function: func.FuncOp) -> None:
+        self.name = f"@{name}"
         for x in function.args:
             self.values[x] = self._word(self.module.slots[x], POINTER)
         self._block(function.body.block)
         self._finish(f"void {self.name}({FRAME}) #0")
 
     def callee(self, name: str, body: Block) -> None:
-        self.name = name
+        self.name, linkage = f'@"{name}"', "hidden" if self.module.in_parts else "internal"
         self.values = {x: Operand(llvm_type(x.type), f"%a{x.index}") for x in body.args}
         parameters = parameter_list(list(self.values.values()))
         self._block(body)
         self._finish(
-            f"internal void {name}({FRAME}{', ' * bool(parameters)}{parameters}) noinline #0"
+            f"{linkage} void {self.name}({FRAME}{', ' * bool(parameters)}{parameters}) noinline #0"
         )
 
     def _finish(self, header: str) -> None:
@@ -107,7 +108,10 @@ class FunctionEmitter:
             with self.w.rarely(self.w.binary("icmp ne", self._word(abi.WATCH), 0)):
                 self.w.call(VOID, self._word(abi.WATCH, POINTER).text, literal(I64, self.calls))
             self.calls += 1
-        self.w.call(VOID, name, FRAME, *arguments)
+        if self.module.in_parts:
+            self.w.external(VOID, f'"{name}"', FRAME, *arguments)
+        else:
+            self.w.call(VOID, f'@"{name}"', FRAME, *arguments)
         self._fail_if(self.w.binary("icmp ne", self._word(abi.STATUS), 0), None)
 
     # Buffers

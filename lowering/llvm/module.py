@@ -1,7 +1,7 @@
 """What the functions of a module share: the frame's slots, the messages and the declarations."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from xdsl.dialects import memref
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp
@@ -15,9 +15,27 @@ from torchloom.dialects.locations import op_diagnostic
 from torchloom.runtime import abi
 from torchloom.runtime.memory import aligned
 
+KERNEL = "kernel"
+
+
+class Part(NamedTuple):
+    """An LLVM module for the function `name`, which it calls `KERNEL` so that equal code is equal text."""
+
+    name: str
+    text: str
+
+    def rename(self, symbol: str) -> str:
+        stem, dot, rest = symbol.partition(".")
+        return self.name + dot + rest if stem == KERNEL else symbol
+
 
 class ModuleEmitter:
-    def __init__(self, module: ModuleOp, target: Target, emitter: Callable[[Any], Any]) -> None:
+    """Emits all functions into one `text`, or else each into one of `parts`."""
+
+    def __init__(
+        self, module: ModuleOp, target: Target, emitter: Callable[[Any], Any], in_parts: bool = False
+    ) -> None:
+        self.in_parts, self.parts = in_parts, list[Part]()
         self.target, self.entry = target, entry_function(module)
         self.declarations: dict[str, str] = {}
         self.definitions: list[str] = []
@@ -42,12 +60,18 @@ class ModuleEmitter:
         callees = [
             f for f in functions(module) if f is not self.entry and not f.function_type.outputs
         ]
-        self.names = {
-            f.sym_name.data: f'@"{_identifier(f.sym_name.data)}.{n}"' for n, f in enumerate(callees)
-        }
-        emitter(self).entry(self.entry)
+        self.names = {f.sym_name.data: _symbol(f.sym_name.data, n) for n, f in enumerate(callees)}
+        emitter(self).entry(KERNEL if in_parts else abi.ENTRY, self.entry)
+        self._end_function(abi.ENTRY)
         for function in callees:
-            emitter(self).callee(self.names[function.sym_name.data], function.body.block)
+            name = self.names[function.sym_name.data]
+            emitter(self).callee(KERNEL if in_parts else name, function.body.block)
+            self._end_function(name)
+
+    def _end_function(self, name: str) -> None:
+        if self.in_parts:
+            self.parts.append(Part(name, self.text()))
+            self.declarations, self.definitions, self.metadata = {}, [], []
 
     def new_slot(self, like: SSAValue | None = None) -> int:
         slot = self.words
@@ -87,5 +111,7 @@ class ModuleEmitter:
         )
 
 
-def _identifier(name: str) -> str:
-    return "".join(c if c.isascii() and c.isalnum() else "_" for c in name)
+def _symbol(name: str, number: int) -> str:
+    """Its part before the first dot is never `KERNEL`, and it is no name of the C library."""
+    plain = "".join(c if c.isascii() and c.isalnum() else "_" for c in name)
+    return f"{plain}{'_' * (plain == KERNEL)}.{number}"
