@@ -13,6 +13,7 @@ from xdsl.passes import ModulePass
 
 from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import dtype_of, tensor_type
+from torchloom.dialects.dataflow import release_data
 from torchloom.dialects.functions import (
     Attributes,
     argument_attributes,
@@ -107,6 +108,8 @@ class _FunctionLowering:
             [{**old, **_marks(x)} for old, x in zip(argument_attributes(function), inputs)],
             [{**old, **_marks(x)} for old, x in zip(result_attributes(function), outputs)],
         )
+        for op in function.body.ops:
+            release_data(op)
 
     def _argument(self, old: SSAValue, name: str) -> Any:
         b, value = self.b, _ranked(any_value_of(old.type, name), name)

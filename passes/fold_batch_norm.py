@@ -64,8 +64,9 @@ def _fold(convolution: Operation, norm: Operation) -> None:
     if not np.isfinite(scale).all():  # Infinite weights of both signs would sum to NaN.
         return
     builder = TorchBuilder.before(convolution)
-    folded_weight = weight * scale.reshape(-1, *[1] * (weight.ndim - 1))
+    factors, folded_weight = scale.reshape(-1, *[1] * (weight.ndim - 1)), np.empty_like(weight)
+    np.multiply(weight, factors, out=folded_weight)  # in float64, but without a copy of that size
     for position, array in enumerate((folded_weight, folded_bias), 1):
-        convolution.operands[position] = builder.literal(array.astype(weight.dtype))
+        convolution.operands[position] = builder.literal(array.astype(weight.dtype, copy=False))
     norm.results[0].replace_all_uses_with(convolution.results[0])
     Rewriter.erase_op(norm)

@@ -52,13 +52,19 @@ class FoldConstants(ModulePass):
         for function in functions(module):
             known = self._evaluate(function, Interpreter(module))
             for op in reversed(dict.fromkeys(x.op for x in known)):
+                sources = captured(op)
                 if op.name != "arith.constant" and not is_uniform(op):
                     _replace_by_constants(op, known)
                 elif is_tensor(op.results[0]) and op.results[0].first_use is None:
                     Rewriter.erase_op(op)
                     release_data(op)
-                for result in op.results:
-                    del known[result]
+                # A weight is freed as soon as it is replaced, so that the next one gets its memory.
+                unused = [x for x in sources if is_tensor(x) and x.first_use is None]
+                for x in (*op.results, *unused):
+                    known.pop(x, None)
+                for source in map(producer, unused):
+                    if isinstance(source, arith.ConstantOp):
+                        release_data(source)
 
     def _evaluate(self, function: FuncOp, interpreter: Interpreter) -> dict[Any, Any]:
         """The array of each value that is worth computing now, in program order."""

@@ -11,6 +11,11 @@ from torchloom.base.errors import CompileError
 from torchloom.base.target import Target
 from torchloom.runtime.interruptible import interruptible
 
+_BRIEF_PASSES = (
+    *("simplify_cfg", "instruction_combine", "loop_rotate", "loop_unroll"),
+    *("instruction_combine", "simplify_cfg"),
+)
+
 
 @cache
 def _initialize() -> None:
@@ -26,14 +31,16 @@ def target_machine(target: Target) -> Any:
 
 
 @interruptible
-def compile_object(target: Target, texts: Sequence[str], exported: Container[str]) -> bytes:
+def compile_object(
+    target: Target, texts: Sequence[str], exported: Container[str], is_brief: bool = False
+) -> bytes:
     """Links modules of LLVM IR into an object file that exports only the `exported` symbols."""
     machine = target_machine(target)
     # A context keeps every constant that it has seen, so each module gets its own.
     with llvm.create_context() as context, llvm.parse_assembly(texts[0], context) as module:
         for text in texts[1:]:
             module.link_in(llvm.parse_assembly(text, context))
-        optimize(module, target, machine, exported)
+        optimize(module, target, machine, exported, is_brief)
         return _emit_object(machine, module)
 
 
@@ -56,7 +63,10 @@ def _emit_object(machine: Any, module: Any) -> bytes:
         library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
-def optimize(module: Any, target: Target, machine: Any, exported: Container[str]) -> None:
+def optimize(
+    module: Any, target: Target, machine: Any, exported: Container[str], is_brief: bool = False
+) -> None:
+    """Runs LLVM's `-O2` without its vectorizers, or else a brief list of passes."""
     for function in module.functions:
         if not function.is_declaration and function.name not in exported:
             function.linkage = "internal"
@@ -65,7 +75,9 @@ def optimize(module: Any, target: Target, machine: Any, exported: Container[str]
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, tuning)
-    manager = passes.getModulePassManager()
+    manager = llvm.create_new_module_pass_manager() if is_brief else passes.getModulePassManager()
+    for name in _BRIEF_PASSES if is_brief else ():
+        getattr(manager, f"add_{name}_pass")()
     _unlocked("RunNewModulePassManager")(manager, module, passes)
     llvm.NewPassManager._dispose(manager)  # llvmlite's `close` would leak the manager.
     manager.detach()

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from xdsl.dialects import memref
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from torchloom.base.errors import CompileError
@@ -19,8 +20,9 @@ KERNEL = "kernel"
 
 
 class Part(NamedTuple):
-    """An LLVM module for the function `name`, which it calls `KERNEL` so that equal code is equal text."""
+    """An LLVM module for one function. It calls that `KERNEL`, so that equal code is equal text."""
 
+    function: FuncOp
     name: str
     text: str
 
@@ -62,15 +64,15 @@ class ModuleEmitter:
         ]
         self.names = {f.sym_name.data: _symbol(f.sym_name.data, n) for n, f in enumerate(callees)}
         emitter(self).entry(KERNEL if in_parts else abi.ENTRY, self.entry)
-        self._end_function(abi.ENTRY)
+        self._end_function(self.entry, abi.ENTRY)
         for function in callees:
             name = self.names[function.sym_name.data]
             emitter(self).callee(KERNEL if in_parts else name, function.body.block)
-            self._end_function(name)
+            self._end_function(function, name)
 
-    def _end_function(self, name: str) -> None:
+    def _end_function(self, function: FuncOp, name: str) -> None:
         if self.in_parts:
-            self.parts.append(Part(name, self.text()))
+            self.parts.append(Part(function, name, self.text()))
             self.declarations, self.definitions, self.metadata = {}, [], []
 
     def new_slot(self, like: SSAValue | None = None) -> int:
