@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from torchloom.base.collector import collector_paused
 from torchloom.base.errors import CompileError
-from torchloom.base.options import check_choice, check_options
+from torchloom.base.options import check_choice, check_options, check_tune
 from torchloom.base.progress import progress
 from torchloom.base.target import CUDA
 from torchloom.dialects.printer import to_text
@@ -20,7 +20,10 @@ from torchloom.driver.compilation import (
     lower_module,
     source_of,
 )
+from torchloom.driver.examples import flat_examples, made_up_examples
 from torchloom.driver.reproducer import reproducible
+from torchloom.driver.signatures import flat_calling
+from torchloom.driver.tuning import Tuning
 from torchloom.lowering.backends import backend_of
 from torchloom.program import Program
 from torchloom.runtime.calling import Calling
@@ -35,16 +38,18 @@ def compile(
     dynamic_shapes: Any = None,
     backend: str = "native",
     threads: int | None = None,
+    tune: float | None = None,
 ) -> Program:
     """Compiles a module, a function, a traced or exported program, or a .mlir, .pt2 or .onnx file.
 
     `example_inputs` and `dynamic_shapes` are as for `torch.export.export`; files and exported
     programs need neither, and examples must fit them. `backend` is "native", "interpreter" or
     "cuda"; examples on a GPU make "native" mean "cuda". `threads` defaults to as many as the
-    process and PyTorch may use at the time of each call.
+    process and PyTorch may use at the time of each call. `tune` is how many seconds to search for
+    faster plans, by timing them on the examples.
     Raises `CompileError` if the model cannot be compiled.
     """
-    program = compile_quietly(model, example_inputs, dynamic_shapes, threads, backend)
+    program = compile_quietly(model, example_inputs, dynamic_shapes, threads, backend, tune)
     for advice in program._calling.advice:
         warnings.warn(advice, stacklevel=3)  # past the decorator
     return program
@@ -57,13 +62,20 @@ def compile_quietly(
     dynamic_shapes: Any,
     threads: int | None,
     backend: str = "native",
+    tune: float | None = None,
 ) -> Program:
     """`compile` for a graph that is not the user's own, so without advice on how to write it."""
     check_options(backend, threads)
+    check_tune(tune)
     with progress() as announce:
         announce("importing")
         module, calling = import_uncompiled(model, example_inputs, dynamic_shapes)
-        return Program(*compile_module(module, calling, backend, threads, announce))
+        calling, tuning = calling or flat_calling(module), None
+        if tune and example_inputs is None:
+            tuning = Tuning(tune, made_up_examples(module, calling), threads)
+        elif tune:
+            tuning = Tuning(tune, flat_examples(module, calling, example_inputs), threads)
+        return Program(*compile_module(module, calling, backend, threads, announce, tuning))
 
 
 @collector_paused()

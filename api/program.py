@@ -62,7 +62,7 @@ class Program:
                 arrays = kind = self._tensors or kind
                 if self._may_warn and x.requires_grad:  # type: ignore[union-attr]
                     self._warn_of_gradient(spec.name)
-            inputs.append(kind.dense(x, spec))
+            inputs.append(kind.laid_out(x, spec))
         for layout in self._calling.laid_out:
             layout.check(leaves[layout.position])
         try:

@@ -1,5 +1,6 @@
 """Checks the options that the public functions share."""
 
+import math
 import os
 import platform
 import sys
@@ -35,6 +36,12 @@ def check_platform() -> None:
             "torchloom's native code needs a 64-bit Python for Linux or macOS on x86-64 or Arm, "
             f"but this is a {bits}-bit one for {system} on {machine}{advice}"
         )
+
+
+def check_tune(seconds: object) -> None:
+    is_number = isinstance(seconds, int | float) and not isinstance(seconds, bool)
+    if seconds is not None and not (is_number and 0 <= seconds < math.inf):  # type: ignore[operator]
+        raise CompileError(f"tune must be None or a number of seconds, but is {seconds!r}")
 
 
 def check_options(backend: str, threads: int | None) -> None:

@@ -37,6 +37,13 @@ def progress() -> Iterator[Announce]:
         bar.close()
 
 
+def meter(done: float, total: float) -> str:
+    """A bar, for the name of a step whose length is known."""
+    from tqdm import tqdm
+
+    return tqdm.format_meter(done, total, 0, ascii=True, bar_format="|{bar:20}|")
+
+
 def _create_bar() -> Any:
     from tqdm import tqdm
 

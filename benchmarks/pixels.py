@@ -16,12 +16,12 @@ import torchloom
 
 HEIGHT, WIDTH = 375, 500
 BILINEAR = InterpolationMode.BILINEAR
-CORNERS = [[0, 0], [499, 0], [499, 374], [0, 374]], [[30, 20], [470, 45], [480, 350], [15, 330]]
+COEFFICIENTS = [1.1, 0.05, -34, -0.07, 1.25, -23, -4e-5, 1.6e-4]
 DISPLACEMENT = torch.randn(1, HEIGHT, WIDTH, 2) / 100
 
 
 def cropped_at(x: torch.Tensor, top: int, left: int, height: int, width: int) -> torch.Tensor:
-    return F.resized_crop(x, top, left, height, width, [224, 224])
+    return F.resize(x[:, top : top + height, left : left + width], [224, 224])
 
 
 FUNCTIONS: dict[str, Any] = {
@@ -46,7 +46,7 @@ FUNCTIONS: dict[str, Any] = {
     "pad": lambda x: F.pad(x, [8, 8]),
     "pad_reflect": lambda x: F.pad(x, [8, 8], padding_mode="reflect"),
     "permute_channels": lambda x: F.permute_channels(x, [2, 0, 1]),
-    "perspective": lambda x: F.perspective(x, *CORNERS),
+    "perspective": lambda x: F.perspective(x, None, None, coefficients=COEFFICIENTS),
     "posterize": lambda x: F.posterize(x, 4),
     "resize": lambda x: F.resize(x, [256, 341]),
     "resize_nearest": lambda x: F.resize(x, [256, 341], InterpolationMode.NEAREST_EXACT),

@@ -15,6 +15,7 @@ from xdsl.dialects.builtin import (
     MemRefType,
     ShapedType,
     Signedness,
+    StridedLayoutAttr,
     TensorType,
     VectorType,
 )
@@ -59,6 +60,17 @@ def tensor_type(shape: Sequence[Dim], dtype: DType) -> TensorType[Any]:
 
 def memref_type(shape: Sequence[Dim], dtype: DType) -> MemRefType[Any]:
     return MemRefType(scalar_type(dtype), static_sizes(shape))
+
+
+def strided_type(shape: Sequence[Dim], strides: Sequence[Dim], dtype: DType) -> MemRefType[Any]:
+    known = [stride if isinstance(stride, int) else None for stride in strides]
+    return MemRefType(scalar_type(dtype), static_sizes(shape), StridedLayoutAttr(known))
+
+
+def free_strides(type_: Attribute) -> int:
+    """How many of a memref's outermost axes have a stride that the caller chooses."""
+    layout = getattr(type_, "layout", None)
+    return layout.get_strides().count(None) if isinstance(layout, StridedLayoutAttr) else 0
 
 
 _DTYPES = {

@@ -1,6 +1,6 @@
 """Functions: finding the entry point, and the attributes of arguments and results."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from xdsl.dialects.builtin import (
     ArrayAttr,
@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import (
     DictionaryAttr,
     ModuleOp,
     StringAttr,
+    UnitAttr,
     i64,
 )
 from xdsl.dialects.func import CallOp, FuncOp
@@ -108,6 +109,14 @@ def argument_names(function: FuncOp) -> list[str]:
 def name_arguments(function: FuncOp, names: Sequence[str]) -> None:
     named = zip(argument_attributes(function), names, strict=True)
     function.arg_attrs = _pack([{NAME: StringAttr(name), **own} for own, name in named])
+
+
+def mark_arguments(function: FuncOp, key: str, marked: Container[SSAValue]) -> None:
+    """Gives the `marked` arguments a unit attribute, and takes it from the others."""
+    others = ({k: v for k, v in own.items() if k != key} for own in argument_attributes(function))
+    function.arg_attrs = _pack(
+        [own | {key: UnitAttr()} if x in marked else own for x, own in zip(function.args, others)]
+    )
 
 
 def _unpack(dictionaries: Iterable[DictionaryAttr] | None, count: int) -> list[Attributes]:

@@ -43,6 +43,8 @@ from torchloom.shape_lib.symbolic import Dim
 ORDER = "torchloom.order"
 """The axes in memory, from the outermost. The default is row-major.
 It is on an argument or a result, on a torch op for its input, or on a kernel for its results."""
+STRIDED = "torchloom.strided"
+"""On an argument whose rows may lie apart in memory, as those of a crop do."""
 ROUNDED = "torchloom.rounded"
 """On a torch op whose result goes into a float that is rounded to an integer."""
 UNFUSED = "torchloom.unfused"
@@ -68,7 +70,7 @@ _MOST_REDUCED = 256  # A tile holds all of a reduced axis, and must still fit in
 
 
 class AxisKind(StrEnum):
-    """Where tap k of output o is along an axis. All kinds but the windows look it up in `Tables`."""
+    """Where tap k of output o is along an axis. All but the windows look it up in `Tables`."""
 
     WINDOW = auto()
     """At `o * stride - padding + k * dilation`, for k below `taps`. Taps outside are left out."""

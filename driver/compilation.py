@@ -1,6 +1,8 @@
 """The steps from a model to an executable: import, lower, and generate code."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr, TensorType
@@ -25,6 +27,7 @@ from torchloom.driver.cache import cached
 from torchloom.driver.examples import apply_examples
 from torchloom.driver.reproducer import reproducible
 from torchloom.driver.signatures import flat_calling, signature_of, tensor_names, with_checks
+from torchloom.driver.tuning import Tuning, tune
 from torchloom.frontend.mlir.parser import parse_text
 from torchloom.frontend.sources import import_model, is_traced
 from torchloom.interpreter import InterpretedExecutable
@@ -35,6 +38,8 @@ from torchloom.runtime.calling import Calling
 from torchloom.runtime.saved import MachineCode, Source
 
 LEVELS = ("torch", "linalg", "plans", "loops", "llvm", "ptx")
+
+Tuner = Callable[[ModuleOp], None]
 
 
 def source_of(module: ModuleOp) -> Source:
@@ -77,7 +82,8 @@ def level_of(module: ModuleOp) -> str:
     return "linalg" if any(isinstance(type_, TensorType) for type_ in types) else "loops"
 
 
-def lower_module(module: ModuleOp, to: str, announce: Announce) -> None:
+def lower_module(module: ModuleOp, to: str, announce: Announce, tuner: Tuner | None = None) -> None:
+    """A `tuner` may change the plans before they are followed."""
     level = level_of(module)
     if LEVELS.index(to) < LEVELS.index(level):
         raise CompileError(f"the program is at the {level} level already, which is below {to}")
@@ -85,6 +91,8 @@ def lower_module(module: ModuleOp, to: str, announce: Announce) -> None:
     rest = early.get(to, [pipelines.TO_LOOPS])
     first = [pipelines.TO_TORCH if to == "torch" else pipelines.TO_LOOM] * (level == "torch")
     for name in pipelines.passes_of(*first, *rest * (level != "loops")):
+        if tuner and name == pipelines.AFTER_PLANS[0]:
+            tuner(module)
         announce(name)
         pipelines.run(module, name)
     verify(module)
@@ -92,17 +100,28 @@ def lower_module(module: ModuleOp, to: str, announce: Announce) -> None:
         announce(pipelines.GENERATE_CODE)  # That is the caller's next step.
 
 
+def tuner(calling: Calling, tuning: Tuning | None, announce: Announce) -> Tuner | None:
+    return tuning and partial(tune, calling=calling, tuning=tuning, announce=announce)
+
+
 def compile_module(
-    module: ModuleOp, calling: Calling | None, backend: str, threads: int | None, announce: Announce
+    module: ModuleOp,
+    calling: Calling | None,
+    backend: str,
+    threads: int | None,
+    announce: Announce,
+    tuning: Tuning | None = None,
 ) -> Build:
     if backend == "native":
         backend = backend_of(module).name  # The module may be for a GPU.
+    if tuning and backend != "native":
+        raise CompileError(f"tune is for native code on a CPU, and not for the {backend} back end")
     if backend == "cuda":
         cuda.require_device()  # Without a device, say so at once.
         set_target(module, CUDA.name)
     source, calling = source_of(module), calling or flat_calling(module)
     if backend == "native":
-        code = compile_code(module, source, calling, announce)
+        code = compile_code(module, source, calling, announce, tuning)
         return native_build(code, calling, threads, source)
     with reproducible(source, announce) as announce:
         lower_module(module, "loops", announce)
@@ -118,18 +137,23 @@ def compile_source(source: Source, calling: Calling, backend: str, threads: int 
 
 
 def compile_code(
-    module: ModuleOp, source: Source, calling: Calling, announce: Announce
+    module: ModuleOp,
+    source: Source,
+    calling: Calling,
+    announce: Announce,
+    tuning: Tuning | None = None,
 ) -> MachineCode:
     """Lowers `module`, whose text is `source`, unless the cache has its code."""
 
     def make() -> MachineCode:
         with reproducible(source, announce) as record:
-            lower_module(module, "loops", record)
+            lower_module(module, "loops", record, tuner(calling, tuning, announce))
             return _machine_code(module, calling)
 
     target = target_of(module)
     locations = list(map(short_place, module.walk()))  # Error messages contain them.
     settings = repr((target.name, target.triple, target.tuning, tensor_names(calling), locations))
+    settings += tuning.key if tuning else ""
     return cached([settings.encode(), source.text.encode(), *source.weights.values()], make)
 
 

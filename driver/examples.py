@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from torchloom.base.errors import CompileError, InputError
@@ -22,18 +23,31 @@ _NUMBERS: dict[Any, dtypes.DType] = {BOOL: dtypes.BOOL, INT: dtypes.INT64, FLOAT
 
 def check_arguments(module: ModuleOp, calling: Calling, leaves: Sequence[Any]) -> None:
     """Raises the `InputError` that a call would, for a wrong kind, dtype or static size."""
-    for x, spec in zip(leaves, _input_specs(module, calling)):
+    for x, spec in zip(leaves, input_specs(module, calling)):
         if spec:
             _check(x, spec)
 
 
-def apply_examples(module: ModuleOp, calling: Calling, examples: Any) -> None:
-    """Checks that the examples fit the signature. If one is on a GPU, that is the target."""
+def flat_examples(module: ModuleOp, calling: Calling, examples: Any) -> Sequence[Any]:
     is_named = isinstance(examples, dict) and examples.keys() <= calling.parameters.keys()
     args = examples if isinstance(examples, tuple | list) else () if is_named else (examples,)
+    return calling.flatten(args, examples if is_named else {}, len(entry_function(module).args))
+
+
+def made_up_examples(module: ModuleOp, calling: Calling) -> list[Any]:
+    """Zeros, which are valid as indices too."""
+    specs = input_specs(module, calling)
+    if not all(spec and spec.is_static and not spec.is_scalar for spec in specs):
+        raise CompileError("tune needs example_inputs, as the model has dynamic sizes or numbers")
+    # `np.zeros` would map every page to the same memory, which flatters the cache.
+    return [np.full(spec.sizes, 0, spec.dtype.numpy) for spec in specs if spec]  # type: ignore[arg-type]
+
+
+def apply_examples(module: ModuleOp, calling: Calling, examples: Any) -> None:
+    """Checks that the examples fit the signature. If one is on a GPU, that is the target."""
     entry = entry_function(module)
     try:
-        leaves = calling.flatten(args, examples if is_named else {}, len(entry.args))
+        leaves = flat_examples(module, calling, examples)
         check_arguments(module, calling, leaves)
     except InputError as error:
         message = f"example_inputs do not fit the model, which needs none: {error}"
@@ -52,7 +66,7 @@ def _check(x: Any, spec: TensorSpec) -> None:
         raise InputError(f"expected {spec} for {spec.name}, but got {describe(dtype, x.shape)}")
 
 
-def _input_specs(module: ModuleOp, calling: Calling) -> list[TensorSpec | None]:
+def input_specs(module: ModuleOp, calling: Calling) -> list[TensorSpec | None]:
     if not has_torch(entry := entry_function(module)):
         return list(signature_of(module, calling).inputs)
     return list(map(_torch_spec, tensor_names(calling)[0], entry.function_type.inputs))

@@ -88,6 +88,7 @@ TO_UPSTREAM = "loom-to-upstream-pipeline"
 TO_KERNELS = "loom-to-kernels-pipeline"
 TO_PLANS = "loom-to-plans-pipeline"
 TO_LOOPS = "loom-to-loops-pipeline"
+AFTER_PLANS = ("loom-emit-loops", "dce", "loom-plan-memory")
 
 PIPELINES = {
     TO_TORCH: Pipeline(
@@ -144,7 +145,7 @@ PIPELINES = {
     ),
     TO_LOOPS: Pipeline(
         "From linalg, with or without loom ops, to the loops that the back ends run.",
-        [TO_PLANS, "loom-emit-loops", "dce", "loom-plan-memory"],
+        [TO_PLANS, *AFTER_PLANS],
     ),
 }
 

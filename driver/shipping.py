@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
@@ -19,6 +20,7 @@ from torchloom.dialects.targets import set_target, target_of
 from torchloom.driver import compilation
 from torchloom.driver.reproducer import reproducible
 from torchloom.driver.signatures import flat_calling, signature_of
+from torchloom.driver.tuning import Tuning
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.c_library.functions import emit_functions
 from torchloom.lowering.c_library.header import MARK, emit_header
@@ -31,17 +33,28 @@ from torchloom.runtime.jit import compile_object
 from torchloom.runtime.saved import read_saved
 from torchloom.runtime.threads import pool_source
 
+TuningFor = Callable[[ModuleOp, Calling], Tuning | None]
+"""The arguments to tune with can be made only once the model is imported."""
 
-def write_program(model: Path, output: Path, target: str | None) -> None:
+
+def write_program(
+    model: Path, output: Path, target: str | None, tuning_for: TuningFor | None = None
+) -> None:
     with collector_paused(), progress() as announce:
         module, calling = _import(model, target)
-        source = compilation.source_of(module)
-        code = compilation.compile_code(module, source, calling, announce)
+        source, tuning = compilation.source_of(module), tuning_for and tuning_for(module, calling)
+        code = compilation.compile_code(module, source, calling, announce, tuning)
     with atomic_write(output) as file:
         saved.write(file, saved.Saved(source, calling, code))
 
 
-def write_library(model: Path, output: Path, target: str | None, name: str | None) -> Path:
+def write_library(
+    model: Path,
+    output: Path,
+    target: str | None,
+    name: str | None,
+    tuning_for: TuningFor | None = None,
+) -> Path:
     """Writes an object file, or a shared library if it ends in `.so`. Gives the header's path."""
     stem = output.stem.removeprefix("lib") if output.suffix == ".so" else output.stem
     name, header = _prefix(name, stem), output.with_name(f"{stem or output.stem}.h")
@@ -52,8 +65,9 @@ def write_library(model: Path, output: Path, target: str | None, name: str | Non
         if compilation.level_of(module) == "loops":
             raise CompileError("loops have their layout already; give torch or linalg text")
         set_row_major(entry_function(module))
+        tuner = compilation.tuner(calling, tuning_for and tuning_for(module, calling), announce)
         with reproducible(compilation.source_of(module), announce) as announce:
-            compilation.lower_module(module, "loops", announce)
+            compilation.lower_module(module, "loops", announce, tuner)
             (text, layout), processor = emit_llvm(module), target_of(module)
             interface = Interface(name, signature_of(module, calling), layout, processor)
             texts = [emit_functions(interface), text, pool_source(processor)]

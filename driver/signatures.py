@@ -6,7 +6,7 @@ from typing import Any
 from xdsl.dialects.builtin import MemRefType, ModuleOp, TensorType
 
 from torchloom.base.errors import CompileError
-from torchloom.dialects.builtin_types import dtype_of, sizes_of
+from torchloom.dialects.builtin_types import dtype_of, free_strides, sizes_of
 from torchloom.dialects.functions import (
     Attributes,
     argument_attributes,
@@ -65,4 +65,4 @@ def _spec(name: str, type_: Any, attributes: Attributes) -> TensorSpec:
     if isinstance(type_, MemRefType):
         sizes = tuple(sizes[order.index(axis)] for axis in range(len(sizes)))
     dtype = UINT8 if UNSIGNED in attributes else dtype_of(type_)
-    return TensorSpec(name, dtype, sizes, order, SCALAR in attributes)
+    return TensorSpec(name, dtype, sizes, order, SCALAR in attributes, free_strides(type_))

@@ -148,9 +148,26 @@ def get_global(frame: Frame, op: Any) -> Shaped:
 
 @executes("memref.reinterpret_cast")
 def flatten(frame: Frame, op: Any, buffer: Shaped, *sizes: Array) -> Shaped:
-    if shape_of(op, *sizes) != [buffer.data.size]:
+    data = buffer.data
+    extent = data.size and 1 + sum((n - 1) * step for n, step in zip(data.shape, _strides(data)))
+    if shape_of(op, *sizes) != [extent]:
         raise InterpreterError(op, "may only flatten")
-    return Shaped(buffer.data.reshape(-1))
+    return Shaped(np.lib.stride_tricks.as_strided(data, [extent], [data.itemsize]))
+
+
+def _strides(data: Array) -> list[int]:
+    """In elements. NumPy's are arbitrary along an axis of size 1, and in an empty array."""
+    strides, extent = [], 1
+    for size, step in zip(data.shape[::-1], data.strides[::-1]):
+        strides.append(step // data.itemsize if size > 1 and data.size else extent)
+        extent = strides[-1] * size
+    return strides[::-1]
+
+
+@executes("memref.extract_strided_metadata")
+def strided_metadata(frame: Frame, op: Operation, buffer: Shaped) -> list[Any]:
+    numbers = (0, *buffer.data.shape, *_strides(buffer.data))
+    return [buffer, *(np.full((1, 1), number, np.int64) for number in numbers)]
 
 
 @executes("memref.view")

@@ -6,6 +6,7 @@ after a convolution. A result of the function, or a piece of a concatenation, is
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects import arith, func, scf, tensor
@@ -16,12 +17,20 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.base.errors import CompileError
 from torchloom.dialects.dataflow import is_tensor, producer
-from torchloom.dialects.functions import order_of, own_blocks, result_attributes, returned
+from torchloom.dialects.functions import (
+    Attributes,
+    argument_attributes,
+    mark_arguments,
+    order_of,
+    own_blocks,
+    result_attributes,
+    returned,
+)
 from torchloom.dialects.kernels import functions_on_tensors, is_uniform
 from torchloom.dialects.locations import blaming, op_diagnostic
-from torchloom.dialects.loom import ORDER, SCALAR
+from torchloom.dialects.loom import ORDER, SCALAR, STRIDED, SeparableOp
 from torchloom.lowering.backends import backend_of
-from torchloom.lowering.loops.placement import Placement, Slot
+from torchloom.lowering.loops.placement import Placement, Slot, axes_outside_rows
 from torchloom.lowering.planning.costs import Costs
 from torchloom.lowering.planning.layouts import copies_for_anchor, copies_for_lookups, natural_order
 from torchloom.shape_lib.indices import Order
@@ -43,7 +52,27 @@ class AssignLayouts(ModulePass):
                     raise CompileError("arguments and results must all be tensors")
                 for op in list(function.body.ops):
                     _enclose_if_bare(op)
+                mark_arguments(function, STRIDED, _strided_arguments(function, backend.costs))
                 _Assignment(function, backend.costs).run()
+
+
+def _strided_arguments(function: func.FuncOp, costs: Costs) -> list[SSAValue]:
+    """Those whose crops are read in place: if the example is one, or if that costs nothing."""
+    placement = Placement(function)
+
+    def is_filtered(x: SSAValue) -> bool:
+        users = (use.operation for use in x.uses if use.operation.name != "tensor.dim")
+        readers: list[Any] = list(map(function.body.block.find_ancestor_op_in_block, users))
+        return all(any(isinstance(op, SeparableOp) for op in r.walk()) for r in readers)
+
+    def suits(x: SSAValue, attributes: Attributes) -> bool:
+        layout = placement.layouts[x]
+        strides = [layout.strides[axis] for axis in axes_outside_rows(layout)]
+        # A filter goes row by row anyway, and these strides are not constants anyway.
+        is_free = not all(isinstance(stride, int) for stride in strides) and is_filtered(x)
+        return costs.reads_strided and bool(strides) and (STRIDED in attributes or is_free)
+
+    return [x for x, own in zip(function.args, argument_attributes(function)) if suits(x, own)]
 
 
 def _enclose_if_bare(op: Operation) -> None:

@@ -189,7 +189,7 @@ class _Fusion:
         return self._joins_unrolled(op, {demand.kernel for demand in demands})
 
     def _joins_unrolled(self, op: Operation, kernels: set[_Kernel]) -> bool:
-        """Whether no element of `op` is computed twice once its readers' short axes are unrolled."""
+        """Whether no element of `op` is computed twice if its readers unroll their short axes."""
         if not self.unrolls or any(
             k.has_anchor or k.roots[0] in self.after_anchor for k in kernels
         ):

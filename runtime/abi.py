@@ -1,7 +1,10 @@
 """How generated code is called: `void main(int64_t *frame)`.
 
 The frame is an array of words. A header is followed by one slot for each buffer: its address, its
-capacity in bytes, and its sizes in memory order. The caller fills in the inputs and constants.
+capacity in bytes, and its sizes in memory order. An input whose outer axes have free strides has a
+gap for each of those next: how far its stride exceeds the extent of the axis within it. The caller
+fills in the inputs and constants.
+
 Before the code uses any other slot it requests `GROW` if the capacity is short. It also does if a
 result has other sizes than its slot says, once it has written the right ones.
 """

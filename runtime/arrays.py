@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from torchloom.base.errors import InputError
 from torchloom.runtime.memory import RECYCLED_BYTES, Recycler
-from torchloom.runtime.signature import TensorSpec, describe
+from torchloom.runtime.signature import TensorSpec, describe, element_strides
 from torchloom.runtime.storages import StorageRecycler
 from torchloom.shape_lib import dtypes
 
@@ -44,13 +44,15 @@ class Result:
 
 
 class NumpyArrays:
-    def dense(self, x: Any, spec: TensorSpec) -> tuple[Any, int]:
+    def laid_out(self, x: Any, spec: TensorSpec) -> tuple[Any, int]:
         """`x`, checked and if need be copied into the layout of `spec`; and its address."""
         dtype = x.dtype if x.dtype.isnative else x.dtype.newbyteorder()
         if dtype != spec.dtype.numpy or not spec.accepts(x.shape):
             raise _other_tensor(spec, x.dtype, x.shape)
-        laid_out = np.require(x.transpose(spec.order), spec.dtype.numpy, ["C", "A", "E"])
-        return laid_out.transpose(spec.axes), laid_out.ctypes.data
+        x = np.require(x, spec.dtype.numpy, ["A", "E"])
+        if spec.gaps(x.shape, element_strides(x)) is None:
+            x = x.transpose(spec.order).copy().transpose(spec.axes)
+        return x, x.ctypes.data
 
     def new(self, result: Result) -> tuple[Any, int]:
         spec, shape = result.spec, result.shape
@@ -73,7 +75,7 @@ class TorchTensors(NumpyArrays):
         self.strided = self.torch.strided
         self.dtypes = {dtype: getattr(self.torch, dtype.name) for dtype in dtypes.ALL}
 
-    def dense(self, x: Any, spec: TensorSpec) -> tuple[Any, int]:
+    def laid_out(self, x: Any, spec: TensorSpec) -> tuple[Any, int]:
         if not getattr(x, self.PLACE[0]) or x.layout is not self.strided or x.is_nested:
             kind = "nested" if x.is_nested else str(x.layout).removeprefix("torch.")
             raise _mismatch(
@@ -82,7 +84,7 @@ class TorchTensors(NumpyArrays):
         shape = x.shape
         if x.dtype is not self.dtypes[spec.dtype] or not spec.accepts(shape):
             raise _other_tensor(spec, x.dtype, shape)
-        if x.is_neg() or not (x if spec.is_row_major else x.permute(spec.order)).is_contiguous():
+        if x.is_neg() or spec.gaps(shape, x.stride()) is None:
             x = x.detach().resolve_neg().permute(spec.order).contiguous().permute(spec.axes)
         try:
             address = x.data_ptr()

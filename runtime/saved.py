@@ -166,7 +166,9 @@ def _encode_spec(spec: TensorSpec) -> Any:
 def _decode_spec(entry: Any) -> TensorSpec:
     sizes, order = tuple(entry["sizes"]), tuple(entry["order"])
     dtype = dtypes.BY_NAME[entry["dtype"]]
-    return TensorSpec(entry["name"], dtype, sizes, order, entry["is_scalar"])
+    return TensorSpec(
+        entry["name"], dtype, sizes, order, entry["is_scalar"], entry.get("free_strides", 0)
+    )
 
 
 def _layout(name: str, position: int, order: list[int], strides: list[int] | bool) -> Layout:

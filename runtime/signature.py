@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -10,16 +10,20 @@ from torchloom.base.errors import InputError
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.indices import Order, strides_of
 
+Sizes = tuple[int, ...]
+_REMEMBERED_LAYOUTS = 16  # Checking one takes as long as a small kernel does.
+
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A dense tensor with its axes in `order`. None is a dynamic size."""
+    """A tensor with its axes in `order`. None is a dynamic size."""
 
     name: str
     dtype: DType
     sizes: tuple[int | None, ...]
     order: Order
     is_scalar: bool = False  # a Python number to the caller
+    free_strides: int = 0  # how many of the outermost axes may have gaps. The others are dense.
 
     @cached_property
     def is_static(self) -> bool:
@@ -52,10 +56,27 @@ class TensorSpec:
             step *= shape[axis] or 1
         return tuple(strides)
 
+    @cached_property
+    def gaps(self) -> Callable[[Sizes, Sizes], list[int] | None]:
+        """For a shape and strides, as a frame holds them (`abi.py`).
+
+        None if such a tensor cannot be read in place.
+        """
+        return lru_cache(_REMEMBERED_LAYOUTS)(partial(_gaps, self.order, self.free_strides))
+
     def __str__(self) -> str:
         if self.is_scalar:
             return f"a Python {self.dtype.kind}"
         return describe(self.dtype, ["?" if size is None else size for size in self.sizes])
+
+
+def _gaps(order: Order, count: int, shape: Sizes, strides: Sizes) -> list[int] | None:
+    gaps: list[int] = []
+    extent = 1
+    for axis in reversed(order):
+        gaps.insert(0, strides[axis] - extent if shape[axis] > 1 and 0 not in shape else 0)
+        extent = (extent + gaps[0]) * shape[axis]
+    return None if any(gaps[count:]) or any(gap < 0 for gap in gaps) else gaps[:count]
 
 
 def describe(dtype: object, shape: Sequence[object]) -> str:
@@ -87,13 +108,18 @@ class Layout(NamedTuple):
         )
 
     def check(self, x: Any) -> None:
-        strides = x.stride() if hasattr(x, "stride") else [n // x.itemsize for n in x.strides]
+        strides = element_strides(x)
         is_dense = _is_dense(x.shape, strides, self.order)
-        if not (tuple(strides) == self.strides if self.strides else is_dense):
+        if not (strides == self.strides if self.strides else is_dense):
             raise InputError(
                 f"expected {self.name} to lie in memory as its example did, because the model "
                 "writes through a reshape or a contiguous() that may or may not copy"
             )
+
+
+def element_strides(x: Any) -> tuple[int, ...]:
+    """Of a tensor or an array."""
+    return x.stride() if hasattr(x, "stride") else tuple(n // x.itemsize for n in x.strides)
 
 
 def _is_dense(sizes: Sequence[int], strides: Sequence[int], order: Order) -> bool:

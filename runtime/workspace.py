@@ -9,9 +9,9 @@ from torchloom.base.errors import InputError
 from torchloom.runtime import abi
 from torchloom.runtime.arrays import NUMPY, NumpyArrays, Recyclers, Result
 from torchloom.runtime.memory import aligned_bytes
-from torchloom.runtime.signature import Signature, TensorSpec
+from torchloom.runtime.signature import Signature, TensorSpec, element_strides
 
-Inputs = Sequence[tuple[Any, int]]  # dense tensors, with their addresses
+Inputs = Sequence[tuple[Any, int]]  # laid-out tensors, with their addresses
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _Callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
 _UNLIMITED = 2**63 - 1
@@ -37,6 +37,11 @@ class Workspace:
         self.dynamic_shapes: dict[int, Any] = {
             n: None for n, spec in enumerate(signature.inputs) if not spec.is_static
         }
+        self.strided = [
+            (n, spec, slot + abi.SIZES + len(spec.sizes))
+            for n, (slot, spec) in enumerate(zip(layout.inputs, signature.inputs))
+            if spec.free_strides
+        ]
         self.expected: dict[int, Result | None] = {}  # by slot
         self.memory: dict[int, Any] = {}
         self.arrays = NUMPY
@@ -69,6 +74,9 @@ class Workspace:
             if inputs[n][0].shape != shape:
                 self._resize(inputs)
                 break
+        for n, spec, start in self.strided:
+            x = inputs[n][0]
+            frame[start : start + spec.free_strides] = spec.gaps(x.shape, element_strides(x)) or ()
         for slot, expected in self.expected.items():
             x, frame[slot] = arrays.new(expected) if expected else (None, 0)
             results.append(x)

@@ -71,6 +71,18 @@ def memory_order(x: Any, only_dense: bool = False) -> Order:
     return (*(axis for axis in plain if axis not in moving), *moving)
 
 
+def has_gaps(x: Any) -> bool:
+    """Whether a tensor is a view such as a crop: its elements are adjacent, but not all of them."""
+    if not isinstance(x, torch.Tensor):
+        return False
+    sizes, strides = hinted(x)
+    moving = [axis for axis in memory_order(x) if sizes[axis] > 1]
+    steps = tuple(strides[axis] for axis in moving)
+    return (
+        0 not in (*sizes, *steps) and 1 in steps and steps != strides_of([sizes[n] for n in moving])
+    )
+
+
 def dense_order(x: torch.Tensor) -> Order:
     """As `memory_order`, but raises unless the tensor is dense at every size."""
     order, step = memory_order(x), 1

@@ -12,7 +12,7 @@ from xdsl.dialects import func, memref, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from torchloom.base.errors import CompileError
-from torchloom.dialects.builtin_types import dtype_of, sizes_of
+from torchloom.dialects.builtin_types import dtype_of, free_strides, sizes_of
 from torchloom.dialects.locations import assertion_message, blaming, op_diagnostic
 from torchloom.dialects.loom import THREADED
 from torchloom.lowering.llvm.instructions import Writer, emits
@@ -154,6 +154,21 @@ class FunctionEmitter:
         if source not in self.module.entry.args or axis not in range(len(sizes_of(source.type))):
             raise CompileError(op_diagnostic(op, "must name an axis of an argument"))
         return [self._word(self.module.slots[source] + abi.SIZES + (axis or 0))]
+
+    def _memref_extract_strided_metadata(self, op: Operation, base: Operand) -> list[Operand]:
+        if (source := op.operands[0]) not in self.module.entry.args:
+            raise CompileError(op_diagnostic(op, "must be of an argument"))
+        static, first = sizes_of(source.type), self.module.slots[source] + abi.SIZES
+        sizes = [
+            self._word(first + n) if s is None else literal(I64, s) for n, s in enumerate(static)
+        ]
+        strides, stride = [], literal(I64, 1)
+        for axis in reversed(range(len(sizes))):
+            if axis < free_strides(source.type):
+                stride = self.w.binary("add", stride, self._word(first + len(sizes) + axis))
+            strides.insert(0, stride)
+            stride = self.w.binary("mul", stride, sizes[axis])
+        return [base, literal(I64, 0), *sizes, *strides]
 
     # Control flow
 

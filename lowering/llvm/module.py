@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 
 from torchloom.base.errors import CompileError
 from torchloom.base.target import Target
-from torchloom.dialects.builtin_types import array_of, sizes_of
+from torchloom.dialects.builtin_types import array_of, free_strides, sizes_of
 from torchloom.dialects.functions import entry_function, functions, returned
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.runtime import abi
@@ -53,7 +53,9 @@ class ModuleEmitter:
 
     def new_slot(self, like: SSAValue | None = None) -> int:
         slot = self.words
-        self.words += abi.SIZES + (len(sizes_of(like.type)) if like else 0)
+        self.words += abi.SIZES + (
+            len(sizes_of(like.type)) + free_strides(like.type) if like else 0
+        )
         return slot
 
     def new_buffer(self) -> int:

@@ -10,7 +10,14 @@ from xdsl.dialects.builtin import StringAttr, UnitAttr
 from xdsl.ir import Block, Operation, SSAValue
 
 from torchloom.base.errors import CompileError
-from torchloom.dialects.builtin_types import INDEX, dtype_of, memref_type, tensor_type
+from torchloom.dialects.builtin_types import (
+    INDEX,
+    dtype_of,
+    free_strides,
+    memref_type,
+    strided_type,
+    tensor_type,
+)
 from torchloom.dialects.dataflow import is_tensor, producer
 from torchloom.dialects.functions import (
     argument_attributes,
@@ -24,10 +31,10 @@ from torchloom.dialects.plans import plans_of
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.elements import Elements
-from torchloom.lowering.loops.memory import Buffer, allocate, as_storage, store
+from torchloom.lowering.loops.memory import Buffer, Layout, allocate, as_storage, store
 from torchloom.lowering.loops.outline import Outliner
 from torchloom.lowering.loops.placement import Placement, Slot
-from torchloom.shape_lib.symbolic import all_of, product
+from torchloom.shape_lib.symbolic import Dim, all_of, maximum, product
 
 _UNPLANNED = "has no layout or no plan; run convert-linalg-to-loops, which adds them"
 
@@ -68,15 +75,22 @@ class Bufferizer:
     def _argument(self, x: SSAValue) -> None:
         b, layout, dtype = self.b, self.placement.layouts[x], dtype_of(x.type)
         sizes = [layout.shape[axis] for axis in layout.order]
-        ssa = self.block.insert_arg(memref_type(sizes, dtype), len(self.block.args))
-        memory = as_storage(b, ssa, dtype)
+        strides = [layout.strides[axis] for axis in layout.order]
+        is_dense = layout == Layout.dense(layout.shape, layout.order)
+        type_ = memref_type(sizes, dtype) if is_dense else strided_type(sizes, strides, dtype)
+        memory = as_storage(b, self.block.insert_arg(type_, len(self.block.args)), dtype)
         for position, size in enumerate(sizes):
             if not isinstance(size, int):
                 b.bind(size, b.emit("memref.dim", [memory, b.constant(position, INDEX)], INDEX))
-        self.buffers[x] = Buffer.within(self._flattened(memory, x), layout)
+        count = product(sizes)
+        if not is_dense:
+            given = b.add(memref.ExtractStridedMetaDataOp(memory.ssa)).results[-len(sizes) :]
+            for stride, value in zip(strides[: free_strides(type_)], given):
+                b.bind(stride, b.wrap(value))
+            count = maximum(layout.address([size - 1 for size in layout.shape]) + 1, 0)
+        self.buffers[x] = Buffer.within(self._flattened(memory, count), layout)
 
-    def _flattened(self, memory: Value, x: SSAValue) -> Value:
-        count = product(self.indexing.shape(x))
+    def _flattened(self, memory: Value, count: Dim) -> Value:
         size = count if isinstance(count, int) else self.b.value(count, INDEX).ssa
         flat = memref_type([count], memory.dtype)
         cast = self.b.add(memref.ReinterpretCastOp.from_dynamic(memory.ssa, [0], [size], [1], flat))
@@ -166,5 +180,5 @@ class Bufferizer:
             shape = self.indexing.shape(x)
             sizes = [shape[axis] for axis in self.placement.result_order(position)]
             memory = allocate(self.b, sizes, dtype_of(x.type))
-            self.results[position] = memory, self._flattened(memory, x)
+            self.results[position] = memory, self._flattened(memory, product(shape))
         return self.results[position][1]

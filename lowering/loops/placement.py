@@ -15,11 +15,13 @@ from torchloom.dialects.dataflow import captured, is_tensor, producer, yielded
 from torchloom.dialects.functions import argument_attributes, order_of, result_attributes, returned
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_uniform
+from torchloom.dialects.loom import STRIDED
 from torchloom.dialects.upstream import integer_property
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Layout
+from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.shape_lib.indices import Order
-from torchloom.shape_lib.symbolic import Dim, symbols_of, total
+from torchloom.shape_lib.symbolic import Dim, Symbol, symbols_of, total
 
 
 class Slot(NamedTuple):
@@ -27,6 +29,17 @@ class Slot(NamedTuple):
 
     op: Operation
     position: int
+
+
+def axes_outside_rows(layout: Layout) -> Order:
+    row, _ = vector_axes(layout.shape, layout.order)
+    return () if row is None else layout.order[: layout.order.index(row)]
+
+
+def _with_free_rows(layout: Layout) -> Layout:
+    free = axes_outside_rows(layout)
+    strides = (Symbol("stride") if n in free else own for n, own in enumerate(layout.strides))
+    return replace(layout, strides=tuple(strides))
 
 
 class Placement:
@@ -38,7 +51,8 @@ class Placement:
         self._result_attributes = result_attributes(function)
         for argument, attributes in zip(function.args, argument_attributes(function)):
             shape = self.indexing.shape(argument)
-            self.layouts[argument] = Layout.dense(shape, order_of(attributes, len(shape)))
+            dense = Layout.dense(shape, order_of(attributes, len(shape)))
+            self.layouts[argument] = _with_free_rows(dense) if STRIDED in attributes else dense
         *body, end = function.body.ops
         for op in body:
             if isinstance(op, arith.ConstantOp) and is_tensor(op.result) and not is_uniform(op):

@@ -89,6 +89,8 @@ class Costs:
         return not surely(reads < 2 * elements)
 
     shortest_copied_row: ClassVar = 8
+    reads_strided: ClassVar = True
+    """Whether an argument such as a crop may be read in place."""
 
     # Separable ops
 
@@ -203,6 +205,7 @@ class GpuCosts(Costs):
 
     most_recomputed: ClassVar = 8
     unrolls: ClassVar = False
+    reads_strided: ClassVar = False
     block_threads: ClassVar = 128
     wide_team: ClassVar = 512
     most_terms_for_a_warp: ClassVar = 2048

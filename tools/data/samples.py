@@ -1,4 +1,4 @@
-"""Arguments for `check` and `explain`: the INPUTs, and seeded random ones for the rest."""
+"""Arguments for `check`, `explain` and tuning: the INPUTs, and seeded random ones for the rest."""
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -55,7 +55,7 @@ class Sample:
         parts = []
         for name, spec in specs.items():
             x = given[name] if name in given else _random(spec, shapes[name], generator)
-            self.arguments.append(x if spec.is_scalar else NUMPY.dense(x, spec)[0])
+            self.arguments.append(x if spec.is_scalar else NUMPY.laid_out(x, spec)[0])
             shown = x if spec.is_scalar else describe(spec.dtype, x.shape)
             parts.append(f"{name} = {'random ' * (name in missing and not spec.is_scalar)}{shown}")
         self.description = ", ".join(parts) or "no arguments"

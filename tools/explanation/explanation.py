@@ -68,7 +68,7 @@ class Explanation:
         executable = self.program._executable
         assert isinstance(executable, NativeExecutable)
         inputs = [
-            NUMPY.dense(scalar_array(x, spec) if spec.is_scalar else x, spec)
+            NUMPY.laid_out(scalar_array(x, spec) if spec.is_scalar else x, spec)
             for x, spec in zip(arguments, executable.signature.inputs)
         ]
         runs, end = [], time.monotonic() + _SECONDS

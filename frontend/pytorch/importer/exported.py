@@ -10,7 +10,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, OutputSpec
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 from xdsl.ir import Block, SSAValue
 
 from torchloom.base.errors import CompileError, errors_at
@@ -21,7 +21,7 @@ from torchloom.dialects.functions import (
     name_arguments,
     order_attribute,
 )
-from torchloom.dialects.loom import TARGET
+from torchloom.dialects.loom import STRIDED, TARGET
 from torchloom.frontend.pytorch.capture.exported_guards import argument_spellings
 from torchloom.frontend.pytorch.capture.findings import Findings, user_inputs
 from torchloom.frontend.pytorch.capture.recorded_sizes import RecordedSizes
@@ -29,7 +29,7 @@ from torchloom.frontend.pytorch.capture.tracing import TRAINING_ADVICE
 from torchloom.frontend.pytorch.importer.assumptions import Assumptions, InputSize
 from torchloom.frontend.pytorch.importer.complex_pairs import Complex
 from torchloom.frontend.pytorch.importer.nodes import NodeImporter, has_complex, type_of_example
-from torchloom.frontend.pytorch.layouts import hint, hinted, memory_order
+from torchloom.frontend.pytorch.layouts import has_gaps, hint, hinted, memory_order
 from torchloom.frontend.pytorch.terms import source_line
 from torchloom.runtime.calling import Calling
 from torchloom.runtime.nesting import Leaf, Typed, fill, leaf_names, named_nodes
@@ -152,7 +152,8 @@ class _Importer(NodeImporter):
         self.names[node.name] = name
         ssa = self.block.insert_arg(type_of_example(example, name), len(self.block.args))
         ssa.name_hint = f"arg{ssa.index}"
-        self.argument_attributes.append(order_attribute(memory_order(example)))
+        strided: Attributes = {STRIDED: UnitAttr()} if has_gaps(example) else {}
+        self.argument_attributes.append({**order_attribute(memory_order(example)), **strided})
         value = self.values[node] = self.known(ssa, name)
         pairs = (
             zip(value.dims, example.shape) if isinstance(value, TensorMeta) else [(value, example)]
