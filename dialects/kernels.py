@@ -56,6 +56,11 @@ def is_cheap(op: Operation) -> bool:
     return sources <= 1 and is_free and not is_table
 
 
+def computes_data(op: Operation) -> bool:
+    """Whether `op` is arithmetic on elements, and not on indices, nor a mere load or cast."""
+    return bool(op.results) and not (op.regions or op.name in _FREE or _is_on_indices(op))
+
+
 def moved_tensor(op: Operation | None) -> SSAValue | None:
     """The one tensor of which `op` copies elements, if it does nothing else."""
     if not isinstance(op, GenericOp) or reduced_loops(op) or len(op.results) != 1:

@@ -139,6 +139,8 @@ class ConvolutionPlan(TiledPlan):
     """How many pixels have their sums in registers."""
     input_registers: int = 1
     """As `registers`, for copying a tile's padded input."""
+    stores_sums: bool = True
+    """Whether the rest of the kernel takes the sums from a buffer, and not from registers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,8 +168,6 @@ class Depthwise(ConvolutionPlan):
     """Whether the taps along a row are unrolled, so that the pixels share their loads."""
     stores_input: bool = True
     """Whether a tile's input is copied with its padding first, and not read for each tap."""
-    stores_sums: bool = True
-    """Whether the rest of the kernel takes a whole tile's sums, and not those in registers."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,12 +9,14 @@ from typing import TypeVar
 from torchloom.dialects import plans
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.formulas import round_up
+from torchloom.dialects.loom import ConvolutionOp
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.convolution import ConvolutionSchedule
 from torchloom.lowering.loops.kernel import Kernel
-from torchloom.lowering.loops.memory import Buffer, Layout, allocate, allocate_dense, load, store
-from torchloom.lowering.loops.products import Panel, Rows, multiply
+from torchloom.lowering.loops.memory import Buffer, Layout, allocate, allocate_dense
+from torchloom.lowering.loops.pixels import pixel_table
+from torchloom.lowering.loops.products import Panel, Rows, StoredSums, Sums, multiply
 from torchloom.lowering.loops.schedule import KernelBody
 from torchloom.lowering.loops.sweeps import sweep
 from torchloom.lowering.loops.tiling import (
@@ -23,8 +25,7 @@ from torchloom.lowering.loops.tiling import (
     Tiling,
 )
 from torchloom.lowering.loops.transpose import transpose
-from torchloom.shape_lib.dtypes import INT64
-from torchloom.shape_lib.indices import Shape, replaced, strides_of, unravel
+from torchloom.shape_lib.indices import Shape, replaced, strides_of
 from torchloom.shape_lib.symbolic import (
     Dim,
     ceil_div,
@@ -48,6 +49,17 @@ def may_transpose_results(kernel: Kernel) -> bool:
     return [dtype_of(x.type) for x in kernel.results] == [dtype_of(kernel.anchor.results[0].type)]
 
 
+def may_finish_in_registers(kernel: Kernel, op: ConvolutionOp, lanes: int) -> bool:
+    """Whether the rest of the kernel reads each lane of each vector of sums, and no other."""
+    weights, split = kernel.indexing.shape(op.weights), op.channel_dim
+    channels, vector = (
+        kernel.indexing.shape(op.output)[split],
+        math.gcd(constant(weights[-1]), lanes),
+    )
+    is_whole = kernel.anchor_box[split].size == channels
+    return is_whole and isinstance(channels, int) and channels // weights[split] % vector == 0
+
+
 class DirectSchedule(ConvolutionSchedule[D]):
     def __init__(self, kernel: Kernel, plan: D) -> None:
         super().__init__(kernel, plan)
@@ -60,6 +72,11 @@ class DirectSchedule(ConvolutionSchedule[D]):
             plan.transposes != "results" or may_transpose_results(kernel),
             "one result, of the type of the sums, to transpose results",
         )
+        self.require(
+            plan.stores_sums
+            or (not plan.channels and may_finish_in_registers(kernel, self.op, plan.lanes)),
+            "stores_sums, unless all channels are one slice and all filters fill whole vectors",
+        )
         self.block = constant(self.weights[-1])
         self.vector = math.gcd(self.block, self.lanes)  # of filters
         self.filters = self.after[self.channel] // self.weights[self.channel]  # of a group
@@ -70,6 +87,9 @@ class DirectSchedule(ConvolutionSchedule[D]):
         for *box, (group, *_) in self.tiles(b, (len(self.tilings), *self.order), groups):
             computed = self.computed(box)
             x = self.packed_input(body, computed, Span.of(channels, group * channels))
+            if not self.plan.stores_sums:
+                self._finish_in_registers(body, x, box, group)
+                continue
             sum_blocks = self.summing(body, x, computed, group)
             at_once = minimum(self.plan.blocks, box[split].limit)
             for n in b.each(ceil_div(box[split].size, at_once)):
@@ -97,21 +117,6 @@ class DirectSchedule(ConvolutionSchedule[D]):
         storage = allocate(b, [self._pixel_count(box)[1] * width], self.dtype)
         return Buffer(sizes, strides, self.order, offset, storage)
 
-    def _pixel_addresses(self, b: Builder, x: Buffer, box: Box, channel: Dim) -> Value:
-        """Where in `x` each pixel's window starts. Spare entries repeat the last pixel's."""
-        count, capacity = self._pixel_count(box)
-        table, dims = allocate(b, [capacity], INT64), self.order[:-1]
-        for pixel in b.each(round_up(count, self.plan.pixels)):
-            offsets = dict(
-                zip(dims, unravel(minimum(pixel, count - 1), [box[dim].size for dim in dims]))
-            )
-            index = tuple(
-                box[d].start + offsets[d] if d in offsets else channel for d in range(len(box))
-            )
-            address = x.address(self.source_index(index, (0,) * len(self.op.windows)))
-            store(b, table, pixel, b.value(address, INT64))
-        return table
-
     def with_width(self, b: Builder, block: Dim, emit: Callable[[int], None]) -> None:
         """Emits code for the filters of `block`. Vectors with none but padding are left out."""
         rest = round_up(self.filters % self.block, self.vector)
@@ -120,27 +125,55 @@ class DirectSchedule(ConvolutionSchedule[D]):
         b.branch(block < self.filters // self.block, lambda: emit(self.block), lambda: emit(rest))
 
     def summing(self, body: KernelBody, x: Buffer, box: Box, group: Dim) -> Summing:
-        b, split = body.b, self.channel
-        starts = self._pixel_addresses(b, x, box, group * self.weights[-2])
-        batch = [0 if size == 1 else span.start for span, size in zip(box, self.weights[:split])]
+        b, multiply_block = body.b, self._multiplying(body, x, box, group)
 
         def sum_blocks(sums: Buffer, blocks: Span) -> None:
             for n in b.each(blocks.size):
-                rows = Rows(
-                    *self._pixel_count(box),
-                    self.plan.pixels,
-                    x.storage,
-                    lambda pixel: b.index(load(b, starts, pixel)),
-                    sums.storage,
-                    lambda pixel: pixel * sums.shape[split] + n * self.block,
-                    tuple(axis.dilation * x.strides[axis.dim] for axis in self.op.windows),
-                )
-                block = blocks.start + n
-                following = (*batch, group, (block + 1) % self.weights[split + 1])
-                panel = Panel(self.op.weights, (*batch, group, block), following)
-                self.with_width(b, block, partial(multiply, body, self.plan, rows, panel))
+                width, start = sums.shape[self.channel], n * self.block
+                stored = StoredSums(b, sums.storage, lambda pixel: pixel * width + start)
+                multiply_block(blocks.start + n, stored)
 
         return sum_blocks
+
+    def _multiplying(
+        self, body: KernelBody, x: Buffer, box: Box, group: Dim
+    ) -> Callable[[Dim, Sums], None]:
+        """A function that multiplies the tile's pixels with one block of filters."""
+        b, split, windows = body.b, self.channel, self.op.windows
+        batch = [0 if size == 1 else span.start for span, size in zip(box, self.weights[:split])]
+
+        def window_start(index: Shape) -> Shape:
+            index = replaced(index, split, group * self.weights[-2])
+            return (x.address(self.source_index(index, (0,) * len(windows))),)
+
+        starts = pixel_table(b, box, self.order[:-1], self.plan.pixels, window_start)
+
+        def multiply_block(block: Dim, sums: Sums) -> None:
+            rows = Rows(
+                *self._pixel_count(box),
+                self.plan.pixels,
+                x.storage,
+                lambda pixel: starts(pixel)[0],
+                sums,
+                tuple(axis.dilation * x.strides[axis.dim] for axis in windows),
+            )
+            following = (*batch, group, (block + 1) % self.weights[split + 1])
+            panel = Panel(self.op.weights, (*batch, group, block), following)
+            self.with_width(b, block, partial(multiply, body, self.plan, rows, panel))
+
+        return multiply_block
+
+    def _finish_in_registers(self, body: KernelBody, x: Buffer, box: Box, group: Dim) -> None:
+        split, multiply_block = self.channel, self._multiplying(body, x, box, group)
+        indices = pixel_table(body.b, box, self.order[:-1], self.plan.pixels, lambda index: index)
+        for n in body.b.each(box[split].size):
+            block = box[split].start + n
+
+            def finish(pixel: Dim, column: Dim, sums: Value) -> None:
+                filter_ = group * self.filters + block * self.block + column
+                body.write_from(lambda _: [sums], replaced(indices(pixel), split, filter_))
+
+            multiply_block(block, finish)
 
     def _widths(self) -> list[int]:
         """How many filters the rest of the kernel may be given at a time, if sizes are static."""

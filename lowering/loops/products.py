@@ -24,6 +24,23 @@ from torchloom.shape_lib.symbolic import (
 )
 
 Step = Callable[[Shape, Sequence[Value]], list[Value]]
+Sums = Callable[[Dim, Dim, Value], None]
+"""Takes the sums of a row, at a vector of columns."""
+
+
+@dataclass(frozen=True)
+class StoredSums:
+    """A buffer that keeps the sums from one slice of channels to the next."""
+
+    b: Builder
+    storage: Value
+    row_address: Callable[[Dim], Dim]
+
+    def load(self, row: Dim, column: Dim) -> Value:
+        return load(self.b, self.storage, self.row_address(row) + column)
+
+    def __call__(self, row: Dim, column: Dim, value: Value) -> None:
+        store(self.b, self.storage, self.row_address(row) + column, value)
 
 
 @dataclass(frozen=True)
@@ -38,8 +55,7 @@ class Rows:
     at_once: int
     inputs: Value
     input_address: Callable[[Dim], Dim]
-    sums: Value
-    sum_address: Callable[[Dim], Dim]
+    sums: Sums
     tap_strides: Shape = ()
 
 
@@ -53,12 +69,12 @@ class Panel:
 
 
 def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: int) -> None:
-    """Stores each row's sums for the first `width` filters of `panel`.
+    """Hands on each row's sums for the first `width` filters of `panel`.
 
     All rows go through one slice of the channels before any goes through the next. So a slice's
     weights stay in the cache, and meanwhile those of the next slice are fetched.
     """
-    b, dtype, stored = body.b, rows.sums.dtype, body.elements.buffers.get(panel.weights)
+    b, dtype, stored = body.b, rows.inputs.dtype, body.elements.buffers.get(panel.weights)
     *taps, channels, block = body.kernel.indexing.shape(panel.weights)[len(panel.index) :]
     is_sliced = plan.channels and not surely(channels <= plan.channels)
     depth, slices = (
@@ -87,7 +103,7 @@ def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: in
         for step in b.each(ceil_div(rows.count, rows.at_once)):
             own = [step * rows.at_once + k for k in range(rows.at_once)]
             origins = [rows.input_address(row) + first for row in own]
-            places = [rows.sum_address(row) + column for row in own for column in columns]
+            places = [(row, column) for row in own for column in columns]
 
             def add_tap(tap: Shape, initial: Sequence[Value]) -> list[Value]:
                 shift = total(k * stride for k, stride in zip(tap, rows.tap_strides))
@@ -102,13 +118,17 @@ def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: in
 
                 return b.fold(length, initial, add_channel)
 
+            def resumed() -> list[Value]:
+                assert isinstance(rows.sums, StoredSums)
+                return [rows.sums.load(*at) for at in places]
+
             initial = b.branch(
                 equal(n, 0),
-                lambda: [b.broadcast(b.constant(0, dtype), b.lanes_in(at)) for at in places],
-                lambda: [load(b, rows.sums, at) for at in places],
+                lambda: [b.broadcast(b.constant(0, dtype), b.lanes_in(c)) for _, c in places],
+                resumed,
             )
             for at, value in zip(places, over_taps(b, taps, initial, add_tap)):
-                store(b, rows.sums, at, value)
+                rows.sums(*at, value)
         return []
 
     b.fold(slices, [], add_slice)

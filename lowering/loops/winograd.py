@@ -21,7 +21,7 @@ from torchloom.lowering.loops.convolution import MOST_PIXELS
 from torchloom.lowering.loops.direct import DirectSchedule, Summing
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Buffer, allocate_dense, load
-from torchloom.lowering.loops.products import Panel, Rows, multiply
+from torchloom.lowering.loops.products import Panel, Rows, StoredSums, multiply
 from torchloom.lowering.loops.schedule import KernelBody
 from torchloom.lowering.loops.tiling import Box, Span
 from torchloom.shape_lib.indices import Shape, unravel
@@ -45,6 +45,7 @@ class WinogradSchedule(DirectSchedule[Winograd]):
         self.channels = constant(self.weights[-2])
         self.require_among("patches", plan.patches, range(1, MOST_PIXELS + 1))
         self.require(self.channels >= plan.lanes, "at least as many channels as lanes")
+        self.require(plan.stores_sums, "stores_sums, as the sums are transformed in a buffer")
         self.require_single(0, "as patches are of one image")
         are_numbers = all(isinstance(tiling.size, int) for tiling in self.tilings[2:])
         self.require(are_numbers, "numbers for a tile's height and width")
@@ -84,8 +85,7 @@ class WinogradSchedule(DirectSchedule[Winograd]):
                     self.plan.patches,
                     inputs.storage,
                     lambda patch: inputs.address((*at, patch, 0)),
-                    products.storage,
-                    lambda patch: products.address((*at, patch, 0)),
+                    StoredSums(b, products.storage, lambda n: products.address((*at, n, 0))),
                 )
                 panel = Panel(self.op.winograd, (block, *at), unravel(following, panels))
                 multiply(body, self.plan, rows, panel, width)

@@ -15,9 +15,10 @@ from torchloom.dialects.formulas import (
     least,
     multiplied,
 )
+from torchloom.dialects.kernels import computes_data
 from torchloom.dialects.loom import ConvolutionOp
 from torchloom.lowering.loops.convolution import channels_last, convolution_tiler
-from torchloom.lowering.loops.direct import may_transpose_results
+from torchloom.lowering.loops.direct import may_finish_in_registers, may_transpose_results
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.loops.tiling import Tiler
@@ -76,7 +77,12 @@ class _ProductPlanner:
         }
         if self.op.winograd:  # Its direct loops are seldom run, so they are kept short.
             return plans.Winograd(**fields, pixels=1, patches=at_once)
-        return plans.Direct(**fields, pixels=at_once)
+        in_registers = (
+            not fields["channels"]
+            and _finishes_in_registers(self.kernel, self.op, costs)
+            and may_finish_in_registers(self.kernel, self.op, costs.lanes)
+        )
+        return plans.Direct(**fields, pixels=at_once, stores_sums=not in_registers)
 
     def _choose_tile(self) -> dict[int, Formula]:
         tiler, channels = self.tiler, self.tiler.formula(self.weights[-2])
@@ -167,6 +173,14 @@ def _pieces(whole: int, size: int) -> list[tuple[int, int]]:
     return [piece for piece in ((size, whole // size), (whole % size, 1)) if all(piece)]
 
 
+def _finishes_in_registers(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> bool:
+    """Whether the rest of the kernel is short, and writes vectors of channels."""
+    later = (inner for outer in kernel.ops[kernel.ops.index(op) + 1 :] for inner in outer.walk())
+    computing = [inner.name for inner in later if computes_data(inner)]
+    is_in_order = kernel.anchor_order[-1] == op.channel_dim
+    return is_in_order and costs.finishing_in_registers_pays(computing)
+
+
 def _what_to_transpose(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> str:
     """The rest of the kernel runs on the side of the transpose where its operands lie in order."""
     sizes, split = [span.size for span in kernel.anchor_box], op.channel_dim
@@ -205,7 +219,7 @@ def _plan_depthwise(
 ) -> plans.Depthwise:
     split, view = op.channel_dim, kernel.view(op.input)
     fills_lanes = bool(op.windows) and surely(tiler.size(split).value >= costs.lanes)
-    in_place = fills_lanes and view is not None and view[1].strides[split] == 1 and costs.in_place
+    in_place = fills_lanes and view is not None and view[1].strides[split] == 1
     channels = tiler.choose(split, costs.depthwise_channels, costs.lanes)
     tile = _choose_pixels(op, tiler, _most_pixels(op, channels, costs), costs)
     return plans.Depthwise(
@@ -219,5 +233,5 @@ def _plan_depthwise(
         vectorize="channels" if fills_lanes else "pixels",
         unrolls_row=all(axis.taps <= costs.longest_unrolled_row for axis in op.windows[-1:]),
         stores_input=not in_place,
-        stores_sums=not (fills_lanes and kernel.anchor_order[-1] == split and costs.in_registers),
+        stores_sums=not (fills_lanes and _finishes_in_registers(kernel, op, costs)),
     )

@@ -26,6 +26,10 @@ _INSTRUCTIONS = {
 }
 
 
+def _instructions(ops: Sequence[str]) -> int:
+    return sum(_INSTRUCTIONS.get(name, 100 if name.startswith("math.") else 1) for name in ops)
+
+
 @dataclass(frozen=True)
 class Costs:
     """For a CPU. `GpuCosts` has what differs on a GPU."""
@@ -72,8 +76,7 @@ class Costs:
     def table_pays(self, ops: Sequence[str], count: Dim) -> bool:
         """Whether `count` lookups in a table of 256 cost less than the scalar `ops` do."""
         a_lookup = 30  # Costs are in instructions for a vector.
-        work = sum(_INSTRUCTIONS.get(name, 100 if name.startswith("math.") else 1) for name in ops)
-        return work > a_lookup and not surely(count < 4096)
+        return _instructions(ops) > a_lookup and not surely(count < 4096)
 
     # Copies into another layout
 
@@ -145,7 +148,7 @@ class Costs:
     """Windows overlap, so a tile of a single row would copy its input several times."""
     filters_at_once: ClassVar = 64
     """Whose sums are kept until the rest of the kernel takes them."""
-    finishing_registers: ClassVar = 4
+    finishing_registers: ClassVar = 8
     few_tiles: ClassVar = 8
     """With fewer, threads share out the filters too, though each then copies the input."""
     task_work: ClassVar = 1 << 22
@@ -157,8 +160,13 @@ class Costs:
     depthwise_pixels: ClassVar = 8
     """In registers."""
     longest_unrolled_row: ClassVar = 16
-    in_place: ClassVar = True
-    in_registers: ClassVar = True
+
+    def finishing_in_registers_pays(self, ops: Sequence[str]) -> bool:
+        """Whether the scalar `ops` after a convolution had better take each sum as it is ready.
+
+        Polynomials need the registers that the sums are in, and many vectors under way.
+        """
+        return _instructions(ops) < _INSTRUCTIONS["math.exp"]
 
     @property
     def input_elements(self) -> int:

@@ -32,7 +32,9 @@ def plan_pointwise(kernel: Kernel, costs: Costs) -> list[Plan]:
         return [_plan_transposed(kernel, loops, along, costs)]
     tiler, registers = (
         loop_tiler(kernel, loops, has_vectors, None, unrolled),
-        costs.registers if kernel.reductions and not unrolled else int(__import__('os').environ.get('R',1)),
+        costs.registers
+        if kernel.reductions and not unrolled
+        else int(__import__("os").environ.get("R", 1)),
     )
     work = reduce(greatest, map(tiler.formula, kernel.term_counts), Formula.of(1))
     budget = costs.tile_elements // (work * multiplied(kernel.shape[axis] for axis in unrolled))
