@@ -153,6 +153,8 @@ class Direct(ConvolutionPlan):
     """How many lines of the next weights are asked for with each channel."""
     transposes: Literal["nothing", "sums", "results"] = "nothing"
     """What is transposed in the cache, for a result whose channels are not innermost."""
+    starts_chain: bool = False
+    """Whether each tile of pixels goes through the following kernels, up to the next product."""
 
 
 @dataclass(frozen=True, kw_only=True)

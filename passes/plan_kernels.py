@@ -1,20 +1,26 @@
 """Writes each kernel's plan into the IR. A plan that is there already is checked and kept."""
 
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from torchloom.base.errors import CompileError
 from torchloom.dialects.kernels import functions_on_tensors
 from torchloom.dialects.locations import blaming, diagnostic
+from torchloom.dialects.loom import ConvolutionOp
 from torchloom.dialects.plans import PLAN, PlanAttr, plans_of
 from torchloom.lowering.backends import Backend, backend_of
+from torchloom.lowering.loops.chain import ChainSchedule, Link, chain_from, chains_of
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.placement import Placement
 from torchloom.lowering.loops.schedule import schedules_of
+from torchloom.lowering.planning.convolution import plan_chain
 
 
 @dataclass(frozen=True)
@@ -36,10 +42,38 @@ class PlanKernels(ModulePass):
         backend = replace(backend, target=replace(backend.target, **caches))
         for function in functions_on_tensors(module):
             placement = Placement(function)
+            kernels: dict[Operation, Kernel] = {}
+            chosen_here = []
             for op in function.body.ops:
                 if isinstance(op, scf.ExecuteRegionOp) and op.results:
+                    chosen_here += [op] * (not any(PLAN in x.attributes for x in op.walk()))
                     with blaming(op):
-                        _plan(op, placement.kernel(op), backend)
+                        _plan(op, kernels.setdefault(op, placement.kernel(op)), backend)
+            for op, chain in chains_of(function).items():
+                if op is chain[0]:
+                    with blaming(op):
+                        ChainSchedule(_links(chain, kernels), backend.schedules)
+            free = set(chosen_here).difference(chains_of(function))
+            for op in (op for op in chosen_here if isinstance(kernels[op].anchor, ConvolutionOp)):
+                with suppress(CompileError):  # Most products can start no chain.
+                    if free.issuperset(chain := chain_from(op)) and _chain(chain, kernels, backend):
+                        free.difference_update(chain)
+
+
+def _links(chain: Sequence[Operation], kernels: Mapping[Operation, Kernel]) -> list[Link]:
+    return [Link(kernels[op], plans_of(op), op.results) for op in chain]
+
+
+def _chain(
+    chain: Sequence[Operation], kernels: Mapping[Operation, Kernel], backend: Backend
+) -> bool:
+    """Gives the kernels the plans for a chain, if that pays."""
+    if not (links := plan_chain(_links(chain, kernels), backend.costs)):
+        return False
+    ChainSchedule(links, backend.schedules)
+    for op, link in zip(chain, links):
+        op.attributes[PLAN] = PlanAttr(link.plans)
+    return True
 
 
 def _plan(op: scf.ExecuteRegionOp, kernel: Kernel, backend: Backend) -> None:

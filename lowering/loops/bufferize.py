@@ -30,6 +30,7 @@ from torchloom.dialects.locations import blaming, op_diagnostic
 from torchloom.dialects.plans import plans_of
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
+from torchloom.lowering.loops.chain import Link, chains_of
 from torchloom.lowering.loops.elements import Elements
 from torchloom.lowering.loops.memory import Buffer, Layout, allocate, as_storage, store
 from torchloom.lowering.loops.outline import Outliner
@@ -48,6 +49,7 @@ class Bufferizer:
         self.function, self.outliner, self.constants = function, outliner, constants
         self.placement, self.block = Placement(function), Block()
         self.indexing, self.b = self.placement.indexing, Builder(self.block)
+        self.chains, self.links = chains_of(function), dict[Operation, Link]()
         self.storages: dict[SSAValue, Value] = {}
         self.buffers: dict[SSAValue, Buffer] = {}
         self.elements = Elements(self.b, self.indexing, self.buffers, {})
@@ -149,11 +151,14 @@ class Bufferizer:
 
     def _kernel(self, op: scf.ExecuteRegionOp) -> None:
         kernel = self.placement.kernel(op)
+        self.links[op] = Link(kernel, plans_of(op), op.results)
+        if op is not (chain := self.chains.get(op, [op]))[-1]:
+            return  # It runs with the chain's last kernel.
         destinations = list(map(self._buffer, op.results))
         if 0 not in kernel.shape:
-            if not (plans := plans_of(op)):
+            if not plans_of(op):
                 raise CompileError(op_diagnostic(op, _UNPLANNED))
-            self.outliner.call(kernel, plans, self.elements, destinations)
+            self.outliner.call([self.links[x] for x in chain], self.elements, destinations)
         self.buffers.update(zip(op.results, destinations))
 
     def _buffer(self, x: SSAValue) -> Buffer:

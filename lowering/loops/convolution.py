@@ -4,6 +4,7 @@ That input is copied into the cache with its padding, unless it is stored so alr
 absorbs every layout, cast and fused op, so the inner loops are always the same.
 """
 
+from dataclasses import replace
 from typing import TypeVar
 
 from torchloom.base.errors import CompileError
@@ -93,7 +94,10 @@ class ConvolutionSchedule(TiledSchedule[C]):
         if not needs_copy and (view := self.kernel.view(self.op.input)):
             source, layout = view
             if layout.strides[self.channel] == 1:
-                return Buffer.within(body.elements.buffers[source].storage, layout)
+                # Within a chain, the source's buffer holds only one tile of it.
+                stored = body.elements.buffers[source]
+                offset = layout.offset + stored.offset - self.kernel.layouts[source].offset
+                return Buffer.within(stored.storage, replace(layout, offset=offset))
         buffer, zero = scratch(b, window, self.order, self.dtype, self.lanes), self.zeros(b, 1)
         if overhanging and not surely(channels.size >= self.lanes):
             # A vector then holds several pixels, and must not cross the border.

@@ -82,25 +82,48 @@ class DirectSchedule(ConvolutionSchedule[D]):
         self.filters = self.after[self.channel] // self.weights[self.channel]  # of a group
 
     def emit(self, body: KernelBody) -> None:
+        groups = Tiling.exact(Span.of(self.weights[self.channel]), 1)
+        for *box, (group, *_) in self.tiles(body.b, (len(self.tilings), *self.order), groups):
+            self._emit_tile(body, box, group)
+
+    def require_part(self, results: Box) -> None:
+        """Checks that `emit_part` can take parts as large as `results`."""
+        limits = (span.limit for span in self._pixels_of(results))
+        is_single = all(1 in pair for pair in zip(self.weights[: self.channel], limits))
+        self.require(is_single, "a tile size of 1 wherever a chain's last weights change")
+
+    def emit_part(self, body: KernelBody, results: Box) -> None:
+        """Computes a box of `results`, which has all filters, on this thread."""
+        split, filters = self.channel, self.tilings[self.channel]
+        for group in body.b.each(self.weights[split]):
+            for n in body.b.each(filters.count):
+                box = replaced(self._pixels_of(results), split, filters.tile(n))
+                self._emit_tile(body, box, group)
+
+    def _pixels_of(self, results: Box) -> Box:
+        spans = (
+            Span.of(1) if cut.follower is None else results[cut.follower]
+            for cut in self.kernel.crop
+        )
+        return [x._replace(start=x.start + cut.start) for x, cut in zip(spans, self.kernel.crop)]
+
+    def _emit_tile(self, body: KernelBody, box: Box, group: Dim) -> None:
         b, split, channels = body.b, self.channel, self.weights[-2]
-        groups = Tiling.exact(Span.of(self.weights[split]), 1)
-        for *box, (group, *_) in self.tiles(b, (len(self.tilings), *self.order), groups):
-            computed = self.computed(box)
-            x = self.packed_input(body, computed, Span.of(channels, group * channels))
-            if not self.plan.stores_sums:
-                self._finish_in_registers(body, x, box, group)
-                continue
-            sum_blocks = self.summing(body, x, computed, group)
-            at_once = minimum(self.plan.blocks, box[split].limit)
-            for n in b.each(ceil_div(box[split].size, at_once)):
-                first = box[split].start + n * at_once
-                count = minimum(at_once, box[split].last + 1 - first)
-                begin = group * self.filters + first * self.block
-                sums = self._scratch_for_sums(b, computed, at_once * self.block, begin)
-                sum_blocks(replace(sums, offset=sums.offset + begin), Span(first, count, at_once))
-                # The last block may be filled up with filters that do not exist.
-                end = group * self.filters + minimum((first + count) * self.block, self.filters)
-                self._finish_each_width(body, sums, box, begin, end)
+        computed = self.computed(box)
+        x = self.packed_input(body, computed, Span.of(channels, group * channels))
+        if not self.plan.stores_sums:
+            return self._finish_in_registers(body, x, box, group)
+        sum_blocks = self.summing(body, x, computed, group)
+        at_once = minimum(self.plan.blocks, box[split].limit)
+        for n in b.each(ceil_div(box[split].size, at_once)):
+            first = box[split].start + n * at_once
+            count = minimum(at_once, box[split].last + 1 - first)
+            begin = group * self.filters + first * self.block
+            sums = self._scratch_for_sums(b, computed, at_once * self.block, begin)
+            sum_blocks(replace(sums, offset=sums.offset + begin), Span(first, count, at_once))
+            # The last block may be filled up with filters that do not exist.
+            end = group * self.filters + minimum((first + count) * self.block, self.filters)
+            self._finish_each_width(body, sums, box, begin, end)
 
     def _pixel_count(self, box: Box) -> tuple[Dim, Dim]:
         """How many pixels this tile has, and how many a scratch buffer for any tile must hold."""

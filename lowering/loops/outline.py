@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from xdsl.dialects import func
@@ -12,22 +13,26 @@ from torchloom.dialects.builtin_types import INDEX, tensor_type
 from torchloom.dialects.dataflow import captured, is_tensor, producer
 from torchloom.dialects.functions import create_function
 from torchloom.dialects.kernels import is_uniform
-from torchloom.dialects.plans import PLAN, Plan, PlanAttr
+from torchloom.dialects.plans import PLAN, PlanAttr
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
+from torchloom.lowering.loops.chain import ChainSchedule, Link
 from torchloom.lowering.loops.elements import Elements
-from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Buffer, as_storage
 from torchloom.lowering.loops.schedule import KernelBody, Schedules, emit_alternatives, schedules_of
 from torchloom.shape_lib.symbolic import Symbol, all_of, symbols_of
 
 
 class _Interface:
-    """All that a kernel takes from outside."""
+    """All that a kernel, or a chain of them, takes from outside."""
 
-    def __init__(self, kernel: Kernel, caller: Elements, destinations: Sequence[Buffer]) -> None:
-        own = [result for op in kernel.ops for result in op.results]
-        used = [x for op in kernel.ops for x in captured(op)] + list(kernel.results)
+    def __init__(
+        self, links: Sequence[Link], caller: Elements, destinations: Sequence[Buffer]
+    ) -> None:
+        kernel, self.ops = links[-1].kernel, [op for link in links for op in link.kernel.ops]
+        own = [x for op in (*self.ops, *links[:-1]) for x in op.results]
+        used = [x for op in self.ops for x in captured(op)]
+        used += [x for link in links for x in link.kernel.results]
         outside = [x for x in dict.fromkeys(used) if x not in own]
         self.buffers = {x: caller.buffers[x] for x in outside if x in caller.buffers}
         self.uniform = [
@@ -42,9 +47,9 @@ class _Interface:
         sizes = [size for x in self.tensors for size in kernel.indexing.shape(x)]
         sizes += [size for buffer in buffers for size in (*buffer.strides, buffer.offset)]
         self.symbols = sorted(symbols_of(*sizes, *self.scalars.values()), key=lambda s: s.serial)
-        self.key = self._fingerprint(kernel, destinations)
+        self.key = self._fingerprint(links, destinations)
 
-    def _fingerprint(self, kernel: Kernel, destinations: Sequence[Buffer]) -> Hashable:
+    def _fingerprint(self, links: Sequence[Link], destinations: Sequence[Buffer]) -> Hashable:
         def layout(buffer: Buffer) -> Hashable:
             storage = buffer.storage
             return self.values.index(storage), storage.ssa.type, buffer.strides, buffer.offset
@@ -60,16 +65,18 @@ class _Interface:
         names |= {x: layout(buffer) for x, buffer in self.buffers.items()}
         for op in self.uniform:
             names[op.results[0]] = _describe(op), op.name == "linalg.fill" and names[op.operands[0]]
-        steps = []
-        for op in (nested for outer in kernel.ops for nested in outer.walk()):
-            steps.append((_describe(op), *(names[x] for x in op.operands)))
-            for x in (
-                *op.results,
-                *(x for r in op.regions for block in r.blocks for x in block.args),
-            ):
-                names[x] = len(names)
+        steps: list[Hashable] = []
+        for kernel, plans, results in links:
+            for op in (nested for outer in kernel.ops for nested in outer.walk()):
+                steps.append((_describe(op), *(names[x] for x in op.operands)))
+                arguments = (x for r in op.regions for block in r.blocks for x in block.args)
+                for x in (*op.results, *arguments):
+                    names[x] = len(names)
+            orders = (x.order for x in kernel.destinations) if len(links) > 1 else ()
+            steps.append((plans, *map(names.get, kernel.results), *orders))
+            names |= {x: len(names) + n for n, x in enumerate(results)}
         shapes = tuple(map(kernel.indexing.shape, self.tensors))
-        return tuple(steps), shapes, *map(names.get, kernel.results), *map(layout, destinations)
+        return tuple(steps), shapes, *map(layout, destinations)
 
 
 def _is_constant(value: Value) -> bool:
@@ -86,32 +93,27 @@ class Outliner:
         self.schedules = schedules
         self.functions: dict[Hashable, Operation] = {}
 
-    def call(
-        self,
-        kernel: Kernel,
-        plans: tuple[Plan, ...],
-        caller: Elements,
-        destinations: Sequence[Buffer],
-    ) -> None:
-        interface = _Interface(kernel, caller, destinations)
-        if (key := (interface.key, plans)) not in self.functions:
-            self.functions[key] = self._build(kernel, plans, interface, destinations, caller.b)
+    def call(self, links: Sequence[Link], caller: Elements, destinations: Sequence[Buffer]) -> None:
+        """`links` is one kernel, or a chain. `destinations` are for the last one's results."""
+        kernel, interface = links[-1].kernel, _Interface(links, caller, destinations)
+        if (key := interface.key) not in self.functions:
+            self.functions[key] = self._build(links, interface, destinations, caller.b)
         sizes = [caller.b.value(symbol, INDEX) for symbol in interface.symbols]
         name: Any = self.functions[key].properties["sym_name"]
         call = func.CallOp(name.data, [value.ssa for value in interface.values + sizes], [])
         # The call says where each of the kernel's ops came from, and what they compute.
-        origins = ArrayAttr(dict.fromkeys(op.location for op in kernel.ops))
+        origins = ArrayAttr(dict.fromkeys(op.location for op in interface.ops))
         computed = tensor_type(kernel.shape, destinations[0].storage.dtype)
         caller.b.add(call).location = FusedLoc(origins, computed)
 
     def _build(
         self,
-        kernel: Kernel,
-        plans: tuple[Plan, ...],
+        links: Sequence[Link],
         interface: _Interface,
         destinations: Sequence[Buffer],
         caller: Builder,
     ) -> Operation:
+        kernel, plans = links[-1].kernel, tuple(plan for link in links for plan in link.plans)
         types = [value.ssa.type for value in interface.values] + [IndexType()] * len(
             interface.symbols
         )
@@ -134,10 +136,11 @@ class Outliner:
         scalars = {x: scalar(value) for x, value in interface.scalars.items()}
         elements = Elements(b, kernel.indexing, buffers, scalars, kernel.ops)
         body = KernelBody(kernel, b, elements, list(map(moved, destinations)))
-        schedules = schedules_of(kernel, plans, self.schedules)
-        b.branch(
-            all_of(*(size > 0 for size in kernel.shape)), lambda: emit_alternatives(body, schedules)
-        )
+        if len(links) > 1:
+            emit = partial(ChainSchedule(links, self.schedules).emit, body)
+        else:
+            emit = partial(emit_alternatives, body, schedules_of(kernel, plans, self.schedules))
+        b.branch(all_of(*(size > 0 for size in kernel.shape)), emit)
         b.add(func.ReturnOp())
         kind = kernel.anchor.name.removeprefix("loom.") if kernel.anchor else "pointwise"
         function = create_function(f"{kind}_{len(self.functions)}", block, visibility="private")

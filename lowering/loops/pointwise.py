@@ -8,12 +8,13 @@ from torchloom.dialects.formulas import round_up
 from torchloom.dialects.plans import Loops, Pointwise, Transposed
 from torchloom.dialects.unrolling import LONGEST_SHORT_AXIS, is_short, unrolled_indices
 from torchloom.lowering.builder.arithmetic import LONGEST_FLOAT32_SUM
+from torchloom.lowering.loops.elements import SharedFold
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import allocate_dense
 from torchloom.lowering.loops.reductions import fold_few_terms, fold_in_lanes
 from torchloom.lowering.loops.schedule import KernelBody, TiledSchedule, anchor_of
 from torchloom.lowering.loops.sweeps import sweep, vector_axes
-from torchloom.lowering.loops.tiling import Span, Tiler
+from torchloom.lowering.loops.tiling import Box, Span, Tiler
 from torchloom.lowering.loops.transpose import transpose
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.symbolic import all_of
@@ -55,10 +56,7 @@ class PointwiseSchedule(TiledSchedule[Pointwise]):
 
     def emit(self, body: KernelBody) -> None:
         b, plan, order = body.b, self.plan, range(len(self.plan.loops))
-        if plan.vectorize == "few_terms":
-            fold = partial(fold_few_terms, b, plan.lanes)
-        else:
-            fold = partial(fold_in_lanes, b, plan.lanes, plan.registers)
+        fold = self._fold(body)
 
         def write(counters: Shape) -> None:
             index, axis = (
@@ -70,6 +68,18 @@ class PointwiseSchedule(TiledSchedule[Pointwise]):
         excluded = () if plan.vectorize == "results" else order
         for box in self.tiles(b, order):
             sweep(b, box, order, write, plan.lanes, plan.registers, excluded)
+
+    def emit_part(self, body: KernelBody, results: Box) -> None:
+        """Computes a box of `results` on this thread, in the order of their memory."""
+        plan, order = self.plan, body.destinations[0].order
+        write = partial(body.write, fold=self._fold(body))
+        excluded = () if plan.vectorize == "results" else order
+        sweep(body.b, results, order, write, plan.lanes, plan.registers, excluded)
+
+    def _fold(self, body: KernelBody) -> SharedFold:
+        if self.plan.vectorize == "few_terms":
+            return partial(fold_few_terms, body.b, self.plan.lanes)
+        return partial(fold_in_lanes, body.b, self.plan.lanes, self.plan.registers)
 
 
 class TransposedSchedule(TiledSchedule[Transposed]):

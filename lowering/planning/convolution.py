@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torchloom.dialects import plans
@@ -17,13 +18,14 @@ from torchloom.dialects.formulas import (
 )
 from torchloom.dialects.kernels import computes_data
 from torchloom.dialects.loom import ConvolutionOp
+from torchloom.lowering.loops.chain import Link, chain_axes
 from torchloom.lowering.loops.convolution import channels_last, convolution_tiler
 from torchloom.lowering.loops.direct import may_finish_in_registers, may_transpose_results
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.loops.tiling import Tiler
 from torchloom.lowering.planning.costs import USUAL_SIZE, Costs
-from torchloom.shape_lib.symbolic import ceil_div, constant, product, split_multiple, surely
+from torchloom.shape_lib.symbolic import Dim, ceil_div, constant, product, split_multiple, surely
 
 _MOST_SHAPES = 48  # of a tile of patches, from the largest. Smaller ones never win.
 
@@ -32,22 +34,43 @@ Tile = dict[int, int]
 
 
 def plan_convolution(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> list[plans.Plan]:
-    tiler = convolution_tiler(kernel, op)
     if op.depthwise:
-        return [_plan_depthwise(kernel, op, tiler, costs)]
-    return [_ProductPlanner(kernel, op, tiler, costs).plan()]
+        return [_plan_depthwise(kernel, op, convolution_tiler(kernel, op), costs)]
+    return [_ProductPlanner(kernel, costs).plan()]
+
+
+def plan_chain(links: Sequence[Link], costs: Costs) -> list[Link] | None:
+    """The links with the plans for a chain, if that pays."""
+    first, *between, last = links
+    if any([type(plan) for plan in link.plans] != [plans.Direct] for link in (first, last)):
+        return None
+    start, end = (_ProductPlanner(x.kernel, costs) for x in (first, last))
+    if not costs.chain_pays(product(first.kernel.shape), start.filters, bool(between)):
+        return None
+    # Where either product's weights change, a tile has a size of 1.
+    changing = {last.kernel.crop[dim].follower for dim in end.changing}
+    single = [dim for dim, axis in chain_axes(links)[-1].items() if axis in changing]
+    pixels = costs.chain_pixels(start.tiler.size(start.split) * start.block)
+    tile = _choose_pixels(start.op, start.tiler, pixels, costs, [*start.changing, *single])
+    rows = product(x.value for x in tile.values())
+    _choose_pixels(end.op, end.tiler, 1, costs, end.changing)  # The chain's tiles replace these.
+    opening = replace(start.plan_for(rows), starts_chain=True)
+    return [first._replace(plans=(opening,)), *between, last._replace(plans=(end.plan_for(rows),))]
 
 
 class _ProductPlanner:
     """For the direct schedule and Winograd's. A row of the product is a pixel, or a patch."""
 
-    def __init__(self, kernel: Kernel, op: ConvolutionOp, tiler: Tiler, costs: Costs) -> None:
-        self.kernel, self.op, self.tiler, self.costs = kernel, op, tiler, costs
+    def __init__(self, kernel: Kernel, costs: Costs) -> None:
+        assert isinstance(op := kernel.anchor, ConvolutionOp)
+        self.kernel, self.op, self.costs = kernel, op, costs
+        self.tiler = convolution_tiler(kernel, op)
         self.weights, self.split = kernel.indexing.shape(op.weights), op.channel_dim
         self.block, self.dtype = constant(self.weights[-1]), dtype_of(op.result.type)
         self.filters = kernel.indexing.shape(op.output)[self.split] // self.weights[self.split]
         self.most_rows = costs.most_pixels(self.block, self.dtype)
         self.taps = self.products = math.prod(axis.taps for axis in op.windows)
+        self.changing = [dim for dim in range(self.split) if self.weights[dim] != 1]
         self.units: Tile = {}
         if op.winograd:
             sides = list(map(constant, kernel.indexing.shape(op.winograd)[1:3]))
@@ -55,9 +78,12 @@ class _ProductPlanner:
             self.products = math.prod(sides)
 
     def plan(self) -> plans.Direct:
+        tile = self._choose_tile().items()
+        return self.plan_for(product(ceil_div(x.value, self.units.get(dim, 1)) for dim, x in tile))
+
+    def plan_for(self, rows: Dim) -> plans.Direct:
+        """With the tile that has been chosen, which has so many `rows`."""
         costs, tiler, channels = self.costs, self.tiler, self.weights[-2]
-        tile = self._choose_tile()
-        rows = product(ceil_div(x.value, self.units.get(dim, 1)) for dim, x in tile.items())
         at_once, row_bytes = (
             costs.pixels_at_once(rows, self.most_rows),
             self.block * self.dtype.size,
@@ -104,8 +130,7 @@ class _ProductPlanner:
         return tile
 
     def _tile_of(self, pixels: Operand) -> dict[int, Formula]:
-        changing = [dim for dim in range(self.split) if self.weights[dim] != 1]
-        return _choose_pixels(self.op, self.tiler, pixels, self.costs, changing)
+        return _choose_pixels(self.op, self.tiler, pixels, self.costs, self.changing)
 
     def _pixel_tiles(self, most: int) -> list[Tile]:
         tiles = (self._tile_of(most * sixteenths // 16) for sixteenths in range(16, 3, -1))

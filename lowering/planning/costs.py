@@ -10,6 +10,7 @@ from functools import partial
 from typing import ClassVar
 
 from torchloom.base.target import CACHE_LINE_BYTES, Target
+from torchloom.dialects.formulas import Formula, greatest, least
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.symbolic import Dim, surely
 
@@ -216,7 +217,8 @@ class Costs:
 
     def prefetches(self, weight_bytes: Dim, row_bytes: int, steps: Dim) -> int:
         """As many as fetch the next slice during this one's `steps`, unless all stays in the cache."""
-        if surely(weight_bytes <= self.target.l1_bytes):
+        # In a single step, the loads themselves keep the memory busy.
+        if surely(weight_bytes <= self.target.l1_bytes) or steps == 1:
             return 0
         return (
             -(-row_bytes // (CACHE_LINE_BYTES * steps)) if isinstance(steps, int) and steps else 1
@@ -264,6 +266,20 @@ class Costs:
         if not isinstance(pixels, int) or pixels <= most:
             return pixels if isinstance(pixels, int) else most
         return min(range(most, most * 2 // 3, -1), key=lambda n: -(-pixels // n) * (n + 0.3))
+
+    # Chains
+
+    chains = 1
+    chain_elements = 32768
+    chain_fewest = 24
+
+    def chain_pays(self, elements: Dim, filters: Dim, has_between: bool) -> bool:
+        return self.chains >= 2 - has_between and not surely(elements < 131072)
+
+    def chain_pixels(self, filters: Formula) -> Formula:
+        return greatest(
+            least(self.chain_elements // filters, self.most_tile_pixels), self.chain_fewest
+        )
 
     # Winograd's method
 
