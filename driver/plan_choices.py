@@ -12,7 +12,7 @@ from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.schedule import schedules_of
 
 # These say which case or which axis is meant, and not how it is computed.
-_FIXED = ("when", "dim", "loops", "along", "unrolled", "multiple")
+_FIXED = ("when", "dim", "loops", "along", "unrolled", "multiple", "starts_chain")
 _TASK_FACTOR = 4
 _CACHE_FACTORS = (0.5, 2, 4)
 

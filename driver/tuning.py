@@ -24,6 +24,7 @@ from torchloom.driver import pipelines
 from torchloom.driver.plan_choices import Choices, Plans
 from torchloom.driver.signatures import signature_of
 from torchloom.lowering.backends import backend_of
+from torchloom.lowering.loops.chain import chains_of
 from torchloom.lowering.loops.placement import Placement
 from torchloom.runtime.arrays import kind_of, scalar_array
 from torchloom.runtime.calling import Calling
@@ -74,8 +75,9 @@ def tune(module: ModuleOp, calling: Calling, tuning: Tuning, announce: Announce)
 
 
 def _kernels(module: ModuleOp) -> list[scf.ExecuteRegionOp]:
-    """One for each call that the program makes, in order."""
-    ops = entry_function(module).body.ops
+    """One for each call that the program makes, in order. A chain's is its last."""
+    chains = chains_of(function := entry_function(module))
+    ops = (op for op in function.body.ops if op is chains.get(op, [op])[-1])
     return [op for op in ops if isinstance(op, scf.ExecuteRegionOp) and PLAN in op.attributes]
 
 
@@ -138,8 +140,9 @@ def _searches(module: ModuleOp, original: _Timed, tuning: Tuning) -> list["_Sear
         calls.setdefault(callee, []).append(n)
     shares = [(sum(times[n] for n in own) / sum(times), own) for own in calls.values()]
     searches: list[_Search] = []
+    chains = chains_of(function)  # Their plans depend on each other, so they stay as they are.
     for share, own in sorted(shares, reverse=True):
-        if sum(search.share for search in searches) < _SEARCHED_SHARE:
+        if sum(search.share for search in searches) < _SEARCHED_SHARE and ops[own[0]] not in chains:
             op = ops[own[0]]
             choices = Choices(kernels[op], backend_of(module), lambda x: substitute(x, sizes))
             searches.append(_Search(own, share, plans_of(op), choices))

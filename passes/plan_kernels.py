@@ -20,7 +20,7 @@ from torchloom.lowering.loops.chain import ChainSchedule, Link, chain_from, chai
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.placement import Placement
 from torchloom.lowering.loops.schedule import schedules_of
-from torchloom.lowering.planning.convolution import plan_chain
+from torchloom.lowering.planning.chains import plan_chain
 
 
 @dataclass(frozen=True)
@@ -41,39 +41,20 @@ class PlanKernels(ModulePass):
         backend = backend_of(module)
         backend = replace(backend, target=replace(backend.target, **caches))
         for function in functions_on_tensors(module):
-            placement = Placement(function)
+            placement, free = Placement(function), set[Operation]()
             kernels: dict[Operation, Kernel] = {}
-            chosen_here = []
             for op in function.body.ops:
                 if isinstance(op, scf.ExecuteRegionOp) and op.results:
-                    chosen_here += [op] * (not any(PLAN in x.attributes for x in op.walk()))
+                    if not any(PLAN in holder.attributes for holder in op.walk()):
+                        free.add(op)
                     with blaming(op):
-                        _plan(op, kernels.setdefault(op, placement.kernel(op)), backend)
-            for op, chain in chains_of(function).items():
-                if op is chain[0]:
-                    with blaming(op):
-                        ChainSchedule(_links(chain, kernels), backend.schedules)
-            free = set(chosen_here).difference(chains_of(function))
-            for op in (op for op in chosen_here if isinstance(kernels[op].anchor, ConvolutionOp)):
-                with suppress(CompileError):  # Most products can start no chain.
-                    if free.issuperset(chain := chain_from(op)) and _chain(chain, kernels, backend):
-                        free.difference_update(chain)
-
-
-def _links(chain: Sequence[Operation], kernels: Mapping[Operation, Kernel]) -> list[Link]:
-    return [Link(kernels[op], plans_of(op), op.results) for op in chain]
-
-
-def _chain(
-    chain: Sequence[Operation], kernels: Mapping[Operation, Kernel], backend: Backend
-) -> bool:
-    """Gives the kernels the plans for a chain, if that pays."""
-    if not (links := plan_chain(_links(chain, kernels), backend.costs)):
-        return False
-    ChainSchedule(links, backend.schedules)
-    for op, link in zip(chain, links):
-        op.attributes[PLAN] = PlanAttr(link.plans)
-    return True
+                        kernels[op] = placement.kernel(op)
+                        _plan(op, kernels[op], backend)
+            written = chains_of(function)
+            for op in (op for op, chain in written.items() if op is chain[0]):
+                with blaming(op):
+                    ChainSchedule(_links(written[op], kernels), backend.schedules)
+            _plan_chains(kernels, free.difference(written), backend)
 
 
 def _plan(op: scf.ExecuteRegionOp, kernel: Kernel, backend: Backend) -> None:
@@ -89,3 +70,21 @@ def _plan(op: scf.ExecuteRegionOp, kernel: Kernel, backend: Backend) -> None:
     with blaming(holders[0]):
         schedules_of(kernel, plans_of(holders[0]), backend.schedules)
     op.attributes[PLAN] = holders[0].attributes.pop(PLAN)
+
+
+def _plan_chains(
+    kernels: Mapping[Operation, Kernel], free: set[Operation], backend: Backend
+) -> None:
+    """Plans `free` kernels again where they had better form a chain."""
+    for first in (op for op in kernels if isinstance(kernels[op].anchor, ConvolutionOp)):
+        with suppress(CompileError):  # Most products can start no chain.
+            chain = chain_from(first)
+            if free >= set(chain) and (links := plan_chain(_links(chain, kernels), backend.costs)):
+                ChainSchedule(links, backend.schedules)
+                free.difference_update(chain)
+                for op, link in zip(chain, links):
+                    op.attributes[PLAN] = PlanAttr(link.plans)
+
+
+def _links(chain: Sequence[Operation], kernels: Mapping[Operation, Kernel]) -> list[Link]:
+    return [Link(kernels[op], plans_of(op), op.results) for op in chain]

@@ -7,6 +7,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from xdsl.dialects.builtin import UnitAttr
+
+from torchloom.dialects.precision import AT_MOST_ZERO
 from torchloom.lowering.builder.arithmetic import (
     LONGEST_FLOAT32_SUM,
     add_float32_term,
@@ -222,10 +225,15 @@ def vector_norm(
 # Softmax
 
 
-def _exponentials(x: Tensor, shift: Tensor, reduction: Reduction) -> tuple[Tensor, Tensor]:
-    """`exp(x - shift)`, and its sum."""
-    like = Ranked(x.shape, shift.dtype)
-    powers = x.builder.tabulate(like, lambda *index: deviation(x, shift, index).math("exp"))
+def _exponentials(
+    x: Tensor, shift: Tensor, reduction: Reduction, is_largest: bool = True
+) -> tuple[Tensor, Tensor]:
+    """`exp(x - shift)`, and its sum. Where the shift `is_largest`, no element exceeds it."""
+    b, marks = x.builder, {AT_MOST_ZERO: UnitAttr()} if is_largest else {}
+    powers = b.tabulate(
+        Ranked(x.shape, shift.dtype),
+        lambda *index: b.apply("math.exp", deviation(x, shift, index), attributes=marks),
+    )
     return powers, reduction.combined(SUM, powers.dtype, powers.__getitem__)
 
 
@@ -255,7 +263,7 @@ def log_sum_exp(b: TensorBuilder, result: Ranked, x: Tensor, dims: Dims, keepdim
     reduction = Reduction(x, dims)
     largest = reduction.combined(MAX, result.dtype, x.__getitem__)
     shift = largest.map(lambda top: select(abs(top).eq(math.inf), 0, top))
-    total = _exponentials(x, shift, reduction)[1]
+    total = _exponentials(x, shift, reduction, is_largest=False)[1]
     return finished(
         result, pointwise(lambda sum_, top: sum_.math("log") + top, b, shift, total, shift)
     )

@@ -1,6 +1,6 @@
 """Joins ELF object files into one, as `ld -r` does. A compile needs no tools but LLVM's library.
 
-It reads only what LLVM writes for our targets: 64 bits, little-endian, and relocations with addends.
+It reads only what LLVM writes for our targets: 64 bits, little-endian, relocations with addends.
 """
 
 import struct

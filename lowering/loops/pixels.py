@@ -16,7 +16,8 @@ def pixel_table(
 ) -> Callable[[Dim], Shape]:
     """Looks up `entries(index)` by the number of a pixel, which would otherwise take divisions.
 
-    Entries are affine in the index. Pixels run along `dims`. Spare ones, up to a `multiple`, repeat the last one.
+    Entries are affine in the index. Pixels run along `dims`. Spare ones, up to a `multiple`,
+    repeat the last one.
     """
     sizes, corner = [box[dim].size for dim in dims], tuple(span.start for span in box)
     count, capacity = product(sizes), round_up(product(box[dim].limit for dim in dims), multiple)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from xdsl.ir import Operation
 
-from torchloom.dialects.precision import ADDED_TO_ONE
+from torchloom.dialects.precision import ADDED_TO_ONE, AT_MOST_ZERO
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import FLOAT32, INT32
 
@@ -133,13 +133,22 @@ def log1p(x: Value) -> Value:
 
 
 def _exp_beside_one(x: Value) -> Value:
-    b, fma = x.builder, x.builder.multiply_add
-    x = _at_most(b.select(x < -30, -30, x), 89)
     # Half of the power is taken, because all of it may be beyond float32.
-    shifter = _ROUNDER + _EXPONENT_BIAS - 1
+    return _exp_with_one_power(_at_most(x.builder.select(x < -30, -30, x), 89), -1)
+
+
+def _exp_below_one(x: Value) -> Value:
+    # The power is raised until it is normal for the least subnormal result. Below that it is zero.
+    vanishing = -(_EXPONENT_BIAS + _FRACTION_BITS + 1) * math.log(2)
+    return _exp_with_one_power(x.builder.select(x < vanishing, vanishing, x), _FRACTION_BITS + 1)
+
+
+def _exp_with_one_power(x: Value, raised: int) -> Value:
+    """As a polynomial times a power of two, whose exponent is `raised` to keep it in range."""
+    fma, shifter = x.builder.multiply_add, _ROUNDER + _EXPONENT_BIAS + raised
     shifted = fma(x, 1 / math.log(2), shifter)
     r = fma(n := shifted - shifter, -_LOG_2_LOW, fma(n, -_LOG_2_HIGH, x))
-    return _polynomial(r, [2 * c for c in (1, 1, *_EXP)]) * _low_bits_as_exponent(shifted)
+    return _polynomial(r, [c / 2**raised for c in (1, 1, *_EXP)]) * _low_bits_as_exponent(shifted)
 
 
 def _erf_beside_one(x: Value) -> Value:
@@ -160,4 +169,6 @@ _BESIDE_ONE = _APPROXIMATIONS | {"math.exp": _exp_beside_one, "math.erf": _erf_b
 
 def approximation_of(op: Operation) -> Callable[[Value], Value] | None:
     """What replaces `op` on float32 in loops, if anything does."""
+    if op.name == "math.exp" and AT_MOST_ZERO in op.attributes:
+        return _exp_below_one
     return (_BESIDE_ONE if ADDED_TO_ONE in op.attributes else _APPROXIMATIONS).get(op.name)

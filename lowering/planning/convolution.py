@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torchloom.dialects import plans
@@ -18,7 +17,6 @@ from torchloom.dialects.formulas import (
 )
 from torchloom.dialects.kernels import computes_data
 from torchloom.dialects.loom import ConvolutionOp
-from torchloom.lowering.loops.chain import Link, chain_axes
 from torchloom.lowering.loops.convolution import channels_last, convolution_tiler
 from torchloom.lowering.loops.direct import may_finish_in_registers, may_transpose_results
 from torchloom.lowering.loops.kernel import Kernel
@@ -36,33 +34,15 @@ Tile = dict[int, int]
 def plan_convolution(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> list[plans.Plan]:
     if op.depthwise:
         return [_plan_depthwise(kernel, op, convolution_tiler(kernel, op), costs)]
-    return [_ProductPlanner(kernel, costs).plan()]
+    return [ProductPlanner(kernel, costs).plan()]
 
 
-def plan_chain(links: Sequence[Link], costs: Costs) -> list[Link] | None:
-    """The links with the plans for a chain, if that pays."""
-    first, *between, last = links
-    if any([type(plan) for plan in link.plans] != [plans.Direct] for link in (first, last)):
-        return None
-    start, end = (_ProductPlanner(x.kernel, costs) for x in (first, last))
-    if not costs.chain_pays(product(first.kernel.shape), start.filters, bool(between)):
-        return None
-    # Where either product's weights change, a tile has a size of 1.
-    changing = {last.kernel.crop[dim].follower for dim in end.changing}
-    single = [dim for dim, axis in chain_axes(links)[-1].items() if axis in changing]
-    pixels = costs.chain_pixels(start.tiler.size(start.split) * start.block)
-    tile = _choose_pixels(start.op, start.tiler, pixels, costs, [*start.changing, *single])
-    rows = product(x.value for x in tile.values())
-    _choose_pixels(end.op, end.tiler, 1, costs, end.changing)  # The chain's tiles replace these.
-    opening = replace(start.plan_for(rows), starts_chain=True)
-    return [first._replace(plans=(opening,)), *between, last._replace(plans=(end.plan_for(rows),))]
-
-
-class _ProductPlanner:
+class ProductPlanner:
     """For the direct schedule and Winograd's. A row of the product is a pixel, or a patch."""
 
     def __init__(self, kernel: Kernel, costs: Costs) -> None:
-        assert isinstance(op := kernel.anchor, ConvolutionOp)
+        op = kernel.anchor
+        assert isinstance(op, ConvolutionOp)
         self.kernel, self.op, self.costs = kernel, op, costs
         self.tiler = convolution_tiler(kernel, op)
         self.weights, self.split = kernel.indexing.shape(op.weights), op.channel_dim
@@ -111,11 +91,10 @@ class _ProductPlanner:
         return plans.Direct(**fields, pixels=at_once, stores_sums=not in_registers)
 
     def _choose_tile(self) -> dict[int, Formula]:
-        tiler, channels = self.tiler, self.tiler.formula(self.weights[-2])
+        tiler, most = self.tiler, self.most_tile_pixels
         is_static = all(isinstance(x, int) for x in (*tiler.sizes.values(), self.filters))
-        most = _most_pixels(self.op, channels, self.costs)
         if not is_static and not self.op.winograd:
-            return self._share_filters(self._tile_of(most))
+            return self._share_filters(self.tile_of(most))
         if 0 in tiler.sizes.values():
             tiles = [dict.fromkeys(channels_last(self.op)[:-1], 1)]
         else:
@@ -129,11 +108,16 @@ class _ProductPlanner:
         tiler.choose_exactly(self.split, share)
         return tile
 
-    def _tile_of(self, pixels: Operand) -> dict[int, Formula]:
-        return _choose_pixels(self.op, self.tiler, pixels, self.costs, self.changing)
+    @property
+    def most_tile_pixels(self) -> Formula:
+        return _most_pixels(self.op, self.tiler.formula(self.weights[-2]), self.costs)
+
+    def tile_of(self, pixels: Operand, single: Collection[int] = ()) -> dict[int, Formula]:
+        """Chooses a tile of about so many `pixels`, with a size of 1 along the `single` axes."""
+        return _choose_pixels(self.op, self.tiler, pixels, self.costs, [*self.changing, *single])
 
     def _pixel_tiles(self, most: int) -> list[Tile]:
-        tiles = (self._tile_of(most * sixteenths // 16) for sixteenths in range(16, 3, -1))
+        tiles = (self.tile_of(most * sixteenths // 16) for sixteenths in range(16, 3, -1))
         distinct = dict.fromkeys(tuple((d, x.value) for d, x in tile.items()) for tile in tiles)
         return list(map(dict, distinct))
 

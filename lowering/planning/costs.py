@@ -10,7 +10,7 @@ from functools import partial
 from typing import ClassVar
 
 from torchloom.base.target import CACHE_LINE_BYTES, Target
-from torchloom.dialects.formulas import Formula, greatest, least
+from torchloom.dialects.formulas import Formula, greatest
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.symbolic import Dim, surely
 
@@ -174,8 +174,8 @@ class Costs:
         """Of a convolution's tile, which stays in the L2 cache beside the weights."""
         return self.target.l2_bytes // 16
 
-    most_vectors: ClassVar = 4
     slice_bytes: ClassVar = 128 << 10
+    """Of the weights that all pixels of a tile go through together."""
 
     def most_pixels(self, block: int, dtype: DType) -> int:
         """How many pixels' sums for a `block` of filters fit in registers, beside the weights."""
@@ -185,11 +185,7 @@ class Costs:
     def filter_block(self, filters: Dim, dtype: DType) -> int:
         """The block whose sums take least time, of those that leave registers for six pixels."""
         lanes = self.target.lanes(dtype.size)
-        blocks = [
-            n
-            for n in (16, 32, 48, 64)
-            if self.most_pixels(n, dtype) >= 6 and n <= self.most_vectors * 16
-        ]
+        blocks = [n for n in (16, 32, 48, 64) if self.most_pixels(n, dtype) >= 6]
         if not blocks or surely(filters <= 8):
             return 8
         if not isinstance(filters, int):
@@ -216,7 +212,7 @@ class Costs:
         return 0 if channels <= most else -(-channels // -(-channels // most) // 16) * 16
 
     def prefetches(self, weight_bytes: Dim, row_bytes: int, steps: Dim) -> int:
-        """As many as fetch the next slice during this one's `steps`, unless all stays in the cache."""
+        """As many as fetch the next slice during this one's `steps`, unless all is cached."""
         # In a single step, the loads themselves keep the memory busy.
         if surely(weight_bytes <= self.target.l1_bytes) or steps == 1:
             return 0
@@ -267,19 +263,22 @@ class Costs:
             return pixels if isinstance(pixels, int) else most
         return min(range(most, most * 2 // 3, -1), key=lambda n: -(-pixels // n) * (n + 0.3))
 
-    # Chains
+    # Chains of two products
 
-    chains = 1
-    chain_elements = 32768
-    chain_fewest = 24
+    def chain_pixels(self, filters: Formula, is_batched: bool) -> Formula:
+        """Of a tile. Weights that change along a batch are attention's, and few to fetch."""
+        fewest = self.fewest_tile_pixels // (2 if is_batched else 1)
+        return greatest(self.input_elements // filters, fewest)
 
-    def chain_pays(self, elements: Dim, filters: Dim, has_between: bool) -> bool:
-        return self.chains >= 2 - has_between and not surely(elements < 131072)
+    def chain_pays(self, elements: Dim, tiles: Dim, is_batched: bool) -> bool:
+        """Whether the first product's `elements` overflow the cache, and threads have enough tiles.
 
-    def chain_pixels(self, filters: Formula) -> Formula:
-        return greatest(
-            least(self.chain_elements // filters, self.most_tile_pixels), self.chain_fewest
-        )
+        Threads cannot share out a chain's filters, which matters most where weights are many.
+        """
+        if not isinstance(elements, int) or not isinstance(tiles, int):
+            return is_batched
+        enough = self.few_tiles * (1 if is_batched else 3)
+        return 4 * elements > self.target.l2_bytes and tiles >= enough
 
     # Winograd's method
 
