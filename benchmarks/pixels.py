@@ -21,7 +21,8 @@ DISPLACEMENT = torch.randn(1, HEIGHT, WIDTH, 2) / 100
 
 
 def cropped_at(x: torch.Tensor, top: int, left: int, height: int, width: int) -> torch.Tensor:
-    return F.resize(x[:, top : top + height, left : left + width], [224, 224])
+    crop = x.narrow(1, top, height).narrow(2, left, width)
+    return torch.nn.functional.interpolate(crop[None], (224, 224), mode="bilinear", antialias=True)
 
 
 FUNCTIONS: dict[str, Any] = {

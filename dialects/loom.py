@@ -9,7 +9,9 @@ from typing import Any, ClassVar, NamedTuple
 from xdsl.dialects.builtin import (
     I64,
     ArrayAttr,
+    IndexType,
     IntegerAttr,
+    MemRefType,
     StringAttr,
     TensorType,
     UnitAttr,
@@ -389,6 +391,30 @@ class PermuteOp(IRDLOperation):
             raise VerifyException("needs an integer of the table's width for each lane")
 
 
+@irdl_op_definition
+class GatherRunsOp(IRDLOperation):
+    """For loops: as `vector.gather`, but each offset gives a run of adjacent elements."""
+
+    name = "loom.gather_runs"
+    source = operand_def(MemRefType)
+    start = operand_def(IndexType)
+    offsets = operand_def(VectorType)
+    result = result_def(VectorType)
+    assembly_format = (
+        "$source `[` $start `]` ` ` `[` $offsets `]` attr-dict `:`"
+        " type($source) `,` type($offsets) `into` type($result)"
+    )
+
+    def verify_(self) -> None:
+        dtype, offsets = dtype_of(self.result.type), self.offsets.type
+        run, rest = divmod(lanes_of(self.result.type), lanes_of(offsets))
+        is_alike = dtype_of(self.source.type) is dtype and len(sizes_of(self.source.type)) == 1
+        if not is_alike or dtype_of(offsets).is_float:
+            raise VerifyException("needs a flat memref of the result's elements, and integers")
+        if rest or run * dtype.bits not in (16, 32, 64) or dtype.bits < 8:
+            raise VerifyException("needs a run of 2, 4 or 8 bytes for each offset")
+
+
 def _verify_unsigned(op: SeparableOp | ConvolutionOp) -> None:
     if op.unsigned and getattr(op.operands[0].type, "element_type", None) != i8:
         raise VerifyException("can be unsigned only with an input of i8")
@@ -401,4 +427,6 @@ def _verify_ranks(op: AnchorOp, *ranks: int) -> None:
         raise VerifyException("needs a result like its output")
 
 
-LOOM = Dialect("loom", [SeparableOp, ConvolutionOp, ScatterOp, PermuteOp], [AxisAttr, PlanAttr])
+LOOM = Dialect(
+    "loom", [SeparableOp, ConvolutionOp, ScatterOp, PermuteOp, GatherRunsOp], [AxisAttr, PlanAttr]
+)

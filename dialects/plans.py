@@ -110,6 +110,8 @@ class Pointwise(TiledPlan):
     """What the lanes hold: neighbouring results, or neighbouring terms of one reduction."""
     unrolled: tuple[int, ...] = ()
     """A short axis that is in no loop, if any. Its elements are computed together."""
+    margins: tuple[int, ...] = ()
+    """How many results at each end of a row are apart from the rest, if any. No vector has both."""
 
 
 @dataclass(frozen=True, kw_only=True)

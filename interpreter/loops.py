@@ -229,3 +229,11 @@ def gather(frame: Frame, op: Operation, buffer: Shaped, start: Array, *operands:
         buffer.data.take(_positions(op, buffer, (np.where(mask, start + offsets, 0),))),
         otherwise,
     )
+
+
+@executes("loom.gather_runs")
+def gather_runs(frame: Frame, op: Operation, buffer: Shaped, start: Array, offsets: Array) -> Array:
+    run = np.arange(lanes_of(op.results[0].type) // (lanes := lanes_of(op.operands[2].type)))
+    first = np.broadcast_to(start + offsets, (max(len(start), len(offsets)), lanes))
+    index = (first[..., None] + run).reshape(len(first), -1)
+    return buffer.data.take(_positions(op, buffer, (index,)))

@@ -276,13 +276,18 @@ class _Fusion:
         count, available = product(extents), product(sizes)
         if surely(count <= available):
             return True
-        # Padding reads each element once though it has more results, but rarely twice as many.
-        if surely(count >= 2 * available if read.is_conditional else count > available):
-            return False
         # Sizes do not tell, so ask whether every loop moves the read by whole steps.
-        steps = {f for i in read.index for term in terms(i) for f in term if isinstance(f, Symbol)}
-        loops = [extent for extent in extents if extent != 1]
-        return len(steps - self.indexing.origins.keys()) >= len(loops)
+        steps = [
+            {f for term in terms(i) for f in term if isinstance(f, Symbol)}
+            - self.indexing.origins.keys()
+            for i in read.index
+        ]
+        if len(set().union(*steps)) < sum(extent != 1 for extent in extents):
+            return False
+        if not read.is_conditional:
+            return not surely(count > available)
+        # Padding has more results than reads. But two loops along one axis may overlap.
+        return all(len(own) <= 1 for own in steps) or not surely(count >= 2 * available)
 
     def _place_anchor(self, op: AnchorOp, demands: list[_Demand]) -> None:
         taken = self._take_readers(op, demands) if op.TAKES_READERS else None

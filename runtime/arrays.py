@@ -40,7 +40,7 @@ class Result:
     def __init__(self, spec: TensorSpec, shape: Sequence[Any], recyclers: Recyclers) -> None:
         self.spec, self.shape, self.recyclers = spec, shape, recyclers
         self.size: int = math.prod(shape) * spec.dtype.size
-        self.template: Any = None  # A small tensor is made fastest after one like it.
+        self.strides = spec.strides(shape)
 
 
 class NumpyArrays:
@@ -74,6 +74,11 @@ class TorchTensors(NumpyArrays):
         self.torch: Any = sys.modules["torch"]
         self.strided = self.torch.strided
         self.dtypes = {dtype: getattr(self.torch, dtype.name) for dtype in dtypes.ALL}
+        self.empty = self.empty_tensors("cpu")
+
+    def empty_tensors(self, device: Any) -> dict[dtypes.DType, Any]:
+        """A tensor is made fastest after one of its dtype and device."""
+        return {k: self.torch.empty(0, dtype=v, device=device) for k, v in self.dtypes.items()}
 
     def laid_out(self, x: Any, spec: TensorSpec) -> tuple[Any, int]:
         if not getattr(x, self.PLACE[0]) or x.layout is not self.strided or x.is_nested:
@@ -95,18 +100,11 @@ class TorchTensors(NumpyArrays):
         return x, address
 
     def new(self, result: Result) -> tuple[Any, int]:
-        if result.template is None:
-            dtype, strides = self.dtypes[result.spec.dtype], result.spec.strides(result.shape)
-            if result.size >= RECYCLED_BYTES:
-                x, recycler = (
-                    self.torch.empty(0, dtype=dtype, device="cpu"),
-                    result.recyclers.tensors,
-                )
-                return x, recycler.fill(self.torch, x, result.size, result.shape, strides)
-            result.template = self.torch.empty_strided(
-                result.shape, strides, dtype=dtype, device="cpu"
-            )
-        x = self.torch.empty_like(result.template)
+        empty = self.empty[result.spec.dtype]
+        if result.size >= RECYCLED_BYTES:
+            x, recycler = empty.new_empty(0), result.recyclers.tensors
+            return x, recycler.fill(self.torch, x, result.size, result.shape, result.strides)
+        x = empty.new_empty_strided(result.shape, result.strides)
         return x, x.data_ptr()
 
     def to_numpy(self, x: Any) -> NDArray[Any]:

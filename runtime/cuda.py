@@ -7,6 +7,7 @@ import ctypes
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -39,15 +40,15 @@ class CudaTensors(TorchTensors):
         self.index: int = self.device.index
         self.current_stream: Callable[[int], int] = raw_stream_getter()
 
+    @cached_property
+    def empty_on_device(self) -> dict[Any, Any]:
+        return self.empty_tensors(self.device)
+
     def new(self, result: Result) -> tuple[Any, int]:
-        if result.template is None:
-            if result.size >= _MAX_BYTES:
-                raise too_large(result.size)
-            device = "cpu" if result.spec.is_scalar else self.device
-            kind = self.torch.empty(0, dtype=self.dtypes[result.spec.dtype], device=device)
-            result.template = kind.new_empty_strided, result.spec.strides(result.shape)
-        make, strides = result.template
-        x = make(result.shape, strides)
+        if result.size >= _MAX_BYTES:
+            raise too_large(result.size)
+        empty = self.empty if result.spec.is_scalar else self.empty_on_device
+        x = empty[result.spec.dtype].new_empty_strided(result.shape, result.strides)
         return x, x.data_ptr()
 
 

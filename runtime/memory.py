@@ -12,8 +12,9 @@ from torchloom.base.errors import InputError
 from torchloom.runtime import cgroups
 
 _ALIGNMENT = 64
-# From this size up, malloc returns fresh pages, whose page faults cost more than most kernels.
-RECYCLED_BYTES = 1 << 16
+# Page faults on fresh memory cost more than most kernels. Below this size, malloc reuses memory
+# well and quickly.
+RECYCLED_BYTES = 1 << 22
 
 
 def too_large(size: int, reason: str = "") -> InputError:

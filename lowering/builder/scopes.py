@@ -60,12 +60,14 @@ class Scopes:
             depth += 1
         return depth
 
+    def has_shared(self, key: Hashable) -> bool:
+        entry = self._known.get(key)
+        return entry is not None and entry[0] <= self.depth and self.stack[entry[0]] is entry[1]
+
     def shared(self, key: Hashable, make: Callable[[], T], depth_of: Callable[[T], int]) -> T:
         """What `make` gave for this key before, if that is still in scope; else a new one."""
-        if (entry := self._known.get(key)) is not None:
-            depth, scope, known = entry
-            if depth <= self.depth and self.stack[depth] is scope:
-                return known  # type: ignore[no-any-return]
+        if self.has_shared(key):
+            return self._known[key][2]  # type: ignore[no-any-return]
         made = make()
         self._known[key] = (depth_of(made), self.stack[depth_of(made)], made)
         return made

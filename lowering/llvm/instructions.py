@@ -360,6 +360,18 @@ def gather(w: Writer, op: Operation, *operands: Operand) -> Operand:
     return w.select(mask, from_memory(w, op, loaded), otherwise)
 
 
+@emits("loom.gather_runs")
+def gather_runs(
+    w: Writer, op: Operation, memory: Operand, start: Operand, offsets: Operand
+) -> Operand:
+    base, element, size = element_address(w, op, 0, memory, start)
+    result, lanes = _result(op), range(offsets.type.lanes)
+    word = Type(f"i{result.lanes // len(lanes) * size * 8}")
+    pointers = (w.offset(base, element.element, w.extract(offsets, lane)) for lane in lanes)
+    words = w.assemble([w.let(word, f"load {word}, {at}, align {size}") for at in pointers])
+    return w.let(result, f"bitcast {words} to {result}")
+
+
 @emits("memref.view")
 def view(w: Writer, op: Operation, base: Operand, shift: Operand, *sizes: Operand) -> Operand:
     return w.offset(base, "i8", shift)

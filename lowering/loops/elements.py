@@ -39,6 +39,7 @@ SharedFold = Callable[[GenericOp, Dim, Sequence[Value], Step], list[Value]]
 """Runs a reduction whose terms are shared out among a vector's lanes or a team's threads."""
 
 _LOOPS = "loops"  # the key, among the scalars, of the enclosing generic's index
+_CLAMPS: dict[str, Any] = {"arith.minsi": min, "arith.maxsi": max}
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,9 @@ class Elements:
         if x in self.buffers:
             buffer = self.buffers[x]
             key = (buffer.storage.ssa, buffer.address(index))
-            return b.shared(key, lambda: load(b, buffer.storage, key[1]), lambda value: value.depth)
+            return b.shared(
+                key, lambda: load(b, buffer.storage, key[1], buffer), lambda value: value.depth
+            )
         assert op is not None
         computed = b.shared((op, index), lambda: self._compute(op, index), lambda _: b.depth)
         return computed[op.results.index(x)]
@@ -154,7 +157,8 @@ class Elements:
         """Emits one scalar op for the index at hand, as vector code if that has a lane."""
         for result, value in zip(op.results, self._results(op, scalars)):
             if isinstance(value, Value) and dtype_of(result.type) is INDEX:
-                value = self.b.index(value)
+                low, high = (None if math.isinf(end) else end for end in _clamped_range(result))
+                value = self.b.index(value, low, high)
             scalars[result] = value
 
     def _results(self, op: Any, scalars: Scalars) -> Sequence[Value | Dim]:
@@ -228,6 +232,20 @@ class Elements:
         computed = dtype.widened if is_widened else dtype
         kept = {"attributes": op.attributes, **op.properties}
         return b.emit(op.name, values, computed, values[0].lanes, **kept).to(dtype)
+
+
+def _clamped_range(x: SSAValue) -> tuple[Any, Any]:
+    """The least and the greatest value of an integer, where clamps to constants show them."""
+    op: Any = producer(x)
+    if op is not None and op.name == "arith.constant":
+        return op.value.value.data, op.value.value.data
+    if op is not None and op.name in _CLAMPS:
+        lows, highs = zip(*map(_clamped_range, op.operands))
+        return _CLAMPS[op.name](lows), _CLAMPS[op.name](highs)
+    widens = op is not None and (
+        op.name == "arith.extsi" or (op.name == "arith.index_cast" and dtype_of(x.type) is INDEX)
+    )
+    return _clamped_range(op.operands[0]) if widens else (-math.inf, math.inf)
 
 
 def _power_of_two(x: Value) -> float | None:

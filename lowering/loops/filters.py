@@ -50,6 +50,11 @@ class Filter:
         """Whether the kernel's result has the same rows in memory, with nothing interleaved."""
         return vector_axes(self.sizes, self.kernel.anchor_order, long=[self.row]) == (self.row, [])
 
+    @property
+    def may_store_planes(self) -> bool:
+        """Whether a stored input can have its interleaved channels apart, as the result has."""
+        return bool(self.interleaved) and self.writes_rows and not self.suits_pairs
+
     @cached_property
     def pairing(self) -> list[int]:
         """The axes outside the rows. A pass by pairs takes two rows along the last one together."""

@@ -63,11 +63,11 @@ class Kernel:
 
     def lookups_of(self, position: Dim) -> set[int]:
         """The axes of the results along which `position` depends on a table of indices."""
-        if all(
-            s not in self.indexing.origins or self.indexing.is_size(s) for s in symbols_of(position)
-        ):
-            return set()
-        return self._table_axes
+        return self._table_axes if self.depends_on_data(position) else set()
+
+    def depends_on_data(self, *index: Dim) -> bool:
+        indexing = self.indexing
+        return any(s in indexing.origins and not indexing.is_size(s) for s in symbols_of(*index))
 
     @cached_property
     def _table_axes(self) -> set[int]:

@@ -1,7 +1,7 @@
 """Buffers, and the cheapest way to load or store a vector at any address."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self
@@ -10,11 +10,12 @@ from xdsl.dialects import memref
 from xdsl.dialects.builtin import IntegerAttr, i32
 
 from torchloom.dialects.builtin_types import INDEX, memref_type, sizes_of
+from torchloom.dialects.loom import GatherRunsOp
 from torchloom.dialects.upstream import OPS
 from torchloom.lowering.builder.arithmetic import integer_type_for
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
-from torchloom.shape_lib.dtypes import BOOL, DType
+from torchloom.shape_lib.dtypes import BOOL, INT32, DType
 from torchloom.shape_lib.indices import Order, Shape, replaced, strides_of
 from torchloom.shape_lib.symbolic import (
     Dim,
@@ -119,14 +120,19 @@ def prefetch(b: Builder, storage: Value, address: Dim) -> None:
     b.add(OPS["memref.prefetch"].create(operands=operands, properties={"localityHint": to_l2}))
 
 
-def load(b: Builder, storage: Value, address: Dim) -> Value:
-    """Equal loads in one scope are shared, so the storage must not be written between them."""
+def load(b: Builder, storage: Value, address: Dim, tensor: Layout | None = None) -> Value:
+    """Equal loads in one scope are shared, so the storage must not be written between them.
+
+    If the address is within a `tensor`, other elements of that may be loaded with it.
+    """
     lanes = b.lanes_in(address)
     if lanes == 1:
         return _load_run(b, storage, address, 1)
     straight, holds = _straightened(b, address, lanes)
     if straight is None:
-        return _gather(b, storage, address)
+        may_widen = b.mask is None and storage.dtype is not BOOL
+        from_runs = _from_runs(b, storage, address, tensor) if tensor and may_widen else None
+        return _gather(b, storage, address) if from_runs is None else from_runs
     # Longer shuffles are slow to compile, and come out worse.
     addresses, longest = _per_lane(b, straight, lanes), max(8, 16 // storage.dtype.size)
     parts = [_Runs(addresses[p.start : p.stop]) for p in _parts(addresses, range(lanes), longest)]
@@ -162,16 +168,52 @@ def _load_run(b: Builder, storage: Value, address: Dim, lanes: int) -> Value:
     )
 
 
-def _gather(b: Builder, storage: Value, address: Dim) -> Value:
-    lanes = b.lanes_in(address)
+def _from_runs(b: Builder, storage: Value, address: Dim, tensor: Layout) -> Value | None:
+    """Gathers a run of neighbours in each lane. That costs no more, and later reads may need them.
+
+    A warp's taps and a pixel's channels are such neighbours.
+    """
+    lanes, last = b.lanes_in(address), tensor.address([size - 1 for size in tensor.shape])
+    runs = [run for run in (4, 2) if run * storage.dtype.size <= (4 if run == 4 else 8)]
+    places = [(run, at) for run in runs for at in range(run)]
+
+    def key(run: int, at: int) -> Hashable:
+        return "run", storage.ssa, address - at, run
+
+    def is_inside(run: int, at: int) -> bool:
+        return surely(address - at >= tensor.offset, address - at + run - 1 <= last)
+
+    known = (place for place in places if b.has_shared(key(*place)))
+    if (place := next(known, None) or next((p for p in places if is_inside(*p)), None)) is None:
+        return None
+    run, at = place
+
+    def gather() -> Value:
+        operands = [storage, *_start_and_offsets(b, storage, address - at)]
+        return b.emit(GatherRunsOp.name, operands, storage.dtype, lanes * run, depth=b.depth)
+
+    words = b.shared(key(run, at), gather, lambda value: value.depth)
+    if (
+        storage.dtype.size == 1 and run == 4
+    ):  # Bytes mostly become wider, and a shift is half of that.
+        return (b.reinterpreted(words, INT32) >> 8 * at).to(storage.dtype)
+    return b.shuffle(words, words, range(at, lanes * run, run))
+
+
+def _start_and_offsets(b: Builder, storage: Value, address: Dim) -> list[Value]:
     varying = from_terms({m: c for m, c in terms(address).items() if b.lanes_in(*m) > 1})
     # Within a small buffer an offset is small, whatever else is known of it.
     [size] = sizes_of(storage.ssa.type)
     offsets = (size, address - varying) if size is not None and size < 2**30 else (varying,)
+    offset_type = integer_type_for(*(2 * offset for offset in offsets))
+    return [b.value(address - varying, INDEX), b.value(varying, offset_type)]
+
+
+def _gather(b: Builder, storage: Value, address: Dim) -> Value:
+    lanes = b.lanes_in(address)
     operands = [
         storage,
-        b.value(address - varying, INDEX),
-        b.value(varying, integer_type_for(*(2 * offset for offset in offsets))),
+        *_start_and_offsets(b, storage, address),
         b.constant([True] * lanes, BOOL) if b.mask is None else b.mask,
         b.constant([0] * lanes, storage.dtype),
     ]

@@ -13,9 +13,9 @@ from torchloom.lowering.loops.memory import allocate_dense
 from torchloom.lowering.loops.reductions import fold_few_terms, fold_in_lanes
 from torchloom.lowering.loops.schedule import KernelBody, TiledSchedule, anchor_of
 from torchloom.lowering.loops.sweeps import sweep, vector_axes
-from torchloom.lowering.loops.tiling import Span, Tiler
+from torchloom.lowering.loops.tiling import Box, Span, Tiler
 from torchloom.lowering.loops.transpose import transpose
-from torchloom.shape_lib.indices import Shape
+from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.symbolic import all_of
 
 
@@ -47,11 +47,27 @@ class PointwiseSchedule(TiledSchedule[Pointwise]):
         short = [(axis,) for axis, size in enumerate(kernel.shape) if is_short(size)]
         need = f"'unrolled' to be one axis of 2 to {LONGEST_SHORT_AXIS} elements, or none"
         self.require(plan.unrolled in ((), *short), need)
+        if plan.margins:
+            self._check_margins()
         for count in kernel.contiguous_runs if plan.vectorize == "few_terms" else ():
             self.require(
                 all_of(count >= plan.lanes, count <= LONGEST_FLOAT32_SUM),
                 f"runs of {plan.lanes} to {LONGEST_FLOAT32_SUM} terms",
             )
+
+    def _check_margins(self) -> None:
+        margins, sizes = self.plan.margins, self.kernel.loop_sizes(self.plan.loops)
+        self.require(len(margins) == 2 and bool(sizes), "a loop, and two margins or none")
+        self.row = vector_axes(sizes, range(len(sizes)))[0] or 0
+        self.require(sizes[self.row] >= sum(margins), "rows as long as their margins")
+        self.require_whole(self.row, "which has margins")
+
+    def _parts(self, box: Box) -> list[Box]:
+        if not self.plan.margins:
+            return [box]
+        (left, right), size = self.plan.margins, box[self.row].size
+        spans = Span.of(size - left - right, left), Span.of(left), Span.of(right, size - right)
+        return [replaced(box, self.row, span) for span in spans]
 
     def emit(self, body: KernelBody) -> None:
         b, plan, order = body.b, self.plan, range(len(self.plan.loops))
@@ -69,7 +85,8 @@ class PointwiseSchedule(TiledSchedule[Pointwise]):
 
         excluded = () if plan.vectorize == "results" else order
         for box in self.tiles(b, order):
-            sweep(b, box, order, write, plan.lanes, plan.registers, excluded)
+            for part in self._parts(box):
+                sweep(b, part, order, write, plan.lanes, plan.registers, excluded)
 
 
 class TransposedSchedule(TiledSchedule[Transposed]):

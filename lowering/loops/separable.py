@@ -116,6 +116,9 @@ class _Passes:
         self.reductions = {reduction.dim: reduction for reduction in reductions}
         row, interleaved, dtypes = self.filter.row, self.filter.interleaved, reductions[0].dtypes
         self.rows = Rows(body.b, row, interleaved, dtypes, self.plan.lanes, self.plan.registers)
+        self.order = self.filter.order
+        if self.plan.stores_input and self.filter.may_store_planes:
+            self.order, self.rows = self.rows.planar(self.order), replace(self.rows, interleaved=())
         if schedule.picks_rows is not False:
             across = self.filter.pairing[-1]
             self.reductions[across] = PickedTaps.of(self.reductions[across], schedule.picks_rows)
@@ -184,7 +187,7 @@ class _Passes:
                 _inputs(self.reductions[dim], span, limits[dim]) if dim in limits else span
                 for dim, span in enumerate(outputs)
             ]
-            tile = _Tile(inputs, source, self.filter.order, not self.plan.stores_input)
+            tile = _Tile(inputs, source, self.order, not self.plan.stores_input)
             for step in passes:
                 tile = self._after(step, tile, outputs)
             yield tile, outputs

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from torchloom.dialects.builtin_types import INDEX
 from torchloom.dialects.formulas import round_up
 from torchloom.lowering.builder.control import Builder
-from torchloom.lowering.loops.tiling import Box, overlapping_start
+from torchloom.lowering.loops.tiling import Box, common_factor, overlapping_start
 from torchloom.shape_lib.indices import Shape, replaced, unravel
 from torchloom.shape_lib.symbolic import Dim, ceil_div, constant, product
 
@@ -113,7 +114,11 @@ def _choose_strips(
 
     def strips(width: int, count: Dim, first: Dim = 0) -> Iterator[tuple[Dim, Dim]]:
         for n in b.each(count):
-            yield overlapping_start(first + n, width, size), vector(width)
+            start = overlapping_start(first + n, width, size)
+            if not isinstance(size, int) and common_factor(width, size) == 1:
+                # The algebra cannot tell that the strip is inside, which settles tests of borders.
+                start = b.index(b.value(start, INDEX), 0, size - width)
+            yield start, vector(width)
 
     def narrow(width: int, done: Dim = 0) -> Iterator[tuple[Dim, Dim]]:
         return strips(width, ceil_div(size - done, width), done // width)

@@ -48,14 +48,14 @@ class Span(NamedTuple):
 Box = Sequence[Span]
 
 
-def _common_factor(*values: Dim) -> int:
+def common_factor(*values: Dim) -> int:
     return math.gcd(*(c for value in values for c in terms(value).values())) or 1
 
 
 def overlapping_start(n: Dim, size: Dim, extent: Dim) -> Dim:
     """Where piece `n` starts, if the last one steps back to fit."""
     # With the common factor outside, later divisions by it cancel.
-    unit = _common_factor(size, extent)
+    unit = common_factor(size, extent)
     return unit * minimum(n * (size // unit), (extent - size) // unit)
 
 
@@ -81,7 +81,7 @@ class Tiling:
             return cls(whole, whole.size, 1, overlap)
         if surely(wanted <= 1) and multiple == 1:
             return cls.exact(whole, 1, overlap)
-        unit = _common_factor(multiple, whole.size)
+        unit = common_factor(multiple, whole.size)
         even = ceil_div(whole.size, ceil_div(whole.size, clamp(wanted, 1, whole.size)))
         size = unit * minimum(round_up(even, multiple) // unit, whole.size // unit)
         return cls(whole, size, ceil_div(whole.size, size), overlap)

@@ -68,6 +68,14 @@ class Costs:
     unrolls: ClassVar = True
     """Whether a kernel may compute all elements along a short axis together."""
 
+    gathering_registers: ClassVar = 2
+
+    def elementwise_registers(self, elements: Dim, dtype: DType) -> int:
+        """More than one hides latency, and bytes need four to fill a vector. Each adds code."""
+        if surely(elements < self.small_tile_elements):
+            return 1
+        return self.registers if dtype.size == 1 else 2
+
     def table_pays(self, ops: Sequence[str], count: Dim) -> bool:
         """Whether `count` lookups in a table of 256 cost less than the scalar `ops` do."""
         a_lookup = 30  # Costs are in instructions for a vector.

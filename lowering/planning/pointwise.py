@@ -6,6 +6,7 @@ from functools import reduce
 
 from xdsl.dialects.tensor import ConcatOp
 
+from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.dataflow import producer
 from torchloom.dialects.formulas import Formula, conjunction, greatest, multiplied
 from torchloom.dialects.loom import ScatterOp
@@ -17,7 +18,15 @@ from torchloom.lowering.loops.pointwise import loop_tiler
 from torchloom.lowering.loops.scatter import scatter_tiler
 from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.planning.costs import Costs
-from torchloom.shape_lib.symbolic import index_below, split_multiple, surely, symbols_of, terms
+from torchloom.lowering.planning.margins import margins
+from torchloom.shape_lib.symbolic import (
+    index_below,
+    product,
+    split_multiple,
+    surely,
+    symbols_of,
+    terms,
+)
 
 
 def plan_pointwise(kernel: Kernel, costs: Costs) -> list[Plan]:
@@ -32,16 +41,23 @@ def plan_pointwise(kernel: Kernel, costs: Costs) -> list[Plan]:
         return [_plan_transposed(kernel, loops, along, costs)]
     tiler, registers = (
         loop_tiler(kernel, loops, has_vectors, None, unrolled),
-        costs.registers if kernel.reductions and not unrolled else int(__import__('os').environ.get('R',1)),
+        _registers(kernel, unrolled, costs),
     )
+    ends = margins(kernel, loops[row][0]) if row and len(loops[row]) == 1 else ()
     work = reduce(greatest, map(tiler.formula, kernel.term_counts), Formula.of(1))
     budget = costs.tile_elements // (work * multiplied(kernel.shape[axis] for axis in unrolled))
     for loop in reversed(order):
         multiple = lanes * registers if loop == row else 1
-        wanted = tiler.size(loop) if loop in interleaved else greatest(budget, multiple)
+        is_whole = loop in interleaved or (loop == row and ends)
+        wanted = tiler.size(loop) if is_whole else greatest(budget, multiple)
         budget //= tiler.choose(loop, wanted, multiple)
     plan = Pointwise(
-        tile=tiler.tile, lanes=lanes, registers=registers, loops=loops, unrolled=unrolled
+        tile=tiler.tile,
+        lanes=lanes,
+        registers=registers,
+        loops=loops,
+        unrolled=unrolled,
+        margins=ends,
     )
     if has_vectors:
         return [plan]
@@ -51,6 +67,15 @@ def plan_pointwise(kernel: Kernel, costs: Costs) -> list[Plan]:
     if isinstance(are_few.value, bool):  # With constant sizes, the general loops fold to as little.
         return [general]
     return [replace(plan, when=are_few.written, vectorize="few_terms"), general]
+
+
+def _registers(kernel: Kernel, unrolled: Sequence[int], costs: Costs) -> int:
+    if kernel.reductions and not unrolled:
+        return costs.registers
+    if any(kernel.depends_on_data(*read.index) for read in kernel.stored_reads(kernel.index)):
+        return costs.gathering_registers
+    elements = product(kernel.shape) // product(kernel.shape[axis] for axis in unrolled)
+    return costs.elementwise_registers(elements, dtype_of(kernel.results[0].type))
 
 
 def _axes_worth_unrolling(kernel: Kernel) -> tuple[int, ...]:
@@ -112,7 +137,7 @@ def is_linear(kernel: Kernel, loops: Loops) -> bool:
     counters = list(map(index_below, kernel.loop_sizes(loops)))
     reads = kernel.stored_reads(index := kernel.index_from(loops, counters))
     addresses = [kernel.layouts[read.tensor].address(read.index) for read in reads]
-    if any(read.is_conditional for read in reads):
+    if any(read.is_conditional for read in kernel.all_reads):
         return False
     addresses += [destination.address(index) for destination in kernel.destinations]
     factors = (factor for x in addresses for monomial in terms(x) for factor in monomial)

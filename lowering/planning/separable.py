@@ -135,7 +135,11 @@ def _plan_tiles(
     band = bands.registers * costs.lanes if bands else 1
     elements = costs.tile_elements if bands else costs.small_tile_elements
     rows = greatest(elements // _choose_row(filter_, tiler, costs), costs.fewest_rows)
-    _choose_rows(filter_, tiler, rounded_up(rows, band), band, dims[0], costs)
+    slides = any(isinstance(step, plans.Sliding) for step in passes)
+    stores_input = _has_costly_input(filter_) or (slides and filter_.may_store_planes)
+    _choose_rows(
+        filter_, tiler, rounded_up(rows, band), band, None if stores_input else dims[0], costs
+    )
     return plans.Separable(
         when=Formula.of(when).written,
         tile=tiler.tile,
@@ -143,7 +147,7 @@ def _plan_tiles(
         lanes=costs.lanes,
         registers=costs.registers,
         passes=passes,
-        stores_input=_has_costly_input(filter_),
+        stores_input=stores_input,
         merges_channels=_merges_channels(filter_),
     )
 
@@ -164,7 +168,12 @@ def _choose_row(filter_: Filter, tiler: Tiler, costs: Costs) -> Formula:
 
 
 def _choose_rows(
-    filter_: Filter, tiler: Tiler, rows: Formula, multiple: int, first_pass: int, costs: Costs
+    filter_: Filter,
+    tiler: Tiler,
+    rows: Formula,
+    multiple: int,
+    first_pass: int | None,
+    costs: Costs,
 ) -> None:
     """Shares a budget of `rows` out among the other axes, from the innermost."""
     for dim in reversed(filter_.order[: filter_.order.index(filter_.row)]):

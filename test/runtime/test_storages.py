@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import torchloom
 
-X = torch.arange(100_000.0)
+X = torch.arange(1_100_000.0)
 
 
 @pytest.fixture(scope="module")
