@@ -186,10 +186,14 @@ def _from_runs(b: Builder, storage: Value, address: Dim, tensor: Layout) -> Valu
     known = (place for place in places if b.has_shared(key(*place)))
     if (place := next(known, None) or next((p for p in places if is_inside(*p)), None)) is None:
         return None
-    run, at = place
+    (run, at), order = place, list(range(lanes))
+    if storage.dtype.size == 4 and lanes >= 8:
+        # In this order, picking every other element crosses no 128-bit half of a vector.
+        order = [n & ~6 | (n & 2) << 1 | (n & 4) >> 1 for n in order]
 
     def gather() -> Value:
-        operands = [storage, *_start_and_offsets(b, storage, address - at)]
+        start, offsets = _start_and_offsets(b, storage, address - at)
+        operands = [storage, start, b.shuffle(offsets, offsets, order)]
         return b.emit(GatherRunsOp.name, operands, storage.dtype, lanes * run, depth=b.depth)
 
     words = b.shared(key(run, at), gather, lambda value: value.depth)
@@ -197,7 +201,7 @@ def _from_runs(b: Builder, storage: Value, address: Dim, tensor: Layout) -> Valu
         storage.dtype.size == 1 and run == 4
     ):  # Bytes mostly become wider, and a shift is half of that.
         return (b.reinterpreted(words, INT32) >> 8 * at).to(storage.dtype)
-    return b.shuffle(words, words, range(at, lanes * run, run))
+    return b.shuffle(words, words, [n * run + at for n in order])
 
 
 def _start_and_offsets(b: Builder, storage: Value, address: Dim) -> list[Value]:
