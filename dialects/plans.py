@@ -147,6 +147,12 @@ class ConvolutionPlan(TiledPlan):
 class Direct(ConvolutionPlan):
     blocks: int
     """How many blocks of filters are summed before the rest of the kernel takes them."""
+    channels: int = 0
+    """How many channels all pixels go through before the next ones. 0 stands for all."""
+    prefetches: int = 0
+    """How many lines of the next weights are asked for with each channel."""
+    transposes: Literal["nothing", "sums", "results"] = "nothing"
+    """What is transposed in the cache, for a result whose channels are not innermost."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,6 +166,10 @@ class Depthwise(ConvolutionPlan):
     vectorize: Literal["channels", "pixels"] = "channels"
     unrolls_row: bool = True
     """Whether the taps along a row are unrolled, so that the pixels share their loads."""
+    stores_input: bool = True
+    """Whether a tile's input is copied with its padding first, and not read for each tap."""
+    stores_sums: bool = True
+    """Whether the rest of the kernel takes a whole tile's sums, and not those in registers."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,10 +7,20 @@ here have MLIR's names and syntax; code tells ops apart by name, never by class.
 from typing import Any, ClassVar, Self
 
 from xdsl.dialects import arith, cf, func, linalg, math, memref, scf, tensor, vector
-from xdsl.dialects.builtin import I32, Builtin, IndexType, IntegerAttr, MemRefType, VectorType, i64
+from xdsl.dialects.builtin import (
+    I32,
+    BoolAttr,
+    Builtin,
+    IndexType,
+    IntegerAttr,
+    MemRefType,
+    VectorType,
+    i64,
+)
 from xdsl.ir import Dialect, Operation, OpTraits, Region
 from xdsl.irdl import (
     IRDLOperation,
+    ParsePropInAttrDict,
     irdl_op_definition,
     operand_def,
     prop_def,
@@ -196,16 +206,23 @@ class _GatherOp(IRDLOperation):
 
 @irdl_op_definition
 class _PrefetchOp(IRDLOperation):
-    """Only the form for data that will be read. The address may be outside the buffer."""
+    """Only for reading data. It is a hint, so its address may be anywhere."""
 
     name = "memref.prefetch"
-    base = operand_def(MemRefType)
+    memref = operand_def(MemRefType)
     indices = var_operand_def(IndexType)
+    isWrite = prop_def(BoolAttr, default_value=BoolAttr.from_bool(False))
     localityHint = prop_def(IntegerAttr[I32])
+    isDataCache = prop_def(BoolAttr, default_value=BoolAttr.from_bool(True))
+    irdl_options = (ParsePropInAttrDict(),)
     assembly_format = (
-        "$base `[` $indices `]` `,` `read` `,` `locality` `<` $localityHint `>` `,` `data`"
-        " attr-dict `:` type($base)"
+        "$memref `[` $indices `]` `,` `read` `,` `locality` `<` $localityHint `>` `,` `data`"
+        " attr-dict `:` type($memref)"
     )
+
+    def verify_(self) -> None:
+        if self.localityHint.value.data not in range(4):
+            raise VerifyException("needs a locality from 0 to 3")
 
 
 class _ExecuteRegionOp(scf.ExecuteRegionOp):

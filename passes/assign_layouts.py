@@ -32,7 +32,12 @@ from torchloom.dialects.loom import ORDER, SCALAR, STRIDED, SeparableOp
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.loops.placement import Placement, Slot, axes_outside_rows
 from torchloom.lowering.planning.costs import Costs
-from torchloom.lowering.planning.layouts import copies_for_anchor, copies_for_lookups, natural_order
+from torchloom.lowering.planning.layouts import (
+    copies_for_anchor,
+    copies_for_lookups,
+    is_weights,
+    natural_order,
+)
 from torchloom.shape_lib.indices import Order
 from torchloom.shape_lib.symbolic import symbols_of
 
@@ -95,6 +100,7 @@ class _Assignment:
     def __init__(self, function: func.FuncOp, costs: Costs) -> None:
         self.function, self.costs, self.placement = function, costs, Placement(function)
         self.done = set(self.placement.ops_on_sizes())  # The program has run these by now.
+        self.copies: dict[tuple[SSAValue, Order], SSAValue] = {}
 
     def run(self) -> None:
         for op in list(self.function.body.ops):
@@ -126,6 +132,8 @@ class _Assignment:
         if kernel.anchor is None:
             self._copy_sources(op, copies_for_lookups(kernel, self.costs))
         natural = natural_order(placement.unplaced(op))
+        if any(map(is_weights, op.results)):
+            natural = tuple(sorted(natural))
         orders = {self._place(x, natural) for x in op.results}
         _set_order(op, orders.pop() if len(orders) == 1 else natural)
         self._copy_sources(op, copies_for_anchor(placement.kernel(op), self.costs))
@@ -148,7 +156,8 @@ class _Assignment:
 
     def _copy_sources(self, op: Operation, orders: Mapping[SSAValue, Order]) -> None:
         for x, order in orders.items():
-            copy = _copy_before(op, x, order)
+            if (copy := self.copies.get((x, order))) is None:
+                copy = self.copies[x, order] = _copy_before(op, x, order)
             x.replace_uses_with_if(copy, lambda use: op.is_ancestor(use.operation))
             self.placement.place(copy, order)
 

@@ -1,6 +1,7 @@
 """LLVM IR to machine code, and machine code into this process."""
 
 from collections.abc import Container, Sequence
+from ctypes import string_at
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,11 @@ import llvmlite.binding as llvm
 from torchloom.base.errors import CompileError
 from torchloom.base.target import Target
 from torchloom.runtime.interruptible import interruptible
+
+_BRIEF_PASSES = (
+    *("simplify_cfg", "instruction_combine", "loop_rotate", "loop_unroll"),
+    *("instruction_combine", "simplify_cfg"),
+)
 
 
 @cache
@@ -25,19 +31,42 @@ def target_machine(target: Target) -> Any:
 
 
 @interruptible
-def compile_object(target: Target, texts: Sequence[str], exported: Container[str]) -> bytes:
+def compile_object(
+    target: Target, texts: Sequence[str], exported: Container[str], is_brief: bool = False
+) -> bytes:
     """Links modules of LLVM IR into an object file that exports only the `exported` symbols."""
     machine = target_machine(target)
     # A context keeps every constant that it has seen, so each module gets its own.
     with llvm.create_context() as context, llvm.parse_assembly(texts[0], context) as module:
         for text in texts[1:]:
             module.link_in(llvm.parse_assembly(text, context))
-        optimize(module, target, machine, exported)
-        code: bytes = machine.emit_object(module)
-    return code
+        optimize(module, target, machine, exported, is_brief)
+        return _emit_object(machine, module)
 
 
-def optimize(module: Any, target: Target, machine: Any, exported: Container[str]) -> None:
+def _unlocked(name: str) -> Any:
+    """A function of llvmlite's library, without the lock that lets one thread in at a time.
+
+    LLVM itself allows a thread for each context, if the threads share no target machine.
+    """
+    return getattr(llvm.ffi.lib, f"LLVMPY_{name}")._cfn
+
+
+def _emit_object(machine: Any, module: Any) -> bytes:
+    library, is_object = llvm.ffi.lib, 1
+    with llvm.ffi.OutputString() as error:
+        if not (buffer := _unlocked("TargetMachineEmitToMemory")(machine, module, is_object, error)):
+            raise RuntimeError(str(error))
+    try:
+        return string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
+def optimize(
+    module: Any, target: Target, machine: Any, exported: Container[str], is_brief: bool = False
+) -> None:
+    """Runs LLVM's `-O2` without its vectorizers, or else a brief list of passes."""
     for function in module.functions:
         if not function.is_declaration and function.name not in exported:
             function.linkage = "internal"
@@ -46,7 +75,10 @@ def optimize(module: Any, target: Target, machine: Any, exported: Container[str]
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, tuning)
-    (manager := passes.getModulePassManager()).run(module, passes)
+    manager = llvm.create_new_module_pass_manager() if is_brief else passes.getModulePassManager()
+    for name in _BRIEF_PASSES if is_brief else ():
+        getattr(manager, f"add_{name}_pass")()
+    _unlocked("RunNewModulePassManager")(manager, module, passes)
     llvm.NewPassManager._dispose(manager)  # llvmlite's `close` would leak the manager.
     manager.detach()
 

@@ -12,13 +12,23 @@ from xdsl.dialects import func, memref, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from torchloom.base.errors import CompileError
-from torchloom.dialects.builtin_types import dtype_of, free_strides, sizes_of
+from torchloom.dialects.builtin_types import dtype_of, free_strides, lanes_of, sizes_of
 from torchloom.dialects.locations import assertion_message, blaming, op_diagnostic
 from torchloom.dialects.loom import THREADED
 from torchloom.lowering.llvm.instructions import Writer, emits
 from torchloom.lowering.llvm.module import ModuleEmitter
 from torchloom.lowering.llvm.unrolling import constant_of, unrolled_size
-from torchloom.lowering.llvm.writer import I1, I64, POINTER, VOID, Operand, Type, literal, llvm_type
+from torchloom.lowering.llvm.writer import (
+    I1,
+    I64,
+    LIKELY,
+    POINTER,
+    VOID,
+    Operand,
+    Type,
+    literal,
+    llvm_type,
+)
 from torchloom.runtime import abi
 
 FRAME = Operand(POINTER, "%frame")
@@ -34,21 +44,22 @@ class FunctionEmitter:
         self.module, self.w = module, Writer(module.declarations, module.target)
         self.values: dict[SSAValue, Operand] = {}
         self.free_slots: list[int] = []
-        self.name, self.calls = f"@{abi.ENTRY}", 0
+        self.name, self.calls = "", 0
 
-    def entry(self, function: func.FuncOp) -> None:
+    def entry(self, name: str, function: func.FuncOp) -> None:
+        self.name = f"@{name}"
         for x in function.args:
             self.values[x] = self._word(self.module.slots[x], POINTER)
         self._block(function.body.block)
         self._finish(f"void {self.name}({FRAME}) #0")
 
     def callee(self, name: str, body: Block) -> None:
-        self.name = name
+        self.name, linkage = f'@"{name}"', "hidden" if self.module.in_parts else "internal"
         self.values = {x: Operand(llvm_type(x.type), f"%a{x.index}") for x in body.args}
         parameters = parameter_list(list(self.values.values()))
         self._block(body)
         self._finish(
-            f"internal void {name}({FRAME}{', ' * bool(parameters)}{parameters}) noinline #0"
+            f"{linkage} void {self.name}({FRAME}{', ' * bool(parameters)}{parameters}) noinline #0"
         )
 
     def _finish(self, header: str) -> None:
@@ -97,7 +108,10 @@ class FunctionEmitter:
             with self.w.rarely(self.w.binary("icmp ne", self._word(abi.WATCH), 0)):
                 self.w.call(VOID, self._word(abi.WATCH, POINTER).text, literal(I64, self.calls))
             self.calls += 1
-        self.w.call(VOID, name, FRAME, *arguments)
+        if self.module.in_parts:
+            self.w.external(VOID, f'"{name}"', FRAME, *arguments)
+        else:
+            self.w.call(VOID, f'@"{name}"', FRAME, *arguments)
         self._fail_if(self.w.binary("icmp ne", self._word(abi.STATUS), 0), None)
 
     # Buffers
@@ -196,7 +210,9 @@ class FunctionEmitter:
         carried = [Operand(x.type, w.fresh()) for x in (low, *initial)]
         phis = len(w.lines)
         self.values.update(zip(body.args, carried))
-        w.do(f"br {w.binary('icmp slt', carried[0], high)}, label %{inside}, label %{end}")
+        # LLVM takes the deepest loop to be the hottest, and would spill sums to keep its constants.
+        weights = f", !prof {LIKELY}" if self._fills_registers(op) else ""
+        w.do(f"br {w.binary('icmp slt', carried[0], high)}, label %{inside}, label %{end}{weights}")
         w.start(inside)
         results = self._block(body)
         following = [w.binary("add nsw", carried[0], step), *results]
@@ -208,6 +224,11 @@ class FunctionEmitter:
         w.do(f"br label %{head}" + (f", !llvm.loop {self.module.loop_hint(hint)}" if hint else ""))
         w.start(end)
         return carried[1:]
+
+    def _fills_registers(self, loop: Operation) -> bool:
+        """Whether the loop carries values in at least half of the vector registers."""
+        size = sum(lanes_of(x.type) * dtype_of(x.type).size for x in loop.results)
+        return 2 * size >= self.module.target.registers * self.module.target.vector_bytes
 
     def _llvm_unrolls(self, loop: Operation) -> bool:
         return False

@@ -338,9 +338,11 @@ def store(w: Writer, op: Operation, x: Operand, *place: Operand) -> None:
 
 @emits("memref.prefetch")
 def prefetch(w: Writer, op: Operation, *place: Operand) -> None:
-    is_write, locality, is_data = 0, integer_property(op, "localityHint"), 1
-    options = (literal(Type("i32"), n) for n in (is_write, min(max(locality, 0), 3), is_data))
-    w.external(VOID, "llvm.prefetch.p0", element_address(w, op, 0, *place)[0], *options)
+    reads, is_data = 0, 1
+    hints = (
+        literal(Type("i32"), n) for n in (reads, integer_property(op, "localityHint"), is_data)
+    )
+    w.external(VOID, "llvm.prefetch.p0", element_address(w, op, 0, *place)[0], *hints)
 
 
 @emits("vector.gather")

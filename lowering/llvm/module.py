@@ -1,10 +1,11 @@
 """What the functions of a module share: the frame's slots, the messages and the declarations."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from xdsl.dialects import memref
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from torchloom.base.errors import CompileError
@@ -13,11 +14,30 @@ from torchloom.dialects.builtin_types import array_of, free_strides, sizes_of
 from torchloom.dialects.functions import entry_function, functions, returned
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.runtime import abi
-from torchloom.runtime.memory import aligned_copy
+from torchloom.runtime.memory import aligned
+
+KERNEL = "kernel"
+
+
+class Part(NamedTuple):
+    """An LLVM module for one function. It calls that `KERNEL`, so that equal code is equal text."""
+
+    function: FuncOp
+    name: str
+    text: str
+
+    def rename(self, symbol: str) -> str:
+        stem, dot, rest = symbol.partition(".")
+        return self.name + dot + rest if stem == KERNEL else symbol
 
 
 class ModuleEmitter:
-    def __init__(self, module: ModuleOp, target: Target, emitter: Callable[[Any], Any]) -> None:
+    """Emits all functions into one `text`, or else each into one of `parts`."""
+
+    def __init__(
+        self, module: ModuleOp, target: Target, emitter: Callable[[Any], Any], in_parts: bool = False
+    ) -> None:
+        self.in_parts, self.parts = in_parts, list[Part]()
         self.target, self.entry = target, entry_function(module)
         self.declarations: dict[str, str] = {}
         self.definitions: list[str] = []
@@ -28,9 +48,7 @@ class ModuleEmitter:
         self.buffers: list[int] = []
         self.scratch = self.new_buffer()
         self.constants = {
-            op.sym_name.data: abi.Constant(
-                self.new_slot(), aligned_copy(array_of(op.initial_value).tobytes())
-            )
+            op.sym_name.data: abi.Constant(self.new_slot(), aligned(array_of(op.initial_value)))
             for op in module.ops
             if isinstance(op, memref.GlobalOp)
             and isinstance(op.initial_value, DenseIntOrFPElementsAttr)
@@ -44,12 +62,18 @@ class ModuleEmitter:
         callees = [
             f for f in functions(module) if f is not self.entry and not f.function_type.outputs
         ]
-        self.names = {
-            f.sym_name.data: f'@"{_identifier(f.sym_name.data)}.{n}"' for n, f in enumerate(callees)
-        }
-        emitter(self).entry(self.entry)
+        self.names = {f.sym_name.data: _symbol(f.sym_name.data, n) for n, f in enumerate(callees)}
+        emitter(self).entry(KERNEL if in_parts else abi.ENTRY, self.entry)
+        self._end_function(self.entry, abi.ENTRY)
         for function in callees:
-            emitter(self).callee(self.names[function.sym_name.data], function.body.block)
+            name = self.names[function.sym_name.data]
+            emitter(self).callee(KERNEL if in_parts else name, function.body.block)
+            self._end_function(function, name)
+
+    def _end_function(self, function: FuncOp, name: str) -> None:
+        if self.in_parts:
+            self.parts.append(Part(function, name, self.text()))
+            self.declarations, self.definitions, self.metadata = {}, [], []
 
     def new_slot(self, like: SSAValue | None = None) -> int:
         slot = self.words
@@ -91,5 +115,7 @@ class ModuleEmitter:
         )
 
 
-def _identifier(name: str) -> str:
-    return "".join(c if c.isascii() and c.isalnum() else "_" for c in name)
+def _symbol(name: str, number: int) -> str:
+    """Its part before the first dot is never `KERNEL`, and it is no name of the C library."""
+    plain = "".join(c if c.isascii() and c.isalnum() else "_" for c in name)
+    return f"{plain}{'_' * (plain == KERNEL)}.{number}"

@@ -24,7 +24,7 @@ from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.memory import Buffer, load
 from torchloom.lowering.loops.power import power, remainder_of_power_of_two
 from torchloom.lowering.loops.reductions import Step, contiguous_loops
-from torchloom.lowering.loops.vector_math import APPROXIMATIONS
+from torchloom.lowering.loops.vector_math import approximation_of
 from torchloom.shape_lib.dtypes import FLOAT32, INT64
 from torchloom.shape_lib.indices import Shape, replaced, unravel
 from torchloom.shape_lib.symbolic import Dim, constant, equal, product, surely, total, within
@@ -220,8 +220,8 @@ class Elements:
             dtype = INT64 if dtype is INDEX else dtype
         if not op.name.endswith(("extf", "bitcast", "select")):
             values = [value.to(value.dtype.widened) for value in values]
-        if op.name in APPROXIMATIONS and values[0].dtype is FLOAT32:
-            return APPROXIMATIONS[op.name](*values).to(dtype)
+        if (approximation := approximation_of(op)) and values[0].dtype is FLOAT32:
+            return approximation(*values).to(dtype)
         if op.name == "math.powf" and values[0].dtype is FLOAT32:
             return power(*values).to(dtype)
         if op.name == "arith.remf" and (divisor := _power_of_two(values[1])):

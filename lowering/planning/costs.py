@@ -6,9 +6,10 @@ None of them can change a result beyond the order of a sum. Counts of elements a
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
-from torchloom.base.target import Target
+from torchloom.base.target import CACHE_LINE_BYTES, Target
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.symbolic import Dim, surely
 
@@ -152,7 +153,7 @@ class Costs:
     """Windows overlap, so a tile of a single row would copy its input several times."""
     filters_at_once: ClassVar = 64
     """Whose sums are kept until the rest of the kernel takes them."""
-    finishing_registers: ClassVar = 2
+    finishing_registers: ClassVar = 4
     few_tiles: ClassVar = 8
     """With fewer, threads share out the filters too, though each then copies the input."""
     task_work: ClassVar = 1 << 22
@@ -164,11 +165,16 @@ class Costs:
     depthwise_pixels: ClassVar = 8
     """In registers."""
     longest_unrolled_row: ClassVar = 16
+    in_place: ClassVar = True
+    in_registers: ClassVar = True
 
     @property
     def input_elements(self) -> int:
         """Of a convolution's tile, which stays in the L2 cache beside the weights."""
         return self.target.l2_bytes // 16
+
+    most_vectors: ClassVar = 4
+    slice_bytes: ClassVar = 128 << 10
 
     def most_pixels(self, block: int, dtype: DType) -> int:
         """How many pixels' sums for a `block` of filters fit in registers, beside the weights."""
@@ -176,8 +182,82 @@ class Costs:
         return max(min((self.target.registers - 2) // vectors - 1, 12), 1)
 
     def filter_block(self, filters: Dim, dtype: DType) -> int:
-        """The widest block that the filters fill, and that leaves registers for six pixels."""
-        return 8 if surely(filters <= 8) or self.most_pixels(16, dtype) < 6 else 16
+        """The block whose sums take least time, of those that leave registers for six pixels."""
+        lanes = self.target.lanes(dtype.size)
+        blocks = [
+            n
+            for n in (16, 32, 48, 64)
+            if self.most_pixels(n, dtype) >= 6 and n <= self.most_vectors * 16
+        ]
+        if not blocks or surely(filters <= 8):
+            return 8
+        if not isinstance(filters, int):
+            return blocks[-1]
+
+        def cost(block: int) -> float:
+            pixels, (whole, rest) = self.most_pixels(block, dtype), divmod(filters, block)
+            step = partial(self._step_cost, pixels)
+            return (
+                whole * step(block // lanes) + (step(-(-rest // lanes)) if rest else 0)
+            ) / pixels
+
+        return min(blocks, key=cost)
+
+    def _step_cost(self, pixels: int, vectors: int) -> float:
+        """For one channel, in multiply-adds. Eight must be under way to hide their latency."""
+        return max(pixels * vectors, 8) + (pixels + vectors) / 3
+
+    def channels_at_once(self, channels: Dim, row_bytes: int) -> int:
+        """Of a slice, in which each channel has `row_bytes` of weights. 0 stands for all."""
+        most = max(self.slice_bytes // row_bytes, 32)
+        if not isinstance(channels, int):
+            return most
+        return 0 if channels <= most else -(-channels // -(-channels // most) // 16) * 16
+
+    def prefetches(self, weight_bytes: Dim, row_bytes: int, steps: Dim) -> int:
+        """As many as fetch the next slice during this one's `steps`, unless all stays in the cache."""
+        if surely(weight_bytes <= self.target.l1_bytes):
+            return 0
+        return (
+            -(-row_bytes // (CACHE_LINE_BYTES * steps)) if isinstance(steps, int) and steps else 1
+        )
+
+    # Times are in multiply-adds of single numbers, as the innermost loop does them.
+
+    reading_an_input: ClassVar = 8
+    starting_a_task: ClassVar = 10_000
+    waking_threads: ClassVar = 300_000
+    thread_weights: ClassVar = ((2, 1.0), (4, 0.06), (8, 0.02))
+    """A plan does not know the number of threads. This is how much each number counts."""
+
+    def input_time(self, read: int, transformed: int) -> float:
+        return read * self.reading_an_input + transformed * self.transforming_a_number
+
+    def product_time(
+        self, rows: int, at_once: int, filters: int, block: int, dtype: DType
+    ) -> float:
+        """For one channel and one tap. Most of the wait for the weights is hidden."""
+        lanes, (whole, rest) = self.target.lanes(dtype.size), divmod(filters, block)
+        step = whole * self._step_cost(at_once, -(-block // lanes))
+        step += self._step_cost(at_once, -(-rest // lanes)) if rest else 0
+        times = -(-rows // at_once) * step * lanes, filters * self.fetching_a_weight
+        return max(times) + min(times) / 4
+
+    def time_on_threads(self, tasks: Sequence[tuple[float, int]]) -> float:
+        """For tasks given as a time and a count. The time of threads that idle counts too."""
+        count = sum(n for _, n in tasks)
+        if not count:
+            return 0
+        mean, longest = sum(time * n for time, n in tasks) / count, max(time for time, _ in tasks)
+        return sum(
+            weight
+            * threads
+            * (
+                max(-(-count // threads) * (mean + self.starting_a_task), longest)
+                + self.waking_threads * (count > 1)
+            )
+            for threads, weight in self.thread_weights
+        )
 
     def pixels_at_once(self, pixels: Dim, most: int) -> int:
         """Nearly `most`, such that the last step over `pixels` leaves the fewest registers idle."""
@@ -189,23 +269,28 @@ class Costs:
 
     fewest_winograd_channels: ClassVar = 16
 
+    fetching_a_weight: ClassVar = 12
+    transforming_a_number: ClassVar = 16
+    patch_elements: ClassVar = 1 << 16
+    fewest_patches: ClassVar = 30
+
     def winograd_saving(
-        self, unit: int, height: int, width: int, channels: int, filters: int
+        self,
+        sides: Sequence[int],
+        taps: Sequence[int],
+        sizes: Sequence[int],
+        channels: int,
+        filters: int,
     ) -> float:
         """The multiply-adds saved for a channel and a filter, less a margin for the uncertainty."""
-        fetching_a_weight, transforming_a_number = 16, 48
-        patches = math.ceil(height / unit) * math.ceil(width / unit)
-        transforming = transforming_a_number * (1 / channels + 1 / filters)
-        cost = (unit + 2) ** 2 * (patches * (1 + transforming) + fetching_a_weight)
-        return 0.85 * 9 * (height * width + fetching_a_weight) - cost
+        patches = math.prod(-(-size // (side - n + 1)) for side, n, size in zip(sides, taps, sizes))
+        transforming = self.transforming_a_number * (1 / channels + 1 / filters)
+        cost = math.prod(sides) * (patches * (1 + transforming) + self.fetching_a_weight)
+        return 0.85 * math.prod(taps) * (math.prod(sizes) + self.fetching_a_weight) - cost
 
-    def most_patches(self, side: int, channels: int) -> int:
-        """Of a tile, whose transformed input stays in the L2 cache."""
-        return min(max(self.target.l2_bytes // 8 // (side**2 * channels), 30), 48)
-
-    def winograd_tile_cost(self, height: int, width: int, at_once: int) -> float:
-        """In patches: its own with the idle registers, fetching the weights, and its border."""
-        return math.ceil(height * width / at_once) * at_once + 4 + (height + width) / 16
+    def most_patches(self, inputs: int, channels: int) -> int:
+        """Of a tile, whose transformed input stays in the L2 cache. A patch has `inputs`."""
+        return min(max(self.patch_elements // (inputs * channels), self.fewest_patches), 48)
 
 
 class GpuCosts(Costs):
