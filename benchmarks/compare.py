@@ -41,12 +41,11 @@ def measure(name: str, workload: Any, peers: list[str]) -> float:
             cells[peer] = "absent"
         except Exception:
             cells[peer] = "fails"
-    times = median_times(calls)
+    floor = {} if name in MODELS else {"floor": contenders.memory_floor(inputs, expected)}
+    times = median_times(calls | floor)
     cells |= {key: f"{seconds * 1e3:.3g}" for key, seconds in times.items()}
-    ratio = (
-        min(seconds for key, seconds in times.items() if key != "torchloom") / times["torchloom"]
-    )
-    row = [name, *(cells[key] for key in ("torchloom", "eager", *peers))]
+    ratio = min(times[key] for key in calls if key != "torchloom") / times["torchloom"]
+    row = [name, *(cells[key] for key in ("torchloom", "eager", *peers, *floor))]
     print(
         "|",
         " | ".join([*row, f"{ratio:.2f}", f"{compile_time:.1f}", f"{memory / 1e6:.0f}"]),
@@ -105,7 +104,8 @@ def main() -> None:
     for group, rows in GROUPS.items():
         chosen = [name for name in rows if not options.names or {name, group} & set(options.names)]
         if chosen and not (on_gpu and group == "models"):
-            columns = ["torchloom", "eager", *peers, "ratio", "compile, s", "call, MB"]
+            floor = ["floor"] * (group != "models")
+            columns = ["torchloom", "eager", *peers, *floor, "ratio", "compile, s", "call, MB"]
             header = [f"{group}, ms", *(GPU_COLUMNS if on_gpu else columns)]
             print("\n|", " | ".join(header), "|\n|" + "---|" * len(header))
             row = measure_on_gpu if on_gpu else partial(measure, peers=peers)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 import torchloom
 
@@ -25,6 +26,16 @@ def loom(module: nn.Module, inputs: Inputs) -> Call:
 
 def eager(module: nn.Module, inputs: Inputs) -> Call:
     return partial(module, *inputs)
+
+
+def memory_floor(inputs: Inputs, results: Any) -> Call:
+    """Reads each input and fills each result, in memory that exists already."""
+
+    def as_floats(x: Tensor) -> Tensor:
+        return torch.ones(x.nbytes // 4)
+
+    read, written = list(map(as_floats, inputs)), list(map(as_floats, tree_leaves(results)))
+    return lambda: [*map(torch.sum, read), *map(Tensor.zero_, written)]
 
 
 def inductor(module: nn.Module, inputs: Inputs) -> Call:

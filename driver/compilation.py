@@ -83,7 +83,9 @@ def level_of(module: ModuleOp) -> str:
     return "linalg" if any(isinstance(type_, TensorType) for type_ in types) else "loops"
 
 
-def lower_module(module: ModuleOp, to: str, announce: Announce, tuner: Tuner | None = None) -> None:
+def lower_module(
+    module: ModuleOp, to: str, announce: Announce, tuner: Tuner | None = None, verifies: bool = True
+) -> None:
     """A `tuner` may change the plans before they are followed."""
     level = level_of(module)
     if LEVELS.index(to) < LEVELS.index(level):
@@ -96,7 +98,8 @@ def lower_module(module: ModuleOp, to: str, announce: Announce, tuner: Tuner | N
             tuner(module)
         announce(name)
         pipelines.run(module, name)
-    verify(module)
+    if verifies:
+        verify(module)
     if to not in early:
         announce(pipelines.GENERATE_CODE)  # That is the caller's next step.
 
@@ -148,7 +151,8 @@ def compile_code(
 
     def make() -> MachineCode:
         with reproducible(source, announce) as record:
-            lower_module(module, "loops", record, tuner(calling, tuning, announce))
+            # LLVM verifies what it is given, and takes far less time for that.
+            lower_module(module, "loops", record, tuner(calling, tuning, announce), verifies=False)
             return _machine_code(module, calling, cached_object)
 
     target = target_of(module)

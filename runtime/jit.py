@@ -55,10 +55,14 @@ def _unlocked(name: str) -> Any:
 def _emit_object(machine: Any, module: Any) -> bytes:
     library, is_object = llvm.ffi.lib, 1
     with llvm.ffi.OutputString() as error:
-        if not (buffer := _unlocked("TargetMachineEmitToMemory")(machine, module, is_object, error)):
+        if not (
+            buffer := _unlocked("TargetMachineEmitToMemory")(machine, module, is_object, error)
+        ):
             raise RuntimeError(str(error))
     try:
-        return string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
+        return string_at(
+            library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
+        )
     finally:
         library.LLVMPY_DisposeMemoryBuffer(buffer)
 

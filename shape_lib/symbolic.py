@@ -15,7 +15,7 @@ import operator
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any, Self, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
@@ -491,6 +491,7 @@ def _name_remainder(x: Sym) -> Dim:
     return x
 
 
+@lru_cache(1 << 12)  # Neighbouring lanes and taps ask the same questions.
 def _never_negative(x: Dim, depth: int = 3) -> bool:
     low, high = bounds(x)
     if low >= 0 or high < 0 or depth == 0 or not isinstance(x, Sym):

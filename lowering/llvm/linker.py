@@ -94,7 +94,9 @@ class _Linker:
             number, start = (places[n][0].number, places[n][1]) if n in places else (n, 0)
             # A section's start is now a place within it, so its symbol becomes a plain label.
             info = 0 if info == _SECTION_SYMBOL else info
-            symbols.append(self._keep(_Symbol(name, info, visibility, number, start + offset, size)))
+            symbols.append(
+                self._keep(_Symbol(name, info, visibility, number, start + offset, size))
+            )
         for header, entries in zip(headers, contents):
             if header.kind == _RELOCATIONS:
                 section, start = places[header.info]
@@ -128,7 +130,9 @@ class _Linker:
         numbers = {x: n for n, x in enumerate((*self.locals, *self.globals.values()))}
         table = len(headers)
         header = _Header(string(".symtab"), _SYMBOLS, link=table + 1, info=len(self.locals))
-        rows = ((string(x.name), x.info, x.visibility, x.section, x.offset, x.size) for x in numbers)
+        rows = (
+            (string(x.name), x.info, x.visibility, x.section, x.offset, x.size) for x in numbers
+        )
         add(header._replace(entry_size=_SYMBOL.size), b"".join(_SYMBOL.pack(*row) for row in rows))
         relocated = {string(f".rela{k}"): x for k, x in self.sections.items() if x.relocations}
         add(_Header(string(".strtab"), _STRINGS), strings)

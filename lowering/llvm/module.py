@@ -35,7 +35,11 @@ class ModuleEmitter:
     """Emits all functions into one `text`, or else each into one of `parts`."""
 
     def __init__(
-        self, module: ModuleOp, target: Target, emitter: Callable[[Any], Any], in_parts: bool = False
+        self,
+        module: ModuleOp,
+        target: Target,
+        emitter: Callable[[Any], Any],
+        in_parts: bool = False,
     ) -> None:
         self.in_parts, self.parts = in_parts, list[Part]()
         self.target, self.entry = target, entry_function(module)

@@ -33,7 +33,9 @@ def compile_parts(target: Target, parts: Sequence[Part], cache: ObjectCache) -> 
 
     # The longest go first, so that the threads end together.
     texts = sorted(is_brief, key=len, reverse=True)
-    objects = dict(zip(texts, map_on_threads(compiled, texts, min(default_threads(), _MOST_THREADS))))
+    objects = dict(
+        zip(texts, map_on_threads(compiled, texts, min(default_threads(), _MOST_THREADS)))
+    )
     return link((objects[part.text], part.rename) for part in parts)
 
 

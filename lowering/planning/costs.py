@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from torchloom.base.target import CACHE_LINE_BYTES, Target
 from torchloom.shape_lib.dtypes import DType
-from torchloom.shape_lib.symbolic import Dim, surely
+from torchloom.shape_lib.symbolic import Dim, product, surely
 
 USUAL_SIZE = 48
 """What a dynamic height or width is taken to be, where a plan needs a number."""
@@ -71,9 +71,11 @@ class Costs:
 
     gathering_registers: ClassVar = 2
 
-    def elementwise_registers(self, elements: Dim, dtype: DType) -> int:
+    def elementwise_registers(self, shape: Sequence[Dim], dtype: DType) -> int:
         """More than one hides latency, and bytes need four to fill a vector. Each adds code."""
-        if surely(elements < self.small_tile_elements):
+        elements = product(shape)
+        may_be_a_table = len(shape) <= 2 and dtype.size > 1 and not isinstance(elements, int)
+        if may_be_a_table or surely(elements < self.small_tile_elements):
             return 1
         return self.registers if dtype.size == 1 else 2
 

@@ -21,7 +21,6 @@ from torchloom.lowering.planning.costs import Costs
 from torchloom.lowering.planning.margins import margins
 from torchloom.shape_lib.symbolic import (
     index_below,
-    product,
     split_multiple,
     surely,
     symbols_of,
@@ -74,8 +73,7 @@ def _registers(kernel: Kernel, unrolled: Sequence[int], costs: Costs) -> int:
         return costs.registers
     if any(kernel.depends_on_data(*read.index) for read in kernel.stored_reads(kernel.index)):
         return costs.gathering_registers
-    elements = product(kernel.shape) // product(kernel.shape[axis] for axis in unrolled)
-    return costs.elementwise_registers(elements, dtype_of(kernel.results[0].type))
+    return costs.elementwise_registers(kernel.shape, dtype_of(kernel.results[0].type))
 
 
 def _axes_worth_unrolling(kernel: Kernel) -> tuple[int, ...]:
