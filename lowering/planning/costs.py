@@ -12,7 +12,7 @@ from typing import ClassVar
 from torchloom.base.target import CACHE_LINE_BYTES, Target
 from torchloom.dialects.formulas import Formula, greatest
 from torchloom.shape_lib.dtypes import DType
-from torchloom.shape_lib.symbolic import Dim, surely
+from torchloom.shape_lib.symbolic import Dim, product, surely
 
 USUAL_SIZE = 48
 """What a dynamic height or width is taken to be, where a plan needs a number."""
@@ -73,6 +73,16 @@ class Costs:
 
     unrolls: ClassVar = True
     """Whether a kernel may compute all elements along a short axis together."""
+
+    gathering_registers: ClassVar = 2
+
+    def elementwise_registers(self, shape: Sequence[Dim], dtype: DType) -> int:
+        """More than one hides latency, and bytes need four to fill a vector. Each adds code."""
+        elements = product(shape)
+        may_be_a_table = len(shape) <= 2 and dtype.size > 1 and not isinstance(elements, int)
+        if may_be_a_table or surely(elements < self.small_tile_elements):
+            return 1
+        return self.registers if dtype.size == 1 else 2
 
     def table_pays(self, ops: Sequence[str], count: Dim) -> bool:
         """Whether `count` lookups in a table of 256 cost less than the scalar `ops` do."""
