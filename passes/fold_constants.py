@@ -23,6 +23,7 @@ from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_cheap, is_uniform
 from torchloom.interpreter import Interpreter, InterpreterError
 from torchloom.shape_lib.symbolic import (
+    constant,
     index_below,
     split_multiple,
     substitute,
@@ -136,7 +137,7 @@ def _as_view(op: Operation, indexing: Indexing, known: Mapping[SSAValue, Any]) -
     if not all(isinstance(x, int) for x in (offset, *strides)):
         return None
     corner = (slice(substitute(at, dict.fromkeys(symbols_of(at), 0)), None) for at in position)
-    return as_strided(source[..., *corner], sizes_of(op.results[0].type), strides)
+    return as_strided(source[..., *corner], [*map(constant, shape)], [*map(constant, strides)])
 
 
 def _count(x: SSAValue) -> int:

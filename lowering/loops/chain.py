@@ -39,12 +39,16 @@ class Link(NamedTuple):
     results: Sequence[SSAValue]  # as the later kernels read them
 
 
+def _starts_chain(plan: Plan) -> bool:
+    return isinstance(plan, Direct) and plan.starts_chain
+
+
 def chains_of(function: FuncOp) -> dict[Operation, list[Operation]]:
     """For each kernel that the plans put into a chain, all kernels of that chain."""
     chains: dict[Operation, list[Operation]] = {}
     for op in function.body.ops:
         with blaming(op):
-            if any(isinstance(plan, Direct) and plan.starts_chain for plan in plans_of(op)):
+            if any(map(_starts_chain, plans_of(op))):
                 if not chains.keys().isdisjoint(chain := chain_from(op)):
                     raise CompileError("the plan starts a chain, whose kernels are in another one")
                 chains |= dict.fromkeys(chain, chain)
@@ -134,7 +138,7 @@ class ChainSchedule:
                 raise CompileError(
                     "a chain needs direct plans at its ends, and pointwise ones between"
                 )
-            if kind is Direct and [plan.starts_chain for plan in link.plans] != [n == 0]:
+            if kind is Direct and list(map(_starts_chain, link.plans)) != [n == 0]:
                 raise CompileError(
                     "a chain's products need one plan each, and only the first starts it"
                 )

@@ -30,7 +30,8 @@ class _Interface:
         self, links: Sequence[Link], caller: Elements, destinations: Sequence[Buffer]
     ) -> None:
         kernel, self.ops = links[-1].kernel, [op for link in links for op in link.kernel.ops]
-        own = [x for op in (*self.ops, *links[:-1]) for x in op.results]
+        own: list[SSAValue] = [x for op in self.ops for x in op.results]
+        own += [x for link in links[:-1] for x in link.results]
         used = [x for op in self.ops for x in captured(op)]
         used += [x for link in links for x in link.kernel.results]
         outside = [x for x in dict.fromkeys(used) if x not in own]

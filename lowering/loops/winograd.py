@@ -165,7 +165,7 @@ def _applied(matrix: NDArray[Any], vectors: Sequence[Value]) -> list[Value]:
         first, second = matrix[:, k].copy(), matrix[:, k + 1].copy()
         matrix[:, k], matrix[:, k + 1] = (first + second) / 2, (first - second) / 2
         vectors[k : k + 2] = vectors[k] + vectors[k + 1], vectors[k] - vectors[k + 1]
-    results = {}
+    results: dict[int, Value] = {}
     for k in _twins(matrix):
         even = _combined((matrix[k] + matrix[k + 1]) / 2, vectors)
         odd = _combined((matrix[k] - matrix[k + 1]) / 2, vectors)
@@ -177,7 +177,7 @@ def _twins(matrix: NDArray[Any]) -> list[int]:
     """The rows of odd number that have the magnitudes of the next row, and some of its signs."""
     pairs = ((k, *matrix[k : k + 2]) for k in range(1, len(matrix) - 1, 2))
     return [
-        k for k, a, b in pairs if np.allclose(abs(a), abs(b)) and (a + b).any() and (a - b).any()
+        k for k, a, b in pairs if np.allclose(abs(a), abs(b)) and np.any(a + b) and np.any(a - b)
     ]
 
 

@@ -8,6 +8,7 @@ from harness import assert_same, channels_last, randn
 
 import torchloom
 from torchloom.lowering import backends
+from torchloom.lowering.llvm import objects
 
 TINY = Path(__file__).parent / "inputs" / "nearest_tiny.mlir"
 
@@ -77,3 +78,42 @@ def test_processes_share_it(folder):
     processes = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(3)]
     assert [process.wait() for process in processes] == [0, 0, 0]
     assert [path.suffix for path in folder.iterdir()] == [".loom"]
+
+
+@pytest.fixture
+def kernels_made(monkeypatch):
+    """Compiles and checks a program of three kernels, and counts the modules that LLVM was given."""
+    made, make = [], objects.compile_object
+    monkeypatch.setattr(objects, "compile_object", lambda *args: made.append(1) or make(*args))
+
+    def run(seed=0, activation=torch.relu):
+        x, weights, before = randn(5, 24), randn(3, 24, 24, seed=seed), len(made)
+        first, second, third = (w.clone() for w in weights)
+
+        def layers(x):
+            return activation((x @ first).abs() @ second).neg() @ third
+
+        assert_same(torchloom.compile(layers, (x,))(x), layers(x))
+        return len(made) - before
+
+    return run
+
+
+def test_kernels_are_found_though_the_weights_or_other_kernels_change(kernels_made):
+    assert kernels_made() == 4  # with `main`
+    assert kernels_made(seed=1) == 0
+    assert kernels_made(activation=torch.tanh) == 1
+
+
+def test_a_damaged_kernel_is_replaced(kernels_made, folder):
+    kernels_made()
+    first, second, *_ = folder.glob("*.kernel")
+    first.write_bytes(first.read_bytes()[:-1] + b"?")
+    second.write_bytes(b"")
+    assert [kernels_made(seed=1), kernels_made(seed=2)] == [2, 0]
+
+
+def test_kernels_count_toward_the_limit(kernels_made, folder, monkeypatch):
+    monkeypatch.setenv("TORCHLOOM_CACHE_BYTES", "3000")
+    kernels_made()
+    assert 0 < sum(path.stat().st_size for path in folder.iterdir()) <= 3000

@@ -18,3 +18,31 @@ def test_within_three_units_in_the_last_place(name):
     torch.testing.assert_close(actual[~finite], exact.float()[~finite], equal_nan=True)
     unit = np.spacing(exact[finite].float().abs().clamp(max=3e38).numpy())
     assert ((actual - exact)[finite].abs().numpy() / unit).max() <= 3
+
+
+def units_off(actual, exact, beside):
+    """The largest error, in units in the last place of `beside`."""
+    assert torch.equal(actual.isnan(), exact.isnan())
+    finite = exact.float().isfinite()
+    unit = np.spacing(beside[finite].float().abs().clamp(max=3e38).numpy())
+    return ((actual - exact)[finite].abs().numpy() / unit).max()
+
+
+def test_softmax_keeps_its_digits_down_to_the_least_subnormal():
+    pairs = torch.stack([-X.abs(), torch.zeros_like(X)])
+    actual = torchloom.compile(lambda x: x.softmax(0), (pairs,))(pairs)[0]
+    exact = pairs.double().softmax(0)[0]
+    assert units_off(actual, exact, exact) <= 4
+    assert not actual[pairs[0] < -104].any()
+
+
+def test_sigmoid_keeps_its_digits_while_they_are_normal():
+    x = X[~(X < -87)]
+    actual, exact = torchloom.compile(lambda x: x.sigmoid(), (x,))(x), x.double().sigmoid()
+    assert units_off(actual, exact, exact) <= 4
+
+
+def test_gelu_is_within_three_units_of_its_input():
+    x = X[X.abs() < 1e38]
+    gelu = torch.nn.GELU()
+    assert units_off(torchloom.compile(gelu, (x,))(x), gelu(x.double()), x) <= 3

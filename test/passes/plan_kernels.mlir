@@ -52,7 +52,7 @@ module attributes {torchloom.target = "x86-64-v3"} {
 
   // The weights are packed, and the input is copied to channels last. The result keeps its layout.
   // CHECK-LABEL: @convolution
-  // CHECK: #loom.plan<pointwise<
+  // CHECK: torchloom.order = array<i64: 0, 1, 2, 3, 4, 5, 6>, torchloom.plan = #loom.plan<transposed<
   // CHECK: torchloom.order = array<i64: 0, 2, 3, 1>, torchloom.plan = #loom.plan<transposed<
   // CHECK: loom.convolution [{{.*}} tensor<1x1x4x3x3x32x16xf32>)
   // CHECK: torchloom.order = array<i64: 0, 1, 2, 3>, torchloom.plan = #loom.plan<direct<{{.*}} pixels = 6,

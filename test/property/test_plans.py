@@ -60,7 +60,32 @@ PROGRAMS = {
     "winograd": (lambda x: F.conv2d(x, WEIGHT, padding=1).relu(), DEEP),
     "winograd_any_size": (lambda x: F.conv2d(x, WEIGHT, padding=1), DEEP, randn(1, 24, 2, 7)),
     "depthwise": (lambda x: F.conv2d(x, WEIGHT[:24, :1], padding=1, groups=24), DEEP),
+    "depthwise_in_place": (
+        lambda x: F.conv2d(x, WEIGHT[:24, :1], None, (1, 2), 2, (2, 1), 24).relu(),
+        channels_last(with_holes(DEEP)),
+    ),
+    "whole_vectors_of_filters": (
+        lambda x: F.conv2d(x, WEIGHT[:24, :, :2], WEIGHT[0, :, 0, 0], padding=1)[..., 2:-1, 1:] * 2,
+        channels_last(DEEP),
+        channels_last(randn(1, 24, 3, 40)),
+    ),
+    "row_of_taps": (lambda x: F.conv2d(x, WEIGHT.flatten(2)[:, :, None, :7], padding=3), DEEP),
     "batched_product": (lambda x: x @ x.mT, IMAGE),
+}
+CHAINS = {
+    "attention": (lambda x: F.scaled_dot_product_attention(x, x * 2, x, is_causal=True), IMAGE),
+    "attention_any_size": (
+        lambda x: (x @ x.mT / 9).softmax(-1) @ x,
+        IMAGE,
+        randn(2, 3, 2, 3),
+        randn(2, 3, 70, 8),
+    ),
+    "two_layers": (
+        lambda x: F.conv2d(
+            F.conv2d(x, WEIGHT, None, 2).relu(), WEIGHT[:, :16, :1, :1].transpose(0, 1)
+        ),
+        DEEP,
+    ),
 }
 ON_A_GPU = ["padded_pool", "bicubic", "elementwise", "softmax_any_size", "scatter"]
 
@@ -144,8 +169,21 @@ def replan(rng, module):
         op.attributes[PLAN] = PlanAttr(tuple(chosen))
 
 
-def try_plans(name, target, backends):
-    function, *inputs = PROGRAMS[name]
+def replan_as_chain(rng, module):
+    """As `replan`, with plans that put the two products into one chain."""
+    for _ in range(ATTEMPTS):
+        replan(rng, module)
+        first = next(op for op in module.walk() if op.name == "loom.convolution").parent_op()
+        first.attributes[PLAN] = PlanAttr((replace(*plans_of(first), starts_chain=True),))
+        try:
+            return pipelines.run(module, "loom-plan-kernels")
+        except torchloom.CompileError as error:
+            assert "chain" in str(error)
+    pytest.fail("no random plans make a chain")
+
+
+def try_plans(name, target, backends, replan=replan):
+    function, *inputs = (PROGRAMS | CHAINS)[name]
     module, calling = import_entry(function, (inputs[0],), (ANY_SIZE,) if inputs[1:] else None)
     set_target(module, target)
     pipelines.run(module, pipelines.TO_LOOM, pipelines.TO_PLANS)
@@ -155,8 +193,8 @@ def try_plans(name, target, backends):
         written = [op.attributes[PLAN] for op in module.walk() if PLAN in op.attributes]
         try:
             pipelines.run(module := parse_source(source_of(module)), pipelines.TO_LOOPS)
-            followed = {op.attributes[PLAN] for op in module.ops if PLAN in op.attributes}
-            assert followed == set(written)
+            followed = {plan for op in module.ops for plan in plans_of(op)}
+            assert followed == {plan for attribute in written for plan in attribute.data}
             for program in (build_program(module, calling, backend) for backend in backends):
                 for x in inputs:
                     assert_same(program(x), function(x))
@@ -169,6 +207,12 @@ def try_plans(name, target, backends):
 def test_random_plans_for_a_cpu(name):
     with collector_paused(), torch.no_grad():
         try_plans(name, None, ["interpreter", "native"])
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_random_chains(name):
+    with collector_paused(), torch.no_grad():
+        try_plans(name, None, ["interpreter", "native"], replan_as_chain)
 
 
 @pytest.mark.parametrize("name", ON_A_GPU)
