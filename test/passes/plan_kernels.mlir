@@ -56,7 +56,8 @@ module attributes {torchloom.target = "x86-64-v3"} {
   // CHECK: torchloom.order = array<i64: 0, 2, 3, 1>, torchloom.plan = #loom.plan<transposed<
   // CHECK: loom.convolution [{{.*}} tensor<1x1x4x3x3x32x16xf32>)
   // CHECK: torchloom.order = array<i64: 0, 1, 2, 3>, torchloom.plan = #loom.plan<direct<{{.*}} pixels = 6,
-  // WIDER: #loom.plan<direct<{{.*}} pixels = 10,
+  // WIDER: loom.convolution [{{.*}} tensor<1x1x1x3x3x32x64xf32>)
+  // WIDER: #loom.plan<direct<{{.*}} lanes = 16, {{.*}} pixels = 6,
   // FEW-REGISTERS: loom.convolution [{{.*}} tensor<1x1x8x3x3x32x8xf32>)
   // BLOCK: loom.convolution [{{.*}} tensor<1x1x2x3x3x32x32xf32>)
   func.func @convolution(%x: tensor<1x32x28x28xf32>, %w: tensor<1x1x64x3x3x32xf32>) -> tensor<1x64x26x26xf32> {
