@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from torchloom.base.target import Target
-from torchloom.dialects.plans import ConvolutionPlan, plans_of
+from torchloom.dialects.plans import Direct, plans_of
 from torchloom.lowering.llvm.linker import link
 from torchloom.lowering.llvm.module import KERNEL, Part
 from torchloom.runtime import abi
@@ -41,5 +41,5 @@ def compile_parts(target: Target, parts: Sequence[Part], cache: ObjectCache) -> 
 
 def _needs_few_passes(part: Part) -> bool:
     """LLVM's full pipeline doubles the compile time of these, and makes them no faster."""
-    is_convolution = any(isinstance(plan, ConvolutionPlan) for plan in plans_of(part.function))
-    return is_convolution or part.name == abi.ENTRY
+    has_product = any(isinstance(plan, Direct) for plan in plans_of(part.function))
+    return has_product or part.name == abi.ENTRY
