@@ -128,6 +128,8 @@ class Separable(TiledPlan):
     """Whether a tile's input is computed once before the first pass, and not for each tap."""
     merges_channels: bool = False
     """Whether vectors of results take interleaved pixels and their channels as one axis."""
+    merges_input: bool = False
+    """The same for the vectors that fill a tile's scratch buffers."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from xdsl.ir import SSAValue
 
@@ -12,7 +13,7 @@ from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import UINT8, DType
 from torchloom.shape_lib.indices import Shape, replaced
-from torchloom.shape_lib.symbolic import Dim, Truth, choose, clamp, surely, within
+from torchloom.shape_lib.symbolic import Dim, Truth, choose, clamp, maximum, surely, within
 
 Read = Callable[[SSAValue, Shape], Value]
 
@@ -100,8 +101,14 @@ class AxisReduction(FilteredAxis):
         return self.read(self.weights, (output, k) if self.tables else (k,)).to(self.dtypes[0])
 
     def combine(
-        self, output: Dim, k: Dim, state: Sequence[Value], tap: Sequence[Value]
+        self,
+        output: Dim,
+        k: Dim,
+        state: Sequence[Value],
+        tap: Sequence[Value],
+        is_fused: bool | None = None,
     ) -> list[Value]:
+        """`is_fused` saves a test, if the caller knows it for tap `k`."""
         if self.combiner == "copy":
             return list(tap)
         if self.combiner == "max":
@@ -112,12 +119,9 @@ class AxisReduction(FilteredAxis):
             return [self.b.select(wins, new, old) for new, old in zip(tap, state)]
         if self.weights:
             weight = self.weight(output, self._tap(k))
-            # After its first tap PyTorch takes four at a time, and fuses only those left over.
-            in_fours = (
-                self.as_eager and not self.axis.taps and k <= (self.count(output) - 1) // 4 * 4
-            )
+            unfused = self._unfused_taps(output)
             return self.b.branch(
-                in_fours,
+                (unfused != 0 and k < unfused) if is_fused is None else not is_fused,
                 lambda: [state[0] + tap[0] * weight],
                 lambda: [self.b.multiply_add(tap[0], weight, state[0])],
             )
@@ -135,23 +139,40 @@ class AxisReduction(FilteredAxis):
     def reduced(
         self,
         source: Callable[[Shape], list[Value]],
-        index: Shape,
+        indices: Sequence[Shape],
         lanes: int,
         is_padded: bool = False,
-    ) -> list[Value]:
-        """The output at `index`, by a loop over its taps. A padded source has all of them."""
-        b, output = self.b, index[self.dim]
-
-        def step(k: Dim, *state: Value) -> list[Value]:
-            position = replaced(index, self.dim, self.position(output, k))
-            return b.branch(
-                self.tables is not None or is_padded or self.exists(output, k),
-                lambda: self.combine(output, k, state, source(position)),
-                lambda: list(state),
-            )
-
+    ) -> list[list[Value]]:
+        """The outputs at `indices`, by one loop over the taps. A padded source has all of them."""
+        b, output = self.b, indices[0][self.dim]
         initial = [b.broadcast(value, lanes) for value in self.identity()]
-        return self.finish(b.fold(self.count(output), initial, step))
+
+        def split(state: Sequence[Value]) -> list[Sequence[Value]]:
+            return [state[n : n + len(initial)] for n in range(0, len(state), len(initial))]
+
+        def step(is_fused: bool, start: Dim, n: Dim, *state: Value) -> list[Value]:
+            position = self.position(output, k := start + n)
+
+            def combined() -> list[Value]:
+                taps = (source(replaced(index, self.dim, position)) for index in indices)
+                pairs = zip(split(state), taps)
+                return [
+                    x for own, tap in pairs for x in self.combine(output, k, own, tap, is_fused)
+                ]
+
+            exists = self.tables is not None or is_padded or self.exists(output, k)
+            return b.branch(exists, combined, lambda: list(state))
+
+        unfused = self._unfused_taps(output)
+        state = b.fold(unfused, initial * len(indices), partial(step, False, 0))
+        state = b.fold(self.count(output) - unfused, state, partial(step, True, unfused))
+        return list(map(self.finish, split(state)))
+
+    def _unfused_taps(self, output: Dim) -> Dim:
+        """After its first tap PyTorch takes four at a time, and fuses only those left over."""
+        if not (self.weights and self.as_eager and not self.axis.taps):
+            return 0
+        return maximum((self.count(output) - 1) // 4 * 4 + 1, 0)
 
 
 def filtered_axes(op: SeparableOp, indexing: Indexing) -> Iterator[FilteredAxis]:

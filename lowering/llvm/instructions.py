@@ -190,21 +190,30 @@ _table(
 )
 
 
+_PACKS = {8: "llvm.x86.avx2.{}", 16: "llvm.x86.avx512.{}.512"}  # by the lanes of a vector
+
+
 @emits("arith.trunci")
 def truncate(w: Writer, op: Operation, x: Operand) -> Operand:
-    """On AVX-512, LLVM narrows each vector alone. Packing four at once takes half the time."""
-    is_packed = (x.type.element, _result(op).element, w.target.vector_bytes) == ("i32", "i8", 64)
-    if not is_packed or x.type.lanes != 64:
+    """Packs four vectors of words into bytes, with one permutation. LLVM's own way takes more."""
+    lanes = w.target.vector_bytes // 4
+    is_packed = (x.type, _result(op).element) == (Type("i32", 4 * lanes), "i8")
+    if not is_packed or (name := _PACKS.get(lanes)) is None:
         return _cast("trunc", w, op, x)
     # Packs saturate, so a clamp to a byte costs nothing.
     x = w.binary("and", x, 0xFF) if (unclamped := w.unclamped.get(x)) is None else unclamped
-    quarters = [_shuffle(w, x, x, [*range(n, n + 16)]) for n in range(0, 64, 16)]
-    words = [
-        w.external(Type("i16", 32), "llvm.x86.avx512.packssdw.512", *quarters[n : n + 2])
+    quarters = [_shuffle(w, x, x, [*range(n, n + lanes)]) for n in range(0, 4 * lanes, lanes)]
+    halves = [
+        w.external(Type("i16", 2 * lanes), name.format("packssdw"), *quarters[n : n + 2])
         for n in (0, 2)
     ]
-    packed = w.external(_result(op), "llvm.x86.avx512.packuswb.512", *words)
-    return _shuffle(w, packed, packed, [n % 16 // 4 * 16 + n // 16 * 4 + n % 4 for n in range(64)])
+    packed = w.external(_result(op), name.format("packuswb"), *halves)
+    words = w.let(Type("i32", lanes), f"bitcast {packed} to {Type('i32', lanes)}")
+    # A pack works within each 16 bytes.
+    ordered = _shuffle(
+        w, words, words, [n % (lanes // 4) * 4 + n // (lanes // 4) for n in range(lanes)]
+    )
+    return w.let(_result(op), f"bitcast {ordered} to {_result(op)}")
 
 
 @emits("arith.index_cast")

@@ -4,6 +4,7 @@ With one row in each lane, an output's taps are whole vectors at scalar position
 filter.
 """
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,7 +18,7 @@ from torchloom.lowering.loops.tiling import Box, Span
 from torchloom.lowering.loops.transpose import transpose
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.indices import Order, Shape, ravel, replaced, unravel
-from torchloom.shape_lib.symbolic import Dim, ceil_div, choose, minimum, product
+from torchloom.shape_lib.symbolic import Dim, ceil_div, choose, constant, minimum, product
 
 
 def _matrix(x: Buffer, first_row: Dim = 0) -> Buffer:
@@ -56,10 +57,7 @@ class Bands:
         b, box, band, rows = self.b, self.box, self.band, self.rows
         outer = self.order[: self.order.index(rows.row)]
         lasts, limits = [box[axis].size - 1 for axis in outer], [box[axis].limit for axis in outer]
-        count, interleaved_sizes = (
-            ravel(lasts, limits) + 1,
-            [box[axis].size for axis in rows.interleaved],
-        )
+        count = ravel(lasts, limits) + 1
 
         def row_box(at: Sequence[Dim]) -> list[Span]:
             offsets = dict(zip(outer, map(minimum, at, lasts)))
@@ -82,17 +80,22 @@ class Bands:
 
             first = [b.value(i, INDEX) for i in unravel(n * band, limits)]
             b.fold(minimum(count - n * band, band), first, fill_row)
-            reduce_at = self.transposed(inputs)
+            taps = self.transposed(inputs)
             reduced = [self.columns(x.shape[1], x.storage.dtype) for x in results]
             for output in b.each(self.outputs.size):
-                for element in b.each(product(interleaved_sizes)):
-                    offsets = dict(zip(rows.interleaved, unravel(element, interleaved_sizes)))
-                    index = tuple(span.start + offsets.get(a, 0) for a, span in enumerate(box))
-                    index = replaced(index, rows.row, self.outputs.start + output)
-                    for x, value in zip(reduced, reduce_at(index)):
+                indices = self._channels_at(self.outputs.start + output)
+                for index, values in zip(indices, self.reduction.reduced(taps, indices, band)):
+                    for x, value in zip(reduced, values):
                         x.store(b, (results[0].address(index), b.lane(band)), value)
             for x, result in zip(reduced, results):
                 transpose(b, x, _matrix(result, n * band), x.shape[0], band, rows.lanes)
+
+    def _channels_at(self, output: Dim) -> list[Shape]:
+        """In the first row, the index of each of the channels that are interleaved at `output`."""
+        first = replaced([span.start for span in self.box], self.rows.row, output)
+        sizes = [span.size if n in self.rows.interleaved else 1 for n, span in enumerate(self.box)]
+        offsets = (unravel(n, sizes) for n in range(constant(product(sizes))))
+        return [tuple(map(operator.add, first, offset)) for offset in offsets]
 
     def columns(self, count: Dim, dtype: DType) -> Buffer:
         return allocate_dense(self.b, (count, self.band), (0, 1), dtype)
@@ -106,4 +109,4 @@ class Bands:
         def tap(index: Shape) -> list[Value]:
             return [x.load(b, (inputs[0].address(index), b.lane(self.band))) for x in columns]
 
-        return lambda index: self.reduction.reduced(tap, index, self.band)
+        return tap

@@ -10,7 +10,7 @@ from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.loops.tiling import Tiler
 from torchloom.shape_lib.indices import Order
-from torchloom.shape_lib.symbolic import Dim
+from torchloom.shape_lib.symbolic import Dim, constant, product
 
 
 class Filter:
@@ -26,6 +26,7 @@ class Filter:
         row, self.interleaved = vector_axes(self.sizes, self.order, long=self.axes)
         assert row is not None
         self.row = row
+        self.depth = constant(product(self.sizes[dim] for dim in self.interleaved))
         self.outer = [dim for dim in self.order if dim != row and self.sizes[dim] != 1]
         self.reduced = [dim for dim, cut in enumerate(kernel.crop) if cut.is_reduced]
         """The axes that a later op of the kernel reduces, such as the channels of an argmax."""

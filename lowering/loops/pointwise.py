@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from torchloom.base.errors import CompileError
+from torchloom.dialects.builtin_types import INDEX
 from torchloom.dialects.formulas import round_up
 from torchloom.dialects.plans import Loops, Pointwise, Transposed
 from torchloom.dialects.unrolling import LONGEST_SHORT_AXIS, is_short, unrolled_indices
@@ -113,6 +114,10 @@ class TransposedSchedule(TiledSchedule[Transposed]):
 
             def compute(counters: Shape) -> None:
                 index = self.kernel.index_from(plan.loops, counters)
+                for axis in plan.loops[last] if len(plan.loops[last]) > 1 else ():
+                    # As plain symbols, quotients and remainders do not get mixed with the lanes.
+                    at = b.index(b.value(index[axis], INDEX), 0, self.kernel.shape[axis] - 1)
+                    index = replaced(index, axis, at)
                 for x, result in zip(computed, self.kernel.results):
                     x.store(b, within_tile(counters), body.elements.at(result, index))
 

@@ -25,6 +25,7 @@ class Rows:
     dtypes: Sequence[DType]
     lanes: int
     registers: int
+    merges: bool
 
     def scratch(self, box: Box, order: Order, band: int = 1) -> list[Buffer]:
         """Buffers for `box`. Each row starts on a vector, and the rows come in whole bands."""
@@ -46,7 +47,9 @@ class Rows:
             for x, value in zip(buffers, stage(index)):
                 x.store(self.b, index, value.to(x.storage.dtype))
 
-        sweep(self.b, box, buffers[0].order, write, self.lanes, self.registers, excluded)
+        sweep(
+            self.b, box, buffers[0].order, write, self.lanes, self.registers, excluded, self.merges
+        )
 
     def pad(
         self, buffers: Sequence[Buffer], values: Sequence[Value], padded: Box, box: Box, most: int

@@ -31,7 +31,7 @@ from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.loops.tiling import Box, Span, Tiling
 from torchloom.shape_lib.dtypes import INT64
 from torchloom.shape_lib.indices import Order, Shape, replaced
-from torchloom.shape_lib.symbolic import Dim, Truth, constant, maximum, minimum, product
+from torchloom.shape_lib.symbolic import Dim, Truth, maximum, minimum
 
 
 class SeparableSchedule(TiledSchedule[plans.Separable]):
@@ -115,7 +115,15 @@ class _Passes:
         reductions = axis_reductions(body.b, op, body.kernel.indexing, body.elements.at)
         self.reductions = {reduction.dim: reduction for reduction in reductions}
         row, interleaved, dtypes = self.filter.row, self.filter.interleaved, reductions[0].dtypes
-        self.rows = Rows(body.b, row, interleaved, dtypes, self.plan.lanes, self.plan.registers)
+        self.rows = Rows(
+            body.b,
+            row,
+            interleaved,
+            dtypes,
+            self.plan.lanes,
+            self.plan.registers,
+            self.plan.merges_input,
+        )
         self.order = self.filter.order
         if self.plan.stores_input and self.filter.may_store_planes:
             self.order, self.rows = self.rows.planar(self.order), replace(self.rows, interleaved=())
@@ -124,11 +132,10 @@ class _Passes:
             self.reductions[across] = PickedTaps.of(self.reductions[across], schedule.picks_rows)
         self.shuffle_tables = None
         if schedule.shuffles is not False:
-            depth = constant(product(self.filter.sizes[dim] for dim in interleaved))
             self.shuffle_tables = ShuffleTables(
                 self.reductions[row],
                 schedule.tilings[row],
-                depth,
+                self.filter.depth,
                 self.plan.lanes,
                 schedule.window,
                 schedule.shuffles,
@@ -220,7 +227,7 @@ class _Passes:
             if dim in self.paired_weights:
                 pairs = tile.pairs or pairs_of(tile.values, dim, tile.box[dim])
                 return self.paired_weights[dim].reduced(pairs, index)
-            return reduction.reduced(tile.values, index, self.b.lanes_in(*index), slides)
+            return reduction.reduced(tile.values, [index], self.b.lanes_in(*index), slides)[0]
 
         box = replaced(tile.box, dim, outputs[dim])
         return _Tile(box, reduced, tile.order, is_stored=False, excluded=() if slides else [dim])

@@ -134,7 +134,11 @@ def _choose_strips(
         else:
             for n in b.each(size // widest):
                 yield n * widest, vector(widest)
-            if rest := min(constant(round_up(size % widest, lanes)), size):
+            rest = constant(round_up(size % widest, lanes))
+            if rest == 3 * lanes:  # As one vector this would take four registers.
+                yield size // widest * widest, vector(2 * lanes)
+                rest = lanes
+            if rest := min(rest, size):
                 yield size - rest, vector(rest)
 
     def short(half: int) -> None:

@@ -109,7 +109,6 @@ class Costs:
     """Of a tile."""
     windows_per_tile: ClassVar = 6
     """A tile computes the inputs at its border a second time, so it spans this many windows."""
-    band_registers: ClassVar = 2
     longest_byte_row: ClassVar = 1024
     """Results in a row of a tile, for a pass by pairs."""
     byte_tile_rows: ClassVar = 256
@@ -130,9 +129,19 @@ class Costs:
         """Up to this factor, the pairs of neighbouring results lie within a shuffle's window."""
         return (3 if channels == 3 else 4) if self.target.shuffles_bytes else 0
 
+    def band_registers(self, row: Dim) -> int:
+        """Two, if a band and its transpose then still fit in the L1 cache."""
+        return 2 if surely(4 * self.lanes * row <= 2 * self.small_tile_elements) else 1
+
+    @property
+    def streaming_tile_elements(self) -> int:
+        """For tiles that share no work. In small ones reading and writing memory overlap."""
+        return self.small_tile_elements // 4
+
     def sliding_pays(self, taps: int, stride: int, outputs: Dim) -> bool:
         """Whether to pick a window's taps out of a row, and not to transpose bands of rows."""
-        is_narrow = stride == 1 or (stride <= self.widest_shuffled_stride and taps <= 16)
+        most_taps = 16 if stride == 2 else stride + 1
+        is_narrow = stride == 1 or (stride <= self.widest_shuffled_stride and taps <= most_taps)
         return is_narrow and not surely(outputs <= 4)
 
     def two_passes_pay(self, taps: Sequence[int], channels: Dim) -> bool:

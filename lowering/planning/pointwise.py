@@ -37,7 +37,9 @@ def plan_pointwise(kernel: Kernel, costs: Costs) -> list[Plan]:
     row, interleaved = vector_axes(kernel.loop_sizes(loops), order, () if has_vectors else order)
     may_transpose = row is not None and not (interleaved or unrolled or kernel.reductions)
     if may_transpose and (along := _loop_without_gathers(kernel, loops, costs)) is not None:
-        return [_plan_transposed(kernel, loops, along, costs)]
+        return [
+            _plan_transposed(kernel, _with_long_rows(kernel, loops, along, costs), along, costs)
+        ]
     tiler, registers = (
         loop_tiler(kernel, loops, has_vectors, None, unrolled),
         _registers(kernel, unrolled, costs),
@@ -89,6 +91,16 @@ def _axes_worth_unrolling(kernel: Kernel) -> tuple[int, ...]:
         if is_shared or (is_branch and own in symbols_of(read.index[integer_property(op, "dim")])):
             return (axis,)
     return ()
+
+
+def _with_long_rows(kernel: Kernel, loops: Loops, along: int, costs: Costs) -> Loops:
+    """Merges short last loops, so that a transposed tile writes whole cache lines."""
+    while len(loops) - 2 > along and surely(kernel.loop_sizes(loops)[-1] < costs.transposed_lines):
+        outer, inner = loops[-2][-1], loops[-1][0]
+        if any(x.strides[outer] != x.strides[inner] * x.shape[inner] for x in kernel.destinations):
+            break
+        loops = (*loops[:-2], loops[-2] + loops[-1])
+    return loops
 
 
 def _plan_transposed(kernel: Kernel, loops: Loops, along: int, costs: Costs) -> Transposed:

@@ -21,7 +21,8 @@ from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.loops.tiling import Tiler
 from torchloom.lowering.planning.costs import Costs
 from torchloom.lowering.planning.pointwise import is_linear, separate_loops
-from torchloom.shape_lib.symbolic import constant, product
+from torchloom.shape_lib.indices import unravel
+from torchloom.shape_lib.symbolic import index_below, product, split_multiple, symbols_of
 
 
 def plan_separable(kernel: Kernel, op: SeparableOp, costs: Costs) -> list[plans.Plan]:
@@ -46,7 +47,7 @@ def plan_separable(kernel: Kernel, op: SeparableOp, costs: Costs) -> list[plans.
 
 
 def _others_shrink(filter_: Filter, dims: Sequence[int]) -> Formula:
-    if all(axis.tables is None for axis in filter_.axes.values()):
+    if filter_.row not in filter_.axes or all(x.tables is None for x in filter_.axes.values()):
         return Formula.of(True)
     named, axes = filter_.tiler().formula, [filter_.axes[dim] for dim in dims]
     return multiplied(named(x.after) for x in axes) <= multiplied(named(x.before) for x in axes)
@@ -59,7 +60,7 @@ def _pass(filter_: Filter, dim: int, costs: Costs) -> plans.Pass:
     if axis.is_window and costs.sliding_pays(axis.taps, axis.stride, outputs):
         return plans.Sliding(dim)
     if not filter_.suits_pairs:
-        return plans.Bands(dim, costs.band_registers)
+        return plans.Bands(dim, costs.band_registers(filter_.axes[dim].before * filter_.depth))
     return plans.Pairs(
         dim, _shuffles(filter_, costs).written, costs.shuffled_bytes, _picks_rows(filter_).written
     )
@@ -67,8 +68,9 @@ def _pass(filter_: Filter, dim: int, costs: Costs) -> plans.Pass:
 
 def _shuffles(filter_: Filter, costs: Costs) -> Formula:
     named, along = filter_.tiler().formula, filter_.axes[filter_.row]
-    depth = constant(product(filter_.sizes[dim] for dim in filter_.interleaved))
-    return named(along.before) <= costs.most_shrinking_by_shuffles(depth) * named(along.after)
+    return named(along.before) <= costs.most_shrinking_by_shuffles(filter_.depth) * named(
+        along.after
+    )
 
 
 def _picks_rows(filter_: Filter) -> Formula:
@@ -87,6 +89,23 @@ def _merges_channels(filter_: Filter) -> bool:
     merged = tuple(kernel.crop[dim].follower for dim in axes)
     loops = [loop for loop in separate_loops(kernel) if loop[0] not in merged]
     return None not in merged and is_linear(kernel, (*loops, merged))  # type: ignore[arg-type]
+
+
+def _merges_input(filter_: Filter) -> bool:
+    """Whether all that the op's inputs read lies as their pixels do."""
+    kernel, axes = filter_.kernel, (filter_.row, *filter_.interleaved)
+    if filter_.depth.bit_count() == 1:
+        return False  # Whole pixels fill the vectors anyway.
+    shape = kernel.indexing.shape(filter_.op.inputs[0])
+    along = index_below(product(sizes := [shape[dim] for dim in axes]))
+    own = dict(zip(axes, unravel(along, sizes)))
+    index = tuple(own.get(dim, index_below(size)) for dim, size in enumerate(shape))
+    reads = [read for x in filter_.op.inputs for read in kernel.sources(x, index)]
+    if any(read.is_conditional or read.tensor not in kernel.layouts for read in reads):
+        return False
+    addresses = (kernel.layouts[read.tensor].address(read.index) for read in reads)
+    is_whole = all(filter_.sizes[dim] == shape[dim] for dim in filter_.interleaved)
+    return is_whole and all(along not in symbols_of(split_multiple(x, along)[1]) for x in addresses)
 
 
 def _plan_bytes(filter_: Filter, dims: Sequence[int], costs: Costs) -> plans.Separable:
@@ -133,21 +152,24 @@ def _plan_tiles(
     tiler, passes = filter_.tiler(), tuple(_pass(filter_, dim, costs) for dim in dims)
     bands = next((step for step in passes if isinstance(step, plans.Bands)), None)
     band = bands.registers * costs.lanes if bands else 1
-    elements = costs.tile_elements if bands else costs.small_tile_elements
-    rows = greatest(elements // _choose_row(filter_, tiler, costs), costs.fewest_rows)
     slides = any(isinstance(step, plans.Sliding) for step in passes)
     stores_input = _has_costly_input(filter_) or (slides and filter_.may_store_planes)
+    elements = costs.tile_elements if bands else costs.small_tile_elements
+    if not bands and not stores_input and isinstance(passes[0], plans.Rows):
+        elements = costs.streaming_tile_elements
+    rows = greatest(elements // _choose_row(filter_, tiler, costs), costs.fewest_rows)
     _choose_rows(
         filter_, tiler, rounded_up(rows, band), band, None if stores_input else dims[0], costs
     )
     return plans.Separable(
         when=Formula.of(when).written,
         tile=tiler.tile,
-        tiles_per_task=1 if bands else costs.small_tiles_per_task,
+        tiles_per_task=costs.tile_elements // elements,
         lanes=costs.lanes,
         registers=costs.registers,
         passes=passes,
         stores_input=stores_input,
+        merges_input=_merges_input(filter_),
         merges_channels=_merges_channels(filter_),
     )
 
