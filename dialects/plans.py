@@ -143,6 +143,8 @@ class ConvolutionPlan(TiledPlan):
     """How many pixels have their sums in registers."""
     input_registers: int = 1
     """As `registers`, for copying a tile's padded input."""
+    stores_sums: bool = True
+    """Whether the rest of the kernel takes the sums from a buffer, and not from registers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,6 +157,8 @@ class Direct(ConvolutionPlan):
     """How many lines of the next weights are asked for with each channel."""
     transposes: Literal["nothing", "sums", "results"] = "nothing"
     """What is transposed in the cache, for a result whose channels are not innermost."""
+    starts_chain: bool = False
+    """Whether each tile of pixels goes through the following kernels, up to the next product."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,8 +174,6 @@ class Depthwise(ConvolutionPlan):
     """Whether the taps along a row are unrolled, so that the pixels share their loads."""
     stores_input: bool = True
     """Whether a tile's input is copied with its padding first, and not read for each tap."""
-    stores_sums: bool = True
-    """Whether the rest of the kernel takes a whole tile's sums, and not those in registers."""
 
 
 @dataclass(frozen=True, kw_only=True)

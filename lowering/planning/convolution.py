@@ -15,14 +15,15 @@ from torchloom.dialects.formulas import (
     least,
     multiplied,
 )
+from torchloom.dialects.kernels import computes_data
 from torchloom.dialects.loom import ConvolutionOp
 from torchloom.lowering.loops.convolution import channels_last, convolution_tiler
-from torchloom.lowering.loops.direct import may_transpose_results
+from torchloom.lowering.loops.direct import may_finish_in_registers, may_transpose_results
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.loops.tiling import Tiler
 from torchloom.lowering.planning.costs import USUAL_SIZE, Costs
-from torchloom.shape_lib.symbolic import ceil_div, constant, product, split_multiple, surely
+from torchloom.shape_lib.symbolic import Dim, ceil_div, constant, product, split_multiple, surely
 
 _MOST_SHAPES = 48  # of a tile of patches, from the largest. Smaller ones never win.
 
@@ -31,22 +32,25 @@ Tile = dict[int, int]
 
 
 def plan_convolution(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> list[plans.Plan]:
-    tiler = convolution_tiler(kernel, op)
     if op.depthwise:
-        return [_plan_depthwise(kernel, op, tiler, costs)]
-    return [_ProductPlanner(kernel, op, tiler, costs).plan()]
+        return [_plan_depthwise(kernel, op, convolution_tiler(kernel, op), costs)]
+    return [ProductPlanner(kernel, costs).plan()]
 
 
-class _ProductPlanner:
+class ProductPlanner:
     """For the direct schedule and Winograd's. A row of the product is a pixel, or a patch."""
 
-    def __init__(self, kernel: Kernel, op: ConvolutionOp, tiler: Tiler, costs: Costs) -> None:
-        self.kernel, self.op, self.tiler, self.costs = kernel, op, tiler, costs
+    def __init__(self, kernel: Kernel, costs: Costs) -> None:
+        op = kernel.anchor
+        assert isinstance(op, ConvolutionOp)
+        self.kernel, self.op, self.costs = kernel, op, costs
+        self.tiler = convolution_tiler(kernel, op)
         self.weights, self.split = kernel.indexing.shape(op.weights), op.channel_dim
         self.block, self.dtype = constant(self.weights[-1]), dtype_of(op.result.type)
         self.filters = kernel.indexing.shape(op.output)[self.split] // self.weights[self.split]
         self.most_rows = costs.most_pixels(self.block, self.dtype)
         self.taps = self.products = math.prod(axis.taps for axis in op.windows)
+        self.changing = [dim for dim in range(self.split) if self.weights[dim] != 1]
         self.units: Tile = {}
         if op.winograd:
             sides = list(map(constant, kernel.indexing.shape(op.winograd)[1:3]))
@@ -54,9 +58,12 @@ class _ProductPlanner:
             self.products = math.prod(sides)
 
     def plan(self) -> plans.Direct:
+        tile = self._choose_tile().items()
+        return self.plan_for(product(ceil_div(x.value, self.units.get(dim, 1)) for dim, x in tile))
+
+    def plan_for(self, rows: Dim) -> plans.Direct:
+        """With the tile that has been chosen, which has so many `rows`."""
         costs, tiler, channels = self.costs, self.tiler, self.weights[-2]
-        tile = self._choose_tile()
-        rows = product(ceil_div(x.value, self.units.get(dim, 1)) for dim, x in tile.items())
         at_once, row_bytes = (
             costs.pixels_at_once(rows, self.most_rows),
             self.block * self.dtype.size,
@@ -76,14 +83,18 @@ class _ProductPlanner:
         }
         if self.op.winograd:  # Its direct loops are seldom run, so they are kept short.
             return plans.Winograd(**fields, pixels=1, patches=at_once)
-        return plans.Direct(**fields, pixels=at_once)
+        in_registers = (
+            not fields["channels"]
+            and _finishes_in_registers(self.kernel, self.op, costs)
+            and may_finish_in_registers(self.kernel, self.op, costs.lanes)
+        )
+        return plans.Direct(**fields, pixels=at_once, stores_sums=not in_registers)
 
     def _choose_tile(self) -> dict[int, Formula]:
-        tiler, channels = self.tiler, self.tiler.formula(self.weights[-2])
+        tiler, most = self.tiler, self.most_tile_pixels
         is_static = all(isinstance(x, int) for x in (*tiler.sizes.values(), self.filters))
-        most = _most_pixels(self.op, channels, self.costs)
         if not is_static and not self.op.winograd:
-            return self._share_filters(self._tile_of(most))
+            return self._share_filters(self.tile_of(most))
         if 0 in tiler.sizes.values():
             tiles = [dict.fromkeys(channels_last(self.op)[:-1], 1)]
         else:
@@ -97,12 +108,16 @@ class _ProductPlanner:
         tiler.choose_exactly(self.split, share)
         return tile
 
-    def _tile_of(self, pixels: Operand) -> dict[int, Formula]:
-        changing = [dim for dim in range(self.split) if self.weights[dim] != 1]
-        return _choose_pixels(self.op, self.tiler, pixels, self.costs, changing)
+    @property
+    def most_tile_pixels(self) -> Formula:
+        return _most_pixels(self.op, self.tiler.formula(self.weights[-2]), self.costs)
+
+    def tile_of(self, pixels: Operand, single: Collection[int] = ()) -> dict[int, Formula]:
+        """Chooses a tile of about so many `pixels`, with a size of 1 along the `single` axes."""
+        return _choose_pixels(self.op, self.tiler, pixels, self.costs, [*self.changing, *single])
 
     def _pixel_tiles(self, most: int) -> list[Tile]:
-        tiles = (self._tile_of(most * sixteenths // 16) for sixteenths in range(16, 3, -1))
+        tiles = (self.tile_of(most * sixteenths // 16) for sixteenths in range(16, 3, -1))
         distinct = dict.fromkeys(tuple((d, x.value) for d, x in tile.items()) for tile in tiles)
         return list(map(dict, distinct))
 
@@ -167,6 +182,14 @@ def _pieces(whole: int, size: int) -> list[tuple[int, int]]:
     return [piece for piece in ((size, whole // size), (whole % size, 1)) if all(piece)]
 
 
+def _finishes_in_registers(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> bool:
+    """Whether the rest of the kernel is short, and writes vectors of channels."""
+    later = (inner for outer in kernel.ops[kernel.ops.index(op) + 1 :] for inner in outer.walk())
+    computing = [inner.name for inner in later if computes_data(inner)]
+    is_in_order = kernel.anchor_order[-1] == op.channel_dim
+    return is_in_order and costs.finishing_in_registers_pays(computing)
+
+
 def _what_to_transpose(kernel: Kernel, op: ConvolutionOp, costs: Costs) -> str:
     """The rest of the kernel runs on the side of the transpose where its operands lie in order."""
     sizes, split = [span.size for span in kernel.anchor_box], op.channel_dim
@@ -205,7 +228,7 @@ def _plan_depthwise(
 ) -> plans.Depthwise:
     split, view = op.channel_dim, kernel.view(op.input)
     fills_lanes = bool(op.windows) and surely(tiler.size(split).value >= costs.lanes)
-    in_place = fills_lanes and view is not None and view[1].strides[split] == 1 and costs.in_place
+    in_place = fills_lanes and view is not None and view[1].strides[split] == 1
     channels = tiler.choose(split, costs.depthwise_channels, costs.lanes)
     tile = _choose_pixels(op, tiler, _most_pixels(op, channels, costs), costs)
     return plans.Depthwise(
@@ -219,5 +242,5 @@ def _plan_depthwise(
         vectorize="channels" if fills_lanes else "pixels",
         unrolls_row=all(axis.taps <= costs.longest_unrolled_row for axis in op.windows[-1:]),
         stores_input=not in_place,
-        stores_sums=not (fills_lanes and kernel.anchor_order[-1] == split and costs.in_registers),
+        stores_sums=not (fills_lanes and _finishes_in_registers(kernel, op, costs)),
     )

@@ -10,6 +10,7 @@ from functools import partial
 from typing import ClassVar
 
 from torchloom.base.target import CACHE_LINE_BYTES, Target
+from torchloom.dialects.formulas import Formula, greatest
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.symbolic import Dim, product, surely
 
@@ -24,6 +25,10 @@ _INSTRUCTIONS = {
     **dict.fromkeys(("math.sqrt", "math.rsqrt", "arith.divf"), 8),
     "arith.remf": 100,
 }
+
+
+def _instructions(ops: Sequence[str]) -> int:
+    return sum(_INSTRUCTIONS.get(name, 100 if name.startswith("math.") else 1) for name in ops)
 
 
 @dataclass(frozen=True)
@@ -82,8 +87,7 @@ class Costs:
     def table_pays(self, ops: Sequence[str], count: Dim) -> bool:
         """Whether `count` lookups in a table of 256 cost less than the scalar `ops` do."""
         a_lookup = 30  # Costs are in instructions for a vector.
-        work = sum(_INSTRUCTIONS.get(name, 100 if name.startswith("math.") else 1) for name in ops)
-        return work > a_lookup and not surely(count < 4096)
+        return _instructions(ops) > a_lookup and not surely(count < 4096)
 
     # Copies into another layout
 
@@ -164,7 +168,7 @@ class Costs:
     """Windows overlap, so a tile of a single row would copy its input several times."""
     filters_at_once: ClassVar = 64
     """Whose sums are kept until the rest of the kernel takes them."""
-    finishing_registers: ClassVar = 4
+    finishing_registers: ClassVar = 8
     few_tiles: ClassVar = 8
     """With fewer, threads share out the filters too, though each then copies the input."""
     task_work: ClassVar = 1 << 22
@@ -176,16 +180,21 @@ class Costs:
     depthwise_pixels: ClassVar = 8
     """In registers."""
     longest_unrolled_row: ClassVar = 16
-    in_place: ClassVar = True
-    in_registers: ClassVar = True
+
+    def finishing_in_registers_pays(self, ops: Sequence[str]) -> bool:
+        """Whether the scalar `ops` after a convolution had better take each sum as it is ready.
+
+        Polynomials need the registers that the sums are in, and many vectors under way.
+        """
+        return _instructions(ops) < _INSTRUCTIONS["math.exp"]
 
     @property
     def input_elements(self) -> int:
         """Of a convolution's tile, which stays in the L2 cache beside the weights."""
         return self.target.l2_bytes // 16
 
-    most_vectors: ClassVar = 4
     slice_bytes: ClassVar = 128 << 10
+    """Of the weights that all pixels of a tile go through together."""
 
     def most_pixels(self, block: int, dtype: DType) -> int:
         """How many pixels' sums for a `block` of filters fit in registers, beside the weights."""
@@ -195,11 +204,7 @@ class Costs:
     def filter_block(self, filters: Dim, dtype: DType) -> int:
         """The block whose sums take least time, of those that leave registers for six pixels."""
         lanes = self.target.lanes(dtype.size)
-        blocks = [
-            n
-            for n in (16, 32, 48, 64)
-            if self.most_pixels(n, dtype) >= 6 and n <= self.most_vectors * 16
-        ]
+        blocks = [n for n in (16, 32, 48, 64) if self.most_pixels(n, dtype) >= 6]
         if not blocks or surely(filters <= 8):
             return 8
         if not isinstance(filters, int):
@@ -226,8 +231,9 @@ class Costs:
         return 0 if channels <= most else -(-channels // -(-channels // most) // 16) * 16
 
     def prefetches(self, weight_bytes: Dim, row_bytes: int, steps: Dim) -> int:
-        """As many as fetch the next slice during this one's `steps`, unless all stays in the cache."""
-        if surely(weight_bytes <= self.target.l1_bytes):
+        """As many as fetch the next slice during this one's `steps`, unless all is cached."""
+        # In a single step, the loads themselves keep the memory busy.
+        if surely(weight_bytes <= self.target.l1_bytes) or steps == 1:
             return 0
         return (
             -(-row_bytes // (CACHE_LINE_BYTES * steps)) if isinstance(steps, int) and steps else 1
@@ -275,6 +281,23 @@ class Costs:
         if not isinstance(pixels, int) or pixels <= most:
             return pixels if isinstance(pixels, int) else most
         return min(range(most, most * 2 // 3, -1), key=lambda n: -(-pixels // n) * (n + 0.3))
+
+    # Chains of two products
+
+    def chain_pixels(self, filters: Formula, is_batched: bool) -> Formula:
+        """Of a tile. Weights that change along a batch are attention's, and few to fetch."""
+        fewest = self.fewest_tile_pixels // (2 if is_batched else 1)
+        return greatest(self.input_elements // filters, fewest)
+
+    def chain_pays(self, elements: Dim, tiles: Dim, is_batched: bool) -> bool:
+        """Whether the first product's `elements` overflow the cache, and threads have enough tiles.
+
+        Threads cannot share out a chain's filters, which matters most where weights are many.
+        """
+        if not isinstance(elements, int) or not isinstance(tiles, int):
+            return is_batched
+        enough = self.few_tiles * (1 if is_batched else 3)
+        return 4 * elements > self.target.l2_bytes and tiles >= enough
 
     # Winograd's method
 
