@@ -105,7 +105,7 @@ def lower_module(
 
 
 def tuner(calling: Calling, tuning: Tuning | None, announce: Announce) -> Tuner | None:
-    return tuning and partial(tune, calling=calling, tuning=tuning, announce=announce)
+    return partial(tune, calling=calling, tuning=tuning, announce=announce) if tuning else None
 
 
 def compile_module(

@@ -40,7 +40,7 @@ def made_up_examples(module: ModuleOp, calling: Calling) -> list[Any]:
     if not all(spec and spec.is_static and not spec.is_scalar for spec in specs):
         raise CompileError("tune needs example_inputs, as the model has dynamic sizes or numbers")
     # `np.zeros` would map every page to the same memory, which flatters the cache.
-    return [np.full(spec.sizes, 0, spec.dtype.numpy) for spec in specs if spec]  # type: ignore[arg-type]
+    return [np.full(spec.sizes, 0, spec.dtype.numpy) for spec in specs if spec]
 
 
 def apply_examples(module: ModuleOp, calling: Calling, examples: Any) -> None:

@@ -176,7 +176,8 @@ class FunctionEmitter:
         sizes = [
             self._word(first + n) if s is None else literal(I64, s) for n, s in enumerate(static)
         ]
-        strides, stride = [], literal(I64, 1)
+        strides: list[Operand] = []
+        stride = literal(I64, 1)
         for axis in reversed(range(len(sizes))):
             if axis < free_strides(source.type):
                 stride = self.w.binary("add", stride, self._word(first + len(sizes) + axis))

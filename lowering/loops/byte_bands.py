@@ -19,9 +19,14 @@ from torchloom.shape_lib.dtypes import INT8, INT32
 from torchloom.shape_lib.symbolic import Dim, ceil_div, maximum, minimum
 
 
-class ByteBands:
-    def __init__(self, rows: PairedRows, weights: PairedWeights) -> None:
-        self.b, self.rows, self.weights = rows.b, rows, weights
+def filter_bands(rows: PairedRows, weights: PairedWeights) -> None:
+    for number in rows.b.each(ceil_div(rows.count, rows.lanes)):
+        _Band(rows, weights, number).run()
+
+
+class _Band:
+    def __init__(self, rows: PairedRows, weights: PairedWeights, number: Dim) -> None:
+        self.b, self.rows, self.weights, self.number = rows.b, rows, weights, number
         self.lanes, self.depth = rows.lanes, rows.depth
         self.band, self.block = 2 * self.lanes, 4 * self.lanes
         # A block that is moved spills only into pixels of the next row that are outside the box.
@@ -30,41 +35,33 @@ class ByteBands:
         self.pairs = allocate_dense(self.b, (capacity, self.depth, self.band), (0, 1, 2), INT32)
 
     def run(self) -> None:
-        b, rows, lanes, depth, outputs = (
-            self.b,
-            self.rows,
-            self.lanes,
-            self.depth,
-            self.rows.outputs,
-        )
-        for band in b.each(ceil_div(rows.count, lanes)):
+        groups = ceil_div(self.rows.outputs.size, self.lanes)
+        self.b.fold(groups, [self.b.constant(0, INDEX)] * 2, self._compute_group)
 
-            def compute_group(group: Dim, *held: Value) -> list[Value]:
-                columns = allocate_dense(b, (depth * lanes, lanes), (0, 1), INT32)
+    def _compute_group(self, group: Dim, *held: Value) -> list[Value]:
+        """Computes `lanes` outputs of all rows. `held` says which pairs are at hand."""
+        b, rows, lanes, depth = self.b, self.rows, self.lanes, self.depth
+        columns, outputs = allocate_dense(b, (depth * lanes, lanes), (0, 1), INT32), rows.outputs
 
-                def compute(n: Dim, *held: Value) -> list[Value]:
-                    done = group * lanes + n
-                    # The processor's own prefetcher does not follow so many rows at once.
-                    below = (band + 1) * self.band + done % self.band
-                    rows.prefetch(below, done // self.band, maximum(outputs.size // self.band, 1))
-                    first, end = self._fetch(band, outputs.start + done, *map(b.index, held))
-                    for channel, pair in enumerate(
-                        self._sums(outputs.start + done, b.index(first))
-                    ):
-                        column = channel * lanes + n if rows.is_planar else n * depth + channel
-                        columns.store(b, (column, b.lane(lanes)), pair)
-                    return [first, end]
+        def compute(n: Dim, *held: Value) -> list[Value]:
+            done = group * lanes + n
+            # The processor's own prefetcher does not follow so many rows at once.
+            below = (self.number + 1) * self.band + done % self.band
+            rows.prefetch(below, done // self.band, maximum(outputs.size // self.band, 1))
+            first, end = self._fetch(outputs.start + done, *map(b.index, held))
+            for channel, pair in enumerate(self._sums(outputs.start + done, b.index(first))):
+                column = channel * lanes + n if rows.is_planar else n * depth + channel
+                columns.store(b, (column, b.lane(lanes)), pair)
+            return [first, end]
 
-                still_held = b.fold(minimum(outputs.size - group * lanes, lanes), held, compute)
-                for n in b.each(depth):
-                    square = replace(columns, offset=n * lanes * lanes)
-                    results = rows.results_from(band * lanes, group, n)
-                    transpose(b, square, results, lanes, lanes, lanes)
-                return still_held
+        still_held = b.fold(minimum(outputs.size - group * lanes, lanes), held, compute)
+        for n in b.each(depth):
+            square = replace(columns, offset=n * lanes * lanes)
+            results = rows.results_from(self.number * lanes, group, n)
+            transpose(b, square, results, lanes, lanes, lanes)
+        return still_held
 
-            b.fold(ceil_div(outputs.size, lanes), [b.constant(0, INDEX)] * 2, compute_group)
-
-    def _fetch(self, band: Dim, output: Dim, first: Dim, end: Dim) -> list[Value]:
+    def _fetch(self, output: Dim, first: Dim, end: Dim) -> list[Value]:
         """`self.pairs` has those from `first` up to `end`. Moves on, if `output` needs more."""
         b, start = self.b, self.weights.first(output)
         needed = start + self.weights.own_count(output)
@@ -78,7 +75,7 @@ class ByteBands:
 
             def add_block(n: Dim) -> list[Value]:
                 pixels = Span.of(self.block, 2 * (new + n * step))
-                self.rows.copy(Span.of(self.band, band * self.band), pixels, self.bytes)
+                self.rows.copy(Span.of(self.band, self.number * self.band), pixels, self.bytes)
                 self._cut_into_pairs(new + n * step - start)
                 return []
 
@@ -107,9 +104,9 @@ class ByteBands:
     def _pair(self, words: Sequence[Value], low: int, high: int) -> Value:
         """The bytes `low` and `high` of each row, from the transposed `words`."""
         b, size = self.b, 4 * self.lanes
-        sources = (b.reinterpreted(words[byte // 4], INT8) for byte in (low, high))
+        first, second = (b.reinterpreted(words[byte // 4], INT8) for byte in (low, high))
         picks = [n // 4 * 4 + (low % 4 if n % 4 < 2 else size + high % 4) for n in range(size)]
-        return b.reinterpreted(b.shuffle(*sources, picks), INT32) & 0x00FF00FF
+        return b.reinterpreted(b.shuffle(first, second, picks), INT32) & 0x00FF00FF
 
     def _sums(self, output: Dim, first: Dim) -> list[Value]:
         """Each channel of `output`, as a vector of pairs of rows."""

@@ -77,9 +77,9 @@ class ShuffleTables:
             self._shuffles.store(b, (vector, 1, lane), (picks >> 1) & 0x7FFF7FFF)
             picks = (picks & 0x10001) + (lane % 4 * 0x40004 + 0x20000)
         self._shuffles.store(b, (vector, 0, lane), picks | _ZERO_HIGH_BYTES)
-        for n in b.each(self.pairs):
-            weights = (tap_weight(reduction, output, 2 * n + k) for k in (0, 1))
-            self.weights.store(b, (vector, n, lane), paired(*weights))
+        for pair in b.each(self.pairs):
+            weights = (tap_weight(reduction, output, 2 * pair + k) for k in (0, 1))
+            self.weights.store(b, (vector, pair, lane), paired(*weights))
         # Loads reach past the last pixel, for taps whose weight is zero.
         end = byte + (2 * self.pairs + 4 * self.lanes - reduction.first(outputs.start)) * depth
         return [

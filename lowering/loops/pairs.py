@@ -5,6 +5,7 @@ multiplies a vector of pairs by their weights, and adds the two products in each
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from torchloom.dialects.formulas import round_up
 from torchloom.lowering.builder.control import Builder
@@ -120,7 +121,8 @@ class PickedTaps(AxisReduction):
     @classmethod
     def of(cls, source: AxisReduction, picks: Truth) -> "PickedTaps":
         before = choose(picks, source.after * round_up(source.axis.taps, 2), source.before)
-        return cls(**vars(source) | {"before": before}, source=source, picks=picks)
+        own: dict[str, Any] = vars(source) | {"before": before}
+        return cls(**own, source=source, picks=picks)
 
     @property
     def _step(self) -> Dim:

@@ -16,7 +16,7 @@ from torchloom.dialects.loom import AxisKind, SeparableOp
 from torchloom.lowering.builder.taps import AxisReduction, axis_reductions, read_inputs
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.bands import Bands
-from torchloom.lowering.loops.byte_bands import ByteBands
+from torchloom.lowering.loops.byte_bands import filter_bands
 from torchloom.lowering.loops.byte_shuffles import ShuffleTables, shuffle_rows
 from torchloom.lowering.loops.diagonals import Diagonals
 from torchloom.lowering.loops.elements import Stage
@@ -253,7 +253,7 @@ class _Passes:
         self.b.branch(
             self.shuffle_tables is not None and self.shuffle_tables.fit,
             lambda: shuffle_rows(rows, self.shuffle_tables),  # type: ignore[arg-type]
-            lambda: ByteBands(rows, self.paired_weights[row]).run(),
+            lambda: filter_bands(rows, self.paired_weights[row]),
         )
         pairs, box = self._reader([rows.results]), replaced(tile.box, row, outputs[row])
         return _Tile(box, singles_of(pairs, outer[-1]), rows.results.order, True, pairs=pairs)

@@ -20,6 +20,7 @@ from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.planning.costs import Costs
 from torchloom.lowering.planning.margins import margins
 from torchloom.shape_lib.symbolic import (
+    constant,
     index_below,
     split_multiple,
     surely,
@@ -46,7 +47,9 @@ def plan_pointwise(kernel: Kernel, costs: Costs) -> list[Plan]:
     )
     ends = margins(kernel, loops[row][0]) if row and len(loops[row]) == 1 else ()
     work = reduce(greatest, map(tiler.formula, kernel.term_counts), Formula.of(1))
-    budget = costs.tile_elements // (work * multiplied(kernel.shape[axis] for axis in unrolled))
+    budget = costs.tile_elements // (
+        work * multiplied(constant(kernel.shape[axis]) for axis in unrolled)
+    )
     for loop in reversed(order):
         multiple = lanes * registers if loop == row else 1
         is_whole = loop in interleaved or (loop == row and ends)
@@ -87,8 +90,10 @@ def _axes_worth_unrolling(kernel: Kernel) -> tuple[int, ...]:
     for read in kernel.all_reads:
         used, op = symbols_of(*read.index), producer(read.tensor)
         is_shared = own not in used and moving <= used
-        is_branch = isinstance(op, ConcatOp) and op in kernel.ops
-        if is_shared or (is_branch and own in symbols_of(read.index[integer_property(op, "dim")])):
+        joined = (
+            integer_property(op, "dim") if isinstance(op, ConcatOp) and op in kernel.ops else None
+        )
+        if is_shared or (joined is not None and own in symbols_of(read.index[joined])):
             return (axis,)
     return ()
 

@@ -18,3 +18,24 @@ def test_within_three_units_in_the_last_place(name):
     torch.testing.assert_close(actual[~finite], exact.float()[~finite], equal_nan=True)
     unit = np.spacing(exact[finite].float().abs().clamp(max=3e38).numpy())
     assert ((actual - exact)[finite].abs().numpy() / unit).max() <= 3
+
+
+def test_pow_is_within_one_unit_in_the_last_place():
+    special = torch.tensor([*EDGES, 0.5, -0.5, 2, -2, 3, -3, 0.7, 2.0**24, -(2.0**24) + 1])
+    x = torch.cat([X[::37], special])[:, None]
+    actual = torchloom.compile(lambda x, y: x**y, (x, special))(x, special)
+    exact = x.double() ** special.double()
+    finite = exact.float().isfinite()
+    torch.testing.assert_close(actual[~finite], exact.float()[~finite], equal_nan=True)
+    unit = np.spacing(exact[finite].float().abs().clamp(max=3e38).numpy())
+    assert ((actual - exact)[finite].abs().numpy() / unit).max() <= 1
+    assert torch.equal(actual[finite].signbit(), exact[finite].signbit())
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 1024, 0.5, 6])
+def test_remainders_are_exact(divisor):
+    actual = torchloom.compile(lambda x: x.fmod(divisor), (X,))(X)
+    with np.errstate(invalid="ignore"):
+        exact = torch.from_numpy(np.fmod(X.numpy(), np.float32(divisor)))
+    torch.testing.assert_close(actual, exact, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(actual[X.isfinite()].signbit(), exact[X.isfinite()].signbit())

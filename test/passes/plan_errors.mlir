@@ -25,7 +25,7 @@ func.func @main(%x: tensor<32x32xf32>, %out: tensor<32x16xf32>) -> tensor<32x16x
 // -----
 
 func.func @main(%x: tensor<32x32xf32>, %out: tensor<32x16xf32>) -> tensor<32x16xf32> {
-  // expected-error @+1 {{the plan needs a pass by sliding, bands or diagonals for axis 1}}
+  // expected-error @+1 {{the plan needs a pass by sliding, bands, pairs or diagonals for axis 1}}
   %y = loom.separable "max" [#loom.axis<dim = 1, taps = 2, stride = 2>] ins(%x : tensor<32x32xf32>) outs(%out : tensor<32x16xf32>) {torchloom.plan = #loom.plan<separable<tile = [4, 16], lanes = 8, passes = [rows<dim = 1>]>>} -> tensor<32x16xf32>
   return %y : tensor<32x16xf32>
 }

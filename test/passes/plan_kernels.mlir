@@ -10,9 +10,9 @@
 
 module attributes {torchloom.target = "x86-64-v3"} {
   // CHECK-LABEL: @pool
-  // CHECK: #loom.plan<separable<tile = [1, 16, 112], tiles_per_task = 4, lanes = 8, registers = 4, passes = [rows<dim = 1>, sliding<dim = 2>]>>
-  // LARGER-CACHE: #loom.plan<separable<tile = [1, 28, 112], tiles_per_task = 2, lanes = 8,
-  // WIDER: #loom.plan<separable<tile = [1, 16, 112], tiles_per_task = 4, lanes = 16,
+  // CHECK: #loom.plan<separable<tile = [1, 4, 112], tiles_per_task = 16, lanes = 8, registers = 4, passes = [rows<dim = 1>, sliding<dim = 2>]>>
+  // LARGER-CACHE: #loom.plan<separable<tile = [1, 8, 112], tiles_per_task = 8, lanes = 8,
+  // WIDER: #loom.plan<separable<tile = [1, 4, 112], tiles_per_task = 16, lanes = 16,
   func.func @pool(%x: tensor<3x224x224xf32>) -> tensor<3x112x112xf32> {
     %out = tensor.empty() : tensor<3x112x112xf32>
     %y = loom.separable "max" [#loom.axis<dim = 1, taps = 3, stride = 2, padding = 1>, #loom.axis<dim = 2, taps = 3, stride = 2, padding = 1>] ins(%x : tensor<3x224x224xf32>) outs(%out : tensor<3x112x112xf32>) -> tensor<3x112x112xf32>

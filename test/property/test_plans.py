@@ -30,6 +30,7 @@ TRIALS = 2 * int(os.environ.get("TORCHLOOM_EXAMPLES", 1))
 ATTEMPTS = 300
 IMAGE, DEEP, PHOTO = randn(2, 3, 37, 45), randn(1, 24, 17, 21), integers(1, 3, 37, 45)
 WEIGHT, EVEN = randn(28, 24, 3, 3), randn(2, 3, 36, 44)
+BLUR = torch.outer(randn(5), randn(5, seed=1)).expand(3, 1, 5, 5)
 
 
 def resize(size, mode="bilinear", **options):
@@ -49,6 +50,9 @@ PROGRAMS = {
     "reduced_channels": (lambda x: resize((40, 50))(x).amax(1), IMAGE),
     "bytes": (resize((17, 29), antialias=True), PHOTO),
     "interleaved_bytes": (resize((50, 19), "bicubic"), channels_last(PHOTO)),
+    "bytes_any_size": (resize((20, 40)), channels_last(PHOTO), integers(1, 3, 90, 170)),
+    "blur": (lambda x: F.conv2d(x, BLUR, padding=2, groups=3), channels_last(IMAGE)),
+    "padded_channels": (lambda x: F.pad(x - x.mean(1, True), (3, 2, 1, 1)), channels_last(IMAGE)),
     "nearest": (resize((50, 61), "nearest"), IMAGE),
     "resize_any_size": (resize((35, 40)), IMAGE, randn(2, 3, 80, 9), randn(2, 3, 2, 40)),
     "elementwise": (lambda x: x[..., 1:] * x[..., :1] + 1, IMAGE),
@@ -74,7 +78,9 @@ def random_tile_size(rng, axis, old):
 def random_passes(rng, old):
     def any_form(step):
         dim, bands = step.dim, plans.Bands(step.dim, rng.choice([1, 2, 4]))
-        forms = [plans.Sliding(dim), bands, plans.Diagonals(dim)]
+        either = (False, True, f"in{dim} > out{dim}")
+        pairs = plans.Pairs(dim, rng.choice(either), rng.choice([16, 32, 64]), rng.choice(either))
+        forms = [plans.Sliding(dim), bands, pairs, pairs, plans.Diagonals(dim)]
         return step if isinstance(step, plans.Rows) else rng.choice(forms)
 
     return tuple(map(any_form, rng.sample(old, len(old))))
@@ -90,9 +96,12 @@ def random_loops(rng, old):
 
 def random_plan(rng, plan):
     """For the same kernel as `plan`, but not always valid."""
+    unrolled, loops = getattr(plan, "unrolled", ()), getattr(plan, "loops", ())
+    if unrolled and rng.random() < 0.5:
+        unrolled, loops = (), (unrolled, *loops)
     shared = {"when": plan.when, "tile": getattr(plan, "tile", ()), "lanes": 8}
     if isinstance(plan, plans.Pointwise | plans.Transposed):
-        pointwise = plans.Pointwise(**shared, loops=plan.loops)
+        pointwise = plans.Pointwise(**shared, loops=loops, unrolled=unrolled)
         plan = rng.choice([pointwise, plans.Transposed(**shared, loops=plan.loops, along=0)])
     elif isinstance(plan, plans.Winograd) and rng.random() < 0.2:
         plan = plans.Direct(**shared, pixels=1, blocks=1)
@@ -101,6 +110,8 @@ def random_plan(rng, plan):
         **dict.fromkeys(("registers", "input_registers", "blocks"), (1, 2, 4)),
         **dict.fromkeys(("stores_input", "stores_sums", "unrolls_row"), (False, True)),
         **dict.fromkeys(("pixels", "patches", "results"), (1, 1, 2, 5, 7)),
+        **dict.fromkeys(("merges_input", "merges_channels"), (False, True)),
+        "margins": ((), (), (0, 3), (5, 9)),
         "tiles_per_task": (1, 3, "size0"),
         "channels": (0, 1, 5, 16),
         "prefetches": (0, 1, 3),
@@ -116,7 +127,7 @@ def random_plan(rng, plan):
     if hasattr(plan, "passes"):
         new["passes"] = random_passes(rng, plan.passes)
     if hasattr(plan, "loops"):
-        new["loops"] = random_loops(rng, plan.loops)
+        new["loops"] = random_loops(rng, loops)
     if hasattr(plan, "tile"):
         old = [1] * len(new["loops"]) if "loops" in new else plan.tile
         new["tile"] = tuple(random_tile_size(rng, *pair) for pair in enumerate(old))
