@@ -12,6 +12,7 @@ PHOTO, FLOATS = channels_last(integers(1, 3, 45, 70)), randn(1, 3, 45, 70)
 BINOMIAL = torch.tensor([1.0, 4, 6, 4, 1]) / 16
 # Its taps are fractions of powers of two, so the sums of bytes are exact, and many are ties.
 BLUR = torch.outer(BINOMIAL, BINOMIAL)
+SCALED_BLURS = BLUR * randn(3, 1, 1, 1)
 SIZES = [(integers(1, 3, *size),) for size in [(5, 5), (6, 13), (9, 37), (7, 150)]]
 
 
@@ -58,7 +59,7 @@ TWO_PASSES = {
 }
 ONE_PASS = {
     "rank_two": case(filtered(BLUR + torch.eye(5) / 1000), FLOATS),
-    "other_channels": case(lambda x: F.conv2d(x, BLUR * randn(3, 1, 1, 1), groups=3), FLOATS),
+    "other_channels": case(lambda x: F.conv2d(x, SCALED_BLURS, groups=3), FLOATS),
     "truncated": case(lambda x: filtered(BLUR)(x.float()).byte(), PHOTO),
 }
 MARGINS = {

@@ -50,7 +50,7 @@ PROGRAMS = {
     "reduced_channels": (lambda x: resize((40, 50))(x).amax(1), IMAGE),
     "bytes": (resize((17, 29), antialias=True), PHOTO),
     "interleaved_bytes": (resize((50, 19), "bicubic"), channels_last(PHOTO)),
-    "bytes_any_size": (resize((20, 40)), channels_last(PHOTO), integers(1, 3, 90, 170)),
+    "bytes_any_size": (resize((20, 40)), *map(channels_last, (PHOTO, integers(1, 3, 90, 170)))),
     "blur": (lambda x: F.conv2d(x, BLUR, padding=2, groups=3), channels_last(IMAGE)),
     "padded_channels": (lambda x: F.pad(x - x.mean(1, True), (3, 2, 1, 1)), channels_last(IMAGE)),
     "nearest": (resize((50, 61), "nearest"), IMAGE),

@@ -105,8 +105,8 @@ def test_a_system_without_the_files_has_no_limits(tmp_path, monkeypatch):
 def test_a_result_beyond_the_containers_memory_is_refused(container):
     any_length = ({0: torch.export.Dim.DYNAMIC},)
     program = torchloom.compile(lambda x: x + 1, torch.ones(4), dynamic_shapes=any_length)
-    container("0::/", VERSION_2, {"v2/memory.max": 1_000_000})
+    container("0::/", VERSION_2, {"v2/memory.max": 10_000_000})
     for ones in (torch.ones, lambda length: np.ones(length, "f4")):
-        assert program(ones(200_000)).sum() == 400_000
-        with pytest.raises(torchloom.InputError, match="container's limit is 1,000,000 bytes"):
-            program(ones(300_000))
+        assert program(ones(2_000_000)).sum() == 4_000_000
+        with pytest.raises(torchloom.InputError, match="container's limit is 10,000,000 bytes"):
+            program(ones(3_000_000))
