@@ -20,6 +20,7 @@ from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.planning.costs import Costs
 from torchloom.lowering.planning.margins import margins
 from torchloom.shape_lib.symbolic import (
+    constant,
     index_below,
     split_multiple,
     surely,
@@ -37,14 +38,18 @@ def plan_pointwise(kernel: Kernel, costs: Costs) -> list[Plan]:
     row, interleaved = vector_axes(kernel.loop_sizes(loops), order, () if has_vectors else order)
     may_transpose = row is not None and not (interleaved or unrolled or kernel.reductions)
     if may_transpose and (along := _loop_without_gathers(kernel, loops, costs)) is not None:
-        return [_plan_transposed(kernel, loops, along, costs)]
+        return [
+            _plan_transposed(kernel, _with_long_rows(kernel, loops, along, costs), along, costs)
+        ]
     tiler, registers = (
         loop_tiler(kernel, loops, has_vectors, None, unrolled),
         _registers(kernel, unrolled, costs),
     )
     ends = margins(kernel, loops[row][0]) if row and len(loops[row]) == 1 else ()
     work = reduce(greatest, map(tiler.formula, kernel.term_counts), Formula.of(1))
-    budget = costs.tile_elements // (work * multiplied(kernel.shape[axis] for axis in unrolled))
+    budget = costs.tile_elements // (
+        work * multiplied(constant(kernel.shape[axis]) for axis in unrolled)
+    )
     for loop in reversed(order):
         multiple = lanes * registers if loop == row else 1
         is_whole = loop in interleaved or (loop == row and ends)
@@ -85,10 +90,22 @@ def _axes_worth_unrolling(kernel: Kernel) -> tuple[int, ...]:
     for read in kernel.all_reads:
         used, op = symbols_of(*read.index), producer(read.tensor)
         is_shared = own not in used and moving <= used
-        is_branch = isinstance(op, ConcatOp) and op in kernel.ops
-        if is_shared or (is_branch and own in symbols_of(read.index[integer_property(op, "dim")])):
+        joined = (
+            integer_property(op, "dim") if isinstance(op, ConcatOp) and op in kernel.ops else None
+        )
+        if is_shared or (joined is not None and own in symbols_of(read.index[joined])):
             return (axis,)
     return ()
+
+
+def _with_long_rows(kernel: Kernel, loops: Loops, along: int, costs: Costs) -> Loops:
+    """Merges short last loops, so that a transposed tile writes whole cache lines."""
+    while len(loops) - 2 > along and surely(kernel.loop_sizes(loops)[-1] < costs.transposed_lines):
+        outer, inner = loops[-2][-1], loops[-1][0]
+        if any(x.strides[outer] != x.strides[inner] * x.shape[inner] for x in kernel.destinations):
+            break
+        loops = (*loops[:-2], loops[-2] + loops[-1])
+    return loops
 
 
 def _plan_transposed(kernel: Kernel, loops: Loops, along: int, costs: Costs) -> Transposed:
