@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-ROW = re.compile(r"^\| (\w+) \|(?: \S+ \|){5} ([\d.]+) \|", re.MULTILINE)
+ROW = re.compile(r"^\| (\w+) \|(?: \S+ \|){5,6} ([\d.]+) \| \S+ \| \S+ \|$", re.MULTILINE)
 LEFT, OCTAVE, LINE = 260, 80, 16
 FONT = 'font-family="sans-serif" font-size="12"'
 
