@@ -28,6 +28,7 @@ from torchloom.shape_lib.indices import replaced, strides_of
 from torchloom.shape_lib.symbolic import Dim, all_of, index_below
 
 _NO_END = "the plan starts a chain, which must end in one product"
+_OTHER_PIXELS = "the plan starts a chain, in which a kernel reads other pixels than its own"
 
 Axes = dict[int, int]
 """For each axis of the chain, named as in the first product, the axis of a kernel's results."""
@@ -63,8 +64,8 @@ def chain_from(first: Operation) -> list[Operation]:
         if op is not first and any(isinstance(inner, AnchorOp) for inner in op.walk()):
             continue
         users = (use.operation for result in op.results for use in result.uses)
-        readers = (block.find_ancestor_op_in_block(x) for x in users if x.name != "tensor.dim")
-        for reader in readers:
+        readers = map(block.find_ancestor_op_in_block, users)
+        for reader in (reader for reader in readers if reader.name != "tensor.dim"):
             if not isinstance(reader, scf.ExecuteRegionOp) or not reader.results:
                 raise CompileError(_NO_END)
             found += [reader] * (reader not in found)
@@ -78,41 +79,40 @@ def chain_from(first: Operation) -> list[Operation]:
 def chain_axes(links: Sequence[Link]) -> list[Axes]:
     """Raises unless each link needs the earlier ones only within its own tile."""
     first, *others = links
-    product: Any = first.kernel.anchor
-    followers = {dim: cut.follower for dim, cut in enumerate(first.kernel.crop)}
-    del followers[product.channel_dim]
-    axes = [
-        {
-            dim: axis
-            for dim, axis in followers.items()
-            if axis is not None and first.kernel.shape[axis] != 1
-        }
-    ]
+    pixels = _pixel_axes(first.kernel)
+    axes = [{dim: axis for dim, axis in pixels.items() if first.kernel.shape[axis] != 1}]
     known = dict.fromkeys(first.results, axes[0])
     for link in others:
-        axes.append(_own_axes(link.kernel, known))
-        known |= dict.fromkeys(link.results, axes[-1])
+        own = _own_axes(link.kernel, known)
+        if own is None or len(set(own.values())) < len(axes[0]):
+            raise CompileError(_OTHER_PIXELS)
+        axes.append(own)
+        known |= dict.fromkeys(link.results, own)
     return axes
 
 
-def _own_axes(kernel: Kernel, known: Mapping[SSAValue, Axes]) -> Axes:
-    pixels = {index: axis for axis, index in enumerate(kernel.index) if index != 0}
-    if isinstance(op := kernel.anchor, ConvolutionOp):
-        followers = [cut.follower for dim, cut in enumerate(kernel.crop) if dim != op.channel_dim]
-        pixels = {index: axis for index, axis in pixels.items() if axis in followers}
+def _pixel_axes(kernel: Kernel) -> Axes:
+    """For each axis of the product's pixels, the axis of the results. With no product, all."""
+    if not isinstance(op := kernel.anchor, ConvolutionOp):
+        return {axis: axis for axis in range(len(kernel.shape))}
+    followers = ((dim, cut.follower) for dim, cut in enumerate(kernel.crop))
+    return {dim: axis for dim, axis in followers if axis is not None and dim != op.channel_dim}
+
+
+def _own_axes(kernel: Kernel, known: Mapping[SSAValue, Axes]) -> Axes | None:
+    """The axes along which the kernel reads the `known` tensors. None if it reads elsewhere."""
+    if isinstance(kernel.anchor, ConvolutionOp) and kernel.anchor.weights in known:
+        return None
+    by_index = {kernel.index[axis]: axis for axis in _pixel_axes(kernel).values()}
     axes: Axes = {}
-    is_aligned = not (isinstance(op, ConvolutionOp) and op.weights in known)
     for read in (read for read in _reads(kernel) if read.tensor in known):
         for dim, source in known[read.tensor].items():
-            axis = pixels.get(read.index[source], -1)
-            is_aligned &= axis >= 0 and axes.setdefault(dim, axis) == axis
-            is_aligned = (
-                is_aligned and kernel.shape[axis] == kernel.indexing.shape(read.tensor)[source]
+            axis, size = (
+                by_index.get(read.index[source]),
+                kernel.indexing.shape(read.tensor)[source],
             )
-    if not is_aligned or len(set(axes.values())) < len(axes):
-        raise CompileError(
-            "the plan starts a chain, in which a kernel reads other pixels than its own"
-        )
+            if axis is None or axes.setdefault(dim, axis) != axis or kernel.shape[axis] != size:
+                return None
     return axes
 
 

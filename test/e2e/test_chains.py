@@ -3,7 +3,6 @@
 import re
 
 import pytest
-import torch
 import torch.nn.functional as F
 from harness import assert_same, case, checked, randn, with_holes
 from torch.export import Dim
