@@ -82,7 +82,7 @@ def test_processes_share_it(folder):
 
 @pytest.fixture
 def kernels_made(monkeypatch):
-    """Compiles and checks a program of three kernels, and counts the modules that LLVM was given."""
+    """Compiles and checks a program of three kernels, and counts the modules that LLVM got."""
     made, make = [], objects.compile_object
     monkeypatch.setattr(objects, "compile_object", lambda *args: made.append(1) or make(*args))
 
