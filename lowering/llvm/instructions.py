@@ -11,6 +11,7 @@ from xdsl.ir import Operation
 from torchloom.base.errors import CompileError
 from torchloom.base.target import Target
 from torchloom.dialects.builtin_types import array_of, dtype_of, sizes_of
+from torchloom.dialects.dataflow import producer
 from torchloom.dialects.precision import MAY_UNFUSE
 from torchloom.dialects.upstream import integer_property, predicate_of
 from torchloom.lowering.llvm import floats
@@ -198,7 +199,8 @@ def truncate(w: Writer, op: Operation, x: Operand) -> Operand:
     """Packs four vectors of words into bytes, with one permutation. LLVM's own way takes more."""
     lanes = w.target.vector_bytes // 4
     is_packed = (x.type, _result(op).element) == (Type("i32", 4 * lanes), "i8")
-    if not is_packed or (name := _PACKS.get(lanes)) is None:
+    is_widened = getattr(producer(op.operands[0]), "name", "") in ("arith.extui", "arith.extsi")
+    if not is_packed or is_widened or (name := _PACKS.get(lanes)) is None:
         return _cast("trunc", w, op, x)
     # Packs saturate, so a clamp to a byte costs nothing.
     x = w.binary("and", x, 0xFF) if (unclamped := w.unclamped.get(x)) is None else unclamped

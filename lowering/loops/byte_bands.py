@@ -15,7 +15,7 @@ from torchloom.lowering.loops.paired_rows import PairedRows
 from torchloom.lowering.loops.pairs import PairedWeights, finished_pair
 from torchloom.lowering.loops.tiling import Span
 from torchloom.lowering.loops.transpose import transpose, transposed
-from torchloom.shape_lib.dtypes import INT8, INT32
+from torchloom.shape_lib.dtypes import INT8, INT16, INT32
 from torchloom.shape_lib.symbolic import Dim, ceil_div, maximum, minimum
 
 
@@ -104,6 +104,11 @@ class _Band:
     def _pair(self, words: Sequence[Value], low: int, high: int) -> Value:
         """The bytes `low` and `high` of each row, from the transposed `words`."""
         b, size = self.b, 4 * self.lanes
+        if low % 2 == high % 2:  # Two channels then share the shuffle.
+            first, second = (b.reinterpreted(words[byte // 4], INT16) for byte in (low, high))
+            halves = low % 4 // 2, size // 2 + high % 4 // 2
+            both = b.shuffle(first, second, [n // 2 * 2 + halves[n % 2] for n in range(size // 2)])
+            return b.reinterpreted(both >> low % 2 * 8, INT32) & 0x00FF00FF
         first, second = (b.reinterpreted(words[byte // 4], INT8) for byte in (low, high))
         picks = [n // 4 * 4 + (low % 4 if n % 4 < 2 else size + high % 4) for n in range(size)]
         return b.reinterpreted(b.shuffle(first, second, picks), INT32) & 0x00FF00FF

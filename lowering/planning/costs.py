@@ -131,7 +131,7 @@ class Costs:
 
     def most_shrinking_by_shuffles(self, channels: int) -> int:
         """Up to this factor, the pairs of neighbouring results lie within a shuffle's window."""
-        return (3 if channels == 3 else 4) if self.target.shuffles_bytes else 0
+        return (3 if channels >= 3 else 4) if self.target.shuffles_bytes else 0
 
     def band_registers(self, row: Dim) -> int:
         """Two, if a band and its transpose then still fit in the L1 cache."""
