@@ -84,7 +84,7 @@ def test_convolutions_are_named_with_their_lines():
         return y @ y
 
     with pytest.raises(torchloom.CompileError, match="has no convolutions") as refusal:
-        torchloom.lower(model, (randn(1, 2, 4, 4), randn(2, 2, 1, 1)), to="ptx")
+        torchloom.lower(model, (randn(1, 2, 8, 8), randn(2, 2, 1, 1)), to="ptx")
     first = model.__code__.co_firstlineno
     assert [fault.line - first for fault in refusal.value.diagnostics] == [1, 2]
 

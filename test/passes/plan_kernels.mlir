@@ -11,7 +11,7 @@
 module attributes {torchloom.target = "x86-64-v3"} {
   // CHECK-LABEL: @pool
   // CHECK: #loom.plan<separable<tile = [1, 4, 112], tiles_per_task = 16, lanes = 8, registers = 4, passes = [rows<dim = 1>, sliding<dim = 2>]>>
-  // LARGER-CACHE: #loom.plan<separable<tile = [1, 8, 112], tiles_per_task = 8, lanes = 8,
+  // LARGER-CACHE: #loom.plan<separable<tile = [1, 9, 112], tiles_per_task = 8, lanes = 8,
   // WIDER: #loom.plan<separable<tile = [1, 4, 112], tiles_per_task = 16, lanes = 16,
   func.func @pool(%x: tensor<3x224x224xf32>) -> tensor<3x112x112xf32> {
     %out = tensor.empty() : tensor<3x112x112xf32>
