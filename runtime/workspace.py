@@ -76,7 +76,8 @@ class Workspace:
                 break
         for n, spec, start in self.strided:
             x = inputs[n][0]
-            frame[start : start + spec.free_strides] = spec.gaps(x.shape, element_strides(x)) or []
+            gaps = spec.gaps(x.shape, element_strides(x)) or ()
+            frame[start : start + spec.free_strides] = [*gaps]
         for slot, expected in self.expected.items():
             x, frame[slot] = arrays.new(expected) if expected else (None, 0)
             results.append(x)
