@@ -177,7 +177,7 @@ def build_lowered(
     executable: Executable
     if backend == "cuda":
         code = backend_of(module).generate(module)
-        executable = cuda.CudaExecutable(code.object, code.ptx, code.layout, signature)
+        executable = cuda.CudaExecutable(code.objects, code.ptx, code.layout, signature)
     else:
         executable = InterpretedExecutable(module, signature)
     return Build(executable, calling, source, None, backend, threads)
@@ -186,4 +186,4 @@ def build_lowered(
 def _machine_code(module: ModuleOp, calling: Calling, cache: ObjectCache = no_cache) -> MachineCode:
     signature, target = signature_of(module, calling), target_of(module)
     code = backend_of(module).generate(module, cache)
-    return MachineCode(target.triple, target.features, code.object, code.layout, signature)
+    return MachineCode(target.triple, target.features, code.objects, code.layout, signature)

@@ -103,7 +103,7 @@ class _Timed:
             for x, spec in zip(tuning.arguments, signature.inputs)
         ]
         inputs = [kind_of(x, spec).laid_out(x, spec) for x, spec in arrays]
-        executable = NativeExecutable(code.object, code.layout, signature, tuning.threads)
+        executable = NativeExecutable(code.objects, code.layout, signature, tuning.threads)
         self.runs = executable.timed_runs(inputs)
         try:
             next(self.runs)

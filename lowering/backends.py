@@ -36,7 +36,7 @@ from torchloom.runtime.ptx import compile_ptx
 
 
 class Code(NamedTuple):
-    object: bytes  # for the CPU. With a GPU it computes sizes and launches the kernels.
+    objects: tuple[bytes, ...]  # for the CPU. With a GPU they compute sizes and launch the kernels.
     layout: abi.FrameLayout
     ptx: str = ""
 
@@ -107,7 +107,7 @@ class Cpu(Backend):
             parts, layout = emit_parts(module)
             return Code(compile_parts(self.target, parts, cache), layout)
         text, layout = emit_llvm(module)
-        return Code(compile_object(self.target, [text], [abi.ENTRY]), layout)
+        return Code((compile_object(self.target, [text], [abi.ENTRY]),), layout)
 
 
 class Cuda(Backend):
@@ -133,7 +133,7 @@ class Cuda(Backend):
 
     def generate(self, module: ModuleOp, cache: ObjectCache = no_cache) -> Code:
         text, layout, kernels = emit_grid(module)
-        return Code(compile_object(host(), [text], [abi.ENTRY]), layout, compile_ptx(kernels))
+        return Code((compile_object(host(), [text], [abi.ENTRY]),), layout, compile_ptx(kernels))
 
 
 def backend_of(module: ModuleOp) -> Backend:

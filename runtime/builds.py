@@ -34,5 +34,5 @@ def native_build(
     check_platform()
     if obstacle := obstacle_to_running(code.triple, code.features):
         raise CompileError(f"the program cannot run here: {obstacle}")
-    executable = NativeExecutable(code.object, code.layout, code.signature, threads)
+    executable = NativeExecutable(code.objects, code.layout, code.signature, threads)
     return Build(executable, calling, source, code, "native", threads)

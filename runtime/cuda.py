@@ -5,7 +5,7 @@ The program's host code computes the sizes, and calls back for memory and for ea
 
 import ctypes
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from importlib import import_module
@@ -63,11 +63,11 @@ def require_device() -> None:
 
 class CudaExecutable:
     def __init__(
-        self, code: bytes, ptx: str, layout: abi.FrameLayout, signature: Signature
+        self, objects: Sequence[bytes], ptx: str, layout: abi.FrameLayout, signature: Signature
     ) -> None:
         require_device()
         self.ptx, self.layout, self.signature, self.tensors = ptx, layout, signature, CudaTensors()
-        self._library = Library(code, abi.ENTRY)
+        self._library = Library(objects, abi.ENTRY)
         self._entry = Entry(self._library.address)
         self._positions = [n for n, spec in enumerate(signature.inputs) if not spec.is_scalar]
         self._loaded = {self.tensors.device: _Loaded(ptx, layout, self.tensors)}

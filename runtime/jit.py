@@ -90,12 +90,14 @@ def optimize(
 class Library:
     """Loaded code. It is freed with this object, which must therefore outlive any call."""
 
-    def __init__(self, code: bytes, *symbols: str) -> None:
+    def __init__(self, objects: Sequence[bytes], *symbols: str) -> None:
         _initialize()
         # JITLink keeps code and data close together, as the small code model needs. A linker never
         # frees a library, so each library has its own linker.
         self._linker = llvm.create_lljit_compiler(use_jit_link=True)
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
         for symbol in symbols:
             builder.export_symbol(symbol)
         try:

@@ -3,7 +3,7 @@
 import ctypes
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -20,10 +20,14 @@ _Watch = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 
 class NativeExecutable:
     def __init__(
-        self, code: bytes, layout: abi.FrameLayout, signature: Signature, threads: int | None
+        self,
+        objects: Sequence[bytes],
+        layout: abi.FrameLayout,
+        signature: Signature,
+        threads: int | None,
     ) -> None:
         self.layout, self.signature, self._threads = layout, signature, threads
-        self._library = Library(code, abi.ENTRY)
+        self._library = Library(objects, abi.ENTRY)
         self._entry = Entry(self._library.address)
         self._recyclers = [Recyclers() for _ in signature.outputs]
         self._idle: list[Workspace] = []

@@ -31,7 +31,7 @@ class Source(NamedTuple):
 class MachineCode(NamedTuple):
     triple: str
     features: frozenset[str]
-    object: bytes
+    objects: tuple[bytes, ...]
     layout: abi.FrameLayout
     signature: Signature
     abi_version: int = abi.VERSION
@@ -46,7 +46,7 @@ class Saved(NamedTuple):
 def write(file: IO[bytes], saved: Saved) -> templates.Classes:
     """Writes the program. Returns the classes of the containers in its arguments and results."""
     (source, calling, code), layout = saved, saved.code.layout
-    members: dict[str, Any] = {_TEXT: source.text.encode(), _OBJECT: code.object}
+    members: dict[str, Any] = {_TEXT: source.text.encode(), _OBJECT: code.objects[0]}
 
     def member(data: Any) -> str:
         """Equal data is stored once."""
@@ -71,8 +71,9 @@ def write(file: IO[bytes], saved: Saved) -> templates.Classes:
         "checks": calling.checks,
         "weights": {name: member(data) for name, data in source.weights.items()},
         "code": {"triple": code.triple, "features": sorted(code.features), "abi": code.abi_version},
+        "kernels": list(map(member, code.objects[1:])),
         "interface": interface,
-        "seal": _seal(interface, code.object),
+        "seal": _seal(interface, code.objects),
     }
     with zipfile.ZipFile(file, "w") as archive:
         for name, data in ({_MANIFEST: json.dumps(manifest, indent=1)} | members).items():
@@ -106,8 +107,9 @@ def read(file: IO[bytes], name: str, classes: templates.Classes | None = None) -
 
 
 def _decode(manifest: Any, member: Callable[[str], bytes], classes: templates.Classes) -> Saved:
-    interface, machine, object_ = manifest["interface"], manifest["code"], member(_OBJECT)
-    if manifest["seal"] != _seal(interface, object_):
+    interface, machine = manifest["interface"], manifest["code"]
+    objects = tuple(map(member, (_OBJECT, *manifest.get("kernels", ()))))
+    if manifest["seal"] != _seal(interface, objects):
         raise ValueError("its code and its manifest do not belong together")
     inputs, outputs = (tuple(map(_decode_spec, interface[key])) for key in ("inputs", "outputs"))
     frame = interface["frame"]
@@ -140,7 +142,7 @@ def _decode(manifest: Any, member: Callable[[str], bytes], classes: templates.Cl
     return Saved(
         Source(text, weights),
         calling,
-        MachineCode(triple, features, object_, layout, Signature(inputs, outputs), machine["abi"]),
+        MachineCode(triple, features, objects, layout, Signature(inputs, outputs), machine["abi"]),
     )
 
 
@@ -153,9 +155,10 @@ def _checks_of_version_1(text: str, messages: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(map(as_assumption, own)))
 
 
-def _seal(interface: Any, object_: bytes) -> str:
+def _seal(interface: Any, objects: Sequence[bytes]) -> str:
     """A hash that binds code to its interface. With the wrong one it would access out of bounds."""
-    return hashlib.sha256(json.dumps(interface, sort_keys=True).encode() + object_).hexdigest()
+    described = json.dumps(interface, sort_keys=True).encode()
+    return hashlib.sha256(b"".join((described, *objects))).hexdigest()
 
 
 def _encode_spec(spec: TensorSpec) -> Any:

@@ -31,7 +31,7 @@ def pool_source(target: Target) -> str:
 @cache
 def _pool() -> Library:
     symbols = PARALLEL_FOR, _SET_ATTRIBUTES
-    return Library(compile_object(host(), [pool_source(host())], symbols), *symbols)
+    return Library([compile_object(host(), [pool_source(host())], symbols)], *symbols)
 
 
 def parallel_for_address() -> int:

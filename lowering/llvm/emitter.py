@@ -44,17 +44,16 @@ class FunctionEmitter:
         self.module, self.w = module, Writer(module.declarations, module.target)
         self.values: dict[SSAValue, Operand] = {}
         self.free_slots: list[int] = []
-        self.name, self.calls = "", 0
+        self.name, self.calls = f"@{abi.ENTRY}", 0
 
-    def entry(self, name: str, function: func.FuncOp) -> None:
-        self.name = f"@{name}"
+    def entry(self, function: func.FuncOp) -> None:
         for x in function.args:
             self.values[x] = self._word(self.module.slots[x], POINTER)
         self._block(function.body.block)
         self._finish(f"void {self.name}({FRAME}) #0")
 
     def callee(self, name: str, body: Block) -> None:
-        self.name, linkage = f'@"{name}"', "hidden" if self.module.in_parts else "internal"
+        self.name, linkage = f'@"{name}"', "external" if self.module.in_parts else "internal"
         self.values = {x: Operand(llvm_type(x.type), f"%a{x.index}") for x in body.args}
         parameters = parameter_list(list(self.values.values()))
         self._block(body)

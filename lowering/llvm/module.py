@@ -20,15 +20,11 @@ KERNEL = "kernel"
 
 
 class Part(NamedTuple):
-    """An LLVM module for one function. It calls that `KERNEL`, so that equal code is equal text."""
+    """An LLVM module for one function. A callee is `KERNEL` there, so equal code is equal text."""
 
     function: FuncOp
     name: str
     text: str
-
-    def rename(self, symbol: str) -> str:
-        stem, dot, rest = symbol.partition(".")
-        return self.name + dot + rest if stem == KERNEL else symbol
 
 
 class ModuleEmitter:
@@ -67,7 +63,7 @@ class ModuleEmitter:
             f for f in functions(module) if f is not self.entry and not f.function_type.outputs
         ]
         self.names = {f.sym_name.data: _symbol(f.sym_name.data, n) for n, f in enumerate(callees)}
-        emitter(self).entry(KERNEL if in_parts else abi.ENTRY, self.entry)
+        emitter(self).entry(self.entry)
         self._end_function(self.entry, abi.ENTRY)
         for function in callees:
             name = self.names[function.sym_name.data]

@@ -1,11 +1,12 @@
 """Makes a program's machine code one kernel at a time, so that threads and a cache can help."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
+from hashlib import sha256
 
 from torchloom.base.target import Target
 from torchloom.dialects.plans import Direct, plans_of
-from torchloom.lowering.llvm.linker import link
 from torchloom.lowering.llvm.module import KERNEL, Part
 from torchloom.runtime import abi
 from torchloom.runtime.cores import default_threads
@@ -13,6 +14,7 @@ from torchloom.runtime.interruptible import map_on_threads
 from torchloom.runtime.jit import compile_object
 
 _MOST_THREADS = 8  # Each holds a module's IR, and few programs have work for more.
+_QUOTED_SYMBOL = re.compile(r'@"([^"]+)"')
 
 ObjectCache = Callable[[Sequence[bytes], Callable[[], bytes]], bytes]
 """Gives the object file for a key, which it may have to make."""
@@ -22,21 +24,26 @@ def no_cache(key: Sequence[bytes], make: Callable[[], bytes]) -> bytes:
     return make()
 
 
-def compile_parts(target: Target, parts: Sequence[Part], cache: ObjectCache) -> bytes:
-    """One object file for all parts. It is the same on any number of threads."""
+def compile_parts(target: Target, parts: Sequence[Part], cache: ObjectCache) -> tuple[bytes, ...]:
+    """An object file for each part that differs from the others, with the entry's first."""
+    # A kernel is named after its code, so that its object file fits into any program.
+    symbols = {
+        part.name: f"{KERNEL}_{sha256(part.text.encode()).hexdigest()[:32]}" for part in parts
+    }
+    symbols[abi.ENTRY] = abi.ENTRY
+    distinct = list({symbols[part.name]: part for part in parts}.values())
 
-    is_brief = {part.text: _needs_few_passes(part) for part in parts}
-
-    def compiled(text: str) -> bytes:
-        key = [str(item).encode() for item in (target.triple, target.cpu, is_brief[text], text)]
-        return cache(key, partial(compile_object, target, [text], [KERNEL], is_brief[text]))
+    def compiled(part: Part) -> bytes:
+        names, is_brief = symbols | {KERNEL: symbols[part.name]}, _needs_few_passes(part)
+        text = _QUOTED_SYMBOL.sub(lambda found: f'@"{names.get(found[1], found[1])}"', part.text)
+        key = [str(item).encode() for item in (target.triple, target.cpu, is_brief, text)]
+        return cache(key, partial(compile_object, target, [text], [names[KERNEL]], is_brief))
 
     # The longest go first, so that the threads end together.
-    texts = sorted(is_brief, key=len, reverse=True)
-    objects = dict(
-        zip(texts, map_on_threads(compiled, texts, min(default_threads(), _MOST_THREADS)))
-    )
-    return link((objects[part.text], part.rename) for part in parts)
+    queue = sorted(distinct, key=lambda part: -len(part.text))
+    objects = map_on_threads(compiled, queue, min(default_threads(), _MOST_THREADS))
+    by_name = {part.name: code for part, code in zip(queue, objects)}
+    return tuple(by_name[part.name] for part in distinct)
 
 
 def _needs_few_passes(part: Part) -> bool:

@@ -102,7 +102,7 @@ def kernels_made(monkeypatch):
 def test_kernels_are_found_though_the_weights_or_other_kernels_change(kernels_made):
     assert kernels_made() == 4  # with `main`
     assert kernels_made(seed=1) == 0
-    assert kernels_made(activation=torch.tanh) == 1
+    assert kernels_made(activation=torch.tanh) == 2  # the kernel, and `main`, which names it
 
 
 def test_a_damaged_kernel_is_replaced(kernels_made, folder):

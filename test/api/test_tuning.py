@@ -70,7 +70,7 @@ def test_winners_come_from_the_cache(rounds):
     first = torchloom.compile(pool, (IMAGE,), tune=2, threads=1)
     second = torchloom.compile(pool, (IMAGE,), tune=2, threads=1)
     assert len(rounds.tried) == 2
-    assert first._code.object == second._code.object
+    assert first._code.objects == second._code.objects
     torchloom.compile(pool, (IMAGE,), tune=2, threads=2)
     assert len(rounds.tried) == 4
 

@@ -113,7 +113,7 @@ class Driver:
 
     def cuModuleLoadData(self, module, image):
         text = self.sources[image.decode()]
-        library = Library(compile_object(host(), [for_the_cpu(text)], []), "kernels")
+        library = Library([compile_object(host(), [for_the_cpu(text)], [])], "kernels")
         module[0] = id(library)
         self.modules[id(library)] = library, image.decode().split(".visible .entry ")[1:]
 

@@ -1,41 +1,20 @@
-"""Kernels are compiled apart, on several threads, and linked into one object file."""
+"""Kernels are compiled apart, on several threads."""
 
-import shutil
-import subprocess
 import threading
 
 import pytest
 import torch.nn.functional as F
-from harness import randn
+from harness import assert_same, randn
 
-from torchloom.base.target import TARGETS, host
+import torchloom
 from torchloom.dialects.targets import set_target
 from torchloom.driver import pipelines
 from torchloom.driver.compilation import import_entry
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.llvm import objects
-from torchloom.lowering.llvm.linker import link
 from torchloom.runtime.interruptible import map_on_threads
-from torchloom.runtime.jit import compile_object
 
 WEIGHT = randn(16, 16, 3, 3)
-# Each has constants of its own, which the linker must move apart.
-CALLEE = """
-@table = private constant [2 x i32] [i32 1000, i32 40]
-define hidden i32 @kernel(i64 %n) {
-  %place = getelementptr i32, ptr @table, i64 %n
-  %x = load volatile i32, ptr %place
-  ret i32 %x
-}"""
-CALLER = """
-@table = private constant [2 x i32] [i32 7, i32 2]
-declare i32 @callee(i64)
-define i32 @main() {
-  %x = call i32 @callee(i64 1)
-  %y = load volatile i32, ptr getelementptr (i32, ptr @table, i64 1)
-  %sum = add i32 %x, %y
-  ret i32 %sum
-}"""
 
 
 def network(x):
@@ -49,22 +28,17 @@ def test_the_code_is_the_same_on_any_number_of_threads(monkeypatch):
     made = set()
     for threads in (1, 8, 8, 3):
         monkeypatch.setattr(objects, "default_threads", lambda: threads)
-        made.add(backend_of(module).generate(module).object)
+        made.add(backend_of(module).generate(module).objects)
     assert len(made) == 1
 
 
-@pytest.mark.parametrize("is_native", [True, False])
-def test_the_systems_linker_takes_the_result(is_native, tmp_path):
-    target = host() if is_native else TARGETS["aarch64"]
-    compiler, *runner = ["cc"] if is_native else ["aarch64-linux-gnu-gcc", "qemu-aarch64"]
-    if not all(map(shutil.which, (compiler, *runner))):
-        pytest.skip(f"needs {compiler}")
-    caller = compile_object(target, [CALLER], ["main"])
-    callee = compile_object(target, [CALLEE], ["kernel"])
-    linked = link([(caller, str), (callee, lambda name: name.replace("kernel", "callee"))])
-    (tmp_path / "both.o").write_bytes(linked)
-    subprocess.run([compiler, "-static", "both.o", "-o", "both"], cwd=tmp_path, check=True)
-    assert subprocess.run([*runner, tmp_path / "both"]).returncode == 42
+def test_a_saved_program_has_all_its_kernels(tmp_path):
+    program = torchloom.compile(network, (x := randn(1, 16, 20, 20),))
+    program.save(tmp_path / "network.loom")
+    loaded = torchloom.load(tmp_path / "network.loom")
+    assert loaded._code.objects == program._code.objects
+    assert len(loaded._code.objects) > 2
+    assert_same(loaded(x), network(x))
 
 
 def test_threads_work_at_the_same_time():
