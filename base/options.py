@@ -4,6 +4,7 @@ import math
 import os
 import platform
 import sys
+from numbers import Real
 
 from torchloom.base.errors import CompileError
 
@@ -39,9 +40,9 @@ def check_platform() -> None:
 
 
 def check_tune(seconds: object) -> None:
-    is_number = isinstance(seconds, int | float) and not isinstance(seconds, bool)
+    is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
     if seconds is not None and not (is_number and 0 <= seconds < math.inf):  # type: ignore[operator]
-        raise CompileError(f"tune must be None or a number of seconds, but is {seconds!r}")
+        raise CompileError(f"tune must be a number of seconds, 0 or more, but is {seconds!r}")
 
 
 def check_options(backend: str, threads: int | None) -> None:

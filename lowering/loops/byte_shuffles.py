@@ -65,7 +65,8 @@ class ShuffleTables:
         element = b.index(b.value(vector % (self._groups * depth) * self.lanes + lane, INT32), 0)
         pixel = minimum(element // depth, outputs.size - 1)
         output = b.index(b.value(outputs.start + pixel, INT32), 0)
-        byte = b.value(reduction.first(output), INT32) * depth + element % depth
+        first = b.broadcast(b.value(reduction.first(output), INT32), self.lanes)
+        byte = first * depth + element % depth
         # When rows grow, a later result may have an earlier byte: the same pixel's first channel.
         start, results = byte, self.window // 4
         for step in (1 << n for n in range(results.bit_length() - 1)):

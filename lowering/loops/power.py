@@ -1,47 +1,39 @@
 """`pow` and `fmod` of float32 in vector code. LLVM would call the C library for each lane."""
 
 import math
-from collections.abc import Sequence
 
 from torchloom.lowering.builder.values import Value
+from torchloom.lowering.loops.vector_math import SQRT_HALF_BITS, polynomial
 from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64, INT32, INT64
 
 # log2((1 + s) / (1 - s)) / s in s**2, and 2**r in r. Both are Taylor series.
 _LOG_2 = [2 / (2 * k + 1) / math.log(2) for k in range(6)]
 _EXP_2 = [math.log(2) ** k / math.factorial(k) for k in range(9)]
-_SQRT_HALF_BITS = 0x3F3504F3
 # Adding it rounds a float64 to a whole number, and leaves that number's exponent field in the low
 # bits.
-_ROUNDER = 1.5 * 2**52 + 1023
+_FLOAT64_ROUNDER = 1.5 * 2**52 + 1023
 _BEYOND_FLOAT32 = 160  # an exponent
-
-
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    result = x.builder.constant(coefficients[-1], x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
-        result = x.builder.multiply_add(result, x, coefficient)
-    return result
 
 
 def _log2(x: Value) -> Value:
     """Of a float32 that is not negative, as a float64."""
     b, is_subnormal = x.builder, x < 2.0**-126
     bits = b.select(is_subnormal, x * 2.0**23, x).bitcast(INT32)
-    exponent = bits - _SQRT_HALF_BITS >> 23
+    exponent = bits - SQRT_HALF_BITS >> 23
     fraction = (bits - (exponent << 23)).bitcast(FLOAT32).to(FLOAT64)
     whole = b.select(is_subnormal, exponent - 23, exponent).to(FLOAT32)
     whole = b.select(x.eq(0), -math.inf, b.select(x < math.inf, whole, x))
     s = (fraction - 1) / (fraction + 1)
-    return b.multiply_add(s, _polynomial(s * s, _LOG_2), whole.to(FLOAT64))
+    return b.multiply_add(s, polynomial(s * s, _LOG_2), whole.to(FLOAT64))
 
 
 def _exp2(x: Value) -> Value:
     b, limit = x.builder, _BEYOND_FLOAT32
     x = b.select(x > limit, limit, x)
     x = b.select(x < -limit, -limit, x)
-    shifted = x + _ROUNDER
+    shifted = x + _FLOAT64_ROUNDER
     scale = (shifted.bitcast(INT64) << 52).bitcast(FLOAT64)
-    return _polynomial(x - (shifted - _ROUNDER), _EXP_2) * scale
+    return polynomial(x - (shifted - _FLOAT64_ROUNDER), _EXP_2) * scale
 
 
 def power(x: Value, y: Value) -> Value:

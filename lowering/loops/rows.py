@@ -12,7 +12,7 @@ from torchloom.lowering.loops.sweeps import sweep
 from torchloom.lowering.loops.tiling import Box
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.indices import Order, Shape, strides_of
-from torchloom.shape_lib.symbolic import ceil_div, minimum, product, total
+from torchloom.shape_lib.symbolic import Dim, ceil_div, minimum, product, total
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Rows:
         )
 
     def pad(
-        self, buffers: Sequence[Buffer], values: Sequence[Value], padded: Box, box: Box, most: int
+        self, buffers: Sequence[Buffer], values: Sequence[Value], padded: Box, box: Box, most: Dim
     ) -> None:
         """Writes `values` at both ends of each row of `box`, up to `most` elements at each.
 

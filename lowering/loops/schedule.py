@@ -18,7 +18,7 @@ from torchloom.lowering.loops.memory import Buffer, prefetch, store_all
 from torchloom.lowering.loops.sweeps import sweep
 from torchloom.lowering.loops.tiling import Box, Span, Tiler, Tiling, tiles
 from torchloom.shape_lib.indices import Shape
-from torchloom.shape_lib.symbolic import Dim, Truth, maximum, symbols_of
+from torchloom.shape_lib.symbolic import Dim, Truth, maximum, surely, symbols_of
 
 P = TypeVar("P", bound=Plan)
 T = TypeVar("T", bound=TiledPlan)
@@ -106,7 +106,9 @@ class TiledSchedule(Schedule[T]):
         self.require(self.tilings[axis].count == 1, f"a tile to take all of axis {axis}, {reason}")
 
     def require_single(self, axis: int, reason: str) -> None:
-        self.require(self.tilings[axis].size == 1, f"a tile size of 1 for axis {axis}, {reason}")
+        self.require(
+            surely(self.tilings[axis].size <= 1), f"a tile size of 1 for axis {axis}, {reason}"
+        )
 
     def tiles(self, b: Builder, order: Sequence[int], *more: Tiling) -> Iterator[list[Span]]:
         return tiles(b, [*self.tilings, *more], order, self.tiles_per_task)

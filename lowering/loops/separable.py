@@ -265,7 +265,9 @@ class _Passes:
         """`tile`, stored with padding wherever the windows of `outputs` reach past the input."""
         padded = replaced(tile.box, reduction.dim, _window(reduction, outputs))
         buffers = self.rows.scratch(padded, tile.order)
-        self.rows.pad(buffers, reduction.identity(), padded, tile.box, reduction.axis.extent)
+        overhang = reduction.last(reduction.after - 1) + 1 - reduction.before
+        most = maximum(max(reduction.axis.extent, reduction.axis.padding), overhang)
+        self.rows.pad(buffers, reduction.identity(), padded, tile.box, most)
         return self._written(tile, buffers)
 
     def _written(self, tile: _Tile, buffers: Sequence[Buffer]) -> _Tile:

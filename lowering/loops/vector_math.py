@@ -57,11 +57,11 @@ _LOG_2_HIGH = 355 / 512
 _LOG_2_LOW = math.log(2) - _LOG_2_HIGH
 _FRACTION_BITS, _EXPONENT_BIAS = 23, 127
 _ROUNDER = 1.5 * 2**_FRACTION_BITS  # A sum with it is a whole number, which its low bits hold.
-_SQRT_HALF_BITS = 0x3F3504F3
+SQRT_HALF_BITS = 0x3F3504F3
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    result = x.builder.constant(coefficients[-1], FLOAT32)
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x.builder.constant(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         result = x.builder.multiply_add(result, x, coefficient)
     return result
@@ -81,7 +81,7 @@ def _split_exp(x: Value) -> tuple[Value, Value]:
     fma = x.builder.multiply_add
     n = (x * (1 / math.log(2))).math("roundeven")
     r = fma(n, -_LOG_2_LOW, fma(n, -_LOG_2_HIGH, x))
-    return fma(r * r, _polynomial(r, _EXP), r), n.to(INT32)
+    return fma(r * r, polynomial(r, _EXP), r), n.to(INT32)
 
 
 def exp(x: Value) -> Value:
@@ -108,8 +108,8 @@ def tanh(x: Value) -> Value:
 
 def erf(x: Value) -> Value:
     b, size = x.builder, _at_most(abs(x), 4)
-    near = b.multiply_add(size, _polynomial(size * size, _ERF), size)
-    q, n = _split_exp(_polynomial(size - 1, _LOG_ERFC))
+    near = b.multiply_add(size, polynomial(size * size, _ERF), size)
+    q, n = _split_exp(polynomial(size - 1, _LOG_ERFC))
     far = b.multiply_add(-1 - q, _power_of_two(n), 1)
     return b.select(size < 1, near, far).math("copysign", x)
 
@@ -117,10 +117,10 @@ def erf(x: Value) -> Value:
 def log(x: Value) -> Value:
     b, fma, is_subnormal = x.builder, x.builder.multiply_add, x < 2.0 ** (1 - _EXPONENT_BIAS)
     bits = b.select(is_subnormal, x * 2.0**_FRACTION_BITS, x).bitcast(INT32)
-    exponent = bits - _SQRT_HALF_BITS >> _FRACTION_BITS
+    exponent = bits - SQRT_HALF_BITS >> _FRACTION_BITS
     f = (bits - (exponent << _FRACTION_BITS)).bitcast(FLOAT32) - 1
     n = b.select(is_subnormal, exponent - _FRACTION_BITS, exponent).to(FLOAT32)
-    ordinary = fma(n, _LOG_2_HIGH, fma(f * f, _polynomial(f, _LOG), n * _LOG_2_LOW) + f)
+    ordinary = fma(n, _LOG_2_HIGH, fma(f * f, polynomial(f, _LOG), n * _LOG_2_LOW) + f)
     special = b.select(x.eq(0), -math.inf, b.select(x < 0, math.nan, x))
     return b.select((x > 0) & (x < math.inf), ordinary, special)
 
@@ -148,14 +148,14 @@ def _exp_with_one_power(x: Value, raised: int) -> Value:
     fma, shifter = x.builder.multiply_add, _ROUNDER + _EXPONENT_BIAS + raised
     shifted = fma(x, 1 / math.log(2), shifter)
     r = fma(n := shifted - shifter, -_LOG_2_LOW, fma(n, -_LOG_2_HIGH, x))
-    return _polynomial(r, [c / 2**raised for c in (1, 1, *_EXP)]) * _low_bits_as_exponent(shifted)
+    return polynomial(r, [c / 2**raised for c in (1, 1, *_EXP)]) * _low_bits_as_exponent(shifted)
 
 
 def _erf_beside_one(x: Value) -> Value:
     size, shifter = _at_most(abs(x), 4), _ROUNDER + _EXPONENT_BIAS
-    power = size * _polynomial(size, _LOG2_ERFC)
+    power = size * polynomial(size, _LOG2_ERFC)
     shifted = power + shifter
-    fraction = _polynomial(power - (shifted - shifter), [-c for c in _EXP2])
+    fraction = polynomial(power - (shifted - shifter), [-c for c in _EXP2])
     return x.builder.multiply_add(fraction, _low_bits_as_exponent(shifted), 1).math("copysign", x)
 
 

@@ -109,10 +109,25 @@ BRANCHES = {
 }
 
 
-@pytest.mark.parametrize("name", BRANCHES)
+KNOWN_SLICES = since("2.14", "a slice's size may be unknown, and the model is then refused")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[KNOWN_SLICES] * (x == "view_of_a_column")) for x in BRANCHES]
+)
 def test_branches(name):
     function, accepted, refused = BRANCHES[name]
     assert_verdicts(compiled(function, images(accepted[0]), ALL), function, accepted, refused)
+
+
+def test_a_write_through_what_data_make_a_view_or_a_copy():
+    def function(x):
+        y = x[x[:, 0] > 0]
+        y[:, 1:].flatten().add_(3)  # a view if one row is chosen
+        return y
+
+    with pytest.raises(torchloom.CompileError, match="cannot check what the model assumes"):
+        torchloom.compile(function, (torch.eye(4),))
 
 
 def test_a_named_dim_may_be_zero_and_at_least_two():

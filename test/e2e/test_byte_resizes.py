@@ -41,6 +41,8 @@ CASES = {
     "several_tiles": case(resize("bilinear", True, (300, 700)), image(3, (290, 811))),
     "only_the_width": case(resize("bicubic", True, (47, 20)), image(3, (47, 90))),
     "only_the_height": case(resize("bicubic", True, (20, 90)), image(3, (47, 90))),
+    "one_column": case(lambda x: resize("bilinear", False)(x)[..., 5], image(3, (47, 90), True)),
+    "one_pixel": case(lambda x: resize("bilinear", True)(x)[..., 5, 5], image(3, (47, 90))),
     "flipped_crop": case(
         lambda x: resize("bilinear", True)(x[..., 3:, 5:].flip(-1)), image(3, (47, 90))
     ),

@@ -39,7 +39,7 @@ CHAINED = {
         attention,
         *of_length(20, 30),
         dynamic=({2: Dim.DYNAMIC},) * 3,
-        also=(of_length(2, 3), of_length(301, 1000)),
+        also=(of_length(2, 3), of_length(301, 1000), of_length(3, 0), of_length(0, 3)),
         **NATIVE,
     ),
     "layers": case(layers, ROWS, **NATIVE),

@@ -29,6 +29,7 @@ def detections(boxes, scores):
 
 
 MASKS = {
+    "product_with_chosen_rows": for_any_count(lambda x: x[0] @ x[1][x[1, :, 0] > 0].T),
     "nonzero": for_any_count(lambda x: x.relu().nonzero(), ("native", "interpreter", "linalg")),
     "nonzero of NaN and zeros": case(torch.nonzero, torch.tensor([0, math.nan, -0.0, 1e-45])),
     "nonzero of nothing": case(torch.nonzero, randn(3, 0)),

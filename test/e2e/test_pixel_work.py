@@ -52,6 +52,8 @@ TABLES = {
 }
 TWO_PASSES = {
     "constant": case(filtered(BLUR, padding=2), with_holes(FLOATS)),
+    "wide_padding": case(filtered(BLUR, padding=(7, 30)), channels_last(FLOATS)),
+    "wide_padding_any_size": case(filtered(BLUR, padding=19), FLOATS, dynamic=(ANY_SIZE,)),
     "strided": case(filtered(BLUR, stride=2, dilation=(1, 2)), channels_last(FLOATS)),
     "multiplied": case(lambda x, k: filtered(k[:, None] * k)(x), FLOATS, randn(7)),
     "gaussian": case(lambda x: T.gaussian_blur(x, [7, 9], [1.5, 2.0]), channels_last(FLOATS)),

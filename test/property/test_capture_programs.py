@@ -274,7 +274,9 @@ def test_calls_agree_with_eager_or_are_refused(road):
 )
 def test_programs_that_write_through_a_view_or_to_an_unused_tensor(seed, road):
     outcomes, report = try_program(seed, road)
-    assert not report and RIGHT in {verdict for _, verdict, _ in outcomes}, report
+    assert not report, report
+    if torch.__version__ >= "2.14":  # Earlier releases leave the sizes of these slices unknown.
+        assert RIGHT in {verdict for _, verdict, _ in outcomes}
 
 
 def main():

@@ -159,14 +159,21 @@ def view_guards(deciding: set[fx.Node], shapes: Any) -> Iterator[Guard]:
         for fact in _facts_that_keep_layouts(deciding)
         if fact.free_symbols <= examples.keys() and fact.xreplace(examples) == sympy.true
     ]
-    for node in sorted(filter(_is_view_or_copy, deciding)) if examples else ():
+    for node in sorted(filter(_is_view_or_copy, deciding)) if shapes else ():
         x = node.all_input_nodes[0].meta["val"]
         facts, count = _view_or_copy(node, x), _tree(x.numel())
         unless = sympy.Eq(may_be_zero(count), 0)
         if count.free_symbols <= examples.keys():
             yield from (Guard(fact, source_line(node), unless) for fact in keeping_layouts)
         symbols = count.free_symbols.union(*(fact.free_symbols for fact in facts))
-        if symbols <= examples.keys():  # Sizes from data have no example.
+        if not symbols <= examples.keys():
+            # Sizes from data have no example. A trace then copies wherever a view is not certain.
+            if (
+                storages(node).isdisjoint(storages(node.all_input_nodes[0]))
+                and facts[1] != sympy.true
+            ):
+                yield Guard(facts[1], source_line(node))
+        else:
             # The strides of an input with gaps are fixed, and so its sizes must be too.
             if any(is_about_strides(fact, shapes) for fact in facts):
                 facts = ()
