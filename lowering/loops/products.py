@@ -17,6 +17,7 @@ from torchloom.shape_lib.symbolic import (
     ceil_div,
     choose,
     equal,
+    maximum,
     minimum,
     product,
     surely,
@@ -77,9 +78,8 @@ def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: in
     b, dtype, stored = body.b, rows.inputs.dtype, body.elements.buffers.get(panel.weights)
     *taps, channels, block = body.kernel.indexing.shape(panel.weights)[len(panel.index) :]
     is_sliced = plan.channels and not surely(channels <= plan.channels)
-    depth, slices = (
-        (plan.channels, ceil_div(channels, plan.channels)) if is_sliced else (channels, 1)
-    )
+    depth = plan.channels if is_sliced else channels
+    slices = maximum(ceil_div(channels, depth), 1) if is_sliced else 1  # No channels give zeros.
     # Where the channels of neighbouring taps are adjacent, one loop runs through them all.
     joined = 0 if is_sliced else int(bool(taps) and rows.tap_strides[-1] == channels)
     taps, inner = taps[: len(taps) - joined], taps[len(taps) - joined :]
@@ -88,7 +88,8 @@ def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: in
 
     def add_slice(n: Dim) -> list[Value]:
         first, is_last = n * depth, equal(n, slices - 1)
-        size = minimum(depth, channels - first) if is_sliced and channels % depth != 0 else depth
+        is_full = not is_sliced or (channels % depth == 0 and surely(channels > 0))
+        size = depth if is_full else minimum(depth, channels - first)
         length = size * product(inner)
 
         def fetch_ahead(tap: Shape, progress: Dim) -> None:

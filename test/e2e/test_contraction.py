@@ -145,3 +145,11 @@ ATTENTION = {
 test_convolutions = checked(CONVOLUTIONS)
 test_products = checked(PRODUCTS)
 test_attention = checked(ATTENTION)
+
+
+def test_a_product_with_each_size_zero():
+    free = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+    empty = [(randn(m, k), randn(k, n)) for m, k, n in [(0, 5, 7), (3, 0, 7), (3, 5, 0)]]
+    case(
+        lambda x, y: x @ y + 1, randn(9, 13), randn(13, 8), dynamic=(free, free), also=empty
+    ).check()
