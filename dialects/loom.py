@@ -7,23 +7,16 @@ from enum import auto
 from typing import Any, ClassVar, NamedTuple
 
 from xdsl.dialects.builtin import (
-    I64,
     ArrayAttr,
-    IndexType,
-    IntegerAttr,
-    MemRefType,
     StringAttr,
     TensorType,
     UnitAttr,
-    VectorType,
     i8,
 )
 from xdsl.ir import Data, Dialect, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
     IRDLOperation,
-    VarConstraint,
-    base,
     irdl_op_definition,
     operand_def,
     opt_operand_def,
@@ -38,7 +31,8 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 from xdsl.utils.str_enum import StrEnum
 
-from torchloom.dialects.builtin_types import dtype_of, lanes_of, sizes_of
+from torchloom.dialects.builtin_types import sizes_of
+from torchloom.dialects.loom_vectors import GatherRunsOp, PermuteOp
 from torchloom.dialects.plans import PlanAttr
 from torchloom.shape_lib.symbolic import Dim
 
@@ -358,61 +352,6 @@ class ScatterOp(AnchorOp):
         if self.combiner.data not in self.COMBINERS:
             raise VerifyException(f"has no combiner {self.combiner}")
         _verify_ranks(self, 2, 2, 2)
-
-
-@irdl_op_definition
-class PermuteOp(IRDLOperation):
-    """For loops: a shuffle whose indices are values, which the vector dialect lacks.
-
-    The lanes form groups of `group`. Each lane of the result is picked from its own group of
-    `table`, at its index modulo `group`. For bytes, a negative index gives zero, and one above the
-    group gives any value.
-    """
-
-    name = "loom.permute"
-    T: ClassVar = VarConstraint("T", base(VectorType))
-    table = operand_def(T)
-    indices = operand_def(VectorType)
-    result = result_def(T)
-    group = prop_def(IntegerAttr[I64])
-    assembly_format = (
-        "$table `[` $indices `]` `group` $group attr-dict `:` type($result) `,` type($indices)"
-    )
-
-    def verify_(self) -> None:
-        lanes, group, picks = lanes_of(self.table.type), self.group.value.data, self.indices.type
-        if group < 1 or group.bit_count() > 1 or lanes % group:
-            raise VerifyException("needs a group that is a power of two, and divides the lanes")
-        is_alike = (lanes_of(picks), dtype_of(picks).bits) == (
-            lanes,
-            dtype_of(self.table.type).bits,
-        )
-        if not is_alike or dtype_of(picks).is_float:
-            raise VerifyException("needs an integer of the table's width for each lane")
-
-
-@irdl_op_definition
-class GatherRunsOp(IRDLOperation):
-    """For loops: as `vector.gather`, but each offset gives a run of adjacent elements."""
-
-    name = "loom.gather_runs"
-    source = operand_def(MemRefType)
-    start = operand_def(IndexType)
-    offsets = operand_def(VectorType)
-    result = result_def(VectorType)
-    assembly_format = (
-        "$source `[` $start `]` ` ` `[` $offsets `]` attr-dict `:`"
-        " type($source) `,` type($offsets) `into` type($result)"
-    )
-
-    def verify_(self) -> None:
-        dtype, offsets = dtype_of(self.result.type), self.offsets.type
-        run, rest = divmod(lanes_of(self.result.type), lanes_of(offsets))
-        is_alike = dtype_of(self.source.type) is dtype and len(sizes_of(self.source.type)) == 1
-        if not is_alike or dtype_of(offsets).is_float:
-            raise VerifyException("needs a flat memref of the result's elements, and integers")
-        if rest or run * dtype.bits not in (16, 32, 64) or dtype.bits < 8:
-            raise VerifyException("needs a run of 2, 4 or 8 bytes for each offset")
 
 
 def _verify_unsigned(op: SeparableOp | ConvolutionOp) -> None:

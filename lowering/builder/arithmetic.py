@@ -21,7 +21,7 @@ from torchloom.dialects.builtin_types import (
     scalar_type,
     value_type,
 )
-from torchloom.dialects.loom import GatherRunsOp, PermuteOp
+from torchloom.dialects.loom_vectors import GatherRunsOp, PermuteOp
 from torchloom.dialects.precision import FLOAT32_TERMS, MAY_UNFUSE
 from torchloom.dialects.upstream import OPS
 from torchloom.lowering.builder.scopes import Scopes

@@ -89,7 +89,7 @@ class Bufferizer:
             given = b.add(memref.ExtractStridedMetaDataOp(memory.ssa)).results[-len(sizes) :]
             for stride, value in zip(strides[: free_strides(type_)], given):
                 b.bind(stride, b.wrap(value))
-            count = maximum(layout.address([size - 1 for size in layout.shape]) + 1, 0)
+            count = maximum(layout.ends[1] + 1, 0)
         self.buffers[x] = Buffer.within(self._flattened(memory, count), layout)
 
     def _flattened(self, memory: Value, count: Dim) -> Value:

@@ -1,7 +1,7 @@
 """Buffers, and the cheapest way to load or store a vector at any address."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self
@@ -9,13 +9,12 @@ from typing import Any, Self
 from xdsl.dialects import memref
 from xdsl.dialects.builtin import IntegerAttr, i32
 
-from torchloom.dialects.builtin_types import INDEX, memref_type, sizes_of
-from torchloom.dialects.loom import GatherRunsOp
+from torchloom.dialects.builtin_types import INDEX, memref_type
 from torchloom.dialects.upstream import OPS
-from torchloom.lowering.builder.arithmetic import integer_type_for
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
-from torchloom.shape_lib.dtypes import BOOL, INT32, DType
+from torchloom.lowering.loops.gathers import gather
+from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.indices import Order, Shape, replaced, strides_of
 from torchloom.shape_lib.symbolic import (
     Dim,
@@ -52,6 +51,11 @@ class Layout:
         return self.offset + total(
             i * stride for i, stride in zip(index, self.strides, strict=True)
         )
+
+    @property
+    def ends(self) -> tuple[Dim, Dim]:
+        """The addresses of the first element and of the last."""
+        return self.offset, self.address([size - 1 for size in self.shape])
 
     def part(self, axis: int, start: Dim, size: Dim) -> Self:
         offset = self.offset + start * self.strides[axis]
@@ -132,21 +136,19 @@ def load(b: Builder, storage: Value, address: Dim, tensor: Layout | None = None)
         return _load_run(b, storage, start, lanes)
     straight, holds = _straightened(b, address, lanes)
     if straight is None:
-        may_widen = b.mask is None and storage.dtype is not BOOL
-        from_runs = _from_runs(b, storage, address, tensor) if tensor and may_widen else None
-        return _gather(b, storage, address) if from_runs is None else from_runs
+        return gather(b, storage, address, tensor.ends if tensor else None)
     # Longer shuffles are slow to compile, and come out worse.
     addresses, longest = _per_lane(b, straight, lanes), max(8, 16 // storage.dtype.size)
     parts = [_Runs(addresses[p.start : p.stop]) for p in _parts(addresses, range(lanes), longest)]
     if sum(len(part.starts) for part in parts) > max(lanes // 2, 2):
-        return _gather(b, storage, address)
+        return gather(b, storage, address)
     fast: Any = holds
     if b.mask is not None:
         fast = b.all_lanes(b.mask) if holds is True else b.all_lanes(b.mask) & holds
     return b.when(
         fast,
         lambda: b.concatenated([part.load(b, storage) for part in parts]),
-        lambda: _gather(b, storage, address),
+        lambda: gather(b, storage, address),
     )
 
 
@@ -174,62 +176,6 @@ def _load_run(b: Builder, storage: Value, address: Dim, lanes: int) -> Value:
     return b.emit(
         "vector.load" if lanes > 1 else "memref.load", operands, storage.dtype, lanes, depth=depth
     )
-
-
-def _from_runs(b: Builder, storage: Value, address: Dim, tensor: Layout) -> Value | None:
-    """Gathers a run of neighbours in each lane. That costs no more, and later reads may need them.
-
-    A warp's taps and a pixel's channels are such neighbours.
-    """
-    lanes, last = b.lanes_in(address), tensor.address([size - 1 for size in tensor.shape])
-    runs = [run for run in (4, 2) if run * storage.dtype.size <= (4 if run == 4 else 8)]
-    places = [(run, at) for run in runs for at in range(run)]
-
-    def key(run: int, at: int) -> Hashable:
-        return "run", storage.ssa, address - at, run
-
-    def is_inside(run: int, at: int) -> bool:
-        return surely(address - at >= tensor.offset, address - at + run - 1 <= last)
-
-    known = (place for place in places if b.has_shared(key(*place)))
-    if (place := next(known, None) or next((p for p in places if is_inside(*p)), None)) is None:
-        return None
-    (run, at), order = place, list(range(lanes))
-    if storage.dtype.size == 4 and lanes >= 8:
-        # In this order, picking every other element crosses no 128-bit half of a vector.
-        order = [n & ~6 | (n & 2) << 1 | (n & 4) >> 1 for n in order]
-
-    def gather() -> Value:
-        start, offsets = _start_and_offsets(b, storage, address - at)
-        operands = [storage, start, b.shuffle(offsets, offsets, order)]
-        return b.emit(GatherRunsOp.name, operands, storage.dtype, lanes * run, depth=b.depth)
-
-    words = b.shared(key(run, at), gather, lambda value: value.depth)
-    if (
-        storage.dtype.size == 1 and run == 4
-    ):  # Bytes mostly become wider, and a shift is half of that.
-        return (b.reinterpreted(words, INT32) >> 8 * at).to(storage.dtype)
-    return b.shuffle(words, words, [n * run + at for n in order])
-
-
-def _start_and_offsets(b: Builder, storage: Value, address: Dim) -> list[Value]:
-    varying = from_terms({m: c for m, c in terms(address).items() if b.lanes_in(*m) > 1})
-    # Within a small buffer an offset is small, whatever else is known of it.
-    [size] = sizes_of(storage.ssa.type)
-    offsets = (size, address - varying) if size is not None and size < 2**30 else (varying,)
-    offset_type = integer_type_for(*(2 * offset for offset in offsets))
-    return [b.value(address - varying, INDEX), b.value(varying, offset_type)]
-
-
-def _gather(b: Builder, storage: Value, address: Dim) -> Value:
-    lanes = b.lanes_in(address)
-    operands = [
-        storage,
-        *_start_and_offsets(b, storage, address),
-        b.constant([True] * lanes, BOOL) if b.mask is None else b.mask,
-        b.constant([0] * lanes, storage.dtype),
-    ]
-    return b.emit("vector.gather", operands, storage.dtype, lanes, depth=b.depth)
 
 
 def _per_lane(b: Builder, x: Dim, lanes: int) -> list[Dim]:
