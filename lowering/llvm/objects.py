@@ -36,6 +36,7 @@ def compile_parts(target: Target, parts: Sequence[Part], cache: ObjectCache) -> 
     def compiled(part: Part) -> bytes:
         names, is_brief = symbols | {KERNEL: symbols[part.name]}, _needs_few_passes(part)
         text = _QUOTED_SYMBOL.sub(lambda found: f'@"{names.get(found[1], found[1])}"', part.text)
+        text = _without_repeated_declarations(text)
         key = [str(item).encode() for item in (target.triple, target.cpu, is_brief, text)]
         return cache(key, partial(compile_object, target, [text], [names[KERNEL]], is_brief))
 
@@ -44,6 +45,13 @@ def compile_parts(target: Target, parts: Sequence[Part], cache: ObjectCache) -> 
     objects = map_on_threads(compiled, queue, min(default_threads(), _MOST_THREADS))
     by_name = {part.name: code for part, code in zip(queue, objects)}
     return tuple(by_name[part.name] for part in distinct)
+
+
+def _without_repeated_declarations(text: str) -> str:
+    """Functions that differ in MLIR may have equal code, and then have one name."""
+    lines = text.splitlines()
+    declarations = dict.fromkeys(line for line in lines if line.startswith("declare "))
+    return "\n".join([*(line for line in lines if line not in declarations), *declarations])
 
 
 def _needs_few_passes(part: Part) -> bool:

@@ -63,9 +63,7 @@ def _from_runs(b: Builder, storage: Value, address: Dim, ends: Ends) -> Value | 
         return b.emit(GatherRunsOp.name, operands, storage.dtype, lanes * run, depth=b.depth)
 
     words = b.shared(key(run, at), gather_runs, lambda value: value.depth)
-    if (
-        storage.dtype.size == 1 and run == 4
-    ):  # Bytes mostly become wider, and a shift is half of that.
+    if run == 4:  # Bytes are mostly widened next, and LLVM folds that into the shift.
         return (b.reinterpreted(words, INT32) >> 8 * at).to(storage.dtype)
     return b.shuffle(words, words, [n * run + at for n in order])
 
