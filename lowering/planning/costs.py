@@ -133,9 +133,10 @@ class Costs:
         """Up to this factor, the pairs of neighbouring results lie within a shuffle's window."""
         return (3 if channels >= 3 else 4) if self.target.shuffles_bytes else 0
 
-    def band_registers(self, row: Dim) -> int:
-        """Two, if a band and its transpose then still fit in the L1 cache."""
-        return 2 if surely(4 * self.lanes * row <= 2 * self.small_tile_elements) else 1
+    def band_registers(self, inputs: Dim, outputs: Dim) -> int:
+        """Two share each lookup of a tap. If rows shrink, fitting the L1 cache counts more."""
+        fits = surely(4 * self.lanes * inputs <= 2 * self.small_tile_elements)
+        return 2 if fits or surely(outputs > inputs) else 1
 
     @property
     def streaming_tile_elements(self) -> int:

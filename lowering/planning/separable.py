@@ -60,7 +60,8 @@ def _pass(filter_: Filter, dim: int, costs: Costs) -> plans.Pass:
     if axis.is_window and costs.sliding_pays(axis.taps, axis.stride, outputs):
         return plans.Sliding(dim)
     if not filter_.suits_pairs:
-        return plans.Bands(dim, costs.band_registers(filter_.axes[dim].before * filter_.depth))
+        inputs, depth = filter_.axes[dim].before, filter_.depth
+        return plans.Bands(dim, costs.band_registers(inputs * depth, outputs * depth))
     return plans.Pairs(
         dim, _shuffles(filter_, costs).written, costs.shuffled_bytes, _picks_rows(filter_).written
     )
