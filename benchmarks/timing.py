@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 _QUEUED_CALLS = 50
 _REPLAYS = 9
@@ -65,10 +66,12 @@ def replayed_time(call: Callable[[], object]) -> float:
 def with_peak_bytes(first_call: Callable[[], object]) -> tuple[object, int]:
     """A new program's result, and the most that it held for results and intermediates.
 
-    torchloom takes all but small results from NumPy, which reports to `tracemalloc`.
+    Intermediates come from NumPy, which reports to `tracemalloc`. Results come from torch.
     """
     tracemalloc.start()
     try:
-        return first_call(), tracemalloc.get_traced_memory()[1]
+        result = first_call()
+        result_bytes = sum(x.nbytes for x in tree_leaves(result))
+        return result, tracemalloc.get_traced_memory()[1] + result_bytes
     finally:
         tracemalloc.stop()
