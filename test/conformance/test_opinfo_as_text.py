@@ -15,8 +15,11 @@ import torchloom
 
 pytest.importorskip("torch_mlir")
 
-# Its passes assert false for an uneven adaptive max pool, and take an empty stride for 1.
-MISCOMPILED = re.compile(r"runtime.assert': unimplemented|avg_pool2d': the result is declared")
+# Its passes assert false for an uneven adaptive max pool, and replace an empty stride with
+# numbers that vary from run to run.
+MISCOMPILED = re.compile(
+    r"runtime.assert': unimplemented|avg_pool2d': (the result is declared|stride must be)"
+)
 
 
 def pytest_generate_tests(metafunc):
