@@ -24,8 +24,12 @@ SLOW = (
     "docs/test_examples.py",
     "e2e/test_default_dtype.py",
     "e2e/test_fourier.py",
+    "e2e/test_layouts.py",
     "e2e/test_models.py",
+    "e2e/test_rearranging.py",
+    "e2e/test_reductions.py",
     "e2e/test_sorting.py",
+    "e2e/test_torchvision.py",
     "onnx/test_networks_onnx.py",
     "property/test_graphs.py",
 )
