@@ -7,12 +7,13 @@ To support another release of PyTorch, start here. Any layer may import this mod
 # ruff: noqa: E402
 
 import linecache
+import math
 import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import partial, reduce
 from itertools import islice
 from typing import Any
 
@@ -273,7 +274,21 @@ def sizes_as_in_python() -> Iterator[None]:
         # A tracer records the call, and then repeats it to get the result.
         return original(*(operands if current_tracer() else map(bracketed, operands)))
 
+    def extreme(original: Any, *args: Any, tensor_callable: Any, **kwargs: Any) -> Any:
+        """Export has `min` and `max` add no guard for integers. This does the same for floats."""
+        numbers = args[0] if len(args) == 1 and type(args[0]) in (list, tuple) else args
+        is_symbolic = any(isinstance(x, torch.SymFloat) for x in numbers)
+        if "key" in kwargs or len(numbers) < 2 or not is_symbolic or not all(map(finite, numbers)):
+            return original(*args, tensor_callable=tensor_callable, **kwargs)
+        return reduce(torch.sym_max if tensor_callable is torch.maximum else torch.sym_min, numbers)
+
+    def finite(x: Any) -> bool:
+        if isinstance(x, torch.SymFloat):
+            return not depends_on_data(x)
+        return type(x) is float and math.isfinite(x)
+
     with ExitStack() as stack:
+        stack.enter_context(patched(non_strict_utils, "_tensor_min_max", extreme))
         stack.enter_context(shape_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
         stack.enter_context(patched(ShapeEnv, "create_symbol", create_symbol))
         for name in ("_add", "_sub", "_mul"):

@@ -50,6 +50,14 @@ def letterbox(x):
     return x.new_zeros(round(height * min(32 / height, 32 / width)))
 
 
+def expanded_unless_single(x):
+    """As torchvision's warps treat their grid."""
+    grid = torch.linspace(-1, 1, 12).view(1, 2, 3, 2)
+    if x.shape[0] > 1:
+        grid = grid.expand(x.shape[0], -1, -1, -1)
+    return F.grid_sample(x, grid, align_corners=False)
+
+
 def after_a_convolution(x):
     y = F.conv2d(x, WEIGHT).relu_()
     return y + 1 if y.shape[2] > 1 else y - 1
@@ -75,7 +83,51 @@ def written_in_part(x):
 
 # The function, the sizes that it takes, the first being the example's, and sizes that it refuses.
 BRANCHES = {
-    "float_comparison": (letterbox, [(1, 4, 6), (2, 3, 9)], [(1, 6, 4), (1, 0, 4)]),
+    "float_comparison": (
+        lambda x: x if 32 / x.shape[2] > 32 / x.shape[3] else -x,
+        [(1, 4, 6), (2, 3, 9)],
+        [(1, 6, 4), (1, 0, 4)],
+    ),
+    "least_of_floats": (letterbox, [(1, 4, 6), (1, 6, 4), (2, 3, 9)], [(1, 0, 4)]),
+    "extremes_of_floats": (
+        lambda x: x * min(4 / x.shape[2], 4 / x.shape[3], 1.0) * max([x.shape[2] / 5, 0.5]),
+        [(1, 5, 7), (1, 7, 5), (1, 2, 3), (1, 6, 6)],
+        [(1, 0, 4)],
+    ),
+    "least_may_be_an_int": (
+        lambda x: x.int() * min(4 / x.shape[2], 1),
+        [(1, 5, 7), (1, 9, 2)],
+        [(1, 3, 3)],
+    ),
+    "expanded_unless_single": (expanded_unless_single, [(2, 3, 4), (1, 5, 2), (3, 1, 1)], []),
+    "other_expansion": (
+        lambda x: x.sum(0).expand(x.size(0) + 1, -1, -1, -1) if x.size(0) > 1 else x.sum(0)[None],
+        [(2, 3, 4)],
+        [(1, 3, 4)],
+    ),
+    "other_constant_if_single": (
+        lambda x: x * torch.tensor([2.0 if x.size(0) > 1 else 3.0]),
+        [(2, 3, 4)],
+        [(1, 3, 4)],
+    ),
+    "other_factor_if_single": (lambda x: x * (2 if x.size(0) > 1 else 3), [(2, 3, 4)], [(1, 3, 4)]),
+    "same_factor_if_single": (
+        lambda x: x * (x.size(0) if x.size(0) > 1 else 1),
+        [(2, 3, 4), (1, 2, 5)],
+        [],
+    ),
+    "further_branch_if_single": (
+        lambda x: x + 1 if x.size(0) > 1 or x.shape[2] < 5 else x - 1,
+        [(2, 3, 4), (2, 7, 4), (1, 4, 4)],
+        [(1, 7, 4)],
+    ),
+    "raises_if_single": (
+        lambda x: x + 1 if x.size(0) > 1 else (x[1], x + 1)[1],
+        [(2, 3, 4)],
+        [(1, 3, 4)],
+    ),
+    "size_after_squeeze": (lambda x: x * x.squeeze(0).shape[-1], [(2, 3, 4), (1, 5, 6)], []),
+    "slice_of_nothing": (lambda x: x[1:] * 2, [(3, 2, 2), (1, 2, 2), (0, 4, 5)], []),
     "float_rounding": (
         lambda x: x if (x.shape[2] * 0.1) * 3 <= 0.9 else -x,  # Regrouped, it holds for 3.
         [(1, 2, 2), (1, 1, 2)],
@@ -118,6 +170,16 @@ KNOWN_SLICES = since("2.14", "a slice's size may be unknown, and the model is th
 def test_branches(name):
     function, accepted, refused = BRANCHES[name]
     assert_verdicts(compiled(function, images(accepted[0]), ALL), function, accepted, refused)
+
+
+def test_a_shortcut_for_a_batch_of_one_in_every_argument():
+    def function(x, y):
+        return x * y.squeeze(0).shape[-1], y.flip(1)
+
+    examples = randn(2, 3), randn(2, 4)
+    program = torchloom.compile(function, examples, dynamic_shapes=(BATCH, BATCH))
+    for m, n in [(1, 1), (3, 1), (1, 3)]:
+        assert_same(program(randn(m, 3), randn(n, 4)), function(randn(m, 3), randn(n, 4)))
 
 
 def test_a_write_through_what_data_make_a_view_or_a_copy():

@@ -43,7 +43,6 @@ from torchloom.frontend.pytorch.capture.guards import recording_guards
 from torchloom.frontend.pytorch.capture.retraces import (
     ordered_mappings,
     refuse_random_programs,
-    waive_for_empty_inputs,
     with_classes,
 )
 from torchloom.frontend.pytorch.capture.saved_exports import load_export
@@ -55,6 +54,7 @@ from torchloom.frontend.pytorch.capture.views import (
     erase_idle_contiguous,
 )
 from torchloom.frontend.pytorch.capture.vision import size_generic_torchvision
+from torchloom.frontend.pytorch.capture.waivers import waive_for_small_sizes
 from torchloom.frontend.pytorch.capture.watcher import Watcher
 from torchloom.frontend.pytorch.operators import is_importable, op_name_of
 from torchloom.frontend.pytorch.terms import Place, line_in
@@ -135,7 +135,7 @@ def _export(model: Any, arguments: Arguments, trace: Trace) -> ExportedProgram:
     watcher = Watcher(model, is_models_own, None)
     program, findings = _trace(model, arguments, trace, watcher), trace.findings
     refuse_random_programs(program, watcher, arguments, retrace)
-    waive_for_empty_inputs(program, arguments, retrace)
+    waive_for_small_sizes(program, arguments, retrace)
     findings.ordered = ordered_mappings(program, arguments, retrace)
     nests = ({"": arguments.template}, {"": findings.result})
     keeps_classes = all(any(isinstance(x, Typed) for _, x in named_nodes(n)) for n in nests)
@@ -198,7 +198,7 @@ def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
 
     with (
         sizes_as_in_python(),
-        recording_guards(findings.guards, shapes, line, is_model=False),
+        recording_guards(findings.guards, set(), shapes, line, is_model=False),
         EagerViews(),
         UnbindAsSelects(),
     ):

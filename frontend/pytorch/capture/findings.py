@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
@@ -24,6 +25,8 @@ class Findings:
     """In the templates, a `Leaf` counts all of export's leaves, constants included."""
 
     guards: list[Guard] = field(default_factory=list)
+    guards_of_ops: set[Any] = field(default_factory=set)  # the facts that only ops tested
+    waiver: Any = sympy.false  # under which a call needs no guard, and no check of recorded sizes
     arguments: Any = None  # a template, by parameter; None if the user exported the model
     result: Any = None
     # the result's template when the first tensor has its other allowed class

@@ -61,9 +61,16 @@ class _Calls(TorchFunctionMode):
 
 @contextmanager
 def recording_guards(
-    guards: list[Guard], shapes: Any, line: Callable[[], Place | None], is_model: bool
+    guards: list[Guard],
+    dropped: set[Any],
+    shapes: Any,
+    line: Callable[[], Place | None],
+    is_model: bool,
 ) -> Iterator[None]:
-    """Adds to `guards`, while a model is traced, or else while its graph is decomposed."""
+    """Adds to `guards`, while a model is traced, or else while its graph is decomposed.
+
+    The conditions that ops test go to `dropped`.
+    """
     calls = _Calls()
     sizes = examples_of_symbols(shapes).keys() if shapes else set()
 
@@ -75,7 +82,9 @@ def recording_guards(
             return False
         is_in_op = current_tracer() is None or calls.only_lays_out
         is_kept = not is_in_op or (is_required and _settles_a_symbol(fact))
-        if is_kept and all(fact != guard.fact for guard in guards):
+        if not is_kept:
+            dropped.add(fact)
+        elif all(fact != guard.fact for guard in guards):
             guards.append(Guard(fact, line()))
         return is_kept or is_required
 
@@ -111,21 +120,16 @@ def _settles_a_symbol(fact: Any) -> bool:
 
 def may_be_zero(tree: Any) -> Any:
     """The expression with each positive symbol replaced by a nonnegative one of the same name."""
-    return _with_symbols(tree, lambda symbol: symbol.is_positive, nonnegative=True)
-
-
-def is_about_emptiness(fact: Any) -> bool:
-    """Whether it can fail only for an empty input."""
-    return bool(
-        _with_symbols(fact, lambda symbol: symbol.is_nonnegative, positive=True) == sympy.true
-    )
-
-
-def _with_symbols(tree: Any, is_chosen: Callable[[Any], bool], **facts: bool) -> Any:
-    chosen = filter(is_chosen, tree.free_symbols)
+    positive = (symbol for symbol in tree.free_symbols if symbol.is_positive)
     return tree.xreplace(
-        {symbol: sympy.Symbol(symbol.name, integer=True, **facts) for symbol in chosen}
+        {x: sympy.Symbol(x.name, integer=True, nonnegative=True) for x in positive}
     )
+
+
+def is_about_small_sizes(fact: Any) -> bool:
+    """Whether it can fail only if an input has a size of 0 or 1."""
+    larger = {x: 1 + sympy.Dummy(integer=True, positive=True) for x in fact.free_symbols}
+    return bool(fact.xreplace(larger) == sympy.true)
 
 
 def not_zero(number: Any) -> Any:

@@ -23,7 +23,7 @@ class RecordedSizes:
     def __init__(self, symbols: Mapping[Any, Dim], graph: fx.Graph | None = None) -> None:
         """`symbols` maps export's symbols to expressions in the inputs' sizes."""
         self._symbols = symbols
-        self._computed = _computed(graph, {graph.output_node()}) if graph else set()
+        self._computed = computed_nodes(graph, {graph.output_node()}) if graph else set()
         self._sizes: dict[Any, Dim] = {}
         self._settled: set[Truth] = {True}
 
@@ -91,7 +91,7 @@ class RecordedSizes:
         return pytree.tree_map(form, list(args))
 
 
-def _computed(graph: fx.Graph, results: set[Any]) -> set[fx.Node]:
+def computed_nodes(graph: fx.Graph, results: set[Any]) -> set[fx.Node]:
     """The nodes whose values reach the results. Reading only a tensor's sizes does not count."""
     for node in reversed(graph.nodes):
         if node in results or written_by(node):
@@ -102,7 +102,7 @@ def _computed(graph: fx.Graph, results: set[Any]) -> set[fx.Node]:
 def keep_ops_that_only_gave_sizes(tracer: Any, result: Any) -> None:
     """Export would drop the op in `x.squeeze().dim()`, whose sizes we must still confirm."""
     tensors = (x for x in pytree.tree_leaves(result) if isinstance(x, Tensor))
-    live = _computed(tracer.graph, {node_of(x, tracer) for x in tensors})
+    live = computed_nodes(tracer.graph, {node_of(x, tracer) for x in tensors})
     nodes = list(tracer.graph.nodes)
     known = {node for node in nodes if node in live or node.op != "call_function"}
     for node in nodes:

@@ -1,24 +1,21 @@
 """Traces a model again under other conditions, to show that they do not change its program."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
-import sympy
 import torch
 from torch import fx
 from torch.export import ExportedProgram
 
 from torchloom.base.errors import CompileError, Diagnostic
-from torchloom.base.torch_internals import examples_of_symbols, expression_of, pytree, shapes_of
+from torchloom.base.torch_internals import pytree
 from torchloom.frontend.pytorch.aliases import storages
 from torchloom.frontend.pytorch.capture.arguments import Arguments
-from torchloom.frontend.pytorch.capture.findings import Findings, user_inputs
+from torchloom.frontend.pytorch.capture.findings import Findings
 from torchloom.frontend.pytorch.capture.generators import QUANTILES, state_of
-from torchloom.frontend.pytorch.capture.guards import is_about_emptiness, may_be_zero
 from torchloom.frontend.pytorch.capture.watcher import Watcher
-from torchloom.frontend.pytorch.operators import IGNORED, op_name_of
+from torchloom.frontend.pytorch.operators import IGNORED, function_name_of, op_name_of
 from torchloom.runtime.nesting import (
     PLAIN,
     Leaf,
@@ -44,6 +41,17 @@ class Retrace(Protocol):
 _IMAGE = Named("torchvision.tv_tensors._image:Image")
 
 
+def is_idle(node: fx.Node) -> bool:
+    """Whether it gives its first argument unchanged."""
+    may_be_idle = function_name_of(node.target) in ("to", "alias", "detach")
+    return may_be_idle and storages(node) == storages(node.all_input_nodes[0])
+
+
+def have_equal_constants(a: ExportedProgram, b: ExportedProgram) -> bool:
+    pairs = ((x, b.constants[name]) for name, x in a.constants.items() if name in b.constants)
+    return all(x is y or (x.dtype == y.dtype and torch.equal(x, y)) for x, y in pairs)
+
+
 def _listing(program: ExportedProgram) -> tuple[list[str], list[Any]]:
     """The graph as comparable text: a line for each op that is not a no-op, and its results."""
     numbers: dict[fx.Node, str] = {}
@@ -51,8 +59,7 @@ def _listing(program: ExportedProgram) -> tuple[list[str], list[Any]]:
     *nodes, output = program.graph.nodes
     for node in nodes:
         name, sources = op_name_of(node.target), node.all_input_nodes
-        may_be_idle = name.partition(".")[0] in ("to", "alias", "detach")
-        if may_be_idle and storages(node) == storages(sources[0]):
+        if is_idle(node):
             numbers[node] = numbers[sources[0]]
         elif name not in IGNORED:
             numbers[node] = f"%{len(lines)}"
@@ -72,8 +79,7 @@ def _computes_the_same(a: ExportedProgram, b: ExportedProgram | None) -> bool:
     if (lines, _named_results(a, results)) != (other_lines, _named_results(b, other_results)):
         return False
     ours, theirs = ({guard.fact for guard in Findings.of(x).guards} for x in (a, b))
-    pairs = zip(a.constants.values(), b.constants.values())
-    return theirs <= ours and all(x is y or torch.equal(x, y) for x, y in pairs)
+    return theirs <= ours and have_equal_constants(a, b)
 
 
 def refuse_random_programs(
@@ -145,81 +151,3 @@ def with_classes(program: ExportedProgram, arguments: Arguments, retrace: Retrac
         return strict
     Findings.of(program).other_result = Findings.of(other).result
     return typed(strict, lambda x: replace(x, classes=(*x.classes, others[x.classes[0]])))
-
-
-def waive_for_empty_inputs(
-    program: ExportedProgram, arguments: Arguments, retrace: Retrace
-) -> None:
-    """Waives guards against an empty batch, for which libraries often take a shortcut.
-
-    That is safe if the shortcut and the traced path give the same empty results.
-    """
-    findings = Findings.of(program)
-    symbols = {
-        size for g in findings.guards if is_about_emptiness(g.fact) for size in g.fact.free_symbols
-    }
-    for symbol in sorted(symbols, key=str):
-        with suppress(ZeroDivisionError):  # The model divides by this size.
-            waiver = _waiver_condition(program, symbol, arguments, retrace)
-            findings.guards = [
-                guard._replace(unless=guard.unless | waiver) if guard.fact.has(symbol) else guard
-                for guard in findings.guards
-            ]
-
-
-def _waiver_condition(
-    program: ExportedProgram, symbol: Any, arguments: Arguments, retrace: Retrace
-) -> Any:
-    """A condition under which `symbol` is 0, and the model gives the program's empty results."""
-    if not _has_empty_results(program, symbol):
-        return sympy.false
-    examples = examples_of_symbols(shapes_of(program)).items()
-    sizes = {may_be_zero(size): n for size, n in examples} | {symbol: sympy.S.Zero}
-    traced = (node.meta.get("val") for node in user_inputs(program))
-    other, _ = retrace(
-        arguments.with_examples(lambda xs: [_cut(x, next(traced), sizes) for x in xs])
-    )
-    if other is None or not _has_empty_results(other, symbol):
-        return sympy.false
-    facts = sympy.And(*_same_results(program, other), *(g.fact for g in Findings.of(other).guards))
-    remaining = may_be_zero(facts).xreplace({symbol: sympy.S.Zero})
-    return (
-        sympy.Eq(symbol, 0) & remaining if remaining.free_symbols <= sizes.keys() else sympy.false
-    )
-
-
-def _results(program: ExportedProgram) -> list[Any]:
-    outputs = program.graph.output_node().args[0]
-    return [x.meta.get("val") if isinstance(x, fx.Node) else x for x in pytree.tree_leaves(outputs)]
-
-
-def _tree(size: Any) -> Any:
-    return may_be_zero(expression_of(size))
-
-
-def _cut(x: Any, traced: Any, sizes: dict[Any, Any]) -> Any:
-    if not isinstance(x, torch.Tensor):
-        return x
-    return x[tuple(slice(int(_tree(size).xreplace(sizes))) for size in traced.shape)]
-
-
-def _has_empty_results(program: ExportedProgram, symbol: Any) -> bool:
-    return all(
-        any(_tree(size).xreplace({symbol: sympy.S.Zero}) == 0 for size in x.shape)
-        for x in _results(program)
-        if isinstance(x, torch.Tensor)
-    )
-
-
-def _same_results(a: ExportedProgram, b: ExportedProgram) -> list[Any]:
-    """The conditions under which two programs with empty tensors give the same results."""
-    facts = [Findings.of(a).result == Findings.of(b).result]
-    for x, y in zip(_results(a), _results(b)):
-        if isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor):
-            facts.append((x.dtype, x.dim()) == (y.dtype, y.dim()))
-            facts += [sympy.Eq(_tree(m), _tree(n)) for m, n in zip(x.shape, y.shape)]
-        elif isinstance(x, torch.SymInt) and isinstance(y, torch.SymInt):
-            facts.append(sympy.Eq(_tree(x), _tree(y)))
-        else:
-            facts.append(type(x) is type(y) and isinstance(x, int | float | str | None) and x == y)
-    return facts

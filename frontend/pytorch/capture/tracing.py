@@ -177,7 +177,9 @@ class TracedModel(torch.nn.Module):
         trace.graph, trace.shapes = tracer.graph, current_shapes()
         state = ((x, real[name]) for name, x in self._state().items() if name in real)
         with (
-            recording_guards(findings.guards, trace.shapes, _current_line, is_model=True),
+            recording_guards(
+                findings.guards, findings.guards_of_ops, trace.shapes, _current_line, is_model=True
+            ),
             _SourceLines(),
             _ConstantReads(Constants(tracer, state)),
             _NoOutsideWrites(),

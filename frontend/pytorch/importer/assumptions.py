@@ -28,6 +28,7 @@ from torchloom.shape_lib.symbolic import (
     Symbol,
     Truth,
     all_of,
+    any_of,
     equal,
     negate,
     substitute,
@@ -55,6 +56,7 @@ class Assumptions:
     def __init__(self, program: ExportedProgram, sizes: Sequence[InputSize]) -> None:
         self._program, self._sizes = program, sizes
         self._branches: list[Assumption] = []
+        self.waiver: Truth = False
         self._roots: dict[Any, Dim] = {}
         forms = [(x.size, expression_of(x.example)) for x in sizes]
         for size, form in sorted(forms, key=lambda pair: not pair[1].is_Symbol):
@@ -68,6 +70,9 @@ class Assumptions:
 
     def add_guards(self, findings: Findings, inputs: Mapping[str, Any]) -> None:
         """`inputs` has the arguments by the names that a file's guards have for them."""
+        with suppress(UnknownTermError, NotConstantError):
+            term = from_sympy(findings.waiver, self.symbols)
+            self.waiver = all_of(term.value, term.is_defined)
         waived = set()
         for fact in findings.layout_questions:
             with suppress(UnknownTermError):
@@ -88,7 +93,7 @@ class Assumptions:
                 )
                 raise CompileError(Diagnostic(message, *place or ())) from error
             if not (is_text and substitute(term.value, tied) in waived):
-                condition = all_of(term.value, term.is_defined)
+                condition = any_of(all_of(term.value, term.is_defined), self.waiver)
                 self._branches.append(Assumption(condition, ASSUMING + term.text, place))
 
     def __iter__(self) -> Iterator[Assumption]:

@@ -138,10 +138,8 @@ class _Importer(NodeImporter):
             self.move_to(place)
             self.b.check(condition, message)
         self.move_to(None)
-        self.recorded, self.advice = (
-            RecordedSizes(assumptions.symbols, self.program.graph),
-            tuple(assumptions.pinned()),
-        )
+        self.recorded = RecordedSizes(assumptions.symbols, self.program.graph)
+        self.waiver, self.advice = assumptions.waiver, tuple(assumptions.pinned())
 
     def _argument(self, node: fx.Node, name: str) -> list[InputSize]:
         """Adds a function argument, and gives its dynamic sizes."""

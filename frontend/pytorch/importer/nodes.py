@@ -38,7 +38,9 @@ from torchloom.shape_lib.operands import scalar_dtype
 from torchloom.shape_lib.symbolic import (
     Dim,
     NotConstantError,
+    Truth,
     all_of,
+    any_of,
     product,
     symbols_of,
 )
@@ -113,6 +115,7 @@ class NodeImporter:
         self.names: dict[str | None, str] = {}
         self.terms = Terms(self.names)
         self.recorded = RecordedSizes({})
+        self.waiver: Truth = False  # under which the recorded sizes do not matter
 
     def move_to(self, where: Place | None) -> None:
         self.b.location = file_location(*where) if where else UnknownLoc()
@@ -235,7 +238,7 @@ class NodeImporter:
             values if isinstance(example, list | tuple) else next(iter(values), None)
         )
         for condition, message in self.recorded.doubts(node, target, args, self.values):
-            self.b.check(condition, message)
+            self.b.check(any_of(condition, self.waiver), message)
         return self.values[node]
 
     def _pieces(self, size: Dim, length: Dim, count: int) -> list[Dim]:
