@@ -270,6 +270,10 @@ def sizes_as_in_python() -> Iterator[None]:
             return x
         return SymNode(Identity(x.expr), x.shape_env, float, x.hint, fx_node=x.fx_node)
 
+    def unbracketed(x: Any) -> Any:
+        """SymPy cannot compute with a number in brackets, as when a size is fixed later."""
+        return x if x.is_Number else None
+
     def arithmetic(original: Any, *operands: Any) -> Any:
         # A tracer records the call, and then repeats it to get the result.
         return original(*(operands if current_tracer() else map(bracketed, operands)))
@@ -288,6 +292,7 @@ def sizes_as_in_python() -> Iterator[None]:
         return type(x) is float and math.isfinite(x)
 
     with ExitStack() as stack:
+        stack.enter_context(_replaced(Identity, "eval", staticmethod(unbracketed)))
         stack.enter_context(patched(non_strict_utils, "_tensor_min_max", extreme))
         stack.enter_context(shape_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
         stack.enter_context(patched(ShapeEnv, "create_symbol", create_symbol))

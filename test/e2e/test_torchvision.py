@@ -15,6 +15,8 @@ import torchloom
 # These are about capture, and the ops have tests of their own: most need no native code.
 QUICK = ("interpreter",)
 PIXELS, IMAGES = integers(3, 20, 30), randn(2, 3, 21, 16)
+BILINEAR = InterpolationMode.BILINEAR
+CORNERS = [[0, 0], [9, 0], [9, 9], [0, 9]], [[1, 2], [8, 1], [9, 7], [2, 10]]
 SIZES = [(41, 17), (12, 12), (12, 19), (9, 14), (8, 9), (5, 60), (15, 15), (3, 4)]
 
 
@@ -34,6 +36,11 @@ def at_any_size(
 
 def floats(*size):
     return randn(2, 3, *size)
+
+
+def warp(function):
+    """In float64, where the order of the sums in a grid's matrix product does not show."""
+    return at_any_size(function, lambda *size: randn(3, *size).double(), backends=("native",))
 
 
 def static(T):
@@ -75,6 +82,10 @@ def dynamic(T):
             lambda x: F.resized_crop(x, -1, 2, 9, 10, [5, 6]), floats, (2, 3)
         ),
         "pad": at_any_size(lambda x: [F.pad(x, [1, 2], 0, mode) for mode in ("edge", "symmetric")]),
+        "affine": warp(lambda x: F.affine(x, 10, [2, 1], 1.1, [5, 0], BILINEAR, fill=[0.5])),
+        "rotate": warp(lambda x: F.rotate(x, 17, BILINEAR)),
+        "rotate_about": warp(lambda x: F.rotate(x, 90, BILINEAR, center=[4, 5])),
+        "perspective": warp(lambda x: F.perspective(x, *CORNERS)),
     }
 
 
@@ -85,6 +96,12 @@ OTHERS = {
         lambda *size: integers(*size, 3),
         (0, 1),
         backends=("native",),
+    ),
+    "linspace": at_any_size(lambda x: torch.linspace(-1, x.shape[1] / 2, x.shape[2]) + x),
+    "expanded_as_in_eager": case(
+        lambda x: v2.functional.rotate(x, 180, expand=True, center=[112, 32]),
+        integers(1, 64, 224),
+        backends=QUICK,
     ),
     "longest_side": at_any_size(v2.Resize(None, max_size=24)),
     "lanczos": case(lambda x: v2.Resize(9, InterpolationMode.LANCZOS)(x), PIXELS, backends=QUICK),

@@ -1,6 +1,10 @@
-"""Keeps `affine_grid` dynamic, by a twin op as in `symbolic_pools`: export would fix its size."""
+"""Keeps `affine_grid` and `linspace` dynamic, by twin ops as in `symbolic_pools`.
+
+Export would fix their sizes.
+"""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,12 +24,41 @@ def _fake_grid(theta: torch.Tensor, size: Sequence[int], align_corners: bool) ->
 TWINS.impl("affine_grid_generator", _fake_grid, "Meta")
 
 
-def _traced(theta: torch.Tensor, size: Sequence[int], align_corners: bool | None = None) -> Any:
+TWINS.define(
+    "linspace(Scalar start, Scalar end, SymInt steps, *, ScalarType? dtype=None, "
+    "Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"
+)
+
+
+def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> torch.Tensor:
+    is_traced = isinstance(steps, torch.SymInt)
+    make = torch.empty if is_traced else partial(torch.linspace, start, end)
+    return make(steps, **options)
+
+
+TWINS.impl("linspace", _linspace, "CompositeExplicitAutograd")
+
+
+def _traced_linspace(start: Any, end: Any, steps: Any, **options: Any) -> Any:
+    has_numbers = not any(isinstance(x, torch.Tensor | complex) for x in (start, end))
+    is_plain = has_numbers and options.keys() <= {"dtype", "layout", "device", "pin_memory"}
+    twin = torch.ops.torchloom.linspace
+    return (twin if is_plain and isinstance(steps, torch.SymInt) else torch.linspace)(
+        start, end, steps, **options
+    )
+
+
+def _traced_grid(
+    theta: torch.Tensor, size: Sequence[int], align_corners: bool | None = None
+) -> Any:
     if any(isinstance(extent, torch.SymInt) for extent in size):
         return torch.ops.torchloom.affine_grid_generator(theta, size, bool(align_corners))
     return F.affine_grid(theta, list(size), align_corners)
 
 
+_TRACED: dict[Any, Any] = {F.affine_grid: _traced_grid, torch.linspace: _traced_linspace}
+
+
 class SymbolicGrids(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_traced if func is F.affine_grid else func)(*args, **kwargs or {})
+        return _TRACED.get(func, func)(*args, **kwargs or {})

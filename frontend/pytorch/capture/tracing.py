@@ -52,7 +52,8 @@ _LIBRARIES = (
 )
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _DECISIONS = {"__bool__", "is_nonzero", "equal", "allclose"}
-_READS = _DECISIONS | {"item", "tolist", "__int__", "__index__", "__float__"}
+# Export cannot trace `lstsq`, by which torchvision finds a perspective from its corners.
+_READS = _DECISIONS | {"item", "tolist", "__int__", "__index__", "__float__", "linalg_lstsq"}
 _IN_PLACE = re.compile(r"[a-z]\w*_|__(setitem|iadd|isub|imul|idiv|itruediv|ifloordiv)__")
 
 _DATA_DEPENDENT = "the model's control flow depends on the values in an input; use torch.where"

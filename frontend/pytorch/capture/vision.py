@@ -1,4 +1,4 @@
-"""Keeps torchvision's resize, crops and padding from fixing the size of a dynamic image.
+"""Keeps torchvision's resize, crops, padding and rotation from fixing a dynamic image's size.
 
 Its Python rounds sizes with `int` and branches on them, so a trace holds for one aspect ratio at
 best. While a model is captured, those few functions are replaced by forms without branches.
@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, sym_max, sym_min
 
-from torchloom.base.torch_internals import as_subclass_of_sym_int, statically_known_true
+from torchloom.base.torch_internals import as_subclass_of_sym_int, patched, statically_known_true
 
 
 class _Changed:
@@ -90,13 +90,28 @@ def _pad_symmetric(original: Any, image: Tensor, padding: Sequence[int]) -> Tens
     return image.contiguous()  # The original's result is contiguous too.
 
 
-_REPLACEMENTS: dict[tuple[str, str], Callable[..., Any]] = {
+def _rotate(original: Any, image: Tensor, angle: float, *options: Any) -> Any:
+    """Without a center, it asks whether the image is square. Only a right angle needs to know."""
+    interpolation, expand, center, fill = options
+    if center is None and angle % 90:
+        center = [image.shape[-1] * 0.5, image.shape[-2] * 0.5]
+    return original(image, angle, interpolation, expand, center, fill)
+
+
+def _expanded_size(original: Any, matrix: Sequence[float], w: int, h: int) -> Any:
+    """In a trace torchvision uses another formula than in eager, which can be a pixel off."""
+    with patched(torch.compiler, "is_compiling", lambda _: False):
+        return original([float(x) for x in matrix], int(w), int(h))
+
+
+_FOR_DYNAMIC_SIZES: dict[tuple[str, str], Callable[..., Any]] = {
     ("functional", "_compute_resized_output_size"): _resized_size,
     ("functional", "center_crop"): _center_crop,
     ("_functional_tensor", "crop"): _crop,
     ("_functional_tensor", "_pad_symmetric"): _pad_symmetric,
     ("v2.functional._geometry", "center_crop_image"): _center_crop,
     ("v2.functional._geometry", "crop_image"): _crop,
+    ("v2.functional._geometry", "rotate_image"): _rotate,
 }
 
 
@@ -110,6 +125,12 @@ def _if_dynamic(replacement: Any, original: Any, /, *args: Any, **kwargs: Any) -
     return original(*call.args)
 
 
+_REPLACEMENTS: dict[tuple[str, str], Callable[..., Any]] = {
+    **{key: partial(_if_dynamic, function) for key, function in _FOR_DYNAMIC_SIZES.items()},
+    ("v2.functional._geometry", "_compute_affine_output_size"): _expanded_size,
+}
+
+
 def _forward(*args: Any, _to: Any, **kwargs: Any) -> Any:
     return _to(*args, **kwargs)
 
@@ -119,7 +140,7 @@ def _diverted(function: Any, replacement: Callable[..., Any]) -> Iterator[None]:
     """Replaces the function's code in place, since dispatch tables and imports refer to it."""
     saved = function.__code__, function.__kwdefaults__
     original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
-    function.__kwdefaults__ = {"_to": partial(_if_dynamic, replacement, original)}
+    function.__kwdefaults__ = {"_to": partial(replacement, original)}
     function.__code__ = _forward.__code__
     try:
         yield
