@@ -53,6 +53,8 @@ class Sliding(Record):
     """A pass along the rows that loads each tap of a window straight from the row."""
 
     dim: int
+    splits_phases: bool = False
+    """Whether a row is first stored as one part for each phase of the stride."""
 
 
 @dataclass(frozen=True)

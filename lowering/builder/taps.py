@@ -89,6 +89,12 @@ class AxisReduction(FilteredAxis):
         """Whether some window of a sliding axis may reach outside the input."""
         return not surely(self.first(0) >= 0, self.last(self.after - 1) < self.before)
 
+    @property
+    def widest_padding(self) -> Dim:
+        """At least as many positions as the windows reach past either end of the input."""
+        overhang = self.last(self.after - 1) + 1 - self.before
+        return maximum(max(self.axis.extent, self.axis.padding), overhang)
+
     def identity(self) -> list[Value]:
         """The initial value, which padding holds too. A payload of -1 means no tap yet."""
         if self.tables and self.tables.shift:  # Starting from a half makes the shift round.

@@ -195,7 +195,8 @@ def largest(
         best, offsets = b.separable(
             "argmax", [values, _padded(windows, own, -1)], taps, values.dtype
         )
-        offsets = offsets.to(INT64)
+        # A copy, so that one kernel takes both results and widens the offsets as it stores them.
+        best, offsets = best.map(lambda value: value), offsets.to(INT64)
     if x.dtype is UINT8:
         best = best.map(lambda value: value.maximum(0))  # A dilated window may miss every pixel.
     return best.to(x.dtype), offsets

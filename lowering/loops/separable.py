@@ -25,6 +25,7 @@ from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Buffer
 from torchloom.lowering.loops.paired_rows import PairedRows, Source
 from torchloom.lowering.loops.pairs import PairedWeights, PickedTaps, pairs_of, singles_of
+from torchloom.lowering.loops.phases import Phases
 from torchloom.lowering.loops.rows import Rows
 from torchloom.lowering.loops.schedule import KernelBody, TiledSchedule, anchor_of
 from torchloom.lowering.loops.sweeps import vector_axes
@@ -61,6 +62,8 @@ class SeparableSchedule(TiledSchedule[plans.Separable]):
             case plans.Sliding():
                 is_window = self.filter.axes[step.dim].axis.is_window
                 self.require(is_window, "an axis that is a window for a sliding pass")
+                is_planar = not self.filter.interleaved
+                self.require(is_planar or not step.splits_phases, "planar rows for 'splits_phases'")
             case plans.Bands():
                 self.require_among("the registers of bands", step.registers, (1, 2, 4, 8))
             case plans.Pairs():
@@ -218,7 +221,9 @@ class _Passes:
         if isinstance(step, plans.Pairs):
             return self._after_pairs(tile, outputs)
         slides = isinstance(step, plans.Sliding)
-        if slides and reduction.overhangs:
+        if isinstance(step, plans.Sliding) and step.splits_phases:
+            tile = self._in_phases(tile, reduction, outputs[dim])
+        elif slides and reduction.overhangs:
             tile = self._padded(tile, reduction, outputs[dim])
         elif not tile.is_stored:
             tile = self._stored(tile)
@@ -265,10 +270,13 @@ class _Passes:
         """`tile`, stored with padding wherever the windows of `outputs` reach past the input."""
         padded = replaced(tile.box, reduction.dim, _window(reduction, outputs))
         buffers = self.rows.scratch(padded, tile.order)
-        overhang = reduction.last(reduction.after - 1) + 1 - reduction.before
-        most = maximum(max(reduction.axis.extent, reduction.axis.padding), overhang)
-        self.rows.pad(buffers, reduction.identity(), padded, tile.box, most)
+        self.rows.pad(buffers, reduction.identity(), padded, tile.box, reduction.widest_padding)
         return self._written(tile, buffers)
+
+    def _in_phases(self, tile: _Tile, reduction: AxisReduction, outputs: Span) -> _Tile:
+        phases = Phases(self.rows, reduction, tile.box, tile.order, _window(reduction, outputs))
+        phases.fill(tile.values, tile.excluded)
+        return _Tile(tile.box, phases.read, tile.order, is_stored=True)
 
     def _written(self, tile: _Tile, buffers: Sequence[Buffer]) -> _Tile:
         self.rows.fill(buffers, tile.values, tile.box, tile.excluded)

@@ -111,6 +111,8 @@ class Costs:
 
     fewest_rows: ClassVar = 4
     """Of a tile."""
+    argmax_registers: ClassVar = 1
+    """Each vector comes with its offsets and masks, so more would not fit in the registers."""
     windows_per_tile: ClassVar = 6
     """A tile computes the inputs at its border a second time, so it spans this many windows."""
     longest_byte_row: ClassVar = 1024
@@ -148,6 +150,13 @@ class Costs:
         most_taps = 16 if stride == 2 else stride + 1
         is_narrow = stride == 1 or (stride <= self.widest_shuffled_stride and taps <= most_taps)
         return is_narrow and not surely(outputs <= 4)
+
+    def phases_pay(self, taps: int, stride: int, outputs: Dim) -> bool:
+        """Whether to shuffle a row once as it is stored, and not for each tap.
+
+        With a stride of 3 the phases fill no whole vectors.
+        """
+        return stride in (2, 4) and taps > stride + 1 and not surely(outputs < 16)
 
     def two_passes_pay(self, taps: Sequence[int], channels: Dim) -> bool:
         """Whether a convolution with weights of rank one had better be a separable op."""

@@ -57,6 +57,9 @@ def _pass(filter_: Filter, dim: int, costs: Costs) -> plans.Pass:
     axis, outputs = filter_.axes[dim].axis, filter_.axes[dim].after
     if dim != filter_.row:
         return plans.Rows(dim)
+    is_planar_window = axis.is_window and not filter_.interleaved
+    if is_planar_window and costs.phases_pay(axis.taps, axis.stride, outputs):
+        return plans.Sliding(dim, splits_phases=True)
     if axis.is_window and costs.sliding_pays(axis.taps, axis.stride, outputs):
         return plans.Sliding(dim)
     if not filter_.suits_pairs:
@@ -158,7 +161,10 @@ def _plan_tiles(
     elements = costs.tile_elements if bands else costs.small_tile_elements
     if not bands and not stores_input and isinstance(passes[0], plans.Rows):
         elements = costs.streaming_tile_elements
-    rows = greatest(elements // _choose_row(filter_, tiler, costs), costs.fewest_rows)
+    fewest_rows = costs.fewest_rows
+    if slides and len(passes) == 1:  # Its rows share no work either.
+        elements, fewest_rows = costs.streaming_tile_elements, 1
+    rows = greatest(elements // _choose_row(filter_, tiler, costs), fewest_rows)
     _choose_rows(
         filter_, tiler, rounded_up(rows, band), band, None if stores_input else dims[0], costs
     )
@@ -167,7 +173,7 @@ def _plan_tiles(
         tile=tiler.tile,
         tiles_per_task=costs.tile_elements // elements,
         lanes=costs.lanes,
-        registers=costs.registers,
+        registers=costs.argmax_registers if len(filter_.op.res) > 1 else costs.registers,
         passes=passes,
         stores_input=stores_input,
         merges_input=_merges_input(filter_),

@@ -42,6 +42,8 @@ PROGRAMS = {
     "padded_pool": (lambda x: F.avg_pool2d(x.exp(), 3, 2, 1), IMAGE),
     "interleaved_pool": (lambda x: F.max_pool2d(x, 3, 1, 1), channels_last(with_holes(IMAGE))),
     "pool_with_indices": (lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), IMAGE),
+    "wide_window": (lambda x: F.avg_pool2d(x, (2, 7), (1, 3), (0, 3), True), IMAGE),
+    "dilated_pool": (lambda x: F.max_pool2d(x, 3, 4, 0, 3, True), IMAGE, randn(2, 3, 7, 8)),
     "pool_of_volumes": (lambda x: F.adaptive_avg_pool3d(x, (2, 9, 20)), IMAGE),
     "pool_any_size": (lambda x: F.max_pool2d(x, 3, 2, 1), IMAGE, randn(2, 3, 3, 5)),
     "bicubic": (resize((41, 50), "bicubic"), with_holes(IMAGE)),
@@ -105,7 +107,8 @@ def random_passes(rng, old):
         dim, bands = step.dim, plans.Bands(step.dim, rng.choice([1, 2, 4]))
         either = (False, True, f"in{dim} > out{dim}")
         pairs = plans.Pairs(dim, rng.choice(either), rng.choice([16, 32, 64]), rng.choice(either))
-        forms = [plans.Sliding(dim), bands, pairs, pairs, plans.Diagonals(dim)]
+        sliding = plans.Sliding(dim, rng.random() < 0.5)
+        forms = [sliding, sliding, bands, pairs, pairs, plans.Diagonals(dim)]
         return step if isinstance(step, plans.Rows) else rng.choice(forms)
 
     return tuple(map(any_form, rng.sample(old, len(old))))
