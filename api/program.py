@@ -4,6 +4,7 @@ import io
 import os
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from torchloom.base.errors import CompileError, InputError, LoadError, TorchloomError
@@ -13,7 +14,7 @@ from torchloom.runtime.arrays import NUMPY, kind_of, scalar_array, torch_tensors
 from torchloom.runtime.builds import Executable, native_build
 from torchloom.runtime.calling import Calling
 from torchloom.runtime.files import atomic_write
-from torchloom.runtime.nesting import Leaf, fill
+from torchloom.runtime.nesting import fill
 from torchloom.runtime.saved import MachineCode, Saved, Source, obstacle_to_loading
 from torchloom.runtime.signature import describe
 from torchloom.runtime.templates import Classes
@@ -37,10 +38,11 @@ class Program:
         self._executable, self._calling, self._signature = executable, calling, executable.signature
         self._source, self._code, self._options = source, code, (backend, threads)
         self._inputs, outputs = executable.signature.inputs, executable.signature.outputs
-        self._is_flat = list(calling.parameters.values()) == list(
-            map(Leaf, range(len(self._inputs)))
-        )
+        # The result's template, for each list of types that flat arguments have had
+        self._templates: dict[tuple[type, ...], Any] = {}
         self._tensors: Any = getattr(executable, "tensors", None)  # on a device
+        # A layout is checked on the argument itself, of which the last call may have got a copy.
+        self._repeat = None if calling.laid_out else getattr(executable, "repeat", None)
         self._scalars = [n for n, spec in enumerate(outputs) if spec.is_scalar]
         self._takes_tensors = not all(spec.is_scalar for spec in self._inputs)
         self._may_warn = any(spec.dtype.is_float for spec in outputs)  # of a lost gradient
@@ -51,12 +53,32 @@ class Program:
         return self._calling.assumptions
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        specs = self._inputs
-        is_flat = self._is_flat and len(args) == len(specs) and not kwargs
-        leaves = args if is_flat else self._calling.flatten(args, kwargs, len(specs))
+        leaves: Sequence[Any] = args
+        template = None if kwargs else self._templates.get(tuple(map(type, args)))
+        if template is None:
+            leaves, template = self._flatten(args, kwargs)
+        try:
+            results = self._repeat and self._repeat(leaves)
+        except InputError as error:
+            raise self._with_arguments(error, leaves) from None
+        if results is None:
+            results = self._check_and_run(leaves)
+        for n in self._scalars:
+            results[n] = results[n].item()
+        return fill(template, results)
+
+    def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
+        """The arguments' leaves, and the template of the result for them."""
+        leaves = self._calling.flatten(args, kwargs, len(self._inputs))
+        template = self._calling.result_for(leaves)
+        if self._calling.is_flat and not kwargs:
+            self._templates[tuple(map(type, args))] = template
+        return leaves, template
+
+    def _check_and_run(self, leaves: Sequence[Any]) -> list[Any]:
         arrays = NUMPY if self._takes_tensors or "torch" not in sys.modules else torch_tensors()
         inputs = []
-        for x, spec in zip(leaves, specs):
+        for x, spec in zip(leaves, self._inputs):
             x = scalar_array(x, spec) if spec.is_scalar else x
             if (kind := kind_of(x, spec)) is not NUMPY:
                 arrays = kind = self._tensors or kind
@@ -66,16 +88,16 @@ class Program:
         for layout in self._calling.laid_out:
             layout.check(leaves[layout.position])
         try:
-            results = self._executable.run(inputs, arrays)
+            return self._executable.run(inputs, arrays)
         except InputError as error:
-            given = (
-                f"{spec.name} = {x.item() if spec.is_scalar else describe(spec.dtype, x.shape)}"
-                for (x, _), spec in zip(inputs, specs)
-            )
-            raise InputError(f"{error} (called with {', '.join(given)})") from None
-        for n in self._scalars:
-            results[n] = results[n].item()
-        return fill(self._calling.result_for(leaves), results)
+            raise self._with_arguments(error, [x for x, _ in inputs]) from None
+
+    def _with_arguments(self, error: InputError, inputs: Sequence[Any]) -> InputError:
+        given = (
+            f"{spec.name} = {x.item() if spec.is_scalar else describe(spec.dtype, x.shape)}"
+            for x, spec in zip(inputs, self._inputs)
+        )
+        return InputError(f"{error} (called with {', '.join(given)})")
 
     def _warn_of_gradient(self, name: str) -> None:
         if sys.modules["torch"].is_grad_enabled():
@@ -83,7 +105,7 @@ class Program:
             warnings.warn(
                 f"{name} requires a gradient, but a torchloom program's results carry none; "
                 'detach it, or train with torch.compile(model, backend="torchloom")',
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -29,6 +29,14 @@ class Calling:
         return (*self._template_assumptions(), *layouts, *self.checks)
 
     @cached_property
+    def is_flat(self) -> bool:
+        """Whether the arguments are the leaves, and at most their classes must be checked."""
+        return all(
+            (x.tensor if isinstance(x, Typed) and not x.attributes else x) == Leaf(n)
+            for n, x in enumerate(self.parameters.values())
+        )
+
+    @cached_property
     def _argument_with_two_classes(self) -> Typed | None:
         nodes = named_nodes(self.parameters)
         return next((x for _, x in nodes if isinstance(x, Typed) and len(x.classes) > 1), None)

@@ -46,6 +46,7 @@ class Workspace:
         self.memory: dict[int, Any] = {}
         self.arrays = NUMPY
         self.torch_threads: int | None = 0  # torch's thread count when the frame's was last set
+        self.traits: list[Any] = []  # of the last call's inputs, if they were torch tensors
         self.results: list[Any] = []
         self.failure: BaseException | None = None
         self.frame = (ctypes.c_int64 * layout.words)()
@@ -63,11 +64,8 @@ class Workspace:
     def call(
         self, entry: Callable[[int], object], inputs: Inputs, arrays: NumpyArrays
     ) -> list[Any]:
-        """Returns new tensors of the kind of `arrays`. After an error, discard the workspace.
-
-        This is most of a small program's time, so it calls as little Python as it can.
-        """
-        frame, results = self.frame, self.results
+        """Returns new tensors of the kind of `arrays`. After an error, discard the workspace."""
+        frame, self.arrays = self.frame, arrays
         for slot, (_, data) in zip(self.layout.inputs, inputs):
             frame[slot] = data
         for n, shape in self.dynamic_shapes.items():
@@ -78,10 +76,14 @@ class Workspace:
             x = inputs[n][0]
             gaps = spec.gaps(x.shape, element_strides(x)) or ()
             frame[start : start + spec.free_strides] = [*gaps]
+        return self.run(entry)
+
+    def run(self, entry: Callable[[int], object]) -> list[Any]:
+        """As `call`, for the inputs that the frame already describes."""
+        frame, results = self.frame, self.results
         for slot, expected in self.expected.items():
-            x, frame[slot] = arrays.new(expected) if expected else (None, 0)
+            x, frame[slot] = self.arrays.new(expected) if expected else (None, 0)
             results.append(x)
-        self.arrays = arrays
         entry(self.address)
         self.results = []
         if status := frame[abi.STATUS]:

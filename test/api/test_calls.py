@@ -189,5 +189,29 @@ def test_results_outlive_later_calls_and_the_program(backend, convert):
     assert_same(list(map(torch.as_tensor, views)), [blur(x)[1] for x in inputs])
 
 
+def test_a_call_is_checked_though_the_one_before_was_nearly_the_same():
+    def function(x, index):
+        return x[index] * 2
+
+    x, index = randn(4, 4), torch.tensor([0, 3])
+    program = torchloom.compile(function, (x, index))
+    hollow = x.clone()
+    hollow.untyped_storage().resize_(0)
+    for other in (x + 1, x.T, torch.complex(x, x).conj().imag, x[0].expand(4, 4), x.numpy()):
+        program(x, index)
+        assert_same(program(other, index), function(torch.as_tensor(other), index), layout=False)
+    for other in (x.int(), x[:3], x.to("meta"), x.to_sparse(), hollow, None):
+        program(x, index)
+        with pytest.raises(InputError, match="expected float32"):
+            program(other, index)
+    program(x, index)
+    with pytest.raises(InputError, match=r"called with x = float32\[4, 4\]"):
+        program(x, index + 1)
+    assert_same(program(x, index), function(x, index))
+    with pytest.warns(UserWarning, match="x requires a gradient") as caught:
+        program(x.clone().requires_grad_(), index)
+    assert caught[0].filename == __file__
+
+
 def test_repr_shows_the_signature(program):
     assert "(image: float32[2, 3, 64, 48]) -> float32[2, 3, 64, 48]" in repr(program)
