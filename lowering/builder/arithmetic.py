@@ -26,7 +26,7 @@ from torchloom.dialects.precision import FLOAT32_TERMS, MAY_UNFUSE
 from torchloom.dialects.upstream import OPS
 from torchloom.lowering.builder.scopes import Scopes
 from torchloom.lowering.builder.values import Number, Value
-from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT32, INT64, DType
 from torchloom.shape_lib.symbolic import (
     Cond,
     Dim,
@@ -358,13 +358,27 @@ class Arithmetic(Scopes):
 
     def _condition(self, condition: Cond) -> Value:
         if condition.op in ("ge", "eq"):
-            offset = terms(condition.args[0]).get((), 0)
-            left, right = self._integers(condition.args[0] - offset, -offset)
+            left, right = self._sides(condition.args[0])
             return left >= right if condition.op == "ge" else left.eq(right)
         a, *b = (
             self.value(arg, FLOAT64 if condition.op == "less" else BOOL) for arg in condition.args
         )
         return ~a if condition.op == "not" else a & b[0] if condition.op == "and" else a < b[0]
+
+    def _sides(self, difference: Dim) -> list[Value]:
+        """Two integers that compare as `difference` does with zero.
+
+        Dynamic sizes need 64 bits, in which a vector is slow to compare. If the lanes differ only
+        a little, what they have in common is clamped to their range as a scalar.
+        """
+        varying = from_terms({m: c for m, c in terms(difference).items() if self.lanes_in(*m) > 1})
+        (low, high), lanes = bounds(varying), self.lanes_in(varying)
+        if lanes > 1 and self._type_for(difference) is not INT32 and -127 < low <= high < 127:
+            dtype = INT8 if lanes >= 32 else INT32
+            common = self.value(varying - difference, INDEX).clamp(int(low) - 1, int(high) + 1)
+            return [self.value(varying, INT32).to(dtype), common.to(dtype)]
+        offset = terms(difference).get((), 0)
+        return self._integers(difference - offset, -offset)
 
     def _real(self, x: Real) -> Value:
         if x.op == "symbol":

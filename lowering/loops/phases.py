@@ -14,7 +14,7 @@ from torchloom.lowering.loops.rows import Rows
 from torchloom.lowering.loops.sweeps import sweep
 from torchloom.lowering.loops.tiling import Box, Span
 from torchloom.shape_lib.indices import Order, Shape, replaced
-from torchloom.shape_lib.symbolic import Dim, ceil_div, maximum, minimum, substitute
+from torchloom.shape_lib.symbolic import Dim, ceil_div, maximum, minimum, substitute, symbols_of
 
 
 class Phases:
@@ -68,7 +68,8 @@ class Phases:
         b, row = self.b, self.rows.row
 
         def at(n: int) -> Shape:
-            return tuple(substitute(i, {b.lane(values[0].lanes): n}) for i in index)
+            lane = b.lane(values[0].lanes)
+            return tuple(substitute(i, dict.fromkeys(symbols_of(lane), n)) for i in index)
 
         first: Dim = at(lanes[0])[row]
         if any(at(n) != replaced(at(lanes[0]), row, first + k) for k, n in enumerate(lanes)):
