@@ -27,7 +27,17 @@ from torchloom.lowering.loops.reductions import Step, contiguous_loops
 from torchloom.lowering.loops.vector_math import approximation_of
 from torchloom.shape_lib.dtypes import FLOAT32, INT64
 from torchloom.shape_lib.indices import Shape, replaced, unravel
-from torchloom.shape_lib.symbolic import Dim, constant, equal, product, surely, total, within
+from torchloom.shape_lib.symbolic import (
+    Dim,
+    Symbol,
+    constant,
+    equal,
+    product,
+    split_multiple,
+    surely,
+    total,
+    within,
+)
 
 Scalars = MutableMapping[Any, Any]
 """What each scalar of the linalg IR is now: a `Dim` for an index, else a `Value` or a truth."""
@@ -39,6 +49,7 @@ SharedFold = Callable[[GenericOp, Dim, Sequence[Value], Step], list[Value]]
 """Runs a reduction whose terms are shared out among a vector's lanes or a team's threads."""
 
 _LOOPS = "loops"  # the key, among the scalars, of the enclosing generic's index
+_DIVISIONS = ("arith.divui", "arith.floordivsi")
 _CLAMPS: dict[str, Any] = {"arith.minsi": min, "arith.maxsi": max}
 
 
@@ -47,7 +58,7 @@ class Elements:
     """A tensor with a buffer is loaded, and any other is computed.
 
     `anchor` gives the results of the kernel's primitive. `fold`, if given, runs the reductions
-    that read along memory.
+    that read along memory. `inside` has positions that are within an axis, each with its size.
     """
 
     b: Builder
@@ -57,6 +68,7 @@ class Elements:
     inlined: Sequence[Operation] = ()
     anchor: Stage | None = None
     fold: SharedFold | None = None
+    inside: Sequence[tuple[Dim, Dim]] = ()
 
     def at(self, x: SSAValue, index: Shape) -> Value:
         b, op = self.b, producer(x)
@@ -170,6 +182,8 @@ class Elements:
         if op.name == "tensor.extract":
             return [self._extracted(op, tuple(scalars[i] for i in op.operands[1:]))]
         operands = [scalars[x] for x in op.operands]
+        if op.name in _DIVISIONS and (row := self._row_number(*operands)) is not None:
+            return [row]
         if (symbolic := evaluate_symbolically(op, operands)) is not None:
             return [symbolic]
         if isinstance(op, scf.IfOp):
@@ -192,6 +206,16 @@ class Elements:
         if op.name == "arith.constant":
             return [b.emit(op.name, [], dtype, depth=0, **op.properties)]
         return [self._lanewise(op, [self._value(x, scalars) for x in op.operands])]
+
+    def _row_number(self, position: Dim | Value, length: Dim | Value) -> Dim | None:
+        """`(row * length + column) // length`, as when one reshape undoes another.
+
+        The algebra cannot see that a column within a dynamic tile is below the row's length.
+        """
+        if isinstance(position, Value) or not isinstance(length, Symbol):
+            return None
+        splits = (split_multiple(position - at, length) for at, n in self.inside if n is length)
+        return next((row for row, rest in splits if rest == 0), None)
 
     def _extracted(self, op: Operation, index: Shape) -> Value:
         x, axis = op.operands[0], selected_axis(self.indexing, op)

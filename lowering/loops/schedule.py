@@ -39,7 +39,8 @@ class KernelBody:
         self, *indices: Shape, anchor: Stage | None = None, fold: SharedFold | None = None
     ) -> None:
         """Computes and stores the results at `indices`. See `Elements` for `anchor` and `fold`."""
-        elements = replace(self.elements, anchor=anchor, fold=fold)
+        inside = list(zip(indices[0], self.kernel.shape))
+        elements = replace(self.elements, anchor=anchor, fold=fold, inside=inside)
         results = [[elements.at(x, index) for index in indices] for x in self.kernel.results]
         for destination, values in zip(self.destinations, results):
             store_all(self.b, destination.storage, list(map(destination.address, indices)), values)
