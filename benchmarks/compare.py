@@ -22,12 +22,12 @@ GROUPS = {"kernels": KERNELS, "variations": VARIATIONS, "models": MODELS}
 GPU_COLUMNS = ["torchloom", "eager", "inductor", "ratio", "replayed", "moved, MB", "of copy speed"]
 
 
-def measure(name: str, workload: Any, peers: list[str]) -> float:
+def measure(name: str, workload: Any, peers: list[str], is_dynamic: bool) -> float:
     """Prints one row, and gives our speed relative to the fastest correct other."""
     torch.manual_seed(0)
     module, inputs = workload()
     expected, start = module(*inputs), time.perf_counter()
-    calls = {"torchloom": contenders.loom(module, inputs)}
+    calls = {"torchloom": contenders.loom(module, inputs, is_dynamic)}
     compile_time = time.perf_counter() - start
     result, memory = with_peak_bytes(calls["torchloom"])
     require_eagers_answer(name, result, expected)
@@ -90,6 +90,7 @@ def main() -> None:
         "names", nargs="*", help=f"rows, or the groups {', '.join(GROUPS)}; default: all"
     )
     parser.add_argument("--peers", nargs="*", choices=contenders.PEERS, help="without names: all")
+    parser.add_argument("--dynamic", action="store_true", help="for any image size; not the peers")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     if (on_gpu := options.device == "cuda") and not torch.cuda.is_available():
@@ -108,7 +109,11 @@ def main() -> None:
             columns = ["torchloom", "eager", *peers, *floor, "ratio", "compile, s", "call, MB"]
             header = [f"{group}, ms", *(GPU_COLUMNS if on_gpu else columns)]
             print("\n|", " | ".join(header), "|\n|" + "---|" * len(header))
-            row = measure_on_gpu if on_gpu else partial(measure, peers=peers)
+            row = (
+                measure_on_gpu
+                if on_gpu
+                else partial(measure, peers=peers, is_dynamic=options.dynamic)
+            )
             ratios = [ratio for name in chosen if (ratio := row(name, rows[name])) < math.inf]
             mean = statistics.geometric_mean(ratios)
             print(f"\nGeometric mean {mean:.2f}, least {min(ratios):.2f}.")

@@ -20,8 +20,16 @@ Call = Callable[[], Any]
 THREADS = len(os.sched_getaffinity(0))
 
 
-def loom(module: nn.Module, inputs: Inputs) -> Call:
-    return partial(torchloom.compile(module, inputs), *inputs)
+def loom(module: nn.Module, inputs: Inputs, is_dynamic: bool = False) -> Call:
+    sizes = list(map(image_sizes, inputs)) if is_dynamic else None
+    return partial(torchloom.compile(module, inputs, dynamic_shapes=sizes), *inputs)
+
+
+def image_sizes(x: Tensor) -> dict[int, Any]:
+    """The axes of an image's height and width, or of a signal's length, as dynamic ones."""
+    is_photo = x.dim() == 3 and x.shape[-1] == 3
+    axes = range(2) if is_photo else range(2, x.dim())
+    return {axis: torch.export.Dim.AUTO for axis in axes if x.shape[axis] > 3}
 
 
 def eager(module: nn.Module, inputs: Inputs) -> Call:
