@@ -41,7 +41,7 @@ class Program:
         # The result's template, for each list of types that flat arguments have had
         self._templates: dict[tuple[type, ...], Any] = {}
         self._tensors: Any = getattr(executable, "tensors", None)  # on a device
-        # A layout is checked on the argument itself, of which the last call may have got a copy.
+        # `repeat` skips all checks, so it is not for a program that requires layouts.
         self._repeat = None if calling.laid_out else getattr(executable, "repeat", None)
         self._scalars = [n for n, spec in enumerate(outputs) if spec.is_scalar]
         self._takes_tensors = not all(spec.is_scalar for spec in self._inputs)

@@ -172,6 +172,51 @@ def test_branches(name):
     assert_verdicts(compiled(function, images(accepted[0]), ALL), function, accepted, refused)
 
 
+class TwoTables(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.W, self.w = torch.ones(3), torch.zeros(3)
+
+    def forward(self, x):
+        return x * (self.W if x.size(0) == 1 else self.w)
+
+
+def under_autocast(x):
+    with torch.autocast("cpu", enabled=False):
+        return x + 1 if x.size(0) == 1 else x * 2
+
+
+def asserting(x):
+    if x.size(0) == 1:
+        torch._assert_async((x > 100).all())
+    return x + 1
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        TwoTables(),
+        under_autocast,
+        asserting,
+        lambda x: x / torch.tensor(-0.0 if x.size(0) == 1 else 0.0),
+        lambda x: x.double() + x.size(0) * (0.3 if x.size(0) == 1 else 0.30000000000000004),
+    ],
+)
+def test_a_shortcut_that_differs_only_a_little_is_refused(model):
+    program = compiled(model, randn(4, 3), BATCH)
+    assert_verdicts(program, model, [(2, 3)], [(1, 3)], lambda size: randn(*size))
+
+
+def test_the_order_of_a_dict_counts_under_autocast():
+    def function(pair):
+        with torch.autocast("cpu", enabled=False):
+            a, b = pair["a"] + 1, pair["b"] + 1
+            return a - b if next(iter(pair)) == "a" else a * b
+
+    program = torchloom.compile(function, ({"a": randn(2), "b": randn(2)},), backend="interpreter")
+    assert program.assumptions == ("list(pair) == ['a', 'b']",)
+
+
 def test_a_shortcut_for_a_batch_of_one_in_every_argument():
     def function(x, y):
         return x * y.squeeze(0).shape[-1], y.flip(1)

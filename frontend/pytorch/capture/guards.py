@@ -62,14 +62,14 @@ class _Calls(TorchFunctionMode):
 @contextmanager
 def recording_guards(
     guards: list[Guard],
-    dropped: set[Any],
+    guards_of_ops: set[Any],
     shapes: Any,
     line: Callable[[], Place | None],
     is_model: bool,
 ) -> Iterator[None]:
     """Adds to `guards`, while a model is traced, or else while its graph is decomposed.
 
-    The conditions that ops test go to `dropped`.
+    The conditions that ops test go to `guards_of_ops`.
     """
     calls = _Calls()
     sizes = examples_of_symbols(shapes).keys() if shapes else set()
@@ -83,7 +83,7 @@ def recording_guards(
         is_in_op = current_tracer() is None or calls.only_lays_out
         is_kept = not is_in_op or (is_required and _settles_a_symbol(fact))
         if not is_kept:
-            dropped.add(fact)
+            guards_of_ops.add(fact)
         elif all(fact != guard.fact for guard in guards):
             guards.append(Guard(fact, line()))
         return is_kept or is_required

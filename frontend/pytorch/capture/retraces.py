@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -47,9 +48,20 @@ def is_idle(node: fx.Node) -> bool:
     return may_be_idle and storages(node) == storages(node.all_input_nodes[0])
 
 
-def have_equal_constants(a: ExportedProgram, b: ExportedProgram) -> bool:
-    pairs = ((x, b.constants[name]) for name, x in a.constants.items() if name in b.constants)
-    return all(x is y or (x.dtype == y.dtype and torch.equal(x, y)) for x, y in pairs)
+def are_identical(x: Any, y: Any) -> bool:
+    """Whether two constants are equal bit for bit, so that 0.0 is not -0.0."""
+    if x is y or not (isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor)):
+        return x is y
+    bits = (z.resolve_conj().resolve_neg().contiguous().flatten().view(torch.uint8) for z in (x, y))
+    return (x.dtype, x.shape) == (y.dtype, y.shape) and torch.equal(*bits)
+
+
+def _operation_of(node: fx.Node) -> str:
+    """What a node does, as text. For a subgraph, as under `autocast`, that is its code."""
+    if node.op != "get_attr":
+        return op_name_of(node.target)
+    modules = attrgetter(str(node.target))(node.graph.owning_module).modules()
+    return "".join(module.code for module in modules)
 
 
 def _listing(program: ExportedProgram) -> tuple[list[str], list[Any]]:
@@ -58,7 +70,7 @@ def _listing(program: ExportedProgram) -> tuple[list[str], list[Any]]:
     lines: list[str] = []
     *nodes, output = program.graph.nodes
     for node in nodes:
-        name, sources = op_name_of(node.target), node.all_input_nodes
+        name, sources = _operation_of(node), node.all_input_nodes
         if is_idle(node):
             numbers[node] = numbers[sources[0]]
         elif name not in IGNORED:
@@ -79,7 +91,7 @@ def _computes_the_same(a: ExportedProgram, b: ExportedProgram | None) -> bool:
     if (lines, _named_results(a, results)) != (other_lines, _named_results(b, other_results)):
         return False
     ours, theirs = ({guard.fact for guard in Findings.of(x).guards} for x in (a, b))
-    return theirs <= ours and have_equal_constants(a, b)
+    return theirs <= ours and all(map(are_identical, a.constants.values(), b.constants.values()))
 
 
 def refuse_random_programs(

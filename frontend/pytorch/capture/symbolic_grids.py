@@ -40,6 +40,8 @@ TWINS.impl("linspace", _linspace, "CompositeExplicitAutograd")
 
 
 def _traced_linspace(start: Any, end: Any, steps: Any, **options: Any) -> Any:
+    if not options.get("requires_grad"):
+        options.pop("requires_grad", None)
     has_numbers = not any(isinstance(x, torch.Tensor | complex) for x in (start, end))
     is_plain = has_numbers and options.keys() <= {"dtype", "layout", "device", "pin_memory"}
     twin = torch.ops.torchloom.linspace

@@ -25,10 +25,12 @@ from torchloom.frontend.pytorch.capture.arguments import Arguments
 from torchloom.frontend.pytorch.capture.findings import Findings, user_inputs
 from torchloom.frontend.pytorch.capture.guards import is_about_small_sizes, may_be_zero
 from torchloom.frontend.pytorch.capture.recorded_sizes import computed_nodes
-from torchloom.frontend.pytorch.capture.retraces import Retrace, have_equal_constants, is_idle
+from torchloom.frontend.pytorch.capture.retraces import (
+    Retrace,
+    are_identical,
+    is_idle,
+)
 from torchloom.frontend.pytorch.operators import function_name_of, op_name_of
-
-_SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 
 
 class _SmallSize(NamedTuple):
@@ -61,10 +63,10 @@ def waive_for_small_sizes(program: ExportedProgram, arguments: Arguments, retrac
     for small in (_SmallSize(group, size) for group in groups for size in (0, 1)):
         if any(examples[symbol] <= small.size for symbol in small.symbols):
             continue
-        call = examples | small.values
+        sizes = examples | small.values
         with suppress(ZeroDivisionError):  # The model divides by this size.
-            if _would_refuse(program, small, call):
-                cut = arguments.with_examples(lambda xs: [_cut(*x, call) for x in zip(xs, inputs)])
+            if _would_refuse(program, small, sizes):
+                cut = arguments.with_examples(lambda xs: [_cut(*x, sizes) for x in zip(xs, inputs)])
                 if (other := retrace(cut)[0]) is not None:
                     _waive(program, other, small, symbols)
 
@@ -73,12 +75,12 @@ def _symbols(sizes: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(tree for tree in map(_tree, sizes) if tree.is_Symbol))
 
 
-def _would_refuse(program: ExportedProgram, small: _SmallSize, call: dict[Any, Any]) -> bool:
+def _would_refuse(program: ExportedProgram, small: _SmallSize, sizes: dict[Any, Any]) -> bool:
     """Whether a call with these sizes fails a check that a second trace might waive."""
 
     def sizes_of(node: fx.Node) -> list[Any]:
-        sizes = map(_tree, node.meta["val"].shape)
-        return [size.xreplace(call) for size in sizes if size.has(*small.symbols)]
+        shape = map(_tree, node.meta["val"].shape)
+        return [size.xreplace(sizes) for size in shape if size.has(*small.symbols)]
 
     computed = computed_nodes(program.graph, {program.graph.output_node()})
     for node in program.graph.nodes:
@@ -90,7 +92,7 @@ def _would_refuse(program: ExportedProgram, small: _SmallSize, call: dict[Any, A
             return True
     return any(
         is_about_small_sizes(guard.fact)
-        and may_be_zero(guard.fact | guard.unless).xreplace(call) == sympy.false
+        and may_be_zero(guard.fact | guard.unless).xreplace(sizes) == sympy.false
         for guard in Findings.of(program).guards
     )
 
@@ -98,26 +100,35 @@ def _would_refuse(program: ExportedProgram, small: _SmallSize, call: dict[Any, A
 def _waive(
     program: ExportedProgram, other: ExportedProgram, small: _SmallSize, symbols: tuple[Any, ...]
 ) -> None:
+    """Adds the waivers that `other`, the trace at the small size, justifies."""
     ours, theirs = Findings.of(program), Findings.of(other)
 
     def condition(*facts: Any) -> Any:
+        """That a call has the small size, takes the path of `other`, and satisfies the `facts`."""
         rest = sympy.And(*map(small.applied_to, [*facts, *(x.fact for x in theirs.guards)]))
         if not rest.free_symbols <= set(symbols):
             return sympy.false
         return sympy.And(*(sympy.Eq(symbol, small.size) for symbol in small.symbols), rest)
 
-    if ours.result != theirs.result:
+    if ours.result != theirs.result or any(map(_asserts_on_data, other.graph.nodes)):
         return
     if _have_the_same_ops(program, other, small):
-        # Nothing confirms the sizes that the other trace saw, so all that it assumed must hold.
-        ordinary = (symbol > 1 for symbol in symbols if symbol not in small.symbols)
-        ours.waiver |= condition(*ordinary, *theirs.guards_of_ops)
+        # The other trace is not compiled, so no check confirms the sizes of its results. They are
+        # right only where its ops' guards hold too, and where no further size is small.
+        others_are_large = (symbol > 1 for symbol in symbols if symbol not in small.symbols)
+        ours.waiver |= condition(*others_are_large, *theirs.guards_of_ops)
     if _has_empty_results(program, small) and _has_empty_results(other, small):
         unless = condition(*_same_empty_results(program, other))
         ours.guards = [
             x._replace(unless=x.unless | unless) if may_be_zero(x.fact).has(*small.symbols) else x
             for x in ours.guards
         ]
+
+
+def _asserts_on_data(node: fx.Node) -> bool:
+    if (name := function_name_of(node.target)) == "_assert_scalar":
+        return any(depends_on_data(x.meta["val"]) for x in node.all_input_nodes)
+    return name == "_assert_async"
 
 
 def _tree(size: Any) -> Any:
@@ -157,13 +168,14 @@ def _same_empty_results(a: ExportedProgram, b: ExportedProgram) -> Iterator[Any]
 
 
 def _have_the_same_ops(program: ExportedProgram, other: ExportedProgram, small: _SmallSize) -> bool:
-    # What a write does depends on layouts, which the ops do not show.
-    if any(written_by(node) for x in (program, other) for node in x.graph.nodes):
+    # What a write does depends on layouts, which the ops do not show. A subgraph may hide one.
+    nodes = (*program.graph.nodes, *other.graph.nodes)
+    if any(written_by(node) or node.op == "get_attr" for node in nodes):
         return False
     numbering = _ValueNumbering(small)
     theirs = numbering.of_results(other, has_true_sizes=True)
     ours = numbering.of_results(program, has_true_sizes=False)
-    return ours == theirs and have_equal_constants(program, other)
+    return ours == theirs
 
 
 class _ValueNumbering:
@@ -173,28 +185,45 @@ class _ValueNumbering:
         self._small = small
         self._names: dict[Hashable, str] = {}
         self._shapes: dict[str, list[str]] = {}
+        self._constants: list[Any] = []
 
     def of_results(self, program: ExportedProgram, has_true_sizes: bool) -> list[str]:
-        """A trace's recorded sizes are true only near its own example."""
+        """The names of the graph's results.
+
+        Only a trace at the small size `has_true_sizes`: the other recorded them for larger inputs.
+        """
         names: dict[fx.Node, Any] = {}
-        from_sizes = set(user_inputs(program))
+        from_sizes, state = set(user_inputs(program)), self._state(program)
         for node in program.graph.nodes:
             value, sources = node.meta.get("val"), node.all_input_nodes
-            is_number = isinstance(value, _SYMBOLIC) and not depends_on_data(value)
-            if is_number and from_sizes.issuperset(sources):
+            is_size = isinstance(value, torch.SymInt) and not depends_on_data(value)
+            if is_size and from_sizes.issuperset(sources):
                 from_sizes.add(node)
-                number = self._small.value_of(value)
-                names[node] = int(number) if number.is_Integer else number
+                size = self._small.value_of(value)
+                names[node] = int(size) if size.is_Integer else size
                 continue
             args, kwargs = fx.map_arg((node.args, node.kwargs), names.__getitem__)
             if is_idle(node) or self._is_idle_expand(node, args):
                 names[node] = names[sources[0]]
                 continue
-            key = str(node.target), repr((args, kwargs))
+            key = state.get(node) or str(node.target), repr((args, kwargs))
             names[node] = self._names.setdefault(key, f"%{len(self._names)}")
             if has_true_sizes and isinstance(value, torch.Tensor):
                 self._shapes[names[node]] = [str(self._small.value_of(n)) for n in value.shape]
         return [repr(names[x] if isinstance(x, fx.Node) else x) for x in _outputs(program)]
+
+    def _state(self, program: ExportedProgram) -> dict[fx.Node, Hashable]:
+        """Tells weights apart by their path, and constants by value. Node names may clash."""
+        keys: dict[fx.Node, Hashable] = {}
+        nodes = program.graph.find_nodes(op="placeholder")
+        for node, spec in zip(nodes, program.graph_signature.input_specs):
+            if spec.target in program.constants:
+                self._constants.append(x := program.constants[spec.target])
+                equals = (n for n, y in enumerate(self._constants) if are_identical(x, y))
+                keys[node] = "constant", next(equals)
+            elif spec.target:
+                keys[node] = "weight", spec.target
+        return keys
 
     def _is_idle_expand(self, node: fx.Node, args: Any) -> bool:
         if op_name_of(node.target) != "expand" or (shape := self._shapes.get(args[0])) is None:
