@@ -1,4 +1,4 @@
-"""torchloom compiles PyTorch programs to fast native code: see `compile`, `load` and `lower`."""
+"""torchloom compiles PyTorch programs to fast native code: see `accelerate`, `compile` and `load`."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,6 +6,7 @@ from torchloom.base.collector import collector_paused
 from torchloom.base.errors import CompileError, InputError, LoadError, TorchloomError
 
 if TYPE_CHECKING:
+    from torchloom.accelerator import accelerate
     from torchloom.checker import check
     from torchloom.compiler import compile, lower
     from torchloom.loader import load
@@ -17,6 +18,7 @@ __all__ = [
     "LoadError",
     "Program",
     "TorchloomError",
+    "accelerate",
     "check",
     "compile",
     "load",
@@ -24,6 +26,7 @@ __all__ = [
 ]
 
 _MODULE_OF = {
+    "accelerate": "accelerator",
     "check": "checker",
     "compile": "compiler",
     "load": "loader",

@@ -42,7 +42,8 @@ It is on an argument or a result, on a torch op for its input, or on a kernel fo
 STRIDED = "torchloom.strided"
 """On an argument whose rows may lie apart in memory, as those of a crop do."""
 ROUNDED = "torchloom.rounded"
-"""On a torch op whose result goes into a float that is rounded to an integer."""
+"""On a torch op whose result goes into a float that is rounded to an integer.
+It is on a function's result if the caller may round that."""
 UNFUSED = "torchloom.unfused"
 """On a resize from a build of PyTorch that rounds twice to find a coordinate."""
 NAME = "torchloom.name"

@@ -9,7 +9,13 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from torchloom.dialects.dataflow import captured, is_tensor
-from torchloom.dialects.functions import functions, nested_ops, own_blocks
+from torchloom.dialects.functions import (
+    functions,
+    nested_ops,
+    own_blocks,
+    result_attributes,
+    returned,
+)
 from torchloom.dialects.loom import ROUNDED, AxisKind, SeparableOp
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.torch_types import ListType, ValueTensorType
@@ -49,7 +55,8 @@ def ops_before_rounding(module: ModuleOp) -> Iterator[Operation]:
 def _before_rounding(module: ModuleOp, rounds: Callable[[Operation], bool]) -> Iterator[Operation]:
     """The ops whose tensors reach one that `rounds`."""
     for function in functions(module):
-        yield from _search(function.body.block, set(), rounds)
+        results = zip(returned(function), result_attributes(function))
+        yield from _search(function.body.block, {x for x, own in results if ROUNDED in own}, rounds)
 
 
 def _search(

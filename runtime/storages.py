@@ -1,6 +1,7 @@
 """Memory for large torch results. torch allocates it, since only then can a tensor be resized."""
 
 import ctypes
+import math
 import mmap
 import sys
 import weakref
@@ -70,6 +71,13 @@ class StorageRecycler:
                     return block
                 self._spare.append(block)  # An alias has outlived the result, as after `detach`.
         return None
+
+
+def new_tensor(torch: Any, shape: Any, strides: Any, dtype: Any) -> Any:
+    """A dense tensor on the CPU."""
+    if (size := math.prod(shape) * dtype.itemsize) < _HUGE_PAGES_FROM:
+        return torch.empty_strided(shape, strides, dtype=dtype)
+    return torch.empty(0, dtype=dtype).set_(new_storage(torch, size), 0, shape, strides)
 
 
 def new_storage(torch: Any, size: int) -> Any:

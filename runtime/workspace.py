@@ -14,7 +14,7 @@ from torchloom.runtime.signature import Signature, TensorSpec, element_strides
 Inputs = Sequence[tuple[Any, int]]  # laid-out tensors, with their addresses
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _Callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
-_UNLIMITED = 2**63 - 1
+UNLIMITED = 2**63 - 1
 
 
 class Workspace:
@@ -92,7 +92,7 @@ class Workspace:
 
     def _expect(self, slot: int, result: Result | None) -> None:
         self.expected[slot] = result
-        self.frame[slot + abi.CAPACITY] = _UNLIMITED if result else -1
+        self.frame[slot + abi.CAPACITY] = UNLIMITED if result else -1
 
     def _set_sizes(self, slot: int, spec: TensorSpec, shape: Sequence[Any]) -> None:
         start = slot + abi.SIZES

@@ -1,0 +1,150 @@
+"""`accelerate`: a callable that does what another does, with its work on pixels compiled."""
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache, reduce
+from operator import attrgetter
+from time import perf_counter
+from types import FunctionType, MethodType
+from typing import Any
+
+from torchloom.base import torch_tensors
+from torchloom.base.errors import CompileError
+from torchloom.base.options import check_options
+from torchloom.deferred.evaluation import Evaluator, Programs
+from torchloom.deferred.ledger import Ledger
+from torchloom.deferred.pillow import Pictures
+from torchloom.deferred.record import Record
+from torchloom.deferred.recorder import Recorder
+
+# Python looks these up on the class, so `__getattr__` cannot pass them on.
+_SPECIAL_METHODS = ("__len__", "__iter__", "__getitem__", "__setitem__", "__delitem__", "__contains__")
+# Passed on, these would make a copy or a pickle that is not accelerated.
+_NOT_PASSED_ON = ("__deepcopy__", "__copy__", "__setstate__", "_torchloom")
+_running = threading.local()
+
+
+def accelerate(fn: Callable[..., Any], *, threads: int | None = None) -> Any:
+    """Gives a callable that is used as `fn` is, and gives the same results sooner.
+
+    `fn` may be a transform, an image processor or any other callable. Its Python runs on every
+    call, and only its work on pixels is compiled, for any image size. What cannot be compiled runs
+    in eager. The result's `report()` tells which was which. `threads` defaults to as many as the
+    process and PyTorch may use at the time of each call, which is one in a `DataLoader`'s worker.
+    """
+    if not callable(fn):
+        raise CompileError(f"accelerate needs a callable, but got a {type(fn).__name__}")
+    check_options("native", threads)
+    if isinstance(fn, Accelerated):
+        fn = fn.__wrapped__
+    return _class_for(type(fn))(_Runner(fn, threads))
+
+
+class _Runner:
+    def __init__(self, fn: Callable[..., Any], threads: int | None) -> None:
+        self.fn, self.threads, self.ledger = fn, threads, Ledger()
+        self.programs = Programs(self.ledger)
+
+    def call(self, args: Any, kwargs: Any) -> Any:
+        if getattr(_running, "is_recording", False):
+            return self.fn(*args, **kwargs)  # The call around this one records it.
+        start, ledger = perf_counter(), self.ledger
+        reason = torch_tensors.other_modes() or (ledger.pauses() and "it has too little to gain")
+        try:
+            return self.fn(*args, **kwargs) if reason else self._record(args, kwargs)
+        finally:
+            ledger.calls.add(seconds := perf_counter() - start)
+            if reason:
+                ledger.unwatched[reason].add(seconds)
+
+    def _record(self, args: Any, kwargs: Any) -> Any:
+        record = Record(Evaluator(self.programs, self.ledger, self.threads), self.ledger)
+        recorder = Recorder(record)
+        _running.is_recording = True
+        try:
+            with Pictures(record), recorder:
+                return self.fn(*args, **kwargs)
+        finally:
+            _running.is_recording = False
+            # Whatever is still alive is a result, or has been put somewhere as a side effect.
+            with torch_tensors.functions_unwatched():
+                record.owner.realize(record.owner.live_storages())
+            self.ledger.watched(recorder.calls, recorder.recorded)
+
+
+class Accelerated:
+    """What `accelerate` gives. All attributes but `report` are those of the original."""
+
+    __slots__ = ("__weakref__", "_torchloom")
+    _torchloom: _Runner
+
+    def __init__(self, runner: _Runner) -> None:
+        object.__setattr__(self, "_torchloom", runner)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch_tensors.is_tracing():
+            return self._torchloom.fn(*args, **kwargs)
+        return self._torchloom.call(args, kwargs)
+
+    def report(self) -> str:
+        """What was compiled, what was not and why, and where the time went, in this process."""
+        return self._torchloom.ledger.report()
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self._torchloom.fn
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """For `isinstance`."""
+        return self._torchloom.fn.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _NOT_PASSED_ON:
+            raise AttributeError(name)
+        return getattr(self._torchloom.fn, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._torchloom.fn, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._torchloom.fn, name)
+
+    def __dir__(self) -> list[str]:
+        return [*dir(self._torchloom.fn), "report"]
+
+    def __repr__(self) -> str:
+        return f"accelerate({self._torchloom.fn!r})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        fn, threads = self._torchloom.fn, self._torchloom.threads
+        if (name := getattr(fn, "__qualname__", None)) and _named(fn.__module__, name) is self:
+            return name  # As a decorator, it has taken the function's name.
+        return _restored, (fn, threads)
+
+
+def _named(module: str, name: str) -> Any:
+    return reduce(lambda x, part: getattr(x, part, None), name.split("."), sys.modules.get(module))
+
+
+def _restored(fn: Callable[..., Any], threads: int | None) -> Any:
+    """Pickles name this function."""
+    return accelerate(fn, threads=threads)
+
+
+def _passing_on(name: str) -> Any:
+    return lambda self, *args: getattr(self.__wrapped__, name)(*args)
+
+
+def _bound(self: Accelerated, instance: object, owner: object = None) -> Any:
+    return self if instance is None else MethodType(self, instance)
+
+
+@cache
+def _class_for(cls: type) -> type[Accelerated]:
+    members = {name: _passing_on(name) for name in _SPECIAL_METHODS if hasattr(cls, name)}
+    members |= {name: property(attrgetter(f"__wrapped__.{name}")) for name in ("__doc__", "__module__")}
+    if cls is FunctionType:  # In a class, it is a method.
+        members["__get__"] = _bound
+    return type(Accelerated.__name__, (Accelerated,), {"__slots__": (), **members})

@@ -1,0 +1,135 @@
+"""Where a callable's time goes, and whether deferring its work pays."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import groupby
+
+from torchloom.deferred.nodes import LITERAL, Node
+from torchloom.deferred.segments import PILLOW_RESIZE, RESIZES, Segment, is_view
+
+# Rough costs in nanoseconds. They stand in for timings, so that every run decides alike.
+_WATCHED_CALL, _RECORDED_CALL, _SEGMENT = 2_000, 7_000, 25_000
+_BYTE = 0.05  # to copy one
+_EAGER_ELEMENT = 0.3
+_EAGER_FILTERED_ELEMENT = 1.5
+_FILTERS = {*RESIZES, "conv2d", "grid_sampler", "avg_pool2d", "max_pool2d", "adaptive_avg_pool2d"}
+_TRIAL_CALLS = 8
+_LONGEST_PAUSE = 1024
+_MOST_ENTRIES = 200
+
+
+@dataclass
+class _Entry:
+    calls: int = 0
+    seconds: float = 0
+
+    def add(self, seconds: float) -> None:
+        self.calls += 1
+        self.seconds += seconds
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.calls = _Entry()
+        self.unwatched: defaultdict[str, _Entry] = defaultdict(_Entry)  # whole calls, by reason
+        self.compiling = self.copying = 0.0
+        self.overlap = 0.0  # of the seconds that several threads spent at once
+        self._programs: dict[object, tuple[str, _Entry]] = {}
+        self._in_eager: defaultdict[tuple[str, str], _Entry] = defaultdict(_Entry)
+        self._gain, self._trials = 0.0, 0
+        self._pause, self._next_pause = 0, 8 * _TRIAL_CALLS
+
+    def ran_program(self, program: object, segment: Segment, root: Node, seconds: float) -> None:
+        if program not in self._programs:
+            self._programs[program] = _describe(segment), _Entry()
+        self._programs[program][1].add(seconds)
+        saved = sum(_eager_cost(node, operands) for node, operands in segment.nodes.items())
+        passes = max(saved, 3 * root.numel * _EAGER_ELEMENT * (not segment.nodes))
+        self._gain += passes - root.numel * root.dtype.itemsize * _BYTE - _SEGMENT
+
+    def replayed(self, segment: Segment, reason: str, seconds: float) -> None:
+        self._gain -= _SEGMENT
+        if reason:
+            self.ran_in_eager(_describe(segment), reason, seconds)
+        else:
+            self.copying += seconds
+
+    def ran_in_eager(self, name: str, reason: str, seconds: float) -> None:
+        is_known = len(self._in_eager) < _MOST_ENTRIES or (name, reason) in self._in_eager
+        self._in_eager[(name, reason) if is_known else ("others", "various reasons")].add(seconds)
+
+    def copied(self, size: int, seconds: float) -> None:
+        self._gain -= size * _BYTE
+        self.copying += seconds
+
+    def watched(self, calls: int, recorded: int) -> None:
+        """Ends a call. If several in a row have lost time, the next ones run unwatched."""
+        self._gain -= calls * _WATCHED_CALL + recorded * _RECORDED_CALL
+        self._trials += 1
+        if self._gain > 0:
+            # Credit carries over, so that a random transform may often do nothing.
+            self._gain, self._trials = min(self._gain, 1e7), 0
+            self._next_pause = 8 * _TRIAL_CALLS
+        elif self._trials >= _TRIAL_CALLS:
+            self._gain, self._trials, self._pause = 0, 0, self._next_pause
+            self._next_pause = min(4 * self._next_pause, _LONGEST_PAUSE)
+
+    def pauses(self) -> bool:
+        """Whether the call that is about to begin runs unwatched."""
+        self._pause -= 1
+        return self._pause >= 0
+
+    def computing(self) -> float:
+        entries = (*(entry for _, entry in self._programs.values()), *self._in_eager.values())
+        return sum(entry.seconds for entry in entries) + self.compiling + self.copying
+
+    def report(self) -> str:
+        calls = self.calls.calls
+        if not calls:
+            return "No calls yet."
+        unwatched = sum(entry.seconds for entry in self.unwatched.values())
+        rest = self.calls.seconds - self.computing() + self.overlap - unwatched
+
+        def line(seconds: float, text: str, count: int | None = None) -> str:
+            runs = "" if count is None else f"{count} x"
+            return f"{seconds / calls * 1e3:9.3f} ms {runs:>9}  {text}"
+
+        def section(title: str, entries: list[tuple[str, _Entry]]) -> list[str]:
+            entries.sort(key=lambda pair: -pair[1].seconds)
+            lines = [line(entry.seconds, text, entry.calls) for text, entry in entries]
+            return ["", title, *lines] if lines else []
+
+        in_eager = [(f"{name}: {why}", entry) for (name, why), entry in self._in_eager.items()]
+        in_eager += [(f"the whole call: {why}", entry) for why, entry in self.unwatched.items()]
+        each = (self.calls.seconds - self.compiling) / calls * 1e3
+        return "\n".join(
+            [
+                f"{calls} call{'s' * (calls != 1)} took {each:.3f} ms on average. "
+                f"Compiling took another {self.compiling:.1f} s in all.",
+                "Each time below is its share of an average call.",
+                *section(f"Compiled programs: {len(self._programs)}", [*self._programs.values()]),
+                *section("In eager", in_eager),
+                "",
+                "Other",
+                line(self.copying, "copies of inputs and results"),
+                line(rest, "Python, with small tensors, other libraries and recording"),
+            ]
+        )
+
+
+def _eager_cost(node: Node, operands: tuple[Node, ...]) -> float:
+    if node.op.target in _FILTERS:
+        factor = 2 if node.op.target == PILLOW_RESIZE else 1
+        return max(node.numel, operands[0].numel) * _EAGER_FILTERED_ELEMENT * factor
+    return node.numel * _EAGER_ELEMENT if not is_view(node) or node.op.target == "narrow" else 0
+
+
+def _describe(segment: Segment) -> str:
+    """Such as "uint8 -> to, mul, sub, div -> float32"."""
+    nodes = [x for x in segment.nodes if not is_view(x) and x.op.target != LITERAL]
+    targets = (node.op.target.removeprefix("torchloom.") for node in nodes)
+    names = [name for name, _ in groupby(x.partition(".")[0].strip("_") for x in targets)]
+    shown = names if len(names) <= 8 else [*names[:6], f"and {len(names) - 6} more"]
+    first, last = [*segment.inputs, *segment.nodes][0], [*segment.inputs, *segment.nodes][-1]
+    before, after = (str(x.dtype).removeprefix("torch.") for x in (first, last))
+    return f"{before} -> {', '.join(shown) or 'copy'} -> {after}"

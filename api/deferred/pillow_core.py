@@ -1,0 +1,132 @@
+"""A stand-in for the core in C that holds a PIL image's pixels."""
+
+import ctypes
+import operator
+from time import perf_counter
+from typing import Any, NoReturn
+
+import torch
+from PIL import Image
+
+from torchloom.deferred.layouts import Eager
+from torchloom.deferred.nodes import Node, Size, Varying, call, given
+from torchloom.deferred.record import Record
+from torchloom.deferred.segments import PILLOW_RESIZE
+from torchloom.deferred.views import Permute, reshaped, sliced
+from torchloom.runtime.arrow import address_of_bytes
+
+CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4, "RGBa": 4}
+# The axes of rows and columns that each method flips, and whether it then swaps the two.
+_TRANSPOSITIONS = {
+    Image.Transpose.FLIP_LEFT_RIGHT: ((1,), False),
+    Image.Transpose.FLIP_TOP_BOTTOM: ((0,), False),
+    Image.Transpose.ROTATE_180: ((0, 1), False),
+    Image.Transpose.ROTATE_90: ((1,), True),
+    Image.Transpose.ROTATE_270: ((0,), True),
+    Image.Transpose.TRANSPOSE: ((), True),
+    Image.Transpose.TRANSVERSE: ((0, 1), True),
+}
+_MOST_PIXELS = 2**28
+
+
+class Core:
+    """`pixels` has rows, columns and channels.
+
+    With a `lender`, it reads Pillow's own memory. That may change once the method has returned.
+    """
+
+    readonly = False
+
+    def __init__(self, record: Record, mode: str, pixels: Node, lender: object = None) -> None:
+        self._record, self._pixels, self._lender = record, pixels, lender
+        self.mode, self.size = mode, (pixels.shape[1], pixels.shape[0])
+
+    @classmethod
+    def borrowing(cls, record: Record, image: Image.Image) -> "Core":
+        lender, (width, height) = _exported(image), image.size
+        depth = 1 if image.mode == "L" else 4  # RGB has a fourth byte.
+        memory = (ctypes.c_uint8 * (height * width * depth)).from_address(address_of_bytes(lender))
+        pixels = given(torch.frombuffer(memory, dtype=torch.uint8).view(height, width, depth))
+        return cls(record, image.mode, pixels, lender)
+
+    def _colours(self) -> Node:
+        return sliced(self._pixels, 2, 0, CHANNELS[self.mode])
+
+    def _with(self, pixels: Node) -> "Core":
+        return Core(self._record, self.mode, self._record.bounded(pixels))
+
+    def owned(self) -> "Core":
+        if self._lender is None:
+            return self
+        return self._with(self._record.keep(self._record.evaluator.copy(self._colours())))
+
+    def _bytes(self) -> memoryview:
+        value = self._record.store(self.owned()._pixels)
+        return value.numpy().reshape(-1).data.toreadonly()
+
+    def array_interface(self) -> dict[str, Any]:
+        shape = (*self.size[::-1], CHANNELS[self.mode])[: 2 if self.mode == "L" else 3]
+        return {"version": 3, "shape": shape, "typestr": "|u1", "data": self._bytes()}
+
+    def real(self) -> Any:
+        data, start = self._bytes(), perf_counter()
+        core = Image.frombytes(self.mode, self.size, data).im  # type: ignore[arg-type]
+        self._record.ledger.copied(8 * len(data), perf_counter() - start)  # It goes pixel by pixel.
+        return core
+
+    # What Pillow's Python calls
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise Eager(f"Pillow's {name} is not compiled")
+
+    def pixel_access(self, readonly: object) -> None:
+        """`load` returns this, and the methods that we wrap ignore it."""
+
+    def copy(self) -> "Core":
+        return self
+
+    def crop(self, box: tuple[int, int, int, int]) -> "Core":
+        left, top, right, bottom = box
+        if not (0 <= left < right <= self.size[0] and 0 <= top < bottom <= self.size[1]):
+            raise Eager("the box is empty or reaches outside")
+        pixels = sliced(sliced(self._pixels, 0, top, bottom - top), 1, left, right - left)
+        return Core(self._record, self.mode, pixels, self._lender)
+
+    def transpose(self, method: int) -> "Core":
+        flipped, swaps = _TRANSPOSITIONS[Image.Transpose(operator.index(method))]
+        x = self.owned()._pixels
+        x = call(x.shape, x.dtype, "flip", x, flipped) if flipped else x
+        return self._with(Permute((1, 0, 2)).read(x) if swaps else x)
+
+    def resize(self, size: tuple[int, int], resample: int, box: tuple[float, ...]) -> "Core":
+        (width, height), (left, top, right, bottom) = map(operator.index, size), box
+        is_inside = 0 <= left < right <= self.size[0] and 0 <= top < bottom <= self.size[1]
+        if not (is_inside and min(width, height) > 0 and width * height <= _MOST_PIXELS):
+            raise Eager("the size or the box is empty, or reaches outside")
+        name = Image.Resampling(operator.index(resample)).name.lower()
+        planes, channels = Permute((2, 0, 1)).read(self.owned()._pixels), CHANNELS[self.mode]
+        x = call(
+            (1, channels, height, width),
+            torch.uint8,
+            PILLOW_RESIZE,
+            reshaped(planes, (1, *planes.shape)),
+            (Size(height), Size(width)),
+            name,
+            tuple(Varying(float(edge)) for edge in box),
+        )
+        return self._with(Permute((1, 2, 0)).read(reshaped(x, x.shape[1:])))
+
+
+def _exported(image: Image.Image) -> object:
+    """An Arrow array, which keeps the pixels alive. They must lie in one block of Pillow's own."""
+    core: Any = image.im
+    if not image.readonly and _fits_one_block(image):
+        return core.__arrow_c_array__()
+    block: Any = Image.core.new_block(image.mode, image.size)
+    block.paste(core, (0, 0, *image.size))
+    return block.__arrow_c_array__()
+
+
+def _fits_one_block(image: Image.Image) -> bool:
+    size = image.width * image.height * (1 if image.mode == "L" else 4)
+    return Image.core.get_alignment() == 1 and size <= Image.core.get_block_size()

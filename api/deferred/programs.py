@@ -1,0 +1,93 @@
+"""Turns the structure of a segment into a module of the torch dialect, and compiles that."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.ir import Attribute, Block, SSAValue
+
+from torchloom.base.collector import collector_paused
+from torchloom.base.errors import CompileError
+from torchloom.deferred.nodes import INPUT, LITERAL, Op, Size, concrete
+from torchloom.deferred.segments import Input, Structure
+from torchloom.dialects import torch_types as types
+from torchloom.dialects.functions import Attributes, create_function, order_attribute
+from torchloom.dialects.loom import ROUNDED, STRIDED, UNFUSED
+from torchloom.dialects.torch_builder import TorchBuilder
+from torchloom.driver.compilation import compile_code, source_of
+from torchloom.driver.signatures import flat_calling
+from torchloom.frontend.pytorch.eager_build import fuses_linear_coordinates
+from torchloom.runtime.filling import Filler
+from torchloom.shape_lib import dtypes
+from torchloom.shape_lib.rules import OPS
+
+_SHARED_PROGRAMS = 256  # between the callables of a process
+_NUMBER_TYPES = {int: types.INT, float: types.FLOAT}
+
+
+@lru_cache(_SHARED_PROGRAMS)
+@collector_paused()
+def program_for(structure: Structure) -> Filler:
+    """Raises `CompileError` if the compiler refuses it."""
+    module = module_for(structure)
+    code = compile_code(module, source_of(module), flat_calling(module), lambda step: None)
+    if len(code.signature.outputs) != 1:
+        raise CompileError("the program must have one result")
+    return Filler(code)
+
+
+def module_for(structure: Structure) -> ModuleOp:
+    builder = _Builder()
+    values: list[SSAValue] = []
+    for op, operands in structure.instructions:
+        values.append(builder.add(op, [values[n] for n in operands]))
+    builder.b.add(func.ReturnOp(values[-1]))
+    # What reads the result is not known, and may round it to an integer.
+    is_float = op.dtype is not None and op.dtype.is_floating_point
+    result = order_attribute(structure.order) | ({ROUNDED: UnitAttr()} if is_float else {})
+    return ModuleOp([create_function("main", builder.block, builder.attributes, [result])])
+
+
+def _dtype(dtype: torch.dtype | None) -> dtypes.DType:
+    return dtypes.BY_NAME[str(dtype).removeprefix("torch.")]
+
+
+def _tensor_type(sizes: tuple[int | None, ...], dtype: torch.dtype | None) -> Attribute:
+    return types.ValueTensorType(types.TensorInfo(sizes, _dtype(dtype)))
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.block, self.attributes = Block(), list[Attributes]()
+        self.b = TorchBuilder(self.block.add_op)
+
+    def add(self, op: Op, operands: list[SSAValue]) -> SSAValue:
+        if op.target == INPUT:
+            x = Input(*op.arguments)
+            gaps: Attributes = {STRIDED: UnitAttr()} if x.has_gaps else {}
+            return self._argument(_tensor_type(x.sizes, op.dtype), order_attribute(x.order) | gaps)
+        if op.target == LITERAL:
+            return self.b.literal(np.array(op.arguments[0], _dtype(op.dtype).numpy))
+        arguments: list[Any] = concrete(op.arguments, iter(operands), self._number)
+        arguments = [_dtype(x) if isinstance(x, torch.dtype) else x for x in arguments]
+        results = [_tensor_type((None,) * op.rank, op.dtype) if op.dtype else types.INT]
+        [value] = self.b.call(op.target, *arguments, results=results)
+        attributes: Any = value.owner.attributes  # type: ignore[union-attr]
+        attributes |= order_attribute(op.input_order or ())
+        if OPS[op.target].depends_on_build and not fuses_linear_coordinates():
+            attributes[UNFUSED] = UnitAttr()
+        return value
+
+    def _argument(self, type_: Attribute, attributes: Attributes) -> SSAValue:
+        self.attributes.append(attributes)
+        return self.block.insert_arg(type_, len(self.block.args))
+
+    def _number(self, kind: type) -> SSAValue:
+        if kind is not Size:
+            return self._argument(_NUMBER_TYPES[kind], {})
+        # As the size of a tensor that is never read, it is known not to be negative.
+        unread = self._argument(_tensor_type((None,), torch.uint8), {})
+        return self.b.call("size.int", unread, 0)[0]

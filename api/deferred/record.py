@@ -1,0 +1,115 @@
+"""The record of one call, as the rules see it: they read tensors, and make or change placeholders."""
+
+import threading
+from time import perf_counter
+
+import torch
+
+from torchloom.base import torch_tensors
+from torchloom.deferred.evaluation import Evaluator
+from torchloom.deferred.layouts import LARGE, Eager, Layout, layout_of
+from torchloom.deferred.ledger import Ledger
+from torchloom.deferred.nodes import Node, given
+from torchloom.deferred.placeholders import ALIAS, Alias, Owner, Storage
+from torchloom.deferred.segments import is_finished
+from torchloom.deferred.views import View, expanded, written
+
+COMPUTED_DTYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float32, torch.float64),
+}
+# A loop must not grow the record without end. It is computed so far at the next finished image
+# beyond the first depth, or anywhere beyond the second.
+_DEPTHS = 96, 192
+_MOST_COPIED_BYTES = 1 << 28
+
+
+class Record:
+    def __init__(self, evaluator: Evaluator, ledger: Ledger) -> None:
+        self.evaluator, self.ledger = evaluator, ledger
+        self.lock = threading.RLock()  # for threads that the user's code hands a placeholder to
+        self.owner = Owner(evaluator.fill, self.lock)
+        self._copied_bytes = 0
+
+    def alias(self, x: torch.Tensor) -> Alias:
+        if (alias := getattr(x, ALIAS, None)) is None:
+            raise Eager("its input is in memory already")
+        return alias  # type: ignore[no-any-return]
+
+    def layout(self, x: torch.Tensor) -> Layout:
+        """Raises `Eager` for a tensor that we must not read."""
+        if (alias := getattr(x, ALIAS, None)) is not None:
+            return alias.view.layout  # type: ignore[no-any-return]
+        if reason := torch_tensors.oddity(x):
+            raise Eager(reason)
+        if not (layout := layout_of(x)).numel:
+            raise Eager("a tensor is empty")
+        return layout
+
+    def read(self, x: torch.Tensor) -> Node:
+        """What `x` holds now. An ordinary tensor is copied, since it may change before we compute."""
+        layout, alias = self.layout(x), getattr(x, ALIAS, None)
+        if layout.dtype not in COMPUTED_DTYPES:
+            raise Eager(f"it computes in {layout.dtype}")
+        if alias is not None:
+            return alias.node()  # type: ignore[no-any-return]
+        if 0 in layout.strides:
+            once = [size if stride else 1 for size, stride in zip(layout.shape, layout.strides)]
+            return expanded(self.keep(x.as_strided(once, layout.strides).clone()), layout.shape)
+        if layout.numel < LARGE:
+            return given(x.clone())
+        start = perf_counter()
+        copy = x.clone()
+        self.ledger.copied(copy.nbytes, perf_counter() - start)
+        return self.keep(copy)
+
+    def borrow(self, x: torch.Tensor) -> Node:
+        """As `read`, without a copy. The caller must compute what reads it at once."""
+        layout = self.layout(x)
+        is_readable = layout.dtype in COMPUTED_DTYPES and 0 not in layout.strides and not x.is_neg()
+        return given(x) if is_readable else self.read(x)
+
+    def keep(self, value: torch.Tensor) -> Node:
+        """A node for memory that is ours alone."""
+        self._copied_bytes += value.nbytes
+        if self._copied_bytes > _MOST_COPIED_BYTES:
+            self._copied_bytes = 0
+            for storage in self.owner.live_storages():
+                self.store(storage.node)
+        return given(value)
+
+    def store(self, node: Node) -> torch.Tensor:
+        with self.lock:
+            return self.evaluator.store(node)
+
+    def bounded(self, node: Node) -> Node:
+        if node.depth > _DEPTHS[0] and (node.depth > _DEPTHS[1] or is_finished(node)):
+            self.store(node)
+        return node
+
+    def new(self, node: Node, layout: Layout) -> torch.Tensor:
+        """A placeholder with memory of its own."""
+        return self.owner.placeholder(Storage(self.owner, self.bounded(node), layout), View(layout))
+
+    def view(self, alias: Alias, view: View) -> torch.Tensor:
+        return self.owner.placeholder(alias.storage, view)
+
+    def check_write(self, x: torch.Tensor, *operands: object) -> None:
+        """Raises `Eager` unless a write to `x` may be recorded as if it followed all its reads."""
+        if (alias := getattr(x, ALIAS, None)) is None:
+            if self.layout(x).numel >= LARGE:
+                raise Eager("it changes a tensor that is in memory already")
+            return
+        if alias.storage.is_inference and not torch.is_inference_mode_enabled():
+            raise Eager("it changes an inference tensor")
+        for other in (getattr(operand, ALIAS, alias) for operand in operands):
+            is_shared = other is not alias and other.storage is alias.storage
+            if is_shared and not alias.view.is_apart_from(other.view):
+                raise Eager("it reads memory that it writes")
+
+    def write(self, x: torch.Tensor, node: Node) -> torch.Tensor:
+        if (alias := getattr(x, ALIAS, None)) is None:
+            return x.copy_(self.store(node))
+        storage, steps = alias.storage, alias.view.steps
+        storage.node = self.bounded(written(storage.node, steps, node) if steps else node)
+        return x

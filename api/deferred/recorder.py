@@ -1,0 +1,114 @@
+"""Watches every call of a torch function, and records it or lets it run."""
+
+from collections.abc import Callable, Iterable
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from torchloom.base import torch_tensors
+from torchloom.deferred.layouts import LARGE, Eager
+from torchloom.deferred.placeholders import ALIAS, Storage
+from torchloom.deferred.record import Record
+from torchloom.deferred.rules import METADATA, RULES, Rule
+
+_PLAIN = (torch.Tensor,)
+_LONGEST_INDEX = 8
+
+
+def _survey(values: Iterable[Any], storages: list[Storage]) -> bool:
+    """Collects the storages of placeholders, and tells whether another tensor is large."""
+    is_large = False
+    for x in values:
+        if isinstance(x, torch.Tensor):
+            if (alias := getattr(x, ALIAS, None)) is not None:
+                storages.append(alias.storage)
+            elif x.numel() >= LARGE:
+                is_large = True
+        elif (type(x) is tuple or type(x) is list) and (
+            len(x) <= _LONGEST_INDEX or isinstance(x[0], torch.Tensor)
+        ):
+            is_large |= _survey(x, storages)
+    return is_large
+
+
+def _name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "?")
+    return str(function.__self__.__name__ if name in ("__get__", "__set__") else name)
+
+
+class Recorder(TorchFunctionMode):
+    """PyTorch turns a mode off while it calls it, so the calls made from here are not watched."""
+
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.calls = self.recorded = 0
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.calls += 1
+        if function in METADATA:
+            return function(*args, **kwargs) if kwargs else function(*args)
+        kwargs = kwargs or {}
+        if types and types != _PLAIN and torch_tensors.subclasses_override_functions():
+            return self._on_subclasses(function, types, args, kwargs)
+        storages: list[Storage] = []
+        is_large = _survey(args, storages)
+        if kwargs:
+            is_large |= _survey(kwargs.values(), storages)
+        rule = RULES.get(function)
+        if storages or (rule and rule.starts(is_large, args, kwargs)):
+            return self._record(rule, function, args, kwargs, storages)
+        if is_large and not (rule and rule.is_free):
+            reason = "its input is in memory already" if rule else "it has no rule"
+            return self._run(reason, function, args, kwargs, storages)
+        return function(*args, **kwargs)
+
+    def _record(
+        self, rule: Rule | None, function: Any, args: Any, kwargs: Any, storages: list[Storage]
+    ) -> Any:
+        try:
+            if rule is None:
+                raise Eager("it has no rule, or it needs the elements")
+            if reason := torch_tensors.unusual_state():
+                raise Eager(reason)
+            for storage in storages:
+                if storage.memory is not None:
+                    raise Eager("its input is in memory already")
+            self.recorded += 1
+            return rule.record(self.record, *args, **kwargs)
+        except Eager as error:
+            reason = str(error)
+        except (TypeError, ValueError, IndexError, OverflowError):
+            # A rule changes nothing until its last step. If the arguments are wrong, eager says how.
+            reason = "its rule does not take these arguments"
+        return self._run(reason, function, args, kwargs, storages)
+
+    def _run(self, reason: str, function: Any, args: Any, kwargs: Any, storages: list[Storage]) -> Any:
+        self._realize(storages)
+        start = perf_counter()
+        result = function(*args, **kwargs)
+        self.record.ledger.ran_in_eager(_name_of(function), reason, perf_counter() - start)
+        return result
+
+    def _realize(self, storages: list[Storage]) -> None:
+        if storages:
+            with torch_tensors.functions_unwatched(), torch_tensors.ops_unwatched():
+                for storage in dict.fromkeys(storages):
+                    storage.owner.realize([storage])
+
+    def _on_subclasses(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        storages: list[Storage] = []
+        with torch_tensors.functions_unwatched():
+            is_large = _survey((*args, *kwargs.values()), storages)
+        if not (storages or is_large):
+            return function(*args, **kwargs)
+        if len(classes := set(types) - {torch.Tensor}) == 1 and torch_tensors.is_transparent(*classes):
+            # The class calls the function again, for plain tensors, and wraps what that gives.
+            with self:
+                result = classes.pop().__torch_function__(function, types, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        return self._run("a subclass of Tensor handles it", function, args, kwargs, storages)

@@ -1,0 +1,29 @@
+"""A rule for each torch function that can be recorded. Importing a family registers its rules."""
+
+from torchloom.deferred.rules import (
+    copies,
+    elementwise,
+    factories,
+    filters,
+    indexing,
+    reductions,
+    viewing,
+)
+from torchloom.deferred.rules.registry import RULES, Rule, either, getters, methods
+
+__all__ = [
+    *("METADATA", "RULES", "Rule"),
+    *("copies", "elementwise", "factories", "filters", "indexing", "reductions", "viewing"),
+]
+
+METADATA = frozenset(
+    [
+        *getters("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad", "grad_fn"),
+        *getters("is_cpu", "is_cuda", "is_meta", "is_sparse", "is_quantized", "is_nested"),
+        *getters("is_leaf", "itemsize", "nbytes"),
+        *methods("size", "dim", "ndimension", "nelement", "stride", "storage_offset", "__len__"),
+        *methods("is_contiguous", "element_size"),
+        *either("numel", "is_floating_point", "is_complex", "is_signed", "get_device"),
+    ]
+)
+"""What a placeholder answers by itself."""

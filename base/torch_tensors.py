@@ -1,0 +1,85 @@
+"""The private API of PyTorch that `accelerate` uses, each with the reason for it.
+
+It is apart from `torch_internals.py`, whose imports take over a second.
+"""
+
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
+
+functions_unwatched = torch._C.DisableTorchFunction
+"""A context in which neither modes nor subclasses see calls of torch functions."""
+subclasses_override_functions = torch._C._is_torch_function_enabled
+"""False while a subclass's `__torch_function__` calls the function that it overrides."""
+swap: Any = torch._C._swap_tensor_impl
+"""Exchanges what two Python objects are as tensors. Each keeps its class and its attributes."""
+is_tracing = torch.compiler.is_compiling
+
+
+class _Hollow(torch.Tensor):
+    """Only a class with this method may have no memory. PyTorch then asks the object for it."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *arguments: Any) -> Any:  # type: ignore[override]
+        return NotImplemented
+
+
+_make_hollow: Any = torch.Tensor._make_wrapper_subclass
+
+
+def hollow(
+    cls: type[torch.Tensor], shape: Sequence[int], strides: Sequence[int], offset: int, dtype: Any
+) -> torch.Tensor:
+    """A tensor without memory. Its ops go to its `__torch_dispatch__`, which the caller must set."""
+    x: torch.Tensor = _make_hollow(_Hollow, shape, strides, offset, None, dtype)
+    x.__class__ = cls
+    torch._C._set_throw_on_mutable_data_ptr(x)  # An extension gets an error, not a null pointer.
+    return x
+
+
+def is_transparent(cls: type[torch.Tensor]) -> bool:
+    """Whether the class only labels results, as torchvision's do."""
+    label = getattr(sys.modules.get("torchvision.tv_tensors"), "TVTensor", None)
+    return cls is torch.Tensor or (
+        label is not None
+        and issubclass(cls, label)
+        and cls.__torch_function__.__func__ is label.__torch_function__.__func__
+        and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+
+
+def ops_unwatched() -> AbstractContextManager[Any]:
+    """A context in which no dispatch mode, such as one for fake tensors, sees ops."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
+def oddity(x: torch.Tensor) -> str:
+    """What makes `x` more than an array of numbers in the CPU's memory, or else nothing."""
+    if not isinstance(x, torch.Tensor):
+        return f"an argument is a {type(x).__name__}"
+    if x.requires_grad:
+        return "a tensor needs a gradient"
+    if not x.is_cpu or x.layout != torch.strided or x.is_nested or x.is_quantized:
+        return "a tensor is not a dense one on the CPU"
+    return "" if is_transparent(type(x)) else f"a tensor is a {type(x).__name__}"
+
+
+def unusual_state() -> str:
+    """What would make an op do something else now than later, or else nothing."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        return "a tracer or a dispatch mode is on"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "a function transform is on"
+    return "" if torch.get_default_dtype() is torch.float32 else "the default dtype is not float32"
+
+
+def other_modes() -> str:
+    """As `unusual_state`, before a call is recorded."""
+    if torch._C._len_torch_function_stack() or not torch._C._is_torch_function_enabled():
+        return "a mode, such as a default device, is on"
+    return unusual_state()
