@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from xdsl.dialects.builtin import (
     ArrayAttr,
+    IndexType,
     StringAttr,
     TensorType,
     UnitAttr,
@@ -83,6 +84,8 @@ class AxisKind(StrEnum):
     """As `WEIGHTED`, for bytes and weights that fit 16 bits. The sum is shifted back to a byte.
     It must then fit 16 bits before it is clamped. `first[o]` is not negative, and a tap after
     `last[o]` has a weight of zero."""
+    WIDE_FIXED_POINT = auto()
+    """As `FIXED_POINT`, for weights that fit 32 bits."""
 
 
 _OPERANDS = {
@@ -91,6 +94,7 @@ _OPERANDS = {
     AxisKind.RANGE: ("limit", "first", "last"),
     AxisKind.WEIGHTED: ("limit", "first", "last", "weights"),
     AxisKind.FIXED_POINT: ("limit", "first", "last", "weights", "shift"),
+    AxisKind.WIDE_FIXED_POINT: ("limit", "first", "last", "weights", "shift"),
     AxisKind.WEIGHTED_WINDOW: ("weights",),
 }
 
@@ -113,6 +117,10 @@ class Axis(NamedTuple):
     @property
     def is_window(self) -> bool:
         return "first" not in self.operands
+
+    @property
+    def is_fixed_point(self) -> bool:
+        return "shift" in self.operands
 
     @property
     def extent(self) -> int:
@@ -201,6 +209,7 @@ class SeparableOp(AnchorOp):
 
     Axes are listed outermost first, and reduced last to first. Any other order will do unless the
     op `is_ordered`. One that is marked `ordered` also rounds each step of a sum as PyTorch does.
+    A `reversible` op has an index after its tables. Unless that is 0, the order is first to last.
     """
 
     name = "loom.separable"
@@ -211,11 +220,12 @@ class SeparableOp(AnchorOp):
     combiner = prop_def(StringAttr)
     axes = prop_def(ArrayAttr[AxisAttr])
     ordered = opt_prop_def(UnitAttr)
+    reversible = opt_prop_def(UnitAttr)
     unsigned = opt_prop_def(UnitAttr)
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
     assembly_format = (
-        "(`ordered` $ordered^)? (`unsigned` $unsigned^)? $combiner $axes"
-        " `ins` `(` $inputs `:` type($inputs) `)`"
+        "(`ordered` $ordered^)? (`reversible` $reversible^)? (`unsigned` $unsigned^)?"
+        " $combiner $axes `ins` `(` $inputs `:` type($inputs) `)`"
         " (`tables` `(` $tables^ `:` type($tables) `)`)?"
         " `outs` `(` $outputs `:` type($outputs) `)` attr-dict `->` type($res)"
     )
@@ -243,7 +253,7 @@ class SeparableOp(AnchorOp):
 
     @property
     def is_ordered(self) -> bool:
-        rounds = any(axis.data.kind is AxisKind.FIXED_POINT for axis in self.axes)
+        rounds = any(axis.data.is_fixed_point for axis in self.axes)
         return rounds or self.ordered is not None or self.combiner.data == "argmax"
 
     def verify_(self) -> None:
@@ -261,8 +271,14 @@ class SeparableOp(AnchorOp):
         dims = [axis.dim for axis in axes]
         if not dims or dims != sorted(set(dims)) or dims[-1] >= rank:
             raise VerifyException(f"needs increasing axes below rank {rank}")
-        if len(operands := [name for axis in axes for name in axis.operands]) != len(self.tables):
+        operands = [name for axis in axes for name in axis.operands]
+        operands += ["forwards"] if self.reversible else []
+        if len(operands) != len(self.tables):
             raise VerifyException(f"needs these tables for its axes: [{', '.join(operands)}]")
+        if self.reversible and self.tables[-1].type != IndexType():
+            raise VerifyException("needs an index after its tables to be reversible")
+        if self.reversible and not all(axis.is_fixed_point for axis in axes):
+            raise VerifyException("can be reversible only with fixed-point axes")
         _verify_unsigned(self)
         lookups = [axis.taps for axis in axes if axis.kind is AxisKind.LOOKUP]
         if lookups != [1] * len(axes) * (self.combiner.data == "copy"):

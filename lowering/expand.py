@@ -16,7 +16,7 @@ from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_anchor
 from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp
-from torchloom.lowering.builder.taps import COMBINERS, axis_reductions
+from torchloom.lowering.builder.taps import COMBINERS, AxisReduction, axis_reductions, goes_forwards
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import UINT8
@@ -87,8 +87,19 @@ def _converted_inputs(context: Expansion, op: SeparableOp | ConvolutionOp) -> li
 
 @expands("loom.separable")
 def separable(context: Expansion, op: SeparableOp) -> Sequence[Tensor]:
-    b, state = context.b, _converted_inputs(context, op)
-    for reduction in reversed(axis_reductions(b, op, context.indexing, context.read)):
+    b, inputs = context.b, _converted_inputs(context, op)
+    reductions = axis_reductions(b, op, context.indexing, context.read)
+    if isinstance(forwards := goes_forwards(op, context.indexing), bool):
+        return _reduced(b, inputs, reductions if forwards else reductions[::-1])
+    # Tensors cannot be made in a branch, so both orders are computed.
+    [ahead], [back] = (_reduced(b, inputs, order) for order in (reductions, reductions[::-1]))
+    return [b.tabulate(back, lambda *index: b.select(forwards, ahead[index], back[index]))]
+
+
+def _reduced(
+    b: TensorBuilder, state: Sequence[Tensor], reductions: Sequence[AxisReduction]
+) -> Sequence[Tensor]:
+    for reduction in reductions:
         inputs, dim, tables = state, reduction.dim, reduction.tables
         shape = replaced(inputs[0].shape, dim, reduction.after)
 

@@ -42,7 +42,7 @@ class SplitSeparable(ModulePass):
 
 
 def _pays(op: SeparableOp, first: int, indexing: Indexing, costs: Costs) -> bool:
-    if len(op.axes) == 1 or len(op.inputs) > 1 or PLAN in op.attributes:
+    if len(op.axes) == 1 or len(op.inputs) > 1 or op.reversible or PLAN in op.attributes:
         return False
     axes = list(filtered_axes(op, indexing))
     taps = [axis.limit for axis in axes]

@@ -13,7 +13,17 @@ from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import UINT8, DType
 from torchloom.shape_lib.indices import Shape, replaced
-from torchloom.shape_lib.symbolic import Dim, Truth, choose, clamp, maximum, surely, within
+from torchloom.shape_lib.symbolic import (
+    Dim,
+    Truth,
+    choose,
+    clamp,
+    equal,
+    maximum,
+    negate,
+    surely,
+    within,
+)
 
 Read = Callable[[SSAValue, Shape], Value]
 
@@ -186,6 +196,11 @@ def filtered_axes(op: SeparableOp, indexing: Indexing) -> Iterator[FilteredAxis]
     for axis, tables, weights in op.axes_with_tables():
         limit = indexing.value(tables.limit) if tables and tables.limit else axis.taps
         yield FilteredAxis(axis, tables, weights, before[axis.dim], after[axis.dim], limit)
+
+
+def goes_forwards(op: SeparableOp, indexing: Indexing) -> Truth:
+    """Whether the axes must be reduced first to last."""
+    return negate(equal(indexing.value(op.tables[-1]), 0)) if op.reversible else False
 
 
 def axis_reductions(

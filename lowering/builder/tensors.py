@@ -20,7 +20,7 @@ from torchloom.lowering.builder.values import Number, Value
 from torchloom.shape_lib.dtypes import BOOL, INT16, UINT8, DType
 from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.meta import Ranked
-from torchloom.shape_lib.symbolic import Dim, index_below, total
+from torchloom.shape_lib.symbolic import Dim, Truth, choose, index_below, total
 
 
 @dataclass(frozen=True)
@@ -177,9 +177,17 @@ class TensorBuilder(Builder):
         return self._tensor(self.add(op).results[0], Ranked(shape, first.dtype))
 
     def separable(
-        self, combiner: str, inputs: Sequence[Tensor], axes: Sequence[Taps], accumulator: DType
+        self,
+        combiner: str,
+        inputs: Sequence[Tensor],
+        axes: Sequence[Taps],
+        accumulator: DType,
+        forwards: Truth = False,
     ) -> list[Tensor]:
-        """A `loom.separable`. Its first result has the dtype `accumulator`."""
+        """A `loom.separable`. Its first result has the dtype `accumulator`.
+
+        Fixed-point axes are reduced last to first, unless they go `forwards`.
+        """
         shape = inputs[0].shape
         tables: list[SSAValue] = []
         for taps in axes:
@@ -187,6 +195,8 @@ class TensorBuilder(Builder):
             if "limit" in taps.axis.operands:
                 tables.append(self.value(taps.limit, INDEX).ssa)
             tables += [table.ssa for table in taps.tables]
+        if is_reversible := forwards is not False and len(axes) > 1:
+            tables.append(self.value(choose(forwards, 1, 0), INDEX).ssa)
         dtypes = [accumulator, *(x.dtype for x in inputs[1:])]
         outputs = [self.empty(Ranked(shape, dtype)) for dtype in dtypes]
         op = SeparableOp(
@@ -195,7 +205,7 @@ class TensorBuilder(Builder):
             properties={
                 "combiner": StringAttr(combiner),
                 "axes": ArrayAttr(AxisAttr(taps.axis) for taps in axes),
-                **_marks(unsigned=inputs[0].dtype is UINT8),
+                **_marks(unsigned=inputs[0].dtype is UINT8, reversible=is_reversible),
             },
         )
         return [self._tensor(ssa, like) for ssa, like in zip(self.add(op).results, outputs)]

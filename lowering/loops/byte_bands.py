@@ -7,12 +7,13 @@ A band has two vectors of rows: the even ones and the odd ones.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from torchloom.dialects.builtin_types import INDEX
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.memory import allocate_dense
 from torchloom.lowering.loops.paired_rows import PairedRows
-from torchloom.lowering.loops.pairs import PairedWeights, finished_pair
+from torchloom.lowering.loops.pairs import PairedWeights, finished_pair, weighted_sums
 from torchloom.lowering.loops.tiling import Span
 from torchloom.lowering.loops.transpose import transpose, transposed
 from torchloom.shape_lib.dtypes import INT8, INT16, INT32
@@ -118,11 +119,11 @@ class _Band:
         b, weights, lanes = self.b, self.weights, self.lanes
         start = weights.first(output) - first
         places = [(c, odd * lanes + b.lane(lanes)) for c in range(self.depth) for odd in (0, 1)]
-
-        def add_pair(n: Dim, *totals: Value) -> list[Value]:
-            pairs = (self.pairs.load(b, (start + n, *place)) for place in places)
-            return [x + weights.times(pair, output, n) for x, pair in zip(totals, pairs)]
-
-        initial = b.broadcast(weights.reduction.identity()[0], lanes)
-        totals = b.fold(weights.count, [initial] * len(places), add_pair)
+        totals = weighted_sums(
+            weights.reduction,
+            weights.count,
+            [lanes] * len(places),
+            lambda n: (self.pairs.load(b, (start + n, *place)) for place in places),
+            partial(weights.at, output),
+        )
         return [finished_pair(weights.reduction, *two) for two in zip(totals[::2], totals[1::2])]

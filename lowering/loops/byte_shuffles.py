@@ -4,11 +4,19 @@ Neighbouring results then have their first pairs within a short *window* of byte
 shuffle give those, and the same shuffle of a later load gives each further pair.
 """
 
+from collections.abc import Iterator
+
 from torchloom.lowering.builder.taps import AxisReduction
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.memory import Buffer, allocate_dense
 from torchloom.lowering.loops.paired_rows import PairedRows
-from torchloom.lowering.loops.pairs import dot_of_pairs, finished_pair, paired, tap_weight
+from torchloom.lowering.loops.pairs import (
+    count_parts,
+    finished_pair,
+    paired,
+    weight_pairs,
+    weighted_sums,
+)
 from torchloom.lowering.loops.tiling import Span, Tiling
 from torchloom.shape_lib.dtypes import BOOL, INT8, INT16, INT32, DType
 from torchloom.shape_lib.symbolic import Dim, Truth, ceil_div, choose, maximum, minimum
@@ -51,7 +59,8 @@ class ShuffleTables:
         self._shuffles = allocate_dense(
             b, (vectors, 1 + (window > _NARROW), lanes), (0, 1, 2), INT32
         )
-        self.weights = allocate_dense(b, (vectors, self.pairs, lanes), (0, 1, 2), INT32)
+        shape = (vectors, self.pairs, count_parts(reduction), lanes)
+        self.weights = allocate_dense(b, shape, (0, 1, 2, 3), INT32)
         [fit] = b.fold(vectors, [b.value(is_wanted, BOOL)], self._fill)
         self.fit = fit
 
@@ -79,8 +88,8 @@ class ShuffleTables:
             picks = (picks & 0x10001) + (lane % 4 * 0x40004 + 0x20000)
         self._shuffles.store(b, (vector, 0, lane), picks | _ZERO_HIGH_BYTES)
         for pair in b.each(self.pairs):
-            weights = (tap_weight(reduction, output, 2 * pair + k) for k in (0, 1))
-            self.weights.store(b, (vector, pair, lane), paired(*weights))
+            for part, words in enumerate(weight_pairs(reduction, output, 2 * pair)):
+                self.weights.store(b, (vector, pair, part, lane), words)
         # Loads reach past the last pixel, for taps whose weight is zero.
         end = byte + (2 * self.pairs + 4 * self.lanes - reduction.first(outputs.start)) * depth
         return [
@@ -124,15 +133,13 @@ def _filtered(copied: Buffer, origin: Dim, tables: ShuffleTables, vector: Dim) -
     b, lane, reduction = tables.b, tables.b.lane(tables.lanes), tables.reduction
     starts = [b.index(tables.starts.load(b, (vector, n)), 0) - origin for n in range(tables.loads)]
 
-    def add_pair(n: Dim, *totals: Value) -> list[Value]:
-        weights, run = (
-            tables.weights.load(b, (vector, n, lane)),
-            2 * n * tables.depth + b.lane(tables.window),
-        )
+    def pairs(n: Dim) -> Iterator[Value]:
+        run = 2 * n * tables.depth + b.lane(tables.window)
         rows = ([copied.load(b, (row, x + run)) for x in starts] for row in range(_ROWS))
-        pairs = (tables.shuffled(vector, b.concatenated(windows)) for windows in rows)
-        return [total + dot_of_pairs(b, pair, weights) for total, pair in zip(totals, pairs)]
+        return (tables.shuffled(vector, b.concatenated(windows)) for windows in rows)
 
-    initial = b.broadcast(reduction.identity()[0], tables.lanes)
-    totals = b.fold(tables.pairs, [initial] * _ROWS, add_pair)
+    def weights(n: Dim, part: int) -> Value:
+        return tables.weights.load(b, (vector, n, part, lane))
+
+    totals = weighted_sums(reduction, tables.pairs, [tables.lanes] * _ROWS, pairs, weights)
     return [finished_pair(reduction, *two) for two in zip(totals[::2], totals[1::2])]

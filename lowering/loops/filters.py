@@ -5,7 +5,7 @@ from functools import cached_property
 
 from torchloom.dialects.formulas import Formula
 from torchloom.dialects.loom import AxisKind, SeparableOp
-from torchloom.lowering.builder.taps import filtered_axes
+from torchloom.lowering.builder.taps import filtered_axes, goes_forwards
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.loops.tiling import Tiler
@@ -22,6 +22,7 @@ class Filter:
     def __init__(self, kernel: Kernel, op: SeparableOp) -> None:
         self.kernel, self.op, self.box = kernel, op, kernel.anchor_box
         self.axes = {axis.dim: axis for axis in filtered_axes(op, kernel.indexing)}
+        self.forwards = goes_forwards(op, kernel.indexing)
         self.sizes = [span.size for span in self.box]
         row, self.interleaved = vector_axes(self.sizes, self.order, long=self.axes)
         assert row is not None
@@ -64,14 +65,15 @@ class Filter:
 
     @property
     def suits_pairs(self) -> bool:
-        are_bytes = all(x.axis.kind is AxisKind.FIXED_POINT for x in self.axes.values())
+        are_bytes = all(x.axis.is_fixed_point for x in self.axes.values())
         return are_bytes and len(self.axes) <= 2 and bool(self.pairing)
 
     @property
     def may_pick_rows(self) -> bool:
         """Whether the pass along the rows comes first, and then one with a fixed number of taps."""
         across = self.axes.get(self.pairing[-1])
-        return across is not None and across.dim < self.row and across.axis.taps > 0
+        is_next = across is not None and across.dim < self.row and self.forwards is False
+        return is_next and self.axes[self.pairing[-1]].axis.taps > 0
 
     def tiler(self) -> Tiler:
         named: dict[str, Dim] = {}

@@ -1,13 +1,18 @@
 """A separable op within one thread of a GPU: a loop over the taps of each axis, the last innermost.
 
-Any op allows that order. Results that differ in no reduced axis go through the loops together, so
-their taps are looked up once and their loads are under way at the same time.
+Any op allows that order, unless it goes forwards. Results that differ in no reduced axis go through
+the loops together, so their taps are looked up once and their loads are under way at the same time.
 """
 
 from collections.abc import Sequence
 
 from torchloom.dialects.loom import SeparableOp
-from torchloom.lowering.builder.taps import AxisReduction, axis_reductions, read_inputs
+from torchloom.lowering.builder.taps import (
+    AxisReduction,
+    axis_reductions,
+    goes_forwards,
+    read_inputs,
+)
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.elements import Stage
 from torchloom.lowering.loops.schedule import KernelBody
@@ -29,19 +34,31 @@ class NestedTaps:
         ]
         windows = {tuple(index[reduction.dim] for reduction in self.reductions) for index in needed}
         is_shared = len(needed) > len(windows) == 1
-        known = dict(zip(needed, self._reduced(self.reductions, needed))) if is_shared else {}
-        return lambda index: known.get(index) or self._reduced(self.reductions, [index])[0]
+        known = dict(zip(needed, self._in_order(needed))) if is_shared else {}
+        return lambda index: known.get(index) or self._in_order([index])[0]
+
+    def _in_order(self, indices: Sequence[Shape]) -> list[list[Value]]:
+        def flat(reductions: Sequence[AxisReduction]) -> list[Value]:
+            return [x for state in self._reduced(reductions, indices) for x in state]
+
+        values = self.body.b.branch(
+            goes_forwards(self.op, self.body.kernel.indexing),
+            lambda: flat(self.reductions[::-1]),
+            lambda: flat(self.reductions),
+        )
+        return self._states(values)
+
+    def _states(self, flat: Sequence[Value]) -> list[list[Value]]:
+        width = len(self.op.inputs)
+        return [list(flat[n : n + width]) for n in range(0, len(flat), width)]
 
     def _reduced(
         self, reductions: Sequence[AxisReduction], indices: Sequence[Shape]
     ) -> list[list[Value]]:
         if not reductions:
             return [read_inputs(self.op, self.body.elements.at, index) for index in indices]
-        b, (reduction, *inner), width = self.body.b, reductions, len(self.op.inputs)
+        b, (reduction, *inner), states = self.body.b, reductions, self._states
         output = indices[0][reduction.dim]
-
-        def states(flat: Sequence[Value]) -> list[Sequence[Value]]:
-            return [flat[n : n + width] for n in range(0, len(flat), width)]
 
         def with_tap(k: Dim, old: Sequence[Value]) -> list[Value]:
             at = reduction.position(output, k)

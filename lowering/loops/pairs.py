@@ -2,12 +2,16 @@
 
 A *pair* is two neighbouring inputs along an axis, as the 16-bit halves of a word. One instruction
 multiplies a vector of pairs by their weights, and adds the two products in each word.
+A wide weight has two *parts* of 16 bits, the low and the high. Each part has a sum of its own.
 """
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torchloom.dialects.formulas import round_up
+from torchloom.dialects.loom import AxisKind
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.taps import AxisReduction
 from torchloom.lowering.builder.values import Value
@@ -23,10 +27,44 @@ def paired(low: Value, high: Value) -> Value:
     return (low & 0xFFFF) | (high << 16)
 
 
-def tap_weight(reduction: AxisReduction, output: Dim, k: Dim) -> Value:
+def _tap_weight(reduction: AxisReduction, output: Dim, k: Dim) -> Value:
     """Zero if `output` has no such tap."""
     weight = reduction.weight(output, clamp(k, 0, reduction.limit - 1))
     return reduction.b.select(within(k, reduction.count(output)), weight, 0)
+
+
+def count_parts(reduction: AxisReduction) -> int:
+    return 2 if reduction.axis.kind is AxisKind.WIDE_FIXED_POINT else 1
+
+
+def weight_pairs(reduction: AxisReduction, output: Dim, k: Dim) -> list[Value]:
+    """For each part, the weights of the taps `k` and `k + 1` as a pair."""
+    weights = [_tap_weight(reduction, output, k + n) for n in (0, 1)]
+    if count_parts(reduction) == 1:
+        return [paired(*weights)]
+    # The low part is signed, so the high one is rounded.
+    return [paired(*weights), paired(*(weight + 0x8000 >> 16 for weight in weights))]
+
+
+def weighted_sums(
+    reduction: AxisReduction,
+    count: Dim,
+    lanes: Sequence[int],
+    pairs: Callable[[Dim], Iterable[Value]],
+    weights: Callable[[Dim, int], Value],
+) -> list[Value]:
+    """Sums of `count` terms, each with its `lanes`. `weights` takes a term's number and a part."""
+    b, parts = reduction.b, count_parts(reduction)
+
+    def add_term(n: Dim, *totals: Value) -> list[Value]:
+        terms = ((pair, part) for pair in pairs(n) for part in range(parts))
+        return [x + _dot(b, pair, weights(n, part)) for x, (pair, part) in zip(totals, terms)]
+
+    starts = [reduction.identity()[0], b.constant(0, INT32)][:parts]
+    totals = b.fold(count, [b.broadcast(x, own) for own in lanes for x in starts], add_term)
+    if parts == 1:
+        return totals
+    return [low + (high << 16) for low, high in zip(totals[::2], totals[1::2])]
 
 
 def finished_pair(reduction: AxisReduction, even: Value, odd: Value) -> Value:
@@ -68,13 +106,14 @@ class PairedWeights:
             return [most.maximum(self.own_count(outputs.start + n))]
 
         self.count = b.index(b.fold(outputs.size, [b.constant(1, INT64)], widest)[0], 1)
-        self._words = allocate_dense(b, (outputs.size, self.count), (0, 1), INT32)
+        shape = (outputs.size, self.count, count_parts(reduction))
+        self._words = allocate_dense(b, shape, (0, 1, 2), INT32)
         for n in b.each(outputs.size):
             output = outputs.start + n
             for pair in b.each(self.count):
                 k = 2 * pair - reduction.first(output) % 2
-                weights = (tap_weight(reduction, output, k + j) for j in (0, 1))
-                self._words.store(b, (n, pair), paired(*weights))
+                for part, word in enumerate(weight_pairs(reduction, output, k)):
+                    self._words.store(b, (n, pair, part), word)
 
     def first(self, output: Dim) -> Dim:
         """The number of the pair that holds the first tap."""
@@ -83,24 +122,24 @@ class PairedWeights:
     def own_count(self, output: Dim) -> Dim:
         return self.reduction.last(output) // 2 - self.first(output) + 1
 
-    def times(self, pairs: Value, output: Dim, n: Dim) -> Value:
-        """The sum of the two products of each pair, as pair `n` of `output`."""
-        weights = self._words.load(self.b, (output - self.outputs.start, n))
-        return dot_of_pairs(self.b, pairs, weights)
+    def at(self, output: Dim, n: Dim, part: int) -> Value:
+        return self._words.load(self.b, (output - self.outputs.start, n, part))
 
     def reduced(self, pairs: Stage, index: Shape) -> list[Value]:
         """The output at `index`, for a pass across the rows."""
-        b, dim = self.b, self.reduction.dim
+        dim, output = self.reduction.dim, index[self.reduction.dim]
+        sums = weighted_sums(
+            self.reduction,
+            self.own_count(output),
+            [self.b.lanes_in(*index)],
+            lambda n: pairs(replaced(index, dim, self.first(output) + n)),
+            partial(self.at, output),
+        )
+        return self.reduction.finish(sums)
 
-        def add_pair(n: Dim, total: Value) -> list[Value]:
-            [pair] = pairs(replaced(index, dim, self.first(index[dim]) + n))
-            return [total + self.times(pair, index[dim], n)]
 
-        initial = b.broadcast(self.reduction.identity()[0], b.lanes_in(*index))
-        return self.reduction.finish(b.fold(self.own_count(index[dim]), [initial], add_pair))
-
-
-def dot_of_pairs(b: Builder, pairs: Value, weights: Value) -> Value:
+def _dot(b: Builder, pairs: Value, weights: Value) -> Value:
+    """The sum of the two products of each pair."""
     if pairs.lanes == 1:
         return (pairs & 0xFFFF) * (weights << 16 >> 16) + (pairs >> 16) * (weights >> 16)
     # LLVM finds x86's one instruction in this form.

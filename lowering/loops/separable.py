@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torchloom.dialects import plans
 from torchloom.dialects.formulas import Formula, evaluate_condition
-from torchloom.dialects.loom import AxisKind, SeparableOp
+from torchloom.dialects.loom import SeparableOp
 from torchloom.lowering.builder.taps import AxisReduction, axis_reductions, read_inputs
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.bands import Bands
@@ -30,7 +30,7 @@ from torchloom.lowering.loops.rows import Rows
 from torchloom.lowering.loops.schedule import KernelBody, TiledSchedule, anchor_of
 from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.loops.tiling import Box, Span, Tiling
-from torchloom.shape_lib.dtypes import INT64
+from torchloom.shape_lib.dtypes import INT8, INT64
 from torchloom.shape_lib.indices import Order, Shape, replaced
 from torchloom.shape_lib.symbolic import Dim, Truth, maximum, minimum
 
@@ -149,14 +149,21 @@ class _Passes:
             if step.dim == row and self.shuffle_tables:  # They then need no weights.
                 count = self.b.index(self.b.select(self.shuffle_tables.fit, 0, outputs.size), 0)
                 outputs = outputs._replace(size=count)
-            if reduction.axis.kind is AxisKind.FIXED_POINT and not isinstance(step, plans.Bands):
+            if reduction.axis.is_fixed_point and not isinstance(step, plans.Bands):
                 self.paired_weights[step.dim] = PairedWeights(reduction, outputs)
 
     def emit(self) -> None:
         *earlier, last = self.plan.passes
         if isinstance(last, plans.Diagonals):
             return self._emit_with_diagonals(earlier)
-        for tile, _ in self._tiles_after(self.plan.passes):
+        self.b.branch(
+            self.filter.forwards,
+            lambda: self._emit_passes(self.plan.passes[::-1]),
+            lambda: self._emit_passes(self.plan.passes),
+        )
+
+    def _emit_passes(self, passes: Sequence[plans.Pass]) -> None:
+        for tile, _ in self._tiles_after(passes):
             sizes = [span.size for span in tile.box]
             row, _ = vector_axes(sizes, self.body.kernel.anchor_order, long=tile.excluded)
             if row in tile.excluded:
@@ -248,7 +255,9 @@ class _Passes:
 
     def _after_pairs(self, tile: _Tile, outputs: Box) -> _Tile:
         row, outer = self.filter.row, self.filter.pairing
-        across, is_first = self.reductions.get(outer[-1]), self.plan.passes[0].dim == row
+        across, is_first = self.reductions.get(outer[-1]), not tile.excluded
+        if not is_first and self.filter.op.reversible:
+            tile = self._stored_as_bytes(tile)
         source = Source(
             tile.values,
             partial(self.body.prefetch, self.filter.op.inputs[0]) if is_first else lambda _: None,
@@ -265,6 +274,9 @@ class _Passes:
 
     def _stored(self, tile: _Tile) -> _Tile:
         return self._written(tile, self.rows.scratch(tile.box, tile.order))
+
+    def _stored_as_bytes(self, tile: _Tile) -> _Tile:
+        return self._written(tile, replace(self.rows, dtypes=[INT8]).scratch(tile.box, tile.order))
 
     def _padded(self, tile: _Tile, reduction: AxisReduction, outputs: Span) -> _Tile:
         """`tile`, stored with padding wherever the windows of `outputs` reach past the input."""

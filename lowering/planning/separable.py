@@ -135,6 +135,7 @@ def _plan_bytes(filter_: Filter, dims: Sequence[int], costs: Costs) -> plans.Sep
         lanes=costs.lanes,
         registers=costs.registers,
         passes=tuple(_pass(filter_, dim, costs) for dim in dims),
+        merges_input=filter_.forwards is not False and _merges_input(filter_),
         merges_channels=_merges_channels(filter_),
     )
 
