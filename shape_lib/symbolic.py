@@ -9,6 +9,7 @@ Nodes are interned: `==` tells whether two are the same expression, `equal` asks
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import math
 import operator
@@ -339,6 +340,7 @@ def within(index: Dim, extent: Dim) -> Truth:
 
 _REAL_OPS: dict[str, Callable[..., float]] = {
     "float": float,
+    "float32": lambda x: ctypes.c_float(x).value,  # The nearest float32, as a float64.
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,

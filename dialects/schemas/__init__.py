@@ -2,7 +2,7 @@
 
 A line is PyTorch's own schema for the op. `operator` in front marks an op that torch-mlir lacks,
 which is therefore printed as `torch.operator "torch.aten.name"`. The few ops in the namespace
-`torchloom` are our own: they do what ONNX can ask for and no aten op does.
+`torchloom` are our own: they do what ONNX or Pillow can ask for and no aten op does.
 """
 
 import re

@@ -389,4 +389,6 @@ class Arithmetic(Scopes):
             return self.select(first < second if x.op == "min" else first > second, first, second)
         if others:
             return self.apply(f"arith.{x.op}f", first, *others)
+        if x.op == "float32":
+            return first.to(FLOAT32).to(FLOAT64)
         return first if x.op == "float" else first.math(x.op)
