@@ -58,13 +58,16 @@ def weighted_sums(
 
     def add_term(n: Dim, *totals: Value) -> list[Value]:
         terms = ((pair, part) for pair in pairs(n) for part in range(parts))
-        return [x + _dot(b, pair, weights(n, part)) for x, (pair, part) in zip(totals, terms)]
+        return [
+            _add_high(b, x, pair, weights(n, 1)) if part else x + _dot(b, pair, weights(n, 0))
+            for x, (pair, part) in zip(totals, terms)
+        ]
 
     starts = [reduction.identity()[0], b.constant(0, INT32)][:parts]
     totals = b.fold(count, [b.broadcast(x, own) for own in lanes for x in starts], add_term)
     if parts == 1:
         return totals
-    return [low + (high << 16) for low, high in zip(totals[::2], totals[1::2])]
+    return [low + (high << 16) + (high & -0x10000) for low, high in zip(totals[::2], totals[1::2])]
 
 
 def finished_pair(reduction: AxisReduction, even: Value, odd: Value) -> Value:
@@ -145,6 +148,14 @@ def _dot(b: Builder, pairs: Value, weights: Value) -> Value:
     # LLVM finds x86's one instruction in this form.
     x, y = (b.reinterpreted(word, INT16).to(INT32) for word in b.aligned([pairs, weights]))
     return b.part(x * y, range(0, x.lanes, 2)) + b.part(x * y, range(1, x.lanes, 2))
+
+
+def _add_high(b: Builder, sums: Value, pairs: Value, weights: Value) -> Value:
+    """Only 16 bits of a high part's products count, so each half of a word holds a sum."""
+    if pairs.lanes == 1:
+        return sums + (_dot(b, pairs, weights) << 16)
+    total, x, y = (b.reinterpreted(word, INT16) for word in b.aligned([sums, pairs, weights]))
+    return b.reinterpreted(total + x * y, INT32)
 
 
 @dataclass(frozen=True)
