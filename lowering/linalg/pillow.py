@@ -34,6 +34,7 @@ def pillow_resize(
     axes = boxed_axes(x.shape, size, box)
     if filter_ == "nearest":
         return _nearest(b, result, x, axes)
+    # Some filters blur even at a step of 1, so it matters when Pillow only copies.
     is_crop, taps = all_of(*map(_is_cropped, axes)), []
     for axis in axes:
         is_skipped = all_of(_is_cropped(axis), equal(axis.before, axis.after))
@@ -60,13 +61,16 @@ def _is_cropped(axis: BoxedAxis) -> Truth:
 def _nearest(b: TensorBuilder, result: Ranked, x: Tensor, axes: Sequence[BoxedAxis]) -> Tensor:
     sources = [tables.nearest(b, axis) for axis in axes]
 
+    def is_inside(*point: Dim) -> Value:
+        row, column = (table[at] < axis.before for table, at, axis in zip(sources, point, axes))
+        return row & column
+
     def pixel(batch: Dim, channel: Dim, *point: Dim) -> Value:
         """An empty box on the far edge lies outside, where Pillow writes zeros."""
-        found = [(table[at], axis.before - 1) for table, at, axis in zip(sources, point, axes)]
-        inside = (b.index(at.minimum(last), 0, last) for at, last in found)
-        value = x[batch, channel, *inside]
-        for at, last in found:
-            value = b.select(at <= last, value, 0)
-        return value
+        found = ((table[at], axis.before - 1) for table, at, axis in zip(sources, point, axes))
+        value = x[batch, channel, *(b.index(at.minimum(last), 0, last) for at, last in found)]
+        # Coordinates never decrease, so the last pixel tells whether any needs the test.
+        are_all_inside = is_inside(*(axis.after - 1 for axis in axes))
+        return b.when(are_all_inside, lambda: value, lambda: b.select(is_inside(*point), value, 0))
 
     return b.tabulate(result, pixel)
