@@ -72,8 +72,9 @@ class Filter:
     def may_pick_rows(self) -> bool:
         """Whether the pass along the rows comes first, and then one with a fixed number of taps."""
         across = self.axes.get(self.pairing[-1])
-        is_next = across is not None and across.dim < self.row and self.forwards is False
-        return is_next and self.axes[self.pairing[-1]].axis.taps > 0
+        if across is None or self.forwards is not False:
+            return False
+        return across.dim < self.row and across.axis.taps > 0
 
     def tiler(self) -> Tiler:
         named: dict[str, Dim] = {}

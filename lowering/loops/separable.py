@@ -276,6 +276,7 @@ class _Passes:
         return self._written(tile, self.rows.scratch(tile.box, tile.order))
 
     def _stored_as_bytes(self, tile: _Tile) -> _Tile:
+        """A pass by pairs reads its rows in many places, and each would repeat the earlier pass."""
         return self._written(tile, replace(self.rows, dtypes=[INT8]).scratch(tile.box, tile.order))
 
     def _padded(self, tile: _Tile, reduction: AxisReduction, outputs: Span) -> _Tile:

@@ -238,6 +238,14 @@ func.func @main(%x: tensor<4xf32>) {
 
 // -----
 
+func.func @main(%x: tensor<4xf32>, %forwards: index) {
+  // expected-error @below {{can be reversible only with fixed-point axes}}
+  %0 = loom.separable reversible "sum" [#loom.axis<dim = 0, taps = 1>] ins(%x : tensor<4xf32>) tables(%forwards : index) outs(%x : tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
 %outer = torch.constant.int 1
 func.func @main() -> !torch.int {
   // expected-error @below {{uses a value that is not defined before it}}
