@@ -1,7 +1,6 @@
 """`accelerate`: a callable that does what another does, with its work on pixels compiled."""
 
 import sys
-import threading
 from collections.abc import Callable
 from functools import cache, reduce
 from operator import attrgetter
@@ -13,16 +12,23 @@ from torchloom.base import torch_tensors
 from torchloom.base.errors import CompileError
 from torchloom.base.options import check_options
 from torchloom.deferred.evaluation import Evaluator, Programs
+from torchloom.deferred.functions import SUMMARIES
 from torchloom.deferred.ledger import Ledger
 from torchloom.deferred.pillow import Pictures
-from torchloom.deferred.record import Record
+from torchloom.deferred.record import Record, current
 from torchloom.deferred.recorder import Recorder
 
 # Python looks these up on the class, so `__getattr__` cannot pass them on.
-_SPECIAL_METHODS = ("__len__", "__iter__", "__getitem__", "__setitem__", "__delitem__", "__contains__")
+_SPECIAL_METHODS = (
+    "__len__",
+    "__iter__",
+    "__getitem__",
+    "__setitem__",
+    "__delitem__",
+    "__contains__",
+)
 # Passed on, these would make a copy or a pickle that is not accelerated.
 _NOT_PASSED_ON = ("__deepcopy__", "__copy__", "__setstate__", "_torchloom")
-_running = threading.local()
 
 
 def accelerate(fn: Callable[..., Any], *, threads: int | None = None) -> Any:
@@ -47,7 +53,7 @@ class _Runner:
         self.programs = Programs(self.ledger)
 
     def call(self, args: Any, kwargs: Any) -> Any:
-        if getattr(_running, "is_recording", False):
+        if current.record is not None:
             return self.fn(*args, **kwargs)  # The call around this one records it.
         start, ledger = perf_counter(), self.ledger
         reason = torch_tensors.other_modes() or (ledger.pauses() and "it has too little to gain")
@@ -59,14 +65,13 @@ class _Runner:
                 ledger.unwatched[reason].add(seconds)
 
     def _record(self, args: Any, kwargs: Any) -> Any:
-        record = Record(Evaluator(self.programs, self.ledger, self.threads), self.ledger)
-        recorder = Recorder(record)
-        _running.is_recording = True
+        evaluator, recorder = Evaluator(self.programs, self.ledger, self.threads), Recorder()
+        current.record = record = Record(evaluator, self.ledger)
         try:
-            with Pictures(record), recorder:
+            with Pictures(record), SUMMARIES, recorder:
                 return self.fn(*args, **kwargs)
         finally:
-            _running.is_recording = False
+            current.record = None
             # Whatever is still alive is a result, or has been put somewhere as a side effect.
             with torch_tensors.functions_unwatched():
                 record.owner.realize(record.owner.live_storages())
@@ -144,7 +149,9 @@ def _bound(self: Accelerated, instance: object, owner: object = None) -> Any:
 @cache
 def _class_for(cls: type) -> type[Accelerated]:
     members = {name: _passing_on(name) for name in _SPECIAL_METHODS if hasattr(cls, name)}
-    members |= {name: property(attrgetter(f"__wrapped__.{name}")) for name in ("__doc__", "__module__")}
+    members |= {
+        name: property(attrgetter(f"__wrapped__.{name}")) for name in ("__doc__", "__module__")
+    }
     if cls is FunctionType:  # In a class, it is a method.
         members["__get__"] = _bound
     return type(Accelerated.__name__, (Accelerated,), {"__slots__": (), **members})

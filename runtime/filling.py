@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from torchloom.base.errors import InputError
 from torchloom.runtime import abi
@@ -10,8 +10,16 @@ from torchloom.runtime.arrays import Recyclers
 from torchloom.runtime.cores import cores_before_binding
 from torchloom.runtime.jit import Library
 from torchloom.runtime.saved import MachineCode
+from torchloom.runtime.signature import TensorSpec
 from torchloom.runtime.threads import parallel_for_address, start_workers_on
 from torchloom.runtime.workspace import UNLIMITED, Entry, Workspace
+
+
+class Buffer(Protocol):
+    address: int
+    layout: Any  # with `shape` and `strides`, which never change
+
+    def tensor(self) -> Any: ...
 
 
 class Filler:
@@ -22,10 +30,10 @@ class Filler:
         self._entry = Entry(self._library.address)
         self._idle: list[_Frame] = []
 
-    def fill(self, arguments: Sequence[Any], result: Any, threads: int) -> None:
-        """Takes torch tensors and numbers. An integer may stand for an unread vector that long.
+    def fill(self, arguments: Sequence[Any], result: Buffer, threads: int) -> None:
+        """Takes `Buffer`s and numbers. An integer may stand for an unread vector that long.
 
-        `result` is a dense tensor, in the order that the program gives.
+        `result` is dense, and in the order that the program gives.
         """
         try:
             frame = self._idle.pop()
@@ -43,6 +51,7 @@ class _Frame(Workspace):
         super().__init__(layout, signature, [Recyclers()], words)
         self.expected.clear()
         self.frame[layout.outputs[0] + abi.CAPACITY] = UNLIMITED
+        self._layouts: dict[int, Any] = {}  # that the slots describe
         self._parameters = []
         for slot, spec in zip(layout.inputs, signature.inputs):
             cell = ctypes.c_double() if spec.dtype.is_float else ctypes.c_int64()
@@ -51,26 +60,40 @@ class _Frame(Workspace):
         start_workers_on(cores_before_binding())
 
     def fill(self, entry: Any, arguments: Sequence[Any], result: Any, threads: int) -> None:
-        frame, copies = self.frame, []
-        for x, (slot, spec, cell) in zip(arguments, self._parameters, strict=True):
+        frame, layouts, copies = self.frame, self._layouts, []
+        for x, (slot, spec, cell) in zip(arguments, self._parameters):
             if spec.is_scalar:
                 cell.value = x
-                continue
-            if isinstance(x, int):
+            elif isinstance(x, int):
                 frame[slot + abi.SIZES] = x
-                continue
-            if (gaps := spec.gaps(shape := x.shape, x.stride())) is None:
-                copies.append(x := x.new_empty_strided(shape, spec.strides(shape)).copy_(x))
-                gaps = [0] * spec.free_strides
-            sizes = [shape[axis] for axis in spec.order] + gaps
-            frame[slot] = x.data_ptr()
-            frame[slot + abi.SIZES : slot + abi.SIZES + len(sizes)] = sizes
-        [slot], [spec] = self.layout.outputs, self.signature.outputs
-        if not spec.accepts(shape := result.shape):
-            raise InputError(f"the result is {spec}")
-        self._set_sizes(slot, spec, shape)
-        frame[slot], frame[abi.THREADS] = result.data_ptr(), threads
+            elif layouts.get(slot) is x.layout or self._describe(slot, spec, x.layout):
+                frame[slot] = x.address
+            else:
+                copies.append(copy := self._dense_copy(slot, spec, x.tensor()))
+                frame[slot] = copy.data_ptr()
+        slot = self.layout.outputs[0]
+        if layouts.get(slot) is not result.layout:
+            if not (spec := self.signature.outputs[0]).accepts(result.layout.shape):
+                raise InputError(f"the result is {spec}")
+            self._describe(slot, spec, result.layout)
+        frame[slot], frame[abi.THREADS] = result.address, threads
         self.run(entry)
+
+    def _describe(self, slot: int, spec: TensorSpec, layout: Any) -> bool:
+        """False if such a tensor cannot be read in place."""
+        if (gaps := spec.gaps(layout.shape, layout.strides)) is None:
+            return False
+        self._layouts[slot] = layout
+        self._set_words(slot, [layout.shape[axis] for axis in spec.order] + gaps)
+        return True
+
+    def _dense_copy(self, slot: int, spec: TensorSpec, x: Any) -> Any:
+        self._layouts[slot] = None
+        self._set_words(slot, [x.shape[axis] for axis in spec.order] + [0] * spec.free_strides)
+        return x.new_empty_strided(x.shape, spec.strides(x.shape)).copy_(x)
+
+    def _set_words(self, slot: int, words: list[int]) -> None:
+        self.frame[slot + abi.SIZES : slot + abi.SIZES + len(words)] = words
 
     def serve(self, kind: int, slot: int, size: int, *others: int) -> None:
         if slot in self.layout.outputs:

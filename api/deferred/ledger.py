@@ -4,15 +4,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 
-from torchloom.deferred.nodes import LITERAL, Node
-from torchloom.deferred.segments import PILLOW_RESIZE, RESIZES, Segment, is_view
+from torchloom.deferred.layouts import Layout
+from torchloom.deferred.nodes import LITERAL, Op, execute
+from torchloom.deferred.segments import Segment
 
 # Rough costs in nanoseconds. They stand in for timings, so that every run decides alike.
 _WATCHED_CALL, _RECORDED_CALL, _SEGMENT = 2_000, 7_000, 25_000
 _BYTE = 0.05  # to copy one
 _EAGER_ELEMENT = 0.3
-_EAGER_FILTERED_ELEMENT = 1.5
-_FILTERS = {*RESIZES, "conv2d", "grid_sampler", "avg_pool2d", "max_pool2d", "adaptive_avg_pool2d"}
 _TRIAL_CALLS = 8
 _LONGEST_PAUSE = 1024
 _MOST_ENTRIES = 200
@@ -39,13 +38,15 @@ class Ledger:
         self._gain, self._trials = 0.0, 0
         self._pause, self._next_pause = 0, 8 * _TRIAL_CALLS
 
-    def ran_program(self, program: object, segment: Segment, root: Node, seconds: float) -> None:
+    def ran_program(
+        self, program: object, segment: Segment, result: Layout, seconds: float
+    ) -> None:
         if program not in self._programs:
             self._programs[program] = _describe(segment), _Entry()
         self._programs[program][1].add(seconds)
-        saved = sum(_eager_cost(node, operands) for node, operands in segment.nodes.items())
-        passes = max(saved, 3 * root.numel * _EAGER_ELEMENT * (not segment.nodes))
-        self._gain += passes - root.numel * root.dtype.itemsize * _BYTE - _SEGMENT
+        # A segment without ops rearranges memory, at which eager is slow.
+        passes, elements = segment.passes or 3, max(segment.largest, result.numel)
+        self._gain += (passes - 1) * elements * _EAGER_ELEMENT - _SEGMENT
 
     def replayed(self, segment: Segment, reason: str, seconds: float) -> None:
         self._gain -= _SEGMENT
@@ -117,19 +118,12 @@ class Ledger:
         )
 
 
-def _eager_cost(node: Node, operands: tuple[Node, ...]) -> float:
-    if node.op.target in _FILTERS:
-        factor = 2 if node.op.target == PILLOW_RESIZE else 1
-        return max(node.numel, operands[0].numel) * _EAGER_FILTERED_ELEMENT * factor
-    return node.numel * _EAGER_ELEMENT if not is_view(node) or node.op.target == "narrow" else 0
-
-
 def _describe(segment: Segment) -> str:
-    """Such as "uint8 -> to, mul, sub, div -> float32"."""
-    nodes = [x for x in segment.nodes if not is_view(x) and x.op.target != LITERAL]
-    targets = (node.op.target.removeprefix("torchloom.") for node in nodes)
+    """Such as "uint8 -> to_copy, mul, sub, div -> float32"."""
+    ops: list[Op] = []
+    execute(tuple(segment.instructions), lambda op: None, lambda op, operands: ops.append(op))
+    targets = (x.target.removeprefix("torchloom.") for x in ops if x.passes and x.target != LITERAL)
     names = [name for name, _ in groupby(x.partition(".")[0].strip("_") for x in targets)]
     shown = names if len(names) <= 8 else [*names[:6], f"and {len(names) - 6} more"]
-    first, last = [*segment.inputs, *segment.nodes][0], [*segment.inputs, *segment.nodes][-1]
-    before, after = (str(x.dtype).removeprefix("torch.") for x in (first, last))
+    before, after = (str(segment.instructions[n][0].dtype).removeprefix("torch.") for n in (0, -1))
     return f"{before} -> {', '.join(shown) or 'copy'} -> {after}"

@@ -1,18 +1,31 @@
 """The record of a call: a graph of ops of the torch dialect, none of which changes its operands."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
-from torchloom.deferred.layouts import SMALL_AXIS, Sizes
+from torchloom.deferred.layouts import REMEMBERED, SMALL_AXIS, Layout, Sizes, layout_of
 from torchloom.shape_lib.indices import Order
+from torchloom.shape_lib.rules.resize import OVERLOADS
 
 INPUT = "input"
 """The target of a node whose value was given."""
 LITERAL = "literal"
 """The target of a node whose elements are part of the program. They are its one argument."""
+FUNCTION = "function"
+"""The target of a node for a whole function. Its arguments are the function's instructions."""
+RESHAPE = "reshape"
+PILLOW_RESIZE = "torchloom.pillow_resize"
+RESIZES = {*OVERLOADS, PILLOW_RESIZE}
+VIEWS = {
+    *(RESHAPE, "permute", "narrow", "slice.Tensor", "expand"),
+    *("select.int", "unsqueeze", "flatten.using_ints", "unflatten.int", "size.int"),
+}
+_FILTERS = {*RESIZES, "conv2d", "grid_sampler", "avg_pool2d", "max_pool2d", "adaptive_avg_pool2d"}
+_FILTER_PASSES = 8
 
 
 class Size(int):
@@ -29,62 +42,100 @@ def size(n: int) -> int:
     return n if n <= SMALL_AXIS else Size(n)
 
 
-class Op(NamedTuple):
-    """All that a program fixes about an op."""
+class Op:
+    """All that a program fixes about an op. `op` makes each only once, so comparing is quick."""
 
-    target: str
-    arguments: tuple[Any, ...]  # A tensor or a number that varies is represented by its class.
-    dtype: torch.dtype | None  # None for a size
-    rank: int
-    input_order: Order | None = None  # in eager's memory, where that changes the values
+    def __init__(
+        self,
+        target: str,
+        arguments: tuple[Any, ...],
+        dtype: Any,
+        rank: int,
+        input_order: Order | None = None,
+    ) -> None:
+        self.target, self.dtype, self.rank = target, dtype, rank
+        self.arguments = arguments
+        """A tensor, or a number that varies, is represented by its class."""
+        self.input_order = input_order
+        """In eager's memory, where that changes the values."""
+        self.is_view = target in VIEWS
+        self.passes = _FILTER_PASSES if target in _FILTERS else int(not self.is_view)
+        """Roughly, eager's time as a number of passes over an image."""
+        self.last = target
+        """The target that gives the result, which differs for a function."""
+        if target == FUNCTION:
+            self.passes = sum(own.passes for own, _ in arguments if own.target != INPUT)
+            self.last = arguments[-1][0].last
+
+
+op = lru_cache(REMEMBERED)(Op)
+Instruction = tuple[Op, tuple[int, ...]]  # with the positions of its operands' instructions
+
+
+class Buffer:
+    """Elements in memory. A view of them is found without PyTorch, which is quicker."""
+
+    __slots__ = ("address", "layout", "owner")
+
+    def __init__(self, owner: torch.Tensor, address: int, layout: Layout) -> None:
+        self.owner, self.address, self.layout = owner, address, layout
+
+    @classmethod
+    def of(cls, x: torch.Tensor, layout: Layout | None = None) -> "Buffer":
+        return cls(x, x.data_ptr(), layout or layout_of(x))
+
+    def tensor(self) -> torch.Tensor:
+        owner, layout = self.owner, self.layout
+        skipped = (self.address - owner.data_ptr()) // owner.itemsize
+        return owner.as_strided(layout.shape, layout.strides, owner.storage_offset() + skipped)
 
 
 class Node:
-    __slots__ = (
-        *("depth", "dtype", "is_fixed", "limit", "numbers", "numel", "op", "operands", "origin"),
-        *("readers", "shape", "step", "value"),
-    )
+    value: Buffer | None = None
+    """Once it is known. The user's code never writes to this memory."""
+    step: Any = None
+    """For a view, and for a write through one, the step from the whole to the part."""
+    limit: int | None = None
+    """If the elements are known to be from 0 up to this, exclusive."""
+    is_fixed = False
+    """Whether a program that takes the value fixes all of its sizes."""
 
-    def __init__(
-        self, op: Op, operands: tuple["Node", ...], numbers: tuple[float, ...], shape: Sizes
-    ) -> None:
+    def __init__(self, op: Op, operands: Any, numbers: Any, shape: Sizes) -> None:
         self.op, self.operands, self.numbers, self.shape = op, operands, numbers, shape
-        self.dtype: Any = op.dtype
-        self.numel = math.prod(shape)
-        self.value: torch.Tensor | None = None
-        """Once it is known. The user's code never gets hold of this memory."""
-        self.step: Any = None
-        """For a view, and for a write through one, the step from the whole to the part."""
-        self.limit: int | None = None
-        """If the elements are known to be from 0 up to this, exclusive."""
-        self.is_fixed = False
-        """Whether a program that takes the value fixes all of its sizes."""
-        self.origin: int = operands[0].origin if operands else id(self)
-        """The same for nodes that come from the same image."""
-        self.readers, depth = 0, 0
+        self.readers = depth = 0
         for operand in operands:
             operand.readers += 1
             if operand.depth > depth:
                 depth = operand.depth
         self.depth: int = depth + 1
 
-    def settle(self, value: torch.Tensor) -> None:
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.op.dtype  # type: ignore[no-any-return]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def settle(self, value: Buffer) -> None:
         """Keeps the value, and lets go of what it was computed from."""
         self.value, self.operands, self.depth = value, (), 0
 
 
-def given(value: torch.Tensor) -> Node:
-    node = Node(Op(INPUT, (), value.dtype, value.ndim), (), (), tuple(value.shape))
-    node.settle(value)
+def given(value: Buffer) -> Node:
+    layout = value.layout
+    node = Node(op(INPUT, (), layout.dtype, len(layout.shape)), (), (), layout.shape)
+    node.value = value
     return node
 
 
 def literal(table: torch.Tensor) -> Node:
-    return Node(Op(LITERAL, (_frozen(table.tolist()),), table.dtype, table.ndim), (), (), (*table.shape,))
+    elements = frozen(table.tolist())
+    return Node(op(LITERAL, (elements,), table.dtype, table.ndim), (), (), tuple(table.shape))
 
 
-def _frozen(x: Any) -> Any:
-    return tuple(map(_frozen, x)) if isinstance(x, list) else x
+def frozen(x: Any) -> Any:
+    return tuple(map(frozen, x)) if isinstance(x, list) else x
 
 
 def call(
@@ -93,11 +144,12 @@ def call(
     """A node for an op. Lists among its `arguments` are tuples."""
     operands: list[Node] = []
     numbers: list[float] = []
-    op = Op(target, _abstract(arguments, operands, numbers), dtype, len(shape), input_order)
-    return Node(op, tuple(operands), tuple(numbers), shape)
+    fixed = abstract(arguments, operands, numbers)
+    return Node(op(target, fixed, dtype, len(shape), input_order), operands, numbers, shape)
 
 
-def _abstract(arguments: Any, operands: list[Node], numbers: list[float]) -> tuple[Any, ...]:
+def abstract(arguments: Any, operands: list[Node], numbers: list[float]) -> tuple[Any, ...]:
+    """The arguments as an `Op` has them. What they leave out is added to the two lists."""
     fixed: list[Any] = []
     for x in arguments:
         kind = type(x)
@@ -105,7 +157,7 @@ def _abstract(arguments: Any, operands: list[Node], numbers: list[float]) -> tup
             operands.append(x)
             x = Node
         elif kind is tuple:
-            x = _abstract(x, operands, numbers)
+            x = abstract(x, operands, numbers)
         elif kind is Size:
             numbers.append(x)
             x = Size
@@ -116,7 +168,9 @@ def _abstract(arguments: Any, operands: list[Node], numbers: list[float]) -> tup
     return tuple(fixed)
 
 
-def concrete(arguments: tuple[Any, ...], operands: Iterator[Any], number: Any) -> list[Any]:
+def concrete(
+    arguments: tuple[Any, ...], operands: Iterator[Any], number: Callable[[type], Any]
+) -> list[Any]:
     """An `Op`'s arguments with the `operands`, and with `number(its class)` for each number."""
 
     def one(x: Any) -> Any:
@@ -127,10 +181,35 @@ def concrete(arguments: tuple[Any, ...], operands: Iterator[Any], number: Any) -
     return list(map(one, arguments))
 
 
+def execute(
+    instructions: tuple[Instruction, ...],
+    take_input: Callable[[Op], Any],
+    run: Callable[[Op, list[Any]], Any],
+) -> Any:
+    """The last instruction's value. Those within functions are run too."""
+    last_readers = {x: n for n, (_, operands) in enumerate(instructions) for x in operands}
+    values: list[Any] = []
+    for n, (own, positions) in enumerate(instructions):
+        operands = [values[x] for x in positions]
+        if own.target == FUNCTION:
+            values.append(execute(own.arguments, lambda _: operands.pop(0), run))
+        else:
+            values.append(take_input(own) if own.target == INPUT else run(own, operands))
+        for x in positions:
+            if last_readers[x] == n:
+                values[x] = None  # Eager would free it too.
+    return values[-1]
+
+
+@lru_cache(REMEMBERED)
+def _conversion(dtype: torch.dtype, rank: int) -> Op:
+    return op("_to_copy", (Node, dtype, None, None, None, False, None), dtype, rank)
+
+
 def converted(x: Node, dtype: torch.dtype) -> Node:
-    if x.dtype == dtype:
+    if x.op.dtype is dtype:
         return x
-    node = call(x.shape, dtype, "_to_copy", x, dtype, None, None, None, False, None)
-    if dtype in (torch.int32, torch.int64):
-        node.limit = 256 if x.dtype == torch.uint8 else x.limit
+    node = Node(_conversion(dtype, len(x.shape)), (x,), (), x.shape)
+    if dtype is torch.int64 or dtype is torch.int32:
+        node.limit = 256 if x.op.dtype is torch.uint8 else x.limit
     return node

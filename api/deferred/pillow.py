@@ -53,7 +53,9 @@ class Pictures:
         is_plain = image.mode in CHANNELS and not image.palette
         return Core.borrowing(self.record, image) if is_plain else None
 
-    def defer(self, method: Callable[..., Any], image: Image.Image, *args: Any, **kwargs: Any) -> Any:
+    def defer(
+        self, method: Callable[..., Any], image: Image.Image, *args: Any, **kwargs: Any
+    ) -> Any:
         """Gives None if the method needs more than the stand-in has."""
         if (core := self.core_of(image)) is None:
             return None
@@ -81,7 +83,9 @@ def _deferring(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def wrapper(self: Image.Image, *args: Any, **kwargs: Any) -> Any:
         pictures: Pictures | None = getattr(_current, "pictures", None)
-        if pictures is None or (method.__name__ == "convert" and not _only_copies(self, *args, **kwargs)):
+        if pictures is None or (
+            method.__name__ == "convert" and not _only_copies(self, *args, **kwargs)
+        ):
             return method(self, *args, **kwargs)
         with torch_tensors.functions_unwatched():
             result = pictures.defer(method, self, *args, **kwargs)

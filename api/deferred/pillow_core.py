@@ -8,11 +8,10 @@ from typing import Any, NoReturn
 import torch
 from PIL import Image
 
-from torchloom.deferred.layouts import Eager
-from torchloom.deferred.nodes import Node, Size, Varying, call, given
+from torchloom.deferred.layouts import Eager, dense
+from torchloom.deferred.nodes import PILLOW_RESIZE, Buffer, Node, Size, Varying, call, given
 from torchloom.deferred.record import Record
-from torchloom.deferred.segments import PILLOW_RESIZE
-from torchloom.deferred.views import Permute, reshaped, sliced
+from torchloom.deferred.steps import permuted, reshaped, sliced
 from torchloom.runtime.arrow import address_of_bytes
 
 CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4, "RGBa": 4}
@@ -46,7 +45,8 @@ class Core:
         lender, (width, height) = _exported(image), image.size
         depth = 1 if image.mode == "L" else 4  # RGB has a fourth byte.
         memory = (ctypes.c_uint8 * (height * width * depth)).from_address(address_of_bytes(lender))
-        pixels = given(torch.frombuffer(memory, dtype=torch.uint8).view(height, width, depth))
+        layout = dense((height, width, depth), torch.uint8)
+        pixels = given(Buffer.of(torch.frombuffer(memory, dtype=torch.uint8), layout))
         return cls(record, image.mode, pixels, lender)
 
     def _colours(self) -> Node:
@@ -62,7 +62,7 @@ class Core:
 
     def _bytes(self) -> memoryview:
         value = self._record.store(self.owned()._pixels)
-        return value.numpy().reshape(-1).data.toreadonly()
+        return value.tensor().numpy().reshape(-1).data.toreadonly()
 
     def array_interface(self) -> dict[str, Any]:
         shape = (*self.size[::-1], CHANNELS[self.mode])[: 2 if self.mode == "L" else 3]
@@ -96,7 +96,7 @@ class Core:
         flipped, swaps = _TRANSPOSITIONS[Image.Transpose(operator.index(method))]
         x = self.owned()._pixels
         x = call(x.shape, x.dtype, "flip", x, flipped) if flipped else x
-        return self._with(Permute((1, 0, 2)).read(x) if swaps else x)
+        return self._with(permuted(x, (1, 0, 2)) if swaps else x)
 
     def resize(self, size: tuple[int, int], resample: int, box: tuple[float, ...]) -> "Core":
         (width, height), (left, top, right, bottom) = map(operator.index, size), box
@@ -104,7 +104,7 @@ class Core:
         if not (is_inside and min(width, height) > 0 and width * height <= _MOST_PIXELS):
             raise Eager("the size or the box is empty, or reaches outside")
         name = Image.Resampling(operator.index(resample)).name.lower()
-        planes, channels = Permute((2, 0, 1)).read(self.owned()._pixels), CHANNELS[self.mode]
+        planes, channels = permuted(self.owned()._pixels, (2, 0, 1)), CHANNELS[self.mode]
         x = call(
             (1, channels, height, width),
             torch.uint8,
@@ -114,7 +114,7 @@ class Core:
             name,
             tuple(Varying(float(edge)) for edge in box),
         )
-        return self._with(Permute((1, 2, 0)).read(reshaped(x, x.shape[1:])))
+        return self._with(permuted(reshaped(x, x.shape[1:]), (1, 2, 0)))
 
 
 def _exported(image: Image.Image) -> object:

@@ -5,67 +5,74 @@ types up. When its elements are needed, the same object becomes an ordinary tens
 matter where the user's code has put it.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 
 from torchloom.base import torch_tensors
+from torchloom.base.torch_tensors import hollow
 from torchloom.deferred.layouts import Layout
-from torchloom.deferred.nodes import Node
+from torchloom.deferred.nodes import Buffer, Node
 from torchloom.deferred.views import View
 from torchloom.runtime.storages import new_tensor
 
-Fill = Callable[[Sequence[tuple[Node, torch.Tensor]]], None]
+Fill = Callable[[Sequence[tuple[Node, Buffer]]], None]
 
 ALIAS = "_torchloom_alias"
 """The attribute in which a placeholder keeps its `Alias`."""
-# Methods that ask neither `__torch_function__` nor `__torch_dispatch__` on another thread.
-_NEED_MEMORY = ("numpy", "tolist", "data_ptr", "untyped_storage")
-_OUR_ATTRIBUTES = (ALIAS, "__torch_dispatch__", "as_subclass", *_NEED_MEMORY)
+_OUR_ATTRIBUTES = (ALIAS, "__torch_dispatch__", "as_subclass", "numpy", "tolist")
 
 
 class Storage:
     """The memory that a placeholder shares with its views. `node` is what it holds by now."""
 
-    __slots__ = ("aliases", "is_inference", "layout", "memory", "node", "owner")
+    __slots__ = ("is_inference", "layout", "memory", "node", "owner", "placeholders")
 
     def __init__(self, owner: "Owner", node: Node, layout: Layout) -> None:
         self.owner, self.node, self.layout = owner, node, layout
         self.is_inference = torch.is_inference_mode_enabled()
-        self.memory: torch.Tensor | None = None
-        self.aliases: list[weakref.ref[torch.Tensor]] = []
+        self.memory: Any = None
+        self.placeholders: list[weakref.ref[torch.Tensor]] = []
 
 
 class Alias:
-    __slots__ = ("_node", "_whole", "storage", "tensor", "view")
-    tensor: weakref.ref[torch.Tensor]
+    """A placeholder's part of a storage."""
+
+    __slots__ = ("_node", "_whole", "storage", "view")
 
     def __init__(self, storage: Storage, view: View) -> None:
         self.storage, self.view = storage, view
         self._whole: Node | None = None
 
     def node(self) -> Node:
-        if (node := self.storage.node) is not self._whole:
+        node = self.storage.node
+        if not (steps := self.view.steps):
+            return node
+        if node is not self._whole:
             self._whole = node
-            for step in self.view.steps:
+            for step in steps:
                 node = step.read(node)
             self._node = node
         return self._node
 
-    def move(self, view: View) -> None:
+    def move(self, placeholder: torch.Tensor, view: View) -> None:
         """Changes the placeholder's sizes, as `unsqueeze_` does."""
         self.view, self._whole = view, None
-        torch_tensors.swap(self.tensor(), _hollow(view, torch.Tensor))
+        moved = hollow(torch.Tensor, view.shape, view.strides, view.offset, view.dtype)
+        torch_tensors.swap(placeholder, moved)
 
     def real(self) -> torch.Tensor:
         """An ordinary view of the same elements."""
-        self.storage.owner.compute([self.storage])
-        assert self.storage.memory is not None
-        layout = self.view.layout
-        return self.storage.memory.as_strided(layout.shape, layout.strides, self.view.offset)
+        storage, view = self.storage, self.view
+        with torch_tensors.functions_unwatched():
+            storage.owner.compute([storage])
+            return storage.memory.as_strided(view.shape, view.strides, view.offset)  # type: ignore[no-any-return]
+
+    # These methods of a tensor ask neither the recorder nor `__torch_dispatch__`, at least on
+    # another thread. So a placeholder has its own.
 
     def as_subclass(self, cls: type[torch.Tensor]) -> torch.Tensor:
         with torch_tensors.functions_unwatched():
@@ -73,22 +80,21 @@ class Alias:
                 return self.storage.owner.placeholder(self.storage, self.view, cls)
             return self.real().as_subclass(cls)
 
-    def need_memory(self, name: str, *args: Any, **kwargs: Any) -> Any:
+    def numpy(self, *, force: bool = False) -> Any:
         with torch_tensors.functions_unwatched():
-            return getattr(self.real(), name)(*args, **kwargs)
+            return self.real().numpy(force=force)
+
+    def tolist(self) -> Any:
+        with torch_tensors.functions_unwatched():
+            return self.real().tolist()
 
 
 def alias_of(x: object) -> Alias | None:
     return getattr(x, ALIAS, None) if isinstance(x, torch.Tensor) else None
 
 
-def _hollow(view: View, cls: type[torch.Tensor]) -> torch.Tensor:
-    layout = view.layout
-    return torch_tensors.hollow(cls, layout.shape, layout.strides, view.offset, layout.dtype)
-
-
 def _dispatch(op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """Runs an op that the recording did not see, such as one in TorchScript or on another thread."""
+    """Runs an op that the recorder did not see, such as one in TorchScript or on another thread."""
 
     def real(x: Any) -> Any:
         if isinstance(x, list | tuple):
@@ -102,67 +108,72 @@ def _dispatch(op: Any, types: Any, args: Any, kwargs: Any) -> Any:
 class Owner:
     """Makes the placeholders of one call, and turns them into tensors."""
 
-    def __init__(self, fill: Fill, lock: Any) -> None:
-        self._fill, self._lock = fill, lock
+    def __init__(self, fill: Fill) -> None:
+        self._fill = fill
+        self.lock = threading.RLock()  # for threads that the user's code hands a placeholder to
         self._placeholders: list[weakref.ref[torch.Tensor]] = []
         self._next_sweep = 1024
 
     def placeholder(
         self, storage: Storage, view: View, cls: type[torch.Tensor] = torch.Tensor
     ) -> torch.Tensor:
-        x, alias = _hollow(view, cls), Alias(storage, view)
-        attributes = x.__dict__
-        attributes[ALIAS], attributes["__torch_dispatch__"] = alias, _dispatch
-        attributes["as_subclass"] = alias.as_subclass
-        need_memory = alias.need_memory
-        for name in _NEED_MEMORY:
-            attributes[name] = partial(need_memory, name)
-        alias.tensor = reference = weakref.ref(x)
-        storage.aliases.append(reference)
+        x, alias = (
+            hollow(cls, view.shape, view.strides, view.offset, view.dtype),
+            Alias(storage, view),
+        )
+        x.__dict__ = {
+            ALIAS: alias,
+            "__torch_dispatch__": _dispatch,
+            "as_subclass": alias.as_subclass,
+            "numpy": alias.numpy,
+            "tolist": alias.tolist,
+        }
+        storage.placeholders.append(reference := weakref.ref(x))
         self._placeholders.append(reference)
         if len(self._placeholders) > self._next_sweep:
             self._placeholders = [own for own in self._placeholders if own() is not None]
-            self._next_sweep += len(self._placeholders)
+            self._next_sweep = 1024 + 2 * len(self._placeholders)
         return x
 
     def live_storages(self) -> list[Storage]:
         """Those that the user's code can still reach."""
-        aliases = (alias_of(reference()) for reference in self._placeholders)
-        return list(dict.fromkeys(alias.storage for alias in aliases if alias))
+        aliases = [getattr(reference(), ALIAS, None) for reference in self._placeholders]
+        return list({alias.storage: None for alias in aliases if alias})
 
     def compute(self, storages: Sequence[Storage]) -> None:
         """Gives them their memory."""
-        with self._lock:
-            for is_inference in (False, True):
-                own = [x for x in storages if x.memory is None and x.is_inference == is_inference]
-                if own and is_inference != torch.is_inference_mode_enabled():
-                    with torch.inference_mode(is_inference):
-                        self._compute(own)
-                elif own:
-                    self._compute(own)
-
-    def _compute(self, storages: Sequence[Storage]) -> None:
-        layouts = (storage.layout for storage in storages)
-        memories = [new_tensor(torch, x.shape, x.strides, x.dtype) for x in layouts]
-        self._fill([(storage.node, memory) for storage, memory in zip(storages, memories)])
-        for storage, memory in zip(storages, memories):
-            storage.memory = memory
+        with self.lock:
+            jobs = [(x, _memory_for(x)) for x in storages if x.memory is None]
+            self._fill([(x.node, Buffer.of(memory, x.layout)) for x, memory in jobs])
+            for storage, memory in jobs:
+                storage.memory = memory
 
     def realize(self, storages: Sequence[Storage]) -> None:
         """Turns all of their placeholders into ordinary tensors."""
         self.compute(storages)
         for storage in storages:
-            # The first one owns the memory, and goes last so that the others can be views of it.
-            for n, reference in reversed(list(enumerate(storage.aliases))):
-                if alias := alias_of(x := reference()):
-                    _become(x, alias.real() if n else _owner(storage, alias.view))
+            live = [x for own in storage.placeholders if hasattr(x := own(), ALIAS)]
+            # One that is no view takes the memory itself. It goes last, as the others' base.
+            is_base = bool(live) and live[0] is storage.placeholders[0]()
+            for x in live[is_base:]:
+                _become(x, getattr(x, ALIAS).real())
+            if is_base:
+                _become(live[0], _base(storage, getattr(live[0], ALIAS).view))
 
 
-def _owner(storage: Storage, view: View) -> Any:
-    memory: Any = storage.memory
+def _memory_for(storage: Storage) -> torch.Tensor:
+    layout = storage.layout
+    if storage.is_inference == torch.is_inference_mode_enabled():
+        return new_tensor(torch, layout.shape, layout.strides, layout.dtype)  # type: ignore[no-any-return]
+    with torch.inference_mode(storage.is_inference):
+        return _memory_for(storage)
+
+
+def _base(storage: Storage, view: View) -> Any:
+    memory, storage.memory = storage.memory, storage.memory.detach()
     if view.layout is not storage.layout:
-        memory.as_strided_(view.layout.shape, view.layout.strides)
-    storage.memory = memory.detach()
+        with torch.inference_mode(storage.is_inference):
+            memory.as_strided_(view.shape, view.strides)
     return memory
 
 
@@ -170,4 +181,4 @@ def _become(placeholder: Any, tensor: torch.Tensor) -> None:
     torch_tensors.swap(placeholder, tensor)
     # Code in C++ may still hold what the placeholder was, which `tensor` now is.
     attributes = placeholder.__dict__
-    tensor.__dict__.update({name: attributes.pop(name) for name in _OUR_ATTRIBUTES})
+    tensor.__dict__ = {name: attributes.pop(name) for name in _OUR_ATTRIBUTES}

@@ -10,8 +10,7 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Attribute, Block, SSAValue
 
 from torchloom.base.collector import collector_paused
-from torchloom.base.errors import CompileError
-from torchloom.deferred.nodes import INPUT, LITERAL, Op, Size, concrete
+from torchloom.deferred.nodes import LITERAL, Op, Size, concrete, execute
 from torchloom.deferred.segments import Input, Structure
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.functions import Attributes, create_function, order_attribute
@@ -34,20 +33,16 @@ def program_for(structure: Structure) -> Filler:
     """Raises `CompileError` if the compiler refuses it."""
     module = module_for(structure)
     code = compile_code(module, source_of(module), flat_calling(module), lambda step: None)
-    if len(code.signature.outputs) != 1:
-        raise CompileError("the program must have one result")
     return Filler(code)
 
 
 def module_for(structure: Structure) -> ModuleOp:
     builder = _Builder()
-    values: list[SSAValue] = []
-    for op, operands in structure.instructions:
-        values.append(builder.add(op, [values[n] for n in operands]))
-    builder.b.add(func.ReturnOp(values[-1]))
+    instructions, order = structure
+    builder.b.add(func.ReturnOp(execute(instructions, builder.input, builder.add)))
     # What reads the result is not known, and may round it to an integer.
-    is_float = op.dtype is not None and op.dtype.is_floating_point
-    result = order_attribute(structure.order) | ({ROUNDED: UnitAttr()} if is_float else {})
+    is_float = instructions[-1][0].dtype.is_floating_point
+    result = order_attribute(order) | ({ROUNDED: UnitAttr()} if is_float else {})
     return ModuleOp([create_function("main", builder.block, builder.attributes, [result])])
 
 
@@ -64,11 +59,12 @@ class _Builder:
         self.block, self.attributes = Block(), list[Attributes]()
         self.b = TorchBuilder(self.block.add_op)
 
+    def input(self, op: Op) -> SSAValue:
+        x = Input(*op.arguments)
+        gaps: Attributes = {STRIDED: UnitAttr()} if x.has_gaps else {}
+        return self._argument(_tensor_type(x.sizes, op.dtype), order_attribute(x.order) | gaps)
+
     def add(self, op: Op, operands: list[SSAValue]) -> SSAValue:
-        if op.target == INPUT:
-            x = Input(*op.arguments)
-            gaps: Attributes = {STRIDED: UnitAttr()} if x.has_gaps else {}
-            return self._argument(_tensor_type(x.sizes, op.dtype), order_attribute(x.order) | gaps)
         if op.target == LITERAL:
             return self.b.literal(np.array(op.arguments[0], _dtype(op.dtype).numpy))
         arguments: list[Any] = concrete(op.arguments, iter(operands), self._number)

@@ -9,10 +9,11 @@ from torchloom.base import torch_tensors
 from torchloom.deferred.evaluation import Evaluator
 from torchloom.deferred.layouts import LARGE, Eager, Layout, layout_of
 from torchloom.deferred.ledger import Ledger
-from torchloom.deferred.nodes import Node, given
+from torchloom.deferred.nodes import Buffer, Node, given
 from torchloom.deferred.placeholders import ALIAS, Alias, Owner, Storage
 from torchloom.deferred.segments import is_finished
-from torchloom.deferred.views import View, expanded, written
+from torchloom.deferred.steps import expanded, written
+from torchloom.deferred.views import View, whole
 
 COMPUTED_DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -24,11 +25,21 @@ _DEPTHS = 96, 192
 _MOST_COPIED_BYTES = 1 << 28
 
 
+class _Current(threading.local):
+    record: "Record | None" = None
+
+
+current = _Current()
+"""What this thread is recording."""
+
+
 class Record:
+    is_summary = False
+    """Whether it is of one function of a library, for any images."""
+
     def __init__(self, evaluator: Evaluator, ledger: Ledger) -> None:
         self.evaluator, self.ledger = evaluator, ledger
-        self.lock = threading.RLock()  # for threads that the user's code hands a placeholder to
-        self.owner = Owner(evaluator.fill, self.lock)
+        self.owner = Owner(evaluator.fill)
         self._copied_bytes = 0
 
     def alias(self, x: torch.Tensor) -> Alias:
@@ -48,38 +59,41 @@ class Record:
 
     def read(self, x: torch.Tensor) -> Node:
         """What `x` holds now. An ordinary tensor is copied, since it may change before we compute."""
-        layout, alias = self.layout(x), getattr(x, ALIAS, None)
+        alias = getattr(x, ALIAS, None)
+        layout = alias.view.layout if alias else self.layout(x)
         if layout.dtype not in COMPUTED_DTYPES:
             raise Eager(f"it computes in {layout.dtype}")
         if alias is not None:
             return alias.node()  # type: ignore[no-any-return]
         if 0 in layout.strides:
             once = [size if stride else 1 for size, stride in zip(layout.shape, layout.strides)]
-            return expanded(self.keep(x.as_strided(once, layout.strides).clone()), layout.shape)
-        if layout.numel < LARGE:
-            return given(x.clone())
+            return expanded(
+                self.keep(Buffer.of(x.as_strided(once, layout.strides).clone())), layout.shape
+            )
         start = perf_counter()
-        copy = x.clone()
-        self.ledger.copied(copy.nbytes, perf_counter() - start)
+        copy = Buffer.of(x.clone(), layout if layout.is_dense else None)
+        if layout.numel < LARGE:
+            return given(copy)
+        self.ledger.copied(copy.owner.nbytes, perf_counter() - start)
         return self.keep(copy)
 
     def borrow(self, x: torch.Tensor) -> Node:
         """As `read`, without a copy. The caller must compute what reads it at once."""
         layout = self.layout(x)
         is_readable = layout.dtype in COMPUTED_DTYPES and 0 not in layout.strides and not x.is_neg()
-        return given(x) if is_readable else self.read(x)
+        return given(Buffer.of(x, layout)) if is_readable else self.read(x)
 
-    def keep(self, value: torch.Tensor) -> Node:
+    def keep(self, value: Buffer) -> Node:
         """A node for memory that is ours alone."""
-        self._copied_bytes += value.nbytes
+        self._copied_bytes += value.owner.nbytes
         if self._copied_bytes > _MOST_COPIED_BYTES:
             self._copied_bytes = 0
             for storage in self.owner.live_storages():
                 self.store(storage.node)
         return given(value)
 
-    def store(self, node: Node) -> torch.Tensor:
-        with self.lock:
+    def store(self, node: Node) -> Buffer:
+        with self.owner.lock:
             return self.evaluator.store(node)
 
     def bounded(self, node: Node) -> Node:
@@ -87,9 +101,13 @@ class Record:
             self.store(node)
         return node
 
-    def new(self, node: Node, layout: Layout) -> torch.Tensor:
+    def new(
+        self, node: Node, layout: Layout, cls: type[torch.Tensor] = torch.Tensor
+    ) -> torch.Tensor:
         """A placeholder with memory of its own."""
-        return self.owner.placeholder(Storage(self.owner, self.bounded(node), layout), View(layout))
+        return self.owner.placeholder(
+            Storage(self.owner, self.bounded(node), layout), whole(layout), cls
+        )
 
     def view(self, alias: Alias, view: View) -> torch.Tensor:
         return self.owner.placeholder(alias.storage, view)
@@ -102,14 +120,15 @@ class Record:
             return
         if alias.storage.is_inference and not torch.is_inference_mode_enabled():
             raise Eager("it changes an inference tensor")
-        for other in (getattr(operand, ALIAS, alias) for operand in operands):
+        for operand in operands:
+            other = getattr(operand, ALIAS, alias)
             is_shared = other is not alias and other.storage is alias.storage
             if is_shared and not alias.view.is_apart_from(other.view):
                 raise Eager("it reads memory that it writes")
 
     def write(self, x: torch.Tensor, node: Node) -> torch.Tensor:
         if (alias := getattr(x, ALIAS, None)) is None:
-            return x.copy_(self.store(node))
+            return x.copy_(self.store(node).tensor())
         storage, steps = alias.storage, alias.view.steps
         storage.node = self.bounded(written(storage.node, steps, node) if steps else node)
         return x

@@ -10,10 +10,11 @@ from torch.overrides import TorchFunctionMode
 from torchloom.base import torch_tensors
 from torchloom.deferred.layouts import LARGE, Eager
 from torchloom.deferred.placeholders import ALIAS, Storage
-from torchloom.deferred.record import Record
-from torchloom.deferred.rules import METADATA, RULES, Rule
+from torchloom.deferred.record import current
+from torchloom.deferred.rules import METADATA, RULES, STARTING_SMALL, Rule
 
 _PLAIN = (torch.Tensor,)
+_SCALARS = {int, float, bool, type(None), slice, torch.dtype}
 _LONGEST_INDEX = 8
 
 
@@ -21,6 +22,8 @@ def _survey(values: Iterable[Any], storages: list[Storage]) -> bool:
     """Collects the storages of placeholders, and tells whether another tensor is large."""
     is_large = False
     for x in values:
+        if type(x) in _SCALARS:
+            continue
         if isinstance(x, torch.Tensor):
             if (alias := getattr(x, ALIAS, None)) is not None:
                 storages.append(alias.storage)
@@ -41,9 +44,7 @@ def _name_of(function: Any) -> str:
 class Recorder(TorchFunctionMode):
     """PyTorch turns a mode off while it calls it, so the calls made from here are not watched."""
 
-    def __init__(self, record: Record) -> None:
-        self.record = record
-        self.calls = self.recorded = 0
+    calls = recorded = 0
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -51,20 +52,18 @@ class Recorder(TorchFunctionMode):
         self.calls += 1
         if function in METADATA:
             return function(*args, **kwargs) if kwargs else function(*args)
-        kwargs = kwargs or {}
         if types and types != _PLAIN and torch_tensors.subclasses_override_functions():
-            return self._on_subclasses(function, types, args, kwargs)
+            return self._on_subclasses(function, types, args, kwargs or {})
         storages: list[Storage] = []
-        is_large = _survey(args, storages)
-        if kwargs:
-            is_large |= _survey(kwargs.values(), storages)
-        rule = RULES.get(function)
-        if storages or (rule and rule.starts(is_large, args, kwargs)):
-            return self._record(rule, function, args, kwargs, storages)
-        if is_large and not (rule and rule.is_free):
-            reason = "its input is in memory already" if rule else "it has no rule"
-            return self._run(reason, function, args, kwargs, storages)
-        return function(*args, **kwargs)
+        is_large = _survey((*args, *kwargs.values()) if kwargs else args, storages)
+        if storages or is_large or function in STARTING_SMALL:
+            rule, kwargs = RULES.get(function), kwargs or {}
+            if storages or (rule and rule.starts(is_large, args, kwargs)):
+                return self._record(rule, function, args, kwargs, storages)
+            if is_large and not (rule and rule.is_free):
+                reason = "its input is in memory already" if rule else "it has no rule"
+                return self._run(reason, function, args, kwargs, storages)
+        return function(*args, **kwargs) if kwargs else function(*args)
 
     def _record(
         self, rule: Rule | None, function: Any, args: Any, kwargs: Any, storages: list[Storage]
@@ -78,7 +77,7 @@ class Recorder(TorchFunctionMode):
                 if storage.memory is not None:
                     raise Eager("its input is in memory already")
             self.recorded += 1
-            return rule.record(self.record, *args, **kwargs)
+            return rule.record(current.record, *args, **kwargs)
         except Eager as error:
             reason = str(error)
         except (TypeError, ValueError, IndexError, OverflowError):
@@ -86,11 +85,14 @@ class Recorder(TorchFunctionMode):
             reason = "its rule does not take these arguments"
         return self._run(reason, function, args, kwargs, storages)
 
-    def _run(self, reason: str, function: Any, args: Any, kwargs: Any, storages: list[Storage]) -> Any:
+    def _run(
+        self, reason: str, function: Any, args: Any, kwargs: Any, storages: list[Storage]
+    ) -> Any:
         self._realize(storages)
         start = perf_counter()
         result = function(*args, **kwargs)
-        self.record.ledger.ran_in_eager(_name_of(function), reason, perf_counter() - start)
+        if record := current.record:
+            record.ledger.ran_in_eager(_name_of(function), reason, perf_counter() - start)
         return result
 
     def _realize(self, storages: list[Storage]) -> None:
@@ -105,7 +107,9 @@ class Recorder(TorchFunctionMode):
             is_large = _survey((*args, *kwargs.values()), storages)
         if not (storages or is_large):
             return function(*args, **kwargs)
-        if len(classes := set(types) - {torch.Tensor}) == 1 and torch_tensors.is_transparent(*classes):
+        if len(classes := set(types) - {torch.Tensor}) == 1 and torch_tensors.is_transparent(
+            *classes
+        ):
             # The class calls the function again, for plain tensors, and wraps what that gives.
             with self:
                 result = classes.pop().__torch_function__(function, types, args, kwargs)

@@ -1,50 +1,45 @@
 """Runs a segment in eager, where it has no program or is too small to need one."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from PIL import Image
 
 from torchloom.deferred.layouts import dense
-from torchloom.deferred.nodes import LITERAL, Node, concrete
-from torchloom.deferred.segments import PILLOW_RESIZE, Segment, is_view
+from torchloom.deferred.nodes import LITERAL, PILLOW_RESIZE, Op, concrete, execute
+from torchloom.deferred.segments import Segment
 from torchloom.dialects.schemas import SCHEMAS
 
 
-def replay(segment: Segment, root: Node) -> torch.Tensor:
+def replay(segment: Segment) -> torch.Tensor:
     """The result may share memory with the segment's inputs."""
-    values = dict(segment.inputs)
-    last_readers = {x: node for node, operands in segment.nodes.items() for x in operands}
-    for node, operands in segment.nodes.items():
-        values[node] = _run(node, [values[x] for x in operands])
-        for x in {x for x in operands if last_readers[x] is node}:
-            del values[x]
-    return values[root]
+    given = iter(segment.arguments)
+    return execute(
+        tuple(segment.instructions), lambda _: next(given).tensor(), partial(_run, given)
+    )  # type: ignore[no-any-return]
 
 
-def _run(node: Node, operands: list[torch.Tensor]) -> torch.Tensor:
-    op = node.op
-    if is_view(node):
-        return node.step.of(operands[0])  # type: ignore[no-any-return]
+def _run(numbers: Iterator[Any], op: Op, operands: list[Any]) -> Any:
     if op.target == LITERAL:
         return torch.tensor(op.arguments[0], dtype=op.dtype)
     if op.input_order:
         x = operands[0]
         strides = dense(tuple(x.shape), x.dtype, op.input_order).strides
-        operands[0] = x.new_empty_strided(x.shape, strides).copy_(x)
-    numbers = iter(node.numbers)
-    arguments = concrete(op.arguments, iter(operands), lambda kind: next(numbers))
+        operands[0] = x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
+    first, *others = concrete(op.arguments, iter(operands), lambda kind: next(numbers))
     if op.target == PILLOW_RESIZE:
-        return _pillow_resize(*arguments)
+        return _pillow_resize(first, *others)
     name, _, overload = op.target.partition(".")
     function = getattr(getattr(torch.ops.aten, name), overload or "default")
-    _, *names = (parameter.name for parameter in SCHEMAS[op.target].parameters)
-    return function(arguments[0], **dict(zip(names, arguments[1:])))  # type: ignore[no-any-return]
+    names = (parameter.name for parameter in SCHEMAS[op.target].parameters[1:])
+    return function(first, **dict(zip(names, others)))
 
 
 def _pillow_resize(x: torch.Tensor, size: Any, name: str, box: Any) -> torch.Tensor:
     def resized(plane: torch.Tensor) -> torch.Tensor:
-        image = Image.frombytes("L", plane.shape[::-1], plane.contiguous().numpy().data)
+        image = Image.frombytes("L", (plane.shape[1], plane.shape[0]), plane.numpy().tobytes())
         core = image.im.resize(tuple(size[::-1]), Image.Resampling[name.upper()], tuple(box))
         return torch.frombuffer(bytearray(image._new(core).tobytes()), dtype=torch.uint8)
 

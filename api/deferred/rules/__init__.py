@@ -9,10 +9,10 @@ from torchloom.deferred.rules import (
     reductions,
     viewing,
 )
-from torchloom.deferred.rules.registry import RULES, Rule, either, getters, methods
+from torchloom.deferred.rules.registry import RULES, Rule, either, getters, if_large, methods, never
 
 __all__ = [
-    *("METADATA", "RULES", "Rule"),
+    *("METADATA", "RULES", "STARTING_SMALL", "Rule"),
     *("copies", "elementwise", "factories", "filters", "indexing", "reductions", "viewing"),
 ]
 
@@ -27,3 +27,5 @@ METADATA = frozenset(
     ]
 )
 """What a placeholder answers by itself."""
+STARTING_SMALL = frozenset(x for x, rule in RULES.items() if rule.starts not in (never, if_large))
+"""The functions that may be recorded although all of their tensors are small."""

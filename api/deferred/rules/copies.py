@@ -22,7 +22,7 @@ from torchloom.deferred.rules.registry import (
     methods,
     records,
 )
-from torchloom.deferred.views import expanded, reshaped
+from torchloom.deferred.steps import expanded, reshaped
 
 Callee = Callable[..., Any]
 
@@ -30,22 +30,20 @@ _CONVERSIONS = ("to", "type", "type_as", "cpu", "contiguous", "float", "double",
 _WIDEST_FIXED_PAD = 16
 
 
-def twins(r: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def twins(
+    r: Record, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
     def twin(x: Any) -> Any:
         return r.layout(x).twin if isinstance(x, torch.Tensor) else x
 
     return list(map(twin, args)), {name: twin(x) for name, x in kwargs.items()}
 
 
-def _starts_converting(is_large: bool, args: Sequence[Any], kwargs: Any) -> bool:
-    return is_large and bool(args) and isinstance(args[0], torch.Tensor)
-
-
 @records(
     *methods(*_CONVERSIONS, "byte", "short", "int", "long", "bool"),
     *either("clone"),
     *functions("as_tensor"),
-    starts=_starts_converting,
+    starts=if_large,
     takes_callee=True,
 )
 def convert(callee: Callee, r: Record, x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -129,7 +127,9 @@ def join(callee: Callee, r: Record, tensors: Any, dim: int = 0) -> torch.Tensor:
     kinds: tuple[Twin, ...] = tuple(dict.fromkeys(layout.twin for layout in layouts))
     outcome = ask_eager(callee, kinds * min(len(layouts), 2), axis)
     shape = (*shapes[0][:axis], sum(own[axis] for own in shapes), *shapes[0][axis + 1 :])
-    pieces = [reshaped(converted(_held(r, x), outcome.dtype), own) for x, own in zip(tensors, shapes)]
+    pieces = [
+        reshaped(converted(_held(r, x), outcome.dtype), own) for x, own in zip(tensors, shapes)
+    ]
     node = call(shape, outcome.dtype, "cat", tuple(pieces), axis) if pieces[1:] else pieces[0]
     return r.new(node, outcome.at(shape))
 

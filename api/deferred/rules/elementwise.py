@@ -1,5 +1,6 @@
 """Elementwise functions. A call is matched with an overload of the aten op of the same name."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -15,16 +16,16 @@ from torchloom.deferred.layouts import (
     ask_eager,
     broadcast,
 )
-from torchloom.deferred.nodes import Varying, call, converted
-from torchloom.deferred.record import Record
+from torchloom.deferred.nodes import Node, Op, converted, op
+from torchloom.deferred.record import COMPUTED_DTYPES, Record
 from torchloom.deferred.rules.registry import (
-    check_fits,
     either,
     functions,
     if_large,
     methods,
     never,
     number,
+    range_of,
     records,
 )
 from torchloom.dialects.schemas import SCHEMAS, Schema
@@ -55,15 +56,30 @@ _FIXED = {
     "max": (1, 255),
     "divisor": (1, 2, 6, 360),
 }
-_STAND_INS = {int: 1, float: 1.0, bool: True}
+_NOTABLE = {x for numbers in _FIXED.values() for x in numbers}
 _MOST_TAPS = 64
 
 
-class _Plan(NamedTuple):
-    target: str
-    slots: tuple[tuple[int | None, str], ...]  # each parameter's place in the call, and its name
+class _Number:
+    """A number's class, and its value if some op fixes that."""
+
+    def __init__(self, kind: type, value: float | None) -> None:
+        self.kind, self.value = kind, None if value is None else kind(value)
+
+
+_NUMBERS = {(k, x): _Number(k, x) for k in (int, float, bool) for x in (None, *_NOTABLE)}
+
+
+class _Overload(NamedTuple):
+    """How a call with one kind of arguments is recorded."""
+
+    op: Op
     outcome: Outcome
-    narrowest: tuple[torch.dtype, ...]  # the dtypes that a number must fit
+    tensors: tuple[int, ...]  # the places in the call of the op's operands
+    numbers: tuple[int, ...]  # and of the numbers that it does not fix
+    least: float  # that these may be
+    most: float
+    limit: int | None  # the place of a divisor that limits the result
 
 
 def _bind(schema: Schema, kinds: Sequence[Any], keywords: Sequence[str]) -> list[int | None] | None:
@@ -85,77 +101,94 @@ def _bind(schema: Schema, kinds: Sequence[Any], keywords: Sequence[str]) -> list
 
 
 @lru_cache(REMEMBERED)
-def _plan(name: str, callee: Any, kinds: tuple[Any, ...], keywords: tuple[str, ...]) -> _Plan:
-    """`kinds` has a twin for each tensor, and the class of each number."""
-    values, count = [_STAND_INS.get(kind, kind) for kind in kinds], len(kinds) - len(keywords)
+def _overload(name: str, callee: Any, keywords: tuple[str, ...], *kinds: Any) -> _Overload:
+    """`kinds` has a twin for each tensor, and a `_Number` for each number."""
+    values = [x.kind(1) if isinstance(x, _Number) else x for x in kinds]
+    count = len(kinds) - len(keywords)
     args, kwargs = values[:count], dict(zip(keywords, values[count:]))
     outcome = ask_eager(callee, *args, **kwargs)
     if outcome.is_input:  # It works in place, perhaps in a wider dtype.
         outcome = ask_eager(getattr(torch.Tensor, name), *args, **kwargs)
     for schema in (x for x in SCHEMAS.values() if x.name.partition(".")[0] == name):
         if (places := _bind(schema, kinds, keywords)) is not None:
-            names = [parameter.name for parameter in schema.parameters]
-            if name in _DIVISIONS[1:] or (name == "div" and not outcome.dtype.is_floating_point):
-                names[1] = "divisor"
-            own = {x.dtype for x in kinds if isinstance(x, Twin)} | {outcome.dtype}
-            is_float = outcome.dtype.is_floating_point
-            narrowest = (outcome.dtype,) if is_float else tuple(own)
-            return _Plan(schema.name, tuple(zip(places, names)), outcome, narrowest)
+            return _describe(name, schema, outcome, places, kinds)
     raise Eager("its rule does not take these arguments")
 
 
-def _scalar(plan: _Plan, name: str, x: Any) -> Any:
-    for dtype in plan.narrowest:
-        check_fits(x, dtype)
-    if isinstance(x, bool) or (x in _FIXED.get(name, ()) and str(x) != "-0.0"):
-        return x
-    return Varying(x)
-
-
-def _check_integers(name: str, plan: _Plan, arguments: Sequence[Any]) -> None:
-    """With integers, eager raises for some elements. It could not do so later."""
-    if name == "pow" or (name == "masked_fill" and not isinstance(arguments[2], int)):
+def _describe(name: str, schema: Schema, outcome: Outcome, places: Any, kinds: Any) -> _Overload:
+    is_exact = not outcome.dtype.is_floating_point
+    divides = name in _DIVISIONS[1:] or (name == "div" and is_exact)
+    arguments, tensors, numbers = list[Any](), [], []
+    for n, (place, parameter) in enumerate(zip(places, schema.parameters)):
+        x = (1 if parameter.name in ("alpha", "value") else None) if place is None else kinds[place]
+        if isinstance(x, Twin):
+            tensors.append(place)
+            x = Node
+        elif isinstance(x, _Number):
+            fixed = _FIXED.get("divisor" if divides and n == 1 else parameter.name, ())
+            if x.kind is bool or x.value in fixed:
+                x = x.value
+            else:
+                numbers.append(place)
+                x = x.kind
+        arguments.append(x)
+    dtypes = {x.dtype for x in kinds if isinstance(x, Twin)} if is_exact else set()
+    lows, highs = zip(*map(range_of, {outcome.dtype, *dtypes}))
+    if {outcome.dtype, *dtypes} - COMPUTED_DTYPES:
+        raise Eager("it computes in 16 bits, or in a dtype that we lack")
+    # With integers, eager raises for some elements and numbers. It could not do so later.
+    is_rounded = name == "masked_fill" and arguments[2] is float
+    if is_exact and (name == "pow" or is_rounded or (divides and arguments[1] is Node)):
         raise Eager("it may fail for integers")
-    if name in _DIVISIONS and (isinstance(arguments[1], torch.Tensor) or arguments[1] <= 0):
-        raise Eager("it may divide an integer by zero")
+    return _Overload(
+        op(schema.name, tuple(arguments), outcome.dtype, len(outcome.order)),
+        outcome,
+        tuple(tensors),
+        tuple(numbers),
+        1 if is_exact and divides else max(lows),
+        min(highs),
+        places[1] if name == "remainder" and is_exact else None,
+    )
+
+
+@lru_cache(REMEMBERED)
+def _plan(name: str, callee: Any, keywords: Any, *kinds: Any) -> tuple[_Overload, Layout, Layout]:
+    """With a layout for each tensor. It also gives the first one's, and the result's."""
+    layouts = [x for x in kinds if isinstance(x, Layout)]
+    twins = [x.twin if isinstance(x, Layout) else x for x in kinds]
+    overload, shape = (
+        _overload(name, callee, keywords, *twins),
+        broadcast(*[x.shape for x in layouts]),
+    )
+    return overload, layouts[0], overload.outcome.at(shape, layouts[0])
 
 
 def _elementwise(
     name: str, in_place: bool, callee: Callable[..., Any], r: Record, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
-    values, kinds, layouts = [*args, *kwargs.values()], list[Any](), list[Layout]()
+    values, kinds = [*args, *kwargs.values()], list[Any]()
     for n, x in enumerate(values):
         if isinstance(x, torch.Tensor):
-            layouts.append(layout := r.layout(x))
-            kinds.append(layout.twin)
-        elif x is None or isinstance(x, str):
+            kinds.append(r.layout(x))
+        elif x is None or type(x) is str:
             kinds.append(x)
         else:
             values[n] = x = number(x)
-            kinds.append(type(x))
-    plan, first = _plan(name, callee, tuple(kinds), tuple(kwargs)), layouts[0]
-    shape = broadcast(*[x.shape for x in layouts]) if len(layouts) > 1 else first.shape
-    dtype = plan.outcome.dtype
-    if not dtype.is_floating_point:
-        _check_integers(name, plan, [None if n is None else values[n] for n, _ in plan.slots])
+            is_notable = x in _NOTABLE and (x != 0 or math.copysign(1, x) > 0)
+            kinds.append(_NUMBERS[type(x), x if is_notable else None])
+    overload, first, result = _plan(name, callee, tuple(kwargs), *kinds)
+    numbers = [values[n] for n in overload.numbers]
+    for x in numbers:
+        if not overload.least <= x <= overload.most:
+            raise Eager("a number is out of range")
     if in_place:
-        if shape != first.shape:
+        if result.shape != first.shape:
             raise Eager("the shapes do not broadcast")
         r.check_write(*values)
-    arguments: list[Any] = []
-    for place, parameter in plan.slots:
-        if place is None:
-            arguments.append(1 if parameter in ("alpha", "value") else None)
-        elif isinstance(x := values[place], torch.Tensor):
-            arguments.append(r.read(x))
-        else:
-            arguments.append(_scalar(plan, parameter, x) if isinstance(x, int | float) else x)
-    node = call(shape, dtype, plan.target, *arguments)
-    if name == "remainder" and not dtype.is_floating_point:
-        node.limit = values[plan.slots[1][0] or 0]
-    if in_place:
-        return r.write(args[0], converted(node, first.dtype))
-    return r.new(node, plan.outcome.at(shape, first))
+    node = Node(overload.op, [r.read(values[n]) for n in overload.tensors], numbers, result.shape)
+    if overload.limit:
+        node.limit = values[overload.limit]
+    return r.write(args[0], converted(node, first.dtype)) if in_place else r.new(node, result)
 
 
 def is_outer_product(x: Any, y: Any) -> bool:

@@ -19,7 +19,9 @@ _MOST_ELEMENTS = 2**24  # A larger one is a buffer, whose pages eager may never 
 
 def _is_image_sized(args: Sequence[Any]) -> bool:
     sizes = args[0] if args and isinstance(args[0], tuple | list) else args
-    return all(type(n) is int and n > 0 for n in sizes) and LARGE <= math.prod(sizes) <= _MOST_ELEMENTS
+    return (
+        all(type(n) is int and n > 0 for n in sizes) and LARGE <= math.prod(sizes) <= _MOST_ELEMENTS
+    )
 
 
 def _starts(is_large: bool, args: Sequence[Any], kwargs: Any) -> bool:
@@ -58,14 +60,18 @@ def full(r: Record, shape: Any, fill_value: Any, **options: Any) -> torch.Tensor
 def constant_like(callee: Callee, r: Record, x: torch.Tensor, /, **options: Any) -> torch.Tensor:
     layout = r.layout(x)
     outcome = ask_eager(callee, layout.twin, **options)
-    return _full(r, outcome.at(layout.shape, layout), _FILLINGS[callee.__name__.removesuffix("_like")])
+    return _full(
+        r, outcome.at(layout.shape, layout), _FILLINGS[callee.__name__.removesuffix("_like")]
+    )
 
 
 @records(*functions("full_like", "rand_like", "randn_like", "randint_like"), takes_callee=True)
 def like(callee: Callee, r: Record, x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """It runs now, as its draws must. But it reads no element, so `x` stays put off."""
     layout = r.alias(x).view.layout
-    return callee(torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype), *args, **kwargs)
+    return callee(
+        torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype), *args, **kwargs
+    )
 
 
 @records(*methods(*(f"new_{name}" for name in (*_FILLINGS, "full", "tensor"))), takes_callee=True)

@@ -30,7 +30,6 @@ from torchloom.shape_lib.rules.resize import RESIZES
 _RESIZE_TARGETS = {kind: f"{name}.vec" for name, kind in RESIZES.items()}
 _TINY = (SMALL_AXIS + 2,) * 2
 _MOST_ELEMENTS = 2**30
-# A large shrink runs at once. Copying its input would cost more than putting it off can gain.
 _LEAST_UNCOPIED_BYTES, _LEAST_UNCOPIED_SHRINK = 1 << 20, 3
 _SAMPLINGS, _BORDERS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
 
@@ -56,6 +55,15 @@ def _resized(layout: Layout, size: Sizes) -> Sizes:
     if min(size) <= SMALL_AXIS or math.prod(shape) > _MOST_ELEMENTS:
         raise Eager("its result is very narrow, or very large")
     return shape
+
+
+def _runs_at_once(x: Layout, result: Sizes) -> bool:
+    """Putting a resize off costs a copy of its input, and gains if the result is then cropped.
+
+    That is seldom so for a crop. For a large shrink, the copy would cost more.
+    """
+    is_large = x.numel * x.dtype.itemsize >= _LEAST_UNCOPIED_BYTES
+    return not x.is_dense or (is_large and x.numel >= _LEAST_UNCOPIED_SHRINK * math.prod(result))
 
 
 def _starts_resizing(is_large: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -84,18 +92,18 @@ def interpolate(
         scales = [float(number(factor)) for factor in factors]
         size = [int(n * factor) for n, factor in zip(layout.shape[2:], scales, strict=True)]
     shape = _resized(layout, _pair(size))
-    outcome = ask_eager(F.interpolate, layout.twin, _TINY, None, mode, align_corners, None, antialias)
+    outcome = ask_eager(
+        F.interpolate, layout.twin, _TINY, None, mode, align_corners, None, antialias
+    )
     sizes = tuple(map(Size, shape[2:]))
     if mode == "area":
-        return r.new(call(shape, layout.dtype, "adaptive_avg_pool2d", r.read(x), sizes), outcome.at(shape))
+        return r.new(
+            call(shape, layout.dtype, "adaptive_avg_pool2d", r.read(x), sizes), outcome.at(shape)
+        )
     is_scaled = scales and not recompute_scale_factor
     new_size = (None, tuple(map(Varying, scales or ()))) if is_scaled else (sizes, None)
     corners = () if mode.startswith("nearest") else (bool(align_corners),)
-    is_uncopied = (
-        alias_of(x) is None
-        and layout.numel * layout.dtype.itemsize >= _LEAST_UNCOPIED_BYTES
-        and layout.numel >= _LEAST_UNCOPIED_SHRINK * math.prod(shape)
-    )
+    is_uncopied = alias_of(x) is None and _runs_at_once(layout, shape)
     node = call(
         shape,
         layout.dtype,
@@ -112,7 +120,10 @@ def interpolate(
 @records(F.adaptive_avg_pool2d, starts=if_large)
 def adaptive_avg_pool2d(r: Record, x: torch.Tensor, /, output_size: Any) -> torch.Tensor:
     layout = _image(r, x, 3, 4)
-    shape, outcome = _resized(layout, _pair(output_size)), ask_eager(F.adaptive_avg_pool2d, layout.twin, _TINY)
+    shape, outcome = (
+        _resized(layout, _pair(output_size)),
+        ask_eager(F.adaptive_avg_pool2d, layout.twin, _TINY),
+    )
     node = call(shape, layout.dtype, "adaptive_avg_pool2d", r.read(x), tuple(map(Size, shape[-2:])))
     return r.new(node, outcome.at(shape))
 

@@ -14,7 +14,7 @@ from torchloom.deferred.placeholders import alias_of
 from torchloom.deferred.record import Record
 from torchloom.deferred.rules.copies import copy_
 from torchloom.deferred.rules.registry import axis_of, either, element, integer, methods, records
-from torchloom.deferred.views import View
+from torchloom.deferred.views import View, whole
 
 _MOST_LITERAL_ELEMENTS = 32
 _EVERYTHING = slice(None)
@@ -27,7 +27,7 @@ def _is_lookup(x: Any) -> bool:
 def _subscripted(view: View, index: Any) -> tuple[View, list[tuple[int, Any]]]:
     """The view that the numbers and slices give, and the lookups that remain, with their axes."""
     items = index if type(index) is tuple else (index,)
-    spare = len(view.layout.shape) - sum(x is not None and x is not ... for x in items)
+    spare = len(view.shape) - sum(x is not None and x is not ... for x in items)
     if spare < 0 or sum(x is ... for x in items) > 1:
         raise Eager("it has too many indices")
     axis, lookups = 0, []
@@ -38,14 +38,14 @@ def _subscripted(view: View, index: Any) -> tuple[View, list[tuple[int, Any]]]:
         if item is None:
             view = view.unsqueeze(axis)
         elif type(item) is slice:
-            start, stop, step = item.indices(view.layout.shape[axis])
+            start, stop, step = item.indices(view.shape[axis])
             if step < 1:
                 raise Eager("a step is not positive")
             view = view.slice(axis, start, len(range(start, stop, step)), step)
         elif _is_lookup(item):
             lookups.append((axis, item))
         else:
-            view = view.select(axis, axis_of(integer(item), view.layout.shape[axis]))
+            view = view.select(axis, axis_of(integer(item), view.shape[axis]))
             continue
         axis += 1
     return view, lookups
@@ -82,7 +82,7 @@ def getitem(r: Record, x: torch.Tensor, index: Any, /) -> torch.Tensor:
     alias = alias_of(x)
     if type(index) is list and not all(type(n) is int for n in index):
         raise Eager("a list has more than integers")
-    view, lookups = _subscripted(alias.view if alias else View(r.layout(x)), index)
+    view, lookups = _subscripted(alias.view if alias else whole(r.layout(x)), index)
     if not lookups:
         return r.view(r.alias(x), view)
     if len(lookups) > 1 or (alias is None and view.steps):
@@ -113,13 +113,17 @@ def setitem(r: Record, x: torch.Tensor, index: Any, value: Any, /) -> None:
     if lookups:
         raise Eager("it writes to looked-up places")
     source = alias_of(value)
-    is_there = source and source.storage is alias.storage and source.view[:2] == view[:2]
+    is_there = source and source.storage is alias.storage and source.view.steps == view.steps
     if not is_there:  # It is there already in `x[0] += 1`.
         copy_(r, r.view(alias, view), value)
 
 
 def _check_within(index: Sizes, shape: Sizes, axis: int) -> None:
-    if (index[:axis], index[axis + 1 :], len(index)) != (shape[:axis], shape[axis + 1 :], len(shape)):
+    if (index[:axis], index[axis + 1 :], len(index)) != (
+        shape[:axis],
+        shape[axis + 1 :],
+        len(shape),
+    ):
         raise Eager("the index covers only a part")
 
 

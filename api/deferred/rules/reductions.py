@@ -23,13 +23,20 @@ def _reduce(name: str, r: Record, x: torch.Tensor, dim: Any, keepdim: bool) -> t
     sizes = enumerate(layout.shape)
     shape = tuple(1 if axis in axes else n for axis, n in sizes if keepdim or axis not in axes)
     takes_dtype = name in ("mean", "sum")
-    node = call(shape, outcome.dtype, _TARGETS[name], r.read(x), axes, keepdim, *[None] * takes_dtype)
+    node = call(
+        shape, outcome.dtype, _TARGETS[name], r.read(x), axes, keepdim, *[None] * takes_dtype
+    )
     return r.new(node, outcome.at(shape))
 
 
 @records(*either(*_TARGETS), takes_callee=True)
 def reduce(
-    callee: Callable[..., Any], r: Record, x: torch.Tensor, /, dim: Any = None, keepdim: bool = False
+    callee: Callable[..., Any],
+    r: Record,
+    x: torch.Tensor,
+    /,
+    dim: Any = None,
+    keepdim: bool = False,
 ) -> torch.Tensor:
     return _reduce(callee.__name__, r, x, dim, keepdim)
 
@@ -43,4 +50,6 @@ def extreme(callee: Callable[..., Any], r: Record, x: torch.Tensor, /) -> torch.
 def aminmax(r: Record, x: torch.Tensor, /, *, dim: Any = None, keepdim: bool = False) -> Any:
     if isinstance(dim, tuple | list):
         raise Eager("it names several dimensions")
-    return torch.return_types.aminmax([_reduce(name, r, x, dim, keepdim) for name in ("amin", "amax")])
+    return torch.return_types.aminmax(
+        [_reduce(name, r, x, dim, keepdim) for name in ("amin", "amax")]
+    )

@@ -108,16 +108,16 @@ def number(x: Any) -> Any:
     raise Eager(f"an argument is a {type(x).__name__}")
 
 
-def check_fits(x: float, dtype: torch.dtype) -> None:
-    """Eager raises for some numbers out of range, and wraps others."""
-    low, high = _RANGES.get(dtype, (-1e38, 1e38))
-    if not low <= x <= high:
-        raise Eager(f"a number is out of the range of {dtype}")
+def range_of(dtype: torch.dtype) -> tuple[float, float]:
+    """Of the numbers that we record. Eager raises for some of the others, and wraps some."""
+    return _RANGES.get(dtype, (-1e38, 1e38))
 
 
 def element(x: Any, dtype: torch.dtype) -> Any:
     """The number `x` as an argument for an op that fills a tensor of `dtype` with it."""
-    check_fits(x := number(x), dtype)
+    least, most = range_of(dtype)
+    if not least <= (x := number(x)) <= most:
+        raise Eager("a number is out of range")
     if dtype == torch.bool:
         return bool(x)
     return Varying(float(x) if dtype.is_floating_point else int(x))

@@ -23,7 +23,8 @@ from torchloom.deferred.rules.registry import (
     methods,
     records,
 )
-from torchloom.deferred.views import View, reshaped
+from torchloom.deferred.steps import reshaped
+from torchloom.deferred.views import View
 
 Viewer = Callable[..., Any]  # from a `View` and the other arguments to a `View`, or to several
 _MOST_PIECES = 1024
@@ -38,7 +39,7 @@ def _record_view(viewer: Viewer, r: Record, x: torch.Tensor, /, *args: Any, **kw
 
 def _record_move(viewer: Viewer, r: Record, x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
     alias = r.alias(x)
-    alias.move(viewer(alias.view, *args, **kwargs))
+    alias.move(x, viewer(alias.view, *args, **kwargs))
     return x
 
 
@@ -52,7 +53,7 @@ def views(*callees: Any, in_place: str = "") -> Callable[[Viewer], Viewer]:
 
 
 def _rank(view: View) -> int:
-    return len(view.layout.shape)
+    return len(view.shape)
 
 
 @views(*either("detach"), *getters("data"))
@@ -72,7 +73,11 @@ views(*methods("permute"))(lambda view, *dims: permute(view, listed(dims)))
 
 @views(*either("transpose"), in_place="transpose_")
 def transpose(view: View, dim0: int, dim1: int) -> View:
-    axes, first, second = [*range(_rank(view))], axis_of(dim0, _rank(view)), axis_of(dim1, _rank(view))
+    axes, first, second = (
+        [*range(_rank(view))],
+        axis_of(dim0, _rank(view)),
+        axis_of(dim1, _rank(view)),
+    )
     axes[first], axes[second] = second, first
     return view.permute(tuple(axes))
 
@@ -92,7 +97,7 @@ def unsqueeze(view: View, dim: int) -> View:
 
 @views(*either("squeeze"), in_place="squeeze_")
 def squeeze(view: View, dim: Any = ...) -> View:
-    shape, strides = view.layout.shape, view.layout.strides
+    shape, strides = view.shape, view.strides
     named = range(len(shape)) if dim is ... else axes_of(listed([dim]), len(shape))
     kept = [axis for axis, size in enumerate(shape) if size != 1 or axis not in named]
     return view.reshape(tuple([shape[n] for n in kept]), tuple([strides[n] for n in kept]))
@@ -115,7 +120,7 @@ def view_(view: View, *shape: Any) -> View:
 
 @views(*either("unflatten"))
 def unflatten(view: View, dim: int, sizes: Any) -> View:
-    shape, axis = view.layout.shape, axis_of(dim, _rank(view))
+    shape, axis = view.shape, axis_of(dim, _rank(view))
     parts = _completed(listed(integers(sizes)), shape[axis])
     return view.reshape((*shape[:axis], *parts, *shape[axis + 1 :]))
 
@@ -135,7 +140,7 @@ records(*methods("reshape"), is_free=True)(lambda r, x, *shape: reshape(r, x, li
 
 @records(*either("flatten"), is_free=True)
 def flatten(r: Record, x: torch.Tensor, /, start_dim: int = 0, end_dim: int = -1) -> torch.Tensor:
-    shape = r.alias(x).view.layout.shape
+    shape = r.alias(x).view.shape
     if (first := axis_of(start_dim, len(shape))) > (last := axis_of(end_dim, len(shape))):
         raise Eager("the dimensions are in the wrong order")
     return x if first == last else reshape(r, x, (*shape[:first], -1, *shape[last + 1 :]))
@@ -143,7 +148,7 @@ def flatten(r: Record, x: torch.Tensor, /, start_dim: int = 0, end_dim: int = -1
 
 @views(*methods("expand"))
 def expand(view: View, *sizes: Any) -> View:
-    shape, own = listed(sizes), view.layout.shape
+    shape, own = listed(sizes), view.shape
     kept = (*[0] * (len(shape) - len(own)), *own)
     shape = tuple([old if new == -1 else new for old, new in zip(kept, shape, strict=True)])
     if min(shape, default=1) < 1 or broadcast(own, shape) != shape:
@@ -177,12 +182,12 @@ def as_strided(view: View, size: Any, stride: Any) -> View:
 @views(*either("select"))
 def select(view: View, dim: int, index: int) -> View:
     axis = axis_of(dim, _rank(view))
-    return view.select(axis, axis_of(index, view.layout.shape[axis]))
+    return view.select(axis, axis_of(index, view.shape[axis]))
 
 
 @views(*either("narrow"))
 def narrow(view: View, dim: int, start: int, length: int) -> View:
-    size = view.layout.shape[axis := axis_of(dim, _rank(view))]
+    size = view.shape[axis := axis_of(dim, _rank(view))]
     if not 0 < integer(length) <= size - (start := axis_of(start, size)):
         raise Eager("the length does not fit")
     return view.slice(axis, start, integer(length))
@@ -190,13 +195,13 @@ def narrow(view: View, dim: int, start: int, length: int) -> View:
 
 @views(*either("unbind"))
 def unbind(view: View, dim: int = 0) -> list[View]:
-    if (size := view.layout.shape[axis := axis_of(dim, _rank(view))]) > _MOST_PIECES:
+    if (size := view.shape[axis := axis_of(dim, _rank(view))]) > _MOST_PIECES:
         raise Eager("it gives too many pieces")
     return [view.select(axis, index) for index in range(size)]
 
 
 def _pieces(view: View, axis: int, starts: list[int]) -> list[View]:
-    edges = [*starts, view.layout.shape[axis]]
+    edges = [*starts, view.shape[axis]]
     if len(starts) > _MOST_PIECES or any(a >= b for a, b in zip(edges, edges[1:])):
         raise Eager("it gives too many pieces, or an empty one")
     return [view.slice(axis, start, end - start) for start, end in zip(edges, edges[1:])]
@@ -204,7 +209,7 @@ def _pieces(view: View, axis: int, starts: list[int]) -> list[View]:
 
 @views(*either("split"))
 def split(view: View, sizes: Any, /, dim: int = 0) -> list[View]:
-    size = view.layout.shape[axis := axis_of(dim, _rank(view))]
+    size = view.shape[axis := axis_of(dim, _rank(view))]
     if isinstance(sizes, tuple | list):
         *starts, end = accumulate(integers(sizes), initial=0)
     else:
@@ -218,10 +223,10 @@ def split(view: View, sizes: Any, /, dim: int = 0) -> list[View]:
 def chunk(view: View, chunks: int, dim: int = 0) -> Any:
     if integer(chunks) < 1:
         raise Eager("the sizes do not fit")
-    return split(view, -(-view.layout.shape[axis_of(dim, _rank(view))] // integer(chunks)), dim)
+    return split(view, -(-view.shape[axis_of(dim, _rank(view))] // integer(chunks)), dim)
 
 
 @views(*either("tensor_split"))
 def tensor_split(view: View, indices: Any, dim: int = 0) -> list[View]:
-    size = view.layout.shape[axis := axis_of(dim, _rank(view))]
+    size = view.shape[axis := axis_of(dim, _rank(view))]
     return _pieces(view, axis, [0, *(axis_of(index, size) for index in integers(indices))])

@@ -1,0 +1,204 @@
+"""Records a pure function of a library as one op, and then skips its Python.
+
+A change of hue is some seventy calls of torch functions, and recording them takes longer than
+computing the pixels does. So such a function is recorded once for each kind of arguments.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from functools import cache, wraps
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from torchloom.base import torch_tensors
+from torchloom.deferred.layouts import LARGE, REMEMBERED, Eager, Layout
+from torchloom.deferred.nodes import FUNCTION, INPUT, Buffer, Node, Op, frozen, given, op
+from torchloom.deferred.placeholders import ALIAS
+from torchloom.deferred.record import Record, current
+from torchloom.deferred.segments import Segment
+
+_V2 = "torchvision.transforms.v2.functional"
+# Their results depend only on their arguments, none of which is drawn at random. A name that a
+# release lacks is skipped.
+_PURE_FUNCTIONS = {
+    f"{_V2}._color": ("_rgb_to_grayscale_image", "_rgb_to_hsv", "_hsv_to_rgb", "to_dtype_image"),
+    f"{_V2}._geometry": ("_apply_grid_transform",),
+    "torchvision.transforms._functional_tensor": ("_rgb2hsv", "normalize", "rgb_to_grayscale"),
+}
+_PURE_KERNELS = ("normalize", "to_dtype", "autocontrast")  # which v2 finds in its registry
+_PLAIN_CLASSES = ("Tensor", "Image", "Video")  # They have no attributes of their own.
+_CONSTANT_TYPES = {int, float, bool, str, type(None), torch.dtype}
+_MOST_CONSTANT_ELEMENTS = 16
+
+
+class _Summary(NamedTuple):
+    """What a function does with one kind of arguments."""
+
+    op: Op | None  # None if it leaves its first image as it is
+    operands: list[Any]  # each is a constant's node, or the position of an image
+    numbers: list[float]
+    layout: Layout | None  # None if it gives its first image
+    cls: type[torch.Tensor]
+
+
+_summaries: dict[Any, _Summary | None] = {}
+
+
+def _kind(r: Record, x: Any, images: list[torch.Tensor]) -> Any:
+    kind = type(x)
+    if kind in _CONSTANT_TYPES:
+        return kind, repr(x) if x == 0 else x  # -0.0 equals 0.0.
+    if kind is list or kind is tuple:
+        return kind, *[_kind(r, item, images) for item in x]
+    layout = r.layout(x)
+    if (alias := getattr(x, ALIAS, None)) is None and layout.numel <= _MOST_CONSTANT_ELEMENTS:
+        return layout, repr(frozen(x.tolist()))
+    if alias.storage.memory is not None if alias else layout.numel < LARGE:
+        raise Eager("its input is small, or in memory already")
+    images.append(x)
+    return layout, kind
+
+
+def _call(function: Callable[..., Any], r: Record, args: Any, kwargs: Any) -> Any:
+    images: list[torch.Tensor] = []
+    with torch_tensors.functions_unwatched():
+        key = function, _kind(r, (*args, *kwargs.values()), images), *kwargs
+    if not images or torch_tensors.unusual_state():
+        raise Eager("it has no image")
+    if (summary := _summaries.get(key, ...)) is ...:
+        if len(_summaries) >= REMEMBERED:
+            _summaries.clear()
+        summary = _summaries[key] = _summarize(function, r, args, kwargs, images)
+    if summary is None:
+        raise Eager("it must be recorded op by op")
+    if summary.op is None:
+        return images[0]
+    with torch_tensors.functions_unwatched():
+        if summary.layout is None:
+            r.check_write(*images)
+        operands = [r.read(images[x]) if type(x) is int else x for x in summary.operands]
+        shape = (summary.layout or r.layout(images[0])).shape
+        node = Node(summary.op, operands, summary.numbers, shape)
+        return (
+            r.new(node, summary.layout, summary.cls) if summary.layout else r.write(images[0], node)
+        )
+
+
+class _NoValues:
+    """The evaluator of a function whose images are not known."""
+
+    def store(self, *_: object) -> NoReturn:
+        raise Eager("it needs the elements")
+
+    def fill(self, *_: object) -> NoReturn:
+        self.store()
+
+
+def _summarize(
+    function: Callable[..., Any], outer: Record, args: Any, kwargs: Any, images: list[Any]
+) -> _Summary | None:
+    """Runs the function on placeholders that stand for any images. None if that does not work."""
+    r = Record(_NoValues(), outer.ledger)  # type: ignore[arg-type]
+    with torch_tensors.functions_unwatched():
+        layouts = list(map(outer.layout, images))
+        nodes = [given(Buffer(torch.empty(0), 0, layout)) for layout in layouts]
+        stand_ins = list(map(r.new, nodes, layouts, map(type, images)))
+    by_id = dict(zip(map(id, images), stand_ins))
+    args, kwargs = (
+        [by_id.get(id(x), x) for x in args],
+        {k: by_id.get(id(x), x) for k, x in kwargs.items()},
+    )
+    if sum(hasattr(x, ALIAS) for x in (*args, *kwargs.values())) != len(images):
+        return None
+    current.record, r.is_summary = r, True
+    try:
+        result = function(*args, **kwargs)
+    except Exception:  # If the arguments are wrong, the real call raises it again.
+        return None
+    finally:
+        current.record = outer
+    storages = [getattr(x, ALIAS).storage for x in stand_ins]
+    is_first = result is stand_ins[0]
+    if (alias := getattr(result, ALIAS, None)) is None or len(by_id) < len(images):
+        return None
+    if any(x.node is not node for x, node in [*zip(storages, nodes)][is_first:]):
+        return None
+    if (alias.storage in storages and not is_first) or not (is_first or alias.view.layout.is_dense):
+        return None
+    layout, root = None if is_first else alias.view.layout, alias.node()
+    if root in nodes:
+        return _Summary(None, [], [], None, type(result)) if is_first else None
+    segment = Segment(root, None)
+    # The sizes of the inputs are left out, since the function's operands have their own.
+    steps = [
+        (op(INPUT, (), x.dtype, x.rank) if x.target == INPUT else x, y)
+        for x, y in segment.instructions
+    ]
+    return _Summary(
+        op(FUNCTION, tuple(steps), root.dtype, len(root.shape)),
+        [nodes.index(x) if x in nodes else x for x in segment.inputs],
+        [x for x in segment.arguments if not isinstance(x, Buffer)],
+        layout,
+        type(result),
+    )
+
+
+def _summarizing(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (r := current.record) is not None and not r.is_summary:
+            try:
+                return _call(function, r, args, kwargs)
+            except Eager:
+                pass
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _places() -> Iterator[tuple[dict[Any, Any], Any]]:
+    """Each dict in which the library looks up a pure function, and its key there."""
+    for name, functions in _PURE_FUNCTIONS.items():
+        namespace = getattr(sys.modules.get(name), "__dict__", {})
+        yield from ((namespace, key) for key in functions if key in namespace)
+    registry = getattr(sys.modules.get(f"{_V2}._utils"), "_KERNEL_REGISTRY", {})
+    for function, kernels in registry.items():
+        if function.__name__ in _PURE_KERNELS:
+            plain = (
+                x
+                for x in kernels
+                if x.__module__.startswith("torch") and x.__name__ in _PLAIN_CLASSES
+            )
+            yield from ((kernels, cls) for cls in plain)
+
+
+@cache
+def _replacements(*imported: bool) -> list[tuple[dict[Any, Any], Any, Any, Any]]:
+    return [(own, key, own[key], _summarizing(own[key])) for own, key in _places()]
+
+
+class Summaries:
+    """A context in which the pure functions are wrapped. TorchScript could not read a wrapper."""
+
+    def __init__(self) -> None:
+        self._users: set[int] = set()
+        self._replaced: list[tuple[dict[Any, Any], Any, Any, Any]] = []
+
+    def __enter__(self) -> None:
+        self._users.add(threading.get_ident())
+        if len(self._users) == 1:
+            self._replaced = _replacements(*map(sys.modules.__contains__, _PURE_FUNCTIONS))
+        for namespace, key, original, wrapper in self._replaced:
+            if namespace[key] is original:  # Anything else is someone else's replacement.
+                namespace[key] = wrapper
+
+    def __exit__(self, *error: object) -> None:
+        self._users.discard(threading.get_ident())
+        for namespace, key, original, wrapper in () if self._users else self._replaced:
+            if namespace[key] is wrapper:
+                namespace[key] = original
+
+
+SUMMARIES = Summaries()
