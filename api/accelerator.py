@@ -12,11 +12,11 @@ from torchloom.base import torch_tensors
 from torchloom.base.errors import CompileError
 from torchloom.base.options import check_options
 from torchloom.deferred.evaluation import Evaluator, Programs
-from torchloom.deferred.functions import SUMMARIES
 from torchloom.deferred.ledger import Ledger
 from torchloom.deferred.pillow import Pictures
 from torchloom.deferred.record import Record, current
 from torchloom.deferred.recorder import Recorder
+from torchloom.deferred.vision import WRAPPERS, works_only_in_kernels
 
 # Python looks these up on the class, so `__getattr__` cannot pass them on.
 _SPECIAL_METHODS = (
@@ -68,10 +68,14 @@ class _Runner:
         evaluator, recorder = Evaluator(self.programs, self.ledger, self.threads), Recorder()
         current.record = record = Record(evaluator, self.ledger)
         try:
-            with Pictures(record), SUMMARIES, recorder:
-                return self.fn(*args, **kwargs)
+            with Pictures(record), WRAPPERS:
+                if works_only_in_kernels(self.fn):
+                    current.idle_recorder = recorder
+                    return self.fn(*args, **kwargs)
+                with recorder:
+                    return self.fn(*args, **kwargs)
         finally:
-            current.record = None
+            current.record = current.idle_recorder = None
             # Whatever is still alive is a result, or has been put somewhere as a side effect.
             with torch_tensors.functions_unwatched():
                 record.owner.realize(record.owner.live_storages())

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 
 from torchloom.base.errors import TorchloomError
+from torchloom.deferred.buffers import Buffer
 from torchloom.deferred.layouts import LARGE, Layout, dense
 from torchloom.deferred.ledger import Ledger
-from torchloom.deferred.nodes import INPUT, Buffer, Node
+from torchloom.deferred.nodes import INPUT, Node
 from torchloom.deferred.replay import replay
 from torchloom.deferred.segments import SMALL, Segment, Structure, is_batch, is_finished
 from torchloom.deferred.steps import Permute, Reshape, slicing
 from torchloom.runtime.cores import default_threads
 from torchloom.runtime.filling import Filler
-from torchloom.runtime.storages import new_tensor
 
 Job = tuple[Node, Buffer]  # a node, and the memory for its value
 
@@ -89,7 +89,7 @@ class Evaluator:
 
     def copy(self, node: Node, readers: int = 0) -> Buffer:
         """The node's value in new memory. It is row-major, which suits most kernels best."""
-        memory = _new_buffer(dense(node.shape, node.op.dtype))
+        memory = Buffer.new(dense(node.shape, node.op.dtype))
         self._run_all(self._parts(node, memory, readers))
         return memory
 
@@ -151,11 +151,6 @@ class Evaluator:
         with torch.autocast("cpu", enabled=False):
             _write(memory, replay(segment))
         self._ledger.replayed(segment, program, perf_counter() - start)
-
-
-def _new_buffer(x: Layout) -> Buffer:
-    tensor = new_tensor(torch, x.shape, x.strides, x.dtype)
-    return Buffer(tensor, tensor.data_ptr(), x)
 
 
 def _write(memory: Buffer, value: torch.Tensor) -> None:

@@ -39,6 +39,7 @@ class Layout:
     def __init__(self, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> None:
         self.shape, self.strides, self.dtype = shape, strides, dtype
         self.numel = math.prod(shape)
+        self.nbytes = self.numel * dtype.itemsize
 
     @cached_property
     def twin(self) -> Twin:
@@ -62,8 +63,12 @@ class Layout:
     @cached_property
     def is_dense(self) -> bool:
         """Whether it has neither gaps nor overlaps."""
-        axes = zip(self.shape, self.strides, dense(self.shape, self.dtype, self.order).strides)
-        return all(size == 1 or stride == wanted for size, stride, wanted in axes)
+        step = 1
+        for axis in reversed(self.order):
+            if self.shape[axis] > 1 and self.strides[axis] != step:
+                return False
+            step *= self.shape[axis]
+        return True
 
 
 layout = lru_cache(REMEMBERED)(Layout)

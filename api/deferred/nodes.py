@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchloom.deferred.layouts import REMEMBERED, SMALL_AXIS, Layout, Sizes, layout_of
+from torchloom.deferred.buffers import Buffer
+from torchloom.deferred.layouts import REMEMBERED, SMALL_AXIS, Sizes
 from torchloom.shape_lib.indices import Order
 from torchloom.shape_lib.rules.resize import OVERLOADS
 
@@ -70,24 +71,6 @@ class Op:
 
 op = lru_cache(REMEMBERED)(Op)
 Instruction = tuple[Op, tuple[int, ...]]  # with the positions of its operands' instructions
-
-
-class Buffer:
-    """Elements in memory. A view of them is found without PyTorch, which is quicker."""
-
-    __slots__ = ("address", "layout", "owner")
-
-    def __init__(self, owner: torch.Tensor, address: int, layout: Layout) -> None:
-        self.owner, self.address, self.layout = owner, address, layout
-
-    @classmethod
-    def of(cls, x: torch.Tensor, layout: Layout | None = None) -> "Buffer":
-        return cls(x, x.data_ptr(), layout or layout_of(x))
-
-    def tensor(self) -> torch.Tensor:
-        owner, layout = self.owner, self.layout
-        skipped = (self.address - owner.data_ptr()) // owner.itemsize
-        return owner.as_strided(layout.shape, layout.strides, owner.storage_offset() + skipped)
 
 
 class Node:

@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 import torch
 from PIL import Image
 
+from torchloom.deferred.buffers import Buffer
 from torchloom.deferred.layouts import Eager, dense
-from torchloom.deferred.nodes import PILLOW_RESIZE, Buffer, Node, Size, Varying, call, given
+from torchloom.deferred.nodes import PILLOW_RESIZE, Node, Size, Varying, call, given
 from torchloom.deferred.record import Record
 from torchloom.deferred.steps import permuted, reshaped, sliced
 from torchloom.runtime.arrow import address_of_bytes
@@ -26,6 +27,8 @@ _TRANSPOSITIONS = {
     Image.Transpose.TRANSVERSE: ((0, 1), True),
 }
 _MOST_PIXELS = 2**28
+# Since 13, Pillow filters the columns first if that is less work. Our op does as 13 does.
+_GOES_ACROSS_FIRST = int(Image.__version__.partition(".")[0]) < 13
 
 
 class Core:
@@ -61,7 +64,7 @@ class Core:
         return self._with(self._record.keep(self._record.evaluator.copy(self._colours())))
 
     def _bytes(self) -> memoryview:
-        value = self._record.store(self.owned()._pixels)
+        value = self._record.exported = self._record.store(self.owned()._pixels)
         return value.tensor().numpy().reshape(-1).data.toreadonly()
 
     def array_interface(self) -> dict[str, Any]:
@@ -104,17 +107,20 @@ class Core:
         if not (is_inside and min(width, height) > 0 and width * height <= _MOST_PIXELS):
             raise Eager("the size or the box is empty, or reaches outside")
         name = Image.Resampling(operator.index(resample)).name.lower()
-        planes, channels = permuted(self.owned()._pixels, (2, 0, 1)), CHANNELS[self.mode]
-        x = call(
-            (1, channels, height, width),
-            torch.uint8,
-            PILLOW_RESIZE,
-            reshaped(planes, (1, *planes.shape)),
-            (Size(height), Size(width)),
-            name,
-            tuple(Varying(float(edge)) for edge in box),
-        )
+        if name == "nearest" and self._lender is not None:
+            raise Eager("Pillow is quicker")
+        planes = permuted(self.owned()._pixels, (2, 0, 1))
+        x = reshaped(planes, (1, *planes.shape))
+        if _GOES_ACROSS_FIRST and name != "nearest":
+            x = _resized(x, x.shape[2], width, name, (left, 0, right, x.shape[2]))
+            box = 0, top, width, bottom
+        x = _resized(x, height, width, name, box)
         return self._with(permuted(reshaped(x, x.shape[1:]), (1, 2, 0)))
+
+
+def _resized(x: Node, height: int, width: int, name: str, box: tuple[float, ...]) -> Node:
+    size, edges = (Size(height), Size(width)), tuple([Varying(float(edge)) for edge in box])
+    return call((*x.shape[:2], height, width), torch.uint8, PILLOW_RESIZE, x, size, name, edges)
 
 
 def _exported(image: Image.Image) -> object:

@@ -14,8 +14,9 @@ import torch
 
 from torchloom.base import torch_tensors
 from torchloom.base.torch_tensors import hollow
+from torchloom.deferred.buffers import Buffer
 from torchloom.deferred.layouts import Layout
-from torchloom.deferred.nodes import Buffer, Node
+from torchloom.deferred.nodes import Node
 from torchloom.deferred.views import View
 from torchloom.runtime.storages import new_tensor
 

@@ -2,14 +2,16 @@
 
 import threading
 from time import perf_counter
+from typing import Any
 
 import torch
 
 from torchloom.base import torch_tensors
+from torchloom.deferred.buffers import Buffer
 from torchloom.deferred.evaluation import Evaluator
 from torchloom.deferred.layouts import LARGE, Eager, Layout, layout_of
 from torchloom.deferred.ledger import Ledger
-from torchloom.deferred.nodes import Buffer, Node, given
+from torchloom.deferred.nodes import Node, given
 from torchloom.deferred.placeholders import ALIAS, Alias, Owner, Storage
 from torchloom.deferred.segments import is_finished
 from torchloom.deferred.steps import expanded, written
@@ -27,6 +29,8 @@ _MOST_COPIED_BYTES = 1 << 28
 
 class _Current(threading.local):
     record: "Record | None" = None
+    idle_recorder: Any = None
+    """The recorder, while it is off because nothing needs watching."""
 
 
 current = _Current()
@@ -34,8 +38,8 @@ current = _Current()
 
 
 class Record:
-    is_summary = False
-    """Whether it is of one function of a library, for any images."""
+    exported: Buffer | None = None
+    """The last image that we gave to NumPy. A tensor of the same bytes needs no copy."""
 
     def __init__(self, evaluator: Evaluator, ledger: Ledger) -> None:
         self.evaluator, self.ledger = evaluator, ledger
@@ -70,11 +74,14 @@ class Record:
             return expanded(
                 self.keep(Buffer.of(x.as_strided(once, layout.strides).clone())), layout.shape
             )
-        start = perf_counter()
-        copy = Buffer.of(x.clone(), layout if layout.is_dense else None)
         if layout.numel < LARGE:
-            return given(copy)
-        self.ledger.copied(copy.owner.nbytes, perf_counter() - start)
+            return given(Buffer.copy_of(x, layout))
+        start = perf_counter()
+        if (last := self.exported) and last.has_bytes_of(x, layout):
+            copy = Buffer(last.owner, last.address, layout)
+        else:
+            copy = Buffer.copy_of(x, layout)
+        self.ledger.copied(layout.nbytes, perf_counter() - start)
         return self.keep(copy)
 
     def borrow(self, x: torch.Tensor) -> Node:
@@ -85,7 +92,7 @@ class Record:
 
     def keep(self, value: Buffer) -> Node:
         """A node for memory that is ours alone."""
-        self._copied_bytes += value.owner.nbytes
+        self._copied_bytes += value.layout.nbytes
         if self._copied_bytes > _MOST_COPIED_BYTES:
             self._copied_bytes = 0
             for storage in self.owner.live_storages():

@@ -68,14 +68,16 @@ class Recorder(TorchFunctionMode):
     def _record(
         self, rule: Rule | None, function: Any, args: Any, kwargs: Any, storages: list[Storage]
     ) -> Any:
+        if computed := [
+            x for x in storages if x.memory is not None
+        ]:  # by an op that we did not see
+            self._realize(computed)
+            return self.__torch_function__(function, (), args, kwargs)
         try:
             if rule is None:
                 raise Eager("it has no rule, or it needs the elements")
             if reason := torch_tensors.unusual_state():
                 raise Eager(reason)
-            for storage in storages:
-                if storage.memory is not None:
-                    raise Eager("its input is in memory already")
             self.recorded += 1
             return rule.record(current.record, *args, **kwargs)
         except Eager as error:

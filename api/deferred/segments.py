@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchloom.deferred.buffers import Buffer
 from torchloom.deferred.layouts import LARGE, REMEMBERED, SMALL_AXIS, Layout, Sizes
 from torchloom.deferred.nodes import (
     INPUT,
     RESHAPE,
     RESIZES,
-    Buffer,
     Instruction,
     Node,
     Op,

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torchloom.deferred.buffers import Buffer
 from torchloom.deferred.layouts import (
     REMEMBERED,
     SMALL_AXIS,
@@ -19,7 +20,7 @@ from torchloom.deferred.layouts import (
     layout,
     viewed_strides,
 )
-from torchloom.deferred.nodes import RESHAPE, Buffer, Node, Size, abstract, call, op, size
+from torchloom.deferred.nodes import RESHAPE, Node, Size, abstract, call, op, size
 from torchloom.shape_lib.indices import Order
 
 _WRITE = "slice_scatter"

@@ -6,6 +6,7 @@ from torchloom.deferred.rules import (
     factories,
     filters,
     indexing,
+    products,
     reductions,
     viewing,
 )
@@ -13,7 +14,16 @@ from torchloom.deferred.rules.registry import RULES, Rule, either, getters, if_l
 
 __all__ = [
     *("METADATA", "RULES", "STARTING_SMALL", "Rule"),
-    *("copies", "elementwise", "factories", "filters", "indexing", "reductions", "viewing"),
+    *(
+        "copies",
+        "elementwise",
+        "factories",
+        "filters",
+        "indexing",
+        "products",
+        "reductions",
+        "viewing",
+    ),
 ]
 
 METADATA = frozenset(

@@ -20,8 +20,7 @@ from torchloom.deferred.layouts import (
 from torchloom.deferred.nodes import Node, Size, Varying, call
 from torchloom.deferred.placeholders import alias_of
 from torchloom.deferred.record import Record
-from torchloom.deferred.rules.elementwise import is_outer_product
-from torchloom.deferred.rules.registry import either, if_large, integer, integers, number, records
+from torchloom.deferred.rules.registry import if_large, integer, integers, number, records
 from torchloom.shape_lib.dtypes import FLOAT32
 from torchloom.shape_lib.meta import ShapeError, TensorMeta
 from torchloom.shape_lib.rules import OPS
@@ -62,7 +61,7 @@ def _runs_at_once(x: Layout, result: Sizes) -> bool:
 
     That is seldom so for a crop. For a large shrink, the copy would cost more.
     """
-    is_large = x.numel * x.dtype.itemsize >= _LEAST_UNCOPIED_BYTES
+    is_large = x.nbytes >= _LEAST_UNCOPIED_BYTES
     return not x.is_dense or (is_large and x.numel >= _LEAST_UNCOPIED_SHRINK * math.prod(result))
 
 
@@ -229,23 +228,4 @@ def conv2d(
     outcome = ask_eager(F.conv2d, layout.twin, weights.twin, None, 1, 1, 1, channels)
     operands = r.read(x), _fix_sizes(r.read(weight))
     node = call(shape, layout.dtype, "conv2d", *operands, None, (1, 1), pads, (1, 1), channels)
-    return r.new(node, outcome.at(shape))
-
-
-def _starts_product(is_large: bool, args: Sequence[Any], kwargs: Any) -> bool:
-    return len(args) == 2 and is_outer_product(*args)
-
-
-@records(*either("mm", "bmm", "matmul"), starts=_starts_product, takes_callee=True)
-def product(callee: Callable[..., Any], r: Record, x: torch.Tensor, y: torch.Tensor, /) -> Any:
-    """An outer product, or a small matrix that transforms each pixel or each point."""
-    left, right = r.layout(x), r.layout(y)
-    outcome, (inner, columns) = ask_eager(callee, left.twin, right.twin), right.shape[-2:]
-    is_aligned = right.shape[:-2] in ((), left.shape[:-2]) and left.shape[1:][-1:] == (inner,)
-    if not is_aligned or not left.dtype.is_floating_point or torch.is_autocast_enabled("cpu"):
-        raise Eager("it is not a plain product of floats")
-    if inner > 1 and max(inner, columns) > SMALL_AXIS:
-        raise Eager("it is a product of large matrices")
-    shape = (*left.shape[:-1], columns)
-    node = call(shape, left.dtype, "mul.Tensor" if inner == 1 else "matmul", r.read(x), r.read(y))
     return r.new(node, outcome.at(shape))

@@ -4,31 +4,21 @@ A change of hue is some seventy calls of torch functions, and recording them tak
 computing the pixels does. So such a function is recorded once for each kind of arguments.
 """
 
-import sys
-import threading
-from collections.abc import Callable, Iterator
-from functools import cache, wraps
+from collections.abc import Callable
+from enum import Enum
+from functools import wraps
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from torchloom.base import torch_tensors
+from torchloom.deferred.buffers import Buffer
 from torchloom.deferred.layouts import LARGE, REMEMBERED, Eager, Layout
-from torchloom.deferred.nodes import FUNCTION, INPUT, Buffer, Node, Op, frozen, given, op
+from torchloom.deferred.nodes import FUNCTION, INPUT, Node, Op, frozen, given, op
 from torchloom.deferred.placeholders import ALIAS
 from torchloom.deferred.record import Record, current
 from torchloom.deferred.segments import Segment
 
-_V2 = "torchvision.transforms.v2.functional"
-# Their results depend only on their arguments, none of which is drawn at random. A name that a
-# release lacks is skipped.
-_PURE_FUNCTIONS = {
-    f"{_V2}._color": ("_rgb_to_grayscale_image", "_rgb_to_hsv", "_hsv_to_rgb", "to_dtype_image"),
-    f"{_V2}._geometry": ("_apply_grid_transform",),
-    "torchvision.transforms._functional_tensor": ("_rgb2hsv", "normalize", "rgb_to_grayscale"),
-}
-_PURE_KERNELS = ("normalize", "to_dtype", "autocontrast")  # which v2 finds in its registry
-_PLAIN_CLASSES = ("Tensor", "Image", "Video")  # They have no attributes of their own.
 _CONSTANT_TYPES = {int, float, bool, str, type(None), torch.dtype}
 _MOST_CONSTANT_ELEMENTS = 16
 
@@ -52,6 +42,8 @@ def _kind(r: Record, x: Any, images: list[torch.Tensor]) -> Any:
         return kind, repr(x) if x == 0 else x  # -0.0 equals 0.0.
     if kind is list or kind is tuple:
         return kind, *[_kind(r, item, images) for item in x]
+    if isinstance(x, Enum):
+        return x
     layout = r.layout(x)
     if (alias := getattr(x, ALIAS, None)) is None and layout.numel <= _MOST_CONSTANT_ELEMENTS:
         return layout, repr(frozen(x.tolist()))
@@ -112,7 +104,7 @@ def _summarize(
     )
     if sum(hasattr(x, ALIAS) for x in (*args, *kwargs.values())) != len(images):
         return None
-    current.record, r.is_summary = r, True
+    current.record = r
     try:
         result = function(*args, **kwargs)
     except Exception:  # If the arguments are wrong, the real call raises it again.
@@ -145,10 +137,12 @@ def _summarize(
     )
 
 
-def _summarizing(function: Callable[..., Any]) -> Callable[..., Any]:
+def summarizing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` must draw nothing at random, and must change no argument but its first image."""
+
     @wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if (r := current.record) is not None and not r.is_summary:
+        if (r := current.record) is not None:
             try:
                 return _call(function, r, args, kwargs)
             except Eager:
@@ -156,49 +150,3 @@ def _summarizing(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args, **kwargs)
 
     return wrapper
-
-
-def _places() -> Iterator[tuple[dict[Any, Any], Any]]:
-    """Each dict in which the library looks up a pure function, and its key there."""
-    for name, functions in _PURE_FUNCTIONS.items():
-        namespace = getattr(sys.modules.get(name), "__dict__", {})
-        yield from ((namespace, key) for key in functions if key in namespace)
-    registry = getattr(sys.modules.get(f"{_V2}._utils"), "_KERNEL_REGISTRY", {})
-    for function, kernels in registry.items():
-        if function.__name__ in _PURE_KERNELS:
-            plain = (
-                x
-                for x in kernels
-                if x.__module__.startswith("torch") and x.__name__ in _PLAIN_CLASSES
-            )
-            yield from ((kernels, cls) for cls in plain)
-
-
-@cache
-def _replacements(*imported: bool) -> list[tuple[dict[Any, Any], Any, Any, Any]]:
-    return [(own, key, own[key], _summarizing(own[key])) for own, key in _places()]
-
-
-class Summaries:
-    """A context in which the pure functions are wrapped. TorchScript could not read a wrapper."""
-
-    def __init__(self) -> None:
-        self._users: set[int] = set()
-        self._replaced: list[tuple[dict[Any, Any], Any, Any, Any]] = []
-
-    def __enter__(self) -> None:
-        self._users.add(threading.get_ident())
-        if len(self._users) == 1:
-            self._replaced = _replacements(*map(sys.modules.__contains__, _PURE_FUNCTIONS))
-        for namespace, key, original, wrapper in self._replaced:
-            if namespace[key] is original:  # Anything else is someone else's replacement.
-                namespace[key] = wrapper
-
-    def __exit__(self, *error: object) -> None:
-        self._users.discard(threading.get_ident())
-        for namespace, key, original, wrapper in () if self._users else self._replaced:
-            if namespace[key] is wrapper:
-                namespace[key] = original
-
-
-SUMMARIES = Summaries()
