@@ -4,7 +4,6 @@ Pillow has no hook for this, so the methods are wrapped. Outside of an accelerat
 only calls the method. Within one, Pillow's own Python runs on a stand-in for its core in C.
 """
 
-import threading
 import weakref
 from collections.abc import Callable
 from functools import cache, wraps
@@ -14,12 +13,13 @@ from PIL import Image
 
 from torchloom.base import torch_tensors
 from torchloom.deferred.layouts import LARGE, Eager
-from torchloom.deferred.pillow_core import CHANNELS, Core
-from torchloom.deferred.record import Record
+from torchloom.deferred.pillow_core import CHANNELS, RELEASE, Core
+from torchloom.deferred.record import Record, current
 
 _METHODS = ("convert", "copy", "crop", "resize", "transpose")
 _CORE = "_torchloom_core"
-_current = threading.local()
+# What `_im` is in an image that is loaded, or will be. In others it is a stand-in, or an error.
+_READABLE = (type(Image.new("L", (1, 1)).im), type(None))
 
 
 class Pictures:
@@ -28,13 +28,14 @@ class Pictures:
     def __init__(self, record: Record) -> None:
         self.record = record
         self._images: list[weakref.ref[Image.Image]] = []
+        self._lent: object = None
 
     def __enter__(self) -> None:
         _wrap_methods()
-        _current.pictures = self
+        current.pictures = self
 
     def __exit__(self, *error: object) -> None:
-        _current.pictures = None
+        current.pictures = None
         for reference in self._images:
             if (image := reference()) is not None:
                 getattr(image, "_im", None)
@@ -47,11 +48,26 @@ class Pictures:
             return state.get(_CORE)
         if image.width * image.height * CHANNELS.get(image.mode, 0) < LARGE:
             return None
-        if type(state["_im"]) is Core or torch_tensors.unusual_state():
+        if type(state["_im"]) not in _READABLE or torch_tensors.unusual_state():
             return None
         image.load()
-        is_plain = image.mode in CHANNELS and not image.palette
-        return Core.borrowing(self.record, image) if is_plain else None
+        core = image.im
+        if image.palette or core.mode not in CHANNELS:
+            return None
+        if (core.mode, core.size) != (image.mode, image.size):  # A plugin may keep them otherwise.
+            return None
+        try:
+            return Core.borrowing(self.record, core)
+        except (ValueError, MemoryError):
+            return None
+
+    def array_interface(self, core: Core) -> dict[str, Any]:
+        record, pixels = self.record, core.copied()
+        data = pixels.tensor().numpy().reshape(-1)
+        # `np.array` drops the memory at once. `np.asarray` keeps it, and PyTorch may write to that.
+        self._lent = weakref.ref(data, lambda _: setattr(record, "exported", pixels))
+        shape = pixels.layout.shape[: 2 if core.mode == "L" else 3]
+        return {"version": 3, "data": data.data.toreadonly(), "shape": shape, "typestr": "|u1"}
 
     def defer(
         self, method: Callable[..., Any], image: Image.Image, *args: Any, **kwargs: Any
@@ -82,7 +98,7 @@ class _PutOffCore:
 def _deferring(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def wrapper(self: Image.Image, *args: Any, **kwargs: Any) -> Any:
-        pictures: Pictures | None = getattr(_current, "pictures", None)
+        pictures: Pictures | None = current.pictures
         if pictures is None or (
             method.__name__ == "convert" and not _only_copies(self, *args, **kwargs)
         ):
@@ -101,11 +117,11 @@ def _only_copies(image: Image.Image, mode: object = None, *options: Any, **named
 def _deferring_array(getter: Callable[[Image.Image], Any]) -> property:
     @wraps(getter)
     def wrapper(self: Image.Image) -> Any:
-        pictures: Pictures | None = getattr(_current, "pictures", None)
+        pictures: Pictures | None = current.pictures
         if pictures is not None:
             with torch_tensors.functions_unwatched():
                 if core := pictures.core_of(self):
-                    return core.array_interface()
+                    return pictures.array_interface(core)
         return getter(self)
 
     return property(wrapper)
@@ -114,7 +130,7 @@ def _deferring_array(getter: Callable[[Image.Image], Any]) -> property:
 @cache
 def _wrap_methods() -> None:
     cls: Any = Image.Image
-    if hasattr(cls, "__arrow_c_array__"):  # Before Pillow 11.2, nothing shows where its pixels lie.
+    if RELEASE >= (11, 3):  # Earlier ones export no pixels, or leak them.
         cls._im = _PutOffCore()
         cls.__array_interface__ = _deferring_array(cls.__array_interface__.fget)
         for name in _METHODS:

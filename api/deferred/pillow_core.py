@@ -13,8 +13,9 @@ from torchloom.deferred.layouts import Eager, dense
 from torchloom.deferred.nodes import PILLOW_RESIZE, Node, Size, Varying, call, given
 from torchloom.deferred.record import Record
 from torchloom.deferred.steps import permuted, reshaped, sliced
-from torchloom.runtime.arrow import address_of_bytes
+from torchloom.runtime.arrow import address_of_bytes, exported
 
+RELEASE = tuple(map(int, Image.__version__.split(".")[:2]))
 CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4, "RGBa": 4}
 # The axes of rows and columns that each method flips, and whether it then swaps the two.
 _TRANSPOSITIONS = {
@@ -28,7 +29,7 @@ _TRANSPOSITIONS = {
 }
 _MOST_PIXELS = 2**28
 # Since 13, Pillow filters the columns first if that is less work. Our op does as 13 does.
-_GOES_ACROSS_FIRST = int(Image.__version__.partition(".")[0]) < 13
+_GOES_ACROSS_FIRST = RELEASE < (13, 0)
 
 
 class Core:
@@ -44,13 +45,13 @@ class Core:
         self.mode, self.size = mode, (pixels.shape[1], pixels.shape[0])
 
     @classmethod
-    def borrowing(cls, record: Record, image: Image.Image) -> "Core":
-        lender, (width, height) = _exported(image), image.size
-        depth = 1 if image.mode == "L" else 4  # RGB has a fourth byte.
+    def borrowing(cls, record: Record, core: Any) -> "Core":
+        lender, (width, height) = exported(core), core.size
+        depth = 1 if core.mode == "L" else 4  # RGB has a fourth byte.
         memory = (ctypes.c_uint8 * (height * width * depth)).from_address(address_of_bytes(lender))
         layout = dense((height, width, depth), torch.uint8)
         pixels = given(Buffer.of(torch.frombuffer(memory, dtype=torch.uint8), layout))
-        return cls(record, image.mode, pixels, lender)
+        return cls(record, core.mode, pixels, lender)
 
     def _colours(self) -> Node:
         return sliced(self._pixels, 2, 0, CHANNELS[self.mode])
@@ -61,18 +62,16 @@ class Core:
     def owned(self) -> "Core":
         if self._lender is None:
             return self
-        return self._with(self._record.keep(self._record.evaluator.copy(self._colours())))
+        return self._with(self._record.keep(self.copied()))
 
-    def _bytes(self) -> memoryview:
-        value = self._record.exported = self._record.store(self.owned()._pixels)
-        return value.tensor().numpy().reshape(-1).data.toreadonly()
-
-    def array_interface(self) -> dict[str, Any]:
-        shape = (*self.size[::-1], CHANNELS[self.mode])[: 2 if self.mode == "L" else 3]
-        return {"version": 3, "shape": shape, "typestr": "|u1", "data": self._bytes()}
+    def copied(self) -> Buffer:
+        """The pixels, in memory that the record does not read."""
+        with self._record.owner.lock:
+            return self._record.evaluator.copy(self._colours())
 
     def real(self) -> Any:
-        data, start = self._bytes(), perf_counter()
+        data = self._record.store(self.owned()._pixels).tensor().numpy().reshape(-1).data
+        start = perf_counter()
         core = Image.frombytes(self.mode, self.size, data).im  # type: ignore[arg-type]
         self._record.ledger.copied(8 * len(data), perf_counter() - start)  # It goes pixel by pixel.
         return core
@@ -121,18 +120,3 @@ class Core:
 def _resized(x: Node, height: int, width: int, name: str, box: tuple[float, ...]) -> Node:
     size, edges = (Size(height), Size(width)), tuple([Varying(float(edge)) for edge in box])
     return call((*x.shape[:2], height, width), torch.uint8, PILLOW_RESIZE, x, size, name, edges)
-
-
-def _exported(image: Image.Image) -> object:
-    """An Arrow array, which keeps the pixels alive. They must lie in one block of Pillow's own."""
-    core: Any = image.im
-    if not image.readonly and _fits_one_block(image):
-        return core.__arrow_c_array__()
-    block: Any = Image.core.new_block(image.mode, image.size)
-    block.paste(core, (0, 0, *image.size))
-    return block.__arrow_c_array__()
-
-
-def _fits_one_block(image: Image.Image) -> bool:
-    size = image.width * image.height * (1 if image.mode == "L" else 4)
-    return Image.core.get_alignment() == 1 and size <= Image.core.get_block_size()

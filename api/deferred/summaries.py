@@ -57,8 +57,8 @@ def _call(function: Callable[..., Any], r: Record, args: Any, kwargs: Any) -> An
     images: list[torch.Tensor] = []
     with torch_tensors.functions_unwatched():
         key = function, _kind(r, (*args, *kwargs.values()), images), *kwargs
-    if not images or torch_tensors.unusual_state():
-        raise Eager("it has no image")
+    if not images or torch_tensors.unusual_state() or torch.is_autocast_enabled("cpu"):
+        raise Eager("it has no image, or its ops may now do something else")
     if (summary := _summaries.get(key, ...)) is ...:
         if len(_summaries) >= REMEMBERED:
             _summaries.clear()
