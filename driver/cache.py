@@ -2,8 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib import import_module, metadata
 from pathlib import Path
@@ -33,6 +33,7 @@ _OUR_FILES = (
     *("[0-9a-f]" * 64 + suffix for suffix in (".loom", ".kernel")),
     "." + "[0-9a-f]" * 32 + ".part",
 )
+_LOCKS = ".torchloom-locks"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -40,21 +41,45 @@ def cached(key: Iterable[bytes], make: Callable[[], MachineCode]) -> MachineCode
     """The code for `key`, which must cover all that it depends on except the compiler."""
     if not (limit := _limit()):
         return make()
-    path = _path(key, ".loom")
+    if code := _read(path := _path(key, ".loom")):
+        return code
+    with _turn_to_compile(path):
+        if not (code := _read(path)):
+            _write(path, code := make(), limit)
+        return code
+
+
+def _read(path: Path) -> MachineCode | None:
     with suppress(OSError, TorchloomError), path.open("rb") as file:
         code = saved.read(file, str(path)).code
         with suppress(OSError):
             os.utime(path)
         return code
-    code = make()
+    return None
+
+
+def _write(path: Path, code: MachineCode, limit: int) -> None:
     with suppress(OSError, TorchloomError):
         if sum(len(data) for _, data in code.layout.constants) < limit:
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with atomic_write(path, is_durable=False) as file:
                 calling = Calling.flat(list(map(str, range(len(code.signature.inputs)))), 0)
                 saved.write(file, Saved(Source("", {}), calling, code))
         _evict(path.parent, limit)
-    return code
+
+
+@contextmanager
+def _turn_to_compile(path: Path) -> Iterator[None]:
+    """Waits for any other process that compiles this entry, such as a `DataLoader`'s worker.
+
+    Each entry has one byte of a file. Such a lock ends with its process, and no fork inherits it.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            locks = stack.enter_context((path.parent / _LOCKS).open("ab", 0))
+            locks.seek(int(path.stem[:7], 16))
+            os.lockf(locks.fileno(), os.F_LOCK, 1)
+        yield
 
 
 def cached_object(key: Iterable[bytes], make: Callable[[], bytes]) -> bytes:

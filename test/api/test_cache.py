@@ -52,7 +52,7 @@ def test_another_compiler_finds_nothing(compiles, monkeypatch):
 
 def test_a_damaged_entry_is_replaced(compiles, folder):
     compiles()
-    [entry] = folder.iterdir()
+    [entry] = folder.glob("*.loom")
     entry.write_bytes(entry.read_bytes().replace(b"ELF", b"FLE"))
     assert [compiles(), compiles()] == [True, False]
 
@@ -64,12 +64,12 @@ def test_a_folder_that_cannot_be_written_costs_a_compile(compiles, folder):
 
 def test_what_was_used_least_lately_goes_and_other_files_stay(compiles, folder, monkeypatch):
     compiles(factor=2)
-    [entry] = folder.iterdir()
+    [entry] = folder.glob("*.loom")
     (folder / "mine.loom").write_bytes(bytes(100_000))
     monkeypatch.setenv("TORCHLOOM_CACHE_BYTES", str(entry.stat().st_size * 5 // 2))
     made = [compiles(factor=n) for n in (3, 2, 5, 2, 3)]
     assert made == [True, False, True, False, True]
-    assert len(list(folder.iterdir())) == 3
+    assert len(list(folder.glob("*.loom"))) == 3
     assert (folder / "mine.loom").exists()
 
 
@@ -77,7 +77,7 @@ def test_processes_share_it(folder):
     code = f"import torchloom\nfor _ in range(5): torchloom.compile({str(TINY)!r})"
     processes = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(3)]
     assert [process.wait() for process in processes] == [0, 0, 0]
-    assert [path.suffix for path in folder.iterdir()] == [".loom"]
+    assert sorted(path.suffix for path in folder.iterdir()) == ["", ".loom"]  # and the locks
 
 
 @pytest.fixture
