@@ -1,4 +1,4 @@
-"""torchloom compiles PyTorch programs to fast native code: see `accelerate`, `compile` and `load`."""
+"""torchloom compiles PyTorch programs to native code: see `accelerate`, `compile` and `load`."""
 
 from typing import TYPE_CHECKING, Any
 

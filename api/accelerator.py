@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import cache, reduce, wraps
 from operator import attrgetter
 from time import perf_counter
 from types import FunctionType, MethodType
@@ -112,7 +112,16 @@ class Accelerated:
     def __getattr__(self, name: str) -> Any:
         if name in _NOT_PASSED_ON:
             raise AttributeError(name)
-        return getattr(self._torchloom.fn, name)
+        found = getattr(fn := self._torchloom.fn, name)
+        if not (isinstance(found, MethodType) and found.__self__ is fn):
+            return found
+
+        @wraps(found)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            """Such as `eval`, which returns its object."""
+            return self if (result := found(*args, **kwargs)) is fn else result
+
+        return method
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._torchloom.fn, name, value)
@@ -150,12 +159,18 @@ def _bound(self: Accelerated, instance: object, owner: object = None) -> Any:
     return self if instance is None else MethodType(self, instance)
 
 
+class _ModuleName(str):
+    """A class's `__module__` must be a string. Its instances show the original's."""
+
+    def __get__(self, instance: Accelerated, owner: object = None) -> Any:
+        return instance.__wrapped__.__module__
+
+
 @cache
 def _class_for(cls: type) -> type[Accelerated]:
     members = {name: _passing_on(name) for name in _SPECIAL_METHODS if hasattr(cls, name)}
-    members |= {
-        name: property(attrgetter(f"__wrapped__.{name}")) for name in ("__doc__", "__module__")
-    }
+    members["__doc__"] = property(attrgetter("__wrapped__.__doc__"))
+    members["__module__"] = _ModuleName(__name__)
     if cls is FunctionType:  # In a class, it is a method.
         members["__get__"] = _bound
     return type(Accelerated.__name__, (Accelerated,), {"__slots__": (), **members})

@@ -6,6 +6,7 @@ It is apart from `torch_internals.py`, whose imports take over a second.
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
 from typing import Any
 
 import torch
@@ -30,6 +31,12 @@ class _Hollow(torch.Tensor):
 
 
 _make_hollow: Any = torch.Tensor._make_wrapper_subclass
+_storage_of: Any = torch._C._storage_address
+_refuse_address: Any = torch._C._set_storage_data_ptr_access_error_msg
+_NO_ADDRESS = (
+    "native code asked for the memory of a tensor that torchloom.accelerate has not computed yet; "
+    "call the tensor's data_ptr() first, which computes it"
+)
 
 
 def hollow(
@@ -38,8 +45,27 @@ def hollow(
     """A tensor without memory. Its ops go to its `__torch_dispatch__`, which the caller must set."""
     x: torch.Tensor = _make_hollow(_Hollow, shape, strides, offset, None, dtype)
     x.__class__ = cls
-    torch._C._set_throw_on_mutable_data_ptr(x)  # An extension gets an error, not a null pointer.
+    _refuse_address(_storage_of(x), _NO_ADDRESS)  # An extension gets an error, not a null pointer.
     return x
+
+
+def move_like(x: torch.Tensor, other: torch.Tensor) -> None:
+    """Gives a hollow tensor other sizes, also for code in C++ that holds it."""
+    with torch._C._DisableTorchDispatch():
+        x.as_strided_(other.shape, other.stride(), other.storage_offset())
+
+
+def as_caller_expects(op: Any, result: Any, caller: FrameType | None) -> Any:
+    """`nn.Parameter(x)` detaches `x` within `_make_subclass`, which wants its own class back."""
+    if (
+        op is torch.ops.aten.detach.default
+        and caller
+        and "_make_subclass" in caller.f_code.co_names
+    ):
+        cls: Any = caller.f_locals.get("cls")
+        if isinstance(cls, type) and issubclass(cls, torch.Tensor):
+            return torch.Tensor._make_subclass(cls, result)
+    return result
 
 
 def is_transparent(cls: type[torch.Tensor]) -> bool:
@@ -75,6 +101,8 @@ def unusual_state() -> str:
         return "a tracer or a dispatch mode is on"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "a function transform is on"
+    if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        return "it is within an autograd.Function, whose results may get gradients"
     return "" if torch.get_default_dtype() is torch.float32 else "the default dtype is not float32"
 
 

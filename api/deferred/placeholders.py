@@ -5,9 +5,11 @@ types up. When its elements are needed, the same object becomes an ordinary tens
 matter where the user's code has put it.
 """
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ import torch
 from torchloom.base import torch_tensors
 from torchloom.base.torch_tensors import hollow
 from torchloom.deferred.buffers import Buffer
-from torchloom.deferred.layouts import Layout
+from torchloom.deferred.layouts import Layout, layout_of
 from torchloom.deferred.nodes import Node
 from torchloom.deferred.views import View
 from torchloom.runtime.storages import new_tensor
@@ -24,7 +26,13 @@ Fill = Callable[[Sequence[tuple[Node, Buffer]]], None]
 
 ALIAS = "_torchloom_alias"
 """The attribute in which a placeholder keeps its `Alias`."""
-_OUR_ATTRIBUTES = (ALIAS, "__torch_dispatch__", "as_subclass", "numpy", "tolist")
+# These methods of a tensor ask neither the recorder nor `__torch_dispatch__`, at least on another
+# thread. So a placeholder has its own, which first turn it into a tensor.
+_NEEDING_MEMORY = (
+    *("numpy", "tolist", "data_ptr", "untyped_storage", "resize_", "requires_grad_"),
+    *("__dlpack__", "__deepcopy__", "__reduce_ex__"),
+)
+_OUR_ATTRIBUTES = (ALIAS, "__torch_dispatch__", "as_subclass", *_NEEDING_MEMORY)
 
 
 class Storage:
@@ -42,9 +50,10 @@ class Storage:
 class Alias:
     """A placeholder's part of a storage."""
 
-    __slots__ = ("_node", "_whole", "storage", "view")
+    __slots__ = ("_cls", "_node", "_whole", "placeholder", "storage", "view")
 
-    def __init__(self, storage: Storage, view: View) -> None:
+    def __init__(self, placeholder: torch.Tensor, storage: Storage, view: View) -> None:
+        self.placeholder, self._cls = weakref.ref(placeholder), type(placeholder)
         self.storage, self.view = storage, view
         self._whole: Node | None = None
 
@@ -72,22 +81,20 @@ class Alias:
             storage.owner.compute([storage])
             return storage.memory.as_strided(view.shape, view.strides, view.offset)  # type: ignore[no-any-return]
 
-    # These methods of a tensor ask neither the recorder nor `__torch_dispatch__`, at least on
-    # another thread. So a placeholder has its own.
-
     def as_subclass(self, cls: type[torch.Tensor]) -> torch.Tensor:
+        """It stands in for the tensor's method, which asks nobody."""
         with torch_tensors.functions_unwatched():
             if self.storage.memory is None and torch_tensors.is_transparent(cls):
                 return self.storage.owner.placeholder(self.storage, self.view, cls)
             return self.real().as_subclass(cls)
 
-    def numpy(self, *, force: bool = False) -> Any:
-        with torch_tensors.functions_unwatched():
-            return self.real().numpy(force=force)
-
-    def tolist(self) -> Any:
-        with torch_tensors.functions_unwatched():
-            return self.real().tolist()
+    def call_realized(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        with torch_tensors.functions_unwatched(), torch_tensors.ops_unwatched():
+            self.storage.owner.realize([self.storage])
+            # In `f(x).numpy()`, the placeholder is gone before its method is called.
+            if (x := self.placeholder()) is None:
+                x = self.real().as_subclass(self._cls)
+        return getattr(x, name)(*args, **kwargs)
 
 
 def alias_of(x: object) -> Alias | None:
@@ -103,7 +110,11 @@ def _dispatch(op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return alias.real() if (alias := alias_of(x)) else x
 
     with torch_tensors.functions_unwatched():
-        return op(*real(args), **{name: real(x) for name, x in (kwargs or {}).items()})
+        result = op(*real(args), **{name: real(x) for name, x in (kwargs or {}).items()})
+        if torch.Tag.inplace_view in op.tags and (alias := alias_of(args[0])):
+            alias.view = View(layout_of(result), result.storage_offset())
+            torch_tensors.move_like(args[0], result)
+        return torch_tensors.as_caller_expects(op, result, sys._getframe().f_back)
 
 
 class Owner:
@@ -118,18 +129,16 @@ class Owner:
     def placeholder(
         self, storage: Storage, view: View, cls: type[torch.Tensor] = torch.Tensor
     ) -> torch.Tensor:
-        x, alias = (
-            hollow(cls, view.shape, view.strides, view.offset, view.dtype),
-            Alias(storage, view),
+        x = hollow(cls, view.shape, view.strides, view.offset, view.dtype)
+        alias = Alias(x, storage, view)
+        call, reference = alias.call_realized, alias.placeholder
+        x.__dict__ = own = {name: MethodType(call, name) for name in _NEEDING_MEMORY}
+        own[ALIAS], own["__torch_dispatch__"], own["as_subclass"] = (
+            alias,
+            _dispatch,
+            alias.as_subclass,
         )
-        x.__dict__ = {
-            ALIAS: alias,
-            "__torch_dispatch__": _dispatch,
-            "as_subclass": alias.as_subclass,
-            "numpy": alias.numpy,
-            "tolist": alias.tolist,
-        }
-        storage.placeholders.append(reference := weakref.ref(x))
+        storage.placeholders.append(reference)
         self._placeholders.append(reference)
         if len(self._placeholders) > self._next_sweep:
             self._placeholders = [own for own in self._placeholders if own() is not None]
@@ -151,15 +160,20 @@ class Owner:
 
     def realize(self, storages: Sequence[Storage]) -> None:
         """Turns all of their placeholders into ordinary tensors."""
-        self.compute(storages)
-        for storage in storages:
-            live = [x for own in storage.placeholders if hasattr(x := own(), ALIAS)]
-            # One that is no view takes the memory itself. It goes last, as the others' base.
-            is_base = bool(live) and live[0] is storage.placeholders[0]()
-            for x in live[is_base:]:
-                _become(x, getattr(x, ALIAS).real())
-            if is_base:
-                _become(live[0], _base(storage, getattr(live[0], ALIAS).view))
+        with self.lock:
+            self.compute(storages)
+            for storage in storages:
+                _realize(storage)
+
+
+def _realize(storage: Storage) -> None:
+    live: list[Any] = [x for own in storage.placeholders if hasattr(x := own(), ALIAS)]
+    # One that is no view takes the memory itself. It goes last, as the others' base.
+    is_base = bool(live) and live[0] is storage.placeholders[0]()
+    for x in live[is_base:]:
+        _become(x, getattr(x, ALIAS).real())
+    if is_base:
+        _become(live[0], _base(storage, getattr(live[0], ALIAS).view))
 
 
 def _memory_for(storage: Storage) -> torch.Tensor:
@@ -174,7 +188,7 @@ def _base(storage: Storage, view: View) -> Any:
     memory, storage.memory = storage.memory, storage.memory.detach()
     if view.layout is not storage.layout:
         with torch.inference_mode(storage.is_inference):
-            memory.as_strided_(view.shape, view.strides)
+            memory.as_strided_(view.shape, view.strides, view.offset)
     return memory
 
 

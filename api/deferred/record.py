@@ -1,4 +1,4 @@
-"""The record of one call, as the rules see it: they read tensors, and make or change placeholders."""
+"""The record of one call. Rules read tensors through it, and make or change placeholders."""
 
 import threading
 from time import perf_counter
@@ -31,6 +31,8 @@ class _Current(threading.local):
     record: "Record | None" = None
     idle_recorder: Any = None
     """The recorder, while it is off because nothing needs watching."""
+    pictures: Any = None
+    """The call's `Pictures`."""
 
 
 current = _Current()
@@ -62,7 +64,7 @@ class Record:
         return layout
 
     def read(self, x: torch.Tensor) -> Node:
-        """What `x` holds now. An ordinary tensor is copied, since it may change before we compute."""
+        """What `x` holds now. An ordinary tensor is copied, since it may change meanwhile."""
         alias = getattr(x, ALIAS, None)
         layout = alias.view.layout if alias else self.layout(x)
         if layout.dtype not in COMPUTED_DTYPES:

@@ -27,7 +27,7 @@ def _survey(values: Iterable[Any], storages: list[Storage]) -> bool:
         if isinstance(x, torch.Tensor):
             if (alias := getattr(x, ALIAS, None)) is not None:
                 storages.append(alias.storage)
-            elif x.numel() >= LARGE:
+            elif type(count := x.numel()) is int and count >= LARGE:  # A tracer's is symbolic.
                 is_large = True
         elif (type(x) is tuple or type(x) is list) and (
             len(x) <= _LONGEST_INDEX or isinstance(x[0], torch.Tensor)
@@ -68,9 +68,8 @@ class Recorder(TorchFunctionMode):
     def _record(
         self, rule: Rule | None, function: Any, args: Any, kwargs: Any, storages: list[Storage]
     ) -> Any:
-        if computed := [
-            x for x in storages if x.memory is not None
-        ]:  # by an op that we did not see
+        # An op that we did not see may have computed some.
+        if computed := [x for x in storages if x.memory is not None]:
             self._realize(computed)
             return self.__torch_function__(function, (), args, kwargs)
         try:
@@ -83,7 +82,7 @@ class Recorder(TorchFunctionMode):
         except Eager as error:
             reason = str(error)
         except (TypeError, ValueError, IndexError, OverflowError):
-            # A rule changes nothing until its last step. If the arguments are wrong, eager says how.
+            # A rule changes nothing until its last step. Eager says what is wrong, if anything.
             reason = "its rule does not take these arguments"
         return self._run(reason, function, args, kwargs, storages)
 
