@@ -60,9 +60,8 @@ class Step:
 @lru_cache(REMEMBERED)
 def _placed(step: Step, x: Layout) -> tuple[Layout | None, int]:
     strides, skipped = step.place(x)
-    return None if strides is None else layout(
-        step.after, strides, x.dtype
-    ), skipped * x.dtype.itemsize
+    view = None if strides is None else layout(step.after, strides, x.dtype)
+    return view, skipped * x.dtype.itemsize
 
 
 class Permute(Step):

@@ -1,6 +1,6 @@
 """A rule for each torch function that can be recorded. Importing a family registers its rules."""
 
-from torchloom.deferred.rules import (
+from torchloom.deferred.rules import (  # noqa: F401
     copies,
     elementwise,
     factories,
@@ -12,19 +12,7 @@ from torchloom.deferred.rules import (
 )
 from torchloom.deferred.rules.registry import RULES, Rule, either, getters, if_large, methods, never
 
-__all__ = [
-    *("METADATA", "RULES", "STARTING_SMALL", "Rule"),
-    *(
-        "copies",
-        "elementwise",
-        "factories",
-        "filters",
-        "indexing",
-        "products",
-        "reductions",
-        "viewing",
-    ),
-]
+__all__ = ["METADATA", "RULES", "STARTING_SMALL", "Rule"]
 
 METADATA = frozenset(
     [

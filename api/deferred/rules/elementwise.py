@@ -64,7 +64,8 @@ class _Number:
     """A number's class, and its value if some op fixes that."""
 
     def __init__(self, kind: type, value: float | None) -> None:
-        self.kind, self.value = kind, None if value is None else kind(value)
+        self.kind = kind
+        self.value: Any = None if value is None else kind(value)
 
 
 _NUMBERS = {(k, x): _Number(k, x) for k in (int, float, bool) for x in (None, *_NOTABLE)}
@@ -103,6 +104,8 @@ def _bind(schema: Schema, kinds: Sequence[Any], keywords: Sequence[str]) -> list
 @lru_cache(REMEMBERED)
 def _overload(name: str, callee: Any, keywords: tuple[str, ...], *kinds: Any) -> _Overload:
     """`kinds` has a twin for each tensor, and a `_Number` for each number."""
+    if "out" in keywords:
+        raise Eager("it writes to `out`")
     values = [x.kind(1) if isinstance(x, _Number) else x for x in kinds]
     count = len(kinds) - len(keywords)
     args, kwargs = values[:count], dict(zip(keywords, values[count:]))
@@ -118,6 +121,13 @@ def _overload(name: str, callee: Any, keywords: tuple[str, ...], *kinds: Any) ->
 def _describe(name: str, schema: Schema, outcome: Outcome, places: Any, kinds: Any) -> _Overload:
     is_exact = not outcome.dtype.is_floating_point
     divides = name in _DIVISIONS[1:] or (name == "div" and is_exact)
+    dtypes = {outcome.dtype, *(x.dtype for x in kinds if is_exact and isinstance(x, Twin))}
+    if dtypes - COMPUTED_DTYPES:
+        raise Eager("it computes in 16 bits, or in a dtype that we lack")
+    lows, highs = zip(*map(range_of, dtypes))
+    least, most = 1 if is_exact and divides else max(lows), min(highs)
+    # Ops are looked up by equality, for which 1, 1.0 and True are the same. They promote differently.
+    fixed_kind = bool if outcome.dtype is torch.bool else int if is_exact else float
     arguments, tensors, numbers = list[Any](), [], []
     for n, (place, parameter) in enumerate(zip(places, schema.parameters)):
         x = (1 if parameter.name in ("alpha", "value") else None) if place is None else kinds[place]
@@ -127,17 +137,17 @@ def _describe(name: str, schema: Schema, outcome: Outcome, places: Any, kinds: A
         elif isinstance(x, _Number):
             fixed = _FIXED.get("divisor" if divides and n == 1 else parameter.name, ())
             if x.kind is bool or x.value in fixed:
-                x = x.value
+                if not least <= x.value <= most:
+                    raise Eager("a number is out of range")
+                x = 1 if parameter.name == "alpha" and x.value == 1 else fixed_kind(x.value)
             else:
                 numbers.append(place)
                 x = x.kind
         arguments.append(x)
-    dtypes = {x.dtype for x in kinds if isinstance(x, Twin)} if is_exact else set()
-    lows, highs = zip(*map(range_of, {outcome.dtype, *dtypes}))
-    if {outcome.dtype, *dtypes} - COMPUTED_DTYPES:
-        raise Eager("it computes in 16 bits, or in a dtype that we lack")
     # With integers, eager raises for some elements and numbers. It could not do so later.
     is_rounded = name == "masked_fill" and arguments[2] is float
+    if name == "masked_fill" and arguments[2] is Node and kinds[places[2]].dtype != outcome.dtype:
+        raise Eager("its value may be out of range")
     if is_exact and (name == "pow" or is_rounded or (divides and arguments[1] is Node)):
         raise Eager("it may fail for integers")
     return _Overload(
@@ -145,8 +155,8 @@ def _describe(name: str, schema: Schema, outcome: Outcome, places: Any, kinds: A
         outcome,
         tuple(tensors),
         tuple(numbers),
-        1 if is_exact and divides else max(lows),
-        min(highs),
+        least,
+        most,
         places[1] if name == "remainder" and is_exact else None,
     )
 
@@ -156,10 +166,8 @@ def _plan(name: str, callee: Any, keywords: Any, *kinds: Any) -> tuple[_Overload
     """With a layout for each tensor. It also gives the first one's, and the result's."""
     layouts = [x for x in kinds if isinstance(x, Layout)]
     twins = [x.twin if isinstance(x, Layout) else x for x in kinds]
-    overload, shape = (
-        _overload(name, callee, keywords, *twins),
-        broadcast(*[x.shape for x in layouts]),
-    )
+    overload = _overload(name, callee, keywords, *twins)
+    shape = broadcast(*[x.shape for x in layouts])
     return overload, layouts[0], overload.outcome.at(shape, layouts[0])
 
 

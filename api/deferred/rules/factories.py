@@ -1,13 +1,14 @@
 """Large constant tensors are put off too, since a sampling grid or a mask begins as one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from torchloom.deferred.layouts import LARGE, Eager, Layout, Sizes, ask_eager
 from torchloom.deferred.nodes import call, size
+from torchloom.deferred.placeholders import alias_of
 from torchloom.deferred.record import COMPUTED_DTYPES, Record
 from torchloom.deferred.rules.registry import element, functions, listed, methods, records
 
@@ -19,9 +20,8 @@ _MOST_ELEMENTS = 2**24  # A larger one is a buffer, whose pages eager may never 
 
 def _is_image_sized(args: Sequence[Any]) -> bool:
     sizes = args[0] if args and isinstance(args[0], tuple | list) else args
-    return (
-        all(type(n) is int and n > 0 for n in sizes) and LARGE <= math.prod(sizes) <= _MOST_ELEMENTS
-    )
+    is_plain = all(type(n) is int and n > 0 for n in sizes)
+    return is_plain and LARGE <= math.prod(sizes) <= _MOST_ELEMENTS
 
 
 def _starts(is_large: bool, args: Sequence[Any], kwargs: Any) -> bool:
@@ -60,20 +60,28 @@ def full(r: Record, shape: Any, fill_value: Any, **options: Any) -> torch.Tensor
 def constant_like(callee: Callee, r: Record, x: torch.Tensor, /, **options: Any) -> torch.Tensor:
     layout = r.layout(x)
     outcome = ask_eager(callee, layout.twin, **options)
-    return _full(
-        r, outcome.at(layout.shape, layout), _FILLINGS[callee.__name__.removesuffix("_like")]
-    )
+    filling = _FILLINGS[callee.__name__.removesuffix("_like")]
+    return _full(r, outcome.at(layout.shape, layout), filling)
+
+
+def _check_no_placeholder(values: Iterable[Any]) -> None:
+    for x in values:
+        if isinstance(x, tuple | list):
+            _check_no_placeholder(x)
+        elif alias_of(x):
+            raise Eager("it needs the elements")
 
 
 @records(*functions("full_like", "rand_like", "randn_like", "randint_like"), takes_callee=True)
 def like(callee: Callee, r: Record, x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """It runs now, as its draws must. But it reads no element, so `x` stays put off."""
     layout = r.alias(x).view.layout
-    return callee(
-        torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype), *args, **kwargs
-    )
+    _check_no_placeholder((*args, *kwargs.values()))
+    unread = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype)
+    return callee(unread, *args, **kwargs)
 
 
 @records(*methods(*(f"new_{name}" for name in (*_FILLINGS, "full", "tensor"))), takes_callee=True)
 def new(callee: Callee, r: Record, x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    _check_no_placeholder((*args, *kwargs.values()))
     return callee(torch.empty(0, dtype=r.alias(x).view.layout.dtype), *args, **kwargs)

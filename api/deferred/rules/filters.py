@@ -20,13 +20,13 @@ from torchloom.deferred.layouts import (
 from torchloom.deferred.nodes import Node, Size, Varying, call
 from torchloom.deferred.placeholders import alias_of
 from torchloom.deferred.record import Record
-from torchloom.deferred.rules.registry import if_large, integer, integers, number, records
+from torchloom.deferred.rules.registry import flag, if_large, integer, integers, records
 from torchloom.shape_lib.dtypes import FLOAT32
 from torchloom.shape_lib.meta import ShapeError, TensorMeta
 from torchloom.shape_lib.rules import OPS
 from torchloom.shape_lib.rules.resize import RESIZES
 
-_RESIZE_TARGETS = {kind: f"{name}.vec" for name, kind in RESIZES.items()}
+_RESIZE_TARGETS: dict[Any, str] = {kind: f"{name}.vec" for name, kind in RESIZES.items()}
 _TINY = (SMALL_AXIS + 2,) * 2
 _MOST_ELEMENTS = 2**30
 _LEAST_UNCOPIED_BYTES, _LEAST_UNCOPIED_SHRINK = 1 << 20, 3
@@ -34,7 +34,7 @@ _SAMPLINGS, _BORDERS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "
 
 
 def _pair(x: Any) -> Sizes:
-    pair = integers(x) if isinstance(x, tuple | list) else (integer(x),) * 2
+    pair = (x, x) if type(x) is int else integers(x)
     if len(pair) != 2:
         raise Eager("it is not for two axes")
     return pair
@@ -88,7 +88,9 @@ def interpolate(
         raise Eager("it needs either a size or a scale")
     if size is None:
         factors = scale_factor if isinstance(scale_factor, tuple | list) else [scale_factor] * 2
-        scales = [float(number(factor)) for factor in factors]
+        if not all(type(factor) is int or isinstance(factor, float) for factor in factors):
+            raise Eager("a scale is not a Python number")  # Eager may multiply in its dtype.
+        scales = list(map(float, factors))
         size = [int(n * factor) for n, factor in zip(layout.shape[2:], scales, strict=True)]
     shape = _resized(layout, _pair(size))
     outcome = ask_eager(
@@ -96,9 +98,10 @@ def interpolate(
     )
     sizes = tuple(map(Size, shape[2:]))
     if mode == "area":
-        return r.new(
-            call(shape, layout.dtype, "adaptive_avg_pool2d", r.read(x), sizes), outcome.at(shape)
-        )
+        node = call(shape, layout.dtype, "adaptive_avg_pool2d", r.read(x), sizes)
+        return r.new(node, outcome.at(shape))
+    if (target := _RESIZE_TARGETS.get((mode, 2, bool(antialias)))) is None:
+        raise Eager("we lack its mode")
     is_scaled = scales and not recompute_scale_factor
     new_size = (None, tuple(map(Varying, scales or ()))) if is_scaled else (sizes, None)
     corners = () if mode.startswith("nearest") else (bool(align_corners),)
@@ -106,7 +109,7 @@ def interpolate(
     node = call(
         shape,
         layout.dtype,
-        _RESIZE_TARGETS[mode, 2, antialias],  # type: ignore[index]
+        target,
         r.borrow(x) if is_uncopied else r.read(x),
         *(new_size[0], *corners, new_size[1]),
         input_order=layout.order if layout.is_dense else (0, 1, 2, 3),
@@ -119,10 +122,8 @@ def interpolate(
 @records(F.adaptive_avg_pool2d, starts=if_large)
 def adaptive_avg_pool2d(r: Record, x: torch.Tensor, /, output_size: Any) -> torch.Tensor:
     layout = _image(r, x, 3, 4)
-    shape, outcome = (
-        _resized(layout, _pair(output_size)),
-        ask_eager(F.adaptive_avg_pool2d, layout.twin, _TINY),
-    )
+    shape = _resized(layout, _pair(output_size))
+    outcome = ask_eager(F.adaptive_avg_pool2d, layout.twin, _TINY)
     node = call(shape, layout.dtype, "adaptive_avg_pool2d", r.read(x), tuple(map(Size, shape[-2:])))
     return r.new(node, outcome.at(shape))
 
@@ -173,7 +174,7 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     window = map(_pair, (kernel_size, kernel_size if stride is None else stride, padding, dilation))
-    return _pool(r, F.max_pool2d, "max_pool2d", x, *window, ceil_mode)
+    return _pool(r, F.max_pool2d, "max_pool2d", x, *window, flag(ceil_mode))
 
 
 @records(F.grid_sample, starts=if_large)
@@ -198,9 +199,10 @@ def grid_sample(
 
 def _fix_sizes(node: Node) -> Node:
     """The size of a filter's window must be fixed."""
-    node.is_fixed = True
-    for operand in node.operands:
-        _fix_sizes(operand)
+    if not node.is_fixed:
+        node.is_fixed = True
+        for operand in node.operands:
+            _fix_sizes(operand)
     return node
 
 

@@ -14,9 +14,11 @@ from torchloom.deferred.placeholders import alias_of
 from torchloom.deferred.record import Record
 from torchloom.deferred.rules.copies import copy_
 from torchloom.deferred.rules.registry import axis_of, either, element, integer, methods, records
+from torchloom.deferred.steps import replaced
 from torchloom.deferred.views import View, whole
 
 _MOST_LITERAL_ELEMENTS = 32
+_LONGEST_STEP = 2**20  # A product of steps could overflow a stride.
 _EVERYTHING = slice(None)
 
 
@@ -39,8 +41,8 @@ def _subscripted(view: View, index: Any) -> tuple[View, list[tuple[int, Any]]]:
             view = view.unsqueeze(axis)
         elif type(item) is slice:
             start, stop, step = item.indices(view.shape[axis])
-            if step < 1:
-                raise Eager("a step is not positive")
+            if not 0 < step < _LONGEST_STEP:
+                raise Eager("a step is not positive, or is very long")
             view = view.slice(axis, start, len(range(start, stop, step)), step)
         elif _is_lookup(item):
             lookups.append((axis, item))
@@ -80,15 +82,16 @@ def _look_up(x: torch.Tensor, axis: int, index: torch.Tensor) -> torch.Tensor:
 @records(*methods("__getitem__"), is_free=True)
 def getitem(r: Record, x: torch.Tensor, index: Any, /) -> torch.Tensor:
     alias = alias_of(x)
-    if type(index) is list and not all(type(n) is int for n in index):
-        raise Eager("a list has more than integers")
     view, lookups = _subscripted(alias.view if alias else whole(r.layout(x)), index)
     if not lookups:
         return r.view(r.alias(x), view)
     if len(lookups) > 1 or (alias is None and view.steps):
         raise Eager("it combines several lookups")
     (axis, positions), own = lookups[0], view.layout
-    positions = torch.tensor(positions) if type(positions) is list else positions
+    if type(positions) is list:
+        if not all(type(n) is int and 0 <= n < own.shape[axis] for n in positions):
+            raise Eager("a list has more than integers that are in range")
+        positions = torch.tensor(positions)
     indices = _indices(r, positions, own.shape[axis])
     outcome = ask_eager(_look_up, own.twin, axis, r.layout(positions).twin)
     table = r.read(r.view(alias, view)) if alias else _table(r, x)
@@ -101,6 +104,8 @@ def getitem(r: Record, x: torch.Tensor, index: Any, /) -> torch.Tensor:
 @records(*methods("__setitem__"))
 def setitem(r: Record, x: torch.Tensor, index: Any, value: Any, /) -> None:
     alias = r.alias(x)
+    if not isinstance(value, torch.Tensor | int | float):
+        raise Eager("it assigns neither a tensor nor a Python number")
     if isinstance(index, torch.Tensor) and index.dtype == torch.bool:
         layout = alias.view.layout
         if r.layout(index).shape != layout.shape:
@@ -112,6 +117,8 @@ def setitem(r: Record, x: torch.Tensor, index: Any, value: Any, /) -> None:
     view, lookups = _subscripted(alias.view, index)
     if lookups:
         raise Eager("it writes to looked-up places")
+    if alias.storage.memory is not None:
+        raise Eager("the bounds of its slice are among its own elements")
     source = alias_of(value)
     is_there = source and source.storage is alias.storage and source.view.steps == view.steps
     if not is_there:  # It is there already in `x[0] += 1`.
@@ -119,11 +126,7 @@ def setitem(r: Record, x: torch.Tensor, index: Any, value: Any, /) -> None:
 
 
 def _check_within(index: Sizes, shape: Sizes, axis: int) -> None:
-    if (index[:axis], index[axis + 1 :], len(index)) != (
-        shape[:axis],
-        shape[axis + 1 :],
-        len(shape),
-    ):
+    if len(index) != len(shape) or replaced(index, axis) != replaced(shape, axis):
         raise Eager("the index covers only a part")
 
 
@@ -151,6 +154,8 @@ def scatter_add_(
     is_alike = (added.shape, added.dtype) == (positions.shape, own.dtype)
     if not is_alike or own.dtype.is_floating_point or positions.dtype != torch.int64:
         raise Eager("it does not count in integers")
+    if x is index or x is src:
+        raise Eager("it reads memory that it writes")
     r.check_write(x, index, src)
     arguments = r.read(x), axis, _indices(r, index, own.shape[axis]), r.read(src)
     return r.write(x, call(own.shape, own.dtype, "scatter_add", *arguments))

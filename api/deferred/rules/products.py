@@ -24,10 +24,12 @@ def _starts(is_large: bool, args: Sequence[Any], kwargs: Any) -> bool:
 
 @records(*either("mm", "bmm", "matmul"), starts=_starts, takes_callee=True)
 def product(callee: Callee, r: Record, x: torch.Tensor, y: torch.Tensor, /) -> torch.Tensor:
+    if torch.is_autocast_enabled("cpu"):  # Eager's answer for the twins would be remembered.
+        raise Eager("autocast is on")
     left, right = r.layout(x), r.layout(y)
     outcome, (inner, columns) = ask_eager(callee, left.twin, right.twin), right.shape[-2:]
     is_aligned = right.shape[:-2] in ((), left.shape[:-2]) and left.shape[1:][-1:] == (inner,)
-    if not is_aligned or left.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+    if not is_aligned or left.dtype != torch.float32:
         raise Eager("it is not a plain product of floats")
     if inner > 1 and max(inner, columns) > SMALL_AXIS:
         raise Eager("it is a product of large matrices")

@@ -10,9 +10,12 @@ import torch
 
 from torchloom.deferred.layouts import Eager, Sizes
 from torchloom.deferred.nodes import Varying
+from torchloom.deferred.placeholders import alias_of
 from torchloom.shape_lib.registry import Function
 
 Starts = Callable[[bool, Sequence[Any], dict[str, Any]], bool]
+
+_INT64 = 2**63
 
 
 def if_large(is_large: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -68,9 +71,21 @@ def records(
 def integer(x: Any) -> int:
     if type(x) is int:
         return x
-    if isinstance(x, bool) or (isinstance(x, torch.Tensor) and (x.ndim or x.dtype == torch.bool)):
+    if isinstance(x, torch.Tensor):
+        # As a subscript, a byte is a mask. A placeholder must not be computed within a rule.
+        is_plain = not (x.ndim or x.dtype in (torch.bool, torch.uint8) or alias_of(x))
+    else:
+        is_plain = isinstance(x, int | np.integer) and type(x) is not bool
+    if not is_plain:
         raise Eager("an argument is not a plain integer")
     return operator.index(x)
+
+
+def flag(x: Any) -> bool:
+    """For a function in Python, whose arguments PyTorch has not checked yet."""
+    if type(x) is not bool:
+        raise Eager("an argument is not a bool")
+    return x
 
 
 def integers(values: Any) -> Sizes:
@@ -101,10 +116,14 @@ def axes_of(dims: Sequence[Any], rank: int) -> Sizes:
 
 def number(x: Any) -> Any:
     """A Python number, for one of Python's or NumPy's."""
-    if type(x) in (float, int, bool):
+    if type(x) is float or type(x) is bool:
         return x
-    if isinstance(x, np.floating | np.integer):
-        return x.item()
+    if type(x) is int:
+        if -_INT64 <= x < _INT64:
+            return x
+        raise Eager("a number is out of range")
+    if isinstance(x, np.float16 | np.float32 | np.float64 | np.integer):
+        return number(x.item())
     raise Eager(f"an argument is a {type(x).__name__}")
 
 
@@ -124,7 +143,7 @@ def element(x: Any, dtype: torch.dtype) -> Any:
 
 
 _RANGES = {
-    torch.bool: (-(2**63), 2**63 - 1),
+    torch.bool: (-_INT64, _INT64 - 1),
     **{
         dtype: (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         for dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)

@@ -73,11 +73,8 @@ views(*methods("permute"))(lambda view, *dims: permute(view, listed(dims)))
 
 @views(*either("transpose"), in_place="transpose_")
 def transpose(view: View, dim0: int, dim1: int) -> View:
-    axes, first, second = (
-        [*range(_rank(view))],
-        axis_of(dim0, _rank(view)),
-        axis_of(dim1, _rank(view)),
-    )
+    axes = [*range(rank := _rank(view))]
+    first, second = axis_of(dim0, rank), axis_of(dim1, rank)
     axes[first], axes[second] = second, first
     return view.permute(tuple(axes))
 
@@ -210,10 +207,10 @@ def _pieces(view: View, axis: int, starts: list[int]) -> list[View]:
 @views(*either("split"))
 def split(view: View, sizes: Any, /, dim: int = 0) -> list[View]:
     size = view.shape[axis := axis_of(dim, _rank(view))]
-    if isinstance(sizes, tuple | list):
-        *starts, end = accumulate(integers(sizes), initial=0)
+    if type(sizes) is int:
+        starts, end = [*range(0, size, sizes)], size
     else:
-        starts, end = [*range(0, size, integer(sizes))], size
+        *starts, end = accumulate(integers(sizes), initial=0)
     if end != size or not starts:
         raise Eager("the sizes do not fit")
     return _pieces(view, axis, starts)
