@@ -8,6 +8,7 @@ LINKS := $(VENV)/layout
 FOLDERS := base dialects driver frontend interpreter lowering passes runtime shape_lib tools
 CAPTURE_TESTS := test/capture test/api/test_torch_compile*.py test/api/test_messages.py \
     test/api/test_garbage.py test/property/test_capture_programs.py test/runtime/test_storages.py \
+    $(foreach name,callables escapes rules,test/accelerate/test_$(name).py) \
     $(foreach name,capture guards layouts torchvision,test/e2e/test_$(name).py)
 
 QUICK_TESTS := test/api/test_structure.py test/api/test_calls.py test/shape_lib test/tools/test_opt.py \

@@ -11,6 +11,9 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Eager would spin on the o
 # What `make test` leaves to `make test-slow`: files, or the starts of tests' names.
 SLOW = (
     "neighbours/",
+    "accelerate/test_data_loaders.py",
+    "accelerate/test_pipelines_of_libraries.py",
+    "accelerate/test_transform_classes.py",
     "api/test_check.py",
     "api/test_reported_programs.py",
     "api/test_torch_compile.py::test_ops_reach_us_whole",

@@ -9,6 +9,7 @@ from pathlib import Path
 import harness
 import pytest
 import torch
+from PIL import Image
 
 from torchloom.lowering.linalg import OPS
 from torchloom.passes.onnx import converts, elementwise
@@ -72,6 +73,15 @@ def test_the_onnx_example_runs_on_the_added_operator(monkeypatch, tmp_path):
     torch.testing.assert_close(torch.from_numpy(names["scores"]), expected)
 
 
-def test_the_demo_equals_eager(capsys):
+def test_the_demo_equals_eager_and_draws_a_picture(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.argv", ["demo.py"])
+    monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
+    monkeypatch.chdir(tmp_path)
     runpy.run_path(str(ROOT / "examples/demo.py"))
+    assert "equal to eager" in capsys.readouterr().out
+    assert Image.open("demo.jpg").width > 1000
+
+
+def test_the_tour_of_the_levels_equals_eager(capsys):
+    runpy.run_path(str(ROOT / "examples/levels.py"))
     assert "equal to eager" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""100,000 calls and 500 compiles leak nothing: python test/endurance/leaks.py"""
+"""100,000 calls, 500 compiles and 100,000 augmented images leak nothing. Run it as a script."""
 
 import ctypes
 import gc
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from torchvision.transforms import v2
 
 import torchloom
 
@@ -56,11 +57,22 @@ def compile_(n: int) -> None:
     torchloom.compile(shrink, (x,))(x)
 
 
+def augment(n: int) -> None:
+    height, width = torch.randint(120, 400, (2,)).tolist()
+    x = photo[:height, :width].clone().permute(2, 0, 1)
+    transform(x if n % 2 else v2.functional.to_pil_image(x))
+
+
+photo = torch.randint(0, 256, (400, 400, 3), dtype=torch.uint8)
+steps = v2.RandomResizedCrop(128, (0.5, 1)), v2.RandomHorizontalFlip(), v2.ToImage()
+colours = v2.ColorJitter(0.4, 0.4, 0.4, 0.1), v2.ToDtype(torch.float32, scale=True)
+transform = torchloom.accelerate(v2.Compose([*steps, *colours]))
 images = [torch.rand(1, 3, size, 50) for size in (1, 9, 9, 30, 130)]
 any_size = ({2: torch.export.Dim.DYNAMIC},)
 program = torchloom.compile(shrink, (images[1],), dynamic_shapes=any_size)
 results = [
     growth("100,000 calls", 100_000, call, 1 << 20),
     growth("500 compiles", 500, compile_, 2 << 20),
+    growth("100,000 images", 100_000, augment, 4 << 20),
 ]
 sys.exit(not all(results))
