@@ -19,10 +19,12 @@ LITERAL = "literal"
 FUNCTION = "function"
 """The target of a node for a whole function. Its arguments are the function's instructions."""
 RESHAPE = "reshape"
+PICK = "pick"
+"""The target of a `select` that keeps its axis."""
 PILLOW_RESIZE = "torchloom.pillow_resize"
 RESIZES = {*OVERLOADS, PILLOW_RESIZE}
 VIEWS = {
-    *(RESHAPE, "permute", "narrow", "slice.Tensor", "expand"),
+    *(RESHAPE, PICK, "permute", "narrow", "slice.Tensor", "expand"),
     *("select.int", "unsqueeze", "flatten.using_ints", "unflatten.int", "size.int"),
 }
 _FILTERS = {*RESIZES, "conv2d", "grid_sampler", "avg_pool2d", "max_pool2d", "adaptive_avg_pool2d"}

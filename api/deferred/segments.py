@@ -15,6 +15,7 @@ from torchloom.deferred.buffers import Buffer
 from torchloom.deferred.layouts import LARGE, REMEMBERED, SMALL_AXIS, Layout, Sizes
 from torchloom.deferred.nodes import (
     INPUT,
+    PICK,
     RESHAPE,
     RESIZES,
     Instruction,
@@ -32,6 +33,7 @@ SMALL = LARGE // 4
 # An image that goes into one of these is not finished yet.
 _FINISHING = ("round", "clamp", "_to_copy", "cat")
 _MAY_FINISH = {*RESIZES, "clamp", "cat"}
+_DEEPEST_RECURSION = 24  # Each cut behind another takes eight frames of Python's stack.
 _MOST_FIXED_ELEMENTS = 64  # as in a filter's weights or a matrix
 _LARGEST_FIXED_FACTOR = 32  # as in the size of a patch
 
@@ -75,6 +77,22 @@ def _cropped_resize(node: Node) -> list[Node]:
     return chain if node.op.target in RESIZES and node.value is None else []
 
 
+def _earlier_cuts(node: Node) -> list[Node]:
+    """Finished images on the longest path to `node`, from the first."""
+    cuts, reader = [], ""
+    while operands := node.operands:
+        is_viewed = node.op.is_view
+        reader = reader if is_viewed else node.op.target
+        node = max(operands, key=lambda x: x.depth)
+        if is_finished(node, reader) and not (is_viewed and node.op.target in RESIZES):
+            cuts.append(node)
+    return cuts[::-1]
+
+
+def _selection(pick: Op) -> Op:
+    return op("select.int", pick.arguments, pick.dtype, pick.rank - 1)
+
+
 class Segment:
     """What `root` is computed from. `store` gives the value at a cut. Without it, there are none."""
 
@@ -106,6 +124,10 @@ class Segment:
                 positions.append(known[x] if x in known else self._visit(x, reader))
             if own.target is RESHAPE:
                 self._reshape(positions[0], node.step)
+            elif own.target is PICK:
+                self.arguments += node.numbers
+                selected = self._add(_selection(own), *positions)
+                self._add(op("unsqueeze", own.arguments[:2], own.dtype, own.rank), selected)
             else:
                 self.arguments += node.numbers
                 self.passes += own.passes
@@ -118,8 +140,11 @@ class Segment:
         if node.value is not None:
             return node.value
         if not node.op.is_view:
-            is_cut = node not in self._uncut and is_finished(node, reader)
-            return self._store(node) if is_cut else None  # type: ignore[no-any-return]
+            if node in self._uncut or not is_finished(node, reader):
+                return None
+            for earlier in _earlier_cuts(node) if node.depth > _DEEPEST_RECURSION else ():
+                self._store(earlier)
+            return self._store(node)  # type: ignore[no-any-return]
         if not step.is_address:
             return None
         if type(step) is Slice and node not in self._uncut and _cropped_resize(node):

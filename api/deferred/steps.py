@@ -20,7 +20,7 @@ from torchloom.deferred.layouts import (
     layout,
     viewed_strides,
 )
-from torchloom.deferred.nodes import RESHAPE, Node, Size, abstract, call, op, size
+from torchloom.deferred.nodes import PICK, RESHAPE, Node, Size, abstract, call, op, size
 from torchloom.shape_lib.indices import Order
 
 _WRITE = "slice_scatter"
@@ -109,13 +109,14 @@ class Slice(Step):
         # Channels are picked within a program, which can then compute them together.
         self.is_address = stride == 1 and (not self.is_fixed or (axis == 0 and len(shape) > 3))
         first, end = (start, self.end) if self.is_fixed else (Size(start), Size(self.end))
-        narrowing, slicing = (
-            ("narrow", axis, first, size(length)),
-            ("slice.Tensor", axis, first, end, stride),
-        )
-        super().__init__(
-            shape, replaced(shape, axis, length), dtype, *(slicing if stride > 1 else narrowing)
-        )
+        after = replaced(shape, axis, length)
+        if length == 1 and not self.is_fixed:
+            # A program broadcasts only an axis that it knows to have size 1.
+            super().__init__(shape, after, dtype, PICK, axis, first)
+        elif stride == 1:
+            super().__init__(shape, after, dtype, "narrow", axis, first, size(length))
+        else:
+            super().__init__(shape, after, dtype, "slice.Tensor", axis, first, end, stride)
 
     def place(self, x: Layout) -> tuple[Sizes, int]:
         stride = x.strides[self.axis]

@@ -33,7 +33,8 @@ from torchloom.dialects.schemas import SCHEMAS, Schema
 _NAMES = (
     *("add", "sub", "mul", "div", "remainder", "fmod", "floor_divide", "pow", "lerp", "addcmul"),
     *("neg", "abs", "sign", "floor", "ceil", "round", "trunc", "reciprocal", "square", "relu"),
-    *("sqrt", "rsqrt", "exp", "log", "log1p", "sigmoid", "tanh", "isnan", "nan_to_num"),
+    *("sqrt", "rsqrt", "exp", "log", "log1p", "sigmoid", "tanh", "nan_to_num"),
+    *("isnan", "isinf", "isfinite"),
     *("clamp", "clamp_min", "clamp_max", "minimum", "maximum", "masked_fill"),
     *("eq", "ne", "lt", "le", "gt", "ge"),
     *(f"{kind}_{op}" for kind in ("logical", "bitwise") for op in ("and", "or", "xor", "not")),
@@ -124,7 +125,8 @@ def _describe(name: str, schema: Schema, outcome: Outcome, places: Any, kinds: A
     dtypes = {outcome.dtype, *(x.dtype for x in kinds if is_exact and isinstance(x, Twin))}
     if dtypes - COMPUTED_DTYPES:
         raise Eager("it computes in 16 bits, or in a dtype that we lack")
-    lows, highs = zip(*map(range_of, dtypes))
+    # Only the low bits of a mask such as -32 count, as in eager.
+    lows, highs = zip(*map(range_of, [torch.int64] if name.startswith("bitwise") else dtypes))
     least, most = 1 if is_exact and divides else max(lows), min(highs)
     # Ops are looked up by equality, for which 1, 1.0 and True are the same. They promote differently.
     fixed_kind = bool if outcome.dtype is torch.bool else int if is_exact else float
@@ -197,6 +199,14 @@ def _elementwise(
     if overload.limit:
         node.limit = values[overload.limit]
     return r.write(args[0], converted(node, first.dtype)) if in_place else r.new(node, result)
+
+
+@records(*methods("__rdiv__", "__rtruediv__"), starts=if_large)
+def divide_number(r: Record, x: torch.Tensor, dividend: Any, /) -> torch.Tensor:
+    """Eager multiplies by the reciprocal too."""
+    dividend = number(dividend)
+    reciprocal = _elementwise("reciprocal", False, torch.reciprocal, r, x)
+    return _elementwise("mul", False, torch.mul, r, reciprocal, dividend)
 
 
 def is_outer_product(x: Any, y: Any) -> bool:

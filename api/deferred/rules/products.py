@@ -1,21 +1,24 @@
 """Products with a small matrix, such as one that moves points or mixes colours."""
 
+import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 
-from torchloom.deferred.layouts import SMALL_AXIS, Eager, Twin, ask_eager
+from torchloom.deferred.layouts import REMEMBERED, SMALL_AXIS, Eager, Sizes, Twin, ask_eager
 from torchloom.deferred.nodes import Node, call
 from torchloom.deferred.record import Record
 from torchloom.deferred.rules.elementwise import is_outer_product
 from torchloom.deferred.rules.registry import either, records
-from torchloom.deferred.steps import sliced
+from torchloom.deferred.steps import permuted, reshaped, sliced
 
 Callee = Callable[..., Any]
 
 _TRIAL_ROWS = 4099  # enough for eager to use its kernel for large matrices, and to leave a rest
+_MOST_TERMS = 8
+_FEWEST_BLOCKED_PRODUCTS = 400  # Eager sums a smaller matrix product from left to right.
 
 
 def _starts(is_large: bool, args: Sequence[Any], kwargs: Any) -> bool:
@@ -53,6 +56,53 @@ def product(callee: Callee, r: Record, x: torch.Tensor, y: torch.Tensor, /) -> t
         else:
             total = op("add.Tensor", total, op("mul.Tensor", *pair), 1)
     return r.new(total, outcome.at(shape))
+
+
+@records(torch.einsum)
+def einsum(r: Record, equation: Any, x: Any, y: Any, /) -> torch.Tensor:
+    """Only a short sum for each pixel, with which torchvision's v1 picks a hue's sector."""
+    left, right = r.layout(x), r.layout(y)
+    is_plain = left.dtype is right.dtype is torch.float32 and type(equation) is str
+    if not is_plain or torch.is_autocast_enabled("cpu"):
+        raise Eager("it is not a plain product of floats")
+    *places, terms, shape = _einsum_plan(equation, left.shape, right.shape)
+    outcome = ask_eager(torch.einsum, equation, left.twin, right.twin)
+    factors = [
+        [reshaped(sliced(node, 0, k, 1), aligned) for k in range(terms)]
+        for own, (axes, aligned) in zip((x, y), places)
+        for node in [permuted(r.read(own), axes)]
+    ]
+    total, *others = (call(shape, left.dtype, "mul.Tensor", *pair) for pair in zip(*factors))
+    for term in others:
+        total = call(shape, left.dtype, "add.Tensor", total, term, 1)
+    return r.new(total, outcome.at(shape))
+
+
+@lru_cache(REMEMBERED)
+def _einsum_plan(equation: str, *shapes: Sizes) -> tuple[Any, ...]:
+    """For each operand, an order of its axes that starts with the summed one, and a shape in which
+    its terms broadcast. Then the number of terms, and the result's shape."""
+    inputs, output = equation.replace(" ", "").split("->")
+    first, second = inputs.split(",")
+    unnamed = "0123456789"[: max(len(shapes[0]) - len(first.replace("...", "")), 0)]
+    *names, output = (text.replace("...", unnamed) for text in (first, second, output))
+    left, right = (dict(zip(own, shape, strict=True)) for own, shape in zip(names, shapes))
+    sizes = left | right
+    (summed,) = sizes.keys() - set(output)
+    is_plain = sizes == right | left and [len(left), len(right)] == list(map(len, names))
+    if not (is_plain and summed in left.keys() & right.keys() and sizes.keys() >= set(output)):
+        raise Eager("it is not a plain sum of products")
+    products = sizes[summed] * math.prod(sizes[name] for name in left.keys() ^ right.keys())
+    if sizes[summed] > _MOST_TERMS or products >= _FEWEST_BLOCKED_PRODUCTS:
+        raise Eager("it is a product of large matrices")
+    places = [
+        (
+            tuple(own.index(name) for name in summed + output if name in own),
+            tuple(sizes[name] if name in own else 1 for name in output),
+        )
+        for own in names
+    ]
+    return *places, sizes[summed], tuple(sizes[name] for name in output)
 
 
 @cache

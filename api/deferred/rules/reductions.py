@@ -5,12 +5,17 @@ from typing import Any
 
 import torch
 
-from torchloom.deferred.layouts import Eager, ask_eager
+from torchloom.deferred.layouts import Eager, Sizes, ask_eager
 from torchloom.deferred.nodes import call
 from torchloom.deferred.record import Record
-from torchloom.deferred.rules.registry import axes_of, either, listed, records
+from torchloom.deferred.rules.registry import axes_of, axis_of, either, listed, records
 
 _TARGETS = {"amax": "amax", "amin": "amin", "mean": "mean.dim", "sum": "sum.dim_IntList"}
+
+
+def _reduced(shape: Sizes, axes: Sizes, keepdim: bool) -> Sizes:
+    sizes = enumerate(shape)
+    return tuple(1 if axis in axes else n for axis, n in sizes if keepdim or axis not in axes)
 
 
 def _reduce(name: str, r: Record, x: torch.Tensor, dim: Any, keepdim: bool) -> torch.Tensor:
@@ -20,12 +25,8 @@ def _reduce(name: str, r: Record, x: torch.Tensor, dim: Any, keepdim: bool) -> t
     if not axes:
         raise Eager("it names no dimension")
     outcome = ask_eager(getattr(torch, name), layout.twin, axes, keepdim)
-    sizes = enumerate(layout.shape)
-    shape = tuple(1 if axis in axes else n for axis, n in sizes if keepdim or axis not in axes)
-    takes_dtype = name in ("mean", "sum")
-    node = call(
-        shape, outcome.dtype, _TARGETS[name], r.read(x), axes, keepdim, *[None] * takes_dtype
-    )
+    shape, dtype = _reduced(layout.shape, axes, keepdim), [None] * (name in ("mean", "sum"))
+    node = call(shape, outcome.dtype, _TARGETS[name], r.read(x), axes, keepdim, *dtype)
     return r.new(node, outcome.at(shape))
 
 
@@ -42,8 +43,31 @@ def reduce(
 
 
 @records(*either("min", "max"), takes_callee=True)
-def extreme(callee: Callable[..., Any], r: Record, x: torch.Tensor, /) -> torch.Tensor:
-    return _reduce(f"a{callee.__name__}", r, x, None, False)
+def extreme(
+    callee: Callable[..., Any],
+    r: Record,
+    x: torch.Tensor,
+    /,
+    dim: Any = None,
+    keepdim: bool = False,
+) -> Any:
+    """The indices are a node of their own, so they are computed only if they are kept."""
+    name, layout = callee.__name__, r.layout(x)
+    if dim is None:
+        return _reduce(f"a{name}", r, x, None, False)
+    if type(dim) is not int or layout.dtype is torch.bool:
+        raise Eager("its rule does not take these arguments")
+    axis = axis_of(dim, len(layout.shape))
+    shape, results = _reduced(layout.shape, (axis,), keepdim), []
+    for n, (target, along) in enumerate([(f"a{name}", (axis,)), (f"arg{name}", axis)]):
+        outcome = ask_eager(_result_of, layout.twin, callee, axis, keepdim, n)
+        node = call(shape, outcome.dtype, target, r.read(x), along, keepdim)
+        results.append(r.new(node, outcome.at(shape)))
+    return getattr(torch.return_types, name)(results)
+
+
+def _result_of(x: torch.Tensor, callee: Any, axis: int, keepdim: bool, position: int) -> Any:
+    return callee(x, axis, keepdim)[position]
 
 
 @records(*either("aminmax"))
