@@ -62,7 +62,7 @@ class _Builder:
     def input(self, op: Op) -> SSAValue:
         x = Input(*op.arguments)
         gaps: Attributes = {STRIDED: UnitAttr()} if x.has_gaps else {}
-        return self._argument(_tensor_type(x.sizes, op.dtype), order_attribute(x.order) | gaps)
+        return self._argument(_tensor_type(x.sizes, op.dtype), {**order_attribute(x.order), **gaps})
 
     def add(self, op: Op, operands: list[SSAValue]) -> SSAValue:
         if op.target == LITERAL:

@@ -16,9 +16,9 @@ from torchloom.dialects.schemas import SCHEMAS
 def replay(segment: Segment) -> torch.Tensor:
     """The result may share memory with the segment's inputs."""
     given = iter(segment.arguments)
-    return execute(
-        tuple(segment.instructions), lambda _: next(given).tensor(), partial(_run, given)
-    )  # type: ignore[no-any-return]
+    instructions, run = tuple(segment.instructions), partial(_run, given)
+    result: torch.Tensor = execute(instructions, lambda _: next(given).tensor(), run)
+    return result
 
 
 def _run(numbers: Iterator[Any], op: Op, operands: list[Any]) -> Any:

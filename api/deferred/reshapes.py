@@ -10,7 +10,7 @@ from torchloom.deferred.steps import Step
 
 @lru_cache(REMEMBERED)
 def axis_by_axis(step: Step) -> tuple[tuple[Op, Sizes], ...]:
-    """Each op, and the factors into which it splits an axis, if it does. Its caller passes those."""
+    """Each op, and any factors into which it splits an axis. Its caller passes those."""
     ops = _ops(list(step.before), step.after)
     return tuple((op(name, (Node, *rest), step.dtype, rank), own) for name, rest, rank, own in ops)
 

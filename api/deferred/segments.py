@@ -94,7 +94,7 @@ def _selection(pick: Op) -> Op:
 
 
 class Segment:
-    """What `root` is computed from. `store` gives the value at a cut. Without it, there are none."""
+    """What `root` is computed from. `store` gives the value at a cut. None makes no cuts."""
 
     def __init__(self, root: Node, store: Callable[[Node], Buffer] | None) -> None:
         self.instructions: list[Instruction] = []
@@ -151,7 +151,7 @@ class Segment:
             return self._store(node)  # type: ignore[no-any-return]
         # A view of a stored tensor is only an address and strides, so it makes no new program.
         whole = self._value_at_cut(operands[0], reader)
-        return whole and step.of(whole)  # type: ignore[no-any-return]
+        return whole and step.of(whole)
 
     def _add(self, own: Op, *operands: int) -> int:
         self.instructions.append((own, operands))

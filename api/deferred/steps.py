@@ -50,7 +50,7 @@ class Step:
 
     def of(self, x: Buffer) -> Buffer | None:
         view, skipped = _placed(self, x.layout)
-        return view and Buffer(x.owner, x.address + skipped, view)
+        return Buffer(x.owner, x.address + skipped, view) if view else None
 
     @cached_property
     def inverse(self) -> "Step":
@@ -147,9 +147,8 @@ class Slice(Step):
         return node
 
 
-permuting, reshaping, expanding, slicing = (
-    lru_cache(REMEMBERED)(kind) for kind in (Permute, Reshape, Expand, Slice)
-)
+permuting, reshaping = lru_cache(REMEMBERED)(Permute), lru_cache(REMEMBERED)(Reshape)
+expanding, slicing = lru_cache(REMEMBERED)(Expand), lru_cache(REMEMBERED)(Slice)
 
 
 def permuted(x: Node, axes: Order) -> Node:

@@ -25,9 +25,9 @@ def replayed():
             assert (result.dtype, result.ndim) == (op.dtype, op.rank), op.target
         return result
 
-    with mock.patch.object(evaluation, "MOST_PROGRAMS", 0):
-        with mock.patch.object(replay, "_run", checked):
-            yield
+    patch = mock.patch.object
+    with patch(evaluation, "MOST_PROGRAMS", 0), patch(replay, "_run", checked):
+        yield
 
 
 @lru_cache(256)
@@ -89,7 +89,7 @@ def _pairs(ours, theirs):
 
 
 def _places(tensors):
-    """Each tensor's layout, the first tensor in its memory, and the first that is the same object."""
+    """Each tensor's layout, the first tensor in its memory, and the first that it is."""
     memories, objects = [x.untyped_storage().data_ptr() for x in tensors], list(map(id, tensors))
     return [
         (

@@ -66,7 +66,7 @@ def requires_grad_(r: Record, x: torch.Tensor, /, requires_grad: bool = True) ->
 
 
 @records(*methods("copy_"))
-def copy_(r: Record, x: torch.Tensor, /, other: torch.Tensor, non_blocking: bool = False) -> Any:
+def copy_(r: Record, x: torch.Tensor, /, other: Any, non_blocking: bool = False) -> Any:
     if not isinstance(other, torch.Tensor):
         return fill_(r, x, other)
     layout = r.alias(x).view.layout

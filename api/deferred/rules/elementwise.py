@@ -128,7 +128,7 @@ def _describe(name: str, schema: Schema, outcome: Outcome, places: Any, kinds: A
     # Only the low bits of a mask such as -32 count, as in eager.
     lows, highs = zip(*map(range_of, [torch.int64] if name.startswith("bitwise") else dtypes))
     least, most = 1 if is_exact and divides else max(lows), min(highs)
-    # Ops are looked up by equality, for which 1, 1.0 and True are the same. They promote differently.
+    # Ops are looked up by equality. 1, 1.0 and True are equal, but promote differently.
     fixed_kind = bool if outcome.dtype is torch.bool else int if is_exact else float
     arguments, tensors, numbers = list[Any](), [], []
     for n, (place, parameter) in enumerate(zip(places, schema.parameters)):

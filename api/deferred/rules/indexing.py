@@ -76,7 +76,8 @@ def _table(r: Record, x: torch.Tensor) -> Node:
 
 
 def _look_up(x: torch.Tensor, axis: int, index: torch.Tensor) -> torch.Tensor:
-    return x[(*[_EVERYTHING] * axis, index.zero_())]
+    subscript: Any = (*[_EVERYTHING] * axis, index.zero_())
+    return x[subscript]
 
 
 @records(*methods("__getitem__"), is_free=True)

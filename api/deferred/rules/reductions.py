@@ -74,6 +74,5 @@ def _result_of(x: torch.Tensor, callee: Any, axis: int, keepdim: bool, position:
 def aminmax(r: Record, x: torch.Tensor, /, *, dim: Any = None, keepdim: bool = False) -> Any:
     if isinstance(dim, tuple | list):
         raise Eager("it names several dimensions")
-    return torch.return_types.aminmax(
-        [_reduce(name, r, x, dim, keepdim) for name in ("amin", "amax")]
-    )
+    least, most = (_reduce(name, r, x, dim, keepdim) for name in ("amin", "amax"))
+    return torch.return_types.aminmax((least, most))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -199,9 +199,9 @@ def unbind(view: View, dim: int = 0) -> list[View]:
 
 def _pieces(view: View, axis: int, starts: list[int]) -> list[View]:
     edges = [*starts, view.shape[axis]]
-    if len(starts) > _MOST_PIECES or any(a >= b for a, b in zip(edges, edges[1:])):
+    if len(starts) > _MOST_PIECES or any(a >= b for a, b in pairwise(edges)):
         raise Eager("it gives too many pieces, or an empty one")
-    return [view.slice(axis, start, end - start) for start, end in zip(edges, edges[1:])]
+    return [view.slice(axis, start, end - start) for start, end in pairwise(edges)]
 
 
 @views(*either("split"))
