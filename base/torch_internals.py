@@ -41,7 +41,7 @@ from torch._guards import detect_fake_mode
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._prims_common import are_strides_like_channels_last_or_false
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.fx._symbolic_trace import _Patcher
 from torch.fx.experimental import _config as shape_config
@@ -150,6 +150,7 @@ def sparing_other_threads(model: Any) -> Iterator[None]:
 # Ops
 
 sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]  # what a graph calls for `math.sqrt`
+native_layers = torch._C._nn  # where `interpolate` finds each resize
 metadata_assertion = torch.ops.aten._assert_tensor_metadata.default  # is never dropped as unused
 
 
@@ -243,6 +244,17 @@ def shapes_behind(number: Any) -> Any:
 
 def depends_on_data(number: Any) -> bool:
     return not number.node.has_hint()
+
+
+def example_of(number: Any) -> Any:
+    """Its value for the example inputs. Asking with `int` or `float` would fix it."""
+    return number.node.hint
+
+
+def dynamic_range(dim: Any) -> tuple[Any, Any] | None:
+    """The limits of `Dim.DYNAMIC` or `Dim.AUTO`, whose class is private. None for anything else."""
+    is_hint = isinstance(dim, type(Dim.AUTO))
+    return (dim.min, dim.max) if is_hint and dim.type != Dim.STATIC.type else None
 
 
 def as_subclass_of_sym_int(cls: type, number: torch.SymInt) -> Any:

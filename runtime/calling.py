@@ -6,7 +6,15 @@ from functools import cached_property
 from typing import Any
 
 from torchloom.base.errors import InputError
-from torchloom.runtime.nesting import Leaf, Typed, children_of, class_of, collect, named_nodes
+from torchloom.runtime.nesting import (
+    Leaf,
+    Typed,
+    children_of,
+    class_of,
+    collect,
+    leaf_names,
+    named_nodes,
+)
 from torchloom.runtime.signature import Layout
 
 
@@ -21,6 +29,7 @@ class Calling:
     checks: tuple[str, ...] = ()  # what the code requires of sizes and numbers
     # the result's template when an argument has the second of its two allowed classes
     other_result: Any = None
+    floats: tuple[int, ...] = ()  # the leaves that were traced as floats
     advice: tuple[str, ...] = ()  # warnings to show when compiling; not saved
 
     @property
@@ -74,4 +83,9 @@ class Calling:
         leaves: list[Any] = [None] * count
         for name, template in self.parameters.items():
             collect(template, given[name], leaves, name, self.ordered)
+        for position in self.floats:
+            # In eager, an int or a NumPy number can give another dtype or other bits.
+            if type(x := leaves[position]) is not float:
+                name, kind = leaf_names(self.parameters)[position], type(x).__name__
+                raise InputError(f"expected a Python float for {name}, but got {kind}; use float()")
         return leaves

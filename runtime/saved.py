@@ -69,6 +69,7 @@ def write(file: IO[bytes], saved: Saved) -> templates.Classes:
         "ordered": calling.ordered,
         "laid_out": calling.laid_out,
         "checks": calling.checks,
+        **({"floats": calling.floats} if calling.floats else {}),
         "weights": {name: member(data) for name, data in source.weights.items()},
         "code": {"triple": code.triple, "features": sorted(code.features), "abi": code.abi_version},
         "kernels": list(map(member, code.objects[1:])),
@@ -132,9 +133,12 @@ def _decode(manifest: Any, member: Callable[[str], bytes], classes: templates.Cl
         tuple(_layout(*entry) for entry in manifest["laid_out"]),
         tuple(map(str, manifest["checks"])),
         templates.decode(manifest.get("other_result"), classes, output_positions),
+        tuple(map(int, manifest.get("floats", ()))),
     )
-    if sorted(input_positions) != list(range(len(inputs))) or not set(output_positions) <= set(
-        range(len(outputs))
+    if (
+        sorted(input_positions) != list(range(len(inputs)))
+        or not set(calling.floats) <= set(input_positions)
+        or not set(output_positions) <= set(range(len(outputs)))
     ):
         raise ValueError("its parameters or its result do not fit its code")
     weights = {name: member(at) for name, at in manifest["weights"].items()}

@@ -40,6 +40,7 @@ SIZE_ARITHMETIC: dict[Any, Callable[..., Any]] = {
     sym_sqrt: partial(real, "sqrt"),
 }
 
+RUN_TIME_FLOAT = "run_time_float"  # our op that stands for a dynamic float
 # Ops that the importer handles itself, or that mean nothing once a program is exported.
 _BUILT_IN = {"sym_size.int", "sym_stride.int", "sym_numel", "_assert_scalar", "_local_scalar_dense"}
 IGNORED = {"_assert_tensor_metadata", "sym_constrain_range_for_size", "sym_constrain_range"}
@@ -69,7 +70,8 @@ _READING_NO_ELEMENTS = functions_where(lambda op: op.reads is not Reads.ELEMENTS
 
 def is_importable(callee: Any) -> bool:
     if isinstance(callee, OpOverload):
-        return op_name_of(callee) in SCHEMAS or op_name_of(callee) in _BUILT_IN | IGNORED
+        name = op_name_of(callee)
+        return name in SCHEMAS or name in _BUILT_IN | IGNORED or name == RUN_TIME_FLOAT
     return callee is operator.getitem or callee in SIZE_ARITHMETIC
 
 

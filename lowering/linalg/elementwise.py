@@ -10,12 +10,12 @@ from torchloom.dialects.schemas import SCHEMAS
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
-from torchloom.shape_lib.dtypes import BFLOAT16, BOOL, DType
+from torchloom.shape_lib.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT64, DType
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.operands import largest_finite, result_dtype
 from torchloom.shape_lib.rules.elementwise import TRIGONOMETRIC
-from torchloom.shape_lib.symbolic import product
+from torchloom.shape_lib.symbolic import Real, product
 
 Function = Callable[..., Value]
 
@@ -201,6 +201,16 @@ def power_of_number(
             return power(base.to(dtype) if dtype is BFLOAT16 else base, exponent)
         return _power(base, b.value(exponent, dtype).to(base.dtype))
 
+    def at_run_time(base: Value) -> Value:
+        """The shortcuts also change the result for minus infinity. Float16 has none."""
+        chosen = as_eager(base)
+        for n in () if dtype is FLOAT16 else (0.5, -0.5, 2, -2, 3):
+            shortcut = power(base.to(dtype) if dtype is BFLOAT16 else base, n).to(base.dtype)
+            chosen = select(b.value(exponent, FLOAT64).eq(n), shortcut, chosen)
+        return chosen
+
+    if isinstance(exponent, Real):
+        return pointwise(at_run_time, b, result, x)
     is_exact = is_rounded and dtype.is_float
     return pointwise(as_eager if is_exact else partial(power, exponent=exponent), b, result, x)
 

@@ -1,17 +1,18 @@
 """Brings the user's example inputs and `dynamic_shapes` into the form that export takes."""
 
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from torchloom.base.errors import CompileError
-from torchloom.base.torch_internals import pytree
+from torchloom.base.torch_internals import dynamic_range, pytree
 from torchloom.frontend.pytorch.capture.containers import split
 from torchloom.runtime.arrays import torch_tensors
-from torchloom.runtime.nesting import fill
+from torchloom.runtime.nesting import child_name, children_of, fill, rebuilt
 
 SHAPES_ADVICE = "give an entry for each argument, such as ({2: torch.export.Dim.DYNAMIC},)"
 
@@ -22,13 +23,24 @@ class Arguments(NamedTuple):
     examples: tuple[Any, ...]  # plain tensors, in containers that export knows
     template: tuple[Any, ...]  # the model's arguments, with a `Leaf` for each leaf of `examples`
     dynamic_shapes: Any
+    floats: dict[int, tuple[Any, Any]]  # each dynamic float's limits, by its position as a leaf
+
+    def with_integers(self, examples: Collection[int]) -> "Arguments":
+        """With further dynamic integers, which the model does not get as arguments."""
+        if not examples:
+            return self
+        return self._replace(
+            names=[*self.names, *(f"_integer{n}" for n in range(len(examples)))],
+            examples=(*self.examples, *examples),
+            dynamic_shapes=((*self.dynamic_shapes[0], *[torch.export.Dim.AUTO] * len(examples)),),
+        )
 
     def with_examples(self, change: Callable[[list[Any]], list[Any]]) -> "Arguments":
         leaves, spec = pytree.tree_flatten(self.examples)
         return self._replace(examples=pytree.tree_unflatten(change(leaves), spec))
 
-    def for_the_model(self, traced: Any) -> tuple[Any, ...]:
-        return tuple(fill(self.template, pytree.tree_leaves(traced)))
+    def for_the_model(self, leaves: list[Any]) -> tuple[Any, ...]:
+        return tuple(fill(self.template, leaves))
 
 
 def arguments_of(model: Any, example_inputs: Any, dynamic_shapes: Any) -> Arguments:
@@ -40,11 +52,42 @@ def arguments_of(model: Any, example_inputs: Any, dynamic_shapes: Any) -> Argume
     names = keywords or _parameter_names(model, len(args))
     if isinstance(dynamic_shapes, dict):
         dynamic_shapes = _by_position(dynamic_shapes, names)
+    leaves, spec = pytree.tree_flatten(args)
+    floats: dict[int, tuple[Any, Any]] = {}
+
+    def without_floats(name: str, positions: Any, dims: Any) -> Any:
+        """Takes the entries for floats out of `dims`. Export refuses them."""
+        if isinstance(positions, int):
+            if dims is None or not isinstance(leaves[positions], float | np.floating):
+                return dims
+            if dims != torch.export.Dim.STATIC:
+                floats[positions] = _float_limits(name, leaves[positions], dims)
+            return None
+        ours, theirs = children_of(positions) or {}, children_of(dims)
+        if not theirs or ours.keys() != theirs.keys() or not isinstance(dims, list | tuple | dict):
+            return dims
+        names = {key: child_name(name, positions, key) for key in theirs}
+        return rebuilt(dims, {k: without_floats(names[k], ours[k], x) for k, x in theirs.items()})
+
     if isinstance(dynamic_shapes, list | tuple):
         for name, x, axes in zip(names, args, dynamic_shapes):
             _check_axes(name, x, axes)
-        dynamic_shapes = (tuple(dynamic_shapes),)
-    return Arguments(names, bool(keywords), args, template, dynamic_shapes)
+        numbered = pytree.tree_unflatten(range(len(leaves)), spec)
+        entries = map(without_floats, names, numbered, dynamic_shapes)
+        dynamic_shapes = ((*entries, *dynamic_shapes[len(args) :]),)
+    return Arguments(names, bool(keywords), args, template, dynamic_shapes, floats)
+
+
+def _float_limits(name: str, x: Any, dim: Any) -> tuple[Any, Any]:
+    if (limits := dynamic_range(dim)) is None:
+        message = f"dynamic_shapes has {dim!r} for {name}, which is a float"
+        raise CompileError(f"{message}; use torch.export.Dim.DYNAMIC, or None")
+    if type(x) is not float or not math.isfinite(x):
+        raise CompileError(f"{name} is dynamic, so it must be a finite Python float, but is {x!r}")
+    low, high = limits
+    if (low is not None and x < low) or (high is not None and x > high):
+        raise CompileError(f"{name} is {x}, but its Dim has min={low} and max={high}")
+    return limits
 
 
 def _parameters(model: Any) -> list[inspect.Parameter]:

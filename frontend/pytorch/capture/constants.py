@@ -9,7 +9,12 @@ from torch import fx
 
 from torchloom.base.torch_internals import is_fake, node_of, outside_of_the_trace
 from torchloom.frontend.pytorch.aliases import storages, written_by
-from torchloom.frontend.pytorch.operators import is_importable, is_random, op_name_of
+from torchloom.frontend.pytorch.operators import (
+    RUN_TIME_FLOAT,
+    is_importable,
+    is_random,
+    op_name_of,
+)
 
 
 class Constants:
@@ -52,7 +57,7 @@ class Constants:
 
     def _is_repeatable(self, node: fx.Node) -> bool:
         if node.op == "call_function":
-            return not is_random(node.target)
+            return not is_random(node.target) and op_name_of(node.target) != RUN_TIME_FLOAT
         return node in self.state or (node.op == "get_attr" and not is_fake(self._source(node)))
 
     def _source(self, node: fx.Node) -> Any:

@@ -36,9 +36,11 @@ from torchloom.frontend.pytorch.autocast import (
 )
 from torchloom.frontend.pytorch.capture.arguments import SHAPES_ADVICE, Arguments, arguments_of
 from torchloom.frontend.pytorch.capture.containers import without_classes
+from torchloom.frontend.pytorch.capture.conversions import diverting
 from torchloom.frontend.pytorch.capture.exported_guards import guards_of, layout_questions
 from torchloom.frontend.pytorch.capture.failures import explain
 from torchloom.frontend.pytorch.capture.findings import Findings
+from torchloom.frontend.pytorch.capture.float_plans import settled
 from torchloom.frontend.pytorch.capture.guards import recording_guards
 from torchloom.frontend.pytorch.capture.retraces import (
     ordered_mappings,
@@ -47,7 +49,8 @@ from torchloom.frontend.pytorch.capture.retraces import (
 )
 from torchloom.frontend.pytorch.capture.saved_exports import load_export
 from torchloom.frontend.pytorch.capture.torchscript import scripted_as_it_runs
-from torchloom.frontend.pytorch.capture.tracing import Trace, TracedModel, is_models_own
+from torchloom.frontend.pytorch.capture.traced_floats import Floats
+from torchloom.frontend.pytorch.capture.tracing import Trace, TracedModel, floats_for, is_models_own
 from torchloom.frontend.pytorch.capture.views import (
     EagerViews,
     UnbindAsSelects,
@@ -127,13 +130,22 @@ def _export(model: Any, arguments: Arguments, trace: Trace) -> ExportedProgram:
     def retrace(
         arguments: Arguments, quantile: float | None = None
     ) -> tuple[ExportedProgram | None, Watcher]:
-        watcher = Watcher(model, is_models_own, quantile)
+        watcher, floats = Watcher(model, is_models_own, quantile), floats_for(plan)
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
-            return _trace(model, arguments, Trace(), watcher), watcher
+            other = _trace(model, arguments, Trace(), watcher, floats)
+            return other if floats.lacking.is_empty else None, watcher
         return None, watcher
 
-    watcher = Watcher(model, is_models_own, None)
-    program, findings = _trace(model, arguments, trace, watcher), trace.findings
+    def attempt(floats: Floats) -> ExportedProgram:
+        watchers.append(Watcher(model, is_models_own, None))
+        trace.findings = Findings()
+        extended = arguments.with_integers(floats.plan.integers.values())
+        return _trace(model, extended, trace, watchers[-1], floats)
+
+    watchers: list[Watcher] = []
+    program, plan = settled(attempt, arguments.floats)
+    watcher, findings = watchers[-1], trace.findings
+    arguments = arguments.with_integers(plan.integers.values())
     refuse_random_programs(program, watcher, arguments, retrace)
     waive_for_small_sizes(program, arguments, retrace)
     findings.ordered = ordered_mappings(program, arguments, retrace)
@@ -147,13 +159,20 @@ def _export(model: Any, arguments: Arguments, trace: Trace) -> ExportedProgram:
     return program
 
 
-def _trace(model: Any, arguments: Arguments, trace: Trace, watcher: Watcher) -> ExportedProgram:
+def _trace(
+    model: Any, arguments: Arguments, trace: Trace, watcher: Watcher, floats: Floats
+) -> ExportedProgram:
     if isinstance(model, torch.jit.ScriptModule):
         model = compiled_forward(model)
     try:
-        with torch.no_grad(), sizes_as_in_python(), size_generic_torchvision():
+        with (
+            torch.no_grad(),
+            sizes_as_in_python(),
+            diverting(floats.plan.functions, float=floats.as_float, int=floats.as_int),
+            size_generic_torchvision(),
+        ):
             program = torch.export.export(
-                TracedModel(model, arguments, trace, watcher),
+                TracedModel(model, arguments, trace, watcher, floats),
                 arguments.examples,
                 dynamic_shapes=arguments.dynamic_shapes,
                 strict=False,

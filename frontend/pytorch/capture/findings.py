@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from torchloom.base.torch_internals import shapes_of
+from torchloom.frontend.pytorch.capture.float_formulas import FloatFindings
 from torchloom.frontend.pytorch.capture.guards import Guard
 from torchloom.frontend.pytorch.capture.views import deciding_layouts, view_guards
 
@@ -35,6 +36,7 @@ class Findings:
     # a file's guards that only come from its ops' choice of layouts
     layout_questions: Sequence[Any] = ()
     ordered: Sequence[str] = ()  # the names of the mappings whose key order changes the graph
+    floats: FloatFindings = field(default_factory=FloatFindings)
 
     def add_views(self, program: ExportedProgram) -> None:
         deciding = deciding_layouts(program.graph)

@@ -11,7 +11,12 @@ from torch import SymInt, Tensor, fx
 
 from torchloom.base.torch_internals import expression_of, metadata_assertion, node_of, pytree
 from torchloom.frontend.pytorch.aliases import written_by
-from torchloom.frontend.pytorch.operators import is_importable, reads_only_sizes
+from torchloom.frontend.pytorch.operators import (
+    RUN_TIME_FLOAT,
+    is_importable,
+    op_name_of,
+    reads_only_sizes,
+)
 from torchloom.frontend.pytorch.size_expressions import UnknownTermError, from_sympy
 from torchloom.passes.inference import infer
 from torchloom.runtime.check_messages import RECORDED_SIZE
@@ -80,7 +85,7 @@ class RecordedSizes:
                     forms[id(value)] = TensorMeta(
                         tuple(map(self._size, example.shape)), value.dtype
                     )
-                elif isinstance(value, Node):
+                elif isinstance(value, Node) and not _is_dynamic_float(source):
                     forms[id(value)] = self._size(example)
 
         def form(x: Any) -> Any:
@@ -89,6 +94,10 @@ class RecordedSizes:
             return forms.get(id(x), x)
 
         return pytree.tree_map(form, list(args))
+
+
+def _is_dynamic_float(node: fx.Node) -> bool:
+    return any(op_name_of(x.target) == RUN_TIME_FLOAT for x in node.all_input_nodes)
 
 
 def computed_nodes(graph: fx.Graph, results: set[Any]) -> set[fx.Node]:

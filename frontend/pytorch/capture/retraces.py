@@ -90,6 +90,8 @@ def _computes_the_same(a: ExportedProgram, b: ExportedProgram | None) -> bool:
     (lines, results), (other_lines, other_results) = _listing(a), _listing(b)
     if (lines, _named_results(a, results)) != (other_lines, _named_results(b, other_results)):
         return False
+    if not Findings.of(a).floats.covers(Findings.of(b).floats):
+        return False
     ours, theirs = ({guard.fact for guard in Findings.of(x).guards} for x in (a, b))
     return theirs <= ours and all(map(are_identical, a.constants.values(), b.constants.values()))
 

@@ -22,6 +22,7 @@ from torchloom.base.torch_internals import (
     current_shapes,
     current_tracer,
     is_fake,
+    pytree,
 )
 from torchloom.frontend.pytorch.autocast import GpuResizesInFloat32
 from torchloom.frontend.pytorch.capture.arguments import Arguments
@@ -29,12 +30,14 @@ from torchloom.frontend.pytorch.capture.constants import Constants
 from torchloom.frontend.pytorch.capture.containers import split
 from torchloom.frontend.pytorch.capture.eager_layouts import EagerLayouts
 from torchloom.frontend.pytorch.capture.findings import Findings
+from torchloom.frontend.pytorch.capture.float_calls import following, in_the_graph
 from torchloom.frontend.pytorch.capture.guards import recording_guards
 from torchloom.frontend.pytorch.capture.recorded_sizes import keep_ops_that_only_gave_sizes
 from torchloom.frontend.pytorch.capture.stand_ins import StandIns
 from torchloom.frontend.pytorch.capture.symbolic_grids import SymbolicGrids
 from torchloom.frontend.pytorch.capture.symbolic_pools import SymbolicPools
 from torchloom.frontend.pytorch.capture.torchscript import ScriptedSizes
+from torchloom.frontend.pytorch.capture.traced_floats import Floats, Plan
 from torchloom.frontend.pytorch.capture.views import (
     EagerViews,
     GuardedSqueeze,
@@ -95,6 +98,10 @@ def users_frame(frames: Iterable[tuple[Any, int]]) -> Place | None:
 
 def _current_line() -> Place | None:
     return users_frame(traceback.walk_stack(inspect.currentframe()))
+
+
+def floats_for(plan: Plan) -> Floats:
+    return Floats(plan, _current_line, is_models_own)
 
 
 @dataclass
@@ -161,11 +168,16 @@ class TracedModel(torch.nn.Module):
     """Any callable, as the module with positional parameters and plain nests that export wants."""
 
     def __init__(
-        self, model: Callable[..., Any], arguments: Arguments, trace: Trace, watcher: Watcher
+        self,
+        model: Callable[..., Any],
+        arguments: Arguments,
+        trace: Trace,
+        watcher: Watcher,
+        floats: Floats,
     ) -> None:
         super().__init__()
         self.model = model
-        given = arguments, trace, watcher, self._state()
+        given = arguments, trace, watcher, floats, self._state()
         # Export replaces every tensor that it finds on a module, but does not look in closures.
         self.given = lambda: given
 
@@ -173,10 +185,12 @@ class TracedModel(torch.nn.Module):
         return dict([*self.named_parameters(), *self.named_buffers()])
 
     def forward(self, *args: Any) -> Any:
-        arguments, trace, watcher, real = self.given()  # type: ignore[no-untyped-call]
+        arguments, trace, watcher, floats, real = self.given()  # type: ignore[no-untyped-call]
         tracer, findings, stand_ins = current_tracer(), trace.findings, StandIns()
         trace.graph, trace.shapes = tracer.graph, current_shapes()
         state = ((x, real[name]) for name, x in self._state().items() if name in real)
+        leaves = floats.among(pytree.tree_leaves(args), arguments.floats)
+        findings.floats = floats.findings
         with (
             recording_guards(
                 findings.guards, findings.guards_of_ops, trace.shapes, _current_line, is_model=True
@@ -193,12 +207,14 @@ class TracedModel(torch.nn.Module):
             SymbolicGrids(),
             SymbolicPools(),
             GpuResizesInFloat32(),
+            following(floats),
             stand_ins.for_subclasses(),
         ):
-            named = dict(zip(arguments.names, arguments.for_the_model(args)))
+            named = dict(zip(arguments.names, arguments.for_the_model(leaves)))
             with watcher.watching():
                 result = self._call(named, arguments.are_keywords)
             result, findings.result = split(result, stand_ins.traced)
+            result = in_the_graph(result)
         keep_ops_that_only_gave_sizes(tracer, result)
         return result
 

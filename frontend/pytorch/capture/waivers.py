@@ -112,6 +112,8 @@ def _waive(
 
     if ours.result != theirs.result or any(map(_asserts_on_data, other.graph.nodes)):
         return
+    if not ours.floats.covers(theirs.floats):
+        return
     if _have_the_same_ops(program, other, small):
         # The other trace is not compiled, so no check confirms the sizes of its results. They are
         # right only where its ops' guards hold too, and where no further size is small.

@@ -28,6 +28,7 @@ from torchloom.frontend.pytorch.capture.recorded_sizes import RecordedSizes
 from torchloom.frontend.pytorch.capture.tracing import TRAINING_ADVICE
 from torchloom.frontend.pytorch.importer.assumptions import Assumptions, InputSize
 from torchloom.frontend.pytorch.importer.complex_pairs import Complex
+from torchloom.frontend.pytorch.importer.floats import FloatImporter
 from torchloom.frontend.pytorch.importer.nodes import NodeImporter, has_complex, type_of_example
 from torchloom.frontend.pytorch.layouts import has_gaps, hint, hinted, memory_order
 from torchloom.frontend.pytorch.terms import source_line
@@ -66,6 +67,7 @@ class _Importer(NodeImporter):
         self.findings = Findings.of(program)
         self.argument_attributes: list[Attributes] = []
         self.laid_out: list[Layout] = []
+        self.float_positions: tuple[int, ...] = ()
         self.other_result: Any = None
         self.advice: tuple[str, ...] = ()
 
@@ -84,6 +86,7 @@ class _Importer(NodeImporter):
             tuple(self.findings.ordered),
             laid_out=tuple(self.laid_out),
             other_result=self.other_result,
+            floats=self.float_positions,
             advice=(*self.advice, *self._pinned_by_metadata(parameters)),
         )
         return ModuleOp([function], marks), calling
@@ -102,8 +105,12 @@ class _Importer(NodeImporter):
         nodes = program.graph.find_nodes(op="placeholder")
         specs = dict(zip(nodes, program.graph_signature.input_specs))
         given = {x: spec.arg for x, spec in specs.items() if spec.kind == InputKind.USER_INPUT}
+        floats, inputs = self.findings.floats, list(given)
+        integers = dict(zip(reversed(floats.integers), reversed(inputs)))
         fixed = {x: x.meta["val"] for x in given if isinstance(x.meta.get("val"), Enum)}
         fixed |= {x: arg.value for x, arg in given.items() if isinstance(arg, ConstantArgument)}
+        fixed = {x: fixed[x] for x in fixed.keys() - {inputs[n] for n in floats.arguments}}
+        fixed |= dict.fromkeys(integers.values())
         leaves = [fixed[x] if x in fixed else Leaf(next(positions)) for x in given]
         parameters = self._parameters(leaves)
         names, dynamic = _names_of_all(parameters, leaves, "an argument"), []
@@ -114,6 +121,12 @@ class _Importer(NodeImporter):
                 if n in self.findings.laid_out:
                     example = hinted(node.meta["val"])
                     self.laid_out.append(Layout.of(names[leaf.position], leaf.position, *example))
+        self.float_positions = tuple(leaves[n].position for n in floats.arguments)
+        values = {n: self.values[inputs[n]] for n in floats.arguments}
+        self.floats = FloatImporter(self.b, floats, values)
+        for formula, size in self.floats.integers.items():
+            self.values[node := integers[formula]] = size
+            dynamic.append(InputSize(node.name, size, node.meta["val"]))
         self._assume(dynamic, argument_spellings(program, [self.values[node] for node in given]))
         state = {**program.state_dict, **program.constants}
         for node, spec in specs.items():
@@ -133,13 +146,18 @@ class _Importer(NodeImporter):
 
     def _assume(self, sizes: Sequence[InputSize], inputs: dict[str, Any]) -> None:
         assumptions = Assumptions(self.program, sizes)
+        self.floats.symbols = assumptions.symbols
+        for step, place in self.findings.floats.steps.items():
+            self.move_to(place)
+            self.floats.take(step)
         assumptions.add_guards(self.findings, inputs)
         for condition, message, place in assumptions:
             self.move_to(place)
             self.b.check(condition, message)
         self.move_to(None)
         self.recorded = RecordedSizes(assumptions.symbols, self.program.graph)
-        self.waiver, self.advice = assumptions.waiver, tuple(assumptions.pinned())
+        self.waiver = assumptions.waiver
+        self.advice = (*assumptions.pinned(), *self.floats.pinned())
 
     def _argument(self, node: fx.Node, name: str) -> list[InputSize]:
         """Adds a function argument, and gives its dynamic sizes."""

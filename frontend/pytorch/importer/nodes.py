@@ -19,6 +19,7 @@ from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dialects.torch_builder import TorchBuilder, Traced
 from torchloom.dialects.torch_ops import create_operator
 from torchloom.dialects.torch_values import any_value_of, type_of
+from torchloom.frontend.pytorch.capture.float_formulas import FloatFindings
 from torchloom.frontend.pytorch.capture.recorded_sizes import RecordedSizes
 from torchloom.frontend.pytorch.capture.tracing import TRAINING_ADVICE
 from torchloom.frontend.pytorch.eager_build import fuses_linear_coordinates
@@ -26,8 +27,15 @@ from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.frontend.pytorch.importer.complex_ops import on_parts
 from torchloom.frontend.pytorch.importer.complex_pairs import Complex, real_ops
 from torchloom.frontend.pytorch.importer.default_dtype import computing_in, default_taken
+from torchloom.frontend.pytorch.importer.floats import FloatImporter
 from torchloom.frontend.pytorch.layouts import dense_order, memory_order
-from torchloom.frontend.pytorch.operators import IGNORED, SIZE_ARITHMETIC, is_random, op_name_of
+from torchloom.frontend.pytorch.operators import (
+    IGNORED,
+    RUN_TIME_FLOAT,
+    SIZE_ARITHMETIC,
+    is_random,
+    op_name_of,
+)
 from torchloom.frontend.pytorch.terms import Place, Terms, source_line
 from torchloom.runtime.arrays import torch_tensors
 from torchloom.runtime.check_messages import ASSUMING, REQUIRES
@@ -38,6 +46,7 @@ from torchloom.shape_lib.operands import scalar_dtype
 from torchloom.shape_lib.symbolic import (
     Dim,
     NotConstantError,
+    Real,
     Truth,
     all_of,
     any_of,
@@ -115,6 +124,7 @@ class NodeImporter:
         self.names: dict[str | None, str] = {}
         self.terms = Terms(self.names)
         self.recorded = RecordedSizes({})
+        self.floats = FloatImporter(self.b, FloatFindings(), {})
         self.waiver: Truth = False  # under which the recorded sizes do not matter
 
     def move_to(self, where: Place | None) -> None:
@@ -164,6 +174,10 @@ class NodeImporter:
             return args[0][args[1]]
         if callee in SIZE_ARITHMETIC:
             return SIZE_ARITHMETIC[callee](*args)
+        if target == RUN_TIME_FLOAT:
+            return self.floats.operand(args[0])
+        if target in ("item", "_local_scalar_dense") and isinstance(args[0], Real):
+            return args[0]
         if target == "sym_size.int":
             return args[0].dims[args[1]]
         if target == "sym_stride.int":
