@@ -196,6 +196,8 @@ VIEWS = [
         x.tensor_split(<[3, 9], -1|(-5,), dim=-2>)
         x.split([1, 2], -3)
         x.unbind(-1)
+        x.unfold(<-1, 16, 16|-2, 7, 7|-3, 3, 3|dimension=-1, size=1, step=1>)
+        x.unfold(-2, 20, 20).unfold(-2, 14, 14).contiguous()
         x[..., 1:, 3:-4:5, 7:9]
         """,
         layouts=COLOUR,
@@ -214,6 +216,7 @@ VIEWS = [
         x.narrow(-1, <0, 0|0, 999|999, 1|0, -1|T(0), 1>)
         x.split(<0|-1|[1, 7]|[0, x.shape[0]]|[]|np.int64(1)|T(1)|True|1.0|1, True|[True] * len(x)>)
         x.chunk(<0|-1>)
+        x.unfold(-1, <0, 0|3, 2|999, 999|-1, -1>)
         x.tensor_split(<2|[5, 3], -1|[0]|T([1])|[]|[999]>)
         x[<9|-9|0, 0, 0, 0, 0|..., ...|::-1|::0|5:2|1.0|1.0:|True|False|"a"|::2**62|2**70>]
         x[<T(1, dtype=u8)|T(0, dtype=u8)|T(True)|T(0.0)|np.array(0)|np.True_|np.uint8(0)|range(1)>]
@@ -284,6 +287,7 @@ COPIES = [
         F.pad(x, (1, 1, 1, 1, 0, 0), "replicate")
         """,
     ),
+    *calls(ALL, "x.roll(<1, -3|-1, -3|7, -1|[-203], [-2]|shifts=111, dims=-1>)", layouts=COLOUR),
     *calls(
         (),
         """
@@ -291,6 +295,7 @@ COPIES = [
         x.<type()|requires_grad_()|half().float()|half().flip(-1)>
         torch.as_tensor([x.flatten()[0], x.flatten()[1]])
         x.flip(<0, 0|4>)
+        x.roll(<1|1, 0|0, -1|(1, 2), (-1, -2)|1, 5|(1, 2), 0|x.shape[-1], -1>)
         x.repeat(<2, 2, 2, 2|1|0, 1, 1, 1|-1, 1, 1, 1>)
         torch.<cat|stack>(<[x, y[..., 1:]]|[x, y[0]]|[x, torch.empty(0)]|[x, y], 5|[x, y], axis=1>)
         torch.cat([x, y], out=torch.empty(0, dtype=x.dtype))

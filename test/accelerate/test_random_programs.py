@@ -32,6 +32,7 @@ VIEWS = (
     *("x.unflatten(A, (-1, 2))", "x.unflatten(A, (4, -1))", "x.expand(2, *x.shape)"),
     *("x.expand_as(y)", "x.select(A, -1)", "x.narrow(A, K, K)", "x.chunk(2, A)[-1]"),
     *("x.split(2, A)[0]", "x.unbind(0)[1]", "x.detach()", "x[..., 1:, :, :]", "x[..., 0, :, :]"),
+    *("x.unfold(A, 4, 4)", "x[..., K, None]"),
 )
 MOVES = ("x.unsqueeze_(A)", "x.squeeze_(A)", "x.transpose_(A, B)")
 COPIES = (
@@ -40,6 +41,7 @@ COPIES = (
     *("F.pad(x, (K, K))", "F.pad(x, (0, K, K, 1), value=K)", "F.pad(x, (K, 1, 0, K), 'reflect')"),
     *("F.pad(x, (1, K, K, 0), 'replicate')", "x[..., [2, 0, 1], :, :]", "x[..., [K, 0]]"),
     *("x.amax(A)", "x.amin(A, True)", "x.max()", "x * P", "x.float()", "x.double()"),
+    *("x.roll(K, A)", "x.max(A).values"),
 )
 EXACT = (
     *("x + y", "x - y", "x * y", "x / K", "x + K", "K - x", "x.add(y, alpha=K)", "x > y", "x == K"),

@@ -20,6 +20,7 @@ from torchloom.deferred.rules.registry import (
     integers,
     listed,
     methods,
+    number,
     records,
 )
 from torchloom.deferred.steps import expanded, reshaped
@@ -102,6 +103,18 @@ def flip(r: Record, x: torch.Tensor, /, dims: Any) -> torch.Tensor:
 @records(*methods("flip"), starts=if_large)
 def flip_method(r: Record, x: torch.Tensor, /, *axes: Any, dims: Any = None) -> torch.Tensor:
     return flip(r, x, listed(axes if dims is None else [*axes, dims]))
+
+
+@records(*either("roll"))
+def roll(r: Record, x: torch.Tensor, /, shifts: Any, dims: Any) -> torch.Tensor:
+    layout = r.layout(x)
+    (shift,), (axis,) = listed([shifts]), axes_of(listed([dims]), len(layout.shape))
+    if not (shift := number(shift) % layout.shape[axis]):
+        raise Eager("it moves nothing")  # Eager then picks another memory format.
+    outcome = ask_eager(torch.roll, layout.twin, 1, axis)
+    moved = shift if layout.shape[axis] <= SMALL_AXIS else Size(shift)
+    node = call(layout.shape, layout.dtype, "roll", r.read(x), (moved,), (axis,))
+    return r.new(node, outcome.at(layout.shape))
 
 
 @records(*methods("repeat"), starts=if_large)

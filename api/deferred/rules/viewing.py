@@ -23,7 +23,7 @@ from torchloom.deferred.rules.registry import (
     methods,
     records,
 )
-from torchloom.deferred.steps import reshaped
+from torchloom.deferred.steps import replaced, reshaped
 from torchloom.deferred.views import View
 
 Viewer = Callable[..., Any]  # from a `View` and the other arguments to a `View`, or to several
@@ -188,6 +188,19 @@ def narrow(view: View, dim: int, start: int, length: int) -> View:
     if not 0 < integer(length) <= size - (start := axis_of(start, size)):
         raise Eager("the length does not fit")
     return view.slice(axis, start, integer(length))
+
+
+@views(*methods("unfold"))
+def unfold(view: View, dimension: int, size: int, step: int) -> View:
+    """Only into patches that lie side by side."""
+    axis, size = axis_of(dimension, rank := _rank(view)), integer(size)
+    if not 0 < size == integer(step) <= view.shape[axis]:
+        raise Eager("its windows overlap, or have gaps")
+    count, stride = view.shape[axis] // size, view.strides[axis]
+    patches = view.slice(axis, 0, count * size).reshape(
+        replaced(view.shape, axis, count, size), replaced(view.strides, axis, size * stride, stride)
+    )
+    return patches.permute((*range(axis + 1), *range(axis + 2, rank + 1), axis + 1))
 
 
 @views(*either("unbind"))
