@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision.transforms.functional as v1
-from harness import assert_same, integers, randn, with_holes
+from harness import assert_same, integers, randn, since, with_holes
 from torch.export import Dim
 from torchvision.transforms.v2 import functional as v2
 
@@ -25,6 +25,7 @@ from torchloom.tools.cli import main
 X, BYTES = randn(1, 3, 6, 8), integers(3, 6, 8)
 NOT_FINITE = (math.inf, -math.inf, math.nan)
 BILINEAR = v2.InterpolationMode.BILINEAR
+POWERS = since("2.14", "a power may pin its float")
 pytestmark = pytest.mark.filterwarnings("error:.*can hardly vary")
 
 
@@ -69,6 +70,7 @@ def test_a_float_is_an_operand(backend):
     assert program(X, -0.0)[-1].signbit()
 
 
+@POWERS
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_powers_take_eagers_shortcuts(dtype):
     def function(x, f):
@@ -213,7 +215,15 @@ def test_tracing_leaves_nothing_behind():
 
 @pytest.mark.parametrize("library", [v1, v2], ids=["v1", "v2"])
 @pytest.mark.parametrize(
-    "name", ["brightness", "contrast", "saturation", "hue", "gamma", "sharpness"]
+    "name",
+    [
+        "brightness",
+        "contrast",
+        "saturation",
+        "hue",
+        "sharpness",
+        pytest.param("gamma", marks=POWERS),
+    ],
 )
 def test_torchvision_adjusts_colours(library, name):
     function = getattr(library, f"adjust_{name}")

@@ -41,7 +41,7 @@ def converts(code: CodeType) -> bool:
 def functions_running(frame: FrameType) -> list[FunctionType]:
     """Those with its code. `gc` misses frozen functions, and a name misses closures."""
     code, (first, *rest) = frame.f_code, frame.f_code.co_qualname.split(".")
-    named = frame.f_globals.get(first)
+    named: Any = frame.f_globals.get(first)
     for name in rest:
         named = inspect.getattr_static(named, name, None)
     found = [*gc.get_referrers(code), inspect.unwrap(named)]

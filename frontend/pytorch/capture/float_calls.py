@@ -29,10 +29,11 @@ from torchloom.frontend.pytorch.capture.traced_floats import (
 )
 from torchloom.frontend.pytorch.operators import RUN_TIME_FLOAT
 
-TWINS.define(f"{RUN_TIME_FLOAT}(str name) -> Tensor")
+# PyTorch 2.11 passes a device to any op that takes no tensor.
+TWINS.define(f"{RUN_TIME_FLOAT}(str name, *, Device? device=None) -> Tensor")
 TWINS.impl(
     RUN_TIME_FLOAT,
-    lambda name: torch.empty((), dtype=torch.float64, device="cpu"),
+    lambda name, device=None: torch.empty((), dtype=torch.float64, device=device or "cpu"),
     "CompositeExplicitAutograd",
 )
 

@@ -178,7 +178,7 @@ class TracedFloat(torch.SymFloat):
         self.floats, self.formula, self.example = floats, formula, example
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return float
 
     @property
