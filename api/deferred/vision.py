@@ -29,13 +29,15 @@ _FINDING_KERNELS = (
     f"{_V2}._transform",
     *(f"{_V2}.functional._{name}" for name in ("augment", "color", "geometry", "misc", "temporal")),
 )
+# These transforms also work on pixels outside of kernels.
+_WITH_OWN_WORK = ("Lambda", "AugMix", "MixUp", "ToTensor")
 _IMAGES = ("Tensor", "Image", "Video", "Mask")  # They have no attributes of their own.
 _COORDINATES = ("BoundingBoxes", "KeyPoints")
 
 
 def works_only_in_kernels(fn: Any) -> bool:
     """Whether `fn` is made of v2's own transforms. Then only its kernels need to be watched."""
-    if not type(fn).__module__.startswith(_V2) or type(fn).__name__ == "Lambda":
+    if not type(fn).__module__.startswith(_V2) or type(fn).__name__ in _WITH_OWN_WORK:
         return False
     state = vars(fn)
     if state.get("_forward_hooks") or state.get("_forward_pre_hooks") or "forward" in state:

@@ -65,11 +65,14 @@ def assert_equal(actual, expected, where="result"):
         for n, pair in enumerate(zip(actual, expected)):
             assert_equal(*pair, f"{where}[{n}]")
     elif isinstance(expected, Exception):
-        assert str(actual) == str(expected), f"{where}: {actual!r} != {expected!r}"
+        assert_equal(*(re.sub(" at 0x\\w+", "", str(x)) for x in (actual, expected)), where)
+    elif isinstance(expected, float):  # It may be an element of a tensor.
+        pair = torch.tensor([actual, expected], dtype=torch.float64)
+        _assert_close(*pair, where, TOLERANCES[torch.float32])
     elif dataclasses.is_dataclass(expected):
         assert_equal(vars(actual), vars(expected), where)
     else:
-        assert actual == expected, f"{where}: {actual!r:.200} != {expected!r:.200}"
+        assert actual == expected, f"{where}: {actual!r:.500} != {expected!r:.500}"
 
 
 def _assert_equal_tensors(actual, expected, where):
@@ -79,8 +82,8 @@ def _assert_equal_tensors(actual, expected, where):
     _assert_close(*(x.as_subclass(torch.Tensor).detach() for x in (actual, expected)), where)
 
 
-def _assert_close(actual, expected, where):
-    share = TOLERANCES.get(expected.dtype, 0)
+def _assert_close(actual, expected, where, share=None):
+    share = share or TOLERANCES.get(expected.dtype, 0)
     largest = expected.nan_to_num(0, 0, 0).abs().max().item() if share and expected.numel() else 0
     if not torch.equal(actual, expected):
         torch.testing.assert_close(

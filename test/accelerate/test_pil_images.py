@@ -45,10 +45,15 @@ def check(fn, *images, **options):
     return assert_as_eager(fn, samples, **options)
 
 
-@pytest.mark.parametrize("resample", Image.Resampling, ids=lambda x: x.name)
-def test_every_filter(resample):
+def slow_except(values, *quick):
+    """Each filter, mode or layout of a resize is another program, and takes seconds to compile."""
+    return [pytest.param(x, marks=() if x in quick else pytest.mark.slow) for x in values]
+
+
+@pytest.mark.parametrize("name", slow_except(Image.Resampling.__members__, "BICUBIC", "NEAREST"))
+def test_every_filter(name):
     def resize(image, size, box=None, reducing_gap=None):
-        return image.copy().resize(size, resample, box, reducing_gap)
+        return image.copy().resize(size, Image.Resampling[name], box, reducing_gap)
 
     compiled = [
         (CAT, (224, 224)),
@@ -69,6 +74,7 @@ def test_every_filter(resample):
     assert_as_eager(resize, [(CAT, (100, 60), None, 1.0), (CAT, (50, 70), (5, 6.5, 440, 290), 2)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(1, 1), (3, 2), (1, 200), (200, 1)], ids=str)
 def test_resizes_to_few_pixels(size):
     check(lambda x: x.resize(size), CAT, compiles=True)
@@ -254,7 +260,7 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", slow_except(FILES, *FILES.keys() - {"turned JPEG"}))
 def test_files_that_are_not_read_yet(name, tmp_path):
     def load(path):
         with Image.open(path) as image:
@@ -452,6 +458,7 @@ def test_an_image_that_nothing_reads_is_never_computed():
     check(lambda x: shrunk(ImageOps.mirror(x)).size, GREY, compiles=False)
 
 
+@pytest.mark.slow
 def test_a_long_chain():
     def chain(image):
         for n in range(60):
