@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from rule_checks import accelerated, compare, in_eager, pixels, programs_of, replayed
 
+from torchloom.deferred.segments import SMALL
+
 SIZES = ((104, 120), (136, 96), (121, 107))
 MOST_ELEMENTS = 400_000
 LAYOUTS = {
@@ -152,6 +154,8 @@ def program_for(seed):
             continue
         if name and not 0 < scope[name].numel() <= MOST_ELEMENTS:
             continue
+        if name and scope[name].numel() < SMALL and rng.random() < 0.8:  # It would not be compiled.
+            continue
         # Where a write overlaps what it reads, eager's result depends on its loops.
         read = [scope[own] for own in set(re.findall(r"v\d+", line)) - {x}]
         if kind is WRITES and (
@@ -169,7 +173,7 @@ def program_for(seed):
     return Program(seed, lines, {name: name in exact for name in [*kept, names[-1]]})
 
 
-def check(program):
+def check(program, after_run=lambda fast: None):
     scope = dict(NAMES)
     exec(str(program), scope)
     fast, exact = accelerated(scope["program"]), [*program.results.values(), True, True]
@@ -179,18 +183,20 @@ def check(program):
         except Exception as error:
             error.add_note(f"In run {run} of seed {program.seed}:\n{program}")
             raise
+        after_run(fast)
     return fast
 
 
-@pytest.mark.parametrize("first", range(0, 120, 30))
+@pytest.mark.parametrize("first", range(0, 150, 30))
 def test_replayed_programs_agree_with_eager(first):
     with replayed():
         fasts = [check(program_for(seed)) for seed in range(first, first + 30)]
     assert sum("there are 0 programs already" in fast.report() for fast in fasts) >= 20
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_compiled_programs_agree_with_eager(seed):
-    fast = check(program_for(seed))
-    assert programs_of(fast)
+@pytest.mark.parametrize("seed", [1, 3, 4, 6, 12, 19, 20, 23])
+def test_compiled_programs_agree_with_eager_and_serve_other_sizes(seed):
+    counts = []
+    fast = check(program_for(seed), lambda fast: counts.append(programs_of(fast)))
+    assert min(counts) == max(counts) > 0
     assert [line for line in in_eager(fast) if "compile" in line or "refused" in line] == []
