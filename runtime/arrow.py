@@ -25,8 +25,8 @@ _address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 
 
 def exported(core: Any) -> object:
-    """An Arrow array with the rows of an image's core, one after the other. It keeps them alive."""
-    if _owns_blocks(core) and Image.core.get_alignment() == 1:
+    """An Arrow array that keeps the rows of a core alive, with no gaps. Its bands are bytes."""
+    if _is_packed(core):
         with suppress(ValueError):  # It lies in several blocks.
             return core.__arrow_c_array__()
     block: Any = Image.core.new_block(core.mode, core.size)
@@ -42,21 +42,27 @@ def address_of_bytes(capsule: Any) -> int:
     return int(array.buffers[1] + array.offset)  # The first buffer marks nulls.
 
 
-def _owns_blocks(core: Any) -> bool:
-    """False for mapped memory, whose export crashes Pillow 12, and ignores the stride in 13.
+def _is_packed(core: Any) -> bool:
+    """Whether the rows lie in Pillow's own memory, with no gaps. Its export does not check that.
 
-    Python cannot tell: `readonly` is often reset, by users and by `thumbnail`.
+    Pillow 12 crashes on mapped memory, and Python cannot tell that: `readonly` is often reset.
     """
-    return (word := _word_for_blocks()) is not None and bool(_words(core)[word])
+    if (places := _places()) is None or not (words := _words(core))[places[1]]:
+        return False
+    width, height = core.size
+    rows = (ctypes.c_size_t * height).from_address(words[places[0]])
+    return bool(rows[-1] - rows[0] == (height - 1) * width * (1 if core.bands == 1 else 4))
 
 
 @cache
-def _word_for_blocks() -> int | None:
-    """Its place differs between releases. It alone is null for just the mapped one of two images."""
-    own, mapped = Image.new("L", (1, 1)), Image.frombuffer("L", (1, 1), bytearray(1))
-    pairs = enumerate(zip(_words(own.im), _words(mapped.im)))
-    found = [n for n, (word, other) in pairs if word and not other]
-    return found[0] if len(found) == 1 else None
+def _places() -> tuple[int, int] | None:
+    """Which words point to the rows and to the blocks. Releases differ, so two images show it."""
+    images = Image.new("L", (3, 2)), Image.frombuffer("L", (3, 2), bytearray(6))
+    own, mapped = (list(_words(image.im)) for image in images)
+    blocks = [n for n, word in enumerate(own) if word and not mapped[n]]
+    # An image of bytes has two pointers to its rows.
+    rows = [n for n, word in enumerate(own) if word and word in own[:n]]
+    return (rows[0], blocks[0]) if len(rows) == len(blocks) == 1 else None
 
 
 def _words(core: Any) -> Any:

@@ -50,6 +50,8 @@ class Pictures:
             return None
         if type(state["_im"]) not in _READABLE or torch_tensors.unusual_state():
             return None
+        if state["_im"] is None and not state.get("fp"):  # Its file was closed before it was read.
+            return None
         image.load()
         core = image.im
         if image.palette or core.mode not in CHANNELS:

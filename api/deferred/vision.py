@@ -81,7 +81,7 @@ def _finding_wrapped(find: Callable[..., Any]) -> Callable[..., Any]:
 @lru_cache(1)
 def _replacements(has_v1: bool, has_v2: bool) -> list[tuple[dict[str, Any], str, Any, Any]]:
     """Each namespace and name, with what it holds and with the wrapper for that."""
-    wanted = [(module, "_get_kernel", _finding_wrapped) for module in _FINDING_KERNELS]
+    wanted: list[Any] = [(x, "_get_kernel", _finding_wrapped) for x in _FINDING_KERNELS]
     wanted += [(x, name, summarizing) for x, names in _PURE_FUNCTIONS.items() for name in names]
     found = ((getattr(sys.modules.get(x), "__dict__", {}), name, wrap) for x, name, wrap in wanted)
     return [(own, name, own[name], wrap(own[name])) for own, name, wrap in found if name in own]

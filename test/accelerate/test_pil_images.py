@@ -89,8 +89,8 @@ def test_resizes_of_tiny_and_thin_images():
 @pytest.mark.parametrize("mode", MODES)
 def test_every_mode(mode):
     def steps(image):
-        small = shrunk(image.crop((20, 10, 420, 290)))
-        return small, np.array(small.transpose(Image.Transpose.FLIP_LEFT_RIGHT)), np.asarray(image)
+        part = image.crop((20, 10, 420, 290))
+        return shrunk(part), np.array(ImageOps.mirror(part)), np.asarray(image)
 
     report = check(steps, in_mode(mode))
     assert bool(resizes_in(report)) == (mode in ("L", "RGB", "RGBA", "RGBa"))
@@ -106,7 +106,8 @@ def test_nearest_resizes_leave_colours_under_transparent_pixels():
 @pytest.mark.parametrize(
     "box",
     [
-        *((10, 20, 200, 170), (0, 0, 240, 180), None, (10.5, 20.5, 199.5, 170.49), (9, 9, 10, 10)),
+        *((10, 20, 200, 170), (0, 0, 240, 180), None, (10.5, 20.5, 199.5, 170.49)),
+        pytest.param((9, 9, 10, 10), marks=pytest.mark.slow),
         *((-10, -20, 200, 170), (100, 100, 300, 300), (500, 500, 600, 600), (50, 50, 50, 100)),
         *([10, 20, 200, 170], tuple(np.array([10, 20, 200, 170]))),
     ],

@@ -191,7 +191,7 @@ def test_monai():
 
     def seeded(sample):  # MONAI has generators of its own.
         pipeline.set_random_state(np.random.randint(1000))
-        result = pipeline(sample)
+        result = t.reset_ops_id(pipeline(sample))  # They are addresses of objects.
         return result, [x.R.get_state() for x in pipeline.transforms if hasattr(x, "R")]
 
     pixels = np.array(LANDSCAPE)
