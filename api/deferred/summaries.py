@@ -149,4 +149,5 @@ def summarizing(function: Callable[..., Any]) -> Callable[..., Any]:
                 pass
         return function(*args, **kwargs)
 
+    vars(wrapper)["__prepare_scriptable__"] = lambda: function  # TorchScript compiles this instead.
     return wrapper

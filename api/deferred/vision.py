@@ -1,7 +1,6 @@
 """Makes the recording of torchvision's transforms cheaper. Their results do not depend on this.
 
-Its functions are wrapped only while a call is recorded, since TorchScript could not read a wrapper.
-A name that a release lacks is skipped.
+Its functions are wrapped only while a call is recorded. A name that a release lacks is skipped.
 """
 
 import sys

@@ -316,3 +316,12 @@ def test_torchvision_is_as_it_was_after_a_call(version):
     before = functions()
     assert_as_eager(made(f"{version}.Normalize"), [TENSORS["planar floats"]], compiles=True)
     assert functions() == before
+
+
+@pytest.mark.parametrize("version", TABLES)
+def test_torchscript_may_compile_a_transform_within_a_call(version):
+    def scripted(image):
+        return torch.jit.script(transform)(image.flip(-1))
+
+    transform = v1.Grayscale() if version == "v1" else v2.functional.rgb_to_grayscale
+    assert_as_eager(scripted, [TENSORS["planar floats"]], compiles=True)
