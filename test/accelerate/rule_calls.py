@@ -419,6 +419,10 @@ PRODUCTS = [
         torch.<mm|matmul|mul>(torch.rand(5, 1), torch.rand(1, 7))
         x.reshape(-1, 1) @ torch.rand(1, 3)
         torch.einsum("...ijk, ...xijk -> ...xjk", x, torch.stack([y, x, y * 2], -4))
+        v = torch.stack([x, y] * 3); torch.einsum("i...,xi...->x...", v, torch.stack([v, v + 1]))
+        v = torch.cat([x, y], -3); torch.einsum("...ijk,...ijk->...jk", v, v.flip(-1))
+        v = torch.stack([x, y], -1); torch.einsum("...i,...i->...", v, v)
+        torch.einsum("i...,i...->...", x[None], y[None])
         torch.einsum("...ijk,...ijk->" + <"...kj"|"j...k">, x, y)
         """,
     ),
@@ -432,6 +436,7 @@ PRODUCTS = [
         torch.einsum("...ijk,...ijk->" + <"...ijk"|"jk"|"...k"|"...jjk"|"...jkz"|"..."|"j,k">, x, y)
         torch.einsum(<"...ijk,...ijk"|"...ijj,...ijj"|"ijk"|"ijk,ijk-">, x, y)
         torch.einsum("...ijk,...ijk->...jk", <[x, y]|x|x, y[..., :1]|x, y[None]|x, y.double()>)
+        v = x.flatten()[:3]; torch.einsum("i,i->", v, v)
         torch.rand(3, 3) @ x.flatten(-2)
         """,
         is_exact=False,

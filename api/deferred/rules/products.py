@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from torchloom.deferred.layouts import REMEMBERED, SMALL_AXIS, Eager, Sizes, Twin, ask_eager
-from torchloom.deferred.nodes import Node, call
+from torchloom.deferred.nodes import RESHAPE, Node, call
 from torchloom.deferred.record import Record
 from torchloom.deferred.rules.elementwise import is_outer_product
 from torchloom.deferred.rules.registry import either, records
-from torchloom.deferred.steps import permuted, reshaped, sliced
+from torchloom.deferred.steps import permuted, replaced, reshaped, sliced
 
 Callee = Callable[..., Any]
 
@@ -68,9 +68,8 @@ def einsum(r: Record, equation: Any, x: Any, y: Any, /) -> torch.Tensor:
     *places, terms, shape = _einsum_plan(equation, left.shape, right.shape)
     outcome = ask_eager(torch.einsum, equation, left.twin, right.twin)
     factors = [
-        [reshaped(sliced(node, 0, k, 1), aligned) for k in range(terms)]
-        for own, (axes, aligned) in zip((x, y), places)
-        for node in [permuted(r.read(own), axes)]
+        [reshaped(permuted(_layer(node, axis, k), axes), aligned) for k in range(terms)]
+        for node, (axis, axes, aligned) in zip((r.read(x), r.read(y)), places)
     ]
     total, *others = (call(shape, left.dtype, "mul.Tensor", *pair) for pair in zip(*factors))
     for term in others:
@@ -78,10 +77,31 @@ def einsum(r: Record, equation: Any, x: Any, y: Any, /) -> torch.Tensor:
     return r.new(total, outcome.at(shape))
 
 
+def _layer(x: Node, axis: int, index: int) -> Node:
+    """`x.select(axis, index)`. It looks into stacks, which then need not be stored."""
+    shape, operands = replaced(x.shape, axis), x.operands
+    if operands and x.op.target == "cat":
+        if (joined := x.op.arguments[1]) != axis:
+            layers = tuple(_layer(piece, axis, index) for piece in operands)
+            return call(shape, x.dtype, "cat", layers, joined - (joined > axis))
+        for piece in operands:
+            if index < piece.shape[axis]:
+                return _layer(piece, axis, index)
+            index -= piece.shape[axis]
+    if operands and x.op.target == RESHAPE:
+        before, outer = operands[0].shape, math.prod(x.shape[:axis])
+        if x.shape[axis] == 1:
+            return reshaped(operands[0], shape)
+        for own, size in enumerate(before):
+            if size == x.shape[axis] and math.prod(before[:own]) == outer:
+                return reshaped(_layer(operands[0], own, index), shape)
+    return reshaped(sliced(x, axis, index, 1), shape)
+
+
 @lru_cache(REMEMBERED)
 def _einsum_plan(equation: str, *shapes: Sizes) -> tuple[Any, ...]:
-    """For each operand, an order of its axes that starts with the summed one, and a shape in which
-    its terms broadcast. Then the number of terms, and the result's shape."""
+    """For each operand, the summed axis, an order of its other axes, and a shape in which those
+    broadcast. Then the number of terms, and the result's shape."""
     inputs, output = equation.replace(" ", "").split("->")
     first, second = inputs.split(",")
     unnamed = "0123456789"[: max(len(shapes[0]) - len(first.replace("...", "")), 0)]
@@ -97,7 +117,8 @@ def _einsum_plan(equation: str, *shapes: Sizes) -> tuple[Any, ...]:
         raise Eager("it is a product of large matrices")
     places = [
         (
-            tuple(own.index(name) for name in summed + output if name in own),
+            own.index(summed),
+            tuple(own.replace(summed, "").index(name) for name in output if name in own),
             tuple(sizes[name] if name in own else 1 for name in output),
         )
         for own in names
