@@ -15,8 +15,9 @@ from torchloom.deferred.evaluation import Evaluator, Programs
 from torchloom.deferred.ledger import Ledger
 from torchloom.deferred.pillow import Pictures
 from torchloom.deferred.record import Record, current
-from torchloom.deferred.recorder import Recorder
-from torchloom.deferred.vision import WRAPPERS, works_only_in_kernels
+from torchloom.deferred.recorder import Recorder, stop
+from torchloom.deferred.vision import works_only_in_kernels
+from torchloom.deferred.wrappers import WRAPPERS
 
 # Python looks these up on the class, so `__getattr__` cannot pass them on.
 _SPECIAL_METHODS = (
@@ -44,7 +45,8 @@ def accelerate(fn: Callable[..., Any], *, threads: int | None = None) -> Any:
     check_options("native", threads)
     if isinstance(fn, Accelerated):
         fn = fn.__wrapped__
-    return _class_for(type(fn))(_Runner(fn, threads))
+    cls: type = type(fn)
+    return _class_for(cls)(_Runner(fn, threads))
 
 
 class _Runner:
@@ -65,20 +67,18 @@ class _Runner:
                 ledger.unwatched[reason].add(seconds)
 
     def _record(self, args: Any, kwargs: Any) -> Any:
-        evaluator, recorder = Evaluator(self.programs, self.ledger, self.threads), Recorder()
-        current.record = record = Record(evaluator, self.ledger)
+        record = Record(Evaluator(self.programs, self.ledger, self.threads), self.ledger)
+        current.pictures, current.record = Pictures(record), record
+        current.recorder = recorder = Recorder()
         try:
-            with Pictures(record), WRAPPERS:
+            with WRAPPERS:
                 if works_only_in_kernels(self.fn):
                     current.idle_recorder = recorder
                     return self.fn(*args, **kwargs)
                 with recorder:
                     return self.fn(*args, **kwargs)
         finally:
-            current.record = current.idle_recorder = None
-            # Whatever is still alive is a result, or has been put somewhere as a side effect.
-            with torch_tensors.functions_unwatched():
-                record.owner.realize(record.owner.live_storages())
+            stop()
             self.ledger.watched(recorder.calls, recorder.recorded)
 
 

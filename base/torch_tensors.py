@@ -20,18 +20,20 @@ subclasses_override_functions = torch._C._is_torch_function_enabled
 swap: Any = torch._C._swap_tensor_impl
 """Exchanges what two Python objects are as tensors. Each keeps its class and its attributes."""
 is_tracing = torch.compiler.is_compiling
+DYNAMO_ENTRIES = ("torch", "compile"), ("torch._dynamo.eval_frame", "_callback_from_stance")
+"""One is called before Dynamo traces or runs anything. An argument of None turns it off."""
 
 
 class _Hollow(torch.Tensor):
     """Only a class with this method may have no memory. PyTorch then asks the object for it."""
 
     @classmethod
-    def __torch_dispatch__(cls, *arguments: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *arguments: Any) -> Any:
         return NotImplemented
 
 
 _make_hollow: Any = torch.Tensor._make_wrapper_subclass
-_storage_of: Any = torch._C._storage_address
+_storage_of: Any = torch._C._storage_address  # type: ignore[attr-defined]
 _refuse_address: Any = torch._C._set_storage_data_ptr_access_error_msg
 _NO_ADDRESS = (
     "native code asked for the memory of a tensor that torchloom.accelerate has not computed yet; "
@@ -42,7 +44,7 @@ _NO_ADDRESS = (
 def hollow(
     cls: type[torch.Tensor], shape: Sequence[int], strides: Sequence[int], offset: int, dtype: Any
 ) -> torch.Tensor:
-    """A tensor without memory. Its ops go to its `__torch_dispatch__`, which the caller must set."""
+    """A tensor without memory. Its ops go to a `__torch_dispatch__` that the caller must set."""
     x: torch.Tensor = _make_hollow(_Hollow, shape, strides, offset, None, dtype)
     x.__class__ = cls
     _refuse_address(_storage_of(x), _NO_ADDRESS)  # An extension gets an error, not a null pointer.
@@ -74,9 +76,17 @@ def is_transparent(cls: type[torch.Tensor]) -> bool:
     return cls is torch.Tensor or (
         label is not None
         and issubclass(cls, label)
-        and cls.__torch_function__.__func__ is label.__torch_function__.__func__
+        and getattr(cls.__torch_function__, "__func__", None) is label.__torch_function__.__func__
         and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     )
+
+
+def remove_mode(mode: object) -> None:
+    """From anywhere in the stack of torch function modes, if it is there."""
+    count = torch._C._len_torch_function_stack()
+    for other in reversed([torch._C._pop_torch_function_stack() for _ in range(count)]):
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
 
 
 def ops_unwatched() -> AbstractContextManager[Any]:

@@ -29,7 +29,7 @@ def exported(core: Any) -> object:
     if _is_packed(core):
         with suppress(ValueError):  # It lies in several blocks.
             return core.__arrow_c_array__()
-    block: Any = Image.core.new_block(core.mode, core.size)
+    block = Image.core.new_block(core.mode, core.size)  # type: ignore[attr-defined]
     block.paste(core, (0, 0, *core.size))
     return block.__arrow_c_array__()
 

@@ -92,7 +92,7 @@ class _Frame(Workspace):
         self._set_words(slot, [x.shape[axis] for axis in spec.order] + [0] * spec.free_strides)
         return x.new_empty_strided(x.shape, spec.strides(x.shape)).copy_(x)
 
-    def _set_words(self, slot: int, words: list[int]) -> None:
+    def _set_words(self, slot: int, words: list[Any]) -> None:
         self.frame[slot + abi.SIZES : slot + abi.SIZES + len(words)] = words
 
     def serve(self, kind: int, slot: int, size: int, *others: int) -> None:

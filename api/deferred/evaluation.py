@@ -53,8 +53,8 @@ class Programs:
         try:
             with _compile_lock(os.getpid()):
                 return program_for(structure)
-        except TorchloomError as error:
-            return f"it does not compile: {str(error).splitlines()[0]}"
+        except Exception as error:  # Even a fault of ours must not stop the user's call.
+            return f"it does not compile: {next(iter(str(error).splitlines()), repr(error))}"
         finally:
             self._ledger.compiling += perf_counter() - start
 

@@ -23,19 +23,14 @@ _READABLE = (type(Image.new("L", (1, 1)).im), type(None))
 
 
 class Pictures:
-    """The PIL images of one call whose pixels are put off. It is a context for that call."""
+    """The PIL images of one call whose pixels are put off."""
 
     def __init__(self, record: Record) -> None:
         self.record = record
         self._images: list[weakref.ref[Image.Image]] = []
-        self._lent: object = None
-
-    def __enter__(self) -> None:
         _wrap_methods()
-        current.pictures = self
 
-    def __exit__(self, *error: object) -> None:
-        current.pictures = None
+    def realize(self) -> None:
         for reference in self._images:
             if (image := reference()) is not None:
                 getattr(image, "_im", None)
@@ -62,14 +57,6 @@ class Pictures:
             return Core.borrowing(self.record, core)
         except (ValueError, MemoryError):
             return None
-
-    def array_interface(self, core: Core) -> dict[str, Any]:
-        record, pixels = self.record, core.copied()
-        data = pixels.tensor().numpy().reshape(-1)
-        # `np.array` drops the memory at once. `np.asarray` keeps it, and PyTorch may write to that.
-        self._lent = weakref.ref(data, lambda _: setattr(record, "exported", pixels))
-        shape = pixels.layout.shape[: 2 if core.mode == "L" else 3]
-        return {"version": 3, "data": data.data.toreadonly(), "shape": shape, "typestr": "|u1"}
 
     def defer(
         self, method: Callable[..., Any], image: Image.Image, *args: Any, **kwargs: Any
@@ -123,7 +110,7 @@ def _deferring_array(getter: Callable[[Image.Image], Any]) -> property:
         if pictures is not None:
             with torch_tensors.functions_unwatched():
                 if core := pictures.core_of(self):
-                    return pictures.array_interface(core)
+                    return core.array_interface()
         return getter(self)
 
     return property(wrapper)

@@ -5,6 +5,7 @@ import operator
 from time import perf_counter
 from typing import Any, NoReturn
 
+import PIL
 import torch
 from PIL import Image
 
@@ -15,7 +16,7 @@ from torchloom.deferred.record import Record
 from torchloom.deferred.steps import permuted, reshaped, sliced
 from torchloom.runtime.arrow import address_of_bytes, exported
 
-RELEASE = tuple(map(int, Image.__version__.split(".")[:2]))
+RELEASE = tuple(map(int, PIL.__version__.split(".")[:2]))
 CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4, "RGBa": 4}
 # The axes of rows and columns that each method flips, and whether it then swaps the two.
 _TRANSPOSITIONS = {
@@ -53,26 +54,29 @@ class Core:
         pixels = given(Buffer.of(torch.frombuffer(memory, dtype=torch.uint8), layout))
         return cls(record, core.mode, pixels, lender)
 
-    def _colours(self) -> Node:
-        return sliced(self._pixels, 2, 0, CHANNELS[self.mode])
-
     def _with(self, pixels: Node) -> "Core":
         return Core(self._record, self.mode, self._record.bounded(pixels))
 
     def owned(self) -> "Core":
-        if self._lender is None:
-            return self
-        return self._with(self._record.keep(self.copied()))
+        return self if self._lender is None else self._with(self.pixels())
 
-    def copied(self) -> Buffer:
-        """The pixels, in memory that the record does not read."""
-        with self._record.owner.lock:
-            return self._record.evaluator.copy(self._colours())
+    def pixels(self) -> Node:
+        """Without a fourth byte, and apart from Pillow's memory."""
+        if self._lender is None:
+            return self._pixels
+        colours, record = sliced(self._pixels, 2, 0, CHANNELS[self.mode]), self._record
+        with record.owner.lock:
+            return record.keep(record.evaluator.copy(colours))
+
+    def array_interface(self) -> dict[str, Any]:
+        data = self._record.lend(pixels := self.pixels()).data.toreadonly()
+        shape = pixels.shape[: 2 if self.mode == "L" else 3]
+        return {"version": 3, "data": data, "shape": shape, "typestr": "|u1"}
 
     def real(self) -> Any:
-        data = self._record.store(self.owned()._pixels).tensor().numpy().reshape(-1).data
+        data = self._record.store(self.pixels()).tensor().numpy().reshape(-1).data
         start = perf_counter()
-        core = Image.frombytes(self.mode, self.size, data).im  # type: ignore[arg-type]
+        core = Image.frombytes(self.mode, self.size, data).im
         self._record.ledger.copied(8 * len(data), perf_counter() - start)  # It goes pixel by pixel.
         return core
 
@@ -96,7 +100,7 @@ class Core:
 
     def transpose(self, method: int) -> "Core":
         flipped, swaps = _TRANSPOSITIONS[Image.Transpose(operator.index(method))]
-        x = self.owned()._pixels
+        x = self.pixels()
         x = call(x.shape, x.dtype, "flip", x, flipped) if flipped else x
         return self._with(permuted(x, (1, 0, 2)) if swaps else x)
 
@@ -108,7 +112,7 @@ class Core:
         name = Image.Resampling(operator.index(resample)).name.lower()
         if name == "nearest" and self._lender is not None:
             raise Eager("Pillow is quicker")
-        planes = permuted(self.owned()._pixels, (2, 0, 1))
+        planes = permuted(self.pixels(), (2, 0, 1))
         x = reshaped(planes, (1, *planes.shape))
         if _GOES_ACROSS_FIRST and name != "nearest":
             x = _resized(x, x.shape[2], width, name, (left, 0, right, x.shape[2]))

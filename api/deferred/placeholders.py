@@ -29,10 +29,10 @@ ALIAS = "_torchloom_alias"
 # These methods of a tensor ask neither the recorder nor `__torch_dispatch__`, at least on another
 # thread. So a placeholder has its own, which first turn it into a tensor.
 _NEEDING_MEMORY = (
-    *("numpy", "tolist", "data_ptr", "untyped_storage", "resize_", "requires_grad_"),
+    *("numpy", "tolist", "data_ptr", "untyped_storage", "resize_"),
     *("__dlpack__", "__deepcopy__", "__reduce_ex__"),
 )
-_OUR_ATTRIBUTES = (ALIAS, "__torch_dispatch__", "as_subclass", *_NEEDING_MEMORY)
+_OUR_ATTRIBUTES = (ALIAS, "__torch_dispatch__", "as_subclass", "requires_grad_", *_NEEDING_MEMORY)
 
 
 class Storage:
@@ -88,6 +88,11 @@ class Alias:
                 return self.storage.owner.placeholder(self.storage, self.view, cls)
             return self.real().as_subclass(cls)
 
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        """Making a `tv_tensor` calls this to no effect, which must not compute it."""
+        x = None if requires_grad is not False else self.placeholder()
+        return self.call_realized("requires_grad_", requires_grad) if x is None else x
+
     def call_realized(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         with torch_tensors.functions_unwatched(), torch_tensors.ops_unwatched():
             self.storage.owner.realize([self.storage])
@@ -132,12 +137,10 @@ class Owner:
         x = hollow(cls, view.shape, view.strides, view.offset, view.dtype)
         alias = Alias(x, storage, view)
         call, reference = alias.call_realized, alias.placeholder
-        x.__dict__ = own = {name: MethodType(call, name) for name in _NEEDING_MEMORY}
-        own[ALIAS], own["__torch_dispatch__"], own["as_subclass"] = (
-            alias,
-            _dispatch,
-            alias.as_subclass,
-        )
+        own: dict[str, Any] = {name: MethodType(call, name) for name in _NEEDING_MEMORY}
+        own[ALIAS], own["__torch_dispatch__"] = alias, _dispatch
+        own["as_subclass"], own["requires_grad_"] = alias.as_subclass, alias.requires_grad_
+        x.__dict__ = own
         storage.placeholders.append(reference)
         self._placeholders.append(reference)
         if len(self._placeholders) > self._next_sweep:

@@ -1,6 +1,7 @@
 """The record of one call. Rules read tensors through it, and make or change placeholders."""
 
 import threading
+import weakref
 from time import perf_counter
 from typing import Any
 
@@ -29,6 +30,7 @@ _MOST_COPIED_BYTES = 1 << 28
 
 class _Current(threading.local):
     record: "Record | None" = None
+    recorder: Any = None
     idle_recorder: Any = None
     """The recorder, while it is off because nothing needs watching."""
     pictures: Any = None
@@ -41,12 +43,15 @@ current = _Current()
 
 class Record:
     exported: Buffer | None = None
-    """The last image that we gave to NumPy. A tensor of the same bytes needs no copy."""
+    """The last image that NumPy has copied. A tensor of the same bytes needs no copy of its own."""
+    lent: tuple["weakref.ref[Any]", "weakref.ref[Node]", Buffer] | None = None
+    """An array, and the node whose memory it shares, and that memory."""
 
     def __init__(self, evaluator: Evaluator, ledger: Ledger) -> None:
         self.evaluator, self.ledger = evaluator, ledger
         self.owner = Owner(evaluator.fill)
         self._copied_bytes = 0
+        self._once_lent: set[int] = set()  # addresses
 
     def alias(self, x: torch.Tensor) -> Alias:
         if (alias := getattr(x, ALIAS, None)) is None:
@@ -91,6 +96,26 @@ class Record:
         layout = self.layout(x)
         is_readable = layout.dtype in COMPUTED_DTYPES and 0 not in layout.strides and not x.is_neg()
         return given(Buffer.of(x, layout)) if is_readable else self.read(x)
+
+    def lend(self, node: Node) -> Any:
+        """The node's elements as a flat array. `np.array` copies that, and drops it at once."""
+        self.take_back()
+        if (value := self.store(node)).address in self._once_lent:  # Other nodes may share it.
+            node = given(value := Buffer.copy_of(value.tensor(), value.layout))
+        self._once_lent.add(value.address)
+        array = value.tensor().numpy().reshape(-1)
+        self.lent = weakref.ref(array), weakref.ref(node), value
+        return array
+
+    def take_back(self) -> None:
+        """PyTorch may write to an array that `np.asarray` has kept. So the node gets a copy."""
+        if lent := self.lent:
+            (array, lender, value), self.lent = lent, None
+            if array() is None:
+                self.exported = value
+            elif node := lender():
+                with torch_tensors.functions_unwatched():
+                    node.value = Buffer.copy_of(value.tensor(), value.layout)
 
     def keep(self, value: Buffer) -> Node:
         """A node for memory that is ours alone."""

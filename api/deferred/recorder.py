@@ -1,6 +1,7 @@
 """Watches every call of a torch function, and records it or lets it run."""
 
 from collections.abc import Callable, Iterable
+from functools import wraps
 from time import perf_counter
 from typing import Any
 
@@ -15,7 +16,6 @@ from torchloom.deferred.rules import METADATA, RULES, STARTING_SMALL, Rule
 
 _PLAIN = (torch.Tensor,)
 _SCALARS = {int, float, bool, type(None), slice, torch.dtype}
-_LONGEST_INDEX = 8
 
 
 def _survey(values: Iterable[Any], storages: list[Storage]) -> bool:
@@ -29,9 +29,7 @@ def _survey(values: Iterable[Any], storages: list[Storage]) -> bool:
                 storages.append(alias.storage)
             elif type(count := x.numel()) is int and count >= LARGE:  # A tracer's is symbolic.
                 is_large = True
-        elif (type(x) is tuple or type(x) is list) and (
-            len(x) <= _LONGEST_INDEX or isinstance(x[0], torch.Tensor)
-        ):
+        elif (type(x) is tuple or type(x) is list) and not _SCALARS.issuperset(map(type, x)):
             is_large |= _survey(x, storages)
     return is_large
 
@@ -41,10 +39,40 @@ def _name_of(function: Any) -> str:
     return str(function.__self__.__name__ if name in ("__get__", "__set__") else name)
 
 
+def stop() -> None:
+    """Ends this thread's recording. What is still alive is a result, or has been put somewhere."""
+    if record := current.record:
+        torch_tensors.remove_mode(current.recorder)
+        pictures = current.pictures
+        current.record = current.recorder = current.idle_recorder = current.pictures = None
+        with torch_tensors.functions_unwatched():
+            pictures.realize()
+            record.owner.realize(record.owner.live_storages())
+
+
+def stopping(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a way into Dynamo, which would trace the recorder, and cannot read a placeholder."""
+
+    @wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (record := current.record) and not (args and args[0] is None):
+            record.ledger.ran_in_eager("the rest of the call", "it uses torch.compile", 0)
+            stop()
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
 class Recorder(TorchFunctionMode):
     """PyTorch turns a mode off while it calls it, so the calls made from here are not watched."""
 
     calls = recorded = 0
+
+    def __exit__(self, *error: object) -> None:
+        if current.record:
+            super().__exit__(*error)
+        else:
+            torch_tensors.remove_mode(self)  # `stop` may have done so.
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -52,6 +80,10 @@ class Recorder(TorchFunctionMode):
         self.calls += 1
         if function in METADATA:
             return function(*args, **kwargs) if kwargs else function(*args)
+        if (record := current.record) is None:
+            return function(*args, **(kwargs or {}))
+        if record.lent:
+            record.take_back()
         if types and types != _PLAIN and torch_tensors.subclasses_override_functions():
             return self._on_subclasses(function, types, args, kwargs or {})
         storages: list[Storage] = []

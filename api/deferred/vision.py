@@ -1,16 +1,12 @@
-"""Makes the recording of torchvision's transforms cheaper. Their results do not depend on this.
+"""Makes the recording of torchvision's transforms cheaper. Their results do not depend on this."""
 
-Its functions are wrapped only while a call is recorded. A name that a release lacks is skipped.
-"""
-
-import sys
-import threading
 from collections.abc import Callable
 from functools import lru_cache, partial, wraps
 from typing import Any
 
 import torch
 
+from torchloom.deferred.conversions import pil_to_tensor, to_tensor
 from torchloom.deferred.layouts import REMEMBERED
 from torchloom.deferred.record import current
 from torchloom.deferred.summaries import summarizing
@@ -27,6 +23,10 @@ _PURE_KERNELS = ("normalize", "to_dtype", "autocontrast", "affine", "rotate", "h
 _FINDING_KERNELS = (
     f"{_V2}._transform",
     *(f"{_V2}.functional._{name}" for name in ("augment", "color", "geometry", "misc", "temporal")),
+)
+_CONVERTING = (
+    "torchvision.transforms.functional",
+    *(f"{_V2}.functional", f"{_V2}.functional._type_conversion"),
 )
 # These transforms also work on pixels outside of kernels.
 _WITH_OWN_WORK = ("Lambda", "AugMix", "MixUp", "ToTensor")
@@ -77,35 +77,10 @@ def _finding_wrapped(find: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-@lru_cache(1)
-def _replacements(has_v1: bool, has_v2: bool) -> list[tuple[dict[str, Any], str, Any, Any]]:
-    """Each namespace and name, with what it holds and with the wrapper for that."""
-    wanted: list[Any] = [(x, "_get_kernel", _finding_wrapped) for x in _FINDING_KERNELS]
-    wanted += [(x, name, summarizing) for x, names in _PURE_FUNCTIONS.items() for name in names]
-    found = ((getattr(sys.modules.get(x), "__dict__", {}), name, wrap) for x, name, wrap in wanted)
-    return [(own, name, own[name], wrap(own[name])) for own, name, wrap in found if name in own]
-
-
-class _Wrappers:
-    """A context in which the functions are wrapped. Several threads may be in it."""
-
-    def __init__(self) -> None:
-        self._threads: set[int] = set()
-        self._replaced: list[tuple[dict[str, Any], str, Any, Any]] = []
-
-    def __enter__(self) -> None:
-        self._threads.add(threading.get_ident())
-        if len(self._threads) == 1:
-            self._replaced = _replacements("torchvision" in sys.modules, _V2 in sys.modules)
-        for namespace, name, original, wrapper in self._replaced:
-            if namespace[name] is original:  # Anything else is someone else's replacement.
-                namespace[name] = wrapper
-
-    def __exit__(self, *error: object) -> None:
-        self._threads.discard(threading.get_ident())
-        for namespace, name, original, wrapper in () if self._threads else self._replaced:
-            if namespace[name] is wrapper:
-                namespace[name] = original
-
-
-WRAPPERS = _Wrappers()
+WRAPPED = [
+    *((module, "_get_kernel", _finding_wrapped) for module in _FINDING_KERNELS),
+    *((module, name, summarizing) for module, names in _PURE_FUNCTIONS.items() for name in names),
+    *((module, "pil_to_tensor", pil_to_tensor) for module in _CONVERTING),
+    (_CONVERTING[0], "to_tensor", to_tensor),
+]
+"""Each function's module and name, and what makes its wrapper."""

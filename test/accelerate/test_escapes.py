@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils import dlpack
 from torch.utils.flop_counter import FlopCounterMode
+from torchvision import tv_tensors
 
 import torchloom
 from torchloom.deferred.placeholders import alias_of
@@ -45,7 +46,7 @@ USES = {
     "item": lambda x: torch.tensor(x[0, 3, 4].item()),
     "float": lambda x: torch.tensor([float(x[0, 3, 4]), int(x[1, 2, 3]), bool(x[0, 0, 0])]),
     "text": lambda x: torch.tensor(list(f"{x} {x[0, 0, 0]:.3f}".encode())),
-    "tensor of tensors": lambda x: torch.tensor([x[0, 0, 0], x[1, 1, 1]]),
+    "tensor of tensors": lambda x: torch.tensor([[0.0] * 9 + [x[1, 1, 1]]] * 9),
     "as_tensor": lambda x: torch.as_tensor(x, dtype=torch.float64),
     "constructor": lambda x: torch.Tensor(x) + 1,
     "iteration": lambda x: sum(x),
@@ -97,6 +98,11 @@ def test_a_use_gives_eagers_result(name, run):
     assert were_deferred == [True, False]
 
 
+def test_making_a_tv_tensor_computes_nothing():
+    is_deferred = torchloom.accelerate(lambda x: bool(alias_of(tv_tensors.Image(x / 255))))
+    assert is_deferred(IMAGE)
+
+
 def test_it_can_be_assigned_as_data():
     def fn(image):
         y = torch.empty(0)
@@ -115,6 +121,24 @@ def test_native_code_that_asks_for_an_address_is_told_what_to_do():
     with pytest.raises(RuntimeError, match=r"call the tensor's data_ptr\(\) first"):
         fast(IMAGE, id)
     assert torch.equal(fast(IMAGE, lambda x: x.data_ptr()), IMAGE / 255)
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_dynamo_sees_neither_the_recorder_nor_a_placeholder(is_whole):
+    def backend(graph, examples):
+        graphs.append(graph)
+        return lambda *args: graph(*map(dlpack.from_dlpack, map(dlpack.to_dlpack, args)))
+
+    def inner(x):
+        return (x[None] * 2 + 1).sin()
+
+    torch.compiler.reset()
+    graphs, compiled = [], torch.compile(inner, backend=backend, fullgraph=is_whole)
+    fast = torchloom.accelerate(lambda image: compiled(image / 255) - 1)
+    for _ in range(2):
+        assert torch.equal(fast(IMAGE), inner(IMAGE / 255) - 1)
+    assert len(graphs) == 1
+    assert "the rest of the call: it uses torch.compile" in fast.report()
 
 
 class Scaled(torch.autograd.Function):

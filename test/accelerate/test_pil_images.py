@@ -228,7 +228,16 @@ def test_an_array_does_not_share_memory_with_the_image_or_with_later_results():
         x.zero_()
         return small, np.array(small), floats
 
+    def write_after_a_copy(image):
+        small = shrunk(image)
+        floats = torch.from_numpy(np.array(small)).float()
+        arrays = np.asarray(small), np.asarray(small)
+        with warnings.catch_warnings(action="ignore"):
+            torch.from_numpy(arrays[0][:2]).zero_()
+        return small, floats, arrays
+
     check(write, CAT, compiles=True)
+    check(write_after_a_copy, CAT, compiles=True)
 
 
 def saved(image, format, **options):

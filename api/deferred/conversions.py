@@ -1,0 +1,40 @@
+"""Wrappers for torchvision's conversions of a PIL image to a tensor.
+
+Those go through NumPy, which would need the pixels at once and would copy them.
+"""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from PIL import Image
+
+from torchloom.base import torch_tensors
+from torchloom.deferred.layouts import dense
+from torchloom.deferred.record import current
+
+
+def _planes(image: object) -> torch.Tensor | None:
+    """A placeholder for its bytes, with the channels first, but last in memory."""
+    pictures = current.pictures
+    if pictures is None or not isinstance(image, Image.Image) or torch_tensors.unusual_state():
+        return None
+    with torch_tensors.functions_unwatched():
+        if (core := pictures.core_of(image)) is None:
+            return None
+        r, pixels = pictures.record, core.pixels()
+        alias = r.alias(r.new(pixels, dense(pixels.shape, torch.uint8)))
+        return r.view(alias, alias.view.permute((2, 0, 1)))  # type: ignore[no-any-return]
+
+
+def _converting(finish: Callable[[torch.Tensor], Any], function: Callable[..., Any]) -> Any:
+    @wraps(function)
+    def wrapper(pic: object) -> Any:
+        return function(pic) if (planes := _planes(pic)) is None else finish(planes)
+
+    return wrapper
+
+
+pil_to_tensor = partial(_converting, lambda planes: planes)
+to_tensor = partial(_converting, lambda planes: planes.contiguous().float().div(255))
