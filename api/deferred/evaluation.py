@@ -17,6 +17,7 @@ from torchloom.deferred.layouts import LARGE, Layout, dense
 from torchloom.deferred.ledger import Ledger
 from torchloom.deferred.nodes import INPUT, Node
 from torchloom.deferred.replay import replay
+from torchloom.deferred.rounding import resizes_floats
 from torchloom.deferred.segments import SMALL, Segment, Structure, is_batch, is_finished
 from torchloom.deferred.steps import Permute, Reshape, slicing
 from torchloom.runtime.cores import default_threads
@@ -40,7 +41,7 @@ class Programs:
         if (found := self._known.get(structure)) is None:
             if len(self._known) >= MOST_PROGRAMS:
                 return f"there are {MOST_PROGRAMS} programs already"
-            if len(structure[0]) > _MOST_INSTRUCTIONS:
+            if len(structure.instructions) > _MOST_INSTRUCTIONS:
                 return f"it has over {_MOST_INSTRUCTIONS} ops"
             found = self._known[structure] = self._compile(structure)
         return found
@@ -77,6 +78,9 @@ def _default_threads(torch_threads: int) -> int:
 
 
 class Evaluator:
+    may_reorder = False
+    """Whether resizes of floats are free to sum in any order."""
+
     def __init__(self, programs: Programs, ledger: Ledger, threads: int | None) -> None:
         self._programs, self._ledger = programs, ledger
         self._threads = threads or _default_threads(torch.get_num_threads())
@@ -124,6 +128,7 @@ class Evaluator:
         """Gives each thread images of its own if there are enough, or else shares each image."""
         if 1 < self._threads <= len(jobs) and len(images := _by_image(jobs)) >= self._threads:
             alone = Evaluator(self._programs, self._ledger, 1)
+            alone.may_reorder = self.may_reorder
             start, before = perf_counter(), self._ledger.computing()
             list(_pool(os.getpid(), self._threads).map(alone._run_all, images))
             self._ledger.overlap += self._ledger.computing() - before - (perf_counter() - start)
@@ -139,7 +144,9 @@ class Evaluator:
         segment = Segment(node, self.store)
         program: Filler | str = ""
         if _needs_program(segment, layout):
-            program = self._programs.find((tuple(segment.instructions), layout.order))
+            instructions = tuple(segment.instructions)
+            may_reorder = self.may_reorder and any(resizes_floats(op) for op, _ in instructions)
+            program = self._programs.find(Structure(instructions, layout.order, may_reorder))
         start = perf_counter()
         if isinstance(program, Filler):
             try:

@@ -9,9 +9,9 @@ from torchloom.deferred.nodes import LITERAL, Op, execute
 from torchloom.deferred.segments import Segment
 
 # Rough costs in nanoseconds. They stand in for timings, so that every run decides alike.
-_WATCHED_CALL, _RECORDED_CALL, _SEGMENT = 2_000, 7_000, 25_000
+_WATCHED_CALL, _RECORDED_CALL, _SEGMENT = 6_000, 25_000, 50_000
 _BYTE = 0.05  # to copy one
-_EAGER_ELEMENT = 0.3
+_EAGER_ELEMENT = 0.25
 _TRIAL_CALLS = 8
 _LONGEST_PAUSE = 1024
 _MOST_ENTRIES = 200
@@ -45,8 +45,8 @@ class Ledger:
             self._programs[program] = _describe(segment), _Entry()
         self._programs[program][1].add(seconds)
         # A segment without ops rearranges memory, at which eager is slow.
-        passes, elements = segment.passes or 3, max(segment.largest, result.numel)
-        self._gain += (passes - 1) * elements * _EAGER_ELEMENT - _SEGMENT
+        saved = (segment.work or 3 * result.numel) - result.numel
+        self._gain += saved * _EAGER_ELEMENT - _SEGMENT
 
     def replayed(self, segment: Segment, reason: str, seconds: float) -> None:
         self._gain -= _SEGMENT

@@ -27,8 +27,10 @@ VIEWS = {
     *(RESHAPE, PICK, "permute", "narrow", "slice.Tensor", "expand"),
     *("select.int", "unsqueeze", "flatten.using_ints", "unflatten.int", "size.int"),
 }
-_FILTERS = {*RESIZES, "conv2d", "grid_sampler", "avg_pool2d", "max_pool2d", "adaptive_avg_pool2d"}
-_FILTER_PASSES = 8
+_PASSES = {
+    **dict.fromkeys((*RESIZES, "avg_pool2d", "max_pool2d", "adaptive_avg_pool2d"), 8),
+    **{PILLOW_RESIZE: 20, "grid_sampler": 20, "conv2d": 40},
+}
 
 
 class Size(int):
@@ -62,7 +64,7 @@ class Op:
         self.input_order = input_order
         """In eager's memory, where that changes the values."""
         self.is_view = target in VIEWS
-        self.passes = _FILTER_PASSES if target in _FILTERS else int(not self.is_view)
+        self.passes = _PASSES.get(target, int(not self.is_view))
         """Roughly, eager's time as a number of passes over an image."""
         self.last = target
         """The target that gives the result, which differs for a function."""

@@ -38,11 +38,10 @@ def program_for(structure: Structure) -> Filler:
 
 def module_for(structure: Structure) -> ModuleOp:
     builder = _Builder()
-    instructions, order = structure
+    instructions, order, may_reorder = structure
     builder.b.add(func.ReturnOp(execute(instructions, builder.input, builder.add)))
-    # What reads the result is not known, and may round it to an integer.
-    is_float = instructions[-1][0].dtype.is_floating_point
-    result = order_attribute(order) | ({ROUNDED: UnitAttr()} if is_float else {})
+    is_rounded = instructions[-1][0].dtype.is_floating_point and not may_reorder
+    result = order_attribute(order) | ({ROUNDED: UnitAttr()} if is_rounded else {})
     return ModuleOp([create_function("main", builder.block, builder.attributes, [result])])
 
 

@@ -14,6 +14,7 @@ from torchloom.deferred.layouts import LARGE, Eager, Layout, layout_of
 from torchloom.deferred.ledger import Ledger
 from torchloom.deferred.nodes import Node, given
 from torchloom.deferred.placeholders import ALIAS, Alias, Owner, Storage
+from torchloom.deferred.rounding import allows_any_order
 from torchloom.deferred.segments import is_finished
 from torchloom.deferred.steps import expanded, written
 from torchloom.deferred.views import View, whole
@@ -47,11 +48,21 @@ class Record:
     lent: tuple["weakref.ref[Any]", "weakref.ref[Node]", Buffer] | None = None
     """An array, and the node whose memory it shares, and that memory."""
 
+    has_float_resize = False
+
     def __init__(self, evaluator: Evaluator, ledger: Ledger) -> None:
         self.evaluator, self.ledger = evaluator, ledger
         self.owner = Owner(evaluator.fill)
         self._copied_bytes = 0
         self._once_lent: set[int] = set()  # addresses
+
+    def finish(self) -> None:
+        """Computes what is still alive. That is a result, or has been put somewhere."""
+        with self.owner.lock:
+            storages = self.owner.live_storages()
+            if self.has_float_resize:
+                self.evaluator.may_reorder = allows_any_order(x.node for x in storages)
+            self.owner.realize(storages)
 
     def alias(self, x: torch.Tensor) -> Alias:
         if (alias := getattr(x, ALIAS, None)) is None:

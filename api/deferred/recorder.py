@@ -40,14 +40,14 @@ def _name_of(function: Any) -> str:
 
 
 def stop() -> None:
-    """Ends this thread's recording. What is still alive is a result, or has been put somewhere."""
+    """Ends this thread's recording."""
     if record := current.record:
         torch_tensors.remove_mode(current.recorder)
         pictures = current.pictures
         current.record = current.recorder = current.idle_recorder = current.pictures = None
         with torch_tensors.functions_unwatched():
             pictures.realize()
-            record.owner.realize(record.owner.live_storages())
+            record.finish()
 
 
 def stopping(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,7 +70,7 @@ class Recorder(TorchFunctionMode):
 
     def __exit__(self, *error: object) -> None:
         if current.record:
-            super().__exit__(*error)
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
         else:
             torch_tensors.remove_mode(self)  # `stop` may have done so.
 

@@ -46,8 +46,12 @@ class Input(NamedTuple):
     has_gaps: bool
 
 
-Structure = tuple[tuple[Instruction, ...], Order]
-"""All that a program fixes: its instructions, and the order in memory of the last one's result."""
+class Structure(NamedTuple):
+    """All that a program fixes."""
+
+    instructions: tuple[Instruction, ...]
+    order: Order  # in memory, of the last one's result
+    may_reorder: bool  # its sums of floats
 
 
 def is_batch(node: Node) -> bool:
@@ -100,7 +104,8 @@ class Segment:
         self.instructions: list[Instruction] = []
         self.arguments: list[Any] = []  # buffers and numbers, in the order of the instructions
         self.inputs: list[Node] = []
-        self.passes = self.largest = 0  # for eager's time
+        self.largest = 0  # of its inputs, in elements
+        self.work = 0  # eager's, in passes over one element
         self._store: Any = store
         self._positions: dict[Node, int] = {}
         self._uncut = (root.op.is_view and _cropped_resize(root)) or [root]
@@ -130,7 +135,8 @@ class Segment:
                 self._add(op("unsqueeze", own.arguments[:2], own.dtype, own.rank), selected)
             else:
                 self.arguments += node.numbers
-                self.passes += own.passes
+                if own.passes:
+                    self.work += own.passes * max(node.numel, operands[0].numel if operands else 0)
                 instructions.append((own, tuple(positions)))
         position = self._positions[node] = len(instructions) - 1
         return position

@@ -17,7 +17,7 @@ _MODULES = ("torch._dynamo", "torchvision", "torchvision.transforms.v2")
 @lru_cache(1)
 def _replacements(*are_imported: bool) -> list[tuple[dict[str, Any], str, Any, Any]]:
     """Each namespace and name, with what it holds and with the wrapper for that."""
-    found = ((getattr(sys.modules.get(x), "__dict__", {}), *rest) for x, *rest in _WRAPPED)
+    found = ((getattr(sys.modules.get(x), "__dict__", {}), y, wrap) for x, y, wrap in _WRAPPED)
     return [(own, name, own[name], wrap(own[name])) for own, name, wrap in found if name in own]
 
 

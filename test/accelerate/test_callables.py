@@ -202,6 +202,15 @@ def test_a_long_loop_is_computed_as_it_goes():
     assert programs_of(fast) <= 4
 
 
+@pytest.mark.parametrize("finish", [torch.Tensor.byte, torch.round, lambda x: x > 127.5])
+def test_a_resize_whose_last_bit_matters_sums_as_eager_does(finish):
+    def fn(x):
+        x = F.interpolate(x[None].float(), (150, 200), mode="bilinear", antialias=True)
+        return x / 255, finish(F.pad(x, (3, 3)) * 1)
+
+    torch.testing.assert_close(torchloom.accelerate(fn)(image()), fn(image()), rtol=0, atol=0)
+
+
 def thumbnails(images):
     small = [F.interpolate(x[None], (96, 96), mode="bilinear", antialias=True) for x in images]
     return torch.cat([normalized(x) for x in small])

@@ -114,6 +114,7 @@ def interpolate(
         *(new_size[0], *corners, new_size[1]),
         input_order=layout.order if layout.is_dense else (0, 1, 2, 3),
     )
+    r.has_float_resize |= layout.dtype.is_floating_point
     if is_uncopied:
         r.store(node)
     return r.new(node, outcome.at(shape))
