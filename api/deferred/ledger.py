@@ -9,7 +9,7 @@ from torchloom.deferred.nodes import LITERAL, Op, execute
 from torchloom.deferred.segments import Segment
 
 # Rough costs in nanoseconds. They stand in for timings, so that every run decides alike.
-_WATCHED_CALL, _RECORDED_CALL, _SEGMENT = 6_000, 25_000, 50_000
+_WHOLE_CALL, _WATCHED_CALL, _RECORDED_CALL, _SEGMENT = 500_000, 6_000, 25_000, 50_000
 _BYTE = 0.05  # to copy one
 _EAGER_ELEMENT = 0.25
 _TRIAL_CALLS = 8
@@ -65,7 +65,7 @@ class Ledger:
 
     def watched(self, calls: int, recorded: int) -> None:
         """Ends a call. If several in a row have lost time, the next ones run unwatched."""
-        self._gain -= calls * _WATCHED_CALL + recorded * _RECORDED_CALL
+        self._gain -= _WHOLE_CALL + calls * _WATCHED_CALL + recorded * _RECORDED_CALL
         self._trials += 1
         if self._gain > 0:
             # Credit carries over, so that a random transform may often do nothing.

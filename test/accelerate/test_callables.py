@@ -17,6 +17,7 @@ from torchvision.transforms import v2
 
 import torchloom
 from torchloom.deferred import evaluation
+from torchloom.deferred.ledger import Ledger
 
 
 def image(height=200, width=300, seed=0):
@@ -34,12 +35,18 @@ def decorated(x):
     return normalized(x)
 
 
+@pytest.fixture
+def never_paused(monkeypatch):
+    """These images are too small to gain, so their later calls would run in eager."""
+    monkeypatch.setattr(Ledger, "pauses", lambda self: False)
+
+
 def programs_of(fast):
     found = re.search(r"Compiled programs: (\d+)", fast.report())
     return int(found[1]) if found else 0
 
 
-def test_sizes_and_numbers_make_no_new_program():
+def test_sizes_and_numbers_make_no_new_program(never_paused):
     fast = torchloom.accelerate(normalized)
     for n in range(20):
         x, mean = image(120 + 7 * n, 400 - 9 * n), 0.1 + n / 50
@@ -169,8 +176,9 @@ def test_small_work_stops_being_watched_until_large_work_comes():
         assert torch.equal(fast(image(8, 8)), normalized(image(8, 8)))
     assert "42 x  the whole call: it has too little to gain" in fast.report()
     for _ in range(50):
-        fast(image())
+        fast(image(1000, 1000))
     assert programs_of(fast) == 1
+    assert "64 x  the whole call" in fast.report()
 
 
 def test_programs_beyond_the_bound_run_in_eager(monkeypatch):
@@ -182,7 +190,7 @@ def test_programs_beyond_the_bound_run_in_eager(monkeypatch):
     assert "there are 2 programs already" in fast.report()
 
 
-def test_the_orders_of_color_jitter_share_their_programs():
+def test_the_orders_of_color_jitter_share_their_programs(never_paused):
     fast = torchloom.accelerate(v2.ColorJitter(0.4, 0.4, 0.4, 0.1))
     for seed in range(100):
         torch.manual_seed(seed)
@@ -227,7 +235,7 @@ def test_a_list_of_images_is_spread_over_the_threads(monkeypatch):
     assert programs_of(fast) == 2
 
 
-def test_several_threads_may_call_it():
+def test_several_threads_may_call_it(never_paused):
     transform = v2.Compose([v2.Resize(96), v2.CenterCrop(96), v2.ToDtype(torch.float32, True)])
     images, fast = [image(120 + n, 300 - n, n) for n in range(100)], torchloom.accelerate(transform)
     with ThreadPoolExecutor(4) as pool:

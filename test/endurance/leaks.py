@@ -64,7 +64,7 @@ def augment(n: int) -> None:
 
 
 photo = torch.randint(0, 256, (400, 400, 3), dtype=torch.uint8)
-steps = v2.RandomResizedCrop(128, (0.5, 1)), v2.RandomHorizontalFlip(), v2.ToImage()
+steps = v2.RandomResizedCrop(160, (0.5, 1)), v2.RandomHorizontalFlip(), v2.ToImage()
 colours = v2.ColorJitter(0.4, 0.4, 0.4, 0.1), v2.ToDtype(torch.float32, scale=True)
 transform = torchloom.accelerate(v2.Compose([*steps, *colours]))
 images = [torch.rand(1, 3, size, 50) for size in (1, 9, 9, 30, 130)]
@@ -75,4 +75,5 @@ results = [
     growth("500 compiles", 500, compile_, 2 << 20),
     growth("100,000 images", 100_000, augment, 4 << 20),
 ]
+print(transform.report())
 sys.exit(not all(results))
