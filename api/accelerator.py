@@ -1,12 +1,15 @@
 """`accelerate`: a callable that does what another does, with its work on pixels compiled."""
 
+import copy
 import sys
 from collections.abc import Callable
-from functools import cache, reduce, wraps
+from functools import cache, reduce
 from operator import attrgetter
 from time import perf_counter
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any
+
+import torch
 
 from torchloom.base import torch_tensors
 from torchloom.base.errors import CompileError
@@ -21,15 +24,16 @@ from torchloom.deferred.wrappers import WRAPPERS
 
 # Python looks these up on the class, so `__getattr__` cannot pass them on.
 _SPECIAL_METHODS = (
-    "__len__",
-    "__iter__",
-    "__getitem__",
-    "__setitem__",
-    "__delitem__",
-    "__contains__",
+    *("__len__", "__iter__", "__getitem__", "__setitem__", "__delitem__", "__contains__"),
+    *("__add__", "__enter__", "__exit__"),
 )
+# These return their module, which must not lose its acceleration in `accelerate(m).eval()`.
+_CHAINED_METHODS = {
+    *("train", "eval", "to", "cpu", "cuda", "float", "double", "half", "bfloat16"),
+    *("requires_grad_", "share_memory"),
+}
 # Passed on, these would make a copy or a pickle that is not accelerated.
-_NOT_PASSED_ON = ("__deepcopy__", "__copy__", "__setstate__", "_torchloom")
+_NOT_PASSED_ON = ("__deepcopy__", "__setstate__", "_torchloom")
 
 
 def accelerate(fn: Callable[..., Any], *, threads: int | None = None) -> Any:
@@ -68,9 +72,9 @@ class _Runner:
 
     def _record(self, args: Any, kwargs: Any) -> Any:
         record = Record(Evaluator(self.programs, self.ledger, self.threads), self.ledger)
-        current.pictures, current.record = Pictures(record), record
-        current.recorder = recorder = Recorder()
+        pictures, recorder = Pictures(record), Recorder()
         try:
+            current.record, current.pictures, current.recorder = record, pictures, recorder
             with WRAPPERS:
                 if works_only_in_kernels(self.fn):
                     current.idle_recorder = recorder
@@ -113,15 +117,9 @@ class Accelerated:
         if name in _NOT_PASSED_ON:
             raise AttributeError(name)
         found = getattr(fn := self._torchloom.fn, name)
-        if not (isinstance(found, MethodType) and found.__self__ is fn):
-            return found
-
-        @wraps(found)
-        def method(*args: Any, **kwargs: Any) -> Any:
-            """Such as `eval`, which returns its object."""
-            return self if (result := found(*args, **kwargs)) is fn else result
-
-        return method
+        if name in _CHAINED_METHODS and isinstance(fn, torch.nn.Module):
+            return lambda *args, **kwargs: self if (x := found(*args, **kwargs)) is fn else x
+        return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._torchloom.fn, name, value)
@@ -134,6 +132,13 @@ class Accelerated:
 
     def __repr__(self) -> str:
         return f"accelerate({self._torchloom.fn!r})"
+
+    def __copy__(self) -> Any:
+        return accelerate(copy.copy(self._torchloom.fn), threads=self._torchloom.threads)
+
+    def __prepare_scriptable__(self) -> Any:
+        """TorchScript compiles this instead."""
+        return self._torchloom.fn
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         fn, threads = self._torchloom.fn, self._torchloom.threads
@@ -156,7 +161,10 @@ def _passing_on(name: str) -> Any:
 
 
 def _bound(self: Accelerated, instance: object, owner: object = None) -> Any:
-    return self if instance is None else MethodType(self, instance)
+    """In a class, it is a method if the original would be one."""
+    bound = self.__wrapped__.__get__(instance, owner)
+    is_method = isinstance(bound, MethodType) and bound.__func__ is self.__wrapped__
+    return MethodType(self, bound.__self__) if is_method else self
 
 
 class _ModuleName(str):
@@ -171,6 +179,6 @@ def _class_for(cls: type) -> type[Accelerated]:
     members = {name: _passing_on(name) for name in _SPECIAL_METHODS if hasattr(cls, name)}
     members["__doc__"] = property(attrgetter("__wrapped__.__doc__"))
     members["__module__"] = _ModuleName(__name__)
-    if cls is FunctionType:  # In a class, it is a method.
+    if hasattr(cls, "__get__"):
         members["__get__"] = _bound
     return type(Accelerated.__name__, (Accelerated,), {"__slots__": (), **members})

@@ -35,7 +35,7 @@ class _Hollow(torch.Tensor):
 _make_hollow: Any = torch.Tensor._make_wrapper_subclass
 _storage_of: Any = torch._C._storage_address  # type: ignore[attr-defined]
 _refuse_address: Any = torch._C._set_storage_data_ptr_access_error_msg
-_NO_ADDRESS = (
+NO_ADDRESS = (
     "native code asked for the memory of a tensor that torchloom.accelerate has not computed yet; "
     "call the tensor's data_ptr() first, which computes it"
 )
@@ -47,8 +47,12 @@ def hollow(
     """A tensor without memory. Its ops go to a `__torch_dispatch__` that the caller must set."""
     x: torch.Tensor = _make_hollow(_Hollow, shape, strides, offset, None, dtype)
     x.__class__ = cls
-    _refuse_address(_storage_of(x), _NO_ADDRESS)  # An extension gets an error, not a null pointer.
+    _refuse_address(_storage_of(x), NO_ADDRESS)  # An extension gets an error, not a null pointer.
     return x
+
+
+def shares_storage(x: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(_storage_of(x) == _storage_of(other))
 
 
 def move_like(x: torch.Tensor, other: torch.Tensor) -> None:
@@ -58,16 +62,28 @@ def move_like(x: torch.Tensor, other: torch.Tensor) -> None:
 
 
 def as_caller_expects(op: Any, result: Any, caller: FrameType | None) -> Any:
-    """`nn.Parameter(x)` detaches `x` within `_make_subclass`, which wants its own class back."""
-    if (
-        op is torch.ops.aten.detach.default
-        and caller
-        and "_make_subclass" in caller.f_code.co_names
-    ):
-        cls: Any = caller.f_locals.get("cls")
-        if isinstance(cls, type) and issubclass(cls, torch.Tensor):
-            return torch.Tensor._make_subclass(cls, result)
+    """Making a subclass's instance, as `nn.Parameter(x)` does, takes an alias of `x` in C++.
+
+    PyTorch fails unless that alias has the class already, and does not tell us which that is. But
+    the caller's code names it.
+    """
+    if op not in (torch.ops.aten.detach.default, torch.ops.aten.alias.default) or not caller:
+        return result
+    names = caller.f_code.co_names
+    # With a mode on, a call of the op itself would have gone there.
+    if torch._C._len_torch_function_stack() or {"_make_subclass", "as_subclass"} & set(names):
+        seen = *caller.f_locals.values(), *map(caller.f_globals.get, names)
+        classes = {x for x in seen if isinstance(x, type) and issubclass(x, torch.Tensor)}
+        for cls in classes - {torch.Tensor}:
+            if all(issubclass(cls, other) for other in classes):
+                return torch.Tensor._make_subclass(cls, result)
     return result
+
+
+def labels_results() -> bool:
+    """Whether `tv_tensors.set_return_type` has made ops keep those classes."""
+    state = sys.modules.get("torchvision.tv_tensors._torch_function_helpers")
+    return getattr(state, "_TORCHFUNCTION_SUBCLASS", False)
 
 
 def is_transparent(cls: type[torch.Tensor]) -> bool:

@@ -123,7 +123,14 @@ def main() -> None:
         warm_up(fast := torchloom.accelerate(transform), samples)
         print(compile_seconds(fast))
         return
-    header = ["torchloom", "eager", *(PEERS if options.peers else ()), "ratio", "Python", "programs"]
+    header = [
+        "torchloom",
+        "eager",
+        *(PEERS if options.peers else ()),
+        "ratio",
+        "Python",
+        "programs",
+    ]
     header += ["cold, s", "warm, s"] * options.start
     for title, group in GROUPS.items():
         names = [x for x in group if not options.names or {x, title} & set(options.names)]

@@ -26,7 +26,7 @@ from torchloom.dialects.functions import (
     returned,
 )
 from torchloom.dialects.locations import blaming, op_diagnostic
-from torchloom.dialects.loom import ROUNDED, SCALAR, UNFUSED, UNSIGNED
+from torchloom.dialects.loom import ONE_THREAD, ROUNDED, SCALAR, UNFUSED, UNSIGNED
 from torchloom.dialects.torch_ops import LiteralOp, TorchOp
 from torchloom.dialects.torch_types import NUMBERS, ValueTensorType
 from torchloom.dialects.torch_values import any_value_of, results_of
@@ -147,6 +147,7 @@ class _FunctionLowering:
             options["input_order"] = order_of(op.attributes, arguments[0].rank)
         if record.depends_on_build:
             options["is_unfused"] = UNFUSED in op.attributes
+            options["has_one_thread"] = ONE_THREAD in op.attributes
         if record.has_exact_form:
             options["is_rounded"] = ROUNDED in op.attributes
         used = [

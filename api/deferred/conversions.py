@@ -4,7 +4,8 @@ Those go through NumPy, which would need the pixels at once and would copy them.
 """
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial, update_wrapper
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -28,13 +29,18 @@ def _planes(image: object) -> torch.Tensor | None:
         return r.view(alias, alias.view.permute((2, 0, 1)))  # type: ignore[no-any-return]
 
 
-def _converting(finish: Callable[[torch.Tensor], Any], function: Callable[..., Any]) -> Any:
-    @wraps(function)
-    def wrapper(pic: object) -> Any:
-        return function(pic) if (planes := _planes(pic)) is None else finish(planes)
+class _Converting:
+    def __init__(self, finish: Callable[[torch.Tensor], Any], function: Callable[..., Any]) -> None:
+        self._finish, self._function = finish, function
+        update_wrapper(self, function)
 
-    return wrapper
+    def __call__(self, pic: object) -> Any:
+        return self._function(pic) if (planes := _planes(pic)) is None else self._finish(planes)
+
+    def __reduce__(self) -> Any:
+        """A transform that is made during a call may keep the wrapper."""
+        return resolve_name, (f"{self._function.__module__}:{self._function.__name__}",)
 
 
-pil_to_tensor = partial(_converting, lambda planes: planes)
-to_tensor = partial(_converting, lambda planes: planes.contiguous().float().div(255))
+pil_to_tensor = partial(_Converting, lambda planes: planes)
+to_tensor = partial(_Converting, lambda planes: planes.contiguous().float().div(255))

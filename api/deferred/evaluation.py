@@ -28,6 +28,14 @@ Job = tuple[Node, Buffer]  # a node, and the memory for its value
 MOST_PROGRAMS = 64
 """For one callable. Segments of any further structure run in eager."""
 _MOST_INSTRUCTIONS = 400
+# A fork waits for another thread's compile, since the child would inherit its locks for good.
+_COMPILING = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_COMPILING.acquire,
+        after_in_parent=_COMPILING.release,
+        after_in_child=_COMPILING.release,
+    )
 
 
 class Programs:
@@ -48,11 +56,11 @@ class Programs:
 
     def _compile(self, structure: Structure) -> Filler | str:
         start = perf_counter()
-        # A callable that needs no program need not wait for the compiler's imports.
-        from torchloom.deferred.programs import program_for
-
         try:
-            with _compile_lock(os.getpid()):
+            with _COMPILING:
+                # A callable that needs no program need not wait for the compiler's imports.
+                from torchloom.deferred.programs import program_for
+
                 return program_for(structure)
         except Exception as error:  # Even a fault of ours must not stop the user's call.
             return f"it does not compile: {next(iter(str(error).splitlines()), repr(error))}"
@@ -60,14 +68,9 @@ class Programs:
             self._ledger.compiling += perf_counter() - start
 
 
-# By process, since a fork copies a lock that is held, and leaves the threads behind.
-@lru_cache(1)
-def _compile_lock(process: int) -> threading.Lock:
-    return threading.Lock()
-
-
 @lru_cache(4)
 def _pool(process: int, threads: int) -> ThreadPoolExecutor:
+    """By process, since a fork leaves the threads behind."""
     return ThreadPoolExecutor(threads, "torchloom")
 
 
@@ -130,7 +133,14 @@ class Evaluator:
             alone = Evaluator(self._programs, self._ledger, 1)
             alone.may_reorder = self.may_reorder
             start, before = perf_counter(), self._ledger.computing()
-            list(_pool(os.getpid(), self._threads).map(alone._run_all, images))
+            pool, futures = _pool(os.getpid(), self._threads), []
+            for image in images:
+                try:
+                    futures.append(pool.submit(alone._run_all, image))
+                except RuntimeError:  # A pool takes no work once the main thread has ended.
+                    alone._run_all(image)
+            for future in futures:
+                future.result()
             self._ledger.overlap += self._ledger.computing() - before - (perf_counter() - start)
             return
         for node, memory in jobs:

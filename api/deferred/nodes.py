@@ -57,12 +57,15 @@ class Op:
         dtype: Any,
         rank: int,
         input_order: Order | None = None,
+        has_one_thread: bool = False,
     ) -> None:
         self.target, self.dtype, self.rank = target, dtype, rank
         self.arguments = arguments
         """A tensor, or a number that varies, is represented by its class."""
         self.input_order = input_order
         """In eager's memory, where that changes the values."""
+        self.has_one_thread = has_one_thread
+        """In eager, where that changes the values."""
         self.is_view = target in VIEWS
         self.passes = _PASSES.get(target, int(not self.is_view))
         """Roughly, eager's time as a number of passes over an image."""
@@ -125,14 +128,12 @@ def frozen(x: Any) -> Any:
     return tuple(map(frozen, x)) if isinstance(x, list) else x
 
 
-def call(
-    shape: Sizes, dtype: torch.dtype, target: str, *arguments: Any, input_order: Order | None = None
-) -> Node:
-    """A node for an op. Lists among its `arguments` are tuples."""
+def call(shape: Sizes, dtype: torch.dtype, target: str, *arguments: Any, **facts: Any) -> Node:
+    """A node for an op. Lists among its `arguments` are tuples. The `facts` go to its `Op`."""
     operands: list[Node] = []
     numbers: list[float] = []
     fixed = abstract(arguments, operands, numbers)
-    return Node(op(target, fixed, dtype, len(shape), input_order), operands, numbers, shape)
+    return Node(op(target, fixed, dtype, len(shape), **facts), operands, numbers, shape)
 
 
 def abstract(arguments: Any, operands: list[Node], numbers: list[float]) -> tuple[Any, ...]:

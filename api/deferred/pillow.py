@@ -13,6 +13,7 @@ from PIL import Image
 
 from torchloom.base import torch_tensors
 from torchloom.deferred.layouts import LARGE, Eager
+from torchloom.deferred.nodes import Node
 from torchloom.deferred.pillow_core import CHANNELS, RELEASE, Core
 from torchloom.deferred.record import Record, current
 
@@ -35,6 +36,11 @@ class Pictures:
             if (image := reference()) is not None:
                 getattr(image, "_im", None)
                 vars(image).pop(_CORE, None)
+
+    def live_nodes(self) -> list[Node]:
+        self._images = [reference for reference in self._images if reference() is not None]
+        cores = (getattr(reference(), _CORE, None) for reference in self._images)
+        return [core.pixels() for core in cores if core]
 
     def core_of(self, image: Image.Image) -> Core | None:
         """None if the image stays with Pillow."""

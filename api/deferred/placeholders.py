@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from torchloom.base import torch_tensors
+from torchloom.base.errors import TorchloomError
 from torchloom.base.torch_tensors import hollow
 from torchloom.deferred.buffers import Buffer
 from torchloom.deferred.layouts import Layout, layout_of
@@ -29,10 +30,14 @@ ALIAS = "_torchloom_alias"
 # These methods of a tensor ask neither the recorder nor `__torch_dispatch__`, at least on another
 # thread. So a placeholder has its own, which first turn it into a tensor.
 _NEEDING_MEMORY = (
-    *("numpy", "tolist", "data_ptr", "untyped_storage", "resize_"),
+    *("numpy", "tolist", "data_ptr", "untyped_storage", "resize_", "set_"),
     *("__dlpack__", "__deepcopy__", "__reduce_ex__"),
 )
 _OUR_ATTRIBUTES = (ALIAS, "__torch_dispatch__", "as_subclass", "requires_grad_", *_NEEDING_MEMORY)
+_COPIED_ATTRIBUTES = (
+    "the __dict__ of a tensor that accelerate has not computed yet was copied to another; "
+    "call the tensor's data_ptr() first, which computes it"
+)
 
 
 class Storage:
@@ -117,6 +122,8 @@ def _dispatch(op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     with torch_tensors.functions_unwatched():
         result = op(*real(args), **{name: real(x) for name, x in (kwargs or {}).items()})
         if torch.Tag.inplace_view in op.tags and (alias := alias_of(args[0])):
+            if not torch_tensors.shares_storage(result, alias.storage.memory):
+                raise RuntimeError(torch_tensors.NO_ADDRESS)
             alias.view = View(layout_of(result), result.storage_offset())
             torch_tensors.move_like(args[0], result)
         return torch_tensors.as_caller_expects(op, result, sys._getframe().f_back)
@@ -150,8 +157,13 @@ class Owner:
 
     def live_storages(self) -> list[Storage]:
         """Those that the user's code can still reach."""
-        aliases = [getattr(reference(), ALIAS, None) for reference in self._placeholders]
-        return list({alias.storage: None for alias in aliases if alias})
+        storages = {}
+        for reference in self._placeholders:
+            if alias := getattr(reference(), ALIAS, None):
+                if alias.placeholder is not reference:
+                    raise TorchloomError(_COPIED_ATTRIBUTES)
+                storages[alias.storage] = None
+        return list(storages)
 
     def compute(self, storages: Sequence[Storage]) -> None:
         """Gives them their memory."""

@@ -14,7 +14,7 @@ from torchloom.deferred.nodes import LITERAL, Op, Size, concrete, execute
 from torchloom.deferred.segments import Input, Structure
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.functions import Attributes, create_function, order_attribute
-from torchloom.dialects.loom import ROUNDED, STRIDED, UNFUSED
+from torchloom.dialects.loom import ONE_THREAD, ROUNDED, STRIDED, UNFUSED
 from torchloom.dialects.torch_builder import TorchBuilder
 from torchloom.driver.compilation import compile_code, source_of
 from torchloom.driver.signatures import flat_calling
@@ -74,6 +74,8 @@ class _Builder:
         attributes |= order_attribute(op.input_order or ())
         if OPS[op.target].depends_on_build and not fuses_linear_coordinates():
             attributes[UNFUSED] = UnitAttr()
+        if op.has_one_thread:
+            attributes[ONE_THREAD] = UnitAttr()
         return value
 
     def _argument(self, type_: Attribute, attributes: Attributes) -> SSAValue:

@@ -135,6 +135,8 @@ class Record:
             self._copied_bytes = 0
             for storage in self.owner.live_storages():
                 self.store(storage.node)
+            for node in current.pictures.live_nodes() if current.pictures else ():
+                self.store(node)
         return given(value)
 
     def store(self, node: Node) -> Buffer:

@@ -41,10 +41,10 @@ def _name_of(function: Any) -> str:
 
 def stop() -> None:
     """Ends this thread's recording."""
-    if record := current.record:
-        torch_tensors.remove_mode(current.recorder)
-        pictures = current.pictures
-        current.record = current.recorder = current.idle_recorder = current.pictures = None
+    record, pictures, recorder = current.record, current.pictures, current.recorder
+    current.record = current.recorder = current.idle_recorder = current.pictures = None
+    if record:
+        torch_tensors.remove_mode(recorder)
         with torch_tensors.functions_unwatched():
             pictures.realize()
             record.finish()
@@ -69,10 +69,7 @@ class Recorder(TorchFunctionMode):
     calls = recorded = 0
 
     def __exit__(self, *error: object) -> None:
-        if current.record:
-            super().__exit__(*error)  # type: ignore[no-untyped-call]
-        else:
-            torch_tensors.remove_mode(self)  # `stop` may have done so.
+        torch_tensors.remove_mode(self)  # `stop` may have done so.
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -56,7 +56,8 @@ def _kind(r: Record, x: Any, images: list[torch.Tensor]) -> Any:
 def _call(function: Callable[..., Any], r: Record, args: Any, kwargs: Any) -> Any:
     images: list[torch.Tensor] = []
     with torch_tensors.functions_unwatched():
-        key = function, _kind(r, (*args, *kwargs.values()), images), *kwargs
+        kinds = _kind(r, (*args, *kwargs.values()), images)
+    key = function, kinds, torch_tensors.labels_results(), *kwargs
     if not images or torch_tensors.unusual_state() or torch.is_autocast_enabled("cpu"):
         raise Eager("it has no image, or its ops may now do something else")
     if (summary := _summaries.get(key, ...)) is ...:

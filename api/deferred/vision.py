@@ -53,7 +53,7 @@ def _watched(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with recorder:
             return kernel(*args, **kwargs)
     finally:
-        current.idle_recorder = recorder
+        current.idle_recorder = current.recorder
 
 
 @lru_cache(REMEMBERED)

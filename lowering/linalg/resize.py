@@ -36,9 +36,12 @@ def resize(
     input_order: Order,
     is_rounded: bool,
     is_unfused: bool = False,
+    has_one_thread: bool = False,
 ) -> Tensor:
     axes = resized_axes(kind, x.shape, *arguments)
     by_pixel = _eager_goes_by_pixel(x, input_order, axes)
+    if has_one_thread and kind.mode == "bilinear" and x.dtype is not UINT8:
+        by_pixel = any_of(by_pixel, x.shape[1] == 3)
     if kind.copies:
         centred = kind.mode == "nearest-exact"
         sources = partial(_nearest_sources, b, centred, x.dtype, by_pixel)

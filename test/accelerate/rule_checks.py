@@ -85,7 +85,9 @@ def _pairs(ours, theirs):
         for pair in zip(ours, theirs, strict=True):
             yield from _pairs(*pair)
     else:
-        assert repr(ours) == repr(theirs), (ours, theirs)
+        # Eager's threads race to name a bad index.
+        first, second = (re.sub(r"index -?\d+ is out", "", repr(x)) for x in (ours, theirs))
+        assert first == second, (ours, theirs)
 
 
 def _places(tensors):

@@ -1,6 +1,7 @@
 """What `accelerate` gives is used as the original is."""
 
 import copy
+import functools
 import gc
 import inspect
 import pickle
@@ -13,10 +14,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
+from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import torchloom
-from torchloom.deferred import evaluation
+from torchloom.deferred import evaluation, record
+from torchloom.deferred.buffers import Buffer
 from torchloom.deferred.ledger import Ledger
 
 
@@ -137,11 +142,17 @@ def test_it_decorates_a_method():
         mean = 0.25
 
         @torchloom.accelerate
+        @functools.cache  # noqa: B019
+        def cached(self):
+            return self.mean
+
+        @torchloom.accelerate
         def __getitem__(self, index):
             return normalized(image(seed=index), self.mean)
 
     assert torch.equal(Dataset()[4], normalized(image(seed=4), 0.25))
     assert programs_of(Dataset.__getitem__) == 1
+    assert Dataset().cached() == 0.25
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -150,6 +161,59 @@ def test_a_copy_is_accelerated_too(clone):
         expected, again = fast(image()), clone(fast)
         assert torch.equal(again(image()), expected)
         assert programs_of(again) == 1
+
+
+def test_a_shallow_copy_has_attributes_of_its_own():
+    training = torchloom.accelerate(v2.Compose([v2.RandomCrop(99), v2.Resize(50)]))
+    validation = copy.copy(training)
+    validation.transforms = validation.transforms[1:]
+    assert (len(training.transforms), len(validation.transforms)) == (2, 1)
+    assert validation.report() == "No calls yet."
+
+
+def test_a_model_that_holds_it_can_be_scripted_compiled_and_pickled():
+    fast, x = torchloom.accelerate(v1.Normalize([0.5], [0.25])), image() / 255
+    model, expected = torch.nn.Sequential(fast, torch.nn.ReLU()), ((x - 0.5) / 0.25).relu()
+    assert torch.equal(torch.compile(model, backend="eager")(x), expected)
+    assert torch.equal(pickle.loads(pickle.dumps(fast.forward))(x).relu(), expected)
+    assert torch.equal(torch.jit.script(model)(x), expected)
+
+
+def test_a_function_that_was_looked_up_during_a_call_can_be_pickled():
+    found = torchloom.accelerate(lambda: v1.functional.to_tensor)()
+    assert pickle.loads(pickle.dumps(found)) is v1.functional.to_tensor
+
+
+def test_the_return_type_of_tv_tensors_is_followed():
+    def grey(x):
+        return v2.functional.rgb_to_grayscale(tv_tensors.Image(x.float()))
+
+    for kind in ("Tensor", "TVTensor"):
+        with tv_tensors.set_return_type(kind):
+            assert type(torchloom.accelerate(grey)(image())) is type(grey(image()))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_resize_follows_the_kernel_that_eager_picks_for_its_threads(threads):
+    resize, before = v1.Resize((300, 450), antialias=False), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for x in (image(), image().permute(1, 2, 0).contiguous().permute(2, 0, 1)):
+            assert torch.equal(torchloom.accelerate(resize)(x), resize(x))
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_small_pictures_do_not_keep_their_large_sources(monkeypatch):
+    def shrink_all():
+        small = [Image.new("RGB", (400, 300), n).resize((40, 40)) for n in range(30)]
+        held = [x for x in gc.get_objects() if type(x) is Buffer and x.layout.numel == 360_000]
+        return small, len(held)
+
+    monkeypatch.setattr(record, "_MOST_COPIED_BYTES", 1_000_000)
+    small, held = torchloom.accelerate(shrink_all)()
+    assert small == shrink_all()[0]
+    assert 1 <= held <= 3
 
 
 def test_bad_arguments_are_named():

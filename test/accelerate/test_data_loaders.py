@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -67,3 +69,29 @@ def test_workers_use_one_thread_and_compile_each_program_once(tmp_path, monkeypa
     compiles = (tmp_path / "compiles").read_text().split()
     assert 0 < len(compiles) == len(list(tmp_path.glob("cache/*.loom")))
     assert set((tmp_path / "threads").read_text().split()) == {"1"}
+
+
+LATE_CALLS = """
+import os, sys, threading, time, torch, torchloom
+
+x = torch.ones(3, 200, 200, dtype=torch.uint8)
+fast = torchloom.accelerate(lambda images: [y / 4 for y in images], threads=2)
+
+def serve():
+    fast([x])
+    threading.main_thread().join()
+    print(sum(y.mean().item() for y in fast([x.clone() for _ in range(4)])))
+
+threading.Thread(target=serve).start()
+while "torchloom.deferred.programs" not in sys.modules:
+    time.sleep(0.001)
+if not os.fork():
+    os._exit(int(torchloom.accelerate(lambda y: y * 7, threads=1)(x).max()))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_fork_during_a_compile_and_a_call_after_the_main_thread_has_ended():
+    command, environment = [sys.executable, "-c", LATE_CALLS], os.environ | {"OMP_NUM_THREADS": "1"}
+    output = subprocess.check_output(command, env=environment, text=True, timeout=300)
+    assert output.split() == ["7", "1.0"]

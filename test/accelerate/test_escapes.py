@@ -20,6 +20,10 @@ from torchloom.deferred.placeholders import alias_of
 IMAGE = torch.randint(0, 256, (3, 120, 130), dtype=torch.uint8)
 
 
+class Labelled(torch.Tensor):
+    pass
+
+
 def saved_and_loaded(x):
     torch.save(x, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()))
@@ -61,6 +65,9 @@ USES = {
     "parameter": lambda x: torch.nn.Parameter(x) * 2,
     "requires_grad_": lambda x: x.requires_grad_(),
     "resize_": lambda x: x.resize_(10, 10),
+    "set_": lambda x: x.set_(torch.ones(400, 400)),
+    "_make_subclass": lambda x: torch.Tensor._make_subclass(Labelled, x) + 1,
+    "as_subclass": lambda x: torch.Tensor.as_subclass(x, Labelled) + 1,
     "t_": lambda x: x[0].t_(),
     "out": lambda x: torch.neg(torch.ones(3, 120, 130), out=x),
     "aten op": lambda x: torch.ops.aten.add_.Tensor(x, x),
@@ -96,6 +103,30 @@ def test_a_use_gives_eagers_result(name, run):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_stride=True)
         assert (actual.requires_grad, vars(actual)) == (expected.requires_grad, {})
     assert were_deferred == [True, False]
+
+
+def test_a_subclass_can_be_constructed_from_it():
+    class Tagged(torch.Tensor):
+        def __new__(cls, x):
+            return super().__new__(cls, x)
+
+    first = torchloom.accelerate(lambda x: Labelled(x / 255))(IMAGE)
+    second = torchloom.accelerate(lambda x: Tagged(x / 255))(IMAGE)
+    assert (type(first), type(second)) == (Labelled, Tagged)
+    assert torch.equal(first, IMAGE / 255)
+    assert torch.equal(second, IMAGE / 255)
+
+
+def test_what_would_swap_its_pixels_is_an_error():
+    def copies_attributes(image):
+        x, y = image + 1, image + 2
+        vars(x).update(vars(y))
+        return x
+
+    with pytest.raises(torchloom.TorchloomError, match="__dict__ of a tensor"):
+        torchloom.accelerate(copies_attributes)(IMAGE)
+    with pytest.raises(RuntimeError, match="has not computed yet"):
+        torchloom.accelerate(lambda x: torch.Tensor.set_(x / 255, torch.ones(4)))(IMAGE)
 
 
 def test_making_a_tv_tensor_computes_nothing():

@@ -105,6 +105,7 @@ def interpolate(
     is_scaled = scales and not recompute_scale_factor
     new_size = (None, tuple(map(Varying, scales or ()))) if is_scaled else (sizes, None)
     corners = () if mode.startswith("nearest") else (bool(align_corners),)
+    is_float = layout.dtype.is_floating_point
     is_uncopied = alias_of(x) is None and _runs_at_once(layout, shape)
     node = call(
         shape,
@@ -113,8 +114,9 @@ def interpolate(
         r.borrow(x) if is_uncopied else r.read(x),
         *(new_size[0], *corners, new_size[1]),
         input_order=layout.order if layout.is_dense else (0, 1, 2, 3),
+        has_one_thread=is_float and mode == "bilinear" and torch.get_num_threads() == 1,
     )
-    r.has_float_resize |= layout.dtype.is_floating_point
+    r.has_float_resize |= is_float
     if is_uncopied:
         r.store(node)
     return r.new(node, outcome.at(shape))
