@@ -157,7 +157,7 @@ class Owner:
 
     def live_storages(self) -> list[Storage]:
         """Those that the user's code can still reach."""
-        storages = {}
+        storages: dict[Storage, None] = {}
         for reference in self._placeholders:
             if alias := getattr(reference(), ALIAS, None):
                 if alias.placeholder is not reference:
