@@ -171,12 +171,16 @@ def test_a_shallow_copy_has_attributes_of_its_own():
     assert validation.report() == "No calls yet."
 
 
-def test_a_model_that_holds_it_can_be_scripted_compiled_and_pickled():
+def test_a_model_that_holds_it_can_be_compiled_and_pickled():
     fast, x = torchloom.accelerate(v1.Normalize([0.5], [0.25])), image() / 255
     model, expected = torch.nn.Sequential(fast, torch.nn.ReLU()), ((x - 0.5) / 0.25).relu()
     assert torch.equal(torch.compile(model, backend="eager")(x), expected)
     assert torch.equal(pickle.loads(pickle.dumps(fast.forward))(x).relu(), expected)
-    assert torch.equal(torch.jit.script(model)(x), expected)
+
+
+def test_torchscript_compiles_the_original():
+    fast, x = torchloom.accelerate(v1.Normalize([0.5], [0.25])), image() / 255
+    assert torch.equal(torch.jit.script(torch.nn.Sequential(fast))(x), (x - 0.5) / 0.25)
 
 
 def test_a_function_that_was_looked_up_during_a_call_can_be_pickled():

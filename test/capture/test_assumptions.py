@@ -169,6 +169,8 @@ KNOWN_SLICES = since("2.14", "a slice's size may be unknown, and the model is th
 )
 def test_branches(name):
     function, accepted, refused = BRANCHES[name]
+    if name == "slice_of_nothing" and torch.__version__ < "2.12":  # It records a size of n - 1.
+        accepted, refused = accepted[:-1], accepted[-1:]
     assert_verdicts(compiled(function, images(accepted[0]), ALL), function, accepted, refused)
 
 
