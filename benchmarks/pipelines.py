@@ -76,7 +76,6 @@ def measure(name: str, with_peers: bool) -> tuple[list[str], float]:
     transform, samples = RECIPES[name]()
     warm_up(fast := torchloom.accelerate(transform), samples)
     check(fast, transform, samples)
-    programs, fast = programs_of(fast), torchloom.accelerate(transform)  # for a new report
     contenders = {"torchloom": (fast, samples), "eager": (transform, samples)}
     for peer, make in PEERS.items() if with_peers else ():
         with contextlib.suppress(ImportError):
@@ -91,9 +90,7 @@ def measure(name: str, with_peers: bool) -> tuple[list[str], float]:
         else ""
         for key in ("torchloom", "eager", *(PEERS if with_peers else ()))
     ]
-    python = float(re.search(r"([\d.]+) ms +Python", fast.report())[1])
-    share = python / float(re.search(r"took ([\d.]+) ms", fast.report())[1])
-    return [*cells, f"{ratio:.2f}", f"{share:.0%}", str(programs)], ratio
+    return [*cells, f"{ratio:.2f}", str(programs_of(fast))], ratio
 
 
 def start_times(name: str) -> list[str]:
@@ -123,14 +120,7 @@ def main() -> None:
         warm_up(fast := torchloom.accelerate(transform), samples)
         print(compile_seconds(fast))
         return
-    header = [
-        "torchloom",
-        "eager",
-        *(PEERS if options.peers else ()),
-        "ratio",
-        "Python",
-        "programs",
-    ]
+    header = ["torchloom", "eager", *(PEERS if options.peers else ()), "ratio", "programs"]
     header += ["cold, s", "warm, s"] * options.start
     for title, group in GROUPS.items():
         names = [x for x in group if not options.names or {x, title} & set(options.names)]
