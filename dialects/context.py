@@ -6,6 +6,7 @@ from xdsl.context import Context
 from xdsl.ir import Operation
 
 from torchloom.dialects.loom import LOOM
+from torchloom.dialects.torch_control import CONTROL_OPS
 from torchloom.dialects.torch_ops import TORCH, op_class
 from torchloom.dialects.upstream import UPSTREAM
 
@@ -15,6 +16,8 @@ class LoomContext(Context):
         super().__init__()
         for dialect in (*UPSTREAM, TORCH, LOOM):
             self.load_dialect(dialect)
+        for op in CONTROL_OPS.values():
+            self.load_op(op)
 
     def get_optional_op(
         self, name: str, *, dialect_stack: Sequence[str] = ()

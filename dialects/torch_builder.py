@@ -1,20 +1,23 @@
 """Builds torch-dialect ops from Python values: for importers, and for decompositions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
 from numpy.typing import NDArray
 from xdsl.dialects.builtin import LocationAttr, StringAttr, TensorType, UnknownLoc
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.builtin_types import dense, scalar_type
 from torchloom.dialects.schemas import SCHEMAS
+from torchloom.dialects.torch_control import IfOp, IfYieldOp, LoopConditionOp, LoopOp
 from torchloom.dialects.torch_ops import (
     CONSTANT_OPS,
     AssertOp,
+    CastOp,
     ListConstructOp,
     ListUnpackOp,
     LiteralOp,
@@ -22,8 +25,19 @@ from torchloom.dialects.torch_ops import (
 )
 from torchloom.dialects.torch_values import type_of
 from torchloom.shape_lib import dtypes
-from torchloom.shape_lib.meta import TensorMeta
-from torchloom.shape_lib.symbolic import Node, Real, Sym, Truth, from_terms
+from torchloom.shape_lib.control import either, settle
+from torchloom.shape_lib.meta import TensorMeta, require
+from torchloom.shape_lib.symbolic import (
+    Cond,
+    Dim,
+    Node,
+    Real,
+    Sym,
+    Symbol,
+    Truth,
+    from_terms,
+    negate,
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +46,9 @@ class Traced(TensorMeta):
 
     ssa: SSAValue
 
+
+Side = Callable[[], Sequence[Any]]
+Body = Callable[..., Sequence[Any]]
 
 _REAL_TARGETS = {
     "float": "Float.Scalar",
@@ -101,6 +118,74 @@ class TorchBuilder:
         properties = {"message": StringAttr(message)}
         self.add(AssertOp.create(operands=[self.operand(condition)], properties=properties))
 
+    @contextmanager
+    def scope(self, block: Block | None = None) -> Iterator[None]:
+        """Forgets the values made meanwhile. If given a nested block, it builds at its end."""
+        outer = self._insert, self.location, self.sources, self._constants
+        self._insert = block.add_op if block else self._insert
+        self.sources, self._constants = dict(self.sources), dict(self._constants)
+        try:
+            yield
+        finally:
+            self._insert, self.location, self.sources, self._constants = outer
+
+    def branch(self, condition: Truth, then: Side, otherwise: Side) -> list[Any]:
+        """A `prim.If`. Each side builds with this builder, and gives tensors and numbers."""
+        if isinstance(condition, bool):
+            return list(then() if condition else otherwise())
+        test, blocks, sides = self.operand(condition), (Block(), Block()), []
+        for block, side in zip(blocks, (then, otherwise)):
+            with self.scope(block):
+                values = list(side())
+                sides.append((values, list(map(self.operand, values))))
+        counts = [len(values) for values, _ in sides]
+        require(counts[0] == counts[1], "the sides give {} and {} values".format(*counts))
+        results = list(map(either, sides[0][0], sides[1][0]))
+        for block, (_, operands) in zip(blocks, sides):
+            with self.scope(block):
+                self.add(IfYieldOp.create(operands=self._as_types_of(operands, results)))
+        regions, kinds = list(map(Region, blocks)), list(map(type_of, results))
+        op = IfOp.create(operands=[test], result_types=kinds, regions=regions)
+        return list(map(self.traced, results, self.add(op)))
+
+    def loop(self, most: Dim, condition: Truth, initial: Sequence[Any], body: Body) -> list[Any]:
+        """A `prim.Loop`. `body(i, *values)` gives whether to go on, and then the next values.
+
+        `body` is called again whenever it turns out to change a size. Only its last ops are kept.
+        """
+        attempts: list[Block] = []
+
+        def iterate(carried: list[Any]) -> tuple[Sequence[Any], list[SSAValue]]:
+            attempts.append(block := Block(arg_types=[types.INT, *map(type_of, carried)]))
+            with self.scope(block):
+                values = map(self.traced, [Symbol("i", 0, most - 1), *carried], block.args)
+                goes_on, *following = body(*values)
+                count = len(following)
+                require(count == len(carried), f"a loop of {len(carried)} values gives {count}")
+                return following, list(map(self.operand, (goes_on, *following)))
+
+        operands = list(map(self.operand, (most, condition, *initial)))
+        results, (goes_on, *following) = settle(initial, iterate)
+        for discarded in attempts[:-1]:
+            discarded.erase(safe_erase=False)
+        with self.scope(block := attempts[-1]):
+            following = self._as_types_of(following, results)
+            self.add(LoopConditionOp.create(operands=[goes_on, *following]))
+        operands[2:] = self._as_types_of(operands[2:], results)
+        kinds = list(map(type_of, results))
+        op = LoopOp.create(operands=operands, result_types=kinds, regions=[Region(block)])
+        return list(map(self.traced, results, self.add(op)))
+
+    def _as_types_of(self, operands: Sequence[SSAValue], values: Sequence[Any]) -> list[SSAValue]:
+        return [self.cast(x, type_of(value)) for x, value in zip(operands, values)]
+
+    def cast(self, x: SSAValue, type_: Attribute) -> SSAValue:
+        """`x`, with a type that says more or less of its sizes."""
+        if x.type == type_:
+            return x
+        require(types.is_kind_of(x.type, type_), f"expected {type_}, but got {x.type}")
+        return self.add(CastOp.create(operands=[x], result_types=[type_]))[0]
+
     def unpack(self, listed: SSAValue, results: Sequence[Attribute]) -> Sequence[SSAValue]:
         return self.add(ListUnpackOp.create(operands=[listed], result_types=results))
 
@@ -143,6 +228,8 @@ class TorchBuilder:
 
     def _computed(self, node: Node) -> SSAValue:
         source = self.sources.get(node)
+        if source is None and isinstance(node, Cond) and negate(node) in self.sources:
+            source = self.sources[node] = self.call("__not__", negate(node))[0]
         if not isinstance(source, SSAValue):
             target, *arguments = ("size.int", *source) if source else _spell(node)
             source = self.sources[node] = self.call(target, *arguments)[0]

@@ -10,7 +10,9 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from torchloom.dialects.functions import functions, nested_ops
+from torchloom.dialects.torch_control import LoopOp
 from torchloom.dialects.torch_ops import TorchOp
+from torchloom.dialects.torch_values import any_value_of
 from torchloom.passes.inference import Inference, is_known
 from torchloom.shape_lib.meta import TensorMeta, deferred_requirements
 from torchloom.shape_lib.rules import OPS
@@ -26,6 +28,8 @@ class Canonicalize(ModulePass):
         for function in functions(module):
             known = Inference(function)
             for op in [op for op in nested_ops(function) if isinstance(op, TorchOp)]:
+                if isinstance(op, LoopOp):
+                    known.update({x: any_value_of(x.type) for x in op.body.args})
                 with deferred_requirements() as checks:
                     results = known.visit(op)
                 if not checks and _is_identity(op, known, results):

@@ -12,6 +12,7 @@ from torchloom.base.errors import CompileError, Diagnostic
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.functions import functions, has_torch, nested_ops, returned
 from torchloom.dialects.locations import diagnostic, op_diagnostic
+from torchloom.dialects.torch_control import ControlOp
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.passes.decompositions import OPS
 from torchloom.passes.inference import can_infer
@@ -41,14 +42,14 @@ def _unsupported_ops(function: FuncOp) -> list[Diagnostic]:
 
 
 def _is_supported(op: Operation) -> bool:
-    return isinstance(op, TorchOp) and can_infer(op.target)
+    return isinstance(op, ControlOp) or (isinstance(op, TorchOp) and can_infer(op.target))
 
 
 def _argument_errors(function: FuncOp) -> list[Diagnostic]:
     return [
         error
         for x in function.args
-        for error in _type_errors(function, x, f"argument {x.index}", in_signature=True)
+        for error in _type_errors(function, x, f"argument {x.index}", is_passed=True)
     ]
 
 
@@ -56,19 +57,20 @@ def _op_errors(function: FuncOp) -> list[Diagnostic]:
     errors, results = [], returned(function)
     for op in nested_ops(function):
         for x in op.results:
-            errors += _type_errors(op, x, f"the result of '{op.name}'", in_signature=x in results)
+            is_passed = x in results or isinstance(op, ControlOp)
+            errors += _type_errors(op, x, f"the result of '{op.name}'", is_passed)
         # An unknown type is the likely reason why a later op was not decomposed.
-        if isinstance(op, TorchOp) and not OPS[op.target].rule and not errors:
+        if isinstance(op, TorchOp) and OPS[op.target].decomposition and not errors:
             errors.append(op_diagnostic(op, "must be decomposed first"))
     return errors
 
 
-def _type_errors(op: Operation, value: SSAValue, what: str, in_signature: bool) -> list[Diagnostic]:
+def _type_errors(op: Operation, value: SSAValue, what: str, is_passed: bool) -> list[Diagnostic]:
     if isinstance(value.type, types.ValueTensorType):
         unknown = [name for name, fact in zip(("rank", "dtype"), value.type.data) if fact is None]
         return [
             diagnostic(op, f"the {name} of {what} is unknown: {value.type}") for name in unknown
         ]
-    if in_signature and value.type not in types.NUMBERS:
+    if is_passed and value.type not in types.NUMBERS:
         return [diagnostic(op, f"{what} must be a tensor or a number, but is {value.type}")]
     return []

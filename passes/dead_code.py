@@ -14,6 +14,7 @@ from xdsl.traits import is_side_effect_free
 
 from torchloom.dialects.dataflow import release_data
 from torchloom.dialects.functions import functions
+from torchloom.dialects.torch_control import ControlOp
 from torchloom.dialects.torch_ops import TorchOp
 
 _EFFECTS = {"cf.assert", "func.call", "memref.dealloc", "memref.store", "vector.store"}
@@ -45,4 +46,6 @@ def _erase_dead_ops(block: Block) -> None:
 
 
 def _has_effect(op: Operation) -> bool:
+    if isinstance(op, ControlOp):
+        return False  # It has those of the ops within it.
     return not is_side_effect_free(op) if isinstance(op, TorchOp) else op.name in _EFFECTS

@@ -11,7 +11,7 @@ from xdsl.rewriter import Rewriter
 
 from torchloom.dialects.functions import crosses_a_region, functions
 from torchloom.dialects.locations import blaming
-from torchloom.dialects.torch_ops import CastOp, TorchOp
+from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.torch_values import results_of, type_of
 from torchloom.passes.decompositions import OPS
 from torchloom.passes.inference import is_known
@@ -68,6 +68,5 @@ class _Decomposer(Tracer):
             old.replace_all_uses_with(new)
 
     def _cast(self, x: SSAValue, type_: Attribute, known: Any) -> SSAValue:
-        [cast] = self.builder.add(CastOp.create(operands=[x], result_types=[type_]))
-        self.record(cast, known)
+        self.record(cast := self.builder.cast(x, type_), known)
         return cast

@@ -34,6 +34,7 @@ from xdsl.utils.mlir_lexer import MLIRLexer, MLIRTokenKind
 from torchloom.base.errors import CompileError, Diagnostic
 from torchloom.dialects.context import LoomContext
 from torchloom.dialects.locations import file_location
+from torchloom.dialects.torch_control import CONTROL_OPS
 from torchloom.dialects.torch_ops import is_known_op
 from torchloom.dialects.verifier import verify
 from torchloom.frontend.mlir.locations import Origins
@@ -101,7 +102,8 @@ class _LoomParser(Parser):
             op = super().parse_operation()
         except ParseError:
             # An unsupported op may have its own syntax. Report the op, and not a syntax error.
-            if (head := _TORCH_OP.match(self._text, position)) and not is_known_op(head[1]):
+            head = _TORCH_OP.match(self._text, position)
+            if head and not is_known_op(head[1]) and head[1] not in CONTROL_OPS:
                 message = f"'{head[1]}' is not supported"
                 raise CompileError(self.diagnostic(position, message)) from None
             raise

@@ -20,7 +20,7 @@ from torchloom.dialects.functions import (
     nested_ops,
 )
 from torchloom.dialects.locations import blaming, diagnostic, op_diagnostic
-from torchloom.dialects.torch_ops import CastOp, OperatorOp, TorchOp
+from torchloom.dialects.torch_ops import OperatorOp, TorchOp
 from torchloom.passes.dead_code import EliminateDeadCode
 from torchloom.passes.onnx import OPSETS, converts
 from torchloom.passes.onnx.attributes import call, misfits
@@ -109,9 +109,7 @@ class _Conversion:
 
     def _replacement(self, old: SSAValue, user: Operation) -> SSAValue:
         new: SSAValue = self.ops.stored(self.converted[old]).ssa
-        if new.type == old.type or not crosses_a_region(user):
-            return new
-        return self.ops.builder.add(CastOp.create(operands=[new], result_types=[old.type]))[0]
+        return self.ops.builder.cast(new, old.type) if crosses_a_region(user) else new
 
     def _input(self, ssa: SSAValue) -> Any:
         x = self.converted[ssa] if ssa in self.converted else self.ops.known.get(ssa)

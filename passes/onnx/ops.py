@@ -59,10 +59,9 @@ class OnnxOps(Tracer):
         return result
 
     @contextmanager
-    def scope(self) -> Iterator[None]:
+    def own_values(self) -> Iterator[None]:
         before = dict(self._stored)
-        with super().scope():
-            yield
+        yield
         self._stored = before
 
     def constant(self, elements: Any, dtype: DType) -> Tensor:

@@ -69,11 +69,10 @@ func.func @main() {
 // -----
 
 func.func @main(%c: !torch.bool) {
-  // expected-error @below {{'torch.prim.If' is not supported}}
+  // expected-error @below {{'torch.prim.If' op needs 2 regions ending in 'torch.prim.If.yield'}}
   torch.prim.If %c -> () {
     torch.prim.If.yield
   } else {
-    torch.prim.If.yield
   }
   return
 }
