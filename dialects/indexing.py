@@ -106,6 +106,11 @@ def enclosing_generic(op: Operation) -> GenericOp | None:
     return parent if parent is None or isinstance(parent, GenericOp) else enclosing_generic(parent)
 
 
+def _is_in_loop(op: Operation) -> bool:
+    parent = op.parent_op()
+    return isinstance(parent, scf.ForOp) or (isinstance(parent, scf.IfOp) and _is_in_loop(parent))
+
+
 def reduced_loops(op: Operation) -> list[int]:
     iterators = op.iterator_types if isinstance(op, GenericOp) else ()
     return [n for n, kind in enumerate(iterators) if kind.data == IteratorType.REDUCTION]
@@ -116,6 +121,7 @@ class Read:
     tensor: SSAValue
     index: Shape
     is_conditional: bool = False
+    is_repeated: bool = False  # in a loop within its generic's body
 
 
 class Indexing:
@@ -236,7 +242,8 @@ class Indexing:
             if nested.name == "tensor.extract":
                 source, *position = nested.operands
                 at = tuple(substitute(self.value(i), given) for i in position)
-                yield Read(source, at, nested.parent is not op.body.block), nested
+                is_conditional = nested.parent is not op.body.block
+                yield Read(source, at, is_conditional, _is_in_loop(nested)), nested
 
     def sources(self, read: Read, through: Collection[Operation]) -> list[Read]:
         """The reads that remain once the generics and concats in `through` are inlined."""

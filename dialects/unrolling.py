@@ -83,7 +83,7 @@ def unrolled_reads(indexing: Indexing, op: Operation, index: Shape) -> Iterator[
             elif (is_run := substitute(_guard(indexing, extract), given)) is not False:
                 shape, axis_ = indexing.shape(read.tensor), selected_axis(indexing, extract)
                 for at in unrolled_indices(shape, read.index, axis_):
-                    yield Read(read.tensor, at, is_run is not True)
+                    yield Read(read.tensor, at, is_run is not True, read.is_repeated)
 
 
 def _guard(indexing: Indexing, op: Operation) -> Truth:

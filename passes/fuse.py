@@ -273,6 +273,8 @@ class _Fusion:
         return self._is_one_to_one(extents, [n for n, at in axes if not isinstance(at, int)], read)
 
     def _is_one_to_one(self, extents: Sequence[Dim], sizes: Sequence[Dim], read: Read) -> bool:
+        if read.is_repeated:
+            return False
         count, available = product(extents), product(sizes)
         if surely(count <= available):
             return True

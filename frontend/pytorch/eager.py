@@ -47,8 +47,9 @@ def _apply(op: TorchOp, arguments: list[Any]) -> Any:
         return torch_tensors().from_numpy(array_of(op.value).copy())
     if op.target not in SCHEMAS or "Tensor" not in SCHEMAS[op.target].text:
         return infer(op.target, *arguments, *op.attribute_arguments())
-    name, _, overload = op.spelling.removeprefix("torch.aten.").partition(".")
-    callee = getattr(getattr(torch.ops.aten, name), overload or "default")
+    namespace, _, full_name = op.spelling.removeprefix("torch.").partition(".")
+    name, _, overload = full_name.partition(".")
+    callee = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
     positional, named = [], {}
     for parameter, argument in zip(schema_of(callee).arguments, arguments):
         if argument is not None and "ScalarType" in str(parameter.real_type):

@@ -19,6 +19,7 @@ from torchloom.dialects.kernels import is_anchor
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.unrolling import selected_axis, unrolled_indices, unrolled_loops
 from torchloom.dialects.upstream import integer_property
+from torchloom.lowering.builder.arithmetic import integer_type_for
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.memory import Buffer, load
@@ -30,6 +31,7 @@ from torchloom.shape_lib.indices import Shape, replaced, unravel
 from torchloom.shape_lib.symbolic import (
     Dim,
     Symbol,
+    ceil_div,
     constant,
     equal,
     product,
@@ -192,6 +194,8 @@ class Elements:
                 for region in op.regions
             )
             return (b.lazily if self._is_harmless(op) else b.branch)(operands[0], then, otherwise)
+        if isinstance(op, scf.ForOp):
+            return self._loop(op, scalars)
         if op.name == "cf.assert":
             message = op.properties["msg"]
             around, b.location = b.location, op.location
@@ -206,6 +210,31 @@ class Elements:
         if op.name == "arith.constant":
             return [b.emit(op.name, [], dtype, depth=0, **op.properties)]
         return [self._lanewise(op, [self._value(x, scalars) for x in op.operands])]
+
+    def _loop(self, op: scf.ForOp, scalars: Scalars) -> list[Value]:
+        """A loop within an element's definition. Each lane may have a count of its own."""
+        b, block = self.b, op.body.block
+        low, high, stride = (scalars[x] for x in (op.lb, op.ub, op.step))
+        if any(dtype_of(x.type) is INDEX for x in op.iter_args) or isinstance(low, Value):
+            raise CompileError(op_diagnostic(op, "must count in indices, and carry none"))
+        count, lanes = ceil_div(high - low, stride), b.lanes_in(*scalars.get(_LOOPS, ()))
+        initial = [b.broadcast(self._value(x, scalars), lanes) for x in op.iter_args]
+
+        def step(n: Dim, *state: Value) -> list[Value]:
+            own = dict(zip(block.args, (low + n * stride, *state)))
+            return self._run_block(block, ChainMap(own, scalars))
+
+        if b.lanes_in(count) == 1:
+            return b.fold(count, initial, step)
+        most = b.value(count, integer_type_for(count))
+        most = most if b.mask is None else b.select(b.mask, most, 0)
+        while half := most.lanes // 2:
+            most = b.part(most, range(half)).maximum(b.part(most, range(half, 2 * half)))
+        return b.fold(
+            b.index(most),
+            initial,
+            lambda n, *state: b.branch(n < count, lambda: step(n, *state), lambda: list(state)),
+        )
 
     def _row_number(self, position: Dim | Value, length: Dim | Value) -> Dim | None:
         """`(row * length + column) // length`, as when one reshape undoes another.

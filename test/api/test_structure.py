@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision  # noqa: F401 (It registers its ops.)
 
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.frontend.pytorch import foreign_ops

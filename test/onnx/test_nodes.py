@@ -20,7 +20,7 @@ REFUSED = {
     "Col2Im": "only images of 2 dimensions",
     "Dropout": "the result is random",
 }
-TESTED_IN_FULL_ELSEWHERE = ("pool", "resize")
+TESTED_IN_FULL_ELSEWHERE = ("pool", "regions", "resize")
 OPERATORS = sorted(
     name
     for name, converter in converts.items()

@@ -15,7 +15,7 @@ from torchloom.shape_lib.meta import ShapeError, TensorMeta, deferred_requiremen
 from torchloom.shape_lib.rules.resize import OVERLOADS
 from torchloom.shape_lib.symbolic import Symbol, substitute
 
-POOLS = [target for target in SCHEMAS if "_pool" in target and not SCHEMAS[target].is_own]
+POOLS = [target for target in SCHEMAS if "_pool" in target and "aten::" in SCHEMAS[target].text]
 TARGETS = [*OVERLOADS, *POOLS]
 
 

@@ -1,0 +1,156 @@
+"""Where the bins of each box lie along one axis of a map, rounded as torchvision rounds them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torchloom.lowering.builder.tensors import Tensor
+from torchloom.lowering.builder.values import Value
+from torchloom.shape_lib.dtypes import BFLOAT16, FLOAT32, INT32, INT64, DType
+from torchloom.shape_lib.meta import Ranked
+from torchloom.shape_lib.symbolic import Dim, Float, constant
+
+_INT32_END = 2.0**31
+
+
+@dataclass(frozen=True)
+class BoxAxis:
+    """The boxes along one axis of `size` pixels. Each box has so many `bins`."""
+
+    rois: Tensor
+    column: int  # of the boxes' starts
+    scale: Float
+    size: Dim
+    bins: Dim
+
+    @property
+    def dtype(self) -> DType:
+        """Of coordinates. Torchvision computes them in float16 too, and has no bfloat16."""
+        return FLOAT32 if self.rois.dtype is BFLOAT16 else self.rois.dtype
+
+    def ends(self, box: Dim) -> list[Value]:
+        return [self.rois[box, self.column + n].to(self.dtype) * self.scale for n in (0, 2)]
+
+    def per_box(self, dtype: DType, element: Callable[[Dim], Value]) -> Tensor:
+        return self.rois.builder.tabulate(Ranked(self.rois.shape[:1], dtype), element)
+
+    def per_bin(self, dtype: DType, element: Callable[[Dim, Dim], Value]) -> Tensor:
+        return self.rois.builder.tabulate(Ranked((self.rois.shape[0], self.bins), dtype), element)
+
+
+def box_axes(x: Tensor, rois: Tensor, scale: Float, height: Dim, width: Dim) -> list[BoxAxis]:
+    return [BoxAxis(rois, 2, scale, x.shape[2], height), BoxAxis(rois, 1, scale, x.shape[3], width)]
+
+
+def image_numbers(x: Tensor, rois: Tensor) -> Callable[[Dim], Dim]:
+    """The image that each box lies in. A fraction is cut off."""
+    b, count = x.builder, x.shape[0]
+
+    def checked(box: Dim) -> Value:
+        number = rois[box, 0].to(rois.dtype.widened)
+        is_valid = (number > -1) & (number < count)
+        b.check(is_valid, f"a box's batch index is out of range for a batch of {count}")
+        return b.select(is_valid, number, 0).to(INT64).minimum(count - 1)
+
+    numbers = b.tabulate(Ranked(rois.shape[:1], INT64), checked)
+    return lambda box: b.index(numbers[box], 0, count - 1)
+
+
+class Run(NamedTuple):
+    """For each box and bin, a run of pixels or of samples."""
+
+    first: Tensor
+    count: Tensor
+
+
+class Tap(NamedTuple):
+    pixel: Dim
+    weight: Value
+
+
+class Samples:
+    """The evenly spaced points at which each bin is sampled.
+
+    `counts` has their number for each box. Only those of the run `inside` are near a pixel.
+    """
+
+    def __init__(self, axis: BoxAxis, ratio: Dim, aligned: bool) -> None:
+        self.b, self.axis, self.ratio = axis.rois.builder, axis, max(constant(ratio), 0)
+
+        def ends(box: Dim) -> list[Value]:
+            return [end - 0.5 if aligned else end for end in axis.ends(box)]
+
+        def bin_length(box: Dim) -> Value:
+            start, end = ends(box)
+            return (end - start if aligned else (end - start).maximum(1)) / axis.bins
+
+        self.lengths = axis.per_box(axis.dtype, bin_length)
+        self.starts = axis.per_bin(axis.dtype, lambda k, n: ends(k)[0] + n * self.lengths[k])
+        first = axis.per_bin(INT32, lambda k, n: self._count_before(k, n, is_far_end=False))
+        count = axis.per_bin(INT32, lambda k, n: self._count_before(k, n, True) - first[k, n])
+        self.inside = Run(first, count)
+
+    def count(self, box: Dim) -> Value:
+        """Negative for an inverted box, and 0 where torchvision's conversion is undefined."""
+        if self.ratio:
+            return self.b.constant(self.ratio, INT32)
+        count = self.lengths[box].to(self.axis.dtype.widened).math("ceil")
+        return self.b.select(abs(count) < _INT32_END, count, 0).to(INT32)
+
+    def position(self, box: Dim, bin_: Dim, sample: Value) -> Value:
+        dtype = self.axis.dtype
+        middle = (sample.to(FLOAT32) + 0.5).to(dtype)
+        at = self.starts[box, bin_] + middle * self.lengths[box] / self.count(box).to(dtype)
+        return at.to(dtype.widened)
+
+    def taps(self, box: Dim, bin_: Dim, n: Dim) -> list[Tap]:
+        """The two pixels around the `n`th sample that is inside."""
+        last = self.axis.size - 1
+        at = self.position(box, bin_, self.inside.first[box, bin_] + n).clamp(0, last)
+        low = at.to(INT64).clamp(0, last)
+        fraction, pixels = at - low.to(at.dtype), (low, (low + 1).minimum(last))
+        weights = 1 - fraction, fraction
+        return [Tap(self.b.index(i, 0, last), weight) for i, weight in zip(pixels, weights)]
+
+    def _count_before(self, box: Dim, bin_: Dim, is_far_end: bool) -> Value:
+        """How many samples precede an end of the map. Halving finds that quickly in any box."""
+        b, count, size = self.b, self.count(box).maximum(0), self.axis.size
+        falls = self.lengths[box] < 0
+
+        def halve(_: Dim, low: Value, high: Value) -> list[Value]:
+            middle = low + ((high - low) >> 1)
+            at = self.position(box, bin_, middle)
+            sides = (at >= -1, at <= size) if is_far_end else (at > size, at < -1)
+            precedes = b.select(falls, *sides) & (low < high)
+            return [b.select(precedes, middle + 1, low), b.select(precedes, high, middle)]
+
+        steps: Dim = self.ratio.bit_length()
+        if not self.ratio:
+            exponent = (count.to(FLOAT32).bitcast(INT32) >> 23) - 126
+            steps = b.index(exponent.maximum(0), 0, 32)
+        return b.fold(steps, [b.constant(0, INT32), count], halve)[0]
+
+
+def whole_pixels(axis: BoxAxis, is_inclusive: bool, limit: Dim) -> Run:
+    """The pixels below `limit` that each bin overlaps, once the box's ends are rounded."""
+    b, dtype = axis.rois.builder, axis.dtype
+
+    def rounded(end: Value) -> Value:
+        end = end.to(dtype.widened)
+        whole = end.math("trunc")
+        return b.select(
+            abs(end - whole) >= 0.5, whole + b.select(end < 0, -b.constant(1, end.dtype), 1), whole
+        )
+
+    def edge(box: Dim, n: Dim, rounding: str) -> Value:
+        ends = list(map(rounded, axis.ends(box)))
+        fits = (abs(ends[0]) < _INT32_END) & (abs(ends[1]) < _INT32_END)
+        start, end = (b.select(fits, own, 0).to(INT64) for own in ends)
+        length = (end - start + int(is_inclusive)).maximum(1).to(dtype) / axis.bins
+        offset = (n * length).to(dtype.widened).math(rounding)
+        offset = b.select(offset < 2 * _INT32_END, offset, 0).to(INT64)
+        return b.select(fits, (start + offset).clamp(0, limit), 0).to(INT32)
+
+    first = axis.per_bin(INT32, lambda k, n: edge(k, n, "floor"))
+    count = axis.per_bin(INT32, lambda k, n: (edge(k, n + 1, "ceil") - first[k, n]).maximum(0))
+    return Run(first, count)

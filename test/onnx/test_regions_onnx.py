@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+from onnx_harness import check, check_node_case, node_cases, operator_of, parsed, random
+
+MAP = random(2, 18, 9, 12)
+BOXES = np.array(
+    [[1.3, 2.1, 7.9, 6.6], [0, 0, 12, 9], [-6.5, -4, 5, 3], [20, 20, 30, 26], [3, 3, 3, 3]],
+    np.float32,
+)
+IMAGES = np.array([0, 1, 1, 0, 1])
+
+
+@pytest.mark.parametrize(
+    ("opset", "attributes"),
+    [
+        (10, "sampling_ratio = 2"),
+        (16, "spatial_scale = 0.75"),
+        (16, 'mode = "max", sampling_ratio = 3'),
+        (16, 'mode = "max", coordinate_transformation_mode = "output_half_pixel"'),
+    ],
+)
+def test_roi_align(opset, attributes):
+    text = f"""(float[N,18,H,W] x, float[K,4] boxes, int64[K] images) => (y) {{
+        y = RoiAlign<output_height = 3, output_width = 2, {attributes}>(x, boxes, images) }}"""
+    check(parsed(text, opset), [MAP, BOXES, IMAGES], [MAP, BOXES[:0], IMAGES[:0]])
+
+
+def test_max_roi_pool():
+    text = """(float[2,18,9,12] x, float[K,5] rois) => (y) {
+        y = MaxRoiPool<pooled_shape = [3, 2], spatial_scale = 0.5>(x, rois) }"""
+    rois = np.column_stack([IMAGES.astype(np.float32), BOXES * 2])
+    check(parsed(text), [MAP, rois], tolerance=0)
+
+
+def test_onnxs_own_cases_of_roi_align():
+    cases = [case for case in node_cases().values() if operator_of(case) == "RoiAlign"]
+    assert len(cases) >= 3
+    for case in cases:
+        check_node_case(case, tolerance=1e-4)  # The results are written with four decimals.
