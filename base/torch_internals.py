@@ -38,6 +38,7 @@ from torch._export.utils import (
     _get_shape_env_from_gm,
 )
 from torch._guards import detect_fake_mode
+from torch._library.fake_impl import FakeImplCtx
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._prims_common import are_strides_like_channels_last_or_false
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
@@ -303,7 +304,13 @@ def sizes_as_in_python() -> Iterator[None]:
             return not depends_on_data(x)
         return type(x) is float and math.isfinite(x)
 
+    def size_from_data(original: Any, context: Any, **limits: Any) -> Any:
+        """The deprecated form, which torchvision's `nms` uses, starts at 2."""
+        return context.new_dynamic_size(**limits)
+
     with ExitStack() as stack:
+        if hasattr(FakeImplCtx, "create_unbacked_symint"):
+            stack.enter_context(patched(FakeImplCtx, "create_unbacked_symint", size_from_data))
         stack.enter_context(_replaced(Identity, "eval", staticmethod(unbracketed)))
         stack.enter_context(patched(non_strict_utils, "_tensor_min_max", extreme))
         stack.enter_context(shape_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]

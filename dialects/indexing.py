@@ -174,7 +174,7 @@ class Indexing:
         sizes, op = sizes_of(value.type), producer(value)
         if None not in sizes:
             return [size or 0 for size in sizes]
-        if op is None:
+        if op is None or isinstance(op, scf.ForOp):
             symbols = [Symbol("size") for _ in sizes]
             self.origins.update({s: (value, n) for n, s in enumerate(symbols) if sizes[n] is None})
             return symbols

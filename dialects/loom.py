@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import (
     StringAttr,
     TensorType,
     UnitAttr,
+    f64,
     i8,
 )
 from xdsl.ir import Data, Dialect, SSAValue
@@ -32,9 +33,10 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 from xdsl.utils.str_enum import StrEnum
 
-from torchloom.dialects.builtin_types import sizes_of
+from torchloom.dialects.builtin_types import dtype_of, sizes_of
 from torchloom.dialects.loom_vectors import GatherRunsOp, PermuteOp
 from torchloom.dialects.plans import PlanAttr
+from torchloom.shape_lib.dtypes import BOOL
 from torchloom.shape_lib.symbolic import Dim
 
 ORDER = "torchloom.order"
@@ -373,18 +375,56 @@ class ScatterOp(AnchorOp):
         _verify_ranks(self, 2, 2, 2)
 
 
+@irdl_op_definition
+class SuppressOp(AnchorOp):
+    """Takes each of the `boxes` in turn, and gives whether it is kept.
+
+    A box is dropped if its intersection over union with a kept box of its group is above the
+    `threshold`, or if its group has `limit` kept boxes already. Equal `groups` must be adjacent.
+    """
+
+    name = "loom.suppress"
+    TAKES_READERS: ClassVar[bool] = False
+    boxes = operand_def(TensorType)
+    groups = operand_def(TensorType)
+    threshold = operand_def(f64)
+    limit = operand_def(IndexType)
+    output = operand_def(TensorType)
+    result = result_def(TensorType)
+    assembly_format = (
+        "`above` $threshold `limit` $limit `ins` `(` $boxes `,` $groups `:` type($boxes) `,`"
+        " type($groups) `)` `outs` `(` $output `:` type($output) `)` attr-dict `->` type($result)"
+    )
+
+    @property
+    def streamed(self) -> Sequence[SSAValue]:
+        return [self.boxes, self.groups]
+
+    def verify_(self) -> None:
+        _verify_ranks(self, 2, 1, 1)
+        (count, corners), output = sizes_of(self.boxes.type), self.output.type
+        if corners != 4 or not dtype_of(self.boxes.type).is_float:
+            raise VerifyException("needs four floats for each box")
+        if {sizes_of(self.groups.type), sizes_of(output)} != {(count,)}:
+            raise VerifyException("needs a group and an output for each box")
+        if dtype_of(output) is not BOOL:
+            raise VerifyException("needs an output of i1")
+
+
 def _verify_unsigned(op: SeparableOp | ConvolutionOp) -> None:
     if op.unsigned and getattr(op.operands[0].type, "element_type", None) != i8:
         raise VerifyException("can be unsigned only with an input of i8")
 
 
 def _verify_ranks(op: AnchorOp, *ranks: int) -> None:
-    if tuple(len(sizes_of(x.type)) for x in op.operands) != ranks:
+    if tuple(len(sizes_of(x.type)) for x in op.operands if isinstance(x.type, TensorType)) != ranks:
         raise VerifyException(f"needs operands of ranks {list(ranks)}")
     if op.operands[-1].type != op.results[0].type:
         raise VerifyException("needs a result like its output")
 
 
 LOOM = Dialect(
-    "loom", [SeparableOp, ConvolutionOp, ScatterOp, PermuteOp, GatherRunsOp], [AxisAttr, PlanAttr]
+    "loom",
+    [SeparableOp, ConvolutionOp, ScatterOp, SuppressOp, PermuteOp, GatherRunsOp],
+    [AxisAttr, PlanAttr],
 )

@@ -140,6 +140,11 @@ class Scatter(TiledPlan):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Suppress(TiledPlan):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
 class ConvolutionPlan(TiledPlan):
     pixels: int
     """How many pixels have their sums in registers."""
@@ -197,7 +202,7 @@ class Grid(Plan):
 _RECORDS: dict[str, Any] = {
     kind.__name__.lower(): kind
     for kind in (
-        *(Pointwise, Transposed, Separable, Scatter, Direct, Winograd, Depthwise, Grid),
+        *(Pointwise, Transposed, Separable, Scatter, Suppress, Direct, Winograd, Depthwise, Grid),
         *(Even, Rows, Sliding, Bands, Pairs, Diagonals),
     )
 }

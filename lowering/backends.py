@@ -11,7 +11,7 @@ from torchloom.base.target import CUDA, Target, host
 from torchloom.dialects import plans
 from torchloom.dialects.functions import functions
 from torchloom.dialects.locations import diagnostic
-from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp
+from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp, SuppressOp
 from torchloom.dialects.targets import target_of
 from torchloom.lowering.llvm.cpu import emit_llvm, emit_parts
 from torchloom.lowering.llvm.grid import emit_grid
@@ -24,11 +24,12 @@ from torchloom.lowering.loops.pointwise import PointwiseSchedule, TransposedSche
 from torchloom.lowering.loops.scatter import ScatterSchedule
 from torchloom.lowering.loops.schedule import Schedules
 from torchloom.lowering.loops.separable import SeparableSchedule
+from torchloom.lowering.loops.suppress import SuppressSchedule
 from torchloom.lowering.loops.winograd import WinogradSchedule
 from torchloom.lowering.planning.convolution import plan_convolution
 from torchloom.lowering.planning.costs import Costs, GpuCosts
 from torchloom.lowering.planning.grid import plan_grid
-from torchloom.lowering.planning.pointwise import plan_pointwise, plan_scatter
+from torchloom.lowering.planning.pointwise import plan_pointwise, plan_scatter, plan_suppress
 from torchloom.lowering.planning.separable import plan_separable
 from torchloom.runtime import abi
 from torchloom.runtime.jit import compile_object
@@ -80,6 +81,7 @@ class Cpu(Backend):
         plans.Winograd: WinogradSchedule,
         plans.Depthwise: DepthwiseSchedule,
         plans.Scatter: ScatterSchedule,
+        plans.Suppress: SuppressSchedule,
     }
 
     @property
@@ -97,6 +99,8 @@ class Cpu(Backend):
                 return plan_convolution(kernel, op, self.costs)
             case ScatterOp() as op:
                 return plan_scatter(kernel, op, self.costs)
+            case SuppressOp():
+                return plan_suppress(kernel, self.costs)
         return plan_pointwise(kernel, self.costs)
 
     def kernels_as_llvm(self, module: ModuleOp) -> str:
@@ -119,10 +123,14 @@ class Cuda(Backend):
         return GpuCosts(self.target)
 
     def require_supported(self, module: ModuleOp) -> None:
-        lack = "the cuda back end has no convolutions or matrix products"
+        lacks = {ConvolutionOp: "convolutions or matrix products", SuppressOp: "suppression"}
         advice = 'torch.compile(backend="torchloom") leaves them to PyTorch'
-        contractions = (op for op in module.walk() if isinstance(op, ConvolutionOp))
-        if errors := dict.fromkeys(diagnostic(op, f"{lack}; {advice}") for op in contractions):
+        if errors := dict.fromkeys(
+            diagnostic(op, f"the cuda back end has no {lack}; {advice}")
+            for op in module.walk()
+            for kind, lack in lacks.items()
+            if isinstance(op, kind)
+        ):
             raise CompileError(*errors)
 
     def plan(self, kernel: Kernel) -> list[plans.Plan]:

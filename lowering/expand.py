@@ -5,25 +5,27 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import IndexType, ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from torchloom.dialects.builtin_types import dtype_of
+from torchloom.dialects.builtin_types import INDEX, dtype_of
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_anchor
-from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp
+from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp, SuppressOp
+from torchloom.lowering.builder.overlaps import Rectangle
 from torchloom.lowering.builder.taps import COMBINERS, AxisReduction, axis_reductions, goes_forwards
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
-from torchloom.shape_lib.dtypes import UINT8
+from torchloom.shape_lib.dtypes import BOOL, FLOAT64, INT64, UINT8
 from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.registry import Registry
-from torchloom.shape_lib.symbolic import all_of, within
+from torchloom.shape_lib.symbolic import Dim, all_of, within
 
 expands = Registry()
 
@@ -160,3 +162,25 @@ def scatter(context: Expansion, op: ScatterOp) -> Sequence[Tensor]:
         return [b.select(lands, combine(old, updates[index[0], *n]), old)]
 
     return b.reduce([output], updates.shape[1:], step)
+
+
+@expands("loom.suppress")
+def suppress(context: Expansion, op: SuppressOp) -> Sequence[Tensor]:
+    """A loop over the boxes. Each box has the room that its group has left, or 0 once dropped."""
+    b, [count], turn = context.b, context.tensor(op.output).shape, Expansion(context.indexing, op)
+    initial = b.full(Ranked((count,), INT64), b.wrap(op.limit))
+    inner, (boxes, groups) = turn.b, map(turn.tensor, op.streamed)
+    own = inner.index(inner.wrap(turn.block.insert_arg(IndexType(), 0)), 0, count - 1)
+    room = inner.adopt(turn.block.insert_arg(initial.ssa.type, 1), (count,))
+    threshold = inner.wrap(op.threshold)
+
+    def room_after(n: Dim) -> Value:
+        first, second = (Rectangle.of([boxes[at, k] for k in range(4)]) for at in (own, n))
+        left = inner.select(first.overlap(second).to(FLOAT64) > threshold, 0, room[n] - 1)
+        follows = (room[own] > 0) & groups[own].eq(groups[n]) & inner.value(own < n, BOOL)
+        return inner.select(follows, left, room[n])
+
+    inner.add(scf.YieldOp(inner.tabulate(room, room_after).ssa))
+    low, high, step = (b.value(n, INDEX).ssa for n in (0, count, 1))
+    [final] = b.add(scf.ForOp(low, high, step, [initial.ssa], turn.block)).results
+    return [b.adopt(final, (count,)).map(lambda left: left > 0, BOOL)]

@@ -49,8 +49,10 @@ IGNORED = {"_assert_tensor_metadata", "sym_constrain_range_for_size", "sym_const
 def op_name_of(callee: Any) -> str:
     """An op's name as `SCHEMAS` has it, whether or not it is there."""
     if isinstance(callee, OpOverload):
-        is_aten = callee.namespace in ("aten", "torchloom")  # Ours are twins of aten ops.
-        return (callee.__name__ if is_aten else str(callee)).removesuffix(".default")
+        name = str(callee).removesuffix(".default")
+        # Those of ours that have no schema are twins of other ops.
+        is_aten = callee.namespace in ("aten", "torchloom") and name not in SCHEMAS
+        return name.partition(".")[2] if is_aten else name
     return str(getattr(callee, "__name__", callee))
 
 

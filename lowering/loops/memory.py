@@ -73,6 +73,9 @@ class Buffer(Layout):
     def load(self, b: Builder, index: Sequence[Dim]) -> Value:
         return load(b, self.storage, self.address(index))
 
+    def reload(self, b: Builder, index: Sequence[Dim]) -> Value:
+        return reload(b, self.storage, self.address(index))
+
     def store(self, b: Builder, index: Sequence[Dim], value: Value) -> None:
         store(b, self.storage, self.address(index), value)
 
@@ -150,6 +153,11 @@ def load(b: Builder, storage: Value, address: Dim, tensor: Layout | None = None)
         lambda: b.concatenated([part.load(b, storage) for part in parts]),
         lambda: gather(b, storage, address),
     )
+
+
+def reload(b: Builder, storage: Value, address: Dim) -> Value:
+    """Loads an element that the loops around it write. Unlike a `load`, it stays within them."""
+    return b.emit("memref.load", [storage, b.value(address, INDEX)], storage.dtype, depth=b.depth)
 
 
 def _start_of_run(b: Builder, address: Dim, lanes: int) -> Dim | None:

@@ -1,12 +1,11 @@
 """The schedule for `loom.scatter`: rows in parallel, and the updates of each row in order."""
 
-from torchloom.dialects.builtin_types import INDEX
 from torchloom.dialects.loom import ScatterOp
 from torchloom.dialects.plans import Scatter
 from torchloom.lowering.builder.taps import COMBINERS
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.kernel import Kernel
-from torchloom.lowering.loops.memory import store
+from torchloom.lowering.loops.memory import reload, store
 from torchloom.lowering.loops.schedule import KernelBody, TiledSchedule, anchor_of
 from torchloom.lowering.loops.sweeps import sweep
 from torchloom.lowering.loops.tiling import Span, Tiler
@@ -20,8 +19,7 @@ def apply_update(body: KernelBody, op: ScatterOp, row: Dim, n: Dim) -> list[Valu
         destination.storage,
         destination.address((row, b.index(read(op.positions, (row, n))))),
     )
-    # Unlike every other load, this one reads what the loop around it writes.
-    old = b.emit("memref.load", [storage, b.value(address, INDEX)], storage.dtype, depth=b.depth)
+    old = reload(b, storage, address)
     store(b, storage, address, COMBINERS[op.combiner.data](old, read(op.updates, (row, n))))
     return []
 

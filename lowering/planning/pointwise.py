@@ -10,12 +10,13 @@ from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.dataflow import producer
 from torchloom.dialects.formulas import Formula, conjunction, greatest, multiplied
 from torchloom.dialects.loom import ScatterOp
-from torchloom.dialects.plans import Loops, Plan, Pointwise, Scatter, Transposed
+from torchloom.dialects.plans import Loops, Plan, Pointwise, Scatter, Suppress, Transposed
 from torchloom.dialects.unrolling import short_axis
 from torchloom.dialects.upstream import integer_property
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.pointwise import loop_tiler
 from torchloom.lowering.loops.scatter import scatter_tiler
+from torchloom.lowering.loops.suppress import suppress_tiler
 from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.planning.costs import Costs
 from torchloom.lowering.planning.margins import margins
@@ -127,6 +128,10 @@ def plan_scatter(kernel: Kernel, op: ScatterOp, costs: Costs) -> list[Plan]:
     tiler = scatter_tiler(kernel, op)
     tiler.choose(0, costs.tile_elements // (tiler.size(1) + tiler.formula(tiler.sizes["updates"])))
     return [Scatter(tile=tiler.tile, lanes=costs.lanes)]
+
+
+def plan_suppress(kernel: Kernel, costs: Costs) -> list[Plan]:
+    return [Suppress(tile=suppress_tiler(kernel).tile, lanes=costs.lanes)]
 
 
 def separate_loops(kernel: Kernel) -> Loops:

@@ -48,6 +48,7 @@ from torchloom.frontend.pytorch.capture.retraces import (
     with_classes,
 )
 from torchloom.frontend.pytorch.capture.saved_exports import load_export
+from torchloom.frontend.pytorch.capture.suppression import whole_batched_nms
 from torchloom.frontend.pytorch.capture.torchscript import scripted_as_it_runs
 from torchloom.frontend.pytorch.capture.traced_floats import Floats
 from torchloom.frontend.pytorch.capture.tracing import Trace, TracedModel, floats_for, is_models_own
@@ -170,6 +171,7 @@ def _trace(
             sizes_as_in_python(),
             diverting(floats.plan.functions, float=floats.as_float, int=floats.as_int),
             size_generic_torchvision(),
+            whole_batched_nms(),
         ):
             program = torch.export.export(
                 TracedModel(model, arguments, trace, watcher, floats),

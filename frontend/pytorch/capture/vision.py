@@ -136,7 +136,7 @@ def _forward(*args: Any, _to: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def _diverted(function: Any, replacement: Callable[..., Any]) -> Iterator[None]:
+def diverted(function: Any, replacement: Callable[..., Any]) -> Iterator[None]:
     """Replaces the function's code in place, since dispatch tables and imports refer to it."""
     saved = function.__code__, function.__kwdefaults__
     original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
@@ -154,5 +154,5 @@ def size_generic_torchvision() -> Iterator[None]:
     with ExitStack() as stack:
         for (module, name), replacement in _REPLACEMENTS.items():
             if function := getattr(sys.modules.get(f"torchvision.transforms.{module}"), name, None):
-                stack.enter_context(_diverted(unwrap(function), replacement))
+                stack.enter_context(diverted(unwrap(function), replacement))
         yield
