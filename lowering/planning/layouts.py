@@ -76,6 +76,6 @@ def copies_for_lookups(kernel: Kernel, costs: Costs) -> dict[SSAValue, Order]:
             and not surely(source.shape[axis] < costs.shortest_copied_row)
         ]
         pays = costs.copy_pays_for_lookups(len(own) * product(kernel.shape), product(source.shape))
-        if in_order and kernel.lookups_of(own[0][axes[-1]]) and pays:
+        if in_order and pays and any(kernel.lookups_of(index[axes[-1]]) for index in own):
             orders[x] = (*(axis for axis in source.order if axis != in_order[-1]), in_order[-1])
     return orders

@@ -1,0 +1,87 @@
+"""Times the ops of detectors against torchvision and ONNX Runtime.
+
+All use as many threads as the process has cores. For one thread, start it with `taskset -c 0`.
+"""
+
+import argparse
+import os
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from checks import is_near, require_eagers_answer
+from contenders import THREADS, Call, Inputs, eager, loom, onnxruntime
+from timing import median_times
+from torch import Tensor, nn
+from torchvision import ops
+
+IMAGE_SIZE = torch.tensor([1088.0, 800.0])  # width and height
+
+
+def proposals(count: int) -> Tensor:
+    """Boxes in the image, whose sides are spread evenly in scale from 32 to 512 pixels."""
+    sides = 2 ** (5.5 + 3 * torch.rand(count, 1) + torch.rand(count, 2) - 0.5)
+    corners = torch.rand(count, 2) * (IMAGE_SIZE - sides)
+    return torch.cat([corners, corners + sides], 1)
+
+
+def on_regions(pool: nn.Module, channels: int = 256, stride: int = 16) -> tuple[nn.Module, Inputs]:
+    width, height = (IMAGE_SIZE // stride).int().tolist()
+    rois = torch.cat([torch.zeros(1000, 1), proposals(1000)], 1)
+    return pool, (torch.randn(1, channels, height, width), rois)
+
+
+def roi_align(size: int, ratio: int, stride: int = 16) -> tuple[nn.Module, Inputs]:
+    return on_regions(ops.RoIAlign(size, 1 / stride, ratio, aligned=True), stride=stride)
+
+
+WORKLOADS: dict[str, Callable[[], tuple[nn.Module, Inputs]]] = {
+    "roi_align_7": partial(roi_align, 7, 2),
+    "roi_align_14": partial(roi_align, 14, 2),
+    "roi_align_7_adaptive": partial(roi_align, 7, -1),
+    "roi_align_14_adaptive": partial(roi_align, 14, -1),
+    "roi_align_7_large_map": partial(roi_align, 7, 2, stride=4),
+    "roi_pool_7": lambda: on_regions(ops.RoIPool(7, 1 / 16)),
+}
+
+
+def peers(module: nn.Module, inputs: Inputs) -> dict[str, Call]:
+    """Torchvision, and ONNX Runtime if it can run the module and gives the same answer."""
+    calls = {"torchvision": eager(module, inputs)}
+    try:
+        session = onnxruntime(module, inputs)
+    except Exception:  # Neither the exporter nor the runtime has one class for its refusals.
+        return calls
+    return calls | ({"onnxruntime": session} if is_near(session(), module(*inputs)) else {})
+
+
+def row(name: str) -> str:
+    torch.manual_seed(0)
+    module, inputs = WORKLOADS[name]()
+    ours = loom(module, inputs)
+    require_eagers_answer(name, ours(), module(*inputs))
+    times = median_times({"ours": ours, **peers(module, inputs)})
+    ratios = (
+        f"{times[peer] / times['ours']:.1f}x" if peer in times else "-"
+        for peer in ("torchvision", "onnxruntime")
+    )
+    return f"| {name} | {times['ours'] * 1e3:.2f} | {' | '.join(ratios)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(WORKLOADS))
+    names = parser.parse_args().names or list(WORKLOADS)
+    if unknown := set(names) - set(WORKLOADS):
+        parser.error(f"no such workloads: {', '.join(unknown)}")
+    os.environ["TORCHLOOM_CACHE_BYTES"] = "0"
+    torch.set_num_threads(THREADS)
+    print(f"| Threads: {THREADS} | Ours, ms | Times torchvision's speed | Times ONNX Runtime's |")
+    print("|---" * 4 + "|")
+    with torch.no_grad():
+        for name in names:
+            print(row(name), flush=True)
+
+
+if __name__ == "__main__":
+    main()
