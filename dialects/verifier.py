@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from xdsl.dialects import func, scf
-from xdsl.dialects.builtin import ShapedType, i8
+from xdsl.dialects.builtin import ShapedType, i8, i16
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.traits import IsolatedFromAbove, IsTerminator
@@ -133,8 +133,8 @@ def _check_function(op: Operation) -> None:
     for type_, marks in zip(types, (*argument_attributes(op), *result_attributes(op))):
         require_addressable(sizes_of(type_))
         is_number = isinstance(type_, ShapedType) and not sizes_of(type_)
-        is_byte = getattr(type_, "element_type", None) == i8
-        for mark, fits in ((SCALAR, is_number), (UNSIGNED, is_byte)):
+        is_narrow = getattr(type_, "element_type", None) in (i8, i16)
+        for mark, fits in ((SCALAR, is_number), (UNSIGNED, is_narrow)):
             _expect(fits or mark not in marks, f"cannot have {mark} on {type_}")
 
 

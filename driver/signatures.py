@@ -22,7 +22,7 @@ from torchloom.runtime.calling import Calling
 from torchloom.runtime.check_messages import RECORDED_SIZE, as_assumption
 from torchloom.runtime.nesting import leaf_names
 from torchloom.runtime.signature import Signature, TensorSpec
-from torchloom.shape_lib.dtypes import UINT8
+from torchloom.shape_lib.dtypes import INT8, UINT8, UINT16
 
 
 def flat_calling(module: ModuleOp) -> Calling:
@@ -64,5 +64,7 @@ def _spec(name: str, type_: Any, attributes: Attributes) -> TensorSpec:
     order = order_of(attributes, len(sizes))
     if isinstance(type_, MemRefType):
         sizes = tuple(sizes[order.index(axis)] for axis in range(len(sizes)))
-    dtype = UINT8 if UNSIGNED in attributes else dtype_of(type_)
+    dtype = dtype_of(type_)
+    if UNSIGNED in attributes:
+        dtype = UINT8 if dtype is INT8 else UINT16
     return TensorSpec(name, dtype, sizes, order, SCALAR in attributes, free_strides(type_))

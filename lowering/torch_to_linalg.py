@@ -34,7 +34,7 @@ from torchloom.dialects.verifier import require_addressable
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.linalg import OPS
 from torchloom.lowering.linalg.scalars import item
-from torchloom.shape_lib.dtypes import FLOAT64, UINT8
+from torchloom.shape_lib.dtypes import FLOAT64, UINT8, UINT16
 from torchloom.shape_lib.meta import Ranked, ShapeError, TensorMeta, deferred_requirements
 from torchloom.shape_lib.operands import scalar_dtype
 from torchloom.shape_lib.symbolic import Symbol
@@ -75,7 +75,7 @@ def _as_tensor(value: Any) -> Ranked:
 def _marks(value: Any) -> Attributes:
     if not isinstance(value, Ranked):
         return {SCALAR: UnitAttr()}
-    return {UNSIGNED: UnitAttr()} if value.dtype is UINT8 else {}
+    return {UNSIGNED: UnitAttr()} if value.dtype in (UINT8, UINT16) else {}
 
 
 class _FunctionLowering:

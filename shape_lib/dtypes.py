@@ -28,7 +28,7 @@ class DType:
 
     @property
     def is_unsigned(self) -> bool:
-        return self in (BOOL, UINT8)
+        return self in (BOOL, UINT8, UINT16)
 
     @property
     def size(self) -> int:
@@ -61,6 +61,7 @@ class DType:
 BOOL = DType("bool", "i1", 11, "bool", 1)
 UINT8 = DType("uint8", "ui8", 0, "int", 8)
 INT8 = DType("int8", "si8", 1, "int", 8)
+UINT16 = DType("uint16", "ui16", 27, "int", 16)
 INT16 = DType("int16", "si16", 2, "int", 16)
 INT32 = DType("int32", "si32", 3, "int", 32)
 INT64 = DType("int64", "si64", 4, "int", 64)
@@ -70,12 +71,12 @@ FLOAT32 = DType("float32", "f32", 6, "float", 32)
 FLOAT64 = DType("float64", "f64", 7, "float", 64)
 
 FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
-INTEGERS = (UINT8, INT8, INT16, INT32, INT64)
+INTEGERS = (UINT8, INT8, UINT16, INT16, INT32, INT64)
 ALL = (BOOL, *INTEGERS, *FLOATS)
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 BY_CODE = {dtype.code: dtype for dtype in ALL}
 BY_MLIR = {dtype.mlir: dtype for dtype in ALL}
-BY_ONNX = dict(zip((9, 2, 3, 5, 6, 7, 10, 16, 1, 11), ALL))  # TensorProto.DataType
+BY_ONNX = dict(zip((9, 2, 3, 4, 5, 6, 7, 10, 16, 1, 11), ALL))  # TensorProto.DataType
 
 KIND_ORDER = {"bool": 0, "int": 1, "float": 2}
 
@@ -85,10 +86,15 @@ def is_bfloat16(dtype: np.dtype[Any]) -> bool:
     return dtype.name == BFLOAT16.name
 
 
+def holding_signed(dtype: DType) -> DType:
+    """The narrowest type with a sign that holds every value of `dtype`."""
+    return {BOOL: INT16, UINT8: INT16, UINT16: INT32}.get(dtype, dtype)
+
+
 def promote(a: DType, b: DType) -> DType:
     """The type of an operation on two tensors, as `torch.promote_types` gives it."""
     if {a, b} == {FLOAT16, BFLOAT16}:
         return FLOAT32
-    if {a, b} == {UINT8, INT8}:
-        return INT16
+    if a.kind == b.kind == "int" and a.is_unsigned != b.is_unsigned:
+        return promote(holding_signed(a), holding_signed(b))
     return max(a, b, key=lambda dtype: (KIND_ORDER[dtype.kind], dtype.bits))

@@ -17,7 +17,7 @@ from torchloom.dialects.loom import Axis, AxisAttr, ConvolutionOp, ScatterOp, Se
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.scopes import Scope
 from torchloom.lowering.builder.values import Number, Value
-from torchloom.shape_lib.dtypes import BOOL, INT16, UINT8, DType
+from torchloom.shape_lib.dtypes import BOOL, UINT8, UINT16, DType, holding_signed
 from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.symbolic import Dim, Truth, choose, index_below, total
@@ -188,6 +188,7 @@ class TensorBuilder(Builder):
 
         Fixed-point axes are reduced last to first, unless they go `forwards`.
         """
+        inputs = [_read_as(accumulator, inputs[0]), *inputs[1:]]
         shape = inputs[0].shape
         tables: list[SSAValue] = []
         for taps in axes:
@@ -217,7 +218,7 @@ class TensorBuilder(Builder):
         output = self.empty(like).ssa
         marks = _marks(depthwise=depthwise, unpacked=not depthwise, unsigned=x.dtype is UINT8)
         op = ConvolutionOp(
-            operands=[x.ssa, weights.ssa, None, output],
+            operands=[_read_as(like.dtype, x).ssa, weights.ssa, None, output],
             result_types=[output.type],
             properties={"axes": ArrayAttr(map(AxisAttr, axes)), **marks},
         )
@@ -235,9 +236,9 @@ class TensorBuilder(Builder):
             self.check((position >= 0) & (position < size), f"an index is outside 0 to {size - 1}")
             return position
 
-        # Signless integers compare as signed ones, so bytes are widened for that.
-        compares = combiner in ("max", "min") and destination.dtype.is_unsigned
-        dtype = INT16 if compares else destination.dtype
+        # Signless integers compare as signed ones, so unsigned ones are widened for that.
+        compares = combiner in ("max", "min")
+        dtype = holding_signed(destination.dtype) if compares else destination.dtype
         if dtype is BOOL and combiner == "sum":
             return self.scatter("max", destination, updates, positions)
         output = destination.to(dtype).ssa
@@ -257,6 +258,11 @@ class TensorBuilder(Builder):
     def adopt(self, ssa: SSAValue, shape: Shape) -> Tensor:
         """A tensor that this builder did not make."""
         return Tensor(shape, dtype_of(ssa.type), self, ssa)
+
+
+def _read_as(accumulator: DType, x: Tensor) -> Tensor:
+    """A primitive widens its input itself, but only bytes can be marked as unsigned."""
+    return x.to(accumulator) if x.dtype is UINT16 else x
 
 
 def _marks(**are_set: bool) -> dict[str, UnitAttr]:

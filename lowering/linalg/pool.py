@@ -11,7 +11,7 @@ from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg.eager_order import window_sums
 from torchloom.lowering.linalg.padding import read_padded
 from torchloom.lowering.linalg.reductions import mean
-from torchloom.shape_lib.dtypes import INT16, INT32, INT64, UINT8
+from torchloom.shape_lib.dtypes import INT32, INT64, holding_signed
 from torchloom.shape_lib.indices import ravel
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.rules.pool import any_windows, average_windows
@@ -180,7 +180,7 @@ def largest(
     windows: Sequence[Window] = (),
 ) -> tuple[Tensor, Tensor | None]:
     """The maximum of the taps, and if wanted its offset within one channel."""
-    values = x.to(INT16 if x.dtype is UINT8 else x.dtype.widened)
+    values = x.to(holding_signed(x.dtype).widened)
     values = _padded(windows, values, values.dtype.lowest)
     if results[1] is None:
         [best], offsets = b.separable("max", [values], taps, values.dtype), None
@@ -197,7 +197,7 @@ def largest(
         )
         # A copy, so that one kernel takes both results and widens the offsets as it stores them.
         best, offsets = best.map(lambda value: value), offsets.to(INT64)
-    if x.dtype is UINT8:
+    if x.dtype.is_unsigned:
         best = best.map(lambda value: value.maximum(0))  # A dilated window may miss every pixel.
     return best.to(x.dtype), offsets
 

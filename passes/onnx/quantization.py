@@ -2,7 +2,7 @@
 
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.ops import ElementType, OnnxOps, Tensor
-from torchloom.shape_lib.dtypes import BY_ONNX, FLOAT32, INT8, INT16, INT32, INT64, UINT8
+from torchloom.shape_lib.dtypes import BY_ONNX, FLOAT32, INT8, INT16, INT32, INT64, UINT8, UINT16
 from torchloom.shape_lib.indices import replaced
 from torchloom.shape_lib.meta import require
 from torchloom.shape_lib.symbolic import product
@@ -37,7 +37,7 @@ def quantize(
 ) -> Tensor:
     """Integers always saturate. `saturate` applies only to 8-bit floats, which are refused."""
     dtype = BY_ONNX.get(output_dtype, zero_point.dtype if zero_point else UINT8)
-    require(dtype in (UINT8, INT8, INT16), f"cannot quantize to {dtype}")
+    require(dtype in (UINT8, INT8, UINT16, INT16), f"cannot quantize to {dtype}")
     exact = BY_ONNX.get(precision, scale.dtype if scale.dtype.is_float else FLOAT32)
     step = ops.cast(_spread(ops, scale, x, axis, block_size), exact)
     steps = ops.cast(ops("round", ops("div.Tensor", ops.cast(x, exact), step)), exact.widened)
@@ -60,7 +60,7 @@ def dequantize(
     block_size: int = 0,
     output_dtype: ElementType = 0,
 ) -> Tensor:
-    x.require_dtype(UINT8, INT8, INT16, INT32)
+    x.require_dtype(UINT8, INT8, UINT16, INT16, INT32)
     dtype = BY_ONNX.get(output_dtype, scale.dtype)
     steps = ops.cast(x, dtype.widened)
     if zero_point:

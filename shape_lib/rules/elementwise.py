@@ -99,10 +99,10 @@ def with_levels(x: TensorMeta, *levels: Scalar) -> TensorMeta:
 
 @rule("hardtanh")
 def hardtanh(x: TensorMeta, low: Scalar, high: Scalar) -> TensorMeta:
-    wraps = x.dtype is dtypes.UINT8 and any(
+    wraps = x.dtype in (dtypes.UINT8, dtypes.UINT16) and any(
         isinstance(n, int | float) and n < 0 for n in (low, high)
     )
-    require(not wraps, f"the limits of a uint8 must not be negative, but are {low} and {high}")
+    require(not wraps, f"the limits of a {x.dtype} must not be negative, but are {low} and {high}")
     return with_levels(x, low, high)
 
 

@@ -40,7 +40,7 @@ def compiled(*arguments, **options):
         (torch.nn.ReLU, (X,), r"^the model is a class; pass an instance: ReLU\(...\)$"),
         (double, (X, X), ": example_inputs must hold .* takes 1 positional argument but 2"),
         (double, (object(),), ": an example is of type object, but must be a tensor"),
-        (double, (X.to(torch.uint16),), ": image is torch.uint16, which is not supported"),
+        (double, (X.to(torch.uint32),), ": image is torch.uint32, which is not supported"),
         (double, (torch.ones([1] * 40),), ": image may have 32 dimensions, not 40$"),
         (
             lambda x: object(),
@@ -209,7 +209,7 @@ def brighten(image):
 @pytest.mark.parametrize(
     ("model", "example", "line"),
     [
-        (double, X.to(torch.uint16), line_of(double)),
+        (double, X.to(torch.uint32), line_of(double)),
         (partial(torch.no_grad()(double)), X.cfloat(), line_of(double)),
         (double, torch.ones([1] * 40), line_of(double)),
         (Spectrum(), X.to("meta"), line_of(Spectrum.forward)),

@@ -128,3 +128,17 @@ def test_any_of_the_reduced_axes_may_be_empty(name, type_, backend):
 def test_large_integers_are_reduced_without_overflow(name):
     graph = model("int32[3,2] x", f"y = Reduce{name}(x, axes)", axes=ints(1))
     check_exactly(graph, [np.int32([[2**24 + 1, 2], [46341, 46341], [2**30, 2**30 + 2]])])
+
+
+def test_uint16_has_no_sign_in_resizes_and_pools():
+    text = """(uint16[1,1,H,W] x) => (near, mixed, pooled, steps) {
+        near = Resize<mode="nearest">(x, , scales)
+        mixed = Resize<mode="linear">(x, , scales)
+        pooled = MaxPool<kernel_shape=[1,2]>(x)
+        steps = DequantizeLinear(x, step)
+    }"""
+    model = parsed(text, 21, scales=np.float32([1, 1, 1, 2]), step=np.float32(0.5))
+    near, mixed, pooled, steps = run(compiled(model), [np.uint16([[[[65000, 1000]]]])])
+    assert near.ravel().tolist() == [65000, 65000, 1000, 1000]
+    assert mixed.ravel().tolist() == [65000, 49000, 17000, 1000]
+    assert (pooled.item(), steps.ravel().tolist()) == (65000, [32500, 500])

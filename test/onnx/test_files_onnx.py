@@ -120,11 +120,11 @@ def test_one_error_lists_all_that_is_unsupported():
         ["fifth"] e = Cast<to=12>(d)
         ["sixth"] y = Concat(e, w)
     }"""
-    assert refusal(parsed(body, opset=99, w=np.uint16([1]))) == [
+    assert refusal(parsed(body, opset=99, w=np.uint32([1]))) == [
         "input 'n' has elements of type uint32, which are not supported",
         "input 's' must be a dense tensor, but is of sequence type",
         "opset 99 is not supported; opsets 7 to 29 can be read",
-        "'onnx.Constant' (node 'w') is not supported with value = 'elements of type uint16'",
+        "'onnx.Constant' (node 'w') is not supported with value = 'elements of type uint32'",
         "'onnx.Det' (node 'first') is not supported",
         "'onnx.Relu' (node 'second') is not supported with the attribute 'leak'",
         "'onnx.com.microsoft.Gelu' (node 'third') is not supported",
@@ -140,7 +140,7 @@ def test_one_error_lists_all_that_is_unsupported():
         ("(float[2] x) => (y) { y = Add(x, z) }", "node 'y' reads 'z', which nothing before it"),
         ("(float[] x) => (y) { y = Neg(x) }", "input 'x' must be a tensor of known rank"),
         ("(string[2] x) => (y) { y = Neg(x) }", "input 'x' has elements of type string"),
-        ("(uint16[2] x) => (x) {}", "input 'x' has elements of type uint16"),
+        ("(uint32[2] x) => (x) {}", "input 'x' has elements of type uint32"),
         ("(float[2] x) => (y) { y = Elu<alpha=1.0, alpha=2.0>(x) }", "attribute 'alpha' 2 times"),
         ("(float[2] x) => (y) { y = Neg(x, x) }", "is not supported with more than 1 input"),
         ("(float[2] x) => (y) { a, y = Neg(x) }", "output 1 is not supported"),

@@ -189,3 +189,24 @@ from torchloom.tools.cli import main
 assert main("run m.mlir in.png -o out.npy".split()) == 0
 assert not {"tifffile", "imagecodecs"} & sys.modules.keys()"""
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_a_uint16_program_keeps_all_bits(command, channels):
+    pixels, alpha = DEEP[..., :channels], [2] * (channels % 2 == 0)
+    kind = "rgb" if channels > 2 else "minisblack"
+    tifffile.imwrite("in.tif", pixels.squeeze(), photometric=kind, extrasamples=alpha)
+    passing(f"[?,?,{channels}],ui16")
+    command("run m.mlir in.tif -o out.tif")
+    assert np.array_equal(tifffile.imread("out.tif"), pixels.squeeze())
+    said = command("run m.mlir in.tif -o out.png", status=int(channels > 1))
+    assert ("use .tif" in said) == (channels > 1)
+
+
+def test_a_dark_uint16_result_stays_dark(command):
+    Path("in").mkdir()
+    Image.fromarray(GREY >> 8).save("in/a.png")
+    passing("[?,?],ui16")
+    command("run m.mlir in -o out")
+    written = np.asarray(Image.open("out/a.png"))
+    assert written.dtype == np.uint16 and np.array_equal(written, GREY >> 8)

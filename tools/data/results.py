@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torchloom.base.errors import InputError
 from torchloom.runtime.nesting import Leaf, Typed, children_of
 from torchloom.shape_lib.dtypes import is_bfloat16
-from torchloom.tools.data.layouts import possible_layouts
+from torchloom.tools.data.layouts import possible_layouts, size_of
 from torchloom.tools.data.write_image import FORMATS, encoded_image
 
 if TYPE_CHECKING:
@@ -65,7 +65,11 @@ def lossless_suffix(results: Results, source: "Picture | None") -> str:
     first, *others = results.values()
     if others:
         return ".npz"
-    is_image = first.dtype in (np.uint8, np.bool) and first.size and possible_layouts(first.shape)
+    layouts = possible_layouts(first.shape) if first.size else []
+    is_deep_grey = first.dtype == np.uint16 and all(
+        size_of("C", layout, first.shape) == 1 for layout in layouts
+    )
+    is_image = layouts and (first.dtype in (np.uint8, np.bool) or is_deep_grey)
     return ".png" if source and is_image else ".npy"
 
 

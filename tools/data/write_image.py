@@ -50,7 +50,12 @@ def encoded_image(
     format_, subject = FORMATS[suffix], f"{name} is {describe(x.dtype, x.shape)}"
     pixels = rearranged(x, _layout(subject, x, options.output_layout, source), "HWC")
     is_grey, range_ = pixels.shape[2] == 1, options.output_range
-    if x.dtype == np.float32 and is_grey and "F" in format_.modes and range_ is None:
+    if x.dtype == np.uint16 and not is_grey and range_ is None:
+        if format_ is not _TIFF:
+            raise InputError(f"{subject}, and {suffix} is written with 8 bits a colour; use .tif")
+        return _deep_tiff(pixels)
+    is_held = {"float32": "F", "uint16": "I;16"}.get(x.dtype.name) in format_.modes
+    if is_held and is_grey and range_ is None:
         pass
     elif x.dtype.kind == "f" or range_:
         is_deep = source and (source.white or 0) > 255 and is_grey and "I;16" in format_.modes
@@ -67,6 +72,21 @@ def encoded_image(
         image.save(stream := io.BytesIO(), format_.name, **format_.settings)
     except (OSError, ValueError) as error:
         raise InputError(f"{subject}, which cannot be written as {suffix}: {error}") from None
+    return stream.getvalue()
+
+
+def _deep_tiff(pixels: NDArray[Any]) -> bytes:
+    """Pillow has no mode for several channels of 16 bits."""
+    from tifffile import imwrite
+
+    channels, stream = pixels.shape[2], io.BytesIO()
+    imwrite(
+        stream,
+        pixels,
+        photometric="rgb" if channels > 2 else "minisblack",
+        planarconfig="contig",
+        extrasamples=["unassalpha"] if channels % 2 == 0 else None,
+    )
     return stream.getvalue()
 
 
