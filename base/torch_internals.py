@@ -41,7 +41,13 @@ from torch._guards import detect_fake_mode
 from torch._library.fake_impl import FakeImplCtx
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._prims_common import are_strides_like_channels_last_or_false
-from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    UnsupportedOperatorException,
+    is_fake,
+)
 from torch.export import Dim, ExportedProgram
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.fx._symbolic_trace import _Patcher
@@ -76,6 +82,13 @@ __all__ = [
     "pytree",  # export describes its arguments and results in these terms
     "statically_known_true",  # asks about sizes without adding a guard
 ]
+
+# What a call raises if there is no fake kernel to tell the sizes of its results.
+UNTRACEABLE = (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    UnsupportedOperatorException,
+)
 
 # A child would inherit the lock, and that state, from a thread that it does not have.
 if hasattr(os, "register_at_fork"):

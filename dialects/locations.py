@@ -1,6 +1,6 @@
 """From an op to the place in the user's source that it came from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any
@@ -11,6 +11,8 @@ from xdsl.ir import Attribute, Operation
 from torchloom.base.errors import CompileError, Diagnostic
 from torchloom.shape_lib.meta import ShapeError
 from torchloom.shape_lib.symbolic import NotConstantError
+
+_LISTED_PLACES = 3  # besides the first
 
 
 def file_location(file: str, line: int, column: int = 0) -> FileLineColLoc:
@@ -64,6 +66,22 @@ def title_of(op: Operation) -> str:
 
 def op_diagnostic(op: Operation, message: str) -> Diagnostic:
     return diagnostic(op, f"{title_of(op)} {message}")
+
+
+def once_each(faults: Iterable[tuple[Operation, str]]) -> list[Diagnostic]:
+    """One diagnostic for all ops of a name that have the same fault, placed at the first."""
+    groups: dict[tuple[str, str], list[Operation]] = {}
+    for op, message in faults:
+        groups.setdefault((spelling_of(op), message), []).append(op)
+    return [op_diagnostic(ops[0], message + _uses(ops)) for (_, message), ops in groups.items()]
+
+
+def _uses(ops: list[Operation]) -> str:
+    if len(ops) == 1:
+        return ""
+    _, *others = dict.fromkeys(node_of(op) or short_place(op) for op in ops)
+    listed = ", ".join(others[:_LISTED_PLACES]) + " and more" * (len(others) > _LISTED_PLACES)
+    return f" ({len(ops)} uses{f', also at {listed}' * bool(listed)})"
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from xdsl.passes import ModulePass
 from torchloom.base.errors import CompileError, Diagnostic
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.functions import functions, has_torch, nested_ops, returned
-from torchloom.dialects.locations import diagnostic, op_diagnostic
+from torchloom.dialects.locations import diagnostic, once_each, op_diagnostic
 from torchloom.dialects.torch_control import ControlOp
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.passes.decompositions import OPS
@@ -26,16 +26,16 @@ class CheckContract(ModulePass):
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         checked = list(filter(has_torch, functions(module)))
-        if unsupported := [error for function in checked for error in _unsupported_ops(function)]:
-            raise CompileError(*dict.fromkeys(unsupported))
+        if unsupported := [op for function in checked for op in _unsupported_ops(function)]:
+            raise CompileError(*once_each((op, "is not supported") for op in unsupported))
         for function in checked:
             if errors := _argument_errors(function) or _op_errors(function):
                 raise CompileError(*dict.fromkeys(errors))
 
 
-def _unsupported_ops(function: FuncOp) -> list[Diagnostic]:
+def _unsupported_ops(function: FuncOp) -> list[Operation]:
     return [
-        op_diagnostic(op, "is not supported")
+        op
         for op in nested_ops(function)
         if op.name not in ("func.return", "scf.yield") and not _is_supported(op)
     ]

@@ -87,6 +87,8 @@ class Op:
     pooled_axes: int = 0
     """For a pool, how many axes it reduces."""
     twin: Twin = Twin.NEVER
+    prefers_eager: bool = False
+    """Its rounding or its ties are up to eager's libraries. So eager computes it on constants."""
     eager_lacks: Callable[..., bool] | None = None
     """From the arguments: whether this is a form that we accept and eager does not."""
 

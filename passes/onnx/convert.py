@@ -19,7 +19,7 @@ from torchloom.dialects.functions import (
     functions,
     nested_ops,
 )
-from torchloom.dialects.locations import blaming, diagnostic, op_diagnostic
+from torchloom.dialects.locations import blaming, diagnostic, once_each
 from torchloom.dialects.torch_ops import OperatorOp, TorchOp
 from torchloom.passes.dead_code import EliminateDeadCode
 from torchloom.passes.onnx import OPSETS, converts
@@ -71,10 +71,13 @@ def _unsupported(function: FuncOp) -> Iterator[Diagnostic]:
     if (opset := _opset(function)) not in OPSETS:
         message = f"{_OPSET} is missing" if opset is None else f"opset {opset} is not supported"
         yield diagnostic(function, f"{message}; opsets {OPSETS[0]} to {OPSETS[-1]} can be read")
-    for op in filter(_is_onnx, function.walk()):
-        converter = converts.get(_operator(op))
-        for message in misfits(converter, op) if converter else ["is not supported"]:
-            yield op_diagnostic(op, message)
+    ops = filter(_is_onnx, function.walk())
+    yield from once_each((op, message) for op in ops for message in _faults(op))
+
+
+def _faults(op: OperatorOp) -> list[str]:
+    converter = converts.get(_operator(op))
+    return list(misfits(converter, op)) if converter else ["is not supported"]
 
 
 class _Conversion:

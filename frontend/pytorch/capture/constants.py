@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchloom.base.torch_internals import is_fake, node_of, outside_of_the_trace
+from torchloom.base.torch_internals import (
+    UNTRACEABLE,
+    is_fake,
+    node_of,
+    outside_of_the_trace,
+    pytree,
+)
 from torchloom.frontend.pytorch.aliases import storages, written_by
 from torchloom.frontend.pytorch.operators import (
     RUN_TIME_FLOAT,
@@ -24,18 +30,38 @@ class Constants:
         self.tracer = tracer
         self.state = {node_of(stand_in, tracer): real for stand_in, real in state}
 
-    def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Calls `function` on the real tensors. Returns NotImplemented if one is not a constant."""
-        nodes = [node_of(x, self.tracer) if isinstance(x, torch.Tensor) else None for x in args]
+        given, nest = pytree.tree_flatten((args, kwargs))
+        nodes = [node_of(x, self.tracer) if isinstance(x, torch.Tensor) else None for x in given]
         history = self._history({node for node in nodes if node})
-        is_untraced = any(is_fake(x) and node is None for x, node in zip(args, nodes))
+        is_untraced = any(is_fake(x) and node is None for x, node in zip(given, nodes))
         if is_untraced or not all(map(self._is_repeatable, history)):
             return NotImplemented
         values: dict[fx.Node, Any] = {}
         with outside_of_the_trace():
             for node in history:
                 values[node] = self._run(node, values)
-            return function(*(values[n] if n else x for x, n in zip(args, nodes)), **kwargs)
+            real = [values[node] if node else x for x, node in zip(given, nodes)]
+            args, kwargs = pytree.tree_unflatten(real, nest)
+            return function(*args, **kwargs)
+
+    def trace_or_call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Traces the call. If export cannot, as for `geqrf`, it may still run on constants."""
+        graph = self.tracer.graph
+        count = len(graph.nodes)
+        try:
+            return function(*args, **kwargs)
+        except UNTRACEABLE:
+            added = list(graph.nodes)[count:]
+            is_pure = not any(written_by(node) or is_random(node.target) for node in added)
+            value = self.call(function, *args, **kwargs) if is_pure else NotImplemented
+            if value is NotImplemented:
+                raise
+        for node in reversed(added):
+            if node.op == "call_function" and "val" not in node.meta and not node.users:
+                graph.erase_node(node)
+        return value
 
     def random_source(self, *args: Any) -> str | None:
         """An op that drew random numbers on which these tensors depend."""

@@ -55,8 +55,7 @@ _LIBRARIES = (
 )
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _DECISIONS = {"__bool__", "is_nonzero", "equal", "allclose"}
-# Export cannot trace `lstsq`, by which torchvision finds a perspective from its corners.
-_READS = _DECISIONS | {"item", "tolist", "__int__", "__index__", "__float__", "linalg_lstsq"}
+_READS = _DECISIONS | {"item", "tolist", "__int__", "__index__", "__float__"}
 _IN_PLACE = re.compile(r"[a-z]\w*_|__(setitem|iadd|isub|imul|idiv|itruediv|ifloordiv)__")
 
 _DATA_DEPENDENT = "the model's control flow depends on the values in an input; use torch.where"
@@ -147,7 +146,7 @@ class _ConstantReads(TorchFunctionMode):
                 )
             if name in _DECISIONS:
                 raise CompileError(Diagnostic(_DATA_DEPENDENT, *_current_line() or ()))
-        return func(*args, **kwargs or {})
+        return self.constants.trace_or_call(func, *args, **kwargs or {})
 
 
 class _NoOutsideWrites(TorchFunctionMode):

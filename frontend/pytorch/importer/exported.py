@@ -75,7 +75,8 @@ class _Importer(NodeImporter):
         parameters = self._inputs()
         *body, output = (node for node in self.program.graph.nodes if node.op != "placeholder")
         for node in body:
-            self.add(node)
+            if node not in self.values:
+                self.add(node)
         result, attributes = self._outputs(output.args[0])
         function = create_function("main", self.block, self.argument_attributes, attributes)
         name_arguments(function, leaf_names(parameters))
@@ -129,11 +130,12 @@ class _Importer(NodeImporter):
             dynamic.append(InputSize(node.name, size, node.meta["val"]))
         self._assume(dynamic, argument_spellings(program, [self.values[node] for node in given]))
         state = {**program.state_dict, **program.constants}
-        for node, spec in specs.items():
+        weights = {x: state.get(spec.target or "") for x, spec in specs.items() if x not in given}
+        self.fold(program.graph, weights)
+        for node, weight in weights.items():
             if node not in self.values and node.users:
                 with errors_at(*_line_of(next(iter(node.users)))):
-                    name = f"'{_state_name(spec.target)}'"
-                    self.values[node] = self.weight(state.get(spec.target or ""), name)
+                    self.values[node] = self.weight(weight, f"'{_state_name(specs[node].target)}'")
         return parameters
 
     def _parameters(self, leaves: list[Any]) -> dict[str, Any]:

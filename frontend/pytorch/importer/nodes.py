@@ -9,7 +9,7 @@ from torch import fx
 from xdsl.dialects.builtin import UnitAttr, UnknownLoc
 from xdsl.ir import Attribute, Block, SSAValue
 
-from torchloom.base.errors import CompileError, Diagnostic
+from torchloom.base.errors import CompileError, Diagnostic, errors_at
 from torchloom.base.torch_internals import pytree, schema_of
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.functions import order_attribute
@@ -28,6 +28,7 @@ from torchloom.frontend.pytorch.importer.complex_ops import on_parts
 from torchloom.frontend.pytorch.importer.complex_pairs import Complex, real_ops
 from torchloom.frontend.pytorch.importer.default_dtype import computing_in, default_taken
 from torchloom.frontend.pytorch.importer.floats import FloatImporter
+from torchloom.frontend.pytorch.importer.folding import folded_nodes
 from torchloom.frontend.pytorch.layouts import dense_order, memory_order
 from torchloom.frontend.pytorch.operators import (
     IGNORED,
@@ -148,8 +149,18 @@ class NodeImporter:
             tensor = tensor.resolve_conj()
             return Complex(tensor.real, tensor.imag).map(lambda part: self.weight(part, name))
         _dtype(tensor.dtype, f"the model's {name}")
+        if tensor.layout != torch.strided:
+            raise CompileError(f"the model's {name} is {tensor.layout}; use .to_dense()")
         # Once NumPy has seen a tensor, its owner can never resize it.
         return self.known(self.b.literal(torch_tensors().to_numpy(tensor.clone())))
+
+    def fold(self, graph: fx.Graph, weights: dict[fx.Node, Any]) -> None:
+        """Gives values to the nodes that eager computes. They are not to be added."""
+        for node, value in folded_nodes(graph, weights).items():
+            self.move_to(where := source_line(node))
+            with errors_at(*where or ()):
+                self.values[node] = None if value is None else self.weight(value, "constant")
+        self.move_to(None)
 
     def _convert(self, argument: Any) -> Any:
         if isinstance(argument, fx.Node):
