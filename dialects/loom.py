@@ -36,7 +36,7 @@ from xdsl.utils.str_enum import StrEnum
 from torchloom.dialects.builtin_types import dtype_of, sizes_of
 from torchloom.dialects.loom_vectors import GatherRunsOp, PermuteOp
 from torchloom.dialects.plans import PlanAttr
-from torchloom.shape_lib.dtypes import BOOL
+from torchloom.shape_lib.dtypes import BOOL, INT32, INT64
 from torchloom.shape_lib.symbolic import Dim
 
 ORDER = "torchloom.order"
@@ -411,6 +411,36 @@ class SuppressOp(AnchorOp):
             raise VerifyException("needs an output of i1")
 
 
+@irdl_op_definition
+class SortOp(AnchorOp):
+    """The positions of the least `keys` of each row, in order, as many as `output` has columns.
+
+    The keys are signed, and equal ones keep their order.
+    """
+
+    name = "loom.sort"
+    TAKES_READERS: ClassVar[bool] = False
+    keys = operand_def(TensorType)
+    output = operand_def(TensorType)
+    result = result_def(TensorType)
+    assembly_format = (
+        "`ins` `(` $keys `:` type($keys) `)`"
+        " `outs` `(` $output `:` type($output) `)` attr-dict `->` type($result)"
+    )
+
+    @property
+    def streamed(self) -> Sequence[SSAValue]:
+        return [self.keys]
+
+    def verify_(self) -> None:
+        _verify_ranks(self, 2, 2)
+        if not {dtype_of(x.type) for x in self.operands} <= {INT32, INT64}:
+            raise VerifyException("needs keys and an output of i32 or i64")
+        (rows, length), (own_rows, count) = (sizes_of(x.type) for x in self.operands)
+        if rows != own_rows or (length is not None and (count or 0) > length):
+            raise VerifyException("needs an output with the keys' rows, and no more columns")
+
+
 def _verify_unsigned(op: SeparableOp | ConvolutionOp) -> None:
     if op.unsigned and getattr(op.operands[0].type, "element_type", None) != i8:
         raise VerifyException("can be unsigned only with an input of i8")
@@ -425,6 +455,6 @@ def _verify_ranks(op: AnchorOp, *ranks: int) -> None:
 
 LOOM = Dialect(
     "loom",
-    [SeparableOp, ConvolutionOp, ScatterOp, SuppressOp, PermuteOp, GatherRunsOp],
+    [SeparableOp, ConvolutionOp, ScatterOp, SortOp, SuppressOp, PermuteOp, GatherRunsOp],
     [AxisAttr, PlanAttr],
 )

@@ -140,6 +140,12 @@ class Scatter(TiledPlan):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Sort(TiledPlan):
+    most_counted: int = 0
+    """Up to this many keys are each compared with all others. More are sorted by their digits."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Suppress(TiledPlan):
     pass
 
@@ -202,7 +208,8 @@ class Grid(Plan):
 _RECORDS: dict[str, Any] = {
     kind.__name__.lower(): kind
     for kind in (
-        *(Pointwise, Transposed, Separable, Scatter, Suppress, Direct, Winograd, Depthwise, Grid),
+        *(Pointwise, Transposed, Separable, Scatter, Sort, Suppress),
+        *(Direct, Winograd, Depthwise, Grid),
         *(Even, Rows, Sliding, Bands, Pairs, Diagonals),
     )
 }

@@ -26,6 +26,7 @@ from torchloom.passes.generate_code import GenerateCode
 from torchloom.passes.idioms import RewriteIdioms
 from torchloom.passes.inline import InlineCalls
 from torchloom.passes.keep_order import KeepOrderBeforeRounding, MarkOpsBeforeRounding
+from torchloom.passes.merge_sorts import MergeSorts
 from torchloom.passes.nest_concats import NestConcats
 from torchloom.passes.onnx.convert import ConvertOnnxToTorch
 from torchloom.passes.pack_weights import PackWeights
@@ -59,6 +60,7 @@ PASSES: dict[str, type[ModulePass]] = {
         KeepOrderBeforeRounding,
         TabulateBytes,
         SplitRankOne,
+        MergeSorts,
         PackWeights,
         PrepareWinograd,
         SplitSeparable,
@@ -130,7 +132,7 @@ PIPELINES = {
     TO_KERNELS: Pipeline(
         "From linalg, with or without loom ops, to fused kernels that have layouts.",
         [
-            *("loom-tabulate-bytes", "loom-split-rank-one", "dce"),
+            *("loom-tabulate-bytes", "loom-split-rank-one", "loom-merge-sorts", "dce"),
             *("loom-pack-weights", "loom-winograd", "loom-split-separable", "loom-nest-concats"),
             *("loom-fuse", "loom-assign-layouts"),
         ],
@@ -141,7 +143,10 @@ PIPELINES = {
     ),
     "convert-linalg-to-loops": Pipeline(
         "From linalg to loops, without fusing: each op that is in no kernel becomes one.",
-        ["loom-pack-weights", "loom-assign-layouts", "loom-plan-kernels", "loom-emit-loops"],
+        [
+            "loom-merge-sorts",
+            *("loom-pack-weights", "loom-assign-layouts", "loom-plan-kernels", "loom-emit-loops"),
+        ],
     ),
     TO_LOOPS: Pipeline(
         "From linalg, with or without loom ops, to the loops that the back ends run.",

@@ -11,7 +11,7 @@ from torchloom.base.target import CUDA, Target, host
 from torchloom.dialects import plans
 from torchloom.dialects.functions import functions
 from torchloom.dialects.locations import diagnostic
-from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp, SuppressOp
+from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp, SortOp, SuppressOp
 from torchloom.dialects.targets import target_of
 from torchloom.lowering.llvm.cpu import emit_llvm, emit_parts
 from torchloom.lowering.llvm.grid import emit_grid
@@ -24,12 +24,18 @@ from torchloom.lowering.loops.pointwise import PointwiseSchedule, TransposedSche
 from torchloom.lowering.loops.scatter import ScatterSchedule
 from torchloom.lowering.loops.schedule import Schedules
 from torchloom.lowering.loops.separable import SeparableSchedule
+from torchloom.lowering.loops.sort import SortSchedule
 from torchloom.lowering.loops.suppress import SuppressSchedule
 from torchloom.lowering.loops.winograd import WinogradSchedule
 from torchloom.lowering.planning.convolution import plan_convolution
 from torchloom.lowering.planning.costs import Costs, GpuCosts
 from torchloom.lowering.planning.grid import plan_grid
-from torchloom.lowering.planning.pointwise import plan_pointwise, plan_scatter, plan_suppress
+from torchloom.lowering.planning.pointwise import (
+    plan_pointwise,
+    plan_scatter,
+    plan_sort,
+    plan_suppress,
+)
 from torchloom.lowering.planning.separable import plan_separable
 from torchloom.runtime import abi
 from torchloom.runtime.jit import compile_object
@@ -81,6 +87,7 @@ class Cpu(Backend):
         plans.Winograd: WinogradSchedule,
         plans.Depthwise: DepthwiseSchedule,
         plans.Scatter: ScatterSchedule,
+        plans.Sort: SortSchedule,
         plans.Suppress: SuppressSchedule,
     }
 
@@ -99,6 +106,8 @@ class Cpu(Backend):
                 return plan_convolution(kernel, op, self.costs)
             case ScatterOp() as op:
                 return plan_scatter(kernel, op, self.costs)
+            case SortOp() as op:
+                return plan_sort(kernel, op, self.costs)
             case SuppressOp():
                 return plan_suppress(kernel, self.costs)
         return plan_pointwise(kernel, self.costs)

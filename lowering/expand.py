@@ -16,7 +16,8 @@ from torchloom.dialects.builtin_types import INDEX, dtype_of
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_anchor
-from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp, SuppressOp
+from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp, SortOp, SuppressOp
+from torchloom.lowering.builder.merges import merged_order
 from torchloom.lowering.builder.overlaps import Rectangle
 from torchloom.lowering.builder.taps import COMBINERS, AxisReduction, axis_reductions, goes_forwards
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
@@ -40,7 +41,7 @@ class ExpandLoomOps(ModulePass):
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         for function in functions(module):
-            if anchors := [
+            while anchors := [  # A sort expands to scatters.
                 op for op in function.walk() if is_anchor(op) and op.name not in self.keep
             ]:
                 rebuild(function, anchors, lambda context, op: expands[op.name](context, op))
@@ -162,6 +163,12 @@ def scatter(context: Expansion, op: ScatterOp) -> Sequence[Tensor]:
         return [b.select(lands, combine(old, updates[index[0], *n]), old)]
 
     return b.reduce([output], updates.shape[1:], step)
+
+
+@expands("loom.sort")
+def sort(context: Expansion, op: SortOp) -> Sequence[Tensor]:
+    order = merged_order(context.tensor(op.keys))
+    return [context.b.tabulate(context.tensor(op.output), lambda *index: order[index])]
 
 
 @expands("loom.suppress")

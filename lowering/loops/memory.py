@@ -156,8 +156,10 @@ def load(b: Builder, storage: Value, address: Dim, tensor: Layout | None = None)
 
 
 def reload(b: Builder, storage: Value, address: Dim) -> Value:
-    """Loads an element that the loops around it write. Unlike a `load`, it stays within them."""
-    return b.emit("memref.load", [storage, b.value(address, INDEX)], storage.dtype, depth=b.depth)
+    """Loads adjacent elements that the loops around it write. Unlike a `load`, it stays in them."""
+    lanes = b.lanes_in(address)
+    name, start = "vector.load" if lanes > 1 else "memref.load", address - b.lane(lanes)
+    return b.emit(name, [storage, b.value(start, INDEX)], storage.dtype, lanes, depth=b.depth)
 
 
 def _start_of_run(b: Builder, address: Dim, lanes: int) -> Dim | None:

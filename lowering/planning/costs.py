@@ -41,6 +41,10 @@ class Costs:
 
     registers: ClassVar = 4
     """Vectors under way at once. That hides an addition's latency, and spreads a tap's lookup."""
+    sorting_registers: ClassVar = 2
+    """The same for a sort, which goes key by key through each vector that has a wanted one."""
+    most_counted_keys: ClassVar = 128
+    """Up to here, comparing all pairs of keys costs less than a radix sort's tables do."""
     widest_shuffled_stride: ClassVar = 4
     """Up to this stride, loads and a shuffle cost less than a gather."""
 

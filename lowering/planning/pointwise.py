@@ -9,13 +9,14 @@ from xdsl.dialects.tensor import ConcatOp
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.dataflow import producer
 from torchloom.dialects.formulas import Formula, conjunction, greatest, multiplied
-from torchloom.dialects.loom import ScatterOp
-from torchloom.dialects.plans import Loops, Plan, Pointwise, Scatter, Suppress, Transposed
+from torchloom.dialects.loom import ScatterOp, SortOp
+from torchloom.dialects.plans import Loops, Plan, Pointwise, Scatter, Sort, Suppress, Transposed
 from torchloom.dialects.unrolling import short_axis
 from torchloom.dialects.upstream import integer_property
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.pointwise import loop_tiler
 from torchloom.lowering.loops.scatter import scatter_tiler
+from torchloom.lowering.loops.sort import sort_tiler
 from torchloom.lowering.loops.suppress import suppress_tiler
 from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.planning.costs import Costs
@@ -128,6 +129,13 @@ def plan_scatter(kernel: Kernel, op: ScatterOp, costs: Costs) -> list[Plan]:
     tiler = scatter_tiler(kernel, op)
     tiler.choose(0, costs.tile_elements // (tiler.size(1) + tiler.formula(tiler.sizes["updates"])))
     return [Scatter(tile=tiler.tile, lanes=costs.lanes)]
+
+
+def plan_sort(kernel: Kernel, op: SortOp, costs: Costs) -> list[Plan]:
+    tiler = sort_tiler(kernel, op)
+    tiler.choose(0, costs.small_tile_elements // tiler.formula(tiler.sizes["keys"]))
+    vectors = {"lanes": costs.lanes, "registers": costs.sorting_registers}
+    return [Sort(tile=tiler.tile, most_counted=costs.most_counted_keys, **vectors)]
 
 
 def plan_suppress(kernel: Kernel, costs: Costs) -> list[Plan]:

@@ -41,6 +41,13 @@ SORTS = {
     "uint8": case(both_ways, integers(30)),
     "bool": case(both_ways, integers(30) > 99),
     "int64": case(both_ways, torch.tensor([2**63 - 1, 0, -(2**63), -1] * 5)),
+    "long rows of each type": case(
+        lambda *xs: [both_ways(x) for x in xs],
+        with_ties(2, 150, dtype=torch.float64),
+        torch.tensor([2**63 - 1, 0, -(2**63), -1] * 40),
+        integers(3, 130, high=3),
+        exact=True,
+    ),
     "long": case(both_ways, with_ties(200_000), exact=True, backends=NATIVE),
     "dynamic": case(
         lambda x: tuple(x.sort(stable=True)),
@@ -52,6 +59,8 @@ SORTS = {
     "top of few": top(3, with_ties(2, 19)),
     "top of many": top(3, with_ties(2, 403)),
     "least along an outer axis": top(2, with_ties(99, 9), 0, largest=False),
+    "top of a third": top(140, with_ties(2, 403)),
+    "top of the least integers": top(40, integers(200, high=9, dtype=torch.int32) + -(2**31)),
     "top of equals": top(4, torch.full((99,), -(2**31), dtype=torch.int32)),
     "top of detections": top(300, randn(2, 25_200), backends=NATIVE),
     "top of a dynamic length": top(

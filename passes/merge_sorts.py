@@ -1,0 +1,27 @@
+"""A GPU has no schedule for `loom.sort`. Its plain meaning suits one: each key has a thread."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from torchloom.dialects.functions import functions
+from torchloom.dialects.loom import SortOp
+from torchloom.dialects.plans import Sort
+from torchloom.lowering import expand
+from torchloom.lowering.backends import backend_of
+
+
+@dataclass(frozen=True)
+class MergeSorts(ModulePass):
+    """For a GPU, rewrites each loom.sort into rounds of merging."""
+
+    name = "loom-merge-sorts"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        if Sort in backend_of(module).schedules:
+            return
+        for function in functions(module):
+            if sorts := [op for op in function.walk() if isinstance(op, SortOp)]:
+                expand.rebuild(function, sorts, expand.sort)
