@@ -14,6 +14,11 @@ def producer(value: SSAValue) -> Operation | None:
     return value.op if isinstance(value, OpResult) else None
 
 
+def definer(value: SSAValue) -> Operation | None:
+    """The op that gives `value`, or whose region takes it as an argument."""
+    return producer(value) or value.owner.parent_op()
+
+
 def captured(op: Operation) -> list[SSAValue]:
     """The values from outside that `op` and its regions use."""
     inner: set[SSAValue] = set()

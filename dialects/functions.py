@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import (
     i64,
 )
 from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.dialects.scf import ExecuteRegionOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from torchloom.base.errors import CompileError
@@ -52,6 +53,11 @@ def nested_ops(parent: Operation) -> list[Operation]:
             if op.regions:
                 ops += nested_ops(op)
     return ops
+
+
+def ops_outside_kernels(parent: Operation) -> list[Operation]:
+    """As `nested_ops`, but without the ops within kernels."""
+    return [op for op in nested_ops(parent) if not isinstance(op.parent_op(), ExecuteRegionOp)]
 
 
 def own_blocks(op: Operation) -> list[Block]:

@@ -20,8 +20,9 @@ from xdsl.ir.affine import (
 
 from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import sizes_of
-from torchloom.dialects.dataflow import is_tensor, producer, yielded
-from torchloom.dialects.functions import nested_ops
+from torchloom.dialects.control import Loop, passages
+from torchloom.dialects.dataflow import definer, is_tensor, producer, yielded
+from torchloom.dialects.functions import nested_ops, ops_outside_kernels
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.upstream import integer_property, predicate_of
 from torchloom.shape_lib import symbolic
@@ -127,7 +128,8 @@ class Read:
 class Indexing:
     """The shapes of a function's tensors, and where its elementwise ops read.
 
-    `origins` has, for each symbol, the value that it stands for, or the argument and its axis.
+    `origins` has, for each symbol, the value that it stands for, or a tensor and its axis. Such a
+    tensor is an argument, or passes through a branch or a loop.
     """
 
     def __init__(self, function: func.FuncOp) -> None:
@@ -137,7 +139,7 @@ class Indexing:
         self._loops: dict[Operation, Shape] = {}
         self._outside_generics = set(nested_ops(function))
         # In program order, so that a long chain of sizes does not recurse deeply.
-        for op in function.body.ops:
+        for op in ops_outside_kernels(function):
             for result in op.results:
                 (self.shape if is_tensor(result) else self.value)(result)
 
@@ -174,10 +176,12 @@ class Indexing:
         sizes, op = sizes_of(value.type), producer(value)
         if None not in sizes:
             return [size or 0 for size in sizes]
-        if op is None or isinstance(op, scf.ForOp):
-            symbols = [Symbol("size") for _ in sizes]
-            self.origins.update({s: (value, n) for n, s in enumerate(symbols) if sizes[n] is None})
-            return symbols
+        if op is None or isinstance(op, Loop):
+            return [self._own_size(value, axis) for axis in range(len(sizes))]
+        if isinstance(op, scf.IfOp):
+            [passage] = (x for x in passages(op) if value in x.values)
+            sides = zip(*(self.shape(end.operands[n]) for end, n in passage.slots))
+            return [a if a == b else self._own_size(value, n) for n, (a, b) in enumerate(sides)]
         if isinstance(op, tensor.EmptyOp):
             dynamic = map(self.value, op.operands)
             return [next(dynamic) if size is None else size for size in sizes]
@@ -191,11 +195,22 @@ class Indexing:
             raise CompileError(op_diagnostic(op, "is not supported"))
         return self.shape(op.operands[position - len(op.results)])  # Its outputs come last.
 
+    def _own_size(self, value: SSAValue, axis: int) -> Dim:
+        if (size := sizes_of(value.type)[axis]) is not None:
+            return size
+        self.origins[symbol := Symbol("size")] = value, axis
+        return symbol
+
+    def sources_of(self, *sizes: object) -> list[SSAValue]:
+        """The values from which the program gets `sizes`: numbers, or tensors that have them."""
+        origins = (self.origins[symbol] for symbol in symbolic.symbols_of(*sizes))
+        return [origin[0] if isinstance(origin, tuple) else origin for origin in origins]
+
     def is_size(self, symbol: Symbol) -> bool:
         """Whether `symbol` is fixed while a kernel runs, unlike an index or a loaded number."""
         if (origin := self.origins.get(symbol)) is None:
             return False
-        return isinstance(origin, tuple) or origin.owner in self._outside_generics
+        return isinstance(origin, tuple) or definer(origin) in self._outside_generics
 
     def extents(self, op: GenericOp) -> Shape:
         """How far each loop runs: as far as an axis that it indexes, of an output if possible."""

@@ -12,6 +12,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import sizes_of
+from torchloom.dialects.dataflow import yielded
 from torchloom.dialects.functions import argument_attributes, argument_names, result_attributes
 from torchloom.dialects.indexing import enclosing_generic
 from torchloom.dialects.locations import blaming, op_diagnostic
@@ -31,6 +32,8 @@ def verify(op: Operation, visible: set[SSAValue] | None = None) -> None:
             for block in region.blocks:
                 _verify_block(op, block.args, list(block.ops), visible)
         with blaming(op):
+            if isinstance(op, scf.WhileOp):  # xDSL's own check raises no `VerifyException`.
+                _check_while(op)
             op.verify_()
             _check_plan(op)
             if check := _CHECKS.get(op.name):
@@ -100,6 +103,17 @@ def _check_scf_yield(op: Operation) -> None:
     parent = op.parent_op()
     if isinstance(parent, scf.ForOp | scf.IfOp | scf.ExecuteRegionOp):
         _expect_types(op.operand_types, parent.result_types, "operands")
+    elif isinstance(parent, scf.WhileOp):
+        _expect_types(op.operand_types, parent.operand_types, "operands")
+
+
+def _check_while(op: Operation) -> None:
+    ends = [region.block.last_op for region in op.regions]
+    fits = isinstance(ends[0], scf.ConditionOp) and isinstance(ends[1], scf.YieldOp)
+    _expect(fits, "needs regions that end in 'scf.condition' and 'scf.yield'")
+    _expect_types(op.regions[0].block.arg_types, op.operand_types, "a test with arguments")
+    _expect_types(op.regions[1].block.arg_types, op.result_types, "a body with arguments")
+    _expect_types([x.type for x in yielded(op)[1:]], op.result_types, "a test that passes on")
 
 
 def _check_index(op: Operation) -> None:

@@ -72,6 +72,20 @@ def sequential(
     return carried
 
 
+@executes("scf.while")
+def repeat(frame: Frame, op: Operation, *initial: Any) -> list[Any]:
+    before, after = (region.block for region in op.regions)
+    goes_on, *results = frame.run(before, initial)
+    while goes_on.all():
+        goes_on, *results = frame.run(before, frame.run(after, results))
+    while goes_on.any():
+        active = frame.child(rows := np.flatnonzero(goes_on))
+        following = active.run(before, active.run(after, list(map(active.select_rows, results))))
+        pairs = zip((goes_on, *results), following)
+        goes_on, *results = (_merged(frame, old, rows, new) for old, new in pairs)
+    return results
+
+
 @executes("scf.parallel")
 def parallel(frame: Frame, op: Operation, *bounds: Array) -> list[Any]:
     if len(bounds) != 3:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Attribute, Block, SSAValue
 from xdsl.passes import ModulePass
 
 from torchloom.base.errors import CompileError
@@ -20,17 +21,19 @@ from torchloom.dialects.functions import (
     argument_names,
     functions,
     has_torch,
+    nested_ops,
     order_of,
     replace_function,
     result_attributes,
-    returned,
 )
 from torchloom.dialects.locations import blaming, op_diagnostic
 from torchloom.dialects.loom import ONE_THREAD, ROUNDED, SCALAR, UNFUSED, UNSIGNED
+from torchloom.dialects.torch_control import IfOp, LoopOp
 from torchloom.dialects.torch_ops import LiteralOp, TorchOp
 from torchloom.dialects.torch_types import NUMBERS, ValueTensorType
 from torchloom.dialects.torch_values import any_value_of, results_of
 from torchloom.dialects.verifier import require_addressable
+from torchloom.lowering.builder import regions
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.linalg import OPS
 from torchloom.lowering.linalg.scalars import item
@@ -72,6 +75,16 @@ def _as_tensor(value: Any) -> Ranked:
     return Ranked((), FLOAT64 if dtype.is_float else dtype)
 
 
+def _unless_dropped(value: Any, type_: Attribute) -> Any:
+    """`value`, without the static sizes that `type_` leaves open: refinement saw those change."""
+    if not isinstance(value, Ranked):
+        return value
+    sizes = zip(value.shape, _ranked(any_value_of(type_)).shape)
+    return Ranked(
+        tuple(given if isinstance(own, int) else own for own, given in sizes), value.dtype
+    )
+
+
 def _marks(value: Any) -> Attributes:
     if not isinstance(value, Ranked):
         return {SCALAR: UnitAttr()}
@@ -92,14 +105,7 @@ class _FunctionLowering:
                 if not isinstance(type_, ValueTensorType) and type_ not in NUMBERS:
                     raise ShapeError(f"a program takes and gives tensors and numbers, not {type_}")
             inputs = list(map(self._argument, function.args, argument_names(function)))
-        for op in function.body.ops:
-            b.location = op.location
-            with blaming(op):
-                if isinstance(op, TorchOp):
-                    self.values.update(zip(op.results, self._lower(op)))
-                elif not isinstance(op, func.ReturnOp):
-                    raise ShapeError("cannot be mixed with torch ops")
-        outputs = [self.values[result] for result in returned(function)]
+        outputs = self._block(function.body.block)
         tensors = [x if isinstance(x, Tensor) else b.full(_as_tensor(x), x) for x in outputs]
         b.add(func.ReturnOp(*(x.ssa for x in tensors)))
         replace_function(
@@ -108,8 +114,31 @@ class _FunctionLowering:
             [{**old, **_marks(x)} for old, x in zip(argument_attributes(function), inputs)],
             [{**old, **_marks(x)} for old, x in zip(result_attributes(function), outputs)],
         )
-        for op in function.body.ops:
+        for op in nested_ops(function):
             release_data(op)
+
+    def _block(self, block: Block, *arguments: Any) -> list[Any]:
+        """Lowers the ops of `block`, and gives the values that it ends with."""
+        self.values.update(zip(block.args, arguments))
+        *body, end = block.ops
+        for op in body:
+            self.b.location = op.location
+            with blaming(op):
+                if not isinstance(op, TorchOp):
+                    raise ShapeError("cannot be mixed with torch ops")
+                results = self._control(op) if isinstance(op, IfOp | LoopOp) else self._lower(op)
+                self.values.update(zip(op.results, results))
+        self.b.location = end.location
+        return [self.values[x] for x in end.operands]
+
+    def _control(self, op: IfOp | LoopOp) -> list[Any]:
+        operands = [self.values[x] for x in op.operands]
+        builds = [partial(self._block, region.block) for region in op.regions]
+        if isinstance(op, IfOp):
+            return regions.branch(self.b, operands[0], *builds)
+        most, condition, *initial = operands
+        assumed = [_unless_dropped(x, result.type) for x, result in zip(initial, op.results)]
+        return regions.loop(self.b, most, condition, initial, assumed, *builds)
 
     def _argument(self, old: SSAValue, name: str) -> Any:
         b, value = self.b, _ranked(any_value_of(old.type, name), name)

@@ -16,21 +16,22 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.base.errors import CompileError
-from torchloom.dialects.dataflow import is_tensor, producer
+from torchloom.dialects.control import ControlFlow, Slot
+from torchloom.dialects.dataflow import definer, is_tensor, producer
 from torchloom.dialects.functions import (
     Attributes,
     argument_attributes,
     mark_arguments,
+    ops_outside_kernels,
     order_of,
-    own_blocks,
     result_attributes,
     returned,
 )
 from torchloom.dialects.kernels import functions_on_tensors, is_uniform
-from torchloom.dialects.locations import blaming, op_diagnostic
+from torchloom.dialects.locations import blaming
 from torchloom.dialects.loom import ORDER, SCALAR, STRIDED, SeparableOp
 from torchloom.lowering.backends import backend_of
-from torchloom.lowering.loops.placement import Placement, Slot, axes_outside_rows
+from torchloom.lowering.loops.placement import Placement, axes_outside_rows
 from torchloom.lowering.planning.costs import Costs
 from torchloom.lowering.planning.layouts import (
     copies_for_anchor,
@@ -39,7 +40,6 @@ from torchloom.lowering.planning.layouts import (
     natural_order,
 )
 from torchloom.shape_lib.indices import Order
-from torchloom.shape_lib.symbolic import symbols_of
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class AssignLayouts(ModulePass):
             with blaming(function):
                 if not all(map(is_tensor, (*function.args, *returned(function)))):
                     raise CompileError("arguments and results must all be tensors")
-                for op in list(function.body.ops):
+                for op in ops_outside_kernels(function):
                     _enclose_if_bare(op)
                 mark_arguments(function, STRIDED, _strided_arguments(function, backend.costs))
                 _Assignment(function, backend.costs).run()
@@ -82,11 +82,11 @@ def _strided_arguments(function: func.FuncOp, costs: Costs) -> list[SSAValue]:
 
 def _enclose_if_bare(op: Operation) -> None:
     """Makes a kernel of an op that `loom-fuse` has not put into one."""
-    has_none = isinstance(op, scf.ExecuteRegionOp | tensor.ConcatOp | arith.ConstantOp)
+    has_none = isinstance(
+        op, scf.ExecuteRegionOp | tensor.ConcatOp | arith.ConstantOp | ControlFlow
+    )
     if has_none or is_uniform(op) or not any(map(is_tensor, op.results)):
         return
-    if own_blocks(op):
-        raise CompileError(op_diagnostic(op, "is not supported on tensors"))
     kernel = scf.ExecuteRegionOp(op.result_types, Region(block := Block()))
     kernel.location = op.location
     Rewriter.insert_op(kernel, InsertPoint.before(op))
@@ -99,11 +99,11 @@ def _enclose_if_bare(op: Operation) -> None:
 class _Assignment:
     def __init__(self, function: func.FuncOp, costs: Costs) -> None:
         self.function, self.costs, self.placement = function, costs, Placement(function)
-        self.done = set(self.placement.ops_on_sizes())  # The program has run these by now.
-        self.copies: dict[tuple[SSAValue, Order], SSAValue] = {}
+        self.done = {function, *self.placement.ops_on_sizes()}  # The program has begun these.
+        self.copies: dict[tuple[SSAValue, Order, Block | None], SSAValue] = {}
 
     def run(self) -> None:
-        for op in list(self.function.body.ops):
+        for op in ops_outside_kernels(self.function):
             if isinstance(op, scf.ExecuteRegionOp) and op.results:
                 with blaming(op):
                     self._kernel(op)
@@ -121,7 +121,23 @@ class _Assignment:
                     if SCALAR not in marks[n] or not is_uniform(producer(x))
                 )
                 self._fill_slots(op, {n: self.placement.result_order(n) for n in tensors})
+            elif isinstance(op, ControlFlow | scf.YieldOp):
+                self._pass_on(op)
             self.done.add(op)
+
+    def _pass_on(self, op: Operation) -> None:
+        """What passes through a branch or a loop keeps the order that it first has there."""
+        placement = self.placement
+        for position, x in enumerate(op.operands):
+            if passage := placement.passages.get(Slot(op, position)):
+                own = placement.layouts.get(x)
+                rank = len(placement.indexing.shape(x))
+                order = placement.place(
+                    passage.values[0], own.order if own else (*range(rank),)
+                ).order
+                self._fill_slots(op, {position: order})
+                for value in passage.values:
+                    placement.place(value, order)
 
     def _kernel(self, op: scf.ExecuteRegionOp) -> None:
         placement, kernel = self.placement, self.placement.unplaced(op)
@@ -144,11 +160,8 @@ class _Assignment:
         while piece not in self.placement.layouts and (slot := slots.get(piece)):
             if not isinstance(slot.op, tensor.ConcatOp):
                 break
-            origins = map(
-                self.placement.indexing.origins.get,
-                symbols_of(*self.placement.piece_sizes(slot.op)),
-            )
-            if not all(not isinstance(at, SSAValue) or at.owner in self.done for at in origins):
+            sources = self.placement.indexing.sources_of(*self.placement.piece_sizes(slot.op))
+            if not self.done.issuperset(map(definer, sources)):
                 del slots[piece]
                 break
             piece = slot.op.result
@@ -156,8 +169,8 @@ class _Assignment:
 
     def _copy_sources(self, op: Operation, orders: Mapping[SSAValue, Order]) -> None:
         for x, order in orders.items():
-            if (copy := self.copies.get((x, order))) is None:
-                copy = self.copies[x, order] = _copy_before(op, x, order)
+            if (copy := self.copies.get((x, order, op.parent))) is None:
+                copy = self.copies[x, order, op.parent] = _copy_before(op, x, order)
             x.replace_uses_with_if(copy, lambda use: op.is_ancestor(use.operation))
             self.placement.place(copy, order)
 

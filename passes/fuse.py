@@ -11,6 +11,7 @@ A CPU's kernel can compute a pixel's channels together. An op that they share th
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -90,9 +91,10 @@ class Fuse(ModulePass):
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         costs = backend_of(module).costs
         for function in functions(module):
+            indexing = cache(partial(Indexing, function))
             for block in blocks_outside_kernels(function):
                 if any(is_tensor(result) for op in block.ops for result in op.results):
-                    _Fusion(block, Indexing(function), costs).run()
+                    _Fusion(block, indexing(), costs).run()
 
 
 class _Fusion:

@@ -11,6 +11,7 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from torchloom.base.errors import CompileError
+from torchloom.dialects.functions import ops_outside_kernels
 from torchloom.dialects.kernels import functions_on_tensors
 from torchloom.dialects.locations import blaming, diagnostic
 from torchloom.dialects.loom import ConvolutionOp
@@ -43,7 +44,7 @@ class PlanKernels(ModulePass):
         for function in functions_on_tensors(module):
             placement, free = Placement(function), set[Operation]()
             kernels: dict[Operation, Kernel] = {}
-            for op in function.body.ops:
+            for op in ops_outside_kernels(function):
                 if isinstance(op, scf.ExecuteRegionOp) and op.results:
                     if not any(PLAN in holder.attributes for holder in op.walk()):
                         free.add(op)

@@ -27,10 +27,11 @@ WATCH = 4  # void (*)(int64_t call), or null: told of each call that `main` is a
 REQUEST = 5  # Its kind, and then its arguments.
 HEADER_WORDS = 10
 
-# The kinds of request. Only code for a GPU, whose addresses are the device's, makes the last two.
+# The kinds of request. Only code for a GPU, whose addresses are the device's, launches and reads.
 GROW = 0  # slot, bytes
 LAUNCH = 1  # kernel, blocks, threads, void **arguments
 READ = 2  # void *copy, void *address, bytes
+POLL = 3  # A loop goes on. The callback may end the call, as on Ctrl-C.
 
 REFUSED = -1  # The status once the callback has given false.
 

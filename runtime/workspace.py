@@ -107,7 +107,9 @@ class Workspace:
                 self._expect(slot, None)
 
     def serve(self, kind: int, slot: int, size: int, *_: int) -> None:
-        """Allocates a result or an intermediate (`GROW`). Code for a CPU requests nothing else."""
+        """Allocates a result or an intermediate (`GROW`). A `POLL` only lets Python see Ctrl-C."""
+        if kind == abi.POLL:
+            return
         frame = self.frame
         if slot in self.expected:
             spec = self.signature.outputs[n := self.layout.outputs.index(slot)]

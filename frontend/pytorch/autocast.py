@@ -58,13 +58,15 @@ class GpuResizesInFloat32(TorchFunctionMode):
 
 
 def uses_autocast(module: fx.GraphModule) -> bool:
-    regions = (node for node in _calls(module) if op_name_of(node.target) == "wrap_with_autocast")
+    regions = (
+        node for node in all_calls(module) if op_name_of(node.target) == "wrap_with_autocast"
+    )
     return any(map(torch.is_autocast_enabled, DEVICES)) or any(regions)
 
 
 def spell_out_inner_conversions(module: fx.GraphModule) -> None:
     """Inserts the conversions that autocast makes within an op like `pad`, which a trace misses."""
-    for node in filter(_converts_inside, _calls(module)):
+    for node in filter(_converts_inside, all_calls(module)):
         dtype = node.meta["val"].dtype
         for source in node.all_input_nodes:
             if isinstance(x := source.meta["val"], torch.Tensor) and x.is_floating_point():
@@ -75,7 +77,7 @@ def spell_out_inner_conversions(module: fx.GraphModule) -> None:
         node.graph.owning_module.recompile()  # type: ignore[union-attr]
 
 
-def _calls(module: fx.GraphModule) -> list[fx.Node]:
+def all_calls(module: fx.GraphModule) -> list[fx.Node]:
     graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
     return [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
 

@@ -24,6 +24,7 @@ class Scopes:
 
     def __init__(self, block: Block) -> None:
         self.stack = [Scope(block)]
+        self._regions: list[Block] = []  # those around the stack
         self.location: LocationAttr = UnknownLoc()
         self._known: dict[Hashable, tuple[int, Scope, Any]] = {}
 
@@ -38,6 +39,18 @@ class Scopes:
             yield
         finally:
             self.stack.pop()
+
+    @contextmanager
+    def region(self, block: Block) -> Iterator[None]:
+        """Makes `block` the outermost one. No op leaves it, but it shares those made before it."""
+        [around], location = self.stack, self.location
+        self._regions.append(around.block)
+        self.stack = [Scope(block)]
+        try:
+            yield
+        finally:
+            self.stack, self.location = [around], location
+            self._regions.pop()
 
     def add(self, op: Operation, depth: int = -1) -> Operation:
         op.location = self.location
@@ -61,8 +74,10 @@ class Scopes:
         return depth
 
     def has_shared(self, key: Hashable) -> bool:
-        entry = self._known.get(key)
-        return entry is not None and entry[0] <= self.depth and self.stack[entry[0]] is entry[1]
+        if (entry := self._known.get(key)) is None:
+            return False
+        depth, scope, _ = entry
+        return (depth <= self.depth and self.stack[depth] is scope) or scope.block in self._regions
 
     def shared(self, key: Hashable, make: Callable[[], T], depth_of: Callable[[T], int]) -> T:
         """What `make` gave for this key before, if that is still in scope; else a new one."""

@@ -80,7 +80,8 @@ class _Writer(FunctionWriter):
 
 
 def _grow(w: _Writer, interface: Interface) -> str:
-    """The callback that grows a buffer, which is all that code for a CPU requests."""
+    """The callback that grows a buffer, and lets a loop go on. Code for a CPU needs no more."""
+    w.return_if(w.binary("icmp eq", w.get(_FRAME, abi.REQUEST), abi.POLL), literal(I1, 1))
     slot, size = (
         w.offset(_FRAME, "i64", w.get(_FRAME, abi.REQUEST + 1)),
         w.get(_FRAME, abi.REQUEST + 2),

@@ -4,15 +4,16 @@ Every function takes the frame (`runtime/abi.py`) first. One that fails sets the
 returns, and so does its caller.
 """
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from xdsl.dialects import func, memref, scf
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
 
 from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import dtype_of, free_strides, lanes_of, sizes_of
+from torchloom.dialects.control import Loop
 from torchloom.dialects.locations import assertion_message, blaming, op_diagnostic
 from torchloom.dialects.loom import THREADED
 from torchloom.lowering.llvm.instructions import Writer, emits
@@ -20,6 +21,7 @@ from torchloom.lowering.llvm.module import ModuleEmitter
 from torchloom.lowering.llvm.unrolling import constant_of, unrolled_size
 from torchloom.lowering.llvm.writer import (
     I1,
+    I32,
     I64,
     LIKELY,
     POINTER,
@@ -37,6 +39,10 @@ FRAME = Operand(POINTER, "%frame")
 def parameter_list(operands: Sequence[Operand]) -> str:
     # Buffers that a function gets under different names never overlap, unless it only reads them.
     return ", ".join(f"ptr noalias {x.text}" if x.type == POINTER else str(x) for x in operands)
+
+
+def _ends_a_loop(op: Operation) -> bool:
+    return isinstance(op, scf.YieldOp) and isinstance(op.parent_op(), Loop)
 
 
 class FunctionEmitter:
@@ -139,6 +145,14 @@ class FunctionEmitter:
             self._request(abi.GROW, literal(I64, slot), size)
         return self._word(slot + abi.ADDRESS, POINTER)
 
+    def _reserve_in_turn(self, size: Operand) -> Operand:
+        """Two buffers alternate, because an iteration reads the last one's while it writes."""
+        turn = self.module.new_word()
+        self._set_word(turn, is_odd := self.w.binary("xor", self._word(turn), 1))
+        odd, even = (partial(self._reserve, self.module.new_buffer(), size) for _ in range(2))
+        test = self.w.binary("icmp ne", is_odd, 0)
+        return self._either(test, lambda: [odd()], lambda: [even()])[0]
+
     def _request(self, kind: int, *arguments: Operand) -> None:
         for n, word in enumerate((literal(I64, kind), *arguments)):
             self._set_word(abi.REQUEST + n, word)
@@ -151,6 +165,8 @@ class FunctionEmitter:
             return [self.values[x]]
         if x in slots:  # a result
             return [self._reserve(slots[x], self._bytes(op), self._sizes(op))]
+        if any(_ends_a_loop(use.operation) for use in x.uses):
+            return [self._reserve_in_turn(self._bytes(op))]
         slots[x] = self.free_slots.pop() if self.free_slots else self.module.new_buffer()
         return [self._reserve(slots[x], self._bytes(op))]
 
@@ -187,12 +203,18 @@ class FunctionEmitter:
     # Control flow
 
     def _scf_if(self, op: scf.IfOp, condition: Operand) -> list[Operand]:
+        def side(region: Region) -> list[Operand]:
+            return self._block(region.block) if region.blocks else []
+
+        return self._either(condition, *(partial(side, region) for region in op.regions))
+
+    def _either(self, condition: Operand, *builds: Callable[[], list[Operand]]) -> list[Operand]:
         w, sides = self.w, []
         labels, end = [self.w.fresh("then"), self.w.fresh("else")], self.w.fresh("end")
         w.do(f"br {condition}, label %{labels[0]}, label %{labels[1]}")
-        for label, region in zip(labels, op.regions):
+        for label, build in zip(labels, builds):
             w.start(label)
-            sides.append([(x, w.block) for x in self._block(region.block)] if region.blocks else [])
+            sides.append([(x, w.block) for x in build()])
             w.do(f"br label %{end}")
         w.start(end)
         return [
@@ -204,26 +226,67 @@ class FunctionEmitter:
         self, op: Operation, low: Operand, high: Operand, step: Operand, *initial: Operand
     ) -> list[Operand]:
         w, body = self.w, op.regions[0].block
-        before, head, inside, end = w.block, w.fresh("head"), w.fresh("body"), w.fresh("end")
-        w.do(f"br label %{head}")
-        w.start(head)
-        carried = [Operand(x.type, w.fresh()) for x in (low, *initial)]
-        phis = len(w.lines)
+        head, inside, end = w.fresh("head"), w.fresh("body"), w.fresh("end")
+        carried, close = self._loop_head(head, [low, *initial])
         self.values.update(zip(body.args, carried))
         # LLVM takes the deepest loop to be the hottest, and would spill sums to keep its constants.
         weights = f", !prof {LIKELY}" if self._fills_registers(op) else ""
         w.do(f"br {w.binary('icmp slt', carried[0], high)}, label %{inside}, label %{end}{weights}")
         w.start(inside)
+        if any(isinstance(inner, func.CallOp) for inner in body.ops):
+            self._poll()
         results = self._block(body)
-        following = [w.binary("add nsw", carried[0], step), *results]
-        w.lines[phis:phis] = [
-            f"  {x.text} = phi {x.type} [{first.text}, %{before}], [{then.text}, %{w.block}]"
-            for x, first, then in zip(carried, (low, *initial), following)
-        ]
+        close([w.binary("add nsw", carried[0], step), *results])
         hint = "full" if unrolled_size(op) else None if self._llvm_unrolls(op) else "disable"
         w.do(f"br label %{head}" + (f", !llvm.loop {self.module.loop_hint(hint)}" if hint else ""))
         w.start(end)
         return carried[1:]
+
+    def _scf_while(self, op: scf.WhileOp, *initial: Operand) -> list[Operand]:
+        w, (before, after) = self.w, (region.block for region in op.regions)
+        head, inside, end = w.fresh("head"), w.fresh("body"), w.fresh("end")
+        carried, close = self._loop_head(head, initial)
+        self.values.update(zip(before.args, carried))
+        goes_on, *results = self._block(before)
+        w.do(f"br {goes_on}, label %{inside}, label %{end}")
+        w.start(inside)
+        self._poll()
+        self.values.update(zip(after.args, results))
+        close(self._block(after))
+        w.do(f"br label %{head}")
+        w.start(end)
+        return results
+
+    def _loop_head(
+        self, label: str, initial: Sequence[Operand]
+    ) -> tuple[list[Operand], Callable[[Sequence[Operand]], None]]:
+        """The values that a loop carries, and a function that takes their next ones."""
+        w, before = self.w, self.w.block
+        w.do(f"br label %{label}")
+        w.start(label)
+        carried = [Operand(x.type, w.fresh()) for x in initial]
+
+        def close(following: Sequence[Operand]) -> None:
+            phis = w.lines.index(f"{label}:", start) + 1
+            w.lines[phis:phis] = [
+                f"  {x.text} = phi {x.type} [{first.text}, %{before}], [{then.text}, %{w.block}]"
+                for x, first, then in zip(carried, initial, following)
+            ]
+
+        start = len(w.lines) - 1
+        return carried, close
+
+    def _poll(self) -> None:
+        """Calls back about 15 times a second, so that Ctrl-C can end a loop over kernels."""
+        if self.name != f"@{abi.ENTRY}":
+            return
+        w, last = self.w, self.module.new_word()
+        w.external(I32, "clock_gettime", literal(I32, 0), time := w.stack_memory(Type("[2 x i64]")))
+        seconds, nanoseconds = (w.let(I64, f"load i64, {w.offset(time, 'i64', n)}") for n in (0, 1))
+        tick = w.binary("add", w.binary("shl", seconds, 4), w.binary("lshr", nanoseconds, 26))
+        with w.rarely(w.binary("icmp ne", tick, self._word(last))):
+            self._set_word(last, tick)
+            self._request(abi.POLL)
 
     def _fills_registers(self, loop: Operation) -> bool:
         """Whether the loop carries values in at least half of the vector registers."""

@@ -82,6 +82,10 @@ class ModuleEmitter:
         )
         return slot
 
+    def new_word(self) -> int:
+        self.words += 1
+        return self.words - 1
+
     def new_buffer(self) -> int:
         self.buffers.append(slot := self.new_slot())
         return slot

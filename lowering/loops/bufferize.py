@@ -1,13 +1,15 @@
 """Gives each stored tensor the memory that its placement says, and calls the kernels in order.
 
 Arguments and results become memrefs whose axes are in memory order. All other memory is flat.
+A tensor passes through a branch or a loop as its memory and its dynamic sizes.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from xdsl.dialects import arith, func, memref, scf, tensor
-from xdsl.dialects.builtin import StringAttr, UnitAttr
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.dialects.builtin import IndexType, StringAttr, UnitAttr
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import (
@@ -15,12 +17,15 @@ from torchloom.dialects.builtin_types import (
     dtype_of,
     free_strides,
     memref_type,
+    sizes_of,
     strided_type,
     tensor_type,
 )
+from torchloom.dialects.control import ControlFlow, Slot
 from torchloom.dialects.dataflow import is_tensor, producer
 from torchloom.dialects.functions import (
     argument_attributes,
+    nested_ops,
     replace_function,
     result_attributes,
     returned,
@@ -34,10 +39,22 @@ from torchloom.lowering.loops.chain import Link, chains_of
 from torchloom.lowering.loops.elements import Elements
 from torchloom.lowering.loops.memory import Buffer, Layout, allocate, as_storage, store
 from torchloom.lowering.loops.outline import Outliner
-from torchloom.lowering.loops.placement import Placement, Slot
-from torchloom.shape_lib.symbolic import Dim, all_of, maximum, product
+from torchloom.lowering.loops.placement import Placement
+from torchloom.shape_lib.symbolic import Dim, Symbol, all_of, maximum, product
 
 _UNPLANNED = "has no layout or no plan; run convert-linalg-to-loops, which adds them"
+
+
+def _passed_types(values: Sequence[SSAValue]) -> list[Attribute]:
+    types: list[Attribute] = []
+    for x in values:
+        if is_tensor(x):
+            sizes: Any = sizes_of(x.type)
+            count = Symbol() if None in sizes else product(sizes)
+            types += [memref_type([count], dtype_of(x.type)), *[IndexType()] * sizes.count(None)]
+        else:
+            types.append(x.type)
+    return types
 
 
 class Bufferizer:
@@ -64,7 +81,7 @@ class Bufferizer:
         for op in early:
             self._convert(op)
         later = [op for op in function.body.ops if op not in early]
-        is_checked = not any(op.name == "cf.assert" for op in later)
+        is_checked = not any(x.name == "cf.assert" for op in later for x in (op, *nested_ops(op)))
         for position, x in enumerate(returned(function)):
             if is_checked and self.b.is_bound(*self.indexing.shape(x)):
                 self._result(position)
@@ -102,6 +119,10 @@ class Bufferizer:
         self.b.location = op.location
         if isinstance(op, func.ReturnOp):
             self._return(op)
+        elif isinstance(op, ControlFlow):
+            self._control_flow(op)
+        elif isinstance(op, scf.YieldOp | scf.ConditionOp):
+            self.b.add(type(op).create(operands=list(self._passed_on(op))))
         elif not any(map(is_tensor, op.results)):
             self._scalar(op)
         elif is_uniform(op):
@@ -129,14 +150,68 @@ class Bufferizer:
         self.b.add(func.ReturnOp(*(self.results[n][0].ssa for n in range(len(op.operands)))))
 
     def _scalar(self, op: Operation) -> None:
-        scalars = self.elements.scalars
-        self.elements.run(op, scalars)
+        self.elements.run(op, self.elements.scalars)
         for result in op.results:
-            # Sizes keep the symbols that shapes are stated in.
-            if (known := self.indexing.value(result)) is not None:
-                if self.indexing.origins.get(known) is result:
-                    self.b.bind(known, self.b.value(scalars[result], INDEX))
-                scalars[result] = known
+            self._keep_symbol(result)
+
+    def _keep_symbol(self, x: SSAValue) -> None:
+        """Sizes keep the symbols that shapes are stated in."""
+        if (known := self.indexing.value(x)) is not None:
+            if self.indexing.origins.get(known) is x:
+                self.b.bind(known, self.b.value(self.elements.scalars[x], INDEX))
+            self.elements.scalars[x] = known
+
+    def _control_flow(self, op: ControlFlow) -> None:
+        b, passing = self.b, []
+        for x in op.results:
+            if self.placement.is_written_by_sides(x):
+                self._require_sizes(self.indexing.shape(x))
+                self.buffers[x] = self._buffer(x)
+            else:
+                passing.append(x)
+        operands, regions = list(self._passed_on(op)), [Region() for _ in op.regions]
+        for old, new in zip(op.regions, regions):
+            for block in old.blocks:
+                new.add_block(Block(arg_types=_passed_types(block.args)))
+                with b.region(new.block):
+                    self._receive(block.args, new.block.args)
+                    for inner in block.ops:
+                        self._convert(inner)
+        types = _passed_types(passing)
+        made = b.add(type(op).create(operands=operands, result_types=types, regions=regions))
+        self._receive(passing, made.results)
+
+    def _passed_on(self, op: Operation) -> Iterator[SSAValue]:
+        for position, x in enumerate(op.operands):
+            if not is_tensor(x):
+                yield self.b.value(self.elements.scalars[x], dtype_of(x.type)).ssa
+                continue
+            passage = self.placement.passages.get(slot := Slot(op, position))
+            if passage and self.placement.slots.get(x) != slot:
+                raise CompileError(op_diagnostic(op, _UNPLANNED))
+            if not (passage and self.placement.is_written_by_sides(passage.values[0])):
+                yield self.buffers[x].storage.ssa
+                yield from (self.b.value(size, INDEX).ssa for size in self._dynamic_sizes(x))
+
+    def _receive(self, olds: Sequence[SSAValue], news: Sequence[SSAValue]) -> None:
+        b, received = self.b, iter(news)
+        for x in olds:
+            if not is_tensor(x):
+                self.elements.scalars[x] = b.wrap(next(received))
+                self._keep_symbol(x)
+                continue
+            storage = as_storage(b, next(received), dtype_of(x.type))
+            self.buffers[x] = Buffer.within(storage, self.placement.layouts[x])
+            for size, given in zip(self._dynamic_sizes(x), received):
+                if not b.is_bound(size):
+                    b.bind(size, b.wrap(given))
+
+    def _dynamic_sizes(self, x: SSAValue) -> list[Dim]:
+        return [size for size, n in zip(self.indexing.shape(x), sizes_of(x.type)) if n is None]
+
+    def _require_sizes(self, sizes: Sequence[Dim]) -> None:
+        """For memory that is allocated before the ops that fill it have made their checks."""
+        self.b.check(all_of(*(size >= 0 for size in sizes)), "an input is too small")
 
     def _constant(self, op: Any) -> None:
         layout, dtype = self.placement.layouts[op.result], dtype_of(op.result.type)
@@ -171,13 +246,21 @@ class Bufferizer:
                     count = product(self.indexing.shape(x))
                     self.storages[x] = allocate(self.b, [count], dtype_of(x.type))
                 case Slot(op=tensor.ConcatOp() as concat):
-                    # The later pieces are not checked yet, and must not make the whole too small.
-                    sizes = self.placement.piece_sizes(concat)
-                    self.b.check(all_of(*(size >= 0 for size in sizes)), "an input is too small")
+                    self._require_sizes(self.placement.piece_sizes(concat))
                     self.storages[x] = self._storage(concat.result)
+                case Slot() as slot if slot in self.placement.passages:
+                    self.storages[x] = self._passing_storage(x, slot)
                 case Slot(position=position):
                     self.storages[x] = self._result(position)
         return self.storages[x]
+
+    def _passing_storage(self, x: SSAValue, slot: Slot) -> Value:
+        if self.placement.is_written_by_sides(result := self.placement.passages[slot].values[0]):
+            return self._storage(result)
+        count = product(self.indexing.shape(x))
+        if self._dynamic_sizes(x):  # The memref's type must not tell it, even if it is known here.
+            count = self.b.index(self.b.value(count, INDEX))
+        return allocate(self.b, [count], dtype_of(x.type))
 
     def _result(self, position: int) -> Value:
         if position not in self.results:

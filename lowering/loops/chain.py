@@ -15,6 +15,7 @@ from xdsl.ir import Operation, SSAValue
 
 from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import dtype_of
+from torchloom.dialects.functions import ops_outside_kernels
 from torchloom.dialects.indexing import Read
 from torchloom.dialects.locations import blaming
 from torchloom.dialects.loom import AnchorOp, ConvolutionOp
@@ -47,7 +48,7 @@ def _starts_chain(plan: Plan) -> bool:
 def chains_of(function: FuncOp) -> dict[Operation, list[Operation]]:
     """For each kernel that the plans put into a chain, all kernels of that chain."""
     chains: dict[Operation, list[Operation]] = {}
-    for op in function.body.ops:
+    for op in ops_outside_kernels(function):
         with blaming(op):
             if any(map(_starts_chain, plans_of(op))):
                 if not chains.keys().isdisjoint(chain := chain_from(op)):

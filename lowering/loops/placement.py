@@ -1,18 +1,26 @@
 """Where each stored tensor of a function lies in memory.
 
 A kernel writes a result of the function, or a piece of a concatenation, straight into its place.
+So it does a result of a branch, unless only the branch finds its sizes.
 Any other tensor gets memory of its own, in the order of axes that its kernel's attribute gives.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from xdsl.dialects import arith, func, scf, tensor
 from xdsl.ir import Operation, SSAValue
 
+from torchloom.dialects.control import ControlFlow, Passage, Slot, passages
 from torchloom.dialects.dataflow import captured, is_tensor, producer, yielded
-from torchloom.dialects.functions import argument_attributes, order_of, result_attributes, returned
+from torchloom.dialects.functions import (
+    argument_attributes,
+    nested_ops,
+    ops_outside_kernels,
+    order_of,
+    result_attributes,
+    returned,
+)
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_uniform
 from torchloom.dialects.loom import STRIDED
@@ -21,14 +29,11 @@ from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Layout
 from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.shape_lib.indices import Order
-from torchloom.shape_lib.symbolic import Dim, Symbol, symbols_of, total
+from torchloom.shape_lib.symbolic import Dim, Symbol, total
 
 
-class Slot(NamedTuple):
-    """An operand of a `func.return` or a `tensor.concat`."""
-
-    op: Operation
-    position: int
+def _slots_of(op: Operation) -> list[Slot]:
+    return [Slot(op, position) for position in range(len(op.operands))]
 
 
 def axes_outside_rows(layout: Layout) -> Order:
@@ -53,15 +58,30 @@ class Placement:
             shape = self.indexing.shape(argument)
             dense = Layout.dense(shape, order_of(attributes, len(shape)))
             self.layouts[argument] = _with_free_rows(dense) if STRIDED in attributes else dense
-        *body, end = function.body.ops
+        *body, end = ops_outside_kernels(function)
         for op in body:
             if isinstance(op, arith.ConstantOp) and is_tensor(op.result) and not is_uniform(op):
                 shape = self.indexing.shape(op.result)
                 self.layouts[op.result] = Layout.dense(shape, tuple(range(len(shape))))
-        for op in (end, *(op for op in body if isinstance(op, tensor.ConcatOp))):
-            for position, x in enumerate(op.operands):
-                if isinstance(producer(x), scf.ExecuteRegionOp | tensor.ConcatOp):
-                    self.slots.setdefault(x, Slot(op, position))
+        ways = (way for op in body if isinstance(op, ControlFlow) for way in passages(op))
+        self.passages: dict[Slot, Passage] = {slot: way for way in ways for slot in way.slots}
+        for slot in (*_slots_of(end), *self.passages):
+            self._offer(slot, takes_branches=True)
+        for op in body:
+            for slot in _slots_of(op) if isinstance(op, tensor.ConcatOp) else ():
+                self._offer(slot, takes_branches=False)
+
+    def _offer(self, slot: Slot, takes_branches: bool) -> None:
+        op = producer(x := slot.op.operands[slot.position])
+        is_computed = isinstance(op, scf.ExecuteRegionOp | tensor.ConcatOp)
+        can_move = is_computed or (takes_branches and self.is_written_by_sides(x))
+        if op and can_move and op.parent is slot.op.parent:
+            self.slots.setdefault(x, slot)
+
+    def is_written_by_sides(self, x: SSAValue) -> bool:
+        """Whether `x` is a result of a branch that can have its memory before the branch runs."""
+        is_chosen = is_tensor(x) and isinstance(producer(x), scf.IfOp)
+        return is_chosen and x not in self.indexing.sources_of(*self.indexing.shape(x))
 
     def place(self, x: SSAValue, order: Order) -> Layout:
         """The layout of `x`. It has that `order` unless its slot has another already."""
@@ -74,6 +94,11 @@ class Placement:
                 before = slot.op.operands[: slot.position]
                 start = total(self.indexing.shape(piece)[axis] for piece in before)
                 self.layouts[x] = self.place(slot.op.result, order).part(axis, start, shape[axis])
+            elif slot in self.passages:
+                result, *arguments = self.passages[slot].values
+                order = self.place(result, order).order
+                for value in (x, *arguments):
+                    self.layouts[value] = Layout.dense(self.indexing.shape(value), order)
             else:
                 self.layouts[x] = Layout.dense(shape, self.result_order(slot.position))
         return self.layouts[x]
@@ -101,14 +126,13 @@ class Placement:
         known: set[SSAValue] = set()
         for op in self.function.body.ops:
             if op.name == "tensor.dim":
-                origins = map(
-                    self.indexing.origins.get, symbols_of(self.indexing.value(op.results[0]))
-                )
-                is_ready = all(isinstance(origin, tuple) or origin in known for origin in origins)
+                sources = self.indexing.sources_of(self.indexing.value(op.results[0]))
+                is_ready = all(x in known or x in self.function.args for x in sources)
             elif op.name == "tensor.extract":
                 is_ready = len(op.operands) == 1 and op.operands[0] in self.function.args
             else:
-                is_scalar = not (any(map(is_tensor, op.results)) or isinstance(op, func.ReturnOp))
+                made = (x for inner in (op, *nested_ops(op)) for x in inner.results)
+                is_scalar = not (any(map(is_tensor, made)) or isinstance(op, func.ReturnOp))
                 is_ready = is_scalar and known.issuperset(captured(op))
             if is_ready:
                 known.update(op.results)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchloom.base.torch_control import COND, WHILE_LOOP
 from torchloom.base.torch_internals import (
     UNTRACEABLE,
     is_fake,
@@ -82,6 +83,8 @@ class Constants:
         return history[::-1]
 
     def _is_repeatable(self, node: fx.Node) -> bool:
+        if node.target in (COND, WHILE_LOOP):
+            return False
         if node.op == "call_function":
             return not is_random(node.target) and op_name_of(node.target) != RUN_TIME_FLOAT
         return node in self.state or (node.op == "get_attr" and not is_fake(self._source(node)))

@@ -14,6 +14,7 @@ import torch
 from torch.export import ExportedProgram
 
 from torchloom.base.errors import CompileError, TorchloomError
+from torchloom.base.torch_control import COND, WHILE_LOOP
 from torchloom.base.torch_internals import (
     compile_lock,
     compiled_forward,
@@ -30,12 +31,14 @@ from torchloom.dialects.schemas import SCHEMAS
 from torchloom.frontend.pytorch.aliases import remove_private_mutation
 from torchloom.frontend.pytorch.autocast import (
     DEVICES,
+    all_calls,
     autocast_only_on,
     spell_out_inner_conversions,
     uses_autocast,
 )
 from torchloom.frontend.pytorch.capture.arguments import SHAPES_ADVICE, Arguments, arguments_of
 from torchloom.frontend.pytorch.capture.containers import without_classes
+from torchloom.frontend.pytorch.capture.control_flow import traced_control_flow
 from torchloom.frontend.pytorch.capture.conversions import diverting
 from torchloom.frontend.pytorch.capture.exported_guards import guards_of, layout_questions
 from torchloom.frontend.pytorch.capture.failures import explain
@@ -171,6 +174,7 @@ def _trace(
             sizes_as_in_python(),
             diverting(floats.plan.functions, float=floats.as_float, int=floats.as_int),
             size_generic_torchvision(),
+            traced_control_flow(),
             whole_batched_nms(),
         ):
             program = torch.export.export(
@@ -203,7 +207,7 @@ def _examined(theirs: ExportedProgram) -> ExportedProgram:
 
 def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
     """Has PyTorch remove mutation, and decompose the ops that we lack; ours stay whole."""
-    calls = (node.target for node in program.graph.nodes if node.op == "call_function")
+    calls = {node.target for node in all_calls(program.graph_module)} - {COND, WHILE_LOOP}
     if uses_autocast(program.graph_module):
         spell_out_inner_conversions(program.graph_module)
     elif all(map(is_importable, calls)):

@@ -27,7 +27,7 @@ _REWORDINGS = {
     r"Unsupported input type <class '(.*?)'>": rf"an example is of type \1, {_NESTS}",
     r"Found <class '(.*?)'> in output": rf"a result is of type \1, {_NESTS}",
     r"\.numpy\(\) is not supported": "NumPy cannot be compiled; use PyTorch's functions on tensors",
-    r"higher order operator": "torch.cond and its like are not supported; use torch.where",
+    r"higher order operator": "of PyTorch's control flow, only cond and while_loop are supported",
     r"^(\d+) not in range \[(\d+), int_oo\]": r"an example has the size \1, but its Dim has min=\2",
     r"^(\d+) not in range (\[.*\])": r"an example has the size \1, but its Dim has the range \2",
     r"You marked (\w+) as dynamic but .* constant \((\d+)\)": (

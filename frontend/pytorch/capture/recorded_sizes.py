@@ -32,6 +32,10 @@ class RecordedSizes:
         self._sizes: dict[Any, Dim] = {}
         self._settled: set[Truth] = {True}
 
+    def for_region(self, graph: fx.Graph) -> "RecordedSizes":
+        """For a side of a branch or a loop's body, whose checks prove nothing outside it."""
+        return RecordedSizes(self._symbols, graph)
+
     def doubts(
         self, node: fx.Node, target: str, args: Sequence[Any], values: Mapping[fx.Node, Any]
     ) -> Iterator[Requirement]:

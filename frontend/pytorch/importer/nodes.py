@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import UnitAttr, UnknownLoc
 from xdsl.ir import Attribute, Block, SSAValue
 
 from torchloom.base.errors import CompileError, Diagnostic, errors_at
+from torchloom.base.torch_control import COND, WHILE_LOOP
 from torchloom.base.torch_internals import pytree, schema_of
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.functions import order_attribute
@@ -26,6 +27,7 @@ from torchloom.frontend.pytorch.eager_build import fuses_linear_coordinates
 from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.frontend.pytorch.importer.complex_ops import on_parts
 from torchloom.frontend.pytorch.importer.complex_pairs import Complex, real_ops
+from torchloom.frontend.pytorch.importer.control_flow import cond, while_loop
 from torchloom.frontend.pytorch.importer.default_dtype import computing_in, default_taken
 from torchloom.frontend.pytorch.importer.floats import FloatImporter
 from torchloom.frontend.pytorch.importer.folding import folded_nodes
@@ -177,8 +179,12 @@ class NodeImporter:
 
     def _node(self, node: fx.Node) -> Any:
         callee, target, args = node.target, op_name_of(node.target), self._convert(node.args)
+        if node.op == "get_attr":
+            return getattr(operator.attrgetter(target)(node.graph.owning_module), "graph", None)
         if node.op != "call_function" or target in IGNORED:
             return None
+        if callee in (COND, WHILE_LOOP):
+            return (cond if callee is COND else while_loop)(self.b, self._region, *args)
         if target in SCHEMAS and SCHEMAS[target].results and node.meta.get("val") is None:
             return None  # TorchScript asked for a size, and used it as a constant.
         if callee is operator.getitem:
@@ -215,6 +221,18 @@ class NodeImporter:
         if target not in SCHEMAS:
             return self._unsupported(node, target)
         return self._call(node, callee, args)
+
+    def _region(self, graph: fx.Graph, arguments: Sequence[Any]) -> list[Any]:
+        if has_complex([node.meta.get("val") for node in graph.output_node().all_input_nodes]):
+            raise CompileError("a branch or a loop cannot give complex numbers")
+        outer, location = self.recorded, self.b.location
+        self.recorded = outer.for_region(graph)
+        self.values.update(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node in graph.nodes:
+            if node.op not in ("placeholder", "output"):
+                self.add(node)
+        self.recorded, self.b.location = outer, location
+        return [self._convert(x) for x in pytree.tree_leaves(graph.output_node().args)]
 
     def _completed(self, node: fx.Node, callee: Any, args: list[Any]) -> list[Any]:
         omitted = schema_of(callee).arguments[len(args) :]
