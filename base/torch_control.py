@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import fx
+from torch._guards import detect_fake_mode
 from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.while_loop import while_loop_op
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, track_tensor_tree
@@ -31,6 +33,12 @@ def node_for(value: Any) -> Any:
     return tracer.create_arg(tracer.unwrap_proxy(value))
 
 
+def call_node(op: Any, arguments: Any) -> fx.Node:
+    """Adds a node to the trace, and runs nothing."""
+    node: fx.Node = current_tracer().create_node("call_function", op, arguments, {})
+    return node
+
+
 def record_as(values: Any, node: fx.Node) -> None:
     """Tells the trace that `node` gives these new fake tensors and numbers."""
     tracer = current_tracer()
@@ -49,9 +57,14 @@ def attach_graph(graph: fx.Graph) -> fx.Node:
     """Makes it a part of the traced module, and gives the node that refers to it."""
     tracer = current_tracer()
     name = tracer.get_fresh_qualname("region_")
-    tracer.root.register_module(name, fx.GraphModule(torch.nn.Module(), graph))
-    node: fx.Node = tracer.graph.get_attr(name)
+    tracer.root.register_module(name, fx.GraphModule(tracer.root, graph))
+    node: fx.Node = tracer.create_node("get_attr", name, (), {})
     return node
+
+
+def is_graph(node: fx.Node) -> bool:
+    """Whether a `get_attr` node of the trace refers to a graph, and not to a tensor."""
+    return isinstance(attrgetter(str(node.target))(current_tracer().root), fx.GraphModule)
 
 
 @contextmanager
@@ -83,3 +96,5 @@ def within_a_region() -> Iterator[None]:
         for table, entries in zip(tables, before):
             table.clear()
             table.update(entries)
+        fake_mode: Any = detect_fake_mode()
+        fake_mode.epoch += 1  # A tensor would remember the symbol for its `item` or `nonzero`.

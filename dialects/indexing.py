@@ -22,7 +22,7 @@ from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import sizes_of
 from torchloom.dialects.control import Loop, passages
 from torchloom.dialects.dataflow import definer, is_tensor, producer, yielded
-from torchloom.dialects.functions import nested_ops, ops_outside_kernels
+from torchloom.dialects.functions import nested_ops, ops_outside_kernels, own_blocks
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.upstream import integer_property, predicate_of
 from torchloom.shape_lib import symbolic
@@ -140,8 +140,9 @@ class Indexing:
         self._outside_generics = set(nested_ops(function))
         # In program order, so that a long chain of sizes does not recurse deeply.
         for op in ops_outside_kernels(function):
-            for result in op.results:
-                (self.shape if is_tensor(result) else self.value)(result)
+            blocks = own_blocks(op) if isinstance(op, Loop) else ()
+            for x in (*(x for block in blocks for x in block.args), *op.results):
+                (self.shape if is_tensor(x) else self.value)(x)
 
     def value(self, ssa: SSAValue) -> Any:
         """A `Dim` for an index, perhaps a truth value for an `i1`, and otherwise None."""

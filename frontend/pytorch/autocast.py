@@ -77,8 +77,13 @@ def spell_out_inner_conversions(module: fx.GraphModule) -> None:
         node.graph.owning_module.recompile()  # type: ignore[union-attr]
 
 
+def graph_modules(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """`module`, and those for its blocks, branches and loops."""
+    return [part for part in module.modules() if isinstance(part, fx.GraphModule)]
+
+
 def all_calls(module: fx.GraphModule) -> list[fx.Node]:
-    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+    graphs = (part.graph for part in graph_modules(module))
     return [node for graph in graphs for node in graph.nodes if node.op == "call_function"]
 
 

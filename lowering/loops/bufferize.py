@@ -162,13 +162,11 @@ class Bufferizer:
             self.elements.scalars[x] = known
 
     def _control_flow(self, op: ControlFlow) -> None:
-        b, passing = self.b, []
-        for x in op.results:
-            if self.placement.is_written_by_sides(x):
-                self._require_sizes(self.indexing.shape(x))
-                self.buffers[x] = self._buffer(x)
-            else:
-                passing.append(x)
+        b, written = self.b, list(filter(self.placement.is_written_by_sides, op.results))
+        for x in written:
+            self._require_sizes(self.indexing.shape(x))
+            self._storage(x)
+        passing = [x for x in op.results if x not in written]
         operands, regions = list(self._passed_on(op)), [Region() for _ in op.regions]
         for old, new in zip(op.regions, regions):
             for block in old.blocks:
@@ -180,6 +178,7 @@ class Bufferizer:
         types = _passed_types(passing)
         made = b.add(type(op).create(operands=operands, result_types=types, regions=regions))
         self._receive(passing, made.results)
+        self.buffers |= {x: self._buffer(x) for x in written}
 
     def _passed_on(self, op: Operation) -> Iterator[SSAValue]:
         for position, x in enumerate(op.operands):

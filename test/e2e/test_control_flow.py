@@ -78,7 +78,9 @@ class Experts(torch.nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.first, self.last = torch.nn.Conv2d(3, 8, 3), torch.nn.Conv2d(8, 2, 1)
-        self.wide = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3, padding=1), torch.nn.BatchNorm2d(8))
+        self.wide = torch.nn.Sequential(
+            torch.nn.Conv2d(8, 8, 3, padding=1), torch.nn.BatchNorm2d(8)
+        )
         self.eval()
 
     def forward(self, x):

@@ -1,5 +1,5 @@
 // RUN: torchloom-opt %s --loom-nest-concats --loom-fuse | FileCheck %s
-// RUN: torchloom-opt %s --loom-to-loops-pipeline --verify-diagnostics
+// RUN: torchloom-opt %s --loom-to-loops-pipeline | FileCheck %s --check-prefix LOOPS
 
 #same = affine_map<(i) -> (i)>
 
@@ -12,6 +12,14 @@
 // CHECK-NOT: scf.execute_region
 // CHECK: arith.subf
 // CHECK: scf.yield %[[INSIDE]]
+
+// Both sides write straight into the result.
+// LOOPS: memref.alloc() : memref<8xf32>
+// LOOPS-NEXT: %[[RESULT:.*]] = memref.reinterpret_cast
+// LOOPS: scf.if %{{.*}} {
+// LOOPS-NEXT: func.call @{{.*}}, %[[RESULT]])
+// LOOPS-NEXT: } else {
+// LOOPS-NEXT: func.call @{{.*}}, %[[RESULT]])
 func.func @main(%flag: tensor<i1>, %x: tensor<8xf32>) -> tensor<8xf32> {
   %c = tensor.extract %flag[] : tensor<i1>
   %out = tensor.empty() : tensor<8xf32>
@@ -20,7 +28,6 @@ func.func @main(%flag: tensor<i1>, %x: tensor<8xf32>) -> tensor<8xf32> {
     %b = arith.mulf %a, %a : f32
     linalg.yield %b : f32
   } -> tensor<8xf32>
-  // expected-error @+1 {{'scf.if' is not supported on tensors}}
   %y = scf.if %c -> (tensor<8xf32>) {
     %0 = linalg.generic {indexing_maps = [#same, #same], iterator_types = ["parallel"]} ins(%square : tensor<8xf32>) outs(%out : tensor<8xf32>) {
     ^bb0(%a: f32, %unused: f32):

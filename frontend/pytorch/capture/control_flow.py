@@ -17,6 +17,8 @@ from torchloom.base.torch_control import (
     COND,
     WHILE_LOOP,
     attach_graph,
+    call_node,
+    is_graph,
     node_for,
     record_as,
     unknown_integer,
@@ -25,14 +27,13 @@ from torchloom.base.torch_control import (
 )
 from torchloom.base.torch_internals import current_tracer, pytree, statically_known_true
 from torchloom.frontend.pytorch.aliases import (
-    remove_private_mutation,
     storages,
-    storages_in,
     written_by,
 )
-from torchloom.frontend.pytorch.capture.views import deciding_layouts, erase_idle_contiguous
+from torchloom.frontend.pytorch.capture.views import deciding_layouts
 from torchloom.frontend.pytorch.capture.vision import diverted
 from torchloom.frontend.pytorch.layouts import memory_order
+from torchloom.frontend.pytorch.operators import SIZE_ARITHMETIC, op_name_of
 from torchloom.shape_lib.indices import Order
 
 _INTEGER = int | torch.SymInt
@@ -166,13 +167,15 @@ def _either(x: Any, y: Any, is_size: bool = False) -> Any:
 
 def _recorded(op: Any, arguments: Any, firsts: Sequence[Any], seconds: Sequence[Any]) -> list[Any]:
     results = tuple(map(_either, firsts, seconds))
-    record_as(results, current_tracer().graph.call_function(op, arguments))
+    record_as(results, call_node(op, arguments))
     return list(results)
 
 
 def _cut_out(regions: Sequence[_Region]) -> tuple[list[fx.Node], tuple[fx.Node, ...]]:
     """A graph for each region, and the arguments that all of those take after their own."""
-    inner = {x for region in regions for x in (*region.parameters, *region.nodes) if not _stays(x)}
+    inner = {x for region in regions for x in region.parameters}
+    for region in regions:
+        inner.update(x for x in region.nodes if not _stays(x, inner))
     arguments: dict[fx.Node, None] = {}
     for region in regions:
         for node in _needed_by(region, inner):
@@ -180,14 +183,21 @@ def _cut_out(regions: Sequence[_Region]) -> tuple[list[fx.Node], tuple[fx.Node, 
         arguments |= {x: None for x in _inputs(region.results) if not _is_copied(x, inner)}
     graphs = [attach_graph(_copied(region, list(arguments), inner)) for region in regions]
     for node in sorted(inner, reverse=True):
-        if not node.users:  # A size that the model has computed before may first be needed here.
-            node.graph.erase_node(node)
+        node.graph.erase_node(node)
     return graphs, tuple(arguments)
 
 
-def _stays(node: fx.Node) -> bool:
-    """Export lifts constant tensors only out of the outermost graph."""
-    return node.op == "get_attr" and bool(storages_in(node.meta.get("val")))
+def _stays(node: fx.Node, inner: set[fx.Node]) -> bool:
+    """Whether a node of a region belongs outside it.
+
+    Export lifts constant tensors only from the outermost graph. And it adds the node for a size
+    where that is first needed, and then uses it anywhere.
+    """
+    if node.op == "get_attr":
+        return not is_graph(node)
+    is_size = node.target in SIZE_ARITHMETIC or op_name_of(node.target).startswith("sym_")
+    is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+    return is_size and is_number and inner.isdisjoint(node.all_input_nodes)
 
 
 def _inputs(x: Any) -> list[fx.Node]:
@@ -224,6 +234,4 @@ def _copied(region: _Region, arguments: Sequence[fx.Node], inner: set[fx.Node]) 
         raise CompileError(
             "a branch or a loop writes to a tensor that may be a view or a copy; use .clone()"
         )
-    erase_idle_contiguous(graph)
-    remove_private_mutation(graph)
     return graph

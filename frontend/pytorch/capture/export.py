@@ -33,6 +33,7 @@ from torchloom.frontend.pytorch.autocast import (
     DEVICES,
     all_calls,
     autocast_only_on,
+    graph_modules,
     spell_out_inner_conversions,
     uses_autocast,
 )
@@ -188,9 +189,10 @@ def _trace(
     program.module_call_graph[0].signature.forward_arg_names = arguments.names
     untrack_examples(program)
     trace.findings.add_views(program)
-    erase_idle_contiguous(program.graph)
-    remove_private_mutation(program.graph)
-    program.graph_module.recompile()
+    for module in graph_modules(program.graph_module):
+        erase_idle_contiguous(module.graph)
+        remove_private_mutation(module.graph)
+        module.recompile()
     return trace.findings.attach_to(program)
 
 
