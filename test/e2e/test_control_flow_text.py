@@ -61,7 +61,8 @@ func.func @main(%x: !image, %goes: !torch.bool) -> (!image, !torch.bool) {
     %fits = torch.aten.ge.int %height, %two : !torch.int, !torch.int -> !torch.bool
     %z = torch.prim.If %fits -> (!image) {
       %p = torch.aten.max_pool2d %y, %twos, %twos, %zeros, %ones, %false : !image,
-        !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.bool -> !image
+        !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.bool
+        -> !image
       torch.prim.If.yield %p : !image
     } else {
       torch.prim.If.yield %y : !image
