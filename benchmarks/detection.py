@@ -35,6 +35,14 @@ def roi_align(size: int, ratio: int, stride: int = 16) -> tuple[nn.Module, Input
     return on_regions(ops.RoIAlign(size, 1 / stride, ratio, aligned=True), stride=stride)
 
 
+def deformable(channels: int, side: int, offset_groups: int = 1) -> tuple[nn.Module, Inputs]:
+    x, offset, mask = (
+        torch.randn(1, depth, side, side)
+        for depth in (channels, 18 * offset_groups, 9 * offset_groups)
+    )
+    return ops.DeformConv2d(channels, channels, 3, padding=1), (x, 2 * offset, mask.sigmoid())
+
+
 WORKLOADS: dict[str, Callable[[], tuple[nn.Module, Inputs]]] = {
     "roi_align_7": partial(roi_align, 7, 2),
     "roi_align_14": partial(roi_align, 14, 2),
@@ -42,6 +50,10 @@ WORKLOADS: dict[str, Callable[[], tuple[nn.Module, Inputs]]] = {
     "roi_align_14_adaptive": partial(roi_align, 14, -1),
     "roi_align_7_large_map": partial(roi_align, 7, 2, stride=4),
     "roi_pool_7": lambda: on_regions(ops.RoIPool(7, 1 / 16)),
+    "ps_roi_align_7": lambda: on_regions(ops.PSRoIAlign(7, 1 / 16, 2), channels=490),
+    "ps_roi_pool_7": lambda: on_regions(ops.PSRoIPool(7, 1 / 16), channels=490),
+    "deform_conv2d": partial(deformable, 256, 50),
+    "deform_conv2d_offset_groups": partial(deformable, 64, 96, offset_groups=8),
 }
 
 

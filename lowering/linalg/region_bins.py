@@ -10,7 +10,16 @@ from torchloom.shape_lib.dtypes import BFLOAT16, FLOAT32, INT32, INT64, DType
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.symbolic import Dim, Float, constant
 
-_INT32_END = 2.0**31
+
+def coordinate_type(dtype: DType) -> DType:
+    """Torchvision computes coordinates in float16 too. It has no kernels for bfloat16."""
+    return FLOAT32 if dtype is BFLOAT16 else dtype
+
+
+def _as_int32(x: Value, rounding: str) -> Value:
+    """What does not fit becomes the lowest number, as it does in torchvision on x86."""
+    whole = x.to(x.dtype.widened).math(rounding)
+    return x.builder.select(abs(whole) < 2.0**31, whole, INT32.lowest).to(INT32)
 
 
 @dataclass(frozen=True)
@@ -25,8 +34,7 @@ class BoxAxis:
 
     @property
     def dtype(self) -> DType:
-        """Of coordinates. Torchvision computes them in float16 too, and has no bfloat16."""
-        return FLOAT32 if self.rois.dtype is BFLOAT16 else self.rois.dtype
+        return coordinate_type(self.rois.dtype)
 
     def ends(self, box: Dim) -> list[Value]:
         return [self.rois[box, self.column + n].to(self.dtype) * self.scale for n in (0, 2)]
@@ -71,7 +79,7 @@ class Tap(NamedTuple):
 class Samples:
     """The evenly spaced points at which each bin is sampled.
 
-    `counts` has their number for each box. Only those of the run `inside` are near a pixel.
+    Only those of the run `inside` are near a pixel. A NaN counts as inside, and so shows.
     """
 
     def __init__(self, axis: BoxAxis, ratio: Dim, aligned: bool) -> None:
@@ -91,11 +99,10 @@ class Samples:
         self.inside = Run(first, count)
 
     def count(self, box: Dim) -> Value:
-        """Negative for an inverted box, and 0 where torchvision's conversion is undefined."""
+        """Of the samples in each of a box's bins. It may be negative."""
         if self.ratio:
             return self.b.constant(self.ratio, INT32)
-        count = self.lengths[box].to(self.axis.dtype.widened).math("ceil")
-        return self.b.select(abs(count) < _INT32_END, count, 0).to(INT32)
+        return _as_int32(self.lengths[box], "ceil")
 
     def position(self, box: Dim, bin_: Dim, sample: Value) -> Value:
         dtype = self.axis.dtype
@@ -107,7 +114,7 @@ class Samples:
         """The two pixels around the `n`th sample that is inside."""
         last = self.axis.size - 1
         at = self.position(box, bin_, self.inside.first[box, bin_] + n).clamp(0, last)
-        low = at.to(INT64).clamp(0, last)
+        low = self.b.select(at > 0, at, 0).to(INT64).minimum(last)
         fraction, pixels = at - low.to(at.dtype), (low, (low + 1).minimum(last))
         weights = 1 - fraction, fraction
         return [Tap(self.b.index(i, 0, last), weight) for i, weight in zip(pixels, weights)]
@@ -120,7 +127,7 @@ class Samples:
         def halve(_: Dim, low: Value, high: Value) -> list[Value]:
             middle = low + ((high - low) >> 1)
             at = self.position(box, bin_, middle)
-            sides = (at >= -1, at <= size) if is_far_end else (at > size, at < -1)
+            sides = (~(at < -1), ~(at > size)) if is_far_end else (at > size, at < -1)
             precedes = b.select(falls, *sides) & (low < high)
             return [b.select(precedes, middle + 1, low), b.select(precedes, high, middle)]
 
@@ -133,23 +140,12 @@ class Samples:
 
 def whole_pixels(axis: BoxAxis, is_inclusive: bool, limit: Dim) -> Run:
     """The pixels below `limit` that each bin overlaps, once the box's ends are rounded."""
-    b, dtype = axis.rois.builder, axis.dtype
-
-    def rounded(end: Value) -> Value:
-        end = end.to(dtype.widened)
-        whole = end.math("trunc")
-        return b.select(
-            abs(end - whole) >= 0.5, whole + b.select(end < 0, -b.constant(1, end.dtype), 1), whole
-        )
+    dtype = axis.dtype
 
     def edge(box: Dim, n: Dim, rounding: str) -> Value:
-        ends = list(map(rounded, axis.ends(box)))
-        fits = (abs(ends[0]) < _INT32_END) & (abs(ends[1]) < _INT32_END)
-        start, end = (b.select(fits, own, 0).to(INT64) for own in ends)
+        start, end = (_as_int32(end, "round") for end in axis.ends(box))
         length = (end - start + int(is_inclusive)).maximum(1).to(dtype) / axis.bins
-        offset = (n * length).to(dtype.widened).math(rounding)
-        offset = b.select(offset < 2 * _INT32_END, offset, 0).to(INT64)
-        return b.select(fits, (start + offset).clamp(0, limit), 0).to(INT32)
+        return (start + _as_int32(n * length, rounding)).clamp(0, limit)
 
     first = axis.per_bin(INT32, lambda k, n: edge(k, n, "floor"))
     count = axis.per_bin(INT32, lambda k, n: (edge(k, n + 1, "ceil") - first[k, n]).maximum(0))

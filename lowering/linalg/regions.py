@@ -93,8 +93,10 @@ def _sum_of_samples(axes: Sequence[Samples], index: Shape, pixels: Pixels) -> Va
 
 
 def _sample_count(axes: Sequence[Samples], box: Dim) -> Value:
-    down, across = (axis.count(box).to(axis.axis.dtype.widened) for axis in axes)
-    return down * across
+    """The product of two counts wraps around only where there are no samples."""
+    b, dtype, (rows, columns) = axes[0].b, axes[0].axis.dtype.widened, (a.count(box) for a in axes)
+    has_samples = (rows > 0) & (columns > 0)
+    return b.select(has_samples, rows.to(dtype) * columns.to(dtype), (rows * columns).to(dtype))
 
 
 def _has_samples_outside(axes: Sequence[Samples], index: Shape) -> Value:

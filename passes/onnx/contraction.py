@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from torchloom.passes.decompositions.deformable import deformable_convolution
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.ops import Ints, OnnxOps, Tensor
 from torchloom.passes.onnx.views import padded
@@ -58,6 +59,37 @@ def convolution(
     shared = [_shared_padding(w.before, w.after) for w in windows]
     x = padded(ops, x, [(w.before - n, w.after - n) for w, n in zip(windows, shared)])
     return _convolved(ops, [x, weight, bias], windows, shared, group)
+
+
+@converts("DeformConv")
+def deformable(
+    ops: OnnxOps,
+    x: Tensor,
+    weight: Tensor,
+    offset: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    /,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    rank = len(_kernel(x, weight, kernel_shape))
+    result = deformable_convolution(
+        ops,
+        *(ops.widened(own) for own in (x, weight, offset)),
+        *(own and ops.widened(own) for own in (mask, bias)),
+        stride=listed(strides, rank, "strides", 1),
+        padding=listed(pads, 2 * rank, "pads", 0),
+        dilation=listed(dilations, rank, "dilations", 1),
+        groups=group,
+        offset_groups=offset_group,
+    )
+    return ops.cast(result, x.dtype)
 
 
 @converts("ConvTranspose")

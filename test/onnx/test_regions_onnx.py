@@ -1,6 +1,18 @@
 import numpy as np
 import pytest
-from onnx_harness import check, check_node_case, node_cases, operator_of, parsed, random
+from onnx_harness import (
+    assert_close,
+    check,
+    check_node_case,
+    compiled,
+    node_cases,
+    operator_of,
+    parsed,
+    random,
+    run,
+)
+
+ReferenceEvaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
 
 MAP = random(2, 18, 9, 12)
 BOXES = np.array(
@@ -37,3 +49,13 @@ def test_onnxs_own_cases_of_roi_align():
     assert len(cases) >= 3
     for case in cases:
         check_node_case(case, tolerance=1e-4)  # The results are written with four decimals.
+
+
+def test_deform_conv_with_uneven_pads():
+    text = """(float[N,4,5,6] x, float[N,24,3,6] offset, float[N,12,3,6] mask) => (y) {
+        y = DeformConv<group = 2, offset_group = 2, pads = [0, 2, 2, 0], strides = [2, 1],
+                       dilations = [1, 2]>(x, w, offset, b, mask) }"""
+    model = parsed(text, w=random(6, 2, 3, 2), b=random(6))
+    inputs = {"x": random(2, 4, 5, 6), "offset": random(2, 24, 3, 6), "mask": random(2, 12, 3, 6)}
+    expected = ReferenceEvaluator(model).run(None, inputs)
+    assert_close(run(compiled(model), inputs.values()), expected)
