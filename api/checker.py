@@ -222,13 +222,19 @@ def _culprit(module: ModuleOp, stage: str, inputs: Sequence[Any]) -> Operation:
             x
             for op in ops[: cut + 1]
             for x in op.results
-            if op.operands and _is_tensor(x) and any(use.operation in later for use in x.uses)
+            if op.operands and _is_tensor(x) and not later.isdisjoint(_top_users(x))
         ]
         stages = list(_stages(_truncated(module, cut, alive)))
         name, program = next((entry for entry in stages if entry[0] == stage), stages[-1])
         return _failure(name, program, inputs, [values[x] for x in alive]) is not None
 
     return ops[cuts[min(bisect_left(cuts, True, key=is_wrong), len(cuts) - 1)]] if cuts else ops[-1]
+
+
+def _top_users(x: SSAValue) -> Iterator[Operation | None]:
+    """The ops beside the one that gives `x` that use it, if only within their regions."""
+    block: Any = x.owner.parent
+    return (block.find_ancestor_op_in_block(use.operation) for use in x.uses)
 
 
 def _is_tensor(x: SSAValue) -> bool:

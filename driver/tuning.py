@@ -17,7 +17,7 @@ from xdsl.ir import Operation
 from torchloom.base.errors import CompileError, InputError
 from torchloom.base.progress import Announce, meter
 from torchloom.base.target import obstacle_to_running
-from torchloom.dialects.functions import entry_function
+from torchloom.dialects.functions import entry_function, nested_ops, ops_outside_kernels
 from torchloom.dialects.plans import PLAN, PlanAttr, plans_of
 from torchloom.dialects.targets import target_of
 from torchloom.driver import pipelines
@@ -77,7 +77,7 @@ def tune(module: ModuleOp, calling: Calling, tuning: Tuning, announce: Announce)
 def _kernels(module: ModuleOp) -> list[scf.ExecuteRegionOp]:
     """One for each call that the program makes, in order. A chain's is its last."""
     chains = chains_of(function := entry_function(module))
-    ops = (op for op in function.body.ops if op is chains.get(op, [op])[-1])
+    ops = (op for op in ops_outside_kernels(function) if op is chains.get(op, [op])[-1])
     return [op for op in ops if isinstance(op, scf.ExecuteRegionOp) and PLAN in op.attributes]
 
 
@@ -95,7 +95,7 @@ class _Timed:
     ) -> None:
         _set_plans(module := planned.clone(), chosen)
         pipelines.run(module, *pipelines.AFTER_PLANS)
-        calls = (op for op in entry_function(module).body.ops if isinstance(op, func.CallOp))
+        calls = (op for op in nested_ops(entry_function(module)) if isinstance(op, func.CallOp))
         self.callees = [call.callee.string_value() for call in calls]
         code, signature = backend_of(module).generate(module), signature_of(module, calling)
         arrays = [
@@ -104,7 +104,7 @@ class _Timed:
         ]
         inputs = [kind_of(x, spec).laid_out(x, spec) for x, spec in arrays]
         executable = NativeExecutable(code.objects, code.layout, signature, tuning.threads)
-        self.runs = executable.timed_runs(inputs)
+        self.runs = executable.timed_runs(inputs, len(self.callees))
         try:
             next(self.runs)
         except InputError as error:
@@ -127,7 +127,9 @@ def _searches(module: ModuleOp, original: _Timed, tuning: Tuning) -> list["_Sear
     """One for each costly kernel. Equal kernels share theirs."""
     function, [times] = entry_function(module), _times([original])
     placement, ops = Placement(function), _kernels(module)
-    regions = (op for op in function.body.ops if isinstance(op, scf.ExecuteRegionOp) and op.results)
+    regions = (
+        op for op in nested_ops(function) if isinstance(op, scf.ExecuteRegionOp) and op.results
+    )
     kernels = {op: placement.kernel(op) for op in regions}
     sizes = {
         symbol: size
@@ -141,7 +143,7 @@ def _searches(module: ModuleOp, original: _Timed, tuning: Tuning) -> list["_Sear
     shares = [(sum(times[n] for n in own) / sum(times), own) for own in calls.values()]
     searches: list[_Search] = []
     chains = chains_of(function)  # Their plans depend on each other, so they stay as they are.
-    for share, own in sorted(shares, reverse=True):
+    for share, own in sorted((x for x in shares if x[0]), reverse=True):
         if sum(search.share for search in searches) < _SEARCHED_SHARE and ops[own[0]] not in chains:
             op = ops[own[0]]
             choices = Choices(kernels[op], backend_of(module), lambda x: substitute(x, sizes))

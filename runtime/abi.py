@@ -23,7 +23,7 @@ PARALLEL_FOR = 0  # void (*)(task, void *environment, int64_t count, int64_t thr
 THREADS = 1
 CALL_BACK = 2  # bool (*)(int64_t *frame): does what `REQUEST` says, or gives false
 STATUS = 3  # 0, REFUSED, or one more than the index of a message
-WATCH = 4  # void (*)(int64_t call), or null: told of each call that `main` is about to make
+WATCH = 4  # void (*)(int64_t event), or null: told of each call that `main` is about to make
 REQUEST = 5  # Its kind, and then its arguments.
 HEADER_WORDS = 10
 
@@ -33,6 +33,7 @@ LAUNCH = 1  # kernel, blocks, threads, void **arguments
 READ = 2  # void *copy, void *address, bytes
 POLL = 3  # A loop goes on. The callback may end the call, as on Ctrl-C.
 
+MOST_CALLS = 1 << 24  # No two events are equal. Each leaves the call's number when divided by this.
 REFUSED = -1  # The status once the callback has given false.
 
 # A slot

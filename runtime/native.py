@@ -82,8 +82,8 @@ class NativeExecutable:
         self._idle.append(workspace)
         return results
 
-    def timed_runs(self, inputs: Inputs) -> Iterator[list[float]]:
-        """Runs on arrays again and again, and gives the seconds of each call that `main` made."""
+    def timed_runs(self, inputs: Inputs, calls: int) -> Iterator[list[float]]:
+        """Runs on arrays again and again, and gives the seconds of each of `main`'s `calls`."""
         starts: defaultdict[int, float] = defaultdict(time.perf_counter)
         watch = _Watch(starts.__getitem__)  # No Python code, in which ctypes would swallow Ctrl-C.
         self._choose_threads(workspace := self._new_workspace())
@@ -93,7 +93,10 @@ class NativeExecutable:
             starts.clear()
             # The last watch ends the last call.
             workspace.call(lambda frame: (self._entry(frame), watch(-1)), inputs, NUMPY)
-            yield [end - start for start, end in pairwise(starts.values())]
+            seconds = [0.0] * calls
+            for (event, start), (_, end) in pairwise(starts.items()):
+                seconds[event % abi.MOST_CALLS] += end - start
+            yield seconds
 
 
 def _traits(x: Any) -> tuple[Any, ...] | None:

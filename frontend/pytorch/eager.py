@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, SSAValue
 
 from torchloom.base.errors import CompileError
 from torchloom.base.torch_internals import schema_of
 from torchloom.dialects.builtin_types import array_of
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.schemas import SCHEMAS
+from torchloom.dialects.torch_control import IfOp, LoopOp
 from torchloom.dialects.torch_ops import LiteralOp, TorchOp
 from torchloom.passes.inference import infer
 from torchloom.runtime.arrays import torch_tensors
@@ -28,12 +29,36 @@ def run_eagerly(
 ) -> dict[SSAValue, Any]:
     """`otherwise` gives the result of an op that eager lacks."""
     values: dict[SSAValue, Any] = dict(zip(function.args, inputs))
-    for op in function.body.ops:
-        if isinstance(op, TorchOp):
-            arguments = [values[x] for x in op.operands]
-            result = otherwise(op) if _eager_lacks(op, arguments) else _apply(op, arguments)
-            values.update(zip(op.results, result if isinstance(result, tuple) else [result]))
+    _run(function.body.block, values, otherwise)
     return values
+
+
+def _run(block: Block, values: dict[SSAValue, Any], otherwise: Callable[[TorchOp], Any]) -> Any:
+    """Gives the values that `block` ends with."""
+    *body, end = block.ops
+    for op in (op for op in body if isinstance(op, TorchOp)):
+        arguments = [values[x] for x in op.operands]
+        if isinstance(op, IfOp | LoopOp):
+            try:
+                result = _run_regions(op, arguments, values)
+            except CompileError:  # Eager lacks an op within it.
+                result = otherwise(op)
+        else:
+            result = otherwise(op) if _eager_lacks(op, arguments) else _apply(op, arguments)
+        values.update(zip(op.results, result if isinstance(result, tuple) else [result]))
+    return tuple(values[x] for x in end.operands)
+
+
+def _run_regions(op: IfOp | LoopOp, arguments: list[Any], values: dict[SSAValue, Any]) -> Any:
+    if isinstance(op, IfOp):
+        return _run(op.regions[not arguments[0]].block, values, _refuse)
+    most, goes_on, *carried = arguments
+    for i in range(most):
+        if not goes_on:
+            break
+        values.update(zip(op.body.args, (i, *carried)))
+        goes_on, *carried = _run(op.body, values, _refuse)
+    return tuple(carried)
 
 
 def _eager_lacks(op: TorchOp, arguments: list[Any]) -> bool:

@@ -52,6 +52,10 @@ class FunctionEmitter:
         self.free_slots: list[int] = []
         self.name, self.calls = f"@{abi.ENTRY}", 0
 
+    @property
+    def _is_entry(self) -> bool:
+        return self.name == f"@{abi.ENTRY}"
+
     def entry(self, function: func.FuncOp) -> None:
         for x in function.args:
             self.values[x] = self._word(self.module.slots[x], POINTER)
@@ -109,9 +113,12 @@ class FunctionEmitter:
     def _func_call(self, op: func.CallOp, *arguments: Operand) -> None:
         if (name := self.module.names.get(op.callee.string_value())) is None:
             raise CompileError(op_diagnostic(op, "must call a function without results"))
-        if op.parent_op() is self.module.entry:
+        if self._is_entry:
             with self.w.rarely(self.w.binary("icmp ne", self._word(abi.WATCH), 0)):
-                self.w.call(VOID, self._word(abi.WATCH, POINTER).text, literal(I64, self.calls))
+                serial = self.w.binary("add", self._word(self.module.watched), abi.MOST_CALLS)
+                self._set_word(self.module.watched, serial)
+                event = self.w.binary("add", serial, self.calls)
+                self.w.call(VOID, self._word(abi.WATCH, POINTER).text, event)
             self.calls += 1
         if self.module.in_parts:
             self.w.external(VOID, f'"{name}"', FRAME, *arguments)
@@ -278,7 +285,7 @@ class FunctionEmitter:
 
     def _poll(self) -> None:
         """Calls back about 15 times a second, so that Ctrl-C can end a loop over kernels."""
-        if self.name != f"@{abi.ENTRY}":
+        if not self._is_entry:
             return
         w, last = self.w, self.module.new_word()
         w.external(I32, "clock_gettime", literal(I32, 0), time := w.stack_memory(Type("[2 x i64]")))

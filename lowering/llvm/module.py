@@ -47,6 +47,7 @@ class ModuleEmitter:
         self.slots: dict[SSAValue, int] = {x: self.new_slot(x) for x in self.entry.args}
         self.buffers: list[int] = []
         self.scratch = self.new_buffer()
+        self.watched = self.new_word()  # counts the calls that `abi.WATCH` is told of
         self.constants = {
             op.sym_name.data: abi.Constant(self.new_slot(), aligned(array_of(op.initial_value)))
             for op in module.ops

@@ -6,6 +6,7 @@ from harness import ANY_SIZE, case, channels_last, checked, integers, randn
 
 DYNAMIC = torch.export.Dim.DYNAMIC
 BRIGHT, DARK = randn(1, 3, 8, 10).abs(), -randn(1, 3, 8, 10).abs()
+TURN = randn(3, 3)
 LARGER = randn(1, 3, 13, 21).abs()
 
 
@@ -113,6 +114,9 @@ BRANCHES = {
     "writes within a side": both_ways(written),
     "an op that PyTorch decomposes": at_any_size(
         lambda x: torch.cond(x.sum() > 0, lambda: F.mse_loss(x, x * 2), lambda: x.sinc().sum())
+    ),
+    "an op on constants that only eager has": both_ways(
+        lambda x: torch.cond(x.sum() > 0, lambda: x * TURN.matrix_exp()[0, 1], lambda: x)
     ),
     "weights": at_any_size(Experts()),
     "bytes": flow(

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from xdsl.dialects import func, memref
+from xdsl.dialects import func, memref, scf
 from xdsl.dialects.builtin import FusedLoc, MemRefType, ModuleOp, TensorType
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 
 from torchloom.dialects.builtin_types import dtype_of, sizes_of
+from torchloom.dialects.control import ControlFlow
 from torchloom.dialects.dataflow import captured
-from torchloom.dialects.functions import entry_function, functions, returned
+from torchloom.dialects.functions import entry_function, functions, nested_ops, own_blocks, returned
 from torchloom.dialects.plans import plans_of
 from torchloom.runtime.signature import describe
 
@@ -63,11 +64,13 @@ class CallGraph:
         self._users: dict[SSAValue, list[int]] = {}
         main = entry_function(module)
         self._writers: dict[SSAValue, list[Node]] = {x: [n] for x, n in zip(main.args, inputs)}
-        for op in main.body.ops:
+        for op in nested_ops(main):
             if isinstance(op, func.CallOp):
                 self._add_call(op)
             elif isinstance(op, memref.StoreOp):  # a result that is a Python number
                 self._writers[_underlying_buffer(op.memref)] = self._sources(op.value)
+            elif isinstance(op, ControlFlow | scf.YieldOp | scf.ConditionOp):
+                self._pass_on(op)
             elif not isinstance(op, memref.DimOp | memref.AllocOp | memref.ReinterpretCastOp):
                 # A number that is loaded here and handed on is a dependence too.
                 self._writers |= dict.fromkeys(op.results, self._sources(*captured(op)))
@@ -82,6 +85,13 @@ class CallGraph:
         return list(
             dict.fromkeys(n for x in values for n in self._writers.get(_underlying_buffer(x), ()))
         )
+
+    def _pass_on(self, op: Operation) -> None:
+        """What enters a loop or leaves a region is a source of the values that it becomes."""
+        owner: Any = op if isinstance(op, ControlFlow) else op.parent_op()
+        for values in (owner.results, *(block.args for block in own_blocks(owner))):
+            for x, value in zip(reversed(op.operands), reversed(values)):
+                self._writers[value] = self._sources(value, x)
 
     def _add_call(self, op: func.CallOp) -> None:
         name, location, number = op.callee.string_value(), op.location, len(self.calls) + 1

@@ -72,7 +72,7 @@ class Explanation:
             for x, spec in zip(arguments, executable.signature.inputs)
         ]
         runs, end = [], time.monotonic() + _SECONDS
-        for times in executable.timed_runs(inputs):
+        for times in executable.timed_runs(inputs, len(self.graph.calls)):
             runs.append(times)
             if len(runs) >= (_MIN_RUNS if time.monotonic() > end else _MAX_RUNS):
                 break

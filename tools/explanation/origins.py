@@ -12,6 +12,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from torchloom.dialects.dataflow import captured
+from torchloom.dialects.functions import nested_ops
 from torchloom.dialects.locations import diagnostic, spelling_of
 from torchloom.tools.explanation.call_graph import Call
 
@@ -47,7 +48,7 @@ class Origins:
         self._ops: dict[Attribute, Origin] = {}
         self._feeds: dict[Attribute, list[Attribute]] = {}
         makers: dict[SSAValue, list[Attribute]] = {}
-        for n, op in enumerate(function.body.ops):
+        for n, op in enumerate(nested_ops(function)):
             feeds = [mark for x in captured(op) for mark in makers.get(x, ())]
             if any("tensor" in x.type.name and x.first_use for x in op.results):
                 _, file, line, _ = diagnostic(op, "")

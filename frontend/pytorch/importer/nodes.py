@@ -1,7 +1,7 @@
 """Turns the nodes of an exported graph into ops of the torch dialect."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -122,6 +122,7 @@ class NodeImporter:
     def __init__(self, block: Block) -> None:
         self.b = TorchBuilder(block.add_op)
         self.values: dict[fx.Node, Any] = {}
+        self.weights: dict[fx.Node, Any] = {}  # the tensors that placeholders stand for
         self.device: torch.device | None = None
         # the user's name for each argument, by export's name
         self.names: dict[str | None, str] = {}
@@ -156,13 +157,15 @@ class NodeImporter:
         # Once NumPy has seen a tensor, its owner can never resize it.
         return self.known(self.b.literal(torch_tensors().to_numpy(tensor.clone())))
 
-    def fold(self, graph: fx.Graph, weights: dict[fx.Node, Any]) -> None:
-        """Gives values to the nodes that eager computes. They are not to be added."""
-        for node, value in folded_nodes(graph, weights).items():
+    def fold(self, graph: fx.Graph, weights: dict[fx.Node, Any]) -> Container[fx.Node]:
+        """Gives values to the nodes that eager computes, and returns them. None is to be added."""
+        self.weights |= weights
+        for node, value in (folded := folded_nodes(graph, weights)).items():
             self.move_to(where := source_line(node))
             with errors_at(*where or ()):
                 self.values[node] = None if value is None else self.weight(value, "constant")
         self.move_to(None)
+        return folded
 
     def _convert(self, argument: Any) -> Any:
         if isinstance(argument, fx.Node):
@@ -184,7 +187,7 @@ class NodeImporter:
         if node.op != "call_function" or target in IGNORED:
             return None
         if callee in (COND, WHILE_LOOP):
-            return (cond if callee is COND else while_loop)(self.b, self._region, *args)
+            return self._control_flow(node, args)
         if target in SCHEMAS and SCHEMAS[target].results and node.meta.get("val") is None:
             return None  # TorchScript asked for a size, and used it as a constant.
         if callee is operator.getitem:
@@ -222,14 +225,22 @@ class NodeImporter:
             return self._unsupported(node, target)
         return self._call(node, callee, args)
 
+    def _control_flow(self, node: fx.Node, args: Sequence[Any]) -> list[Any]:
+        given: Any = node.args[-1]  # Each graph takes these last.
+        for graph in (x for x in args if isinstance(x, fx.Graph)):
+            pairs = zip(reversed(graph.find_nodes(op="placeholder")), reversed(given))
+            self.weights |= {own: self.weights[x] for own, x in pairs if x in self.weights}
+        return (cond if node.target is COND else while_loop)(self.b, self._region, *args)
+
     def _region(self, graph: fx.Graph, arguments: Sequence[Any]) -> list[Any]:
         if has_complex([node.meta.get("val") for node in graph.output_node().all_input_nodes]):
             raise CompileError("a branch or a loop cannot give complex numbers")
         outer, location = self.recorded, self.b.location
         self.recorded = outer.for_region(graph)
         self.values.update(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
+        folded = self.fold(graph, {x: self.weights[x] for x in graph.nodes if x in self.weights})
         for node in graph.nodes:
-            if node.op not in ("placeholder", "output"):
+            if node.op not in ("placeholder", "output") and node not in folded:
                 self.add(node)
         self.recorded, self.b.location = outer, location
         return [self._convert(x) for x in pytree.tree_leaves(graph.output_node().args)]
