@@ -7,6 +7,7 @@ import argparse
 import os
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from checks import is_near, require_eagers_answer
@@ -43,6 +44,21 @@ def deformable(channels: int, side: int, offset_groups: int = 1) -> tuple[nn.Mod
     return ops.DeformConv2d(channels, channels, 3, padding=1), (x, 2 * offset, mask.sigmoid())
 
 
+class Suppress(nn.Module):
+    def forward(self, boxes: Tensor, scores: Tensor, classes: Tensor | None = None) -> Any:
+        if classes is None:
+            return ops.nms(boxes, scores, 0.5)
+        return ops.batched_nms(boxes, scores, classes, 0.5)
+
+
+def suppression(count: int, objects: int, classes: int = 0) -> tuple[nn.Module, Inputs]:
+    """Each box lies near one of the objects. No two scores tie."""
+    boxes = proposals(objects)[torch.arange(count) % objects]
+    boxes += 0.04 * torch.randn(count, 4) * (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
+    labels = [torch.randint(classes, (count,))] if classes else []
+    return Suppress(), (boxes, torch.randperm(count) / count, *labels)
+
+
 WORKLOADS: dict[str, Callable[[], tuple[nn.Module, Inputs]]] = {
     "roi_align_7": partial(roi_align, 7, 2),
     "roi_align_14": partial(roi_align, 14, 2),
@@ -54,6 +70,11 @@ WORKLOADS: dict[str, Callable[[], tuple[nn.Module, Inputs]]] = {
     "ps_roi_pool_7": lambda: on_regions(ops.PSRoIPool(7, 1 / 16), channels=490),
     "deform_conv2d": partial(deformable, 256, 50),
     "deform_conv2d_offset_groups": partial(deformable, 64, 96, offset_groups=8),
+    "nms_10_objects": partial(suppression, 5000, 10),
+    "nms_100_objects": partial(suppression, 5000, 100),
+    "nms_scattered": partial(suppression, 5000, 5000),
+    "batched_nms_5_levels": partial(suppression, 4500, 1000, 5),
+    "batched_nms_90_classes": partial(suppression, 27_000, 3000, 90),
 }
 
 

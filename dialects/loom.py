@@ -415,7 +415,7 @@ class SuppressOp(AnchorOp):
 class SortOp(AnchorOp):
     """The positions of the least `keys` of each row, in order, as many as `output` has columns.
 
-    The keys are signed, and equal ones keep their order.
+    The keys are signed, so an `i1` that is set comes first. Equal keys keep their order.
     """
 
     name = "loom.sort"
@@ -434,8 +434,9 @@ class SortOp(AnchorOp):
 
     def verify_(self) -> None:
         _verify_ranks(self, 2, 2)
-        if not {dtype_of(x.type) for x in self.operands} <= {INT32, INT64}:
-            raise VerifyException("needs keys and an output of i32 or i64")
+        keys, output = (dtype_of(x.type) for x in self.operands)
+        if keys not in (BOOL, INT32, INT64) or output not in (INT32, INT64):
+            raise VerifyException("needs keys of i1, i32 or i64, and an output of i32 or i64")
         (rows, length), (own_rows, count) = (sizes_of(x.type) for x in self.operands)
         if rows != own_rows or (length is not None and (count or 0) > length):
             raise VerifyException("needs an output with the keys' rows, and no more columns")

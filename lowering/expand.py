@@ -17,11 +17,13 @@ from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_anchor
 from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp, SortOp, SuppressOp
+from torchloom.lowering.builder.arithmetic import integer_type_for
 from torchloom.lowering.builder.merges import merged_order
 from torchloom.lowering.builder.overlaps import Rectangle
 from torchloom.lowering.builder.taps import COMBINERS, AxisReduction, axis_reductions, goes_forwards
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
+from torchloom.lowering.linalg.reductions import SUM, running
 from torchloom.shape_lib.dtypes import BOOL, FLOAT64, INT64, UINT8
 from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.meta import Ranked
@@ -165,9 +167,23 @@ def scatter(context: Expansion, op: ScatterOp) -> Sequence[Tensor]:
     return b.reduce([output], updates.shape[1:], step)
 
 
+def _partition(is_set: Tensor) -> Tensor:
+    """Running counts give each key of one bit its place."""
+    b, length = is_set.builder, is_set.shape[1]
+    counts = running(SUM, is_set.to(integer_type_for(length)), 1)
+
+    def place(row: Dim, n: Dim) -> Value:
+        own, total = counts[row, n], counts[row, length - 1]
+        return b.select(is_set[row, n], own - 1, total - own + n)
+
+    positions = b.tabulate(counts, lambda _, n: n)
+    return b.scatter("replace", positions, positions, b.tabulate(counts, place).to(INT64))
+
+
 @expands("loom.sort")
 def sort(context: Expansion, op: SortOp) -> Sequence[Tensor]:
-    order = merged_order(context.tensor(op.keys))
+    keys = context.tensor(op.keys)
+    order = _partition(keys) if keys.dtype is BOOL else merged_order(keys)
     return [context.b.tabulate(context.tensor(op.output), lambda *index: order[index])]
 
 

@@ -24,7 +24,7 @@ def compile_for(device, model, inputs=None):
         return _COMPILERS[device](model, inputs)
     except torchloom.CompileError as error:
         if "the cuda back end has no" in str(error):
-            pytest.skip("the cuda back end has no convolutions")
+            pytest.skip(str(error).partition("error: ")[2].partition(";")[0])
         raise
 
 

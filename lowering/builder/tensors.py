@@ -13,7 +13,8 @@ from xdsl.ir import Block, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 
 from torchloom.dialects.builtin_types import INDEX, dtype_of, scalar_type, tensor_type
-from torchloom.dialects.loom import Axis, AxisAttr, ConvolutionOp, ScatterOp, SeparableOp
+from torchloom.dialects.loom import Axis, AxisAttr, ConvolutionOp, ScatterOp, SeparableOp, SortOp
+from torchloom.lowering.builder.arithmetic import integer_type_for
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.scopes import Scope
 from torchloom.lowering.builder.values import Number, Value
@@ -249,6 +250,13 @@ class TensorBuilder(Builder):
         )
         result = self._tensor(self.add(op).results[0], Ranked(destination.shape, dtype))
         return result.to(destination.dtype)
+
+    def sort(self, keys: Tensor, count: Dim) -> Tensor:
+        """A `loom.sort`: the positions of the `count` least keys of each row."""
+        rows, length = keys.shape
+        output = self.empty(Ranked((rows, count), integer_type_for(length)))
+        op = SortOp.create(operands=[keys.ssa, output.ssa], result_types=[output.ssa.type])
+        return self._tensor(self.add(op).results[0], output)
 
     def bind_size(self, symbol: Dim, ssa: SSAValue, axis: int) -> None:
         """Makes `symbol` stand for a size of an existing tensor."""

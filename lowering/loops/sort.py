@@ -9,6 +9,7 @@ from torchloom.dialects.plans import Sort
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import allocate, reload, store
+from torchloom.lowering.loops.partition import Partitioner
 from torchloom.lowering.loops.schedule import KernelBody, TiledSchedule, anchor_of
 from torchloom.lowering.loops.sweeps import sweep
 from torchloom.lowering.loops.tiling import Span, Tiler
@@ -31,8 +32,9 @@ class SortSchedule(TiledSchedule[Sort]):
         self.require_whole(1, "as a key may belong anywhere in its row")
 
     def emit(self, body: KernelBody) -> None:
+        kind = Partitioner if dtype_of(self.op.keys.type) is BOOL else _Sorter
         for rows, _ in self.tiles(body.b, (0, 1)):
-            sorter = _Sorter(body, self.op, self.plan)
+            sorter = kind(body, self.op, self.plan)
             body.b.fold(rows.size, [], lambda n: sorter.sort(rows.start + n))
 
 

@@ -34,6 +34,7 @@ MASKS = {
     "nonzero of NaN and zeros": case(torch.nonzero, torch.tensor([0, math.nan, -0.0, 1e-45])),
     "nonzero of nothing": case(torch.nonzero, randn(3, 0)),
     "nonzero_static": for_any_count(lambda x: torch.nonzero_static(x > 0, size=99, fill_value=-7)),
+    "nonzero_static past the end": case(lambda x: torch.nonzero_static(x > 0, size=50), X[0]),
     "where": for_any_count(lambda x: (*torch.where(x > 0), *(x.sum() > 0).nonzero(as_tuple=True))),
     "masked_select": for_any_count(lambda x: x.masked_select(x[0] > 0)),
     "index": for_any_count(lambda x: (x[x > 0], x[:, x[0] > 0], x[x[..., 0] > 0, 1:3])),
