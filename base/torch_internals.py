@@ -166,6 +166,7 @@ def sparing_other_threads(model: Any) -> Iterator[None]:
 sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]  # what a graph calls for `math.sqrt`
 native_layers = torch._C._nn  # where `interpolate` finds each resize
 metadata_assertion = torch.ops.aten._assert_tensor_metadata.default  # is never dropped as unused
+assert_on_data = torch._assert_async  # a graph keeps it, where an `assert` would be a branch
 
 
 def schema_of(callee: Any) -> Any:

@@ -29,6 +29,7 @@ SLOW = (
     "capture/test_what_python_sees.py::test_a_hugging_face",
     "docs/test_examples.py",
     "e2e/test_default_dtype.py",
+    "e2e/test_detectors.py",
     "e2e/test_fourier.py",
     "e2e/test_layouts.py",
     "e2e/test_models.py",

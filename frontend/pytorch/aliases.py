@@ -39,7 +39,8 @@ def remove_private_mutation(graph: fx.Graph) -> None:
     for node, now in position.items():
         if (written := written_by(node)) and written == list(node.args[:1]):
             is_private = all(last_seen[storage] <= now for storage in storages(*written))
-            if is_private and (functional := _functional_form(node)):
+            changes_nothing = node.target is torch.ops.aten.detach_.default
+            if (is_private or changes_nothing) and (functional := _functional_form(node)):
                 node.target = functional
         is_callers = node.op == "placeholder"
         last_use = (

@@ -41,6 +41,7 @@ from torchloom.frontend.pytorch.capture.arguments import SHAPES_ADVICE, Argument
 from torchloom.frontend.pytorch.capture.containers import without_classes
 from torchloom.frontend.pytorch.capture.control_flow import traced_control_flow
 from torchloom.frontend.pytorch.capture.conversions import diverting
+from torchloom.frontend.pytorch.capture.detectors import traceable_detectors
 from torchloom.frontend.pytorch.capture.exported_guards import guards_of, layout_questions
 from torchloom.frontend.pytorch.capture.failures import explain
 from torchloom.frontend.pytorch.capture.findings import Findings
@@ -177,6 +178,7 @@ def _trace(
             size_generic_torchvision(),
             traced_control_flow(),
             whole_batched_nms(),
+            traceable_detectors(),
         ):
             program = torch.export.export(
                 TracedModel(model, arguments, trace, watcher, floats),

@@ -21,7 +21,7 @@ from torchloom.frontend.pytorch.size_expressions import UnknownTermError, from_s
 from torchloom.passes.inference import infer
 from torchloom.runtime.check_messages import RECORDED_SIZE
 from torchloom.shape_lib.meta import Requirement, ShapeError, TensorMeta, deferred_requirements
-from torchloom.shape_lib.symbolic import Dim, Node, NotConstantError, Sym, Truth, equal
+from torchloom.shape_lib.symbolic import Dim, Node, NotConstantError, Sym, Truth, equal, symbols_of
 
 
 class RecordedSizes:
@@ -64,7 +64,8 @@ class RecordedSizes:
             return  # Export checks sizes that come from data, and the passes report an invalid op.
         name = target.partition(".")[0]
         for condition, message in () if is_computed else own:
-            yield Requirement(condition, f"{name}: {message}")
+            if symbols_of(condition) <= symbols_of(*self._symbols.values()):  # Others are of data.
+                yield Requirement(condition, f"{name}: {message}")
         for size, inferred, claimed in claims:
             if (condition := equal(inferred, claimed)) not in self._settled:
                 self._settled.add(condition)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from torchloom.frontend.pytorch.capture.symbolic_pools import TWINS
+from torchloom.shape_lib.indices import replaced
 
 TWINS.define("affine_grid_generator(Tensor theta, SymInt[] size, bool align_corners) -> Tensor")
 TWINS.impl("affine_grid_generator", torch.affine_grid_generator, "CPU")
@@ -58,7 +59,22 @@ def _traced_grid(
     return F.affine_grid(theta, list(size), align_corners)
 
 
-_TRACED: dict[Any, Any] = {F.affine_grid: _traced_grid, torch.linspace: _traced_linspace}
+def _meshgrid(*tensors: Any, indexing: str | None = None) -> Any:
+    """As the views that it is. To decompose it, PyTorch would trace the whole model again."""
+    axes = tensors[0] if len(tensors) == 1 and isinstance(tensors[0], list | tuple) else tensors
+    kinds = {(x.dim(), x.dtype, x.device) for x in axes}
+    if indexing != "ij" or len(kinds) != 1 or axes[0].dim() != 1:
+        return torch.meshgrid(*tensors, indexing=indexing)
+    sizes = [x.shape[0] for x in axes]
+    lines = (x.view(replaced([1] * len(axes), n, sizes[n])) for n, x in enumerate(axes))
+    return tuple(line.expand(sizes) for line in lines)
+
+
+_TRACED: dict[Any, Any] = {
+    F.affine_grid: _traced_grid,
+    torch.linspace: _traced_linspace,
+    torch.meshgrid: _meshgrid,
+}
 
 
 class SymbolicGrids(TorchFunctionMode):

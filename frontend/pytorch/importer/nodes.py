@@ -208,6 +208,8 @@ class NodeImporter:
             (user.target, *user.args[1:]) == (operator.ge, 0) for user in node.users
         ):
             return 0  # Export checks the sign of a slice's offset, which cannot be wrong.
+        if target == "_assert_scalar" and args[0] is True:
+            return None
         if target == "_assert_scalar":
             # Its message has export's symbols.
             is_exports = args[1].startswith("Runtime assertion failed")
