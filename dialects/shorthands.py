@@ -19,6 +19,11 @@ def filled(ops: Ops, size: Sequence[Dim], value: object, dtype: DType | None) ->
     return ops("full", list(size), value, dtype, None, None, None)
 
 
+def require_all(ops: Ops, truths: TensorMeta, message: str) -> None:
+    """Has the program check them."""
+    ops("_assert_async.msg", ops("all", truths), message)
+
+
 def same_as(target: str, *last: Any) -> Callable[..., Any]:
     """An op that is `target` on its own arguments, followed by `last`."""
     return lambda ops, *arguments: ops(target, *arguments, *last)

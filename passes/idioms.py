@@ -18,6 +18,7 @@ from torchloom.dialects.locations import blaming
 from torchloom.dialects.torch_builder import TorchBuilder
 from torchloom.dialects.torch_ops import ListConstructOp, TorchOp
 from torchloom.dialects.torch_values import any_value_of, type_of
+from torchloom.passes.decompositions import OPS
 from torchloom.shape_lib.dtypes import FLOAT64, INT64
 from torchloom.shape_lib.meta import TensorMeta, UnknownRankError, require
 from torchloom.shape_lib.registry import Registry
@@ -109,10 +110,13 @@ def _modulo(b: TorchBuilder, op: TorchOp) -> None:
         Rewriter.erase_op(op)
 
 
-@rewrites("embedding_bag", "embedding_bag.padding_idx")
-@rewrites("_embedding_bag", "_embedding_bag_forward_only")
-def _first_result_only(b: TorchBuilder, op: TorchOp) -> None:
-    """Keeps only the first result. The others serve the backward pass, and their sizes vary."""
+@rewrites("unique_dim", "unique_dim_consecutive", "unique_consecutive")
+@rewrites(*(name for name, record in OPS.items() if record.for_backward))
+def _without_idle_results(b: TorchBuilder, op: TorchOp) -> None:
+    """Forgets the types of unused results, whose sizes vary between devices and releases."""
     for result in op.results[1:]:
-        require(result.first_use is None, "only the first result of an embedding bag is supported")
-        Rewriter.replace_value_with_new_type(result, types.ANY_TENSOR)
+        if result.first_use is None:
+            Rewriter.replace_value_with_new_type(result, types.ANY_TENSOR)
+        else:
+            is_hidden = result.index in OPS[op.target].for_backward
+            require(not is_hidden, f"result {result.index} serves gradients, and is not supported")

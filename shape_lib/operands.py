@@ -71,6 +71,11 @@ def largest_finite(dtype: DType) -> float:
     return (2 - 2**-7) * 2.0**127 if dtype is BFLOAT16 else float(np.finfo(dtype.numpy).max)
 
 
+def epsilon(dtype: DType) -> float:
+    """The step from 1 to the next float."""
+    return 2.0**-7 if dtype is BFLOAT16 else float(np.finfo(dtype.numpy).eps)
+
+
 def require_fits(number: Operand, dtype: DType | None, name: str) -> None:
     """Rejects a number that overflows `dtype`. Negative ones may wrap into an unsigned type."""
     if dtype is None or dtype is BOOL or not isinstance(number, int | float):

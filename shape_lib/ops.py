@@ -99,6 +99,8 @@ class Op:
     """It ends up as a `loom.convolution`, which the GPU back end lacks."""
     gives_statistics: bool = False
     """Its results after the first are statistics for a backward pass."""
+    for_backward: tuple[int, ...] = ()
+    """These results serve only eager's backward pass. Ours differ, so nothing may read them."""
     addresses_storage: bool = False
     """It depends on where a tensor lies in its storage."""
 

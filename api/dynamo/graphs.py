@@ -116,6 +116,8 @@ def _needs_eager(node: fx.Node) -> bool:
         source = node.all_input_nodes[0]
         is_laid_out_by_export = name != "as_strided" and source.op != "placeholder"
         return is_laid_out_by_export or not is_always_dense(source.meta["val"])
+    if hidden := OPS[name].for_backward:
+        return any(user.users and user.args[1] in hidden for user in node.users)
     if OPS[name].gives_statistics:
         # With mixed dtypes, the statistics saved for backward differ from their fake tensors.
         is_mixed = len({x.dtype for x in tensors}) > 1

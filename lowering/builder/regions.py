@@ -16,6 +16,8 @@ from torchloom.shape_lib.symbolic import Dim, Symbol, Truth, symbols_of
 
 Build = Callable[..., Sequence[Any]]
 
+_MOST_UNROLLED = 4  # steps, which can then fuse, and be folded
+
 
 def branch(b: TensorBuilder, condition: Truth, then: Build, otherwise: Build) -> list[Any]:
     """An `scf.if`. A size that the sides do not agree on becomes a new symbol."""
@@ -66,6 +68,20 @@ def loop(
         b.add(scf.ConditionOp((goes_on & (count < b.value(most, INT64))).ssa, *test.args))
     op = b.add(scf.WhileOp(first, types, Region(test), Region(attempts[-1])))
     return _received(b, results, op.results)[2:]
+
+
+def repeated(b: TensorBuilder, count: Dim, initial: Sequence[Tensor], step: Build) -> list[Tensor]:
+    """Updates tensors by `step(n, *tensors)`, for each n below `count`. Their shapes stay."""
+    tensors = list(initial)
+    if isinstance(count, int) and count <= _MOST_UNROLLED:
+        for n in range(count):
+            tensors = list(step(n, *tensors))
+        return tensors
+
+    def body(n: Dim, *carried: Tensor) -> list[Any]:
+        return [True, *step(b.index(b.value(n, INT64), 0, count - 1), *carried)]
+
+    return loop(b, count, True, tensors, tensors, body)
 
 
 def _number_dtype(number: Any) -> DType:

@@ -15,7 +15,7 @@ from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.operands import largest_finite, result_dtype
 from torchloom.shape_lib.rules.elementwise import TRIGONOMETRIC
-from torchloom.shape_lib.symbolic import Real, product
+from torchloom.shape_lib.symbolic import Dim, Real, constant, product
 
 Function = Callable[..., Value]
 
@@ -96,11 +96,23 @@ def _ignoring_nan(extreme: Function, a: Value, b: Value) -> Value:
     return select(a.is_nan(), b, select(b.is_nan(), a, extreme(a, b)))
 
 
-def _lerp(start: Value, end: Value, weight: Value) -> Value:
+def lerp(start: Value, end: Value, weight: Value) -> Value:
     """Goes from the nearer end, so that both are met exactly."""
     is_near = abs(weight) < 0.5
     origin, share = select(is_near, start, end), select(is_near, weight, weight - 1)
     return start.builder.multiply_add(share, end - start, origin)
+
+
+def _hypotenuse(a: Value, b: Value) -> Value:
+    """The squares must not overflow. An infinite side outweighs a NaN."""
+    if a.dtype is FLOAT64:
+        longer = abs(a).maximum(abs(b))
+        ratio = select(longer.eq(0), 0, abs(a).minimum(abs(b)) / longer)
+        length = longer * (ratio * ratio + 1).math("sqrt")
+    else:
+        p, q = a.to(FLOAT64), b.to(FLOAT64)
+        length = (p * p + q * q).math("sqrt").to(a.dtype)
+    return select(_is_infinite(a) | _is_infinite(b), math.inf, length)
 
 
 def _shifted(shift: Function, x: Value, count: Value) -> Value:
@@ -234,13 +246,14 @@ register(
         "sgn": _sign,
         "copysign": lambda x, sign: x.math("copysign", sign),
         "atan2": lambda y, x: y.math("atan2", x),
+        "hypot": _hypotenuse,
         "pow.Tensor_Tensor": _power,
         "maximum": Value.maximum,
         "minimum": Value.minimum,
         "fmax": partial(_ignoring_nan, Value.maximum),
         "fmin": partial(_ignoring_nan, Value.minimum),
         "clamp": clamp,
-        "lerp": _lerp,
+        "lerp": lerp,
         "addcmul": lambda x, p, q, scale: x.builder.multiply_add(scale * p, q, x),
         "bitwise_and": operator.and_,
         "bitwise_or": operator.or_,
@@ -289,6 +302,14 @@ def where(b: TensorBuilder, result: Ranked, condition: Tensor, *sides: Any) -> T
         return select(condition.broadcast_at(index), *(b.value(x, result.dtype) for x in values))
 
     return b.tabulate(result, element)
+
+
+@lowers("round.decimals")
+def round_to_decimals(b: TensorBuilder, result: Ranked, x: Tensor, decimals: Dim) -> Tensor:
+    digits = constant(decimals)
+    scale = float(f"1e{abs(digits)}")
+    there, back = (operator.mul, operator.truediv)[:: -1 if digits < 0 else 1]
+    return pointwise(lambda v: back(there(v, scale).math("roundeven"), scale), b, result, x)
 
 
 @lowers("nan_to_num")

@@ -309,6 +309,17 @@ def _scan(
     return running(combiner, x.to(result.dtype).to(wide), dim).to(result.dtype)
 
 
+def _log_add_exp(a: Value, b: Value) -> Value:
+    low, high = a.minimum(b), a.maximum(b)
+    return high + select(low.eq(high), 0, low - high).math("exp").math("log1p")
+
+
+@lowers("logcumsumexp", "_logcumsumexp")
+def running_log_sum_exp(b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim) -> Tensor:
+    combiner = Combiner(_log_add_exp, lambda _: -math.inf)
+    return running(combiner, x.to(x.dtype.widened), dim).to(x.dtype)
+
+
 lowers.each(
     {
         "prod.dim_int": partial(_combined, PRODUCT),

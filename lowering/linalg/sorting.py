@@ -5,6 +5,7 @@ from typing import Any
 from torchloom.dialects.loom import SortOp
 from torchloom.lowering.builder.arithmetic import integer_type_for
 from torchloom.lowering.builder.merges import FIRST_WAYS, merged_order
+from torchloom.lowering.builder.regions import repeated
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
@@ -20,7 +21,7 @@ from torchloom.shape_lib.symbolic import Dim, ceil_div, minimum, product, surely
 _BLOCK = 8
 
 
-def _keys(x: Tensor, descending: bool) -> Tensor:
+def sort_keys(x: Tensor, descending: bool) -> Tensor:
     """Integers that rise in the wanted order. NaN is the greatest number, and zeros are equal."""
     dtype = INT64 if x.dtype.bits == 64 else INT32
 
@@ -34,7 +35,7 @@ def _keys(x: Tensor, descending: bool) -> Tensor:
     return x.map(key, dtype)
 
 
-def _order(keys: Tensor, axis: int, k: Dim) -> Tensor:
+def order_of_keys(keys: Tensor, axis: int, k: Dim) -> Tensor:
     """The positions of the `k` least keys, from the least."""
     b, length = keys.builder, keys.shape[axis]
     others = (*keys.shape[:axis], *keys.shape[axis + 1 :])
@@ -54,21 +55,21 @@ def _order(keys: Tensor, axis: int, k: Dim) -> Tensor:
     return b.tabulate(like, lambda *i: order[ravel((*i[:axis], *i[axis + 1 :]), others), i[axis]])
 
 
-def _picked(x: Tensor, axis: int, positions: Tensor) -> Tensor:
+def picked(x: Tensor, axis: int, positions: Tensor) -> Tensor:
     b, last = x.builder, x.shape[axis] - 1
     like = Ranked(positions.shape, x.dtype)
     return b.tabulate(like, lambda *i: x[replaced(i, axis, b.index(positions[i], 0, last))])
 
 
 def _least(keys: Tensor, axis: int, k: Dim) -> Tensor:
-    """As `_order`. They lie in the `k` blocks whose own least keys come first."""
+    """As `order_of_keys`. They lie in the `k` blocks whose own least keys come first."""
     b, length, padding = keys.builder, keys.shape[axis], keys.dtype.highest
 
     def resized(x: Tensor, size: Dim) -> Ranked:
         return Ranked(replaced(x.shape, axis, size), x.dtype)
 
     if not isinstance(k, int) or surely(length <= 2 * _BLOCK * k):
-        return _order(keys, axis, k)
+        return order_of_keys(keys, axis, k)
 
     def lesser(i: Shape, n: Shape, least: Value) -> list[Value]:
         member = replaced(i, axis, i[axis] * _BLOCK + n[0])
@@ -77,8 +78,8 @@ def _least(keys: Tensor, axis: int, k: Dim) -> Tensor:
     count = ceil_div(length, _BLOCK)
     [minima] = b.reduce([b.full(resized(keys, count), padding)], [_BLOCK], lesser)
     blocks = _least(minima, axis, minimum(k, count))
-    in_place = _order(blocks, axis, blocks.shape[axis])  # Ties must keep their order.
-    blocks = _picked(blocks, axis, in_place)
+    in_place = order_of_keys(blocks, axis, blocks.shape[axis])  # Ties must keep their order.
+    blocks = picked(blocks, axis, in_place)
 
     def member(*i: Dim) -> Value:
         return blocks[replaced(i, axis, i[axis] // _BLOCK)].to(INT64) * _BLOCK + i[axis] % _BLOCK
@@ -90,7 +91,7 @@ def _least(keys: Tensor, axis: int, k: Dim) -> Tensor:
         Ranked(members.shape, keys.dtype),
         lambda *i: read_padded(keys, replaced(i, axis, b.index(members[i], 0)), padding),
     )
-    return _picked(members, axis, _order(candidates, axis, k))
+    return picked(members, axis, order_of_keys(candidates, axis, k))
 
 
 @lowers("topk")
@@ -98,5 +99,20 @@ def top(
     b: TensorBuilder, results: Any, x: Tensor, k: Dim, dim: Dim, largest: bool, in_order: bool
 ) -> list[Tensor]:
     [x], axis, k = with_axis(x), axis_of(dim, x.rank), k if x.rank else 1
-    positions = _least(_keys(x, largest), axis, k)
-    return [shaped(y, results[0].shape) for y in (_picked(x, axis, positions), positions.to(INT64))]
+    positions = _least(sort_keys(x, largest), axis, k)
+    return [shaped(y, results[0].shape) for y in (picked(x, axis, positions), positions.to(INT64))]
+
+
+@lowers("torchloom.argsort_rows")
+def order_of_rows(b: TensorBuilder, result: Ranked, x: Tensor) -> Tensor:
+    """A stable sort by each column, from the last to the first."""
+    keys, [length, width] = sort_keys(x, descending=False), x.shape
+
+    def by_column(n: Dim, order: Tensor) -> list[Tensor]:
+        column = b.tabulate(
+            Ranked((length,), keys.dtype),
+            lambda i: keys[b.index(order[i], 0, length - 1), width - 1 - n],
+        )
+        return [picked(order, 0, order_of_keys(column, 0, length))]
+
+    return repeated(b, width, [b.tabulate(result, lambda i: i)], by_column)[0]

@@ -7,7 +7,7 @@ from typing import Any
 from torchloom.dialects.shorthands import Ops, converted, filled
 from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.dtypes import BOOL
-from torchloom.shape_lib.meta import TensorMeta, per_axis, require, same_size
+from torchloom.shape_lib.meta import TensorMeta, per_axis, require, require_shape, same_size
 from torchloom.shape_lib.symbolic import Dim, Float, equal, real
 
 Ints = Sequence[Dim]
@@ -103,6 +103,15 @@ def added_product(
 
 decomposes("addmm", needs_convolution=True)(partial(added_product, "mm"))
 decomposes("baddbmm", needs_convolution=True)(partial(added_product, "bmm"))
+
+
+@decomposes("addbmm", needs_convolution=True)
+def added_products(ops: Ops, x: TensorMeta, a: TensorMeta, b: TensorMeta, *scales: Float) -> Any:
+    """The sum of the products is one product, of the matrices laid end to end."""
+    (count, rows, inner), given = a.with_rank(3, name="batch1"), b.with_rank(3, name="batch2")
+    require_shape(given, (count, inner, given[2]), "batch2")
+    wide = ops("view", ops("transpose.int", a, 0, 1), [rows, count * inner])
+    return added_product("mm", ops, x, wide, ops("view", b, [count * inner, given[2]]), *scales)
 
 
 @decomposes("scaled_dot_product_attention", needs_convolution=True)

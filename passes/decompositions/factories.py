@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from torchloom.dialects.shorthands import Ops, filled
+from torchloom.dialects.shorthands import Ops, converted, filled
 from torchloom.passes.decompositions import decomposes
-from torchloom.shape_lib.dtypes import FLOAT32, DType
+from torchloom.shape_lib.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from torchloom.shape_lib.meta import TensorMeta
 from torchloom.shape_lib.operands import Scalar, known_dtype
 from torchloom.shape_lib.ops import Reads
-from torchloom.shape_lib.symbolic import Dim
+from torchloom.shape_lib.symbolic import Dim, clamp, maximum
 
 
 def _full(default: DType, ops: Ops, size: Sequence[Dim], value: Scalar, *options: Any) -> Any:
@@ -76,3 +76,28 @@ def identity_matrix(ops: Ops, rows: Dim, columns: Dim, *options: Any) -> Any:
 @decomposes("eye")
 def square_identity_matrix(ops: Ops, size: Dim, *options: Any) -> Any:
     return identity_matrix(ops, size, size, *options)
+
+
+def _lower_count(rows: Dim, columns: Dim, diagonal: Dim) -> Dim:
+    """The elements of a matrix that are on or below a diagonal."""
+
+    def up_to(length: Dim) -> Dim:
+        """The sum over rows of the lengths up to this one, each cut off at the last column."""
+        rising = clamp(length, 0, columns)
+        return rising * (rising + 1) // 2 + columns * maximum(length - columns, 0)
+
+    return up_to(rows + diagonal) - up_to(diagonal)
+
+
+def triangle_indices(
+    name: str, ops: Ops, rows: Dim, columns: Dim, diagonal: Dim, dtype: Any, *placement: Any
+) -> Any:
+    inside = ops(name, ops("full", [rows, columns], True, BOOL, *placement), diagonal)
+    sizes = (rows, columns, diagonal) if name == "tril" else (columns, rows, -diagonal)
+    positions = ops("t", ops("nonzero_static", inside, maximum(_lower_count(*sizes), 0), -1))
+    (result := converted(ops, positions, dtype)).require_dtype(INT32, INT64, name="dtype")
+    return result
+
+
+for _name in ("tril", "triu"):
+    decomposes(f"{_name}_indices")(partial(triangle_indices, _name))

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from torchloom.dialects.shorthands import Ops, converted, filled
+from torchloom.dialects.shorthands import Ops, converted, filled, require_all
 from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.dtypes import FLOATS, INT32, INT64, promote
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require, same_size
@@ -11,10 +11,6 @@ from torchloom.shape_lib.operands import known_dtype, require_same_dtype
 from torchloom.shape_lib.symbolic import Dim, constant, equal, maximum, minimum, within
 
 _BAG_MODES = ("sum", "mean", "amax")
-
-
-def _require_all(ops: Ops, truths: TensorMeta, message: str) -> None:
-    ops("_assert_async.msg", ops("all", truths), message)
 
 
 def _segments(ops: Ops, ends: TensorMeta, length: Dim) -> Any:
@@ -28,7 +24,7 @@ def _segments(ops: Ops, ends: TensorMeta, length: Dim) -> Any:
 def repeated_positions(ops: Ops, repeats: TensorMeta, size: Dim | None) -> Any:
     repeats.with_rank(1, name="repeats")
     repeats.require_dtype(INT64, INT32, name="repeats")
-    _require_all(ops, ops("ge.Scalar", repeats, 0), "repeats must not be negative")
+    require_all(ops, ops("ge.Scalar", repeats, 0), "repeats must not be negative")
     length = maximum(ops("item", ops("sum", repeats, None)), 0)
     if size is not None:
         require(equal(size, length), f"output_size must be the sum of repeats, but is {size}")
@@ -53,12 +49,12 @@ def _bag_of_each(ops: Ops, offsets: TensorMeta, length: Dim) -> Any:
     offsets.require_dtype(INT64, INT32, name="offsets")
     [count] = offsets.with_rank(1, name="offsets")
     first = ops("slice.Tensor", offsets, 0, 0, 1, 1)
-    _require_all(ops, ops("eq.Scalar", first, 0), "offsets must start at 0")
+    require_all(ops, ops("eq.Scalar", first, 0), "offsets must start at 0")
     before, after = (
         ops("narrow", offsets, 0, n, maximum(count - 1, 0)) for n in (0, minimum(count, 1))
     )
-    _require_all(ops, ops("le.Tensor", before, after), "offsets must not fall")
-    _require_all(ops, ops("le.Scalar", offsets, length), "offsets must not exceed the indices")
+    require_all(ops, ops("le.Tensor", before, after), "offsets must not fall")
+    require_all(ops, ops("le.Scalar", offsets, length), "offsets must not exceed the indices")
     return _segments(ops, converted(ops, after, INT64), length)
 
 
@@ -77,7 +73,7 @@ def _without_later_nans(ops: Ops, rows: TensorMeta, bags: TensorMeta, count: Dim
     return ops("masked_fill.Scalar", rows, is_passed, -math.inf)
 
 
-@decomposes("_embedding_bag", "_embedding_bag_forward_only")
+@decomposes("_embedding_bag", "_embedding_bag_forward_only", for_backward=(1, 2, 3))
 def embedding_bag(
     ops: Ops,
     weight: TensorMeta,
@@ -99,7 +95,7 @@ def embedding_bag(
     require(count >= 0, "include_last_offset needs an offset")
     if includes_last_offset:  # Eager's kernels disagree on indices past the last offset.
         is_end = ops("eq.Scalar", ops("select.int", offsets, 0, -1), length)
-        _require_all(ops, is_end, "offsets must end at the number of indices")
+        require_all(ops, is_end, "offsets must end at the number of indices")
     rows = converted(ops, ops("embedding", weight, indices, -1, False, False), dtype.widened)
     if factors is not None:
         require(how == "sum", "per_sample_weights need the mode 'sum'")
@@ -116,7 +112,7 @@ def embedding_bag(
     return converted(ops, result, dtype), unused, unused, unused
 
 
-@decomposes("embedding_bag", "embedding_bag.padding_idx")
+@decomposes("embedding_bag", "embedding_bag.padding_idx", for_backward=(1, 2, 3))
 def embedding_bag_with_any_padding(ops: Ops, weight: TensorMeta, *arguments: Any) -> Any:
     """Here a negative `padding_idx` counts from the end."""
     options, padding = list(arguments[:7]), (*arguments, None)[7]

@@ -206,3 +206,8 @@ def attention(
     is_masked_inside, is_grouped = bool(is_causal) and not mask, q.shape[1] != k.shape[1]
     y = ops("scaled_dot_product_attention", q, k, v, mask, 0.0, is_masked_inside, scale, is_grouped)
     return y if query.rank == 4 else ops("flatten.using_ints", ops("transpose.int", y, 1, 2), 2, 3)
+
+
+@converts("Det")
+def determinant(ops: OnnxOps, x: Tensor, /) -> Tensor:
+    return ops.cast(ops("linalg_det", ops.widened(x)), x.dtype)

@@ -77,6 +77,14 @@ def of_floats(x: TensorMeta, *parameters: object) -> TensorMeta:
     return TensorMeta(x.shape, x.dtype)
 
 
+rule("round.decimals", rounds=True)(of_floats)
+
+
+@rule("hypot")
+def hypotenuse(a: TensorMeta, b: TensorMeta) -> TensorMeta:
+    return of_floats(promoted(a, b))
+
+
 @rule("gelu")
 def gelu(x: TensorMeta, approximate: str) -> TensorMeta:
     known = approximate in ("none", "tanh")

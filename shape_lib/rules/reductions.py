@@ -109,6 +109,12 @@ def running_total(x: TensorMeta, dim: Dim, dtype: Dim | None) -> TensorMeta:
     return TensorMeta(x.shape, _total_dtype(x, dtype))
 
 
+@rule("logcumsumexp", "_logcumsumexp")
+def running_log_sum_exp(x: TensorMeta, dim: Dim) -> TensorMeta:
+    x.require_dtype(*FLOATS)
+    return running_total(x, dim, None)
+
+
 @rule("softmax.int", "log_softmax.int", "_safe_softmax")
 def softmax(x: TensorMeta, dim: Dim, dtype: Dim | None) -> TensorMeta:
     axis_of(dim, x.rank)

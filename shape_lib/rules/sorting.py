@@ -16,3 +16,9 @@ def top(
     require(within(k, size + 1), f"k must be from 0 to {size}, but is {k}")
     shape = x.dims and replaced(x.dims, axis, k)
     return TensorMeta(shape, x.dtype), TensorMeta(shape, INT64)
+
+
+@rule("torchloom.argsort_rows")
+def order_of_rows(x: TensorMeta) -> TensorMeta:
+    """The stable order of a matrix's rows, which compare as words do."""
+    return TensorMeta(x.with_rank(2)[:1], INT64)

@@ -51,7 +51,7 @@ def compiled(*arguments, **options):
         (lambda a, b: b.add_(a), (X, X), "modifies an input that shares memory"),
         (lambda x: x.numpy(), (X,), r"messages.py:\d+: error: NumPy cannot be compiled"),
         (lambda x: x.sum().item() > 0 or x, (X,), r"messages.py:\d+: .*control flow.*_check$"),
-        (lambda x: x.inverse(), (X,), r"messages.py:\d+: error: '.*linalg_inv.*' is not supported"),
+        (lambda x: x.erfinv(), (X,), r"messages.py:\d+: error: '.*erfinv' is not supported"),
         (torch.nn.Sequential(torch.nn.Conv2d(4, 5, 3)), (X,), r"at Conv2d\(4, 5, .*got 3 channels"),
         (lambda x: x / float(x.max()), (X,), r"or an int\(\) or float\(\), .* .item\(\)"),
         (double, (1, 3, 8, 8), r"were given; for that shape, pass torch.rand\(1, 3, 8, 8\)$"),

@@ -1,10 +1,11 @@
-"""PyTorch's own samples for the ops that resize, pool, sample and pad.
+"""PyTorch's own samples for the ops that resize, pool, sample and pad, and for some others.
 
 A few ops have no `OpInfo`. They borrow the samples of their closest relative.
 """
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -80,3 +81,51 @@ OPS = {
     "fold": FloatOp(F.fold, INFOS["unfold"], to_fold),
     "affine_grid": FloatOp(F.affine_grid, INFOS["grid_sample"], to_affine_grid),
 }
+
+OTHERS = re.compile(
+    r"nn.functional.fractional_max_pool\dd|(nan)?(median|quantile)|kthvalue|unique(_consecutive)?"
+    r"|bincount|histc|hypot|round.decimals.*|logcumsumexp|addbmm|tri[lu]_indices|logdet"
+    r"|linalg.((inv|solve|lu_factor)(_ex)?|lu_solve|solve_triangular|(slog)?det|lstsq)"
+)
+
+
+class OtherOp(Op):
+    @property
+    def dtypes(self):
+        return [x for x in FLOATS + EXACT_TYPES if x in self.info.supported_dtypes("cpu")]
+
+
+def with_random_samples(rank, sample):
+    x = sample.input
+    size = (len(x) if x.ndim == rank + 2 else 1, x.shape[-rank - 1], rank)
+    given = {"_random_samples": torch.rand(size, dtype=x.dtype)}
+    return SampleInput(x, args=sample.args, kwargs=given | sample.kwargs)
+
+
+def kth_value(x, k, dim=-1, keepdim=False):
+    """Of equal elements, eager may give any. So the index is replaced by what it points at."""
+    values, indices = x.kthvalue(k, dim, True)
+    return x.kthvalue(k, dim, keepdim).values, x.gather(dim, indices) == values
+
+
+def least_squares(*args, **kwargs):
+    return torch.linalg.lstsq(*args, **kwargs)[:3]  # We lack the singular values.
+
+
+OTHER_OPS = {
+    info.full_name.removeprefix("nn.functional."): OtherOp(info.op, info)
+    for info in op_db
+    if OTHERS.fullmatch(info.full_name)
+}
+for name, changes in {
+    "kthvalue": {"function": kth_value},
+    "linalg.lstsq": {"function": least_squares},
+    **{
+        f"fractional_max_pool{n}d": {
+            "function": getattr(F, f"fractional_max_pool{n}d"),
+            "adapt": partial(with_random_samples, n),
+        }
+        for n in (2, 3)
+    },
+}.items():
+    OTHER_OPS[name] = OTHER_OPS[name]._replace(**changes)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from eager_faults import run_corrected
 from harness import assert_same, compile_on, tensors_of
-from samples import COPYING, INFOS, OPS
+from samples import COPYING, INFOS, OPS, OTHER_OPS
 from torch.utils._pytree import tree_map_only
 
 import torchloom
@@ -19,9 +19,10 @@ SAMPLES_PER_PROGRAM = 12
 def pytest_generate_tests(metafunc):
     if "dtype" in metafunc.fixturenames:
         every = metafunc.config.getoption("all", False)
+        ops = OTHER_OPS if "other" in metafunc.function.__name__ else OPS
         pairs = [
             pytest.param(name, dtype, id=f"{name}-{dtype_name(dtype)}")
-            for name, op in OPS.items()
+            for name, op in ops.items()
             for dtype in (op.dtypes if every else [random.Random(name).choice(op.dtypes)])
         ]
         metafunc.parametrize(("name", "dtype"), pairs)
@@ -79,7 +80,15 @@ def compiled(function, samples):
 
 
 def test_samples_agree_with_eager(name, dtype, pytestconfig, request):
-    op, agreed, exceptions = OPS[name], 0, Counter()
+    compare(name, OPS[name], dtype, pytestconfig, request)
+
+
+def test_other_samples_agree_with_eager(name, dtype, pytestconfig, request):
+    compare(name, OTHER_OPS[name], dtype, pytestconfig, request)
+
+
+def compare(name, op, dtype, pytestconfig, request):
+    agreed, exceptions = 0, Counter()
     for groups in batches(name, op.samples(dtype), pytestconfig):
         program = compiled(op.function, [group[0] for group in groups])
         for turn in range(max(map(len, groups))):

@@ -57,5 +57,5 @@ def test_bad_offsets_are_an_input_error():
 
 
 def test_what_a_bag_keeps_for_gradients_is_refused():
-    with pytest.raises(torchloom.CompileError, match="only the first result"):
+    with pytest.raises(torchloom.CompileError, match="serves gradients"):
         torchloom.compile(torch.embedding_bag, (WEIGHT, INDICES, OFFSETS))

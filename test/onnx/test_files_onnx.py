@@ -113,7 +113,7 @@ def test_local_functions_are_inlined():
 
 def test_one_error_lists_all_that_is_unsupported():
     body = """(float[2,2] x, uint32[2] n, seq(float[2]) s) => (y) {
-        ["first"] a = Det(x)
+        ["first"] a = Bernoulli(x)
         ["second"] b = Relu<leak=0.5>(a)
         ["third"] c = com.microsoft.Gelu(b)
         ["fourth"] d = Gelu<approximate="fast">(c)
@@ -125,7 +125,7 @@ def test_one_error_lists_all_that_is_unsupported():
         "input 's' must be a dense tensor, but is of sequence type",
         "opset 99 is not supported; opsets 7 to 29 can be read",
         "'onnx.Constant' (node 'w') is not supported with value = 'elements of type uint32'",
-        "'onnx.Det' (node 'first') is not supported",
+        "'onnx.Bernoulli' (node 'first') is not supported",
         "'onnx.Relu' (node 'second') is not supported with the attribute 'leak'",
         "'onnx.com.microsoft.Gelu' (node 'third') is not supported",
         "'onnx.Gelu' (node 'fourth') is not supported with approximate = 'fast'",

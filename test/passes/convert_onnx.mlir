@@ -36,8 +36,8 @@ func.func @branch(%x: !torch.vtensor<[2],f32>) -> !torch.vtensor<[2],f32> attrib
 
 // expected-error @+1 {{torch.onnx_meta.opset_version is missing}}
 func.func @unsupported(%x: !torch.vtensor<[2,2],f32>) {
-  // expected-error @+1 {{'onnx.Det' is not supported}}
-  %0 = torch.operator "onnx.Det"(%x) : (!torch.vtensor<[2,2],f32>) -> !torch.vtensor<[],f32>
+  // expected-error @+1 {{'onnx.Bernoulli' is not supported}}
+  %0 = torch.operator "onnx.Bernoulli"(%x) : (!torch.vtensor<[2,2],f32>) -> !torch.vtensor<[],f32>
   // expected-error @+1 {{'onnx.Elu' is not supported with alpha = 'one'}}
   %1 = torch.operator "onnx.Elu"(%x) {torch.onnx.alpha = "one"} : (!torch.vtensor<[2,2],f32>) -> !torch.vtensor<[2,2],f32>
   return

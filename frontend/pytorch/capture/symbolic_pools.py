@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from torchloom.base.torch_internals import patched, pytree, schema_of
+from torchloom.base.torch_internals import patched, pytree, schema_of, statically_known_true
 from torchloom.frontend.pytorch.capture.eager_layouts import eager_order
 from torchloom.passes.inference import infer
 from torchloom.shape_lib.meta import ShapeError, TensorMeta, checked_when_lowered
@@ -25,7 +25,11 @@ from torchloom.shape_lib.rules import OPS
 from torchloom.shape_lib.symbolic import Dim, Sym, Symbol
 
 TWINS = torch.library.Library("torchloom", "FRAGMENT")
-_OPERATORS: dict[str, Callable[..., Any]] = {"floordiv": operator.floordiv, "min": torch.sym_min}
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "floordiv": operator.floordiv,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+}
 # Python functions that call a pool but are not named for one of our pools.
 _CALLERS_OF_POOLS = {
     F.interpolate,
@@ -72,13 +76,17 @@ def _needs_twin(name: str, arguments: dict[str, Any]) -> bool:
     return pytree.tree_any_only(torch.SymInt, lambda _: True, [*sizes, *arguments.values()])
 
 
-def _fake_results(name: str, x: torch.Tensor, *args: Any) -> Any:
-    """Tensors of the sizes that the op's shape rule gives, in the layout that eager gives."""
+def inferred_sizes(name: str, *arguments: Any) -> list[list[Any]]:
+    """The sizes of each result by the op's shape rule, from all of its arguments."""
     values: dict[Sym, torch.SymInt] = {}
 
-    def to_ours(size: torch.SymInt) -> Sym:
-        values[symbol := Symbol(str(size))] = size
-        return symbol
+    def to_ours(x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            return TensorMeta(tuple(map(to_ours, x.shape)), None)
+        if isinstance(x, torch.SymInt):
+            values[symbol := Symbol(str(x), low=0 if statically_known_true(x >= 0) else None)] = x
+            return symbol
+        return x
 
     def to_torch(size: Dim) -> Any:
         if isinstance(size, int):
@@ -87,15 +95,19 @@ def _fake_results(name: str, x: torch.Tensor, *args: Any) -> Any:
             return sum(math.prod(map(to_torch, factors), start=c) for factors, c in size.args)
         return values[size] if size in values else _OPERATORS[size.op](*map(to_torch, size.args))
 
-    _, *arguments = _bound(name, (x, *args), {}).values()
-    shape, arguments = pytree.tree_map_only(torch.SymInt, to_ours, (tuple(x.shape), arguments))
     try:
         with checked_when_lowered():
-            result, *indices = pytree.tree_leaves(infer(name, TensorMeta(shape, None), *arguments))
+            results = pytree.tree_leaves(infer(name, *pytree.tree_map(to_ours, arguments)))
     # Raised anew, so that it points at the user's line, not the rule's.
     except ShapeError as error:
         raise ValueError(f"{name}: {error}") from None
-    sizes, order = [*map(to_torch, result.shape)], eager_order(name, x) or range(x.dim())
+    return [list(map(to_torch, result.shape)) for result in results]
+
+
+def _fake_results(name: str, x: torch.Tensor, *args: Any) -> Any:
+    """Tensors of the sizes that the op's shape rule gives, in the layout that eager gives."""
+    sizes, *indices = inferred_sizes(name, *_bound(name, (x, *args), {}).values())
+    order = eager_order(name, x) or range(x.dim())
     y = x.new_empty([sizes[axis] for axis in order]).movedim([*range(x.dim())], [*order])
     return (y, torch.empty_like(y, dtype=torch.int64)) if indices else y
 

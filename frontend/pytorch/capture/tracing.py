@@ -35,6 +35,7 @@ from torchloom.frontend.pytorch.capture.guards import recording_guards
 from torchloom.frontend.pytorch.capture.recorded_sizes import keep_ops_that_only_gave_sizes
 from torchloom.frontend.pytorch.capture.stand_ins import StandIns
 from torchloom.frontend.pytorch.capture.symbolic_grids import SymbolicGrids
+from torchloom.frontend.pytorch.capture.symbolic_others import SymbolicOthers
 from torchloom.frontend.pytorch.capture.symbolic_pools import SymbolicPools
 from torchloom.frontend.pytorch.capture.torchscript import ScriptedSizes
 from torchloom.frontend.pytorch.capture.traced_floats import Floats, Plan
@@ -205,6 +206,7 @@ class TracedModel(torch.nn.Module):
             ScriptedSizes(),
             SymbolicGrids(),
             SymbolicPools(),
+            SymbolicOthers(),
             GpuResizesInFloat32(),
             following(floats),
             stand_ins.for_subclasses(),

@@ -23,7 +23,7 @@ from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.frontend.pytorch.capture.float_formulas import FloatFindings
 from torchloom.frontend.pytorch.capture.recorded_sizes import RecordedSizes
 from torchloom.frontend.pytorch.capture.tracing import TRAINING_ADVICE
-from torchloom.frontend.pytorch.eager_build import fuses_linear_coordinates
+from torchloom.frontend.pytorch.eager_build import is_unfused
 from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.frontend.pytorch.importer.complex_ops import on_parts
 from torchloom.frontend.pytorch.importer.complex_pairs import Complex, real_ops
@@ -285,7 +285,7 @@ class NodeImporter:
         if OPS[target].depends_on_layout:
             order = memory_order(_input_example(node), only_dense=True)
             results[0].owner.attributes |= order_attribute(order)  # type: ignore[union-attr]
-        if OPS[target].depends_on_build and not fuses_linear_coordinates():
+        if OPS[target].depends_on_build and is_unfused(target):
             results[0].owner.attributes[UNFUSED] = UnitAttr()  # type: ignore[union-attr]
         if SCHEMAS[target].results == ("Tensor[]",):
             results = self.b.unpack(results[0], [type_of_example(x) for x in example])
