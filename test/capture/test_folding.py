@@ -44,6 +44,9 @@ MODELS = {
     "complex": Model(lambda x, w: x * torch.linalg.eigvals(w).tanh().abs()),
     "another dtype": Model(lambda x, w: x * w.float(), SQUARE.to(torch.float8_e4m3fn)),
     "after a write": Model(after_a_write),
+    "in a branch": Model(
+        lambda x, w: torch.cond(x.sum() < 99, lambda: x * w.lgamma(), lambda: x + w)
+    ),
     "a custom op": Model(lambda x, w: x * shifted(w, False)),
 }
 

@@ -34,34 +34,20 @@ def folded_nodes(graph: fx.Graph, state: Mapping[fx.Node, Any]) -> dict[fx.Node,
     `state` has the weight that each placeholder stands for.
     """
     constants = {node for node, x in state.items() if isinstance(x, torch.Tensor) and not x.is_meta}
-    nodes = list(_walk(graph))
-    for node in nodes:
+    for node in graph.nodes:
         if _is_repeatable(node) and constants.issuperset(_operands(node)):
             constants.add(node)
     imported, folded, computed = set[fx.Node](), set[fx.Node](), set[fx.Node]()
-    for node in reversed(nodes):
+    for node in reversed(graph.nodes):
         if node in constants and node in imported and _needs_eager(node):
             folded.add(node)
         elif (node in imported or node not in constants) and op_name_of(node.target) not in IGNORED:
             imported.update(node.all_input_nodes)
         if node in folded or node in computed:
             computed.update([node, *_operands(node)])
-    values = _values([node for node in nodes if node in computed], state, folded)
+    values = _values([node for node in graph.nodes if node in computed], state, folded)
     unused = constants - imported if folded else ()
     return {**dict.fromkeys(unused), **values}
-
-
-def _walk(graph: fx.Graph) -> Iterator[fx.Node]:
-    """Also enters branches and loops, and notes which of their arguments stand for outer nodes."""
-    for node in graph.nodes:
-        if node.target in (COND, WHILE_LOOP):
-            for region in (x for x in node.all_input_nodes if x.op == "get_attr"):
-                inner = operator.attrgetter(region.target)(graph.owning_module).graph
-                arguments = inner.find_nodes(op="placeholder")
-                for argument, outer in zip(arguments[::-1], node.args[3][::-1]):
-                    argument.meta[_OUTER] = outer
-                yield from _walk(inner)
-        yield node
 
 
 def _tensors(*nodes: fx.Node) -> list[torch.Tensor]:
