@@ -59,7 +59,9 @@ _DECISIONS = {"__bool__", "is_nonzero", "equal", "allclose"}
 _READS = _DECISIONS | {"item", "tolist", "__int__", "__index__", "__float__"}
 _IN_PLACE = re.compile(r"[a-z]\w*_|__(setitem|iadd|isub|imul|idiv|itruediv|ifloordiv)__")
 
-_DATA_DEPENDENT = "the model's control flow depends on the values in an input; use torch.where"
+_DATA_DEPENDENT = (
+    "the model's control flow depends on the values in an input; use torch.cond or torch.where"
+)
 _RANDOM_ADVICE = "which a program never draws; draw them outside it, and pass them in"
 TRAINING_ADVICE = "which a program never does: is it in training mode? Call .eval()"
 MODIFIES_OTHERS = f"the model modifies a tensor that it refers to, {TRAINING_ADVICE}"
