@@ -273,7 +273,11 @@ class Indexing:
             if (op := producer(read.tensor)) is None or not _is_among(op, through):
                 continue
             for inner in self.reads(op, read.index):
-                inner = replace(inner, is_conditional=inner.is_conditional or read.is_conditional)
+                inner = replace(
+                    inner,
+                    is_conditional=inner.is_conditional or read.is_conditional,
+                    is_repeated=inner.is_repeated or read.is_repeated,
+                )
                 if inner not in seen:
                     seen.add(inner)
                     pending.append(inner)

@@ -65,6 +65,11 @@ class Kernel:
         """The axes of the results along which `position` depends on a table of indices."""
         return self._table_axes if self.depends_on_data(position) else set()
 
+    def shares_loops(self, axes: Sequence[int]) -> bool:
+        """Whether each result runs a loop of its own, which is the same all along `axes`."""
+        has_loops = any(read.is_repeated for read in self.all_reads)
+        return has_loops and self._table_axes.isdisjoint(axes)
+
     def depends_on_data(self, *index: Dim) -> bool:
         indexing = self.indexing
         return any(s in indexing.origins and not indexing.is_size(s) for s in symbols_of(*index))

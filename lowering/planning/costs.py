@@ -79,6 +79,10 @@ class Costs:
     """Whether a kernel may compute all elements along a short axis together."""
 
     gathering_registers: ClassVar = 2
+    looping_registers: ClassVar = 8
+    """If each result runs a loop. These share the scalar work of its steps."""
+    usual_steps: ClassVar = 8
+    """What the length of such a loop is taken to be."""
 
     def elementwise_registers(self, shape: Sequence[Dim], dtype: DType) -> int:
         """More than one hides latency, and bytes need four to fill a vector. Each adds code."""

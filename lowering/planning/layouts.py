@@ -75,7 +75,8 @@ def copies_for_lookups(kernel: Kernel, costs: Costs) -> dict[SSAValue, Order]:
             if own[0][axis] in kernel.index
             and not surely(source.shape[axis] < costs.shortest_copied_row)
         ]
-        pays = costs.copy_pays_for_lookups(len(own) * product(kernel.shape), product(source.shape))
+        count = sum(costs.usual_steps if r.is_repeated else 1 for r in reads if r.tensor is x)
+        pays = costs.copy_pays_for_lookups(count * product(kernel.shape), product(source.shape))
         if in_order and pays and any(kernel.lookups_of(index[axes[-1]]) for index in own):
             orders[x] = (*(axis for axis in source.order if axis != in_order[-1]), in_order[-1])
     return orders

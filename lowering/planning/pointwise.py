@@ -45,7 +45,7 @@ def plan_pointwise(kernel: Kernel, costs: Costs) -> list[Plan]:
         ]
     tiler, registers = (
         loop_tiler(kernel, loops, has_vectors, None, unrolled),
-        _registers(kernel, unrolled, costs),
+        _registers(kernel, () if row is None else loops[row], unrolled, costs),
     )
     ends = margins(kernel, loops[row][0]) if row and len(loops[row]) == 1 else ()
     work = reduce(greatest, map(tiler.formula, kernel.term_counts), Formula.of(1))
@@ -75,7 +75,9 @@ def plan_pointwise(kernel: Kernel, costs: Costs) -> list[Plan]:
     return [replace(plan, when=are_few.written, vectorize="few_terms"), general]
 
 
-def _registers(kernel: Kernel, unrolled: Sequence[int], costs: Costs) -> int:
+def _registers(kernel: Kernel, row: Sequence[int], unrolled: Sequence[int], costs: Costs) -> int:
+    if row and not unrolled and kernel.shares_loops(row):
+        return costs.looping_registers
     if kernel.reductions and not unrolled:
         return costs.registers
     if any(kernel.depends_on_data(*read.index) for read in kernel.stored_reads(kernel.index)):
@@ -112,14 +114,20 @@ def _with_long_rows(kernel: Kernel, loops: Loops, along: int, costs: Costs) -> L
 
 def _plan_transposed(kernel: Kernel, loops: Loops, along: int, costs: Costs) -> Transposed:
     tiler, lines = loop_tiler(kernel, loops, True, along), costs.transposed_lines
-    wanted = {along: lines, len(loops) - 1: costs.small_tile_elements // lines}
+    is_costly = kernel.shares_loops(loops[along])
+    registers = costs.looping_registers if is_costly else costs.registers
+    wanted = {
+        along: (max(lines, registers * costs.lanes), costs.lanes),
+        # Tiles that are rounded up to whole vectors overlap, and so compute some results twice.
+        len(loops) - 1: (costs.small_tile_elements // lines, 1 if is_costly else costs.lanes),
+    }
     for loop in range(len(loops)):
-        tiler.choose(loop, wanted.get(loop, 1), costs.lanes if loop in wanted else 1)
+        tiler.choose(loop, *wanted.get(loop, (1, 1)))
     return Transposed(
         tile=tiler.tile,
         tiles_per_task=costs.small_tiles_per_task,
         lanes=costs.lanes,
-        registers=costs.registers,
+        registers=registers,
         loops=loops,
         along=along,
     )

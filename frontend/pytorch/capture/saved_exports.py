@@ -2,6 +2,9 @@
 
 import logging
 import re
+import sys
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -34,9 +37,19 @@ def load_export(path: Path) -> ExportedProgram:
         raise CompileError(Diagnostic(f"cannot read it: {error.strerror}", str(path))) from error
     except Exception as error:
         reason = _reason([*causes, error]) or "not a program from torch.export.save"
+        if "torchvision::" in reason and _imports_torchvision():
+            return load_export(path)
         raise CompileError(Diagnostic(f"cannot read it: {reason}", str(path))) from error
     finally:
         logger.removeFilter(keep_cause)
+
+
+def _imports_torchvision() -> bool:
+    """Registers torchvision's ops, unless that is done already or it is not installed."""
+    is_new = "torchvision" not in sys.modules and find_spec("torchvision") is not None
+    if is_new:
+        import_module("torchvision")
+    return is_new
 
 
 def _reason(errors: list[BaseException | None]) -> str | None:
