@@ -183,12 +183,19 @@ class _Fusion:
                 return False
         if reduced_loops(op) and any(demand.kernel.has_anchor for demand in demands):
             return False
+        if _has_loop(op) and not all(map(self._takes_a_box, demands)):
+            return False
         places = {demand.place for demand in demands}
         if self.most_recomputed and self._is_elementwise(op):
             return len(places) <= self.most_recomputed and len({d.kernel for d in demands}) <= 1
         if len(places) <= 1 and all(demand.once for demand in demands):
             return True
         return self._joins_unrolled(op, {demand.kernel for demand in demands})
+
+    def _takes_a_box(self, demand: _Demand) -> bool:
+        """Whether the kernel's vectors can run along the axes of what it reads."""
+        kernel, is_size = demand.kernel, self.indexing.is_size
+        return not kernel.has_anchor and as_crop(demand.read, kernel.index, is_size) is not None
 
     def _joins_unrolled(self, op: Operation, kernels: set[_Kernel]) -> bool:
         """Whether no element of `op` is computed twice if its readers unroll their short axes."""
@@ -356,6 +363,11 @@ class _Fusion:
             if is_fusible and op.results and all(r.first_use is None for r in op.results):
                 op.detach()
                 op.erase()
+
+
+def _has_loop(op: Operation) -> bool:
+    """Its steps are shared by a vector's lanes only if those lie along the right axis."""
+    return any(isinstance(inner, scf.ForOp) for inner in op.walk())
 
 
 def _are_apart(index: Shape, other: Shape) -> bool:

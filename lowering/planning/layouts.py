@@ -69,14 +69,16 @@ def copies_for_lookups(kernel: Kernel, costs: Costs) -> dict[SSAValue, Order]:
     for x in dict.fromkeys(read.tensor for read in reads):
         own, source = [read.index for read in reads if read.tensor is x], kernel.layouts[x]
         axes = [axis for axis in source.order if source.shape[axis] != 1]
+        lookup = next((index for index in own if axes and kernel.lookups_of(index[axes[-1]])), None)
         in_order = [
             axis
             for axis in axes
-            if own[0][axis] in kernel.index
+            if lookup is not None
+            and lookup[axis] in kernel.index
             and not surely(source.shape[axis] < costs.shortest_copied_row)
         ]
         count = sum(costs.usual_steps if r.is_repeated else 1 for r in reads if r.tensor is x)
         pays = costs.copy_pays_for_lookups(count * product(kernel.shape), product(source.shape))
-        if in_order and pays and any(kernel.lookups_of(index[axes[-1]]) for index in own):
+        if in_order and pays:
             orders[x] = (*(axis for axis in source.order if axis != in_order[-1]), in_order[-1])
     return orders
