@@ -49,6 +49,7 @@ from torch._subclasses.fake_tensor import (
     is_fake,
 )
 from torch.export import Dim, ExportedProgram
+from torch.export import _trace as export_steps
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.fx._symbolic_trace import _Patcher
 from torch.fx.experimental import _config as shape_config
@@ -56,6 +57,7 @@ from torch.fx.experimental import sym_node, symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import (
+    ConstraintViolationError,
     GuardOnDataDependentSymNode,
     ShapeEnv,
     statically_known_true,
@@ -374,6 +376,35 @@ def answering_questions(listen: Callable[[Any, bool], bool]) -> Iterator[None]:
 
 
 @contextmanager
+def answering_on_data(answer: Callable[[torch.SymBool], bool | None]) -> Iterator[None]:
+    """Calls `answer` where a condition depends on data. If it gives None, the trace tries again."""
+
+    def guard(original: Any, node: Any, *args: Any) -> bool:
+        try:
+            return bool(original(node, *args))
+        except GuardOnDataDependentSymNode:
+            value = answer(torch.SymBool(node))
+        return bool(original(node, *args)) if value is None else value
+
+    with patched(SymNode, "guard_bool", guard):
+        yield
+
+
+@contextmanager
+def deferring_violations(note: Callable[[Exception], None]) -> Iterator[None]:
+    """Lets an export finish whose guards exclude some of the sizes that a `Dim` allows."""
+
+    def solve(original: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            original(*args, **kwargs)
+        except ConstraintViolationError as error:
+            note(error)
+
+    with patched(export_steps, "produce_guards_and_solve_constraints", solve):
+        yield
+
+
+@contextmanager
 def noticing_arithmetic(notice: Callable[[str, Any, list[Any], Any], None]) -> Iterator[None]:
     """Tells of operations that SymPy may simplify: their name, function, operands and result."""
 
@@ -417,6 +448,12 @@ def symbols_named(name: str, shapes: Any) -> set[Any]:
         for symbol, sources in shapes.var_to_sources.items()
         if any(name in (source.name, dims.get(source.name)) for source in sources)
     }
+
+
+def limits_of_symbol(symbol: Any, shapes: Any) -> tuple[float, float]:
+    """The least and the greatest value that the trace so far allows a size."""
+    limits = shapes.var_to_range[symbol]
+    return max(float(limits.lower), 0), float(limits.upper)
 
 
 def examples_of_symbols(shapes: Any) -> dict[Any, Any]:

@@ -114,9 +114,10 @@ class TorchBuilder:
         )
         return self.add(create_op(target, operands, results))
 
-    def check(self, condition: Truth | SSAValue, message: str) -> None:
+    def check(self, condition: Truth | SSAValue, message: str) -> AssertOp:
         properties = {"message": StringAttr(message)}
-        self.add(AssertOp.create(operands=[self.operand(condition)], properties=properties))
+        self.add(op := AssertOp.create(operands=[self.operand(condition)], properties=properties))
+        return op
 
     @contextmanager
     def scope(self, block: Block | None = None) -> Iterator[None]:

@@ -41,7 +41,7 @@ def with_checks(calling: Calling, module: ModuleOp) -> Calling:
         for op in entry_function(module).body.ops
         if isinstance(op, AssertOp) and not op.attribute_arguments()[0].startswith(RECORDED_SIZE)
     )
-    return replace(calling, checks=tuple(dict.fromkeys(checks)))
+    return replace(calling, checks=tuple(dict.fromkeys((*checks, *calling.checks))))
 
 
 def tensor_names(calling: Calling) -> tuple[list[str], list[str]]:

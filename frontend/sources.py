@@ -59,7 +59,7 @@ def _import_pytorch(
     """An error that belongs to no op is reported at the model's definition, or at its file."""
     from torchloom.frontend.pytorch.capture.export import capture
     from torchloom.frontend.pytorch.capture.tracing import definition_line
-    from torchloom.frontend.pytorch.importer.exported import import_exported
+    from torchloom.frontend.pytorch.importer.all_sides import import_exported
 
     place = (str(model), 0) if isinstance(model, Path) else definition_line(model)
     with errors_at(*place or ()):

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from torchloom.base.torch_internals import (
     compile_lock,
     compiled_forward,
     complete_ranges,
+    deferring_violations,
     leaving_nothing_behind,
     set_guards_as_text,
     shapes_of,
@@ -47,6 +49,7 @@ from torchloom.frontend.pytorch.capture.failures import explain
 from torchloom.frontend.pytorch.capture.findings import Findings
 from torchloom.frontend.pytorch.capture.float_plans import settled
 from torchloom.frontend.pytorch.capture.guards import recording_guards
+from torchloom.frontend.pytorch.capture.other_sides import with_other_sides
 from torchloom.frontend.pytorch.capture.retraces import (
     ordered_mappings,
     refuse_random_programs,
@@ -106,7 +109,8 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
             elif not is_exported:
                 arguments = arguments_of(model, example_inputs, dynamic_shapes)
                 trace.names = arguments.names
-                model = _export(scripted_as_it_runs(model, arguments.examples), arguments, trace)
+                export = partial(_export, scripted_as_it_runs(model, arguments.examples))
+                return with_other_sides(export, arguments, trace)
             return _in_known_ops(model if Findings.are_on(model) else _examined(model))
     except TorchloomError:
         raise
@@ -138,13 +142,13 @@ def _export(model: Any, arguments: Arguments, trace: Trace) -> ExportedProgram:
     ) -> tuple[ExportedProgram | None, Watcher]:
         watcher, floats = Watcher(model, is_models_own, quantile), floats_for(plan)
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
-            other = _trace(model, arguments, Trace(), watcher, floats)
+            other = _trace(model, arguments, Trace(route=trace.route.again()), watcher, floats)
             return other if floats.lacking.is_empty else None, watcher
         return None, watcher
 
     def attempt(floats: Floats) -> ExportedProgram:
         watchers.append(Watcher(model, is_models_own, None))
-        trace.findings = Findings()
+        trace.findings, trace.is_finished, trace.route.violation = Findings(), False, None
         extended = arguments.with_integers(floats.plan.integers.values())
         return _trace(model, extended, trace, watchers[-1], floats)
 
@@ -162,7 +166,7 @@ def _export(model: Any, arguments: Arguments, trace: Trace) -> ExportedProgram:
     else:
         template = without_classes(arguments.template, watcher.names)
     findings.arguments = dict(zip(arguments.names, template))
-    return program
+    return _in_known_ops(program)
 
 
 def _trace(
@@ -174,6 +178,7 @@ def _trace(
         with (
             torch.no_grad(),
             sizes_as_in_python(),
+            deferring_violations(partial(setattr, trace.route, "violation")),
             diverting(floats.plan.functions, float=floats.as_float, int=floats.as_int),
             size_generic_torchvision(),
             traced_control_flow(),

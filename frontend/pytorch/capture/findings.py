@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 from torch import fx
@@ -12,13 +12,23 @@ from torch.export.graph_signature import InputKind
 from torchloom.base.torch_internals import shapes_of
 from torchloom.frontend.pytorch.capture.float_formulas import FloatFindings
 from torchloom.frontend.pytorch.capture.guards import Guard
+from torchloom.frontend.pytorch.capture.routes import Answer
 from torchloom.frontend.pytorch.capture.views import deciding_layouts, view_guards
+from torchloom.frontend.pytorch.terms import Place
 
 
 def user_inputs(program: ExportedProgram) -> list[fx.Node]:
     """A placeholder for each leaf of the arguments."""
     nodes = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
     return [node for node, spec in nodes if spec.kind == InputKind.USER_INPUT]
+
+
+class Branch(NamedTuple):
+    """A branch on sizes that a trace passed."""
+
+    is_on_data: bool
+    number: int  # of its answer if so, and else of its guard
+    place: Place | None
 
 
 @dataclass
@@ -37,6 +47,18 @@ class Findings:
     layout_questions: Sequence[Any] = ()
     ordered: Sequence[str] = ()  # the names of the mappings whose key order changes the graph
     floats: FloatFindings = field(default_factory=FloatFindings)
+    answers: list[Answer] = field(default_factory=list)
+    other_sides: dict[Branch, ExportedProgram] = field(default_factory=dict)
+    omitted: dict[Branch, str] = field(default_factory=dict)  # why a branch has no other side
+    is_small: bool = False  # Only a call with a size of 0 or 1 needs this trace.
+
+    @property
+    def branches(self) -> list[Branch]:
+        """In the order in which the model met them."""
+        on_data = [(x.after, Branch(True, n, x.place)) for n, x in enumerate(self.answers)]
+        guards = enumerate(self.guards)
+        on_inputs = [(n, Branch(False, n, x.place)) for n, x in guards if x.is_branch]
+        return [branch for _, branch in sorted([*on_data, *on_inputs], key=lambda x: x[0])]
 
     def add_views(self, program: ExportedProgram) -> None:
         deciding = deciding_layouts(program.graph)

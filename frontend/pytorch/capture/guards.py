@@ -28,11 +28,14 @@ from torchloom.dialects.schemas import SCHEMAS
 from torchloom.frontend.pytorch.operators import SIZE_ARITHMETIC, VIEW_OR_COPY, op_name_of
 from torchloom.frontend.pytorch.terms import Place
 
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
 
 class Guard(NamedTuple):
     fact: Any  # a SymPy tree
     place: Place | None
     unless: Any = sympy.false  # a condition under which the fact need not hold
+    is_branch: bool = False  # The model's Python asked, and would go on with either answer.
 
 
 class _Calls(TorchFunctionMode):
@@ -66,13 +69,18 @@ def recording_guards(
     shapes: Any,
     line: Callable[[], Place | None],
     is_model: bool,
-) -> Iterator[None]:
+    is_generic: bool = False,
+) -> Iterator[Callable[[], bool]]:
     """Adds to `guards`, while a model is traced, or else while its graph is decomposed.
 
-    The conditions that ops test go to `guards_of_ops`.
+    The conditions that ops test go to `guards_of_ops`. If the trace `is_generic`, no branch fixes a
+    size above 1. This gives a function that tells whether the model's own Python is running.
     """
     calls = _Calls()
     sizes = examples_of_symbols(shapes).keys() if shapes else set()
+
+    def is_models_turn() -> bool:
+        return is_model and not calls.name and current_tracer() is not None
 
     def listen(fact: Any, is_required: bool) -> bool:
         if sizes.isdisjoint(fact.free_symbols):
@@ -81,11 +89,14 @@ def recording_guards(
             # A program copies its input into a fixed layout, and no op's values depend on strides.
             return False
         is_in_op = current_tracer() is None or calls.only_lays_out
-        is_kept = not is_in_op or (is_required and _settles_a_symbol(fact))
+        is_kept = not is_in_op or (is_required and settles_a_symbol(fact))
+        is_branch = is_models_turn() and not is_required
         if not is_kept:
             guards_of_ops.add(fact)
         elif all(fact != guard.fact for guard in guards):
-            guards.append(Guard(fact, line()))
+            guards.append(Guard(fact, line(), is_branch=is_branch))
+        if is_branch and is_generic and settles_a_symbol(fact):
+            return not {0, 1}.isdisjoint(fact.args)  # Only a static 1 broadcasts.
         return is_kept or is_required
 
     def notice(name: str, function: Any, operands: list[Any], result: Any) -> None:
@@ -102,15 +113,15 @@ def recording_guards(
         else:
             fact = {sympy.true: exact, sympy.false: ~exact}.get(result, sympy.true)
         if fact != sympy.true and all(fact != guard.fact for guard in guards):
-            guards.append(Guard(fact, line()))
+            guards.append(Guard(fact, line(), is_branch=name in _COMPARISONS))
 
     # No mode sees a call from within one of torch's own functions, such as attention.
     inner_calls = patched(FakeTensor, "contiguous", partial(calls.run, "contiguous"))
     with calls, inner_calls, answering_questions(listen), noticing_arithmetic(notice):
-        yield
+        yield is_models_turn
 
 
-def _settles_a_symbol(fact: Any) -> bool:
+def settles_a_symbol(fact: Any) -> bool:
     """Whether it fixes a symbol (a convolution's channels) or equates two (the sizes in a sum)."""
     if not fact.is_Equality:
         return False

@@ -33,6 +33,7 @@ from torchloom.frontend.pytorch.capture.findings import Findings
 from torchloom.frontend.pytorch.capture.float_calls import following, in_the_graph
 from torchloom.frontend.pytorch.capture.guards import recording_guards
 from torchloom.frontend.pytorch.capture.recorded_sizes import keep_ops_that_only_gave_sizes
+from torchloom.frontend.pytorch.capture.routes import Route, steering
 from torchloom.frontend.pytorch.capture.stand_ins import StandIns
 from torchloom.frontend.pytorch.capture.symbolic_grids import SymbolicGrids
 from torchloom.frontend.pytorch.capture.symbolic_others import SymbolicOthers
@@ -114,6 +115,8 @@ class Trace:
     graph: torch.fx.Graph | None = None
     shapes: ShapeEnv | None = None
     findings: Findings = field(default_factory=Findings)
+    route: Route = field(default_factory=Route)
+    is_finished: bool = False  # The model has returned.
 
 
 class _SourceLines(TorchFunctionMode):
@@ -195,8 +198,14 @@ class TracedModel(torch.nn.Module):
         findings.floats = floats.findings
         with (
             recording_guards(
-                findings.guards, findings.guards_of_ops, trace.shapes, _current_line, is_model=True
-            ),
+                findings.guards,
+                findings.guards_of_ops,
+                trace.shapes,
+                _current_line,
+                is_model=True,
+                is_generic=trace.route.is_generic,
+            ) as is_models_turn,
+            steering(trace.route, findings.guards, _current_line, is_models_turn),
             _SourceLines(),
             _ConstantReads(Constants(tracer, state)),
             _NoOutsideWrites(),
@@ -219,6 +228,7 @@ class TracedModel(torch.nn.Module):
             result, findings.result = split(result, stand_ins.traced)
             result = in_the_graph(result)
         keep_ops_that_only_gave_sizes(tracer, result)
+        findings.answers, trace.is_finished = list(trace.route.answers), True
         return result
 
     def _call(self, named: dict[str, Any], are_keywords: bool) -> Any:

@@ -30,7 +30,7 @@ from torchloom.frontend.pytorch.capture.retraces import (
     are_identical,
     is_idle,
 )
-from torchloom.frontend.pytorch.operators import function_name_of, op_name_of
+from torchloom.frontend.pytorch.operators import ANSWER, function_name_of, op_name_of
 
 
 class _SmallSize(NamedTuple):
@@ -130,7 +130,7 @@ def _waive(
 def _asserts_on_data(node: fx.Node) -> bool:
     if (name := function_name_of(node.target)) == "_assert_scalar":
         return any(depends_on_data(x.meta["val"]) for x in node.all_input_nodes)
-    return name == "_assert_async"
+    return name in ("_assert_async", ANSWER)
 
 
 def _tree(size: Any) -> Any:

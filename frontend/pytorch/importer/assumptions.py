@@ -48,6 +48,7 @@ class Assumption(NamedTuple):
     condition: Truth
     message: str
     place: Place | None = None
+    guard: int | None = None  # its number, if it is one
 
 
 class Assumptions:
@@ -81,7 +82,7 @@ class Assumptions:
         tied = {
             n: from_sympy(form, self.symbols).value for n, form in forms if isinstance(n, Symbol)
         }
-        for fact, place, unless in findings.guards:
+        for number, (fact, place, unless, _) in enumerate(findings.guards):
             try:
                 is_text = isinstance(fact, ast.expr)
                 term = from_python(fact, inputs) if is_text else from_sympy(fact, self.symbols)
@@ -94,7 +95,7 @@ class Assumptions:
                 raise CompileError(Diagnostic(message, *place or ())) from error
             if not (is_text and substitute(term.value, tied) in waived):
                 condition = any_of(all_of(term.value, term.is_defined), self.waiver)
-                self._branches.append(Assumption(condition, ASSUMING + term.text, place))
+                self._branches.append(Assumption(condition, ASSUMING + term.text, place, number))
 
     def __iter__(self) -> Iterator[Assumption]:
         """Each assumption once. Branches come before the ranges they imply, as they have a line."""
@@ -150,7 +151,7 @@ class Assumptions:
             else:
                 if failures:
                     culprits.setdefault(max(branches, key=failures.count), []).append(str(size))
-        for (_, message, place), names in culprits.items():
+        for (_, message, place, _), names in culprits.items():
             warning = (
                 f"{' and '.join(names)} can hardly vary, though asked to be dynamic: {message}"
             )

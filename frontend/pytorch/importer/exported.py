@@ -1,9 +1,9 @@
 """Imports an `ExportedProgram` as a function: its arguments, guards, weights and results."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -22,8 +22,9 @@ from torchloom.dialects.functions import (
     order_attribute,
 )
 from torchloom.dialects.loom import STRIDED, TARGET
+from torchloom.dialects.torch_ops import AssertOp
 from torchloom.frontend.pytorch.capture.exported_guards import argument_spellings
-from torchloom.frontend.pytorch.capture.findings import Findings, user_inputs
+from torchloom.frontend.pytorch.capture.findings import Branch, Findings, user_inputs
 from torchloom.frontend.pytorch.capture.recorded_sizes import RecordedSizes
 from torchloom.frontend.pytorch.capture.tracing import TRAINING_ADVICE
 from torchloom.frontend.pytorch.importer.assumptions import Assumptions, InputSize
@@ -41,8 +42,21 @@ from torchloom.shape_lib.symbolic import Symbol
 _COMPLEX_ADVICE = "complex numbers can only be intermediates; use torch.view_as_real"
 
 
-def import_exported(program: ExportedProgram) -> tuple[ModuleOp, Calling]:
-    return _Importer(program).run()
+class Imported(NamedTuple):
+    module: ModuleOp
+    calling: Calling
+    checks: dict[Branch, AssertOp]  # that a call takes the trace's side of each branch
+
+
+def import_trace(program: ExportedProgram, varying: Container[int]) -> Imported:
+    """The `varying` results are computed by the function, even if they are plain numbers."""
+    importer = _Importer(program, varying)
+    module, calling = importer.run()
+    checks = (importer.guard_checks, importer.answer_checks)
+    if len(importer.answer_checks) != len(importer.findings.answers):
+        raise CompileError("export dropped the check of a branch on a size that depends on data")
+    branches = (x for x in importer.findings.branches if x.number in checks[x.is_on_data])
+    return Imported(module, calling, {x: checks[x.is_on_data][x.number] for x in branches})
 
 
 def _line_of(x: Any) -> tuple[Any, ...]:
@@ -61,8 +75,9 @@ def _names_of_all(templates: dict[str, Any], leaves: Sequence[Any], what: str) -
 
 
 class _Importer(NodeImporter):
-    def __init__(self, program: ExportedProgram) -> None:
-        self.program, self.block = program, Block()
+    def __init__(self, program: ExportedProgram, varying: Container[int]) -> None:
+        self.program, self.varying, self.block = program, varying, Block()
+        self.guard_checks: dict[int, AssertOp] = {}
         super().__init__(self.block)
         self.findings = Findings.of(program)
         self.argument_attributes: list[Attributes] = []
@@ -153,9 +168,10 @@ class _Importer(NodeImporter):
             self.move_to(place)
             self.floats.take(step)
         assumptions.add_guards(self.findings, inputs)
-        for condition, message, place in assumptions:
+        for condition, message, place, guard in assumptions:
             self.move_to(place)
-            self.b.check(condition, message)
+            check = self.b.check(condition, message)
+            self.guard_checks |= {} if guard is None else {guard: check}
         self.move_to(None)
         self.recorded = RecordedSizes(assumptions.symbols, self.program.graph)
         self.waiver = assumptions.waiver
@@ -205,11 +221,12 @@ class _Importer(NodeImporter):
         leaves: list[Any] = []
         operands: list[SSAValue] = []
         attributes: list[Attributes] = []
-        for output, spec in zip(outputs, self.program.graph_signature.output_specs):
+        for n, (output, spec) in enumerate(zip(outputs, self.program.graph_signature.output_specs)):
             value = self.values[output] if isinstance(output, fx.Node) else output
             with errors_at(*_line_of(output)):
                 self._check_output(output, spec, value)
-            if value is None or isinstance(value, int | float | str):
+            is_fixed = isinstance(value, int | float) and n not in self.varying
+            if is_fixed or isinstance(value, str | None):
                 leaves.append(value)
                 continue
             leaves.append(Leaf(len(operands)))

@@ -18,7 +18,7 @@ from torchloom.dialects.locations import file_location
 from torchloom.dialects.loom import UNFUSED
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dialects.torch_builder import TorchBuilder, Traced
-from torchloom.dialects.torch_ops import create_operator
+from torchloom.dialects.torch_ops import AssertOp, create_operator
 from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.frontend.pytorch.capture.float_formulas import FloatFindings
 from torchloom.frontend.pytorch.capture.recorded_sizes import RecordedSizes
@@ -33,6 +33,7 @@ from torchloom.frontend.pytorch.importer.floats import FloatImporter
 from torchloom.frontend.pytorch.importer.folding import folded_nodes
 from torchloom.frontend.pytorch.layouts import dense_order, memory_order
 from torchloom.frontend.pytorch.operators import (
+    ANSWER,
     IGNORED,
     RUN_TIME_FLOAT,
     SIZE_ARITHMETIC,
@@ -130,6 +131,7 @@ class NodeImporter:
         self.recorded = RecordedSizes({})
         self.floats = FloatImporter(self.b, FloatFindings(), {})
         self.waiver: Truth = False  # under which the recorded sizes do not matter
+        self.answer_checks: dict[int, AssertOp] = {}
 
     def move_to(self, where: Place | None) -> None:
         self.b.location = file_location(*where) if where else UnknownLoc()
@@ -196,6 +198,10 @@ class NodeImporter:
             return SIZE_ARITHMETIC[callee](*args)
         if target == RUN_TIME_FLOAT:
             return self.floats.operand(args[0])
+        if target == ANSWER:
+            condition = self.terms.of(node.args[0])
+            self.answer_checks[args[1]] = self.b.check(args[0], ASSUMING + condition)
+            return None
         if target in ("item", "_local_scalar_dense") and isinstance(args[0], Real):
             return args[0]
         if target == "sym_size.int":
@@ -214,7 +220,8 @@ class NodeImporter:
             # Its message has export's symbols.
             is_exports = args[1].startswith("Runtime assertion failed")
             message = REQUIRES + self.terms.of(node.args[0]) if is_exports else args[1]
-            return self.b.check(args[0], message)
+            self.b.check(args[0], message)
+            return None
         if target == "_local_scalar_dense":
             callee, target = torch.ops.aten.item.default, "item"
         if target == "_neg_view":  # The imaginary part of a conjugate.

@@ -1,0 +1,184 @@
+"""Traces a model again for the other side of each branch on sizes, as far as a budget allows.
+
+The traces form a tree. Each is a whole program with all its checks, so it gives eager's answer or
+refuses. Which of them a call runs therefore cannot make an answer wrong.
+"""
+
+import dis
+import heapq
+import itertools
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.export import ExportedProgram
+
+from torchloom.base.errors import CompileError
+from torchloom.base.torch_internals import dynamic_range, pytree
+from torchloom.frontend.pytorch.capture.arguments import Arguments
+from torchloom.frontend.pytorch.capture.failures import explain
+from torchloom.frontend.pytorch.capture.findings import Branch, Findings
+from torchloom.frontend.pytorch.capture.guards import settles_a_symbol
+from torchloom.frontend.pytorch.capture.other_examples import OtherExamples
+from torchloom.frontend.pytorch.capture.routes import Route
+from torchloom.frontend.pytorch.capture.tracing import Trace, is_models_own
+
+Export = Callable[[Arguments, Trace], ExportedProgram]
+
+# The further traces may have this many nodes in all, within these limits on their number.
+_NODES, _FEWEST_TRACES, _MOST_TRACES = 10_000, 4, 64
+_TOO_MANY = "the model has too many paths to trace them all"
+
+
+class _Side(NamedTuple):
+    """The side of a branch that `program` did not take, and how to get there."""
+
+    program: ExportedProgram
+    number: int  # among the program's branches
+    arguments: Arguments
+    answers: list[bool]
+    is_small: bool = False
+
+
+def with_other_sides(export: Export, arguments: Arguments, trace: Trace) -> ExportedProgram:
+    """The trace for the examples. Its findings lead to the others."""
+    first, failure = None, None
+    try:
+        first = _avoiding_errors(export, arguments, trace)
+        failure = trace.route.violation
+    except Exception as error:
+        if not (trace.is_finished and _fixes_sizes(trace)):
+            raise
+        failure = error
+    root = first
+    if _fixes_sizes(trace):
+        try:
+            root = _quietly(export, arguments, trace.route.again().given, trace)
+        except Exception:
+            root = None
+    if root is not None:
+        _Explorer(export, root, arguments, trace).run()
+        if Findings.of(root).other_sides:
+            return root
+    if failure or first is None:
+        raise failure or AssertionError
+    if root is not None and root is not first:
+        _copy_omissions(Findings.of(root), Findings.of(first))
+    return first
+
+
+def _fixes_sizes(trace: Trace) -> bool:
+    return any(x.is_branch and settles_a_symbol(x.fact) for x in trace.findings.guards)
+
+
+def _copy_omissions(source: Findings, target: Findings) -> None:
+    facts = {source.guards[x.number].fact: x for x in source.omitted if not x.is_on_data}
+    for branch in target.branches:
+        same = branch if branch.is_on_data else facts.get(target.guards[branch.number].fact)
+        if same in source.omitted:
+            target.omitted[branch] = source.omitted[same]
+
+
+def _is_raised_by_model(error: BaseException) -> bool:
+    """Whether it comes from a `raise` or an assertion, so that eager would fail there too."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or isinstance(error, CompileError):
+        return False
+    code = last.tb_frame.f_code
+    is_raise = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return is_raise and (is_models_own(code.co_filename) or code is torch._assert.__code__)
+
+
+def _avoiding_errors(export: Export, arguments: Arguments, trace: Trace) -> ExportedProgram:
+    """Takes back the last answer if the model raises after it, as in `assert len(boxes) < 10`."""
+    fixed = len(trace.route.given)
+    while True:
+        try:
+            return export(arguments, trace)
+        except Exception as error:
+            *earlier, last = trace.route.answers or [None]
+            is_free = last and len(earlier) >= max(fixed, len(trace.route.given))
+            if not (last and is_free and not last.is_forced and _is_raised_by_model(error)):
+                raise
+            trace.route = replace(trace.route, given=[*(x.value for x in earlier), not last.value])
+
+
+def _quietly(export: Export, arguments: Arguments, answers: Any, like: Trace) -> ExportedProgram:
+    """A trace for one side of a branch, which may well fix a size that is meant to be dynamic."""
+
+    def relaxed(dim: Any) -> Any:
+        limits = dynamic_range(dim)
+        return torch.export.Dim.AUTO(*limits) if limits else dim
+
+    trace = Trace(like.names, route=Route(answers, is_generic=True))
+    shapes = pytree.tree_map(relaxed, arguments.dynamic_shapes)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _avoiding_errors(export, arguments._replace(dynamic_shapes=shapes), trace)
+    except Exception as error:
+        if isinstance(error, CompileError) or _is_raised_by_model(error):
+            raise
+        raise CompileError(explain(error, trace)) from error
+
+
+class _Explorer:
+    def __init__(
+        self, export: Export, root: ExportedProgram, arguments: Arguments, trace: Trace
+    ) -> None:
+        self._export, self._trace = export, trace
+        self._budget = min(max(_NODES // len(root.graph.nodes), _FEWEST_TRACES), _MOST_TRACES)
+        self._waiting: list[tuple[int, int, _Side]] = []
+        self._serials = itertools.count()
+        self._add_sides(root, arguments, 0, is_small=False)
+
+    def run(self) -> None:
+        while self._waiting:
+            side = heapq.heappop(self._waiting)[-1]
+            findings = Findings.of(side.program)
+            branch = findings.branches[side.number]
+            try:
+                other = findings.other_sides[branch] = self._traced(side)
+            except CompileError as error:
+                if not side.is_small:
+                    findings.omitted[branch] = error.diagnostics[0].message
+            except Exception:
+                continue  # The model itself raises there.
+            else:
+                Findings.of(other).is_small = side.is_small
+                self._add_sides(other, side.arguments, side.number + 1, side.is_small)
+
+    def _traced(self, side: _Side) -> ExportedProgram:
+        if not self._budget:
+            raise CompileError(_TOO_MANY)
+        self._budget -= 1
+        other = _quietly(self._export, side.arguments, side.answers, self._trace)
+        ours, theirs = (Findings.of(x).branches[: side.number + 1] for x in (side.program, other))
+        if [(x.is_on_data, x.place) for x in ours] != [(x.is_on_data, x.place) for x in theirs]:
+            raise CompileError("no example was found that leads there")
+        return other
+
+    def _add_sides(
+        self, program: ExportedProgram, arguments: Arguments, start: int, is_small: bool
+    ) -> None:
+        """Those on data come first, because a caller cannot avoid them."""
+        findings, examples = Findings.of(program), None
+        branches: list[Branch] = findings.branches
+        for number, branch in enumerate(branches[start:], start):
+            earlier = (findings.answers[x.number] for x in branches[:number] if x.is_on_data)
+            side = _Side(program, number, arguments, [x.value for x in earlier], is_small)
+            if branch.is_on_data:
+                if (answer := findings.answers[branch.number]).is_forced:
+                    continue
+                side.answers.append(not answer.value)
+            else:
+                examples = examples or OtherExamples(program, arguments)
+                if (example := examples.flipping(branch.number)) is None:
+                    continue
+                small = is_small or example.is_small
+                side = side._replace(arguments=example.arguments, is_small=small)
+            urgency = 2 * side.is_small + (not branch.is_on_data)
+            heapq.heappush(self._waiting, (urgency, next(self._serials), side))

@@ -1,0 +1,168 @@
+"""Imports a trace together with those of the other sides of its branches, as one function."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import fx
+from torch.export import ExportedProgram
+from xdsl.dialects.builtin import IntAttr, ModuleOp
+from xdsl.ir import Block, Operation
+
+from torchloom.base.errors import CompileError, Diagnostic
+from torchloom.dialects.context import LoomContext
+from torchloom.dialects.functions import entry_function, nested_ops, own_blocks, returned
+from torchloom.dialects.locations import short_place
+from torchloom.dialects.torch_ops import AssertOp
+from torchloom.frontend.pytorch.capture.findings import Branch, Findings
+from torchloom.frontend.pytorch.importer.exported import Imported, import_trace
+from torchloom.frontend.pytorch.importer.merging import are_same_kind, merge
+from torchloom.frontend.pytorch.terms import Place
+from torchloom.passes.contract import VerifyBackendContract
+from torchloom.passes.dead_code import EliminateDeadCode
+from torchloom.passes.decompose import DecomposeComplexOps
+from torchloom.passes.refine_shapes import RefineShapes
+from torchloom.runtime.calling import Calling
+from torchloom.runtime.check_messages import ASSUMING, RECORDED_SIZE, as_assumption
+
+_BRANCH = "torchloom.branch"  # marks a check with the number of its branch, while traces are merged
+_MOST_SHOWN = 3  # conditions in the warning for one line
+
+
+def import_exported(program: ExportedProgram) -> tuple[ModuleOp, Calling]:
+    tree = _Tree(program)
+    module, calling, _ = tree.merged(program, 0, ())
+    function = entry_function(module)
+    checks = tuple(tree.conditional_checks(function.body.block, ()))
+    for op in nested_ops(function) if Findings.of(program).branches else ():
+        op.attributes.pop(_BRANCH, None)
+    return module, replace(calling, checks=checks, advice=(*calling.advice, *tree.warnings()))
+
+
+def _all_traces(program: ExportedProgram) -> Iterator[ExportedProgram]:
+    yield program
+    for other in Findings.of(program).other_sides.values():
+        yield from _all_traces(other)
+
+
+def _varying_results(program: ExportedProgram) -> set[int]:
+    """The results that are not the same constant in all traces."""
+    outputs: Any = [x.graph.output_node().args[0] for x in _all_traces(program)]
+    return {
+        n
+        for n, values in enumerate(zip(*outputs) if len(outputs) > 1 else ())
+        if any(isinstance(x, fx.Node) for x in values) or len(set(map(repr, values))) > 1
+    }
+
+
+def _condition_in(check: AssertOp) -> str:
+    return as_assumption(check.attribute_arguments()[0])
+
+
+def _if(text: str, path: Sequence[str]) -> str:
+    return f"{text} (if {' and '.join(path)})" if path else text
+
+
+class _Tree:
+    """A `path` is the conditions, as text, of the branches with two sides that lead somewhere."""
+
+    def __init__(self, root: ExportedProgram) -> None:
+        self._varying = _varying_results(root)
+        self._conditions: dict[Operation, tuple[int, str]] = {}  # for each `prim.If` that is ours
+        self._omitted: dict[tuple[Place | None, str], dict[str, None]] = {}
+
+    def merged(self, program: ExportedProgram, start: int, path: Sequence[str]) -> Imported:
+        """With the other sides of its branches from number `start` on."""
+        findings, ours = Findings.of(program), import_trace(program, self._varying)
+        if start:
+            _verify(ours.module)
+        checks = {n: ours.checks[x] for n, x in enumerate(findings.branches) if x in ours.checks}
+        for n, check in checks.items():
+            check.attributes[_BRANCH] = IntAttr(n)
+        tests = {n: (x.operands[0], _condition_in(x)) for n, x in checks.items()}
+        branches, others = findings.branches, {}
+        for n in (n for n in tests if n >= start):
+            other_path = (*path, f"not ({tests[n][1]})")
+            if other := self._other_side(ours, findings, branches[n], n, tests[n][1], path):
+                others[n], path = other, (*other_path[:-1], tests[n][1])
+        function = entry_function(ours.module)
+        for n, other in reversed(others.items()):
+            early = [condition for m, (condition, _) in tests.items() if m <= n]
+            blocks = function.body.block, entry_function(other.module).body.block
+            for branch in merge(*blocks, tests[n][0], early):
+                self._conditions[branch] = n, tests[n][1]
+            function.update_function_type()
+            ours = ours._replace(calling=_for_both(ours.calling, other.calling))
+        return ours
+
+    def _other_side(
+        self,
+        ours: Imported,
+        findings: Findings,
+        branch: Branch,
+        number: int,
+        condition: str,
+        path: Sequence[str],
+    ) -> Imported | None:
+        reason, omitted = findings.omitted.get(branch), self._omitted
+        if (program := findings.other_sides.get(branch)) is not None:
+            self._omitted = {key: dict(texts) for key, texts in omitted.items()}
+            try:
+                other = self.merged(program, number + 1, (*path, f"not ({condition})"))
+                _require_same_signature(ours, other)
+                return other
+            except CompileError as error:
+                self._omitted = omitted
+                reason = None if Findings.of(program).is_small else error.diagnostics[0].message
+        if reason:
+            omitted.setdefault((branch.place, reason), {})[_if(condition, path)] = None
+        return None
+
+    def warnings(self) -> Iterator[str]:
+        for (place, reason), conditions in self._omitted.items():
+            shown, more = list(conditions)[:_MOST_SHOWN], len(conditions) - _MOST_SHOWN
+            listed = ", and ".join(shown) + f", and {more} more such hold" * (more > 0)
+            message = (
+                f"calls are refused unless {listed}; "
+                f"the other side of this branch is left out: {reason}"
+            )
+            yield Diagnostic(message, *place or ()).shown_as("warning")
+
+    def conditional_checks(self, block: Block, path: Sequence[tuple[int, str]]) -> Iterator[str]:
+        """The assumptions of one side only, but not that it is the side which a call takes."""
+        for op in block.ops:
+            if op in self._conditions:
+                number, text = self._conditions[op]
+                for side, condition in zip(own_blocks(op), (text, f"not ({text})")):
+                    yield from self.conditional_checks(side, (*path, (number, condition)))
+            elif path and isinstance(op, AssertOp) and (place := short_place(op)):
+                mark, message = op.attributes.get(_BRANCH), op.attribute_arguments()[0]
+                is_settled = isinstance(mark, IntAttr) and mark.data in dict(path)
+                if not is_settled and not message.startswith(RECORDED_SIZE):
+                    yield f"{_if(_condition_in(op), [text for _, text in path])}, at {place}"
+
+
+def _verify(module: ModuleOp) -> None:
+    """A side that cannot be compiled must not stop the one that the examples take."""
+    copy = module.clone()
+    for step in (RefineShapes, DecomposeComplexOps, EliminateDeadCode, VerifyBackendContract):
+        step().apply(LoomContext(), copy)
+
+
+def _require_same_signature(ours: Imported, theirs: Imported) -> None:
+    a, b = ours.calling, theirs.calling
+    f, g = (entry_function(x.module) for x in (ours, theirs))
+    if (a.result, a.other_result) != (b.result, b.other_result):
+        raise CompileError("its result has another structure")
+    for x, y in zip(returned(f), returned(g)):
+        if not are_same_kind(x.type, y.type):
+            raise CompileError("it gives a result of another rank or type")
+    takes_the_same = (a.parameters, f.function_type.inputs) == (b.parameters, g.function_type.inputs)
+    if not takes_the_same or not set(b.laid_out) <= set(a.laid_out):
+        raise CompileError("it depends on the class or the layout of an argument")
+
+
+def _for_both(a: Calling, b: Calling) -> Calling:
+    """A size that one side pins can vary on the other."""
+    advice = (x for x in a.advice if x in b.advice or ASSUMING not in x)
+    return replace(a, ordered=tuple(dict.fromkeys(a.ordered + b.ordered)), advice=tuple(advice))
