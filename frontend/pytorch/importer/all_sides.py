@@ -18,9 +18,10 @@ from torchloom.frontend.pytorch.capture.findings import Branch, Findings
 from torchloom.frontend.pytorch.importer.exported import Imported, import_trace
 from torchloom.frontend.pytorch.importer.merging import are_same_kind, merge
 from torchloom.frontend.pytorch.terms import Place
-from torchloom.passes.contract import VerifyBackendContract
+from torchloom.passes.contract import CheckContract
 from torchloom.passes.dead_code import EliminateDeadCode
-from torchloom.passes.decompose import DecomposeComplexOps
+from torchloom.passes.decompose import Decompose
+from torchloom.passes.idioms import RewriteIdioms
 from torchloom.passes.refine_shapes import RefineShapes
 from torchloom.runtime.calling import Calling
 from torchloom.runtime.check_messages import ASSUMING, RECORDED_SIZE, as_assumption
@@ -145,7 +146,7 @@ class _Tree:
 def _verify(module: ModuleOp) -> None:
     """A side that cannot be compiled must not stop the one that the examples take."""
     copy = module.clone()
-    for step in (RefineShapes, DecomposeComplexOps, EliminateDeadCode, VerifyBackendContract):
+    for step in (RewriteIdioms, RefineShapes, Decompose, EliminateDeadCode, CheckContract):
         step().apply(LoomContext(), copy)
 
 

@@ -231,7 +231,8 @@ class _Importer(NodeImporter):
                 continue
             leaves.append(Leaf(len(operands)))
             operands.append(self.b.operand(value))
-            attributes.append(order_attribute(memory_order(output.meta.get("val"))))
+            example = output.meta.get("val") if isinstance(output, fx.Node) else output
+            attributes.append(order_attribute(memory_order(example)))
         self.b.add(func.ReturnOp(*operands))
         if self.findings.arguments is None:
             result = pytree.tree_unflatten(leaves, self.program.call_spec.out_spec)
