@@ -43,7 +43,9 @@ class OtherExamples:
         branches = [guard.fact for guard in self._findings.guards if guard.is_branch]
         self._space = space = Space(start, limits, branches)
         self._is_allowed = space.satisfying([])
-        for position, axis, dim in _dims(self._positions(), (arguments.dynamic_shapes or [None])[0]):
+        for position, axis, dim in _dims(
+            self._positions(), (arguments.dynamic_shapes or [None])[0]
+        ):
             low, high = getattr(dim, "min", None), getattr(dim, "max", None)
             if self._sizes[position] and (isinstance(dim, torch.export.Dim) or dynamic_range(dim)):
                 size = space.values(self._sizes[position][axis])
@@ -62,7 +64,10 @@ class OtherExamples:
         # The model may well need what its ops asked for, such as equal sizes.
         needs = [x.fact for x in findings.guards[number:] if not x.is_branch]
         misses = np.zeros(len(rows), int)
-        for facts, weight in ((needs, len(findings.guards_of_ops) + 1), (findings.guards_of_ops, 1)):
+        for facts, weight in (
+            (needs, len(findings.guards_of_ops) + 1),
+            (findings.guards_of_ops, 1),
+        ):
             misses += weight * sum(~space.satisfying([fact])[rows] for fact in facts)
         row = rows[np.lexsort((misses, self._small_sizes[rows].clip(0)))[0]]
         point = space.point(row)

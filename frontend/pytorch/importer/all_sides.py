@@ -24,7 +24,7 @@ from torchloom.passes.decompose import Decompose
 from torchloom.passes.idioms import RewriteIdioms
 from torchloom.passes.refine_shapes import RefineShapes
 from torchloom.runtime.calling import Calling
-from torchloom.runtime.check_messages import ASSUMING, RECORDED_SIZE, as_assumption
+from torchloom.runtime.check_messages import ASSUMING, RECORDED_SIZE, REQUIRES, as_assumption
 
 _BRANCH = "torchloom.branch"  # marks a check with the number of its branch, while traces are merged
 _MOST_SHOWN = 3  # conditions in the warning for one line
@@ -139,7 +139,8 @@ class _Tree:
             elif path and isinstance(op, AssertOp) and (place := short_place(op)):
                 mark, message = op.attributes.get(_BRANCH), op.attribute_arguments()[0]
                 is_settled = isinstance(mark, IntAttr) and mark.data in dict(path)
-                if not is_settled and not message.startswith(RECORDED_SIZE):
+                is_models = message.startswith((ASSUMING, REQUIRES))
+                if is_models and not is_settled and not message.startswith(RECORDED_SIZE):
                     yield f"{_if(_condition_in(op), [text for _, text in path])}, at {place}"
 
 
@@ -158,7 +159,10 @@ def _require_same_signature(ours: Imported, theirs: Imported) -> None:
     for x, y in zip(returned(f), returned(g)):
         if not are_same_kind(x.type, y.type):
             raise CompileError("it gives a result of another rank or type")
-    takes_the_same = (a.parameters, f.function_type.inputs) == (b.parameters, g.function_type.inputs)
+    takes_the_same = (a.parameters, f.function_type.inputs) == (
+        b.parameters,
+        g.function_type.inputs,
+    )
     if not takes_the_same or not set(b.laid_out) <= set(a.laid_out):
         raise CompileError("it depends on the class or the layout of an argument")
 

@@ -49,7 +49,9 @@ def _may_share_ops(a: Attribute, b: Attribute) -> bool:
     if not (isinstance(a, types.ValueTensorType) and isinstance(b, types.ValueTensorType)):
         return a == b
     sizes = zip(a.data.sizes or (), b.data.sizes or ())
-    return are_same_kind(a, b) and all(m == n or (None in (m, n) and 1 not in (m, n)) for m, n in sizes)
+    return are_same_kind(a, b) and all(
+        m == n or (None in (m, n) and 1 not in (m, n)) for m, n in sizes
+    )
 
 
 def _erase(unit: Unit, replacements: Sequence[SSAValue]) -> None:
@@ -97,7 +99,7 @@ class _Merger:
         remaining = iter(ours), iter(theirs)
         for pair in pairs:
             for waiting, units, stop in zip(self._waiting, remaining, pair):
-                waiting += iter(lambda: next(units, stop), stop)  # noqa: B023
+                waiting += iter(lambda: next(units, stop), stop)
             if pair is ends and any(self._waiting):
                 self._branch()
             self._add_pair(*pair, twins)
