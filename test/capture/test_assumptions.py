@@ -85,8 +85,8 @@ def written_in_part(x):
 BRANCHES = {
     "float_comparison": (
         lambda x: x if 32 / x.shape[2] > 32 / x.shape[3] else -x,
-        [(1, 4, 6), (2, 3, 9)],
-        [(1, 6, 4), (1, 0, 4)],
+        [(1, 4, 6), (2, 3, 9), (1, 6, 4)],
+        [(1, 0, 4)],
     ),
     "least_of_floats": (letterbox, [(1, 4, 6), (1, 6, 4), (2, 3, 9)], [(1, 0, 4)]),
     "extremes_of_floats": (
@@ -102,15 +102,19 @@ BRANCHES = {
     "expanded_unless_single": (expanded_unless_single, [(2, 3, 4), (1, 5, 2), (3, 1, 1)], []),
     "other_expansion": (
         lambda x: x.sum(0).expand(x.size(0) + 1, -1, -1, -1) if x.size(0) > 1 else x.sum(0)[None],
-        [(2, 3, 4)],
-        [(1, 3, 4)],
+        [(2, 3, 4), (1, 3, 4)],
+        [],
     ),
     "other_constant_if_single": (
         lambda x: x * torch.tensor([2.0 if x.size(0) > 1 else 3.0]),
-        [(2, 3, 4)],
-        [(1, 3, 4)],
+        [(2, 3, 4), (1, 3, 4)],
+        [],
     ),
-    "other_factor_if_single": (lambda x: x * (2 if x.size(0) > 1 else 3), [(2, 3, 4)], [(1, 3, 4)]),
+    "other_factor_if_single": (
+        lambda x: x * (2 if x.size(0) > 1 else 3),
+        [(2, 3, 4), (1, 3, 4)],
+        [],
+    ),
     "same_factor_if_single": (
         lambda x: x * (x.size(0) if x.size(0) > 1 else 1),
         [(2, 3, 4), (1, 2, 5)],
@@ -118,8 +122,8 @@ BRANCHES = {
     ),
     "further_branch_if_single": (
         lambda x: x + 1 if x.size(0) > 1 or x.shape[2] < 5 else x - 1,
-        [(2, 3, 4), (2, 7, 4), (1, 4, 4)],
-        [(1, 7, 4)],
+        [(2, 3, 4), (2, 7, 4), (1, 4, 4), (1, 7, 4)],
+        [],
     ),
     "raises_if_single": (
         lambda x: x + 1 if x.size(0) > 1 else (x[1], x + 1)[1],
@@ -130,18 +134,18 @@ BRANCHES = {
     "slice_of_nothing": (lambda x: x[1:] * 2, [(3, 2, 2), (1, 2, 2), (0, 4, 5)], []),
     "float_rounding": (
         lambda x: x if (x.shape[2] * 0.1) * 3 <= 0.9 else -x,  # Regrouped, it holds for 3.
-        [(1, 2, 2), (1, 1, 2)],
-        [(1, 3, 2)],
+        [(1, 2, 2), (1, 1, 2), (1, 3, 2)],
+        [],
     ),
     "ceiling": (
         lambda x: x if math.ceil(x.shape[2] / 4) == 2 else -x,
-        [(1, 5, 2), (1, 8, 2)],
-        [(1, 4, 2), (1, 9, 2)],
+        [(1, 5, 2), (1, 8, 2), (1, 4, 2), (1, 9, 2)],
+        [],
     ),
-    "empty": (lambda x: x.mean() if x.numel() else x.new_zeros(()), [(2, 2, 2)], [(0, 2, 2)]),
+    "empty": (lambda x: x.mean() if x.numel() else x.new_zeros(()), [(2, 2, 2), (0, 2, 2)], []),
     "least_of_one": (lambda x: x.new_ones(min(x.shape[0], 1)), [(2, 2, 2), (1, 2, 2)], [(0, 2, 2)]),
     "divisor": (lambda x: x.new_ones(x.shape[0] // x.shape[0]), [(2, 2, 2)], [(0, 2, 2)]),
-    "asked_by_an_op_before": (after_a_convolution, [(1, 5, 5), (1, 4, 3)], [(1, 3, 5)]),
+    "asked_by_an_op_before": (after_a_convolution, [(1, 5, 5), (1, 4, 3), (1, 3, 5)], []),
     "rank": (lambda x: x + x.squeeze().dim(), [(2, 3, 3), (4, 2, 2)], [(1, 3, 3)]),
     "size_of_a_slice": (
         lambda x: x.new_ones(2) * x[1:].shape[0],
@@ -199,14 +203,19 @@ def asserting(x):
     [
         TwoTables(),
         under_autocast,
-        asserting,
         lambda x: x / torch.tensor(-0.0 if x.size(0) == 1 else 0.0),
         lambda x: x.double() + x.size(0) * (0.3 if x.size(0) == 1 else 0.30000000000000004),
     ],
 )
-def test_a_shortcut_that_differs_only_a_little_is_refused(model):
+def test_a_shortcut_that_differs_only_a_little_is_kept_apart(model):
     program = compiled(model, randn(4, 3), BATCH)
-    assert_verdicts(program, model, [(2, 3)], [(1, 3)], lambda size: randn(*size))
+    for x in (randn(2, 3), randn(1, 3)):
+        assert_same(program(x), model(x), exact=True)
+
+
+def test_a_shortcut_keeps_its_assertion():
+    program = compiled(asserting, randn(4, 3), BATCH)
+    assert_verdicts(program, asserting, [(2, 3)], [(1, 3)], lambda size: randn(*size))
 
 
 def test_the_order_of_a_dict_counts_under_autocast():
@@ -252,7 +261,7 @@ def test_an_example_may_be_empty():
         return x.sum() if x.numel() else x.new_ones(())
 
     assert_verdicts(
-        compiled(function, images((0, 2, 2)), BATCH), function, [(0, 2, 2)], [(1, 2, 2)]
+        compiled(function, images((0, 2, 2)), BATCH), function, [(0, 2, 2), (1, 2, 2)], []
     )
 
 
@@ -261,7 +270,7 @@ def test_a_model_in_a_folder_named_torch(tmp_path):
     path.write_text("def f(x):\n    return x + 1 if x.shape[0] > 1 else x - 1\n")
     function = runpy.run_path(str(path))["f"]
     assert_verdicts(
-        compiled(function, images((4, 2, 2)), BATCH), function, [(2, 2, 2)], [(1, 2, 2)]
+        compiled(function, images((4, 2, 2)), BATCH), function, [(2, 2, 2), (1, 2, 2)], []
     )
 
 
@@ -322,7 +331,7 @@ def test_a_saved_export_of_a_view(tmp_path):
 def oriented(image, mode):
     if image.shape[2] > image.shape[3] - 2:
         return -image
-    return image
+    raise ValueError("it is too wide")
 
 
 def test_assumptions_are_in_the_users_terms_and_are_saved(tmp_path):

@@ -64,6 +64,7 @@ GUARDS = {
         [(4, 3)],
     ),
 }
+BRANCHES = ("branch", "branch_on_range", "branch_on_parity", "decomposed")  # A file has one side.
 
 
 def inputs(lengths):
@@ -76,6 +77,8 @@ def test_guards(name, source, tmp_path):
     function, sizes, accepted, refused = GUARDS[name]
     example, dynamic = inputs(accepted[0]), [{0: size} for size in sizes]
     if source == "function":
+        if name in BRANCHES:
+            accepted, refused = accepted + refused, []
         program = torchloom.compile(function, example, dynamic_shapes=dynamic)
     else:
         keywords = {"y": example[1]}
@@ -107,7 +110,7 @@ def test_sizes_from_data_are_checked(backend):
 
 def test_a_branch_on_a_size_of_one_is_checked():
     program = torchloom.compile(
-        lambda x: x if x.shape[0] == 1 else -x, randn(3), dynamic_shapes=[{0: ANY}]
+        lambda x: x[0] if x.shape[0] == 1 else -x, randn(3), dynamic_shapes=[{0: ANY}]
     )
     assert_same(program(randn(5)), -randn(5))
     with pytest.raises(torchloom.InputError, match="!= 1"):

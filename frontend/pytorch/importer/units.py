@@ -26,7 +26,7 @@ class Unit:
         inner: dict[SSAValue, int] = {}
         parts: list[Hashable] = []
         results = set(self.results)
-        for op in (nested for op in self.ops for nested in op.walk()):
+        for op in (nested for x in self.ops for nested in x.walk()):
             self.reads += [(op, n) for n, x in enumerate(op.operands) if x not in inner]
             blocks = [block for region in op.regions for block in region.blocks]
             defined = [*op.results, *(x for block in blocks for x in block.args)]
