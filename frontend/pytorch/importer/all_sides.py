@@ -113,8 +113,11 @@ class _Tree:
                 _require_same_signature(ours, other)
                 return other
             except CompileError as error:
-                self._omitted = omitted
-                reason = None if Findings.of(program).is_small else error.diagnostics[0].message
+                reason = error.diagnostics[0].message
+            except Exception as error:
+                reason = f"internal error: {error!r}"
+            self._omitted = omitted
+            reason = None if Findings.of(program).is_small else reason
         if reason:
             omitted.setdefault((branch.place, reason), {})[_if(condition, path)] = None
         return None
