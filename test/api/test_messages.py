@@ -133,7 +133,8 @@ def scaled(x, n):
 
 def even(x, n):
     y = x + n
-    return y if x.shape[3] % 2 else -y
+    assert x.shape[3] % 2 == 0
+    return -y
 
 
 def line_of(function, offset=0):

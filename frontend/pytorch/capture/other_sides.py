@@ -49,9 +49,9 @@ def with_other_sides(export: Export, arguments: Arguments, trace: Trace) -> Expo
         first = _avoiding_errors(export, arguments, trace)
         failure = trace.route.violation
     except Exception as error:
+        failure = trace.route.violation or error
         if not (trace.is_finished and _fixes_sizes(trace)):
-            raise
-        failure = error
+            raise failure from None
     root = first
     if _fixes_sizes(trace):
         try:
