@@ -161,6 +161,9 @@ BRANCHES = {
         [],
     ),
     "broadcast_slice": (lambda x: x * x[:1], [(2, 3, 4), (1, 1, 1)], []),
+    "broadcast_last_row": (lambda x: (y := x[1:]) / y[-1:], [(3, 3, 4), (2, 1, 1), (5, 2, 2)], []),
+    "broadcast_rest": (lambda x: x + x[2:], [(3, 2, 2), (3, 4, 5)], [(4, 2, 2)]),
+    "expanded_slice": (lambda x: x[1:2].expand(x.shape) + 1, [(3, 2, 2), (2, 4, 5)], [(1, 2, 2)]),
     "shortcut_for_nothing": (v2.Resize((4, 5)), [(2, 3, 4), (0, 6, 7), (1, 1, 1)], []),
 }
 

@@ -26,6 +26,7 @@ from torchloom.base.torch_internals import (
 )
 from torchloom.frontend.pytorch.autocast import GpuResizesInFloat32
 from torchloom.frontend.pytorch.capture.arguments import Arguments
+from torchloom.frontend.pytorch.capture.broadcasts import BroadcastSlices
 from torchloom.frontend.pytorch.capture.constants import Constants
 from torchloom.frontend.pytorch.capture.containers import split
 from torchloom.frontend.pytorch.capture.eager_layouts import EagerLayouts
@@ -218,6 +219,7 @@ class TracedModel(torch.nn.Module):
             SymbolicGrids(),
             SymbolicPools(),
             SymbolicOthers(),
+            BroadcastSlices(),
             GpuResizesInFloat32(),
             following(floats),
             stand_ins.for_subclasses(),
