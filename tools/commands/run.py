@@ -1,12 +1,13 @@
 """Runs a model on files, or on every file of a folder.
 
-Results go to a .npy, a .npz or an image. Several results go to one .npz, or else to a file each.
+Results go to a .npy, .npz, .json or image file. Several go to one .npz or .json, or to a file each.
 """
 
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from torchloom.base.errors import InputError, TorchloomError
 from torchloom.base.options import BACKENDS
@@ -70,9 +71,9 @@ class _Runner:
         writer = Writer(self.sources)
         writer.check(output)
         arguments = Arguments(self.inputs, self.specs, self.options, self.notes)
-        results = self._results(arguments)
+        nest, results = self._results(arguments)
         with self.notes.about(output):
-            writer.write(files := encoded(results, output, self.options, arguments.picture))
+            writer.write(files := encoded(nest, output, self.options, arguments.picture))
         for path, (name, x) in zip([*files] * len(results), results.items()):
             print(printable(f"{path}: {name} = {describe(x.dtype, x.shape)}"))
         return 0
@@ -132,9 +133,11 @@ class _Runner:
     def _process(self, file: Path, inputs: Sequence[Input], stem: Path, writer: Writer) -> None:
         arguments = Arguments(inputs, self.specs, self.options, self.notes)
         with self.notes.about(file):
-            results, format_ = self._results(arguments), self.options.format
+            (nest, results), format_ = self._results(arguments), self.options.format
             suffix = f".{format_}" if format_ else lossless_suffix(results, arguments.picture)
-            writer.write(encoded(results, Path(f"{stem}{suffix}"), self.options, arguments.picture))
+            writer.write(encoded(nest, Path(f"{stem}{suffix}"), self.options, arguments.picture))
 
-    def _results(self, arguments: Arguments) -> Results:
-        return named_results(models.call(self.program, arguments.in_order()), self.options.result)
+    def _results(self, arguments: Arguments) -> tuple[Any, Results]:
+        """As the model nests them, and by name."""
+        nest = models.call(self.program, arguments.in_order())
+        return nest, named_results(nest, self.options.result)

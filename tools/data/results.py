@@ -1,4 +1,4 @@
-"""Writes a program's results: as `.npy`, as `.npz`, or as images."""
+"""Writes a program's results: as `.npy`, `.npz` or `.json`, or as images."""
 
 import io
 import re
@@ -16,13 +16,14 @@ from torchloom.runtime.nesting import Leaf, Typed, children_of
 from torchloom.shape_lib.dtypes import is_bfloat16
 from torchloom.tools.data.layouts import possible_layouts, size_of
 from torchloom.tools.data.write_image import FORMATS, encoded_image
+from torchloom.tools.data.write_json import encoded_json
 
 if TYPE_CHECKING:
     from torchloom.tools.data.read_image import Picture
 
 Results = dict[str, NDArray[Any]]
 
-SUFFIXES = (".npy", ".npz", *FORMATS)
+SUFFIXES = (".npy", ".npz", ".json", *FORMATS)
 
 
 def _by_name(nest: Any) -> dict[str, Any]:
@@ -74,10 +75,12 @@ def lossless_suffix(results: Results, source: "Picture | None") -> str:
 
 
 def encoded(
-    results: Results, path: Path, options: Namespace, source: "Picture | None"
+    nest: Any, path: Path, options: Namespace, source: "Picture | None"
 ) -> dict[Path, bytes]:
-    """The files to write. Unless it is an archive, `out.png` becomes `out.NAME.png` for several."""
-    suffix = path.suffix.lower()
+    """The files to write. If a file holds only one result, `out.png` may become `out.NAME.png`."""
+    suffix, results = path.suffix.lower(), named_results(nest, options.result)
+    if suffix == ".json":
+        return {path: encoded_json(nest if options.result is None else results[options.result])}
     if suffix == ".npz":
         return {path: _archive(results)}
     return {
