@@ -82,6 +82,23 @@ def test_the_demo_equals_eager_and_draws_a_picture(capsys, monkeypatch, tmp_path
     assert Image.open("demo.jpg").width > 1000
 
 
+def test_the_detector_equals_transformers_and_draws_its_boxes(capsys, monkeypatch, tmp_path):
+    for package in ("timm", "transformers"):
+        pytest.importorskip(package)
+    try:
+        import_module("huggingface_hub").hf_hub_download("facebook/detr-resnet-50", "config.json")
+    except OSError as error:
+        pytest.skip(f"cannot download the model: {error}")
+    photo = Image.fromarray(pytest.importorskip("skimage.data").coffee()[:330])  # Wide.
+    monkeypatch.chdir(tmp_path)
+    photo.save("coffee.png")
+    monkeypatch.setattr("sys.argv", ["detect.py", "coffee.png", "-o", "boxes.png"])
+    runpy.run_path(str(ROOT / "examples/detect.py"))
+    assert re.search(r"as in transformers:.*%  cup at", capsys.readouterr().out, re.DOTALL)
+    drawn = Image.open("boxes.png")
+    assert drawn.size == photo.size and drawn.tobytes() != photo.tobytes()
+
+
 def test_the_tour_of_the_levels_equals_eager(capsys):
     runpy.run_path(str(ROOT / "examples/levels.py"))
     assert "equal to eager" in capsys.readouterr().out
