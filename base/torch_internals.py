@@ -238,7 +238,9 @@ def call_on_fakes(callee: Any, args: Any, kwargs: Any) -> Any:
     if (fake_mode := detect_fake_mode(args)) is None:
         return None
     # PyTorch's C++ kernels would fix dynamic sizes; its Python ones are what export traced.
-    with fake_mode, enable_python_dispatcher():
+    with fake_mode, enable_python_dispatcher(), ExitStack() as stack:
+        if shapes := fake_mode.shape_env:  # The next trace would look for a size made from data.
+            stack.enter_context(shapes.ignore_fresh_unbacked_symbols())
         return callee(*args, **kwargs)
 
 

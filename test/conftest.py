@@ -42,9 +42,18 @@ SLOW = (
     "e2e/test_rearranging.py",
     "e2e/test_reductions.py",
     "e2e/test_sorting.py",
+    "e2e/test_suppression.py::test_suppression[a",
+    "e2e/test_suppression.py::test_suppression[float classes",
+    "e2e/test_suppression.py::test_suppression[many",
+    "e2e/test_suppression.py::test_an_exported_file",
+    "e2e/test_suppression.py::test_memory",
+    "e2e/test_suppression.py::test_ties",
     "e2e/test_torchvision.py",
     "onnx/test_networks_onnx.py",
+    "onnx/test_suppression_onnx.py::test_any_sizes_thresholds_and_limits[<",
+    "onnx/test_suppression_onnx.py::test_optional_inputs",
     "property/test_graphs.py",
+    "tools/test_run_json.py::test_a_folder",
 )
 
 

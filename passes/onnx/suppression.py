@@ -1,12 +1,13 @@
 """NonMaxSuppression. The candidates of all images and classes go through as one list."""
 
+import math
+
 from torchloom.passes.decompositions.suppression import rows
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.ops import Flag, OnnxOps, Tensor
-from torchloom.shape_lib import numbers
 from torchloom.shape_lib.dtypes import FLOAT32, INT64
 from torchloom.shape_lib.meta import require, require_shape
-from torchloom.shape_lib.symbolic import Dim, all_of, maximum, product
+from torchloom.shape_lib.symbolic import Dim, all_of, less, maximum, product
 
 
 def _corners(ops: OnnxOps, boxes: Tensor, is_centered: bool) -> Tensor:
@@ -45,10 +46,9 @@ def non_max_suppression(
     max_output_boxes_per_class.require_dtype(INT64, name="max_output_boxes_per_class")
     limit = ops.number(max_output_boxes_per_class)
     threshold = 0.0 if iou_threshold is None else ops.number(ops.cast(iou_threshold, FLOAT32))
-    at_most = numbers.COMPARISONS["le"]
-    require(
-        all_of(at_most(0, threshold), at_most(threshold, 1)), "iou_threshold must be from 0 to 1"
-    )
+    below, above = math.nextafter(0, -1), math.nextafter(1, 2)  # NaN fails a strict comparison.
+    is_share = all_of(less(below, threshold), less(threshold, above))
+    require(is_share, "iou_threshold must be from 0 to 1")
 
     scores = ops("view", scores, [product(scores.shape)])
     if score_threshold is None:

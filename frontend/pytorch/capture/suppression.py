@@ -35,6 +35,8 @@ def _most_shifted(original: FunctionType) -> int:
 def _as_one_op(
     original: FunctionType, boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float
 ) -> Any:
+    if torch.is_autocast_enabled(scores.device.type):  # As `nms` does. The op widens the boxes.
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     return torch.ops.torchloom.batched_nms(
         boxes, scores, idxs, iou_threshold, _most_shifted(original)
     )

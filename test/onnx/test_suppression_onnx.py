@@ -1,0 +1,58 @@
+"""NonMaxSuppression against ONNX Runtime."""
+
+import numpy as np
+import pytest
+from onnx_harness import check, compiled, parsed, random
+
+import torchloom
+
+
+def model(operands="limit, iou, least", attributes="", sizes=("B", "C", "N")):
+    images, classes, count = sizes
+    types = {"limit": "int64[1]", "iou": "float[1]", "least": "float[1]"}
+    more = "".join(f", {type_} {name}" for name, type_ in types.items() if name in operands)
+    return parsed(
+        f"""(float[{images},{count},4] boxes, float[{images},{classes},{count}] scores{more}) => (y)
+        {{ y = NonMaxSuppression{attributes}(boxes, scores{", " * bool(operands)}{operands}) }}"""
+    )
+
+
+def inputs(images, classes, count, limit=2**63 - 1, iou=0.25, least=-0.5, step=0):
+    """Corners come in any order. With a `step`, scores tie and overlaps are simple fractions."""
+    boxes, scores = 3 * random(images, count, 4), random(images, classes, count, seed=1)
+    if step:
+        boxes, scores = (np.round(x / step) * step for x in (boxes, scores))
+    return [boxes, scores, np.array([limit]), *np.array([[iou], [least]], np.float32)]
+
+
+def spoiled(arrays):
+    boxes, scores, *_ = arrays
+    for n, value in enumerate([np.nan, np.inf, -np.inf, 3e38]):
+        boxes.reshape(-1)[n::31], scores.reshape(-1)[n::17] = value, value
+    return arrays
+
+
+@pytest.mark.parametrize("attributes", ["", "<center_point_box=1>"])
+def test_any_sizes_thresholds_and_limits(attributes):
+    check(
+        model(attributes=attributes),
+        *(inputs(2, 3, 90, limit) for limit in (2**63 - 1, 17, 1, 0, -3)),
+        *(inputs(1, 2, 300, iou=iou, least=0, step=1) for iou in (0, 0.2, 1 / 3, 0.5, 1)),
+        *(inputs(*sizes) for sizes in [(0, 2, 5), (2, 0, 5), (2, 2, 0), (9, 30, 1)]),
+        inputs(2, 2, 40, least=9),
+        spoiled(inputs(2, 2, 90)),
+    )
+
+
+@pytest.mark.parametrize(
+    ("operands", "given"), [("", 2), ("limit", 3), ("limit, iou", 4), ('limit, "", least', 4)]
+)
+def test_optional_inputs(operands, given):
+    check(model(operands, sizes=(2, 2, 40)), inputs(2, 2, 40, 5)[:given])
+
+
+def test_a_threshold_outside_its_range_is_an_input_error():
+    program = compiled(model(sizes=(1, 1, 5)))
+    for iou in (-0.1, 1.5, np.nan):
+        with pytest.raises(torchloom.InputError, match="iou_threshold must be from 0 to 1"):
+            program(*inputs(1, 1, 5, iou=iou))
