@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xdsl.context import Context
-from xdsl.dialects import scf
-from xdsl.dialects.builtin import IndexType, ModuleOp
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from torchloom.dialects.builtin_types import INDEX, dtype_of
+from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_anchor
@@ -20,6 +19,7 @@ from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp, SortO
 from torchloom.lowering.builder.arithmetic import integer_type_for
 from torchloom.lowering.builder.merges import merged_order
 from torchloom.lowering.builder.overlaps import Rectangle
+from torchloom.lowering.builder.regions import repeated
 from torchloom.lowering.builder.taps import COMBINERS, AxisReduction, axis_reductions, goes_forwards
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
@@ -190,20 +190,17 @@ def sort(context: Expansion, op: SortOp) -> Sequence[Tensor]:
 @expands("loom.suppress")
 def suppress(context: Expansion, op: SuppressOp) -> Sequence[Tensor]:
     """A loop over the boxes. Each box has the room that its group has left, or 0 once dropped."""
-    b, [count], turn = context.b, context.tensor(op.output).shape, Expansion(context.indexing, op)
-    initial = b.full(Ranked((count,), INT64), b.wrap(op.limit))
-    inner, (boxes, groups) = turn.b, map(turn.tensor, op.streamed)
-    own = inner.index(inner.wrap(turn.block.insert_arg(IndexType(), 0)), 0, count - 1)
-    room = inner.adopt(turn.block.insert_arg(initial.ssa.type, 1), (count,))
-    threshold = inner.wrap(op.threshold)
+    b, (boxes, groups) = context.b, map(context.tensor, op.streamed)
+    like, threshold = Ranked(context.tensor(op.output).shape, INT64), b.wrap(op.threshold)
 
-    def room_after(n: Dim) -> Value:
-        first, second = (Rectangle.of([boxes[at, k] for k in range(4)]) for at in (own, n))
-        left = inner.select(first.overlap(second).to(FLOAT64) > threshold, 0, room[n] - 1)
-        follows = (room[own] > 0) & groups[own].eq(groups[n]) & inner.value(own < n, BOOL)
-        return inner.select(follows, left, room[n])
+    def take(own: Dim, room: Tensor) -> list[Tensor]:
+        def room_after(n: Dim) -> Value:
+            first, second = (Rectangle.of([boxes[at, k] for k in range(4)]) for at in (own, n))
+            left = b.select(first.overlap(second).to(FLOAT64) > threshold, 0, room[n] - 1)
+            follows = (room[own] > 0) & groups[own].eq(groups[n]) & b.value(own < n, BOOL)
+            return b.select(follows, left, room[n])
 
-    inner.add(scf.YieldOp(inner.tabulate(room, room_after).ssa))
-    low, high, step = (b.value(n, INDEX).ssa for n in (0, count, 1))
-    [final] = b.add(scf.ForOp(low, high, step, [initial.ssa], turn.block)).results
-    return [b.adopt(final, (count,)).map(lambda left: left > 0, BOOL)]
+        return [b.tabulate(like, room_after)]
+
+    [room] = repeated(b, like.shape[0], [b.full(like, b.wrap(op.limit))], take)
+    return [room.map(lambda left: left > 0, BOOL)]

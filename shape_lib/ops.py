@@ -95,8 +95,8 @@ class Op:
     # For torch.compile.
     is_resize: bool = False
     """It has a `.vec` overload, and PyTorch must be kept from decomposing either."""
-    needs_convolution: bool = False
-    """It ends up as a `loom.convolution`, which the GPU back end lacks."""
+    gpu_lacks: bool = False
+    """It ends up as a `loom.convolution` or a `loom.suppress`, which the GPU back end lacks."""
     gives_statistics: bool = False
     """Its results after the first are statistics for a backward pass."""
     for_backward: tuple[int, ...] = ()

@@ -125,7 +125,7 @@ def _needs_eager(node: fx.Node) -> bool:
         return name == "_native_batch_norm_legit_functional" or (is_mixed and has_statistics)
     if name == "convolution" and _is_dynamic(node.args[1]):
         return True  # The size of its filters must be fixed.
-    if OPS[name].needs_convolution:
+    if OPS[name].gpu_lacks:
         return any(x.is_cuda for x in tensors)
     return is_random(node.target)
 

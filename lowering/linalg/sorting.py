@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torchloom.dialects.loom import SortOp
-from torchloom.lowering.builder.arithmetic import integer_type_for
 from torchloom.lowering.builder.merges import FIRST_WAYS, merged_order
 from torchloom.lowering.builder.regions import repeated
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
@@ -45,12 +43,8 @@ def order_of_keys(keys: Tensor, axis: int, k: Dim) -> Tensor:
         return keys[*index[:axis], n, *index[axis:]]
 
     rows = b.tabulate(Ranked((product(others), length), keys.dtype), key)
-    if surely(length <= FIRST_WAYS):  # One pass sorts them, with vectors across the rows.
-        order = merged_order(rows)
-    else:
-        output = b.empty(Ranked((rows.shape[0], k), integer_type_for(length)))
-        op = SortOp.create(operands=[rows.ssa, output.ssa], result_types=[output.ssa.type])
-        order = b.adopt(b.add(op).results[0], output.shape)
+    # One pass of a merge sorts short rows, with vectors across them.
+    order = merged_order(rows) if surely(length <= FIRST_WAYS) else b.sort(rows, k)
     like = Ranked(replaced(keys.shape, axis, k), order.dtype)
     return b.tabulate(like, lambda *i: order[ravel((*i[:axis], *i[axis + 1 :]), others), i[axis]])
 

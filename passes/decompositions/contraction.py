@@ -71,11 +71,11 @@ for _rank in (1, 2, 3):
             f"conv{_rank}d.padding": partial(forward, _rank),
             f"conv_transpose{_rank}d" + ".input" * (_rank > 1): partial(transposed, _rank),
         },
-        needs_convolution=True,
+        gpu_lacks=True,
     )
 
 
-@decomposes("_convolution", needs_convolution=True)
+@decomposes("_convolution", gpu_lacks=True)
 def traced_convolution(ops: Ops, *arguments: Any) -> Any:
     return ops("convolution", *arguments[:9])  # The rest are cuDNN's settings.
 
@@ -88,7 +88,7 @@ def product_of_ranks(first: int, second: int, ops: Ops, a: TensorMeta, b: Tensor
 
 
 for _name, _ranks in {"dot": (1, 1), "mv": (2, 1), "mm": (2, 2), "bmm": (3, 3)}.items():
-    decomposes(_name, needs_convolution=True)(partial(product_of_ranks, *_ranks))
+    decomposes(_name, gpu_lacks=True)(partial(product_of_ranks, *_ranks))
 
 
 def added_product(
@@ -101,11 +101,11 @@ def added_product(
     return ops("add.Tensor", product, ops("expand", x, product.dims, False), beta)
 
 
-decomposes("addmm", needs_convolution=True)(partial(added_product, "mm"))
-decomposes("baddbmm", needs_convolution=True)(partial(added_product, "bmm"))
+decomposes("addmm", gpu_lacks=True)(partial(added_product, "mm"))
+decomposes("baddbmm", gpu_lacks=True)(partial(added_product, "bmm"))
 
 
-@decomposes("addbmm", needs_convolution=True)
+@decomposes("addbmm", gpu_lacks=True)
 def added_products(ops: Ops, x: TensorMeta, a: TensorMeta, b: TensorMeta, *scales: Float) -> Any:
     """The sum of the products is one product, of the matrices laid end to end."""
     (count, rows, inner), given = a.with_rank(3, name="batch1"), b.with_rank(3, name="batch2")
@@ -114,7 +114,7 @@ def added_products(ops: Ops, x: TensorMeta, a: TensorMeta, b: TensorMeta, *scale
     return added_product("mm", ops, x, wide, ops("view", b, [count * inner, given[2]]), *scales)
 
 
-@decomposes("scaled_dot_product_attention", needs_convolution=True)
+@decomposes("scaled_dot_product_attention", gpu_lacks=True)
 def attention(
     ops: Ops,
     query: TensorMeta,

@@ -31,7 +31,7 @@ def deformable_convolution(
     return ops("convolution", windows, weight, bias, kernel, [0], [1], False, [0], groups)
 
 
-@decomposes("torchvision.deform_conv2d", needs_convolution=True)
+@decomposes("torchvision.deform_conv2d", gpu_lacks=True)
 def deform_conv2d(
     ops: Ops,
     x: TensorMeta,

@@ -21,7 +21,7 @@ class _Operand(NamedTuple):
     labels: list[Label]
 
 
-@decomposes("einsum", needs_convolution=True)
+@decomposes("einsum", gpu_lacks=True)
 def einsum(ops: Ops, equation: str, tensors: Sequence[TensorMeta], path: object) -> Any:
     inputs, output = _parse(equation, [x.rank for x in tensors])
     operands = [_without_repeats(ops, _Operand(*pair)) for pair in zip(tensors, inputs)]

@@ -20,7 +20,7 @@ def _by_score(ops: Ops, boxes: TensorMeta, scores: TensorMeta) -> Any:
     return ops("argsort", scores, 0, True)
 
 
-@decomposes("torchvision.nms")
+@decomposes("torchvision.nms", gpu_lacks=True)
 def nms(ops: Ops, boxes: TensorMeta, scores: TensorMeta, threshold: Float) -> Any:
     count, order = count_of_boxes(boxes, scores=scores), _by_score(ops, boxes, scores)
     one_group = filled(ops, order.dims, 0, INT32)

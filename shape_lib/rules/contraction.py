@@ -45,7 +45,7 @@ def convolution_windows(
     ]
 
 
-@rule("convolution", needs_convolution=True)
+@rule("convolution", gpu_lacks=True)
 def convolution(
     x: TensorMeta,
     weight: TensorMeta,
@@ -86,7 +86,7 @@ def convolution(
     return TensorMeta((batch, filters, *grown), _common_dtype(x, weight, bias))
 
 
-@rule("matmul", needs_convolution=True)
+@rule("matmul", gpu_lacks=True)
 def matmul(a: TensorMeta, b: TensorMeta) -> TensorMeta:
     dtype = _common_dtype(a, b)
     if a.shape is None or b.shape is None:
@@ -98,7 +98,7 @@ def matmul(a: TensorMeta, b: TensorMeta) -> TensorMeta:
     return TensorMeta((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), dtype)
 
 
-@rule("linear", needs_convolution=True)
+@rule("linear", gpu_lacks=True)
 def linear(x: TensorMeta, weight: TensorMeta, bias: TensorMeta | None) -> TensorMeta:
     product = matmul(x, TensorMeta(weight.with_rank(1, 2, name="weight")[::-1], weight.dtype))
     if bias is not None and bias.shape is not None and product.shape is not None:

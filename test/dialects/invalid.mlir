@@ -251,3 +251,11 @@ func.func @main() -> !torch.int {
   // expected-error @below {{uses a value that is not defined before it}}
   return %outer : !torch.int
 }
+
+// -----
+
+func.func @main(%boxes: tensor<5x4xf32>, %groups: tensor<4xi32>, %threshold: f64, %limit: index, %out: tensor<5xi1>) {
+  // expected-error @below {{needs a group and an output for each box}}
+  %0 = loom.suppress above %threshold limit %limit ins(%boxes, %groups : tensor<5x4xf32>, tensor<4xi32>) outs(%out : tensor<5xi1>) -> tensor<5xi1>
+  return
+}

@@ -21,3 +21,10 @@ func.func @tables(%x: tensor<?xf32>, %limit: index, %first: tensor<4xi32>, %last
   // CHECK: return %y : tensor<4xf32>
   return %y : tensor<4xf32>
 }
+
+// CHECK-LABEL: func.func @suppress
+func.func @suppress(%boxes: tensor<?x4xf32>, %groups: tensor<?xi64>, %threshold: f64, %limit: index, %out: tensor<?xi1>) -> tensor<?xi1> {
+  // CHECK: %y = loom.suppress above %threshold limit %limit ins(%boxes, %groups : tensor<?x4xf32>, tensor<?xi64>) outs(%out : tensor<?xi1>) -> tensor<?xi1>
+  %y = loom.suppress above %threshold limit %limit ins(%boxes, %groups : tensor<?x4xf32>, tensor<?xi64>) outs(%out : tensor<?xi1>) -> tensor<?xi1>
+  return %y : tensor<?xi1>
+}

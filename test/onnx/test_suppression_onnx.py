@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from onnx_harness import check, compiled, parsed, random
+from onnx_harness import assert_close, check, compiled, onnx, onnx_runtime, parsed, random, run
 
 import torchloom
+from torchloom.compiler import build_program
+from torchloom.frontend.mlir.parser import parse_text
 
 
 def model(operands="limit, iou, least", attributes="", sizes=("B", "C", "N")):
@@ -49,6 +51,14 @@ def test_any_sizes_thresholds_and_limits(attributes):
 )
 def test_optional_inputs(operands, given):
     check(model(operands, sizes=(2, 2, 40)), inputs(2, 2, 40, 5)[:given])
+
+
+def test_plain_linalg_keeps_to_the_limit(tmp_path):
+    onnx.save(graph := model(sizes=(1, 2, 20)), path := tmp_path / "m.onnx")
+    program = build_program(parse_text(torchloom.lower(path, to="linalg")), None, "interpreter")
+    for limit in (0, 3, 99):
+        arrays = inputs(1, 2, 20, limit)
+        assert_close(run(program, arrays), onnx_runtime(graph, arrays))
 
 
 def test_a_threshold_outside_its_range_is_an_input_error():
