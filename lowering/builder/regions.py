@@ -48,6 +48,10 @@ def loop(
     `assumed` is what may hold of the values in every iteration. The rest is as for `settle`.
     """
     attempts: list[Block] = []
+    for x, like in zip(initial, assumed):
+        for size, symbol in zip(x.shape, like.shape) if isinstance(x, Tensor) else ():
+            if not b.is_bound(symbol):
+                b.bind(symbol, b.value(size, INDEX))
 
     def iterate(carried: list[Any]) -> tuple[Sequence[Any], None]:
         attempts.append(block := Block(arg_types=map(_type, carried)))

@@ -41,8 +41,11 @@ def parameter_list(operands: Sequence[Operand]) -> str:
     return ", ".join(f"ptr noalias {x.text}" if x.type == POINTER else str(x) for x in operands)
 
 
-def _ends_a_loop(op: Operation) -> bool:
-    return isinstance(op, scf.YieldOp) and isinstance(op.parent_op(), Loop)
+def _is_carried(x: SSAValue) -> bool:
+    """Whether a loop's next iteration may get `x`, also by way of a branch."""
+    yields = (use for use in x.uses if isinstance(use.operation, scf.YieldOp))
+    ends = ((use.operation.parent_op(), use.index) for use in yields)
+    return any(isinstance(op, Loop) or (op and _is_carried(op.results[n])) for op, n in ends)
 
 
 class FunctionEmitter:
@@ -172,7 +175,7 @@ class FunctionEmitter:
             return [self.values[x]]
         if x in slots:  # a result
             return [self._reserve(slots[x], self._bytes(op), self._sizes(op))]
-        if any(_ends_a_loop(use.operation) for use in x.uses):
+        if _is_carried(x):
             return [self._reserve_in_turn(self._bytes(op))]
         slots[x] = self.free_slots.pop() if self.free_slots else self.module.new_buffer()
         return [self._reserve(slots[x], self._bytes(op))]

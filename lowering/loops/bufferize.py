@@ -5,6 +5,7 @@ A tensor passes through a branch or a loop as its memory and its dynamic sizes.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from xdsl.dialects import arith, func, memref, scf, tensor
@@ -37,6 +38,7 @@ from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.chain import Link, chains_of
 from torchloom.lowering.loops.elements import Elements
+from torchloom.lowering.loops.growth import allocate_with_room, extends, grown
 from torchloom.lowering.loops.memory import Buffer, Layout, allocate, as_storage, store
 from torchloom.lowering.loops.outline import Outliner
 from torchloom.lowering.loops.placement import Placement
@@ -70,6 +72,7 @@ class Bufferizer:
         self.storages: dict[SSAValue, Value] = {}
         self.buffers: dict[SSAValue, Buffer] = {}
         self.elements = Elements(self.b, self.indexing, self.buffers, {})
+        self.needs_copy: dict[SSAValue, Value] = {}  # for a piece that is mostly in place already
         self.results: dict[int, tuple[Value, Value]] = {}  # each as it is returned, and flat
 
     def run(self) -> None:
@@ -232,7 +235,9 @@ class Bufferizer:
         if 0 not in kernel.shape:
             if not plans_of(op):
                 raise CompileError(op_diagnostic(op, _UNPLANNED))
-            self.outliner.call([self.links[x] for x in chain], self.elements, destinations)
+            links = [self.links[x] for x in chain]
+            call = partial(self.outliner.call, links, self.elements, destinations)
+            self.b.branch(self.needs_copy.get(op.results[0], True), call)
         self.buffers.update(zip(op.results, destinations))
 
     def _buffer(self, x: SSAValue) -> Buffer:
@@ -254,12 +259,20 @@ class Bufferizer:
         return self.storages[x]
 
     def _passing_storage(self, x: SSAValue, slot: Slot) -> Value:
-        if self.placement.is_written_by_sides(result := self.placement.passages[slot].values[0]):
-            return self._storage(result)
+        b, passage, dtype = self.b, self.placement.passages[slot], dtype_of(x.type)
+        if self.placement.is_written_by_sides(passage.values[0]):
+            return self._storage(passage.values[0])
         count = product(self.indexing.shape(x))
-        if self._dynamic_sizes(x):  # The memref's type must not tell it, even if it is known here.
-            count = self.b.index(self.b.value(count, INDEX))
-        return allocate(self.b, [count], dtype_of(x.type))
+        if not self._dynamic_sizes(x):
+            return allocate(b, [count], dtype)
+        size = b.value(count, INDEX)  # The memref's type must not tell it, even if it is known.
+        if not self.placement.is_appended_to(passage):
+            return allocate(b, [b.index(size)], dtype)
+        old = self.buffers.get(passage.values[-1])
+        if old is None or not extends(self.placement.layouts[x], old):
+            return allocate_with_room(b, size, dtype)
+        storage, self.needs_copy[x.owner.operands[0]] = grown(b, old, size)
+        return storage
 
     def _result(self, position: int) -> Value:
         if position not in self.results:

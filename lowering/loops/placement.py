@@ -83,6 +83,14 @@ class Placement:
         is_chosen = is_tensor(x) and isinstance(producer(x), scf.IfOp)
         return is_chosen and x not in self.indexing.sources_of(*self.indexing.shape(x))
 
+    def is_appended_to(self, passage: Passage) -> bool:
+        """Whether each iteration of a loop puts a copy of the tensor first in a concatenation."""
+        end, position = passage.slots[-1]
+        if not isinstance(concat := producer(end.operands[position]), tensor.ConcatOp):
+            return False
+        first = producer(concat.operands[0])
+        return isinstance(first, scf.ExecuteRegionOp) and yielded(first) == (passage.values[-1],)
+
     def place(self, x: SSAValue, order: Order) -> Layout:
         """The layout of `x`. It has that `order` unless its slot has another already."""
         if x not in self.layouts:

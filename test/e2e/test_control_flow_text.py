@@ -1,5 +1,6 @@
 """Branches and loops in MLIR text, at each level, where sizes may change as they go."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -9,6 +10,9 @@ import torch
 from harness import assert_same, randn
 
 import torchloom
+from torchloom.dialects.verifier import verify
+from torchloom.driver import pipelines
+from torchloom.frontend.mlir.parser import parse_text
 
 GROWING = """
 !any = !torch.vtensor<*,f32>
@@ -143,6 +147,23 @@ def test_each_level_prints_parses_and_runs(tmp_path, name, level):
         program = torchloom.compile(saved(tmp_path, text), backend=backend)
         for arguments in calls:
             assert_same(program(*arguments), reference(*arguments))
+
+
+def test_a_size_that_is_declared_dynamic_may_stay_as_it_is(tmp_path):
+    text = GROWING.replace("!any = !torch.vtensor<*,f32>", "!any = !torch.vtensor<[?,?],f32>")
+    path = saved(tmp_path, text)
+    module = parse_text(text)
+    pipelines.run(module, "convert-torch-to-loom")  # without refining the shapes first
+    verify(module)
+    assert_same(torchloom.compile(path)(x := randn(2, 3), 4, 99.0), growing(x, 4, 99.0))
+
+
+def test_appending_copies_only_when_the_room_runs_out(tmp_path):
+    text = torchloom.lower(saved(tmp_path, GROWING), to="loops")
+    assert re.search(r"scf.if %\w+ {\n *func.call ", text)
+    assert_same(
+        torchloom.compile(saved(tmp_path, text))(x := randn(2, 3), 70, 1e9), growing(x, 70, 1e9)
+    )
 
 
 def test_only_sizes_that_change_become_dynamic(tmp_path):
