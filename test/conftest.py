@@ -41,6 +41,7 @@ SLOW = (
     "e2e/test_ranks.py",
     "e2e/test_rearranging.py",
     "e2e/test_reductions.py",
+    "e2e/test_regions.py::test_a_saved_export",
     "e2e/test_sorting.py",
     "e2e/test_suppression.py::test_suppression[a",
     "e2e/test_suppression.py::test_suppression[float classes",

@@ -1,6 +1,6 @@
 """Pools over regions of a map. Each result loops over its own bin, whose size depends on data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import Any
 
@@ -26,13 +26,12 @@ Pixels = Callable[[Dim, Dim], Value]
 _LOWEST_FLOAT32 = -3.4028234663852886e38
 
 
-def _planes(x: Tensor, rois: Tensor, result: Ranked) -> Callable[[Shape], Pixels]:
-    """What the result at an index reads. With fewer channels than `x`, each bin has its own."""
+def _planes(x: Tensor, rois: Tensor, by_bin: Ranked | None = None) -> Callable[[Shape], Pixels]:
+    """What the result at an index reads. If it is given `by_bin`, each bin has its own channels."""
     image = image_numbers(x, rois)
 
     def plane(index: Shape) -> Pixels:
-        channel = index[1] if result.shape[1] == x.shape[1] else _own_channel(result, index)
-        number = image(index[0])
+        number, channel = image(index[0]), _own_channel(by_bin, index) if by_bin else index[1]
         return lambda row, column: x[number, channel, row, column].to(x.dtype.widened)
 
     return plane
@@ -79,17 +78,17 @@ def _fold_samples(
     return _fold_bin([axis.inside for axis in axes], index, [initial], sample)[0]
 
 
+def _terms(pixels: Pixels, rows: list[Tap], columns: list[Tap]) -> Iterator[Value]:
+    return (pixels(r.pixel, c.pixel) * (r.weight * c.weight) for r in rows for c in columns)
+
+
 def _sum_of_samples(axes: Sequence[Samples], index: Shape, pixels: Pixels) -> Value:
-    b = axes[0].b
+    """Rounds as torchvision does. A pooled mask is often exactly at its threshold."""
 
     def add(total: Value, rows: list[Tap], columns: list[Tap]) -> Value:
-        for row in rows:
-            for column in columns:
-                value = pixels(row.pixel, column.pixel)
-                total = b.multiply_add(value, row.weight * column.weight, total)
-        return total
+        return total + reduce(Value.__add__, _terms(pixels, rows, columns))
 
-    return _fold_samples(axes, index, b.constant(0, axes[0].axis.dtype.widened), add)
+    return _fold_samples(axes, index, axes[0].b.constant(0, axes[0].axis.dtype.widened), add)
 
 
 def _sample_count(axes: Sequence[Samples], box: Dim) -> Value:
@@ -119,7 +118,7 @@ def roi_align(
     aligned: bool,
 ) -> Tensor:
     axes = [Samples(axis, ratio, aligned) for axis in box_axes(x, rois, scale, height, width)]
-    plane = _planes(x, rois, result)
+    plane = _planes(x, rois)
 
     def element(*index: Dim) -> Value:
         pixels = plane(index)
@@ -128,7 +127,7 @@ def roi_align(
         total = b.when(
             _has_samples_outside(axes, index), lambda: total + pixels(0, 0) * 0, lambda: total
         )
-        return total * (1 / _sample_count(axes, index[0]).maximum(1))
+        return total / _sample_count(axes, index[0]).maximum(1)
 
     return b.tabulate(result, element)
 
@@ -147,16 +146,13 @@ def roi_align_max(
 ) -> Tensor:
     """ONNX takes the greatest weighted pixel, and not the greatest sample. Outside, that is 0."""
     axes = [Samples(axis, ratio, aligned) for axis in box_axes(x, rois, scale, height, width)]
-    plane = _planes(x, rois, result)
+    plane = _planes(x, rois)
 
     def element(*index: Dim) -> Value:
         pixels, (box, *_) = plane(index), index
 
         def greater(most: Value, rows: list[Tap], columns: list[Tap]) -> Value:
-            terms = (
-                pixels(r.pixel, c.pixel) * (r.weight * c.weight) for r in rows for c in columns
-            )
-            return reduce(Value.maximum, terms, most)
+            return reduce(Value.maximum, _terms(pixels, rows, columns), most)
 
         is_empty = (axes[0].count(box) <= 0) | (axes[1].count(box) <= 0)
         lowest = b.constant(-float("inf"), x.dtype.widened)
@@ -178,7 +174,7 @@ def ps_roi_align(
     ratio: Dim,
 ) -> list[Tensor]:
     axes = [Samples(axis, ratio, True) for axis in box_axes(x, rois, scale, height, width)]
-    plane = _planes(x, rois, results[0])
+    plane = _planes(x, rois, by_bin=results[0])
 
     def element(*index: Dim) -> Value:
         return _sum_of_samples(axes, index, plane(index)) / _sample_count(axes, index[0])
@@ -216,7 +212,7 @@ def roi_pool(
 ) -> list[Tensor]:
     """A NaN is never the greatest, and nor is anything below the lowest float32."""
     runs = [whole_pixels(a, True, a.size) for a in box_axes(x, rois, scale, height, width)]
-    plane, result = _planes(x, rois, results[0]), results[0]
+    plane, result = _planes(x, rois), results[0]
     lowest = _LOWEST_FLOAT32 if x.dtype.bits >= 32 else -float("inf")
 
     def search(index: Shape, finds_place: bool) -> list[Value]:
@@ -242,7 +238,7 @@ def ps_roi_pool(
 ) -> list[Tensor]:
     """Torchvision's CPU kernel never reads the last row or column."""
     runs = [whole_pixels(a, False, a.size - 1) for a in box_axes(x, rois, scale, height, width)]
-    plane = _planes(x, rois, results[0])
+    plane = _planes(x, rois, by_bin=results[0])
 
     def element(*index: Dim) -> Value:
         pixels, zero = plane(index), b.constant(0, x.dtype.widened)

@@ -135,6 +135,20 @@ def test_complex_intermediates_are_compiled(calls):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_torchvisions_region_ops_are_compiled(calls, dynamic):
+    ops = pytest.importorskip("torchvision.ops")
+
+    def function(x, boxes, weight):
+        moved = ops.deform_conv2d(x, x[:, :2], weight)
+        return ops.roi_align(moved, [boxes], 2), ops.roi_pool(x, [boxes], 3)
+
+    inputs = randn(1, 3, 8, 9), torch.tensor([[0.5, 1, 6, 7], [2, 2, 4, 9]]), randn(5, 3, 1, 1)
+    with torch.no_grad():
+        assert_same(compiled(function, dynamic=dynamic)(*inputs), function(*inputs))
+    assert len(calls) == 1
+
+
 def test_sizes_that_depend_on_data(calls):
     def function(x):
         return x[x > 0] * 2
