@@ -37,8 +37,8 @@ these ops and what PyTorch decomposes into them, such as the transforms of `torc
 
 When a model has an op that is not listed, PyTorch's decomposition table rewrites it at import.
 That traces the model a second time, and may fix a dynamic size. So does an in-place op whose old
-value is still visible, such as a write through a view. One `CompileError` lists whatever is left,
-each op with its source line.
+value is still visible, such as a write through a view. Eager computes what is left, if its operands
+are all constants. One `CompileError` lists the rest.
 
 ## Core ATen
 

@@ -17,14 +17,13 @@ from torchloom.shape_lib.meta import Ranked, axis_of
 from torchloom.shape_lib.symbolic import Dim, Float, equal, product, surely
 
 _SHORT_AXIS = 128  # Up to here, comparing all pairs is faster than a search.
-_MOST_SEARCHES = 16  # For more ranks, sorting is faster.
 _DIGIT_BITS = 4  # of a key that one pass of a search finds
 
 Results = tuple[Ranked, Ranked | None]
 
 
 def _searched(keys: Tensor, axis: int, ranks: Tensor, source: DType) -> Tensor:
-    """Finds each rank's key digit by digit, in linear time, by counting the keys below guesses."""
+    """Finds the rank's key digit by digit, in linear time, by counting the keys below guesses."""
     b, length, guesses = keys.builder, keys.shape[axis], (1 << _DIGIT_BITS) - 1
     span = keys.dtype if source.is_float else source
     found = b.full(Ranked(ranks.shape, keys.dtype), span.lowest)
@@ -77,7 +76,7 @@ def _positions(x: Tensor, axis: int, ranks: Tensor) -> Tensor:
             return select(is_wanted, b.value(k[0], ranks.dtype), 0)
 
         return b.sum(ranks, [length], own_position)
-    if surely(ranks.shape[axis] <= _MOST_SEARCHES):
+    if ranks.shape[axis] == 1:  # For more ranks, sorting is faster.
         return _searched(keys, axis, ranks, x.dtype)
     return picked(order_of_keys(keys, axis, length), axis, ranks)
 

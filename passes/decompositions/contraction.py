@@ -6,9 +6,9 @@ from typing import Any
 
 from torchloom.dialects.shorthands import Ops, converted, filled
 from torchloom.passes.decompositions import decomposes
-from torchloom.shape_lib.dtypes import BOOL
+from torchloom.shape_lib.dtypes import BOOL, INTEGERS
 from torchloom.shape_lib.meta import TensorMeta, per_axis, require, require_shape, same_size
-from torchloom.shape_lib.symbolic import Dim, Float, equal, real
+from torchloom.shape_lib.symbolic import Dim, Float, equal, real, trunc
 
 Ints = Sequence[Dim]
 
@@ -95,6 +95,8 @@ def added_product(
     name: str, ops: Ops, x: TensorMeta, a: TensorMeta, b: TensorMeta, beta: Float, alpha: Float
 ) -> Any:
     product = ops(name, a, b)
+    if product.dtype in INTEGERS:
+        beta, alpha = trunc(beta), trunc(alpha)
     product = product if alpha == 1 else ops("mul.Scalar", product, alpha)
     if beta == 0:  # Then `x` is ignored, even its NaNs.
         return product

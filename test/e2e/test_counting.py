@@ -43,11 +43,10 @@ test_counting = checked(
         ),
         "unique rows": case(lambda x: x.unique(dim=0, **ALL), labels(70, 3).float()),
         "unique slices": case(
-            lambda x: x.unique(dim=1, **ALL),
+            lambda x: x.unique(dim=-1, **ALL),
             labels(2, 9, high=2),
             dynamic=({0: ANY, 1: ANY},),
             also=others((3, 0), (1, 1), (7, 300), high=2),
-            layout=False,
             backends=["native"],
         ),
         "consecutive": case(
@@ -64,7 +63,9 @@ test_counting = checked(
             also=others((0,), (9,), high=40),
         ),
         "bincount with weights": case(
-            lambda x, w: [x.bincount(w), x.bincount(w.half(), 20)], labels(30) + 1, randn(30)
+            lambda x, w: [x.bincount(w), x.bincount(w.half(), 20), x.bincount(x)],
+            labels(30) + 1,
+            randn(30),
         ),
         "histc": case(
             lambda x: [x.histc(7, -1, 1), x.half().histc(5, 0.1, 0.9)],

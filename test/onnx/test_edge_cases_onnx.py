@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_harness import compiled, onnx_runtime, parsed, random, run
+from onnx_harness import assert_close, compiled, onnx_runtime, parsed, random, run
 
 INT64_MAX = 2**63 - 1
 DTYPES = {
@@ -142,3 +142,16 @@ def test_uint16_has_no_sign_in_resizes_and_pools():
     assert near.ravel().tolist() == [65000, 65000, 1000, 1000]
     assert mixed.ravel().tolist() == [65000, 49000, 17000, 1000]
     assert (pooled.item(), steps.ravel().tolist()) == (65000, [32500, 500])
+
+
+def test_unique_and_compress_at_any_size():
+    text = """(int64[N,2] x, bool[M] mask) => (rows, firsts, inverse, counts, kept) {
+        kept = Compress<axis=0>(x, mask)
+        rows, firsts, inverse, counts = Unique<axis=0, sorted=0>(kept)
+    }"""
+    program = compiled(model := parsed(text))
+    x, mask = (random(30, 2) > 0).astype(np.int64), random(40) > -1
+    for inputs in ([x, mask], [x, mask[:9]]):
+        assert_close(run(program, inputs), onnx_runtime(model, inputs))
+    shapes = [y.shape for y in run(program, [x, mask & False])]
+    assert shapes == [(0, 2), (0,), (0,), (0,), (0, 2)]

@@ -1,6 +1,7 @@
-"""Twin ops, as in `symbolic_pools`, for fractional pools, a triangle's indices and least squares.
+"""Traces a few more calls in another way, mostly by twin ops as in `symbolic_pools`.
 
-Export would fix the sizes of the first two, and cannot trace the last at all.
+Export would fix the sizes of a fractional pool and of a triangle's indices. It gets the shape and
+the layout of `unique` wrong along a later axis. It cannot trace least squares at all.
 """
 
 from functools import partial
@@ -77,8 +78,22 @@ def _traced_solution(twin: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
     return torch.return_types.linalg_lstsq(twin(*args, *given, **kwargs))
 
 
+def _traced_unique(func: Any, x: torch.Tensor, **options: Any) -> Any:
+    if not (dim := options["dim"]):
+        return func(x, **options)
+    results = func(x.movedim(dim, 0), **options | {"dim": 0})
+    if isinstance(results, torch.Tensor):
+        return results.movedim(0, dim)
+    return results[0].movedim(0, dim), *results[1:]
+
+
 _TRACED: dict[Any, Any] = {
-    torch.linalg.lstsq: partial(_traced_solution, _define("linalg_lstsq", _fake_solution))
+    **{
+        getattr(owner, name): _traced_unique
+        for owner in (torch, torch.Tensor)
+        for name in ("unique", "unique_consecutive")
+    },
+    torch.linalg.lstsq: partial(_traced_solution, _define("linalg_lstsq", _fake_solution)),
 }
 for _name in ("tril_indices", "triu_indices"):
     _twin = _define(_name, partial(_indices, _name), "CompositeExplicitAutograd")

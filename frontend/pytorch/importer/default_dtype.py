@@ -17,6 +17,8 @@ def default_taken(target: str, args: list[Any], example: Any) -> torch.dtype | N
     tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, Traced)]
     if not isinstance(example, torch.Tensor) or any(x.dtype and x.dtype.is_float for x in tensors):
         return None
+    if target == "bincount":  # Integer weights give float64, whatever the default is.
+        return None
     if target.partition(".")[0] in COMPARISONS and is_float(args[1]):
         return torch.get_default_dtype()
     return example.dtype if example.is_floating_point() else None
