@@ -35,7 +35,14 @@ def after_a_write(x, weight):
     return x + copy.matrix_exp()
 
 
+def by_classes(x, weight):
+    counts = (weight > 0).sum(1).bincount()
+    counts[0] = 7
+    return [x * counts.sum() + n for n in weight.round().unique().tolist()]
+
+
 MODELS = {
+    "sizes that Python reads": Model(by_classes),
     "a weight": Model(lambda x, w: x @ (w * 2).matrix_exp() + w),
     "no operand": Model(lambda x, w: x * torch.linspace(-0.5, 0.5, 4).erfinv()),
     "only an input's sizes": Model(lambda x, w: x * torch.full_like(x, 0.3).erfinv()),

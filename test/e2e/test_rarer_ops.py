@@ -93,3 +93,8 @@ def test_samples_that_lead_outside_are_refused():
     program = torchloom.compile(fractional(2, 4), (x, samples))
     with pytest.raises(torchloom.InputError, match="outside the input"):
         program(x, samples * math.nan)
+
+
+def test_a_pool_without_samples_is_refused():
+    with pytest.raises(torchloom.CompileError, match="unless it gets _random_samples"):
+        torchloom.compile(torch.nn.FractionalMaxPool2d(2, 4).eval(), (randn(1, 1, 9, 9),))

@@ -42,7 +42,9 @@ def _traced_pool(rank: int, twin: Any, func: Any, *args: Any, **kwargs: Any) -> 
     call = signature(F.fractional_max_pool2d_with_indices).bind(*args, **kwargs)
     call.apply_defaults()
     x, kernel, size, ratio, _, samples = call.args
-    if samples is None or (size or ratio) is None or not _is_dynamic(tuple(x.shape), kernel, size):
+    if samples is None:
+        raise ValueError("a fractional pool draws random numbers unless it gets _random_samples")
+    if (size or ratio) is None or not _is_dynamic(tuple(x.shape), kernel, size):
         return func(*args, **kwargs)
 
     def per_axis(value: Any) -> list[Any]:

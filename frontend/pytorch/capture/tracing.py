@@ -59,6 +59,7 @@ _LIBRARIES = (
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _DECISIONS = {"__bool__", "is_nonzero", "equal", "allclose"}
 _READS = _DECISIONS | {"item", "tolist", "__int__", "__index__", "__float__"}
+_COUNTING = {"unique", "unique_consecutive", "bincount"}  # Their sizes are read from the data.
 _IN_PLACE = re.compile(r"[a-z]\w*_|__(setitem|iadd|isub|imul|idiv|itruediv|ifloordiv)__")
 
 _DATA_DEPENDENT = (
@@ -153,6 +154,10 @@ class _ConstantReads(TorchFunctionMode):
                 )
             if name in _DECISIONS:
                 raise CompileError(Diagnostic(_DATA_DEPENDENT, *_current_line() or ()))
+        if name in _COUNTING:
+            value = self.constants.call(func, *args, **kwargs or {})
+            if value is not NotImplemented:
+                return pytree.tree_map(torch.clone, value)  # The model may write to a traced copy.
         return self.constants.trace_or_call(func, *args, **kwargs or {})
 
 
