@@ -33,6 +33,10 @@ DIFFERS = {
     "elementwise.pointwise.floor_of_exact_quotient": "IREE has no fmod for float64",
     "elementwise.pointwise.trigonometry": "IREE has no sin or cos for float64",
     "fourier.fourier.fourier_unit": "IREE has no sin or cos for float64",
+    **dict.fromkeys(
+        (f"regions.aligns.{x}" for x in ("fixed", "adaptive_and_aligned", "fixed_and_aligned")),
+        "IREE fuses products into sums, and these cases compare the last bit",
+    ),
     "sorting.sorting.long": "a scatter is quadratic",
     "sorting.sorting.dynamic": "a scatter is quadratic",
 }
