@@ -92,11 +92,10 @@ for _name, _ranks in {"dot": (1, 1), "mv": (2, 1), "mm": (2, 2), "bmm": (3, 3)}.
 
 
 def added_product(
-    name: str, ops: Ops, x: TensorMeta, a: TensorMeta, b: TensorMeta, beta: Float, alpha: Float
+    name: str, ops: Ops, x: TensorMeta, a: TensorMeta, b: TensorMeta, *scales: Dim | Float
 ) -> Any:
     product = ops(name, a, b)
-    if product.dtype in INTEGERS:
-        beta, alpha = trunc(beta), trunc(alpha)
+    beta, alpha = (trunc(n) if product.dtype in INTEGERS else n for n in scales)
     product = product if alpha == 1 else ops("mul.Scalar", product, alpha)
     if beta == 0:  # Then `x` is ignored, even its NaNs.
         return product

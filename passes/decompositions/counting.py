@@ -7,8 +7,8 @@ from torchloom.dialects.shorthands import Ops, converted, filled, require_all
 from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require, require_at_least, same_size
-from torchloom.shape_lib.operands import Scalar, epsilon, known_dtype
-from torchloom.shape_lib.symbolic import Dim, less, maximum, negate, product
+from torchloom.shape_lib.operands import epsilon, known_dtype
+from torchloom.shape_lib.symbolic import Dim, Float, less, maximum, negate, product
 
 
 class _Distinct(NamedTuple):
@@ -120,7 +120,7 @@ def count_bins(ops: Ops, x: TensorMeta, weights: TensorMeta | None, least: Dim) 
     require_at_least([least], 0, "minlength")
     [length], bins = x.with_rank(1), converted(ops, x, INT64)
     if weights is not None:
-        same_size(*weights.with_rank(1, name="weights"), length, "each input needs one weight")
+        same_size(weights.with_rank(1, name="weights")[0], length, "each input needs one weight")
     if length == 0:
         return filled(ops, [least], 0, INT64)
     require_all(ops, ops("ge.Scalar", bins, 0), "bincount takes no negative numbers")
@@ -144,7 +144,7 @@ def _range_of_data(ops: Ops, x: TensorMeta) -> list[Any]:
 
 
 @decomposes("histc")
-def histogram(ops: Ops, x: TensorMeta, count: Dim, *limits: Scalar) -> Any:
+def histogram(ops: Ops, x: TensorMeta, count: Dim, *limits: Dim | Float) -> Any:
     x.require_dtype(*FLOATS)
     require_at_least([count], 1, "bins")
     x, dtype = _flat(ops, x), known_dtype(x)

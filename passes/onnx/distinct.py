@@ -27,7 +27,7 @@ def unique(
 ) -> tuple[Tensor, ...]:
     """The distinct values, where each is first, the number of each input's, and their counts."""
     x, axis = _along(ops, x, axis)
-    target, *options = ["_unique2"] if x.rank == 1 else ["unique_dim", axis]
+    target, options = ("_unique2", []) if x.rank == 1 else ("unique_dim", [axis])
     values, inverse, counts = ops.apply(target, x, *options, True, True, True)
     nothing, positions = ops.full(counts.shape, 0, INT64), ops.arange(0, x.shape[axis])
     firsts = ops("scatter_reduce.two", nothing, 0, inverse, positions, "amin", False)

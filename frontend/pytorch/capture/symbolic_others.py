@@ -60,7 +60,8 @@ def _indices(name: str, *sizes: Any, **options: Any) -> Any:
     if not _is_dynamic(sizes):
         return getattr(torch.ops.aten, name)(*sizes, **options)
     [shape] = inferred_sizes(name, *(*sizes, 0)[:3], None, None, None, None)
-    return torch.empty(shape, **{"dtype": torch.int64} | options)
+    options.setdefault("dtype", torch.int64)
+    return torch.empty(shape, **options)
 
 
 def _traced_indices(twin: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +78,7 @@ def _fake_solution(x: torch.Tensor, sides: torch.Tensor, rcond: Any = None, **op
 
 def _traced_solution(twin: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
     given = [kwargs.pop(name) for name in ("input", "b") if name in kwargs]
-    return torch.return_types.linalg_lstsq(twin(*args, *given, **kwargs))
+    return vars(torch.return_types)["linalg_lstsq"](twin(*args, *given, **kwargs))
 
 
 def _traced_unique(func: Any, x: torch.Tensor, **options: Any) -> Any:
