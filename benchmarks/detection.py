@@ -1,4 +1,4 @@
-"""Times the ops of detectors against torchvision and ONNX Runtime.
+"""Times detectors and their ops against torchvision and ONNX Runtime.
 
 All use as many threads as the process has cores. For one thread, start it with `taskset -c 0`.
 """
@@ -9,12 +9,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import detectors
 import torch
 from checks import is_near, require_eagers_answer
 from contenders import THREADS, Call, Inputs, eager, loom, onnxruntime
+from skimage import data
 from timing import median_times
 from torch import Tensor, nn
 from torchvision import ops
+
+import torchloom
 
 IMAGE_SIZE = torch.tensor([1088.0, 800.0])  # width and height
 
@@ -77,6 +81,17 @@ WORKLOADS: dict[str, Callable[[], tuple[nn.Module, Inputs]]] = {
     "batched_nms_90_classes": partial(suppression, 27_000, 3000, 90),
 }
 
+_MODELS = {
+    "ssdlite": "ssdlite320_mobilenet_v3_large",
+    "faster_rcnn": "fasterrcnn_mobilenet_v3_large_320_fpn",
+}
+# Each with torchvision's name for it, and whether it takes an image of any size.
+DETECTORS = {
+    name + "_dynamic" * is_dynamic: (model, is_dynamic)
+    for name, model in _MODELS.items()
+    for is_dynamic in (False, True)
+}
+
 
 def peers(module: nn.Module, inputs: Inputs) -> dict[str, Call]:
     """Torchvision, and ONNX Runtime if it can run the module and gives the same answer."""
@@ -88,12 +103,29 @@ def peers(module: nn.Module, inputs: Inputs) -> dict[str, Call]:
     return calls | ({"onnxruntime": session} if is_near(session(), module(*inputs)) else {})
 
 
-def row(name: str) -> str:
+def calls_of_op(name: str) -> dict[str, Call]:
     torch.manual_seed(0)
     module, inputs = WORKLOADS[name]()
     ours = loom(module, inputs)
     require_eagers_answer(name, ours(), module(*inputs))
-    times = median_times({"ours": ours, **peers(module, inputs)})
+    return {"ours": ours, **peers(module, inputs)}
+
+
+def calls_of_detector(name: str) -> dict[str, Call]:
+    """From a photo to its boxes."""
+    images = [(torch.from_numpy(data.coffee()).permute(2, 0, 1) / 255).contiguous()]
+    constructor, is_dynamic = DETECTORS[name]
+    model = detectors.detector(constructor, *images)
+    sizes = ([dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC)],) if is_dynamic else None
+    ours = partial(torchloom.compile(model, (images,), dynamic_shapes=sizes), images)
+    require_eagers_answer(name, ours(), expected := model(images), is_network=True)
+    calls = {"ours": ours, "torchvision": partial(model, images)}
+    session = detectors.onnxruntime(model, *images, is_dynamic)
+    return calls | ({"onnxruntime": session} if is_near(session(), expected) else {})
+
+
+def row(name: str) -> str:
+    times = median_times(calls_of_detector(name) if name in DETECTORS else calls_of_op(name))
     ratios = (
         f"{times[peer] / times['ours']:.1f}x" if peer in times else "-"
         for peer in ("torchvision", "onnxruntime")
@@ -103,9 +135,10 @@ def row(name: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(WORKLOADS))
-    names = parser.parse_args().names or list(WORKLOADS)
-    if unknown := set(names) - set(WORKLOADS):
+    known = [*WORKLOADS, *DETECTORS]
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
+    names = parser.parse_args().names or known
+    if unknown := set(names) - set(known):
         parser.error(f"no such workloads: {', '.join(unknown)}")
     os.environ["TORCHLOOM_CACHE_BYTES"] = "0"
     torch.set_num_threads(THREADS)
