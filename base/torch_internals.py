@@ -423,6 +423,18 @@ def noticing_arithmetic(notice: Callable[[str, Any, list[Any], Any], None]) -> I
         yield
 
 
+@contextmanager
+def noticing_plain_numbers(notice: Callable[[bool], None]) -> Iterator[None]:
+    """Tells when Python needs a traced number as a plain one, and whether it depends on data."""
+
+    def fix(original: Any, number: Any, *args: Any) -> Any:
+        notice(not number.has_hint())
+        return original(number, *args)
+
+    with patched(SymNode, "guard_int", fix), patched(SymNode, "guard_float", fix):
+        yield
+
+
 def ask_about_layout(x: torch.Tensor) -> None:
     """As a tracer does for each result that it records."""
     _extract_tensor_metadata(x)

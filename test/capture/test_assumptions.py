@@ -1,6 +1,7 @@
 """A call gets eager's answer or is refused, and a program says what it assumes."""
 
 import math
+import operator
 import pickle
 import runpy
 import warnings
@@ -358,7 +359,7 @@ def test_a_network_assumes_nothing_of_its_own():
 
 
 def shortest_side(x):
-    return F.interpolate(x, (24, int(24 * x.shape[3] / x.shape[2])))
+    return F.interpolate(x, (24, operator.index(24 * x.shape[3] // x.shape[2])))
 
 
 @pytest.mark.parametrize(
@@ -366,7 +367,7 @@ def shortest_side(x):
     [
         (shortest_side, ANY_SIZE, r"x.size\(2\) and x.size\(3\)"),
         (lambda x: x if x.shape[2] * 2 == x.shape[3] else -x, ANY_SIZE, r"x.size\(2\)"),
-        (lambda x: x * len(x), {0: Dim.AUTO}, r"x.size\(0\)"),
+        (lambda x: x * sum(range(len(x))), {0: Dim.AUTO}, r"x.size\(0\)"),
     ],
 )
 def test_a_pinned_size_gives_a_warning(function, axes, names):

@@ -225,8 +225,8 @@ def test_a_hugging_face_processor(tmp_path):
 
     processor = CLIPImageProcessor(size={"shortest_edge": 8}, crop_size=8)
     process, image = functools.partial(processor, return_tensors="pt"), integers(3, 48, 96)
-    with pytest.warns(UserWarning, match="can hardly vary"):
-        program = torchloom.compile(process, (image,), dynamic_shapes=({1: Dim.AUTO, 2: Dim.AUTO},))
+    program = torchloom.compile(process, (image,), dynamic_shapes=({1: Dim.AUTO, 2: Dim.AUTO},))
+    assert_same(program(upright := integers(3, 90, 33)).pixel_values, process(upright).pixel_values)
     program.save(tmp_path / "m.loom")
     results = [twin(image) for twin in (program, pickle.loads(pickle.dumps(program)))]
     assert [type(result) for result in results] == [type(process(image))] * 2

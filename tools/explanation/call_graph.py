@@ -16,7 +16,7 @@ from torchloom.dialects.functions import entry_function, functions, nested_ops, 
 from torchloom.dialects.plans import plans_of
 from torchloom.runtime.signature import describe
 
-_ANCHORS = ("convolution", "separable", "scatter", "sort", "sort", "suppress")
+_ANCHORS = ("convolution", "separable", "scatter", "sort", "suppress")
 
 
 @dataclass(eq=False)

@@ -1,4 +1,4 @@
-"""Diverts a function's calls of `float` and `int`, which can only return plain numbers.
+"""Diverts a function's calls of `float`, `int` and `len`, which can only return plain numbers.
 
 Replacing the built-in names would also change `type(x) is int` and `dtype=float`. So the function
 gets a copy of its code for a while, in which only the direct calls go elsewhere.
@@ -10,17 +10,17 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import islice, pairwise
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-_NAMES = ("float", "int")
+_NAMES = ("float", "int", "len")
 _MOST_CONSTANTS = 256  # that one instruction can tell apart
 _IS_KNOWN_BYTECODE = sys.version_info < (3, 14)  # Otherwise `float(f)` pins `f`.
 
 
-def _calls(code: CodeType) -> Iterator[tuple[str, int, int]]:
-    """The name in each direct call, and where the instruction that loads it starts and ends."""
+def _calls(code: CodeType) -> Iterator[tuple[dis.Instruction, int]]:
+    """The instruction that loads the name in each direct call, and where it ends."""
     instructions = list(dis.get_instructions(code)) if _IS_KNOWN_BYTECODE else []
     calls = (x.positions for x in instructions if x.opname == "CALL" and x.positions)
     starts = {(at.lineno, at.col_offset) for at in calls}
@@ -30,12 +30,19 @@ def _calls(code: CodeType) -> Iterator[tuple[str, int, int]]:
         is_callee = (x.arg or 0) & 1 and (x.arg or 0) < 256 and (at.lineno, at.col_offset) in starts
         is_alone = at.col_offset is not None and at.end_col_offset == at.col_offset + len(x.argval)
         if is_callee and is_alone and following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
-            yield x.argval, x.offset, following.offset
+            yield x, following.offset
 
 
 def converts(code: CodeType) -> bool:
-    """Whether it, or a function within it, calls `float` or `int`."""
+    """Whether it, or a function within it, calls `float`, `int` or `len`."""
     return any(_calls(code)) or any(converts(x) for x in code.co_consts if isinstance(x, CodeType))
+
+
+def is_converting(frame: FrameType) -> bool:
+    """Whether it is in the middle of such a call."""
+    line, _, column, _ = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    names = (load.positions for load, _ in _calls(frame.f_code))
+    return any(at and (at.lineno, at.col_offset) == (line, column) for at in names)
 
 
 def functions_running(frame: FrameType) -> list[FunctionType]:
@@ -51,7 +58,8 @@ def functions_running(frame: FrameType) -> list[FunctionType]:
 def _diverted(code: CodeType, callees: Mapping[str, Any]) -> CodeType:
     constants = [_diverted(x, callees) if isinstance(x, CodeType) else x for x in code.co_consts]
     data = bytearray(code.co_code)
-    for name, start, end in _calls(code):
+    for load, end in _calls(code):
+        name, start = load.argval, load.offset
         if name in callees and len(constants) < _MOST_CONSTANTS:
             pair = [(dis.opmap["PUSH_NULL"], 0), (dis.opmap["LOAD_CONST"], len(constants))]
             first, second = pair if sys.version_info < (3, 13) else pair[::-1]

@@ -42,7 +42,7 @@ from torchloom.frontend.pytorch.autocast import (
 from torchloom.frontend.pytorch.capture.arguments import SHAPES_ADVICE, Arguments, arguments_of
 from torchloom.frontend.pytorch.capture.containers import without_classes
 from torchloom.frontend.pytorch.capture.control_flow import traced_control_flow
-from torchloom.frontend.pytorch.capture.conversions import diverting
+from torchloom.frontend.pytorch.capture.converted_sizes import following_conversions
 from torchloom.frontend.pytorch.capture.detectors import traceable_detectors
 from torchloom.frontend.pytorch.capture.exported_guards import guards_of, layout_questions
 from torchloom.frontend.pytorch.capture.failures import explain
@@ -153,7 +153,8 @@ def _export(model: Any, arguments: Arguments, trace: Trace) -> ExportedProgram:
         return _trace(model, extended, trace, watchers[-1], floats)
 
     watchers: list[Watcher] = []
-    program, plan = settled(attempt, arguments.floats)
+    program, plan = settled(attempt, arguments.floats, trace.plan)
+    trace.plan = plan
     watcher, findings = watchers[-1], trace.findings
     arguments = arguments.with_integers(plan.integers.values())
     refuse_random_programs(program, watcher, arguments, retrace)
@@ -179,7 +180,7 @@ def _trace(
             torch.no_grad(),
             sizes_as_in_python(),
             deferring_violations(partial(setattr, trace.route, "violation")),
-            diverting(floats.plan.functions, float=floats.as_float, int=floats.as_int),
+            following_conversions(floats),
             size_generic_torchvision(),
             traced_control_flow(),
             whole_batched_nms(),

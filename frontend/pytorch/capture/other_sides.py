@@ -114,7 +114,7 @@ def _quietly(export: Export, arguments: Arguments, answers: Any, like: Trace) ->
         limits = dynamic_range(dim)
         return torch.export.Dim.AUTO(*limits) if limits else dim
 
-    trace = Trace(like.names, route=Route(answers, is_generic=True))
+    trace = Trace(like.names, route=Route(answers, is_generic=True), plan=like.plan)
     shapes = pytree.tree_map(relaxed, arguments.dynamic_shapes)
     try:
         with warnings.catch_warnings(action="ignore"):

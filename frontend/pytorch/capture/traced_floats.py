@@ -46,7 +46,9 @@ class Plan:
     pinned: dict[int, Place | None] = field(default_factory=dict)  # by the argument's position
     integers: dict[Formula, int] = field(default_factory=dict)  # with their examples
     fixes_integers: bool = False
-    # the code that may call `float` or `int` on one, and the functions that have it
+    fixes_sizes: bool = False  # whether `float`, `int` and `len` give plain numbers for sizes too
+    converts_data: bool = False  # One of those sizes depends on data, and so cannot be fixed.
+    # the code that may call those on a dynamic number, and the functions that have it
     converting: dict[CodeType, list[FunctionType]] = field(default_factory=dict)
 
     @property
@@ -139,8 +141,10 @@ class Floats:
 
     def as_float(self, *args: Any, **kwargs: Any) -> Any:
         """Takes the place of `float`."""
-        is_traced = len(args) == 1 and not kwargs and type(args[0]) is TracedFloat
-        return args[0] if is_traced else float(*args, **kwargs)
+        x = args[0] if len(args) == 1 and not kwargs else None
+        if type(x) is TracedFloat:
+            return x
+        return torch.sym_float(x) if self._follows(x) else float(*args, **kwargs)
 
     def as_int(self, *args: Any, **kwargs: Any) -> Any:
         """Takes the place of `int`, for `int(h * f)` and for `int(round(h * f))`."""
@@ -151,7 +155,17 @@ class Floats:
             symbols = expression_of(x).free_symbols
             if any(symbols & expression_of(n).free_symbols for n in self._integers.values()):
                 return x
-        return int(*args, **kwargs)
+        return torch.sym_int(x) if self._follows(x) else int(*args, **kwargs)
+
+    def as_length(self, x: Any) -> Any:
+        """Takes the place of `len`."""
+        is_plain = isinstance(x, torch.Tensor) and type(x).__len__ is torch.Tensor.__len__
+        return x.shape[0] if is_plain and x.dim() and self._follows(x.shape[0]) else len(x)
+
+    def _follows(self, x: Any) -> bool:
+        """A float from data may be NaN, for which `int` raises an error."""
+        is_finite = isinstance(x, torch.SymFloat) and not depends_on_data(x)
+        return not self.plan.fixes_sizes and (is_finite or isinstance(x, torch.SymInt))
 
 
 def _parts_of(x: Any) -> tuple[Any, Any]:

@@ -118,6 +118,7 @@ class Trace:
     shapes: ShapeEnv | None = None
     findings: Findings = field(default_factory=Findings)
     route: Route = field(default_factory=Route)
+    plan: Plan = field(default_factory=Plan)
     is_finished: bool = False  # The model has returned.
 
 
