@@ -5,6 +5,7 @@ import types
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import chain, cycle
 from typing import Any, Literal
 
 from xdsl.dialects.builtin import (
@@ -21,7 +22,9 @@ from torchloom.dialects.torch_ops import python_value
 from torchloom.dialects.torch_types import NONE
 from torchloom.passes.onnx.known import Known, known
 from torchloom.passes.onnx.ops import ElementType, OnnxOps
+from torchloom.passes.onnx.values import TensorSequence
 from torchloom.shape_lib.dtypes import BY_ONNX
+from torchloom.shape_lib.meta import require
 
 _PREFIX = "torch.onnx."
 _DEFAULT_IF_EMPTY = ("auto_pad", "reduction")  # As ONNX Runtime reads them.
@@ -67,7 +70,7 @@ def misfits(converter: Callable[..., Any], op: Operation) -> Iterator[str]:
     inputs = [p for p in parameters if p.kind < p.VAR_POSITIONAL]
     given = [x.type != NONE for x in op.operands]
     if any(p.kind == p.VAR_POSITIONAL for p in parameters):
-        if not all(given):
+        if not all(given[len(inputs) :]):
             yield "lacks an input"
     elif any(given[len(inputs) :]):
         yield f"is not supported with more than {len(inputs)} input{'s' * (len(inputs) != 1)}"
@@ -85,12 +88,24 @@ def misfits(converter: Callable[..., Any], op: Operation) -> Iterator[str]:
             yield f"lacks the {'attribute' if p.kind == p.KEYWORD_ONLY else 'input'} '{p.name}'"
 
 
+def _require_kind(x: Any, parameter: inspect.Parameter) -> None:
+    kinds = typing.get_args(parameter.annotation) or [parameter.annotation]
+    if isinstance(x, TensorSequence):
+        require(TensorSequence in kinds, f"'{parameter.name}' must be a tensor, not a sequence")
+    else:
+        require(list(kinds) != [TensorSequence], f"'{parameter.name}' must be a sequence")
+
+
 def call(converter: Callable[..., Any], ops: OnnxOps, inputs: Sequence[Any], op: Operation) -> Any:
     """Calls `converter`. A missing input is the attribute of its name, or else the default."""
     attributes, inputs = attributes_of(op), list(inputs)
     while inputs and inputs[-1] is None:
         inputs.pop()
-    for n, (x, parameter) in enumerate(zip(inputs, _parameters(converter))):
+    parameters = [p for p in _parameters(converter) if p.kind < p.VAR_POSITIONAL]
+    variadic = [p for p in _parameters(converter) if p.kind == p.VAR_POSITIONAL]
+    for n, (x, parameter) in enumerate(zip(inputs, parameters)):
         if x is None:
             inputs[n] = attributes.pop(parameter.name, parameter.default)
+    for x, parameter in zip(inputs, chain(parameters, cycle(variadic))):
+        _require_kind(x, parameter)
     return converter(ops, *inputs, **attributes)

@@ -7,6 +7,7 @@ import numpy as np
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.known import known
 from torchloom.passes.onnx.ops import ElementType, Floats, Ints, OnnxOps, Tensor
+from torchloom.passes.onnx.values import Value
 from torchloom.shape_lib.dtypes import BY_ONNX, FLOAT32, INT64
 from torchloom.shape_lib.meta import require
 from torchloom.shape_lib.symbolic import choose, maximum, minimum, product, symbols_of
@@ -43,7 +44,7 @@ def size(ops: OnnxOps, x: Tensor, /) -> Tensor:
 @converts("ConstantOfShape")
 def constant_of_shape(ops: OnnxOps, sizes: Tensor, /, *, value: Tensor | None = None) -> Tensor:
     value = value or known(np.float32(0))
-    return ops.full(ops.ints(sizes), ops.number(value), value.dtype)
+    return ops.full(ops.sizes(sizes, "sizes"), ops.number(value), value.dtype)
 
 
 @converts("Range")
@@ -65,5 +66,5 @@ def eye_like(ops: OnnxOps, x: Tensor, /, *, dtype: ElementType = 0, k: int = 0) 
 
 
 @converts("Identity")
-def identity(ops: OnnxOps, x: Tensor, /) -> Tensor:
+def identity(ops: OnnxOps, x: Value, /) -> Value:
     return x

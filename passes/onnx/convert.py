@@ -1,6 +1,6 @@
 """Conversion from ONNX: `torch.operator "onnx.Relu"` becomes `torch.aten.relu`, and so on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, Region, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.rewriter import Rewriter
 
 from torchloom.base.errors import CompileError, Diagnostic
 from torchloom.dialects.functions import (
@@ -24,7 +24,9 @@ from torchloom.dialects.torch_ops import OperatorOp, TorchOp
 from torchloom.passes.dead_code import EliminateDeadCode
 from torchloom.passes.onnx import OPSETS, converts
 from torchloom.passes.onnx.attributes import call, misfits
+from torchloom.passes.onnx.nesting import for_each_rank
 from torchloom.passes.onnx.ops import OnnxOps
+from torchloom.passes.onnx.values import Either, TensorSequence
 from torchloom.shape_lib.meta import TensorMeta, require
 
 _OPSET = "torch.onnx_meta.opset_version"
@@ -85,7 +87,7 @@ class _Conversion:
 
     def __init__(self, function: FuncOp) -> None:
         self.function, self.ops = function, OnnxOps(function)
-        self.ops.opset = _opset(function) or 0
+        self.ops.opset, self.ops.subgraph = _opset(function) or 0, self._subgraph
         self.converted: dict[SSAValue, Any] = {}
 
     def run(self) -> None:
@@ -111,37 +113,56 @@ class _Conversion:
             self.ops.keep(op)
 
     def _replacement(self, old: SSAValue, user: Operation) -> SSAValue:
-        new: SSAValue = self.ops.stored(self.converted[old]).ssa
+        value = self.converted[old]
+        with blaming(old.owner if isinstance(old.owner, Operation) else user):
+            require(not isinstance(value, TensorSequence), "a sequence cannot be an output")
+            require(not isinstance(value, Either), f"an output must have one rank, but is {value}")
+        new = self.ops.builder.operand(self.ops.stored(value))
         return self.ops.builder.cast(new, old.type) if crosses_a_region(user) else new
 
     def _input(self, ssa: SSAValue) -> Any:
-        x = self.converted[ssa] if ssa in self.converted else self.ops.known.get(ssa)
-        is_typed = isinstance(x, TensorMeta) and x.is_complete
+        x = self.converted.get(ssa, ssa)
+        x = self.ops.known.get(x) if isinstance(x, SSAValue) else x
+        is_typed = (
+            x.is_complete if isinstance(x, TensorMeta) else isinstance(x, TensorSequence | Either)
+        )
         require(x is None or is_typed, f"needs tensors of known rank and dtype, not {ssa.type}")
         return x
 
     def _convert(self, op: OperatorOp) -> None:
         ops = self.ops
-        ops.wanted = [result.first_use is not None for result in op.results]
-        with blaming(op):
-            with ops.checking(op.spelling):
-                result = call(converts[_operator(op)], ops, [*map(self._input, op.operands)], op)
-            if isinstance(result, Region):
-                return _inline(result, op)
-            values = result if isinstance(result, tuple) else [result]
+
+        def convert(inputs: Sequence[Any]) -> Sequence[Any]:
+            result = call(converts[_operator(op)], ops, inputs, op)
+            return result if isinstance(result, tuple) else [result]
+
+        ops.node = op
+        with blaming(op), ops.checking(op.spelling):
+            values = for_each_rank(ops, [*map(self._input, op.operands)], convert)
             for n, is_wanted in enumerate(ops.wanted):
                 require(n < len(values) or not is_wanted, f"output {n} is not supported")
         self.converted.update(zip(op.results, values))
 
+    def _subgraph(self, region: Region, inputs: Sequence[Any], outputs: int) -> list[Any]:
+        """Leaves `region` as it is, so that it can be converted again."""
+        ops, block = self.ops, region.first_block
+        end = block.last_op if block and len(block.args) == len(inputs) else None
+        fits = end is not None and len(end.operands) == outputs
+        require(fits, f"a subgraph must have {len(inputs)} inputs and {outputs} outputs")
+        assert block is not None and end is not None
+        self.converted.update(zip(block.args, inputs))
+        outer = ops.node, ops.builder.location
+        for op in list(block.ops)[:-1]:
+            ops.builder.location = op.location
+            self._convert(op) if _is_onnx(op) else self._copy(op)
+        ops.node, ops.builder.location = outer
+        results = list(map(self._input, end.operands))
+        require(None not in results, "a subgraph must not leave out an output")
+        return results
 
-def _inline(subgraph: Region, op: Operation) -> None:
-    """Puts the nodes of `subgraph` after `op`, so that they are converted next."""
-    block = subgraph.first_block
-    terminator = block.last_op if block and not block.args else None
-    fits = terminator is not None and len(terminator.operands) == len(op.results)
-    require(fits, f"a subgraph must have no inputs and {len(op.results)} outputs")
-    assert terminator is not None
-    for result, value in zip(op.results, terminator.operands):
-        result.replace_all_uses_with(value)
-    Rewriter.erase_op(terminator)
-    Rewriter.inline_block(subgraph.block, InsertPoint.after(op))
+    def _copy(self, op: Operation) -> None:
+        with blaming(op):
+            require(isinstance(op, TorchOp) and not op.regions, "cannot be in an ONNX subgraph")
+        self.ops.builder.add(copy := op.clone())
+        self._keep(copy)
+        self.converted.update(zip(op.results, copy.results))

@@ -6,6 +6,7 @@ Aten ops on them are evaluated here, so that a size stays a number or a `Dim` on
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -110,7 +111,11 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "logical_or": np.logical_or,
     "where.self": np.where,
     "prod.dim_int": lambda x, dim, *_: x.prod(dim),
+    "amax": lambda x, dims, _: x.max(tuple(dims)),
+    "amin": lambda x, dims, _: x.min(tuple(dims)),
 }
+
+_EXTREMES = {"amax": "maximum", "amin": "minimum"}
 
 
 def _symbolically(target: str, arguments: Sequence[Any], result: Ranked) -> Any:
@@ -120,8 +125,14 @@ def _symbolically(target: str, arguments: Sequence[Any], result: Ranked) -> Any:
     if target == "prod.dim_int" and x.dtype is INT64:
         return x.array.prod(arguments[1])
     is_float = any(isinstance(a, Known) and a.dtype.is_float for a in arguments)
-    if (function := (ON_REALS if is_float else ON_SIZES).get(target)) is None:
+    if (
+        function := (ON_REALS if is_float else ON_SIZES).get(_EXTREMES.get(target, target))
+    ) is None:
         raise NotKnownError
+    if target in _EXTREMES:
+        return reduce(
+            partial(np.frompyfunc(function, 2, 1).reduce, keepdims=True), arguments[1], x.array
+        )
     return np.frompyfunc(function, len(arguments), 1)(*map(_elements, arguments))
 
 
@@ -131,12 +142,20 @@ def _elements(argument: Any) -> Any:
     return argument.array if isinstance(argument, Known) else argument
 
 
+def flattened(arguments: Sequence[Any]) -> list[Any]:
+    return [x for a in arguments for x in (a if isinstance(a, list | tuple) else [a])]
+
+
+def can_fold(target: str) -> bool:
+    return target in _MOVES or target in _ON_NUMBERS
+
+
 def fold(target: str, arguments: Sequence[Any], result: Any) -> Known | None:
     """The result of an aten op, if its elements can be known now."""
-    flat = [x for a in arguments for x in (a if isinstance(a, list | tuple) else [a])]
+    flat = flattened(arguments)
     tensors = [x for x in flat if isinstance(x, Known)]
     if (
-        (target not in _MOVES and target not in _ON_NUMBERS)
+        not can_fold(target)
         or any(isinstance(x, TensorMeta | Node) and not isinstance(x, Known) for x in flat)
         or not isinstance(count := product(result.shape), int)
         or count > max(_SMALL, sum(x.array.size for x in tensors))

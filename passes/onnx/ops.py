@@ -1,28 +1,38 @@
 """The builder with which a converter applies aten ops."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
 
 from torchloom.dialects.shorthands import converted, filled
 from torchloom.dialects.torch_builder import Traced
 from torchloom.passes.inference import infer
-from torchloom.passes.onnx.known import Known, fold, known
+from torchloom.passes.onnx.known import Known, can_fold, flattened, fold, known
 from torchloom.passes.tracer import Tracer
-from torchloom.shape_lib.dtypes import INT64, DType
-from torchloom.shape_lib.meta import Ranked, TensorMeta, axis_of, require
-from torchloom.shape_lib.symbolic import Dim, Float, constant, product, real
+from torchloom.shape_lib.dtypes import BOOL, INT64, DType
+from torchloom.shape_lib.meta import (
+    Ranked,
+    TensorMeta,
+    axis_of,
+    deferred_requirements,
+    require,
+    require_at_least,
+)
+from torchloom.shape_lib.symbolic import Dim, Float, constant, maximum, product, real, symbols_of
 
 Tensor = Ranked
 Ints = Sequence[int]
 Floats = Sequence[float]
 Flag = Literal[0, 1]
 ElementType = Annotated[int, "a number in TensorProto.DataType, where 0 stands for none"]
+
+_FEW = 64  # The most elements that are read out of a tensor as numbers.
+_DEEPEST = 50  # How many ops back those are followed, within Python's limit on recursion.
 
 
 def axes_of(axes: Iterable[Dim], rank: int) -> list[int]:
@@ -32,12 +42,19 @@ def axes_of(axes: Iterable[Dim], rank: int) -> list[int]:
     return named
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Computed(Traced):
     """A tensor with the op that gave it, so that a converter can recognise an idiom."""
 
     target: str
     arguments: Sequence[Any]
+
+
+def _is_few_integers(argument: Any) -> bool:
+    if not isinstance(argument, TensorMeta):
+        return not symbols_of(argument)
+    count = product(argument.dims)
+    return argument.dtype in (INT64, BOOL) and isinstance(count, int) and 0 < count <= _FEW
 
 
 class OnnxOps(Tracer):
@@ -47,12 +64,19 @@ class OnnxOps(Tracer):
     """
 
     opset: int
-    wanted: Sequence[bool]
-    """For each output that the current node has, whether anything reads it."""
+    node: Operation
+    subgraph: Callable[[Region, Sequence[Any], int], Sequence[Any]]
+    """Converts the nodes of a subgraph, given its inputs and how many outputs it must have."""
 
     def __init__(self, function: FuncOp) -> None:
         super().__init__(function)
         self._stored: dict[Known, Traced] = {}
+        self._read: dict[Tensor, Known] = {}
+
+    @property
+    def wanted(self) -> list[bool]:
+        """For each output that the current node has, whether anything reads it."""
+        return [result.first_use is not None for result in self.node.results]
 
     def __call__(self, target: str, *arguments: Any) -> Tensor:
         result: Tensor = self.apply(target, *arguments)
@@ -60,9 +84,21 @@ class OnnxOps(Tracer):
 
     @contextmanager
     def own_values(self) -> Iterator[None]:
-        before = dict(self._stored)
-        yield
-        self._stored = before
+        before = dict(self._stored), dict(self._read)
+        try:
+            yield
+        finally:
+            self._stored, self._read = before
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Discards the ops and the checks that are made meanwhile."""
+        block = Block()
+        try:
+            with self.builder.scope(block), self.own_values(), deferred_requirements():
+                yield
+        finally:
+            block.erase(safe_erase=False)
 
     def constant(self, elements: Any, dtype: DType) -> Tensor:
         """A tensor of a number or of nested lists, whose elements may be symbolic."""
@@ -88,12 +124,44 @@ class OnnxOps(Tracer):
         """The elements of an attribute or of a small input, read at run time if need be."""
         if not isinstance(x, TensorMeta):
             return list(x) if isinstance(x, Sequence) else [x]
+        return list(self._elements(x).array.ravel().tolist())
+
+    def _elements(self, x: Tensor, depth: int = _DEEPEST) -> Known:
         if isinstance(x, Known):
-            return list(x.array.ravel().tolist())
+            return x
+        if x not in self._read:
+            self._read[x] = self._recomputed(x, depth) or self._items(x)
+        return self._read[x]
+
+    def _recomputed(self, x: Tensor, depth: int) -> Known | None:
+        """Does the integer op that gave `x` on numbers.
+
+        That needs no kernel, and a static size that was joined to a computed one stays static.
+        """
+        if not depth or not isinstance(x, Computed) or not can_fold(x.target):
+            return None
+        if not all(map(_is_few_integers, [x, *flattened(x.arguments)])):
+            return None
+
+        def read(a: Any) -> Any:
+            if isinstance(a, list | tuple):
+                return list(map(read, a))
+            return self._elements(a, depth - 1) if isinstance(a, Traced) else a
+
+        return fold(x.target, read(x.arguments), x)
+
+    def _items(self, x: Tensor) -> Known:
         count = constant(product(x.dims))
-        require(count <= 64, f"expected a few numbers, but got a tensor of shape {list(x.dims)}")
+        require(count <= _FEW, f"expected a few numbers, but got a tensor of shape {list(x.dims)}")
         flat = self("view", x, [count])
-        return [self.apply("item", self("select.int", flat, 0, n)) for n in range(count)]
+        items = [self.apply("item", self("select.int", flat, 0, n)) for n in range(count)]
+        return known(np.array(items, object).reshape(x.shape), x.dtype)
+
+    def sizes(self, x: Tensor | Ints, name: str) -> list[Dim]:
+        """Integers that must not be negative, in a form that shows that they are not."""
+        sizes = self.ints(x)
+        require_at_least(sizes, 0, name)
+        return [maximum(size, 0) for size in sizes]
 
     def ints(self, x: Tensor | Ints | int) -> list[Dim]:
         if isinstance(x, TensorMeta):

@@ -48,7 +48,7 @@ def _scaled_size(ops: OnnxOps, x: Tensor, dim: int, scale: Float) -> Dim:
     product = real("mul", x.shape[dim], scale)
     if isinstance(scale, float) and (scale * 256).is_integer():
         return trunc(product)
-    declared = any_value_of(ops.current.results[0].type).shape or ()
+    declared = any_value_of(ops.node.results[0].type).shape or ()
     rounded = trunc(_in_float32(product))
     return rounded if ops.opset < 11 or declared[dim : dim + 1] == (rounded,) else trunc(product)
 
@@ -67,7 +67,6 @@ def _scaled_axes(ops: OnnxOps, x: Tensor, dims: Ints, given: Tensor | Floats) ->
 
 def _sized_axes(x: Tensor, dims: Ints, sizes: Sequence[Dim], policy: str) -> list[ResizedAxis]:
     require_entries(sizes, len(dims), "sizes")
-    require_at_least(sizes, 0, "sizes")
     axes = [ResizedAxis(dim, x.shape[dim], size, None, False) for dim, size in zip(dims, sizes)]
     if policy == "stretch":
         return axes
@@ -186,7 +185,7 @@ def resize(
         require(policy == "stretch", f"keep_aspect_ratio_policy '{policy}' needs sizes")
         resized = _scaled_axes(ops, x, dims, scales)
     else:
-        resized = _sized_axes(x, dims, ops.ints(sizes or []), keep_aspect_ratio_policy)
+        resized = _sized_axes(x, dims, ops.sizes(sizes or [], "sizes"), keep_aspect_ratio_policy)
     if how.coordinates != CROPPING:
         return _resized(ops, x, resized, how)
     require(roi is not None, f"{CROPPING} needs roi")

@@ -5,14 +5,16 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torchloom.shape_lib import numbers
 from torchloom.shape_lib.dtypes import BOOL, DType
 from torchloom.shape_lib.symbolic import (
     Dim,
     Float,
     Real,
+    all_of,
+    any_of,
     ceil_div,
     choose,
-    equal,
     maximum,
     minimum,
     negate,
@@ -48,14 +50,28 @@ ON_SIZES: dict[str, Callable[..., Any]] = {
     "abs": lambda x: maximum(x, -x),
     "minimum": minimum,
     "maximum": maximum,
-    "eq.Tensor": equal,
+    "eq.Tensor": numbers.same,
     "lt.Tensor": operator.lt,
     "le.Tensor": operator.le,
     "gt.Tensor": operator.gt,
     "ge.Tensor": operator.ge,
     "logical_not": negate,
+    "logical_and": all_of,
+    "logical_or": any_of,
     "where.self": choose,
 }
+
+
+def _magnitude(x: Dim) -> float:
+    """A limit on the absolute value of `x`, for sizes below 2**18."""
+    if isinstance(x, int):
+        return abs(x)
+    if x.op == "sum":
+        return sum(abs(c) * math.prod(map(_magnitude, m)) for m, c in terms(x).items())
+    if x.op == "floordiv":
+        dividend, divisor = x.args
+        return _magnitude(dividend) / (divisor if isinstance(divisor, int) else 1) + 1
+    return max(map(_magnitude, x.args[-2:])) if x.op in ("min", "max", "choose") else 2**18
 
 
 class _Ratio(NamedTuple):
@@ -79,8 +95,7 @@ class _Ratio(NamedTuple):
         raise NotKnownError
 
     def value(self) -> Float:
-        limits = (2**20, 16)  # for the constant, and for the factor of a size
-        if any(len(m) > 1 or abs(c) > limits[len(m)] for m, c in terms(self.units).items()):
+        if _magnitude(self.units) > 2**24:
             raise NotKnownError
         whole = real("float", self.units)
         return whole if self.parts == 1 else real("mul", whole, 1 / self.parts)
@@ -115,6 +130,8 @@ ON_REALS: dict[str, Callable[..., Any]] = {
     "mul.Tensor": _exactly(lambda a, b: _Ratio(a.units * b.units, a.parts * b.parts)),
     "div.Tensor": _exactly(_Ratio.over),
     "clamp": _exactly(_Ratio.clamped),
+    "maximum": _exactly(lambda a, b: a.clamped(b, None)),
+    "minimum": _exactly(lambda a, b: a.clamped(None, b)),
     "floor": _exactly(lambda x: _Ratio(x.units // x.parts, 1)),
     "ceil": _exactly(lambda x: _Ratio(ceil_div(x.units, x.parts), 1)),
 }
@@ -125,6 +142,10 @@ def _truncated(x: Float) -> Dim:
 
 
 def conversion(source: DType, dtype: DType) -> Callable[[Any], Any]:
+    if dtype is BOOL and not source.is_float:
+        return numbers.truth
+    if source is BOOL and not dtype.is_float:
+        return numbers.number
     if dtype.bits < 32 or source is BOOL:
         raise NotKnownError
     if dtype.is_float:

@@ -1,5 +1,6 @@
 """Operators that rearrange, join, split and pad tensors."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Literal
@@ -45,6 +46,15 @@ def _resolved(ops: OnnxOps, x: Tensor, shape: Tensor, allowzero: int) -> list[Di
     return ops.ints(ops("where.self", is_open, inferred, shape))
 
 
+def _completed(x: Tensor, sizes: list[Dim]) -> list[Dim]:
+    """Replaces -1 if the dynamic sizes cancel, so that [n, -1] has a meaning for n = 0 too."""
+    left = Counter(x.shape) - Counter(sizes)
+    taken = product((Counter(sizes) - Counter([*x.shape, -1])).elements())
+    if sizes.count(-1) != 1 or not isinstance(taken, int) or taken <= 0:
+        return sizes
+    return [product(left.elements()) // taken if size == -1 else size for size in sizes]
+
+
 @converts("Reshape")
 def reshape(ops: OnnxOps, x: Tensor, shape: Tensor, /, *, allowzero: int = 0) -> Tensor:
     sizes = ops.ints(shape)
@@ -55,7 +65,7 @@ def reshape(ops: OnnxOps, x: Tensor, shape: Tensor, /, *, allowzero: int = 0) ->
     if not all(isinstance(size, int) or surely(size >= 0) for size in sizes):
         read = _resolved(ops, x, shape, allowzero)
         sizes = [size if surely(size >= 0) else new for size, new in zip(sizes, read)]
-    return ops("view", x, sizes)
+    return ops("view", x, _completed(x, sizes))
 
 
 @converts("Flatten")
