@@ -1,4 +1,4 @@
-"""Branches and loops over ONNX's values, in terms of the IR's, which carry tensors of fixed ranks."""
+"""Branches and loops over ONNX's values. Those of the IR carry only tensors of fixed ranks."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

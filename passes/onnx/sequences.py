@@ -1,4 +1,4 @@
-"""Sequences of tensors. One of static length costs nothing; any other is packed into two tensors."""
+"""Sequences of tensors. One of static length costs nothing. Any other is packed."""
 
 from itertools import accumulate
 
@@ -163,7 +163,7 @@ def _unbound(ops: OnnxOps, x: Tensor, axis: int, keeps_axis: bool) -> TensorSequ
 def split_to_sequence(
     ops: OnnxOps, x: Tensor, split: Tensor | None = None, /, *, axis: int = 0, keepdims: Flag = 1
 ) -> TensorSequence:
-    """As in ONNX Runtime, `keepdims` applies to a scalar `split` too. PyTorch's `unbind` needs it."""
+    """As in ONNX Runtime, `keepdims` applies to a scalar `split` too, as `unbind` needs."""
     axis = ops.axis(x, axis)
     size, split = x.shape[axis], split or ops.constant(1, INT64)
     split.with_rank(0, 1, name="split")
