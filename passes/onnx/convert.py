@@ -26,7 +26,7 @@ from torchloom.passes.onnx import OPSETS, converts
 from torchloom.passes.onnx.attributes import call, misfits
 from torchloom.passes.onnx.nesting import for_each_rank
 from torchloom.passes.onnx.ops import OnnxOps
-from torchloom.passes.onnx.values import Either, TensorSequence
+from torchloom.passes.onnx.values import Either, TensorSequence, require_one_rank
 from torchloom.shape_lib.meta import TensorMeta, require
 
 _OPSET = "torch.onnx_meta.opset_version"
@@ -116,7 +116,7 @@ class _Conversion:
         value = self.converted[old]
         with blaming(old.owner if isinstance(old.owner, Operation) else user):
             require(not isinstance(value, TensorSequence), "a sequence cannot be an output")
-            require(not isinstance(value, Either), f"an output must have one rank, but is {value}")
+            require_one_rank(value, "an output")
         new = self.ops.builder.operand(self.ops.stored(value))
         return self.ops.builder.cast(new, old.type) if crosses_a_region(user) else new
 

@@ -7,7 +7,7 @@ from typing import Self
 
 from torchloom.passes.onnx.ops import OnnxOps, Tensor
 from torchloom.shape_lib.dtypes import INT64, DType
-from torchloom.shape_lib.meta import TensorMeta, require
+from torchloom.shape_lib.meta import ShapeError, TensorMeta, require
 from torchloom.shape_lib.symbolic import Cond, Dim, Symbol, product, symbols_of
 
 
@@ -86,6 +86,11 @@ class Either:
         return " or ".join(str(Carriage.of(x).forms[0]) for x in (self.then, self.otherwise))
 
 
+def require_one_rank(x: object, name: str) -> None:
+    if isinstance(x, Either):
+        raise ShapeError(f"{name} must have one rank, but an If makes it {x}")
+
+
 def flat(ops: OnnxOps, x: Tensor) -> Tensor:
     return ops("view", x, [product(x.shape)])
 
@@ -118,7 +123,7 @@ class Carriage:
 
     @classmethod
     def of(cls, x: Value | Either) -> Self:
-        require(not isinstance(x, Either), f"a subgraph's output must have one rank, but is {x}")
+        require_one_rank(x, "a subgraph's output")
         if isinstance(x, Listed):
             return cls(Listed, tuple(map(Form.of, x.items)))
         if isinstance(x, Packed):
