@@ -124,7 +124,7 @@ def _scanned_in_batches(
 
     def step(n: Dim, _: Sequence[Value]) -> tuple[Truth, Sequence[Value]]:
         length = ops.number(ops("select.int", lengths, 0, n)) if lengths else longest
-        require(within(length, longest + 1), f"sequence_lens must be from 0 to {longest}")
+        ops.check(within(length, longest + 1), f"sequence_lens must be from 0 to {longest}")
         own = [ops("narrow", ops("select.int", x, 0, n), 0, 0, length) for x in inputs]
         own = list(map(partial(_directed, ops), own, directions))
         results = _scanned(ops, body, [ops("select.int", x, 0, n) for x in states], own, outputs)

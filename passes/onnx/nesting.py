@@ -77,7 +77,7 @@ def for_each_rank(
                 side(is_true)()
         except ShapeError as error:
             taken = negate(split.condition) if is_true else split.condition
-            require(taken, f"an If before it gives {split}, but {error}")
+            ops.check(taken, f"an If before it gives {split}, but {error}")
             return side(not is_true)()
     return branched(ops, split.condition, side(True), side(False))
 
@@ -86,7 +86,7 @@ def _stacked(ops: OnnxOps, stack: Tensor, x: Tensor) -> Tensor:
     count, *sizes = stack.shape
     require(len(sizes) == x.rank and stack.dtype is x.dtype, "a scan output's type must not vary")
     fits = any_of(equal(count, 0), all_of(*map(equal, sizes, x.shape)))
-    require(fits, "a scan output must have the same shape in every iteration")
+    ops.check(fits, "a scan output must have the same shape in every iteration")
     return ops("cat", [ops("view", stack, [count, *x.shape]), ops("unsqueeze", x, 0)], 0)
 
 

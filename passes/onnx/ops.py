@@ -9,6 +9,7 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
+from torchloom.dialects.locations import spelling_of
 from torchloom.dialects.shorthands import converted, filled
 from torchloom.dialects.torch_builder import Traced
 from torchloom.passes.inference import infer
@@ -23,7 +24,16 @@ from torchloom.shape_lib.meta import (
     require,
     require_at_least,
 )
-from torchloom.shape_lib.symbolic import Dim, Float, constant, maximum, product, real, symbols_of
+from torchloom.shape_lib.symbolic import (
+    Dim,
+    Float,
+    Truth,
+    constant,
+    maximum,
+    product,
+    real,
+    symbols_of,
+)
 
 Tensor = Ranked
 Ints = Sequence[int]
@@ -100,6 +110,11 @@ class OnnxOps(Tracer):
         finally:
             block.erase(safe_erase=False)
 
+    def check(self, condition: Truth, message: str) -> None:
+        """As `require`, but before the ops that follow, whose own messages would say less."""
+        with self.checking(spelling_of(self.node)):
+            require(condition, message)
+
     def constant(self, elements: Any, dtype: DType) -> Tensor:
         """A tensor of a number or of nested lists, whose elements may be symbolic."""
         return known(np.array(elements, object), dtype)
@@ -160,7 +175,8 @@ class OnnxOps(Tracer):
     def sizes(self, x: Tensor | Ints, name: str) -> list[Dim]:
         """Integers that must not be negative, in a form that shows that they are not."""
         sizes = self.ints(x)
-        require_at_least(sizes, 0, name)
+        with self.checking(spelling_of(self.node)):
+            require_at_least(sizes, 0, name)
         return [maximum(size, 0) for size in sizes]
 
     def ints(self, x: Tensor | Ints | int) -> list[Dim]:

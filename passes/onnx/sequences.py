@@ -35,7 +35,7 @@ def _place(ops: OnnxOps, sequence: TensorSequence, position: Tensor, spare: int 
     position.require_dtype(INT32, INT64, name="position")
     length = _length(sequence)
     place = wrapped(ops.number(position), length)
-    require(within(place, length + spare), "the position is outside the sequence")
+    ops.check(within(place, length + spare), "the position is outside the sequence")
     return clamp(place, 0, length + spare - 1)
 
 
@@ -170,8 +170,8 @@ def split_to_sequence(
     split.require_dtype(INT32, INT64, name="split")
     if split.rank == 0:
         step = ops.number(split)
-        require(step > 0, f"split must be positive, but is {step}")
-        require(bool(keepdims) or equal(step, 1), f"with keepdims = 0, split cannot be {step}")
+        ops.check(step > 0, f"split must be positive, but is {step}")
+        ops.check(bool(keepdims) or equal(step, 1), f"with keepdims = 0, split cannot be {step}")
         if step == 1 or not keepdims:
             return _unbound(ops, x, axis, bool(keepdims))
         starts = ops("mul.Scalar", ops.arange(0, ceil_div(size, maximum(step, 1))), step)
@@ -179,12 +179,12 @@ def split_to_sequence(
     misfit = f"split must have no negative lengths, and add up to {size}"
     if isinstance(count := split.shape[0], int) and 0 < count <= _LONGEST_LIST:
         lengths = ops.sizes(split, "split")
-        require(equal(total(lengths), size), misfit)
+        ops.check(equal(total(lengths), size), misfit)
         pieces = zip(accumulate(lengths, initial=0), lengths)
         return Listed(tuple(ops("narrow", x, axis, start, n) for start, n in pieces))
     split = ops.cast(split, INT64)
     for summed in (split, ops("abs", split)):
-        require(equal(ops.number(ops("sum", summed, None)), size), misfit)
+        ops.check(equal(ops.number(ops("sum", summed, None)), size), misfit)
     return _split_and_packed(ops, x, axis, split)
 
 
@@ -193,7 +193,7 @@ def _common_size(ops: OnnxOps, sequence: Packed, axis: int) -> Dim:
         return size
     sizes = ops("select.int", sequence.shapes, 1, axis)
     least, most = (ops.number(ops(f"torchloom.{x}", sizes, [0], True)) for x in ("amin", "amax"))
-    require(equal(least, most), f"the sequence's tensors differ in the size of axis {axis}")
+    ops.check(equal(least, most), f"the sequence's tensors differ in the size of axis {axis}")
     return maximum(most, 0)
 
 
@@ -205,7 +205,7 @@ def concat_from_sequence(
         items = [ops("unsqueeze", x, axis) if new_axis else x for x in sequence.items]
         return concat(ops, *items, axis=axis)
     whole, count = packed(ops, sequence), _length(sequence)
-    require(count > 0, "the sequence is empty")
+    ops.check(count > 0, "the sequence is empty")
     rank = len(whole.item.sizes)
     require(rank + new_axis > 0, "tensors without dimensions cannot be concatenated")
     axis = axis_of(axis, rank + new_axis, "axis")

@@ -74,12 +74,18 @@ def check(model, *input_lists, tolerance=1e-5, backend="native"):
 
 
 @functools.cache
-def node_cases():
-    """ONNX's tests of a single node, by name. Making them takes some seconds."""
+def all_node_cases():
+    """ONNX's tests of its operators. Making them takes some seconds."""
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        cases = collect_testcases()
+        return collect_testcases()
+
+
+@functools.cache
+def node_cases():
+    """The tests of a single node, by name."""
+    cases = all_node_cases()
     return {c.name: c for c in cases if len(c.model.graph.node) == 1 and "_expanded" not in c.name}
 
 

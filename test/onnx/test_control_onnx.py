@@ -192,7 +192,8 @@ CASES = {
     "static_sequence": (
         model(
             "float[2,3] x",
-            """e = SequenceEmpty() f = SequenceInsert(e, x) n = Neg(x) g = SequenceInsert(f, n, zero)
+            """e = SequenceEmpty() f = SequenceInsert(e, x) n = Neg(x)
+            g = SequenceInsert(f, n, zero)
             r = Relu(x) h = SequenceInsert(g, r, last) k = SequenceErase(h) z = SequenceLength(k)
             y = ConcatFromSequence<axis=-1, new_axis=1>(k) w = SequenceAt(h, last)""",
             "y, z, w",
@@ -212,8 +213,8 @@ CASES = {
     "sequence_grows_in_a_loop": (
         model(
             "float[2,5,2] x, int64 n",
-            GROWN
-            + " y = ConcatFromSequence<axis=1>(q) z = SequenceAt(q, last) w = SequenceLength(q)",
+            GROWN + " y = ConcatFromSequence<axis=1>(q) z = SequenceAt(q, last)"
+            " w = SequenceLength(q)",
             "y, z, w",
         ),
         *counts(random(2, 5, 2), 4, 1),

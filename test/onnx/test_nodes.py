@@ -5,7 +5,7 @@ import random
 import re
 
 import pytest
-from onnx_harness import check_node_case, node_cases, onnx, operator_of
+from onnx_harness import all_node_cases, check_node_case, node_cases, onnx, operator_of
 
 import torchloom
 from torchloom.passes.onnx import converts
@@ -13,7 +13,7 @@ from torchloom.shape_lib.dtypes import BY_ONNX
 
 RUNS_ALL = os.environ.get("TORCHLOOM_ONNX_NODES") == "all"
 # These inputs decide a rank, or which code there is.
-MUST_BE_CONSTANT = {"axes", "axis", "steps", "training_mode", "ratio", "cond", "block_shape"}
+MUST_BE_CONSTANT = {"axes", "axis", "steps", "training_mode", "ratio", "block_shape"}
 REFUSED = {
     "Attention": r"more than 4 inputs|softcap|qk_matmul|softmax_precision|window_size|output 3",
     "BatchNormalization": "training_mode = 1",
@@ -63,3 +63,24 @@ def test_operator(operator):
         for case in cases
     )
     assert any(list(outcomes) if RUNS_ALL else outcomes)
+
+
+def has_only_our_operators(graph):
+    nested = (a.g for node in graph.node for a in node.attribute if a.type == a.GRAPH)
+    return all(x.op_type in converts for x in graph.node) and all(
+        map(has_only_our_operators, nested)
+    )
+
+
+@pytest.mark.parametrize("operator", ["If", "Loop", "Scan"])
+def test_functions_that_expand_into_control_flow(operator):
+    cases = [
+        case
+        for case in all_node_cases()
+        if "_expanded" in case.name and operator in {x.op_type for x in case.model.graph.node}
+        if has_our_types(case) and has_only_our_operators(case.model.graph)
+    ]
+    random.Random(operator).shuffle(cases)
+    assert cases
+    for case in cases if RUNS_ALL else cases[:1]:
+        assert passes(case, ())
