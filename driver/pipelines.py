@@ -34,6 +34,7 @@ from torchloom.passes.plan_kernels import PlanKernels
 from torchloom.passes.plan_memory import PlanMemory
 from torchloom.passes.rank_one import SplitRankOne
 from torchloom.passes.refine_shapes import RefineShapes
+from torchloom.passes.reroll import Reroll
 from torchloom.passes.split_separable import SplitSeparable
 from torchloom.passes.symbolic_shapes import CheckSymbolicShapes
 from torchloom.passes.winograd import PrepareWinograd
@@ -51,6 +52,7 @@ PASSES: dict[str, type[ModulePass]] = {
         CheckSymbolicShapes,
         CheckContract,
         Canonicalize,
+        Reroll,
         FoldBatchNorm,
         MarkOpsBeforeRounding,
         ConvertTorchToLinalg,
@@ -118,7 +120,8 @@ PIPELINES = {
         "From any torch program to linalg with loom ops, with constants folded.",
         [
             TO_CONTRACT,
-            *("canonicalize", "cse", "torch-fold-batch-norm", "dce", "torch-keep-order"),
+            *("canonicalize", "cse", "torch-reroll-loops"),
+            *("torch-fold-batch-norm", "dce", "torch-keep-order"),
             *("convert-torch-to-loom", "dce", "loom-fold-constants", "dce", "loom-keep-order"),
         ],
     ),

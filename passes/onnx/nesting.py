@@ -137,12 +137,8 @@ def _loosened(ops: OnnxOps, x: Value, following: Carriage) -> Value:
     """Hides an empty axis that grows. Later iterations may do what an empty tensor refuses."""
     if not isinstance(x, TensorMeta) or following.kind is not Tensor:
         return x
-    sizes = zip(x.dims, following.forms[0].sizes)
-    shape = tuple(Symbol() if a == 0 and b != 0 else a for a, b in sizes)
-    if shape == x.shape:
-        return x
-    loose: Tensor = ops.builder.traced(TensorMeta(shape, x.dtype), ops.stored(x).ssa)
-    return loose
+    sizes = enumerate(zip(x.dims, following.forms[0].sizes))
+    return ops.forgetting(x, [axis for axis, (a, b) in sizes if a == 0 and b != 0])
 
 
 def _looped(

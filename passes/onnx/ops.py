@@ -27,6 +27,7 @@ from torchloom.shape_lib.meta import (
 from torchloom.shape_lib.symbolic import (
     Dim,
     Float,
+    Symbol,
     Truth,
     constant,
     maximum,
@@ -134,6 +135,14 @@ class OnnxOps(Tracer):
 
     def widened(self, x: Tensor) -> Tensor:
         return self.cast(x, x.dtype.widened)
+
+    def forgetting(self, x: Tensor, axes: Ints) -> Tensor:
+        """`x`, with a new symbol for the size of each of `axes`."""
+        if not axes:
+            return x
+        shape = tuple(Symbol() if axis in axes else size for axis, size in enumerate(x.shape))
+        result: Tensor = self.builder.traced(TensorMeta(shape, x.dtype), self.stored(x).ssa)
+        return result
 
     def numbers(self, x: Tensor | Sequence[Any] | float) -> list[Any]:
         """The elements of an attribute or of a small input, read at run time if need be."""

@@ -24,10 +24,12 @@ from torchloom.shape_lib.symbolic import (
     minimum,
     product,
     surely,
+    terms,
     total,
 )
 
 _LONGER_THAN_ANY_AXIS = 2**40
+_MOST_TERMS = 6
 
 
 def _resolved(ops: OnnxOps, x: Tensor, shape: Tensor, allowzero: int) -> list[Dim]:
@@ -118,7 +120,12 @@ def tile(ops: OnnxOps, x: Tensor, repeats: Tensor, /) -> Tensor:
 def concat(ops: OnnxOps, first: Tensor, /, *others: Tensor, axis: int) -> Tensor:
     for x in others:
         require_same_dtype(first, x, "each input")
-    return ops("cat", [first, *others], axis) if others else first
+    if not others:
+        return first
+    joined = ops("cat", [first, *others], axis)
+    # The total of many dynamic sizes gets a name, so that later nodes need not add them up again.
+    long = [n for n, size in enumerate(joined.shape) if len(terms(size)) > _MOST_TERMS]
+    return ops.forgetting(joined, [n for n in long if n == axis % joined.rank])
 
 
 @converts("Split")
