@@ -22,7 +22,7 @@ from torchloom.dialects.functions import functions, nested_blocks
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dialects.torch_builder import TorchBuilder
 from torchloom.dialects.torch_control import LoopConditionOp, LoopOp
-from torchloom.dialects.torch_ops import ConstantOp, ListConstructOp, LiteralOp, TorchOp
+from torchloom.dialects.torch_ops import AssertOp, ConstantOp, ListConstructOp, LiteralOp, TorchOp
 from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.meta import TensorMeta
@@ -114,7 +114,9 @@ def _outline(copy: Sequence[Operation]) -> Iterator[Hashable]:
         if op.regions or not isinstance(op, TorchOp):
             yield op
             continue
-        yield op.name, *(op.properties | op.attributes).items(), *op.result_types, len(op.operands)
+        # A check's message may number the copy. The loop reports that of the first.
+        details = {} if isinstance(op, AssertOp) else op.properties | op.attributes
+        yield op.name, *details.items(), *op.result_types, len(op.operands)
         for n, x in enumerate(op.operands):
             yield x.type if _number(x) is not None and _may_vary(op, n) else own.get(x, x)
         own |= {x: len(own) + n for n, x in enumerate(op.results)}

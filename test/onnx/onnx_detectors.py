@@ -47,18 +47,18 @@ def _two_stages():
         "box_roi_pool": _pool(3),
         "box_head": faster_rcnn.TwoMLPHead(CHANNELS * 9, 16),
         "box_predictor": faster_rcnn.FastRCNNPredictor(16, CLASSES),
+        "box_score_thresh": 0.35,
         "box_detections_per_img": 10,
     }
 
 
-def _faster(threshold):
-    return detection.FasterRCNN(Backbone(), box_score_thresh=threshold, **_two_stages())
+def _faster():
+    return detection.FasterRCNN(Backbone(), rpn_score_thresh=0.51, **_two_stages())
 
 
-def _mask(threshold):
+def _mask():
     return detection.MaskRCNN(
         Backbone(),
-        box_score_thresh=threshold,
         mask_roi_pool=_pool(4),
         mask_head=mask_rcnn.MaskRCNNHeads(CHANNELS, (8,), 1),
         mask_predictor=mask_rcnn.MaskRCNNPredictor(8, 8, CLASSES),
@@ -66,10 +66,9 @@ def _mask(threshold):
     )
 
 
-def _keypoint(threshold):
+def _keypoint():
     return detection.KeypointRCNN(
         Backbone(),
-        box_score_thresh=threshold,
         keypoint_roi_pool=_pool(4),
         keypoint_head=keypoint_rcnn.KeypointRCNNHeads(CHANNELS, (8,)),
         keypoint_predictor=keypoint_rcnn.KeypointRCNNPredictor(8, 3),
@@ -77,17 +76,17 @@ def _keypoint(threshold):
     )
 
 
-def _ssdlite(threshold):
-    anchors = anchor_utils.DefaultBoxGenerator([[2], [2]])
+def _ssdlite():
+    anchors, classes = anchor_utils.DefaultBoxGenerator([[2], [2]]), 10
     norm = partial(nn.BatchNorm2d, eps=0.001)
-    head = ssdlite.SSDLiteHead([CHANNELS] * 2, anchors.num_anchors_per_location(), CLASSES, norm)
-    limits = {"score_thresh": threshold, "topk_candidates": 40, "detections_per_img": 10}
-    return detection.ssd.SSD(Backbone(), anchors, (64, 64), CLASSES, head=head, **limits)
+    head = ssdlite.SSDLiteHead([CHANNELS] * 2, anchors.num_anchors_per_location(), classes, norm)
+    limits = {"score_thresh": 0.15, "topk_candidates": 40, "detections_per_img": 10}
+    return detection.ssd.SSD(Backbone(), anchors, (64, 64), classes, head=head, **limits)
 
 
-def _one_stage(kind, ratios, threshold):
+def _one_stage(kind, ratios):
     anchors = anchor_utils.AnchorGenerator(((16,), (48,)), (ratios,) * 2)
-    limits = {"score_thresh": threshold, "topk_candidates": 40, "detections_per_img": 10}
+    limits = {"score_thresh": 0.55, "topk_candidates": 40, "detections_per_img": 10}
     return kind(Backbone(), CLASSES, anchor_generator=anchors, **limits, **SIZES)
 
 
@@ -101,10 +100,10 @@ DETECTORS = {
 }
 
 
-def detector(name, threshold):
+def detector(name):
     """Its weights keep the signal's size, so that scores are far enough apart to have one order."""
     torch.manual_seed(0)
-    model = DETECTORS[name](threshold).eval()
+    model = DETECTORS[name]().eval()
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
@@ -113,7 +112,8 @@ def detector(name, threshold):
     return model
 
 
-def export(model, image, path, opset, is_dynamic):
+def export(model, image, folder, opset, is_dynamic):
+    path = folder / "model.onnx"
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             model,

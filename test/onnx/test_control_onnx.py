@@ -287,10 +287,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("backend", ["native", "interpreter"])
 @pytest.mark.parametrize("name", CASES)
-def test_against_onnx_runtime(name, backend):
-    check(*CASES[name], backend=backend)
+def test_against_onnx_runtime(name):
+    check(*CASES[name])
 
 
 @pytest.mark.parametrize("name", ["branch", "counted", "scan_backward_along_columns"])

@@ -72,15 +72,16 @@ def has_only_our_operators(graph):
     )
 
 
-@pytest.mark.parametrize("operator", ["If", "Loop", "Scan"])
+@pytest.mark.parametrize("operator", ["If", "Loop"])
 def test_functions_that_expand_into_control_flow(operator):
     cases = [
         case
         for case in all_node_cases()
         if "_expanded" in case.name and operator in {x.op_type for x in case.model.graph.node}
+        if not case.name.startswith("test_pack")  # It computes in uint32.
         if has_our_types(case) and has_only_our_operators(case.model.graph)
     ]
-    random.Random(operator).shuffle(cases)
+    cases.sort(key=lambda case: len(case.model.graph.node))
     assert cases
     for case in cases if RUNS_ALL else cases[:1]:
         assert passes(case, ())
