@@ -4,7 +4,7 @@
 // CHECK-LABEL: func.func @flatten
 // CHECK-SAME: -> !torch.vtensor<[?,12],f32> {
 // CHECK: %[[N:.*]] = torch.aten.size.int %x
-// CHECK: %[[SHAPE:.*]] = torch.prim.ListConstruct %[[N]], %int-1
+// CHECK: %[[SHAPE:.*]] = torch.prim.ListConstruct %[[N]], %int12
 // CHECK-NEXT: %[[Y:.*]] = torch.aten.view %x, %[[SHAPE]]
 // CHECK-NEXT: func.return %[[Y]]
 func.func @flatten(%x: !torch.vtensor<[?,3,4],f32>) -> !torch.vtensor attributes {torch.onnx_meta.opset_version = 17 : si64} {
