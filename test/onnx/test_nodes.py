@@ -20,7 +20,8 @@ REFUSED = {
     "Col2Im": "only images of 2 dimensions",
     "Dropout": "the result is random",
 }
-TESTED_IN_FULL_ELSEWHERE = ("pool", "regions", "resize")
+# ONNX's own cases for sequences all have one as an input or an output.
+TESTED_IN_FULL_ELSEWHERE = ("pool", "regions", "resize", "sequences")
 OPERATORS = sorted(
     name
     for name, converter in converts.items()
