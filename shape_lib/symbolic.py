@@ -22,6 +22,8 @@ from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 
+_MOST_EXTREMES = 6  # minima and maxima in a sum, of which a proof tries every one
+
 _serials = itertools.count()
 _interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
 _interning = threading.RLock()  # Two threads must not each make the same node.
@@ -506,7 +508,11 @@ def _never_negative(x: Dim, depth: int = 3) -> bool:
     if low == -math.inf and (relaxed := _name_remainder(x)) is not x:
         return _never_negative(relaxed, depth - 1)
     # An interval cannot say that an index is below a symbolic size, so substitute the worst case.
-    for factor in sorted({f for monomial in terms(x) for f in monomial}, key=_serial)[::-1]:
+    factors = sorted({f for monomial in terms(x) for f in monomial}, key=_serial)[::-1]
+    if sum(factor.op in ("min", "max") for factor in factors) > _MOST_EXTREMES:
+        # As in the length of many selections joined. Trying all would take quartic time.
+        factors = factors[:2]  # The newest, which are the indices.
+    for factor in factors:
         if isinstance(factor, Symbol):
             limits = [factor.high] if isinstance(factor.high, Sym) else []
         elif factor.op == "floordiv":

@@ -101,3 +101,11 @@ def test_a_requirement_is_never_dropped():
     assert [message for _, message in collected] == ["must not be empty"]
     with pytest.raises(RuntimeError, match="must not be empty"):
         require(Symbol() >= 1, "must not be empty")
+
+
+def test_a_question_about_many_joined_lengths_takes_few_steps():
+    length = symbolic.total(symbolic.minimum(symbolic.Symbol(), 300) for _ in range(80))
+    before = symbolic._never_negative.cache_info().misses
+    assert (symbolic.index_below(length) < length) is True
+    assert not isinstance(length >= 16, bool)
+    assert symbolic._never_negative.cache_info().misses - before < 1000
