@@ -68,7 +68,7 @@ class Run(NamedTuple):
     """For each box and bin, a run of pixels or of samples."""
 
     first: Tensor
-    count: Tensor
+    length: Tensor
 
 
 class Tap(NamedTuple):

@@ -54,8 +54,8 @@ def _fold_bin(
     step: Callable[..., Sequence[Value]],
 ) -> list[Value]:
     """Runs `step(m, n, *state)` for the `m`th of a bin's rows and the `n`th of its columns."""
-    b, (box, _, *bins) = runs[0].count.builder, index
-    rows, columns = (b.index(run.count[box, at], 0) for run, at in zip(runs, bins))
+    b, (box, _, *bins) = runs[0].length.builder, index
+    rows, columns = (b.index(run.length[box, at], 0) for run, at in zip(runs, bins))
 
     def row(m: Dim, *state: Value) -> list[Value]:
         return b.fold(columns, state, lambda n, *carried: step(m, n, *carried))
@@ -101,7 +101,7 @@ def _sample_count(axes: Sequence[Samples], box: Dim) -> Value:
 def _has_samples_outside(axes: Sequence[Samples], index: Shape) -> Value:
     (box, _, i, j), (down, across) = index, axes
     rows, columns = down.count(box), across.count(box)
-    is_cut = (down.inside.count[box, i] < rows) | (across.inside.count[box, j] < columns)
+    is_cut = (down.inside.length[box, i] < rows) | (across.inside.length[box, j] < columns)
     return is_cut & (rows > 0) & (columns > 0)
 
 
@@ -190,7 +190,7 @@ def _fold_pixels(
     step: Callable[..., Sequence[Value]],
 ) -> list[Value]:
     """Runs `step(row, column, *state)` for each pixel of a bin."""
-    b, (box, _, *bins) = runs[0].count.builder, index
+    b, (box, _, *bins) = runs[0].length.builder, index
     firsts = [run.first[box, at] for run, at in zip(runs, bins)]
 
     def pixel(m: Dim, n: Dim, *state: Value) -> Sequence[Value]:
@@ -203,7 +203,7 @@ def _fold_pixels(
 
 def _area(runs: Sequence[Run], index: Shape) -> Value:
     box, _, i, j = index
-    return runs[0].count[box, i].to(INT64) * runs[1].count[box, j].to(INT64)
+    return runs[0].length[box, i].to(INT64) * runs[1].length[box, j].to(INT64)
 
 
 @lowers("torchvision.roi_pool")

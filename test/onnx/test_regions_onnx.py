@@ -6,6 +6,7 @@ from onnx_harness import (
     check_node_case,
     compiled,
     node_cases,
+    onnx_runtime,
     operator_of,
     parsed,
     random,
@@ -59,3 +60,16 @@ def test_deform_conv_with_uneven_pads():
     inputs = {"x": random(2, 4, 5, 6), "offset": random(2, 24, 3, 6), "mask": random(2, 12, 3, 6)}
     expected = ReferenceEvaluator(model).run(None, inputs)
     assert_close(run(compiled(model), inputs.values()), expected)
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+def test_deform_conv_of_another_rank(rank):
+    """Half a pixel along the last axis gives the mean of two plain convolutions."""
+    x, weight = random(1, 2, *[4] * rank), random(3, 2, *[2] * rank)
+    offset = np.zeros((1, 2**rank * rank, *[3] * rank), np.float32)
+    offset[:, rank - 1 :: rank] = 0.5
+    shifted = np.concatenate([x[..., 1:], np.zeros_like(x[..., :1])], -1)
+    signature = f"(float{list(x.shape)} x) => (y)"
+    plain = parsed(f"{signature} {{ y = Conv(x, w) }}", w=weight)
+    model = parsed(f"{signature} {{ y = DeformConv(x, w, offset) }}", w=weight, offset=offset)
+    assert_close(run(compiled(model), [x]), onnx_runtime(plain, [(x + shifted) / 2]))
