@@ -470,6 +470,11 @@ def limits_of_symbol(symbol: Any, shapes: Any) -> tuple[float, float]:
     return max(float(limits.lower), 0), float(limits.upper)
 
 
+def replaced_symbols(shapes: Any) -> set[Any]:
+    """Those for which the trace has put in what they were found to equal."""
+    return set(shapes.replacements)
+
+
 def examples_of_symbols(shapes: Any) -> dict[Any, Any]:
     """What each symbol is for the example inputs. Asking with `int` would fix it."""
     return dict(shapes.backed_var_to_val)

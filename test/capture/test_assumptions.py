@@ -366,7 +366,7 @@ def shortest_side(x):
     ("function", "axes", "names"),
     [
         (shortest_side, ANY_SIZE, r"x.size\(2\) and x.size\(3\)"),
-        (lambda x: x if x.shape[2] * 2 == x.shape[3] else -x, ANY_SIZE, r"x.size\(2\)"),
+        (lambda x: x if x.shape[2] * 2 == x.shape[3] else x[5], ANY_SIZE, r"x.size\(2\)"),
         (lambda x: x * sum(range(len(x))), {0: Dim.AUTO}, r"x.size\(0\)"),
     ],
 )

@@ -89,14 +89,14 @@ def recording_guards(
             # A program copies its input into a fixed layout, and no op's values depend on strides.
             return False
         is_in_op = current_tracer() is None or calls.only_lays_out
-        is_kept = not is_in_op or (is_required and settles_a_symbol(fact))
+        is_kept = not is_in_op or (is_required and _settles_a_symbol(fact))
         is_branch = is_models_turn() and not is_required
         if not is_kept:
             guards_of_ops.add(fact)
         elif all(fact != guard.fact for guard in guards):
             guards.append(Guard(fact, line(), is_branch=is_branch))
-        if is_branch and is_generic and settles_a_symbol(fact):
-            return not {0, 1}.isdisjoint(fact.args)  # Only a static 1 broadcasts.
+        if is_branch and is_generic and _may_replace_a_symbol(fact):
+            return _settles_a_symbol(fact) and 1 in fact.args  # Only a static 1 broadcasts.
         return is_kept or is_required
 
     def notice(name: str, function: Any, operands: list[Any], result: Any) -> None:
@@ -121,7 +121,14 @@ def recording_guards(
         yield is_models_turn
 
 
-def settles_a_symbol(fact: Any) -> bool:
+def _may_replace_a_symbol(fact: Any) -> bool:
+    sides = fact.args if fact.is_Equality else ()
+    return any(x.is_Symbol for x in sides) or (
+        bool(sides) and all(x.is_polynomial() for x in sides)
+    )
+
+
+def _settles_a_symbol(fact: Any) -> bool:
     """Whether it fixes a symbol (a convolution's channels) or equates two (the sizes in a sum)."""
     if not fact.is_Equality:
         return False

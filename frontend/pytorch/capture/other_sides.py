@@ -16,11 +16,10 @@ import torch
 from torch.export import ExportedProgram
 
 from torchloom.base.errors import CompileError
-from torchloom.base.torch_internals import dynamic_range, pytree
+from torchloom.base.torch_internals import dynamic_range, pytree, replaced_symbols
 from torchloom.frontend.pytorch.capture.arguments import Arguments
 from torchloom.frontend.pytorch.capture.failures import explain
 from torchloom.frontend.pytorch.capture.findings import Branch, Findings
-from torchloom.frontend.pytorch.capture.guards import settles_a_symbol
 from torchloom.frontend.pytorch.capture.other_examples import OtherExamples
 from torchloom.frontend.pytorch.capture.routes import Route
 from torchloom.frontend.pytorch.capture.tracing import Trace, is_models_own
@@ -70,7 +69,9 @@ def with_other_sides(export: Export, arguments: Arguments, trace: Trace) -> Expo
 
 
 def _fixes_sizes(trace: Trace) -> bool:
-    return any(x.is_branch and settles_a_symbol(x.fact) for x in trace.findings.guards)
+    """Whether a branch such as `height == width` made the trace forget one of its sizes."""
+    equations = [x.fact for x in trace.findings.guards if x.is_branch and x.fact.is_Equality]
+    return any(fact.free_symbols & replaced_symbols(trace.shapes) for fact in equations)
 
 
 def _copy_omissions(source: Findings, target: Findings) -> None:
