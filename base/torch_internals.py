@@ -378,6 +378,18 @@ def answering_questions(listen: Callable[[Any, bool], bool]) -> Iterator[None]:
 
 
 @contextmanager
+def answering_branches(answer: Callable[[torch.SymBool], bool | None]) -> Iterator[None]:
+    """Lets `answer` decide a condition, of which the trace then knows nothing, or give None."""
+
+    def guard(original: Any, node: Any, *args: Any) -> bool:
+        value = answer(torch.SymBool(node)) if node.expr.free_symbols else None
+        return bool(original(node, *args)) if value is None else value
+
+    with patched(SymNode, "guard_bool", guard):
+        yield
+
+
+@contextmanager
 def answering_on_data(answer: Callable[[torch.SymBool], bool | None]) -> Iterator[None]:
     """Calls `answer` where a condition depends on data. If it gives None, the trace tries again."""
 

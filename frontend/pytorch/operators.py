@@ -42,6 +42,8 @@ SIZE_ARITHMETIC: dict[Any, Callable[..., Any]] = {
 
 RUN_TIME_FLOAT = "run_time_float"  # our op that stands for a dynamic float
 ANSWER = "answer"  # our op that checks which side of a branch on data a trace took
+# Our ops before and after the two sides of an `if` on sizes
+BRANCHING, CHOSEN = "branching", "chosen"
 # Ops that the importer handles itself, or that mean nothing once a program is exported.
 _BUILT_IN = {"sym_size.int", "sym_stride.int", "sym_numel", "_assert_scalar", "_local_scalar_dense"}
 IGNORED = {"_assert_tensor_metadata", "sym_constrain_range_for_size", "sym_constrain_range"}
@@ -74,7 +76,11 @@ _READING_NO_ELEMENTS = functions_where(lambda op: op.reads is not Reads.ELEMENTS
 def is_importable(callee: Any) -> bool:
     if isinstance(callee, OpOverload):
         name = op_name_of(callee)
-        return name in SCHEMAS or name in _BUILT_IN | IGNORED or name in (RUN_TIME_FLOAT, ANSWER)
+        return (
+            name in SCHEMAS
+            or name in _BUILT_IN | IGNORED
+            or name in (RUN_TIME_FLOAT, ANSWER, BRANCHING, CHOSEN)
+        )
     return callee is operator.getitem or callee in SIZE_ARITHMETIC
 
 

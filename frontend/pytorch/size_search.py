@@ -87,6 +87,9 @@ class Space:
     def point(self, row: int) -> dict[Any, int]:
         return dict(zip(self._symbols, map(int, self.points[row])))
 
+    def value_at(self, tree: Any, row: int) -> Any:
+        return np.broadcast_to(self.values(tree), len(self.points))[row]
+
     def can_compute(self, tree: Any) -> bool:
         try:
             self.values(tree)

@@ -45,10 +45,10 @@ def is_converting(frame: FrameType) -> bool:
     return any(at and (at.lineno, at.col_offset) == (line, column) for at in names)
 
 
-def functions_running(frame: FrameType) -> list[FunctionType]:
-    """Those with its code. `gc` misses frozen functions, and a name misses closures."""
-    code, (first, *rest) = frame.f_code, frame.f_code.co_qualname.split(".")
-    named: Any = frame.f_globals.get(first)
+def functions_with(code: CodeType, variables: Mapping[str, Any]) -> list[FunctionType]:
+    """`variables` are their globals. `gc` misses frozen functions, and a name misses closures."""
+    first, *rest = code.co_qualname.split(".")
+    named: Any = variables.get(first)
     for name in rest:
         named = inspect.getattr_static(named, name, None)
     found = [*gc.get_referrers(code), inspect.unwrap(named)]

@@ -49,6 +49,7 @@ from torchloom.frontend.pytorch.capture.failures import explain
 from torchloom.frontend.pytorch.capture.findings import Findings
 from torchloom.frontend.pytorch.capture.float_plans import settled
 from torchloom.frontend.pytorch.capture.guards import recording_guards
+from torchloom.frontend.pytorch.capture.joins import Joins
 from torchloom.frontend.pytorch.capture.other_sides import with_other_sides
 from torchloom.frontend.pytorch.capture.retraces import (
     ordered_mappings,
@@ -175,11 +176,13 @@ def _trace(
 ) -> ExportedProgram:
     if isinstance(model, torch.jit.ScriptModule):
         model = compiled_forward(model)
+    trace.joins, trace.codes = Joins(trace.route.joined), watcher.functions
     try:
         with (
             torch.no_grad(),
             sizes_as_in_python(),
             deferring_violations(partial(setattr, trace.route, "violation")),
+            trace.joins.in_place(),
             following_conversions(floats),
             size_generic_torchvision(),
             traced_control_flow(),

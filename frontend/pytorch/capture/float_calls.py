@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torchloom.base.torch_internals import native_layers, patched, pytree, schema_of
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.frontend.pytorch.capture.float_formulas import Formula
-from torchloom.frontend.pytorch.capture.symbolic_pools import TWINS
+from torchloom.frontend.pytorch.capture.symbolic_pools import TWINS, define_on_numbers
 from torchloom.frontend.pytorch.capture.traced_floats import (
     ARITHMETIC,
     COMPARISONS,
@@ -29,13 +29,7 @@ from torchloom.frontend.pytorch.capture.traced_floats import (
 )
 from torchloom.frontend.pytorch.operators import RUN_TIME_FLOAT
 
-# PyTorch 2.11 passes a device to any op that takes no tensor.
-TWINS.define(f"{RUN_TIME_FLOAT}(str name, *, Device? device=None) -> Tensor")
-TWINS.impl(
-    RUN_TIME_FLOAT,
-    lambda name, device=None: torch.empty((), dtype=torch.float64, device=device or "cpu"),
-    "CompositeExplicitAutograd",
-)
+define_on_numbers(RUN_TIME_FLOAT, "str name", torch.float64)
 
 
 def _functions(names: str) -> set[Any]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch.export import ExportedProgram
 
+from torchloom.frontend.pytorch.capture.joined_values import NotJoinedError
 from torchloom.frontend.pytorch.capture.traced_floats import Floats, Plan
 from torchloom.frontend.pytorch.capture.tracing import floats_for, users_frame
 
@@ -27,7 +28,7 @@ def settled(
             program = trace(floats)
         except Exception as error:
             has_last_resort = positions or (plan.converting and not plan.converts_data)
-            if floats.lacking.is_empty and not has_last_resort:
+            if isinstance(error, NotJoinedError) or (floats.lacking.is_empty and not has_last_resort):
                 raise
             place = users_frame(list(traceback.walk_tb(error.__traceback__))[::-1])
         if not floats.lacking.is_empty:

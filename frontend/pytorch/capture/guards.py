@@ -36,6 +36,16 @@ class Guard(NamedTuple):
     place: Place | None
     unless: Any = sympy.false  # a condition under which the fact need not hold
     is_branch: bool = False  # The model's Python asked, and would go on with either answer.
+    is_proof: bool = False  # It confirms what we made of sample sizes, and is not the model's.
+
+
+class Recording(NamedTuple):
+    guards: list[Guard]
+    is_models_turn: Callable[[], bool]  # Its own Python is running, and no function of torch.
+    within: list[Any]  # the conditions of the sides that are being traced
+
+    def conditional(self, fact: Any) -> Any:
+        return sympy.Or(*(~x for x in self.within), fact) if self.within else fact
 
 
 class _Calls(TorchFunctionMode):
@@ -70,17 +80,24 @@ def recording_guards(
     line: Callable[[], Place | None],
     is_model: bool,
     is_generic: bool = False,
-) -> Iterator[Callable[[], bool]]:
+) -> Iterator[Recording]:
     """Adds to `guards`, while a model is traced, or else while its graph is decomposed.
 
     The conditions that ops test go to `guards_of_ops`. If the trace `is_generic`, no branch fixes a
-    size above 1. This gives a function that tells whether the model's own Python is running.
+    size above 1.
     """
     calls = _Calls()
     sizes = examples_of_symbols(shapes).keys() if shapes else set()
 
     def is_models_turn() -> bool:
         return is_model and not calls.name and current_tracer() is not None
+
+    recording = Recording(guards, is_models_turn, [])
+
+    def keep(fact: Any, is_branch: bool) -> None:
+        fact = recording.conditional(fact)
+        if all(fact != guard.fact for guard in guards):
+            guards.append(Guard(fact, line(), is_branch=is_branch))
 
     def listen(fact: Any, is_required: bool) -> bool:
         if sizes.isdisjoint(fact.free_symbols):
@@ -92,9 +109,11 @@ def recording_guards(
         is_kept = not is_in_op or (is_required and _settles_a_symbol(fact))
         is_branch = is_models_turn() and not is_required
         if not is_kept:
-            guards_of_ops.add(fact)
-        elif all(fact != guard.fact for guard in guards):
-            guards.append(Guard(fact, line(), is_branch=is_branch))
+            guards_of_ops.add(recording.conditional(fact))
+        else:
+            keep(fact, is_branch)
+        if recording.within:
+            return False  # It need not hold on the other side.
         if is_branch and is_generic and _may_replace_a_symbol(fact):
             return _settles_a_symbol(fact) and 1 in fact.args  # Only a static 1 broadcasts.
         return is_kept or is_required
@@ -112,13 +131,13 @@ def recording_guards(
             fact = sympy.Eq(exact, may_be_zero(result))
         else:
             fact = {sympy.true: exact, sympy.false: ~exact}.get(result, sympy.true)
-        if fact != sympy.true and all(fact != guard.fact for guard in guards):
-            guards.append(Guard(fact, line(), is_branch=name in _COMPARISONS))
+        if fact != sympy.true:
+            keep(fact, name in _COMPARISONS)
 
     # No mode sees a call from within one of torch's own functions, such as attention.
     inner_calls = patched(FakeTensor, "contiguous", partial(calls.run, "contiguous"))
     with calls, inner_calls, answering_questions(listen), noticing_arithmetic(notice):
-        yield is_models_turn
+        yield recording
 
 
 def _may_replace_a_symbol(fact: Any) -> bool:

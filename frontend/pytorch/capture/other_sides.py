@@ -8,8 +8,9 @@ import dis
 import heapq
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +19,15 @@ from torch.export import ExportedProgram
 from torchloom.base.errors import CompileError
 from torchloom.base.torch_internals import dynamic_range, pytree, replaced_symbols
 from torchloom.frontend.pytorch.capture.arguments import Arguments
+from torchloom.frontend.pytorch.capture.conversions import functions_with
 from torchloom.frontend.pytorch.capture.failures import explain
 from torchloom.frontend.pytorch.capture.findings import Branch, Findings
+from torchloom.frontend.pytorch.capture.guards import is_about_small_sizes
 from torchloom.frontend.pytorch.capture.other_examples import OtherExamples
 from torchloom.frontend.pytorch.capture.routes import Route
+from torchloom.frontend.pytorch.capture.simple_ifs import joined_code
 from torchloom.frontend.pytorch.capture.tracing import Trace, is_models_own
+from torchloom.frontend.pytorch.terms import Place
 
 Export = Callable[[Arguments, Trace], ExportedProgram]
 
@@ -51,21 +56,62 @@ def with_other_sides(export: Export, arguments: Arguments, trace: Trace) -> Expo
         failure = trace.route.violation or error
         if not (trace.is_finished and _fixes_sizes(trace)):
             raise failure from None
-    root = first
-    if _fixes_sizes(trace):
+    root, like = _joined(export, arguments, trace) or (first, trace)
+    if like is trace and _fixes_sizes(trace):
         try:
-            root = _quietly(export, arguments, trace.route.again().given, trace)
+            root = _quietly(export, arguments, _like(trace, trace.route.again().given))
         except Exception:
             root = None
     if root is not None:
-        _Explorer(export, root, arguments, trace).run()
-        if Findings.of(root).other_sides:
+        _Explorer(export, root, arguments, like).run()
+        if Findings.of(root).other_sides or like is not trace:
             return root
     if failure or first is None:
         raise failure or AssertionError
     if root is not None and root is not first:
         _copy_omissions(Findings.of(root), Findings.of(first))
     return first
+
+
+def _joined(
+    export: Export, arguments: Arguments, first: Trace
+) -> tuple[ExportedProgram, Trace] | None:
+    """A trace that runs both sides of the simple `if`s, if there are any."""
+    guards = [x for x in first.findings.guards if x.is_branch and not is_about_small_sizes(x.fact)]
+    places = {x.place for x in guards if x.place}
+    while codes := _rewritten(first, places):
+        trace = _like(first, [])
+        trace.route.joined = codes
+        try:
+            program = _quietly(export, arguments, trace)
+            return (program, trace) if trace.joins.made else None
+        except Exception:
+            if not trace.joins.open or trace.joins.open[-1].place not in places:
+                break
+            places.remove(trace.joins.open[-1].place)
+    return None
+
+
+def _rewritten(trace: Trace, places: set[Place]) -> dict[FunctionType, CodeType]:
+    if not places:
+        return {}
+
+    def lines_in(code: CodeType) -> set[int]:
+        lines = {line for file, line in places if file == code.co_filename}
+        return lines and lines.intersection(line for _, _, line in code.co_lines())
+
+    # A function that converts sizes ran with other code than it has now.
+    originals = {x.__code__: x.__globals__ for x in trace.plan.functions}
+    return {
+        function: new
+        for code, variables in {**trace.codes, **originals}.items()
+        if (lines := lines_in(code)) and (new := joined_code(code, variables, lines))
+        for function in functions_with(code, variables)
+    }
+
+
+def _like(trace: Trace, answers: Sequence[bool]) -> Trace:
+    return Trace(trace.names, route=Route(answers, True, trace.route.joined), plan=trace.plan)
 
 
 def _fixes_sizes(trace: Trace) -> bool:
@@ -108,14 +154,13 @@ def _avoiding_errors(export: Export, arguments: Arguments, trace: Trace) -> Expo
             trace.route = replace(trace.route, given=[*(x.value for x in earlier), not last.value])
 
 
-def _quietly(export: Export, arguments: Arguments, answers: Any, like: Trace) -> ExportedProgram:
+def _quietly(export: Export, arguments: Arguments, trace: Trace) -> ExportedProgram:
     """A trace for one side of a branch, which may well fix a size that is meant to be dynamic."""
 
     def relaxed(dim: Any) -> Any:
         limits = dynamic_range(dim)
         return torch.export.Dim.AUTO(*limits) if limits else dim
 
-    trace = Trace(like.names, route=Route(answers, is_generic=True), plan=like.plan)
     shapes = pytree.tree_map(relaxed, arguments.dynamic_shapes)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -156,7 +201,7 @@ class _Explorer:
         if not self._budget:
             raise CompileError(_TOO_MANY)
         self._budget -= 1
-        other = _quietly(self._export, side.arguments, side.answers, self._trace)
+        other = _quietly(self._export, side.arguments, _like(self._trace, side.answers))
         ours, theirs = (Findings.of(x).branches[: side.number + 1] for x in (side.program, other))
         if [(x.is_on_data, x.place) for x in ours] != [(x.is_on_data, x.place) for x in theirs]:
             raise CompileError("no example was found that leads there")

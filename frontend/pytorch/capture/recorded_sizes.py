@@ -4,6 +4,7 @@ The model saw export's sizes. They may depend on a guard that was dropped, such 
 reaches the end. Where the two cannot be proved equal, the program checks that they are.
 """
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -36,6 +37,12 @@ class RecordedSizes:
         """For a side of a branch or a loop's body, whose checks prove nothing outside it."""
         return RecordedSizes(self._symbols, graph)
 
+    def for_side(self) -> "RecordedSizes":
+        """For ops of the same graph that run only under a condition."""
+        side = copy.copy(self)
+        side._settled = set(self._settled)
+        return side
+
     def doubts(
         self, node: fx.Node, target: str, args: Sequence[Any], values: Mapping[fx.Node, Any]
     ) -> Iterator[Requirement]:
@@ -55,7 +62,7 @@ class RecordedSizes:
                     [infer(target, *self._as_recorded(node, args, values))]
                 )
             claims = [
-                (size if is_computed else inferred, inferred, self._size(claimed))
+                (size if is_computed else inferred, inferred, self.size(claimed))
                 for x, result, shape in zip(pytree.tree_leaves([values[node]]), results, shapes)
                 if isinstance(x, TensorMeta)
                 for size, inferred, claimed in zip(x.dims, result.dims, shape)
@@ -71,7 +78,8 @@ class RecordedSizes:
                 self._settled.add(condition)
                 yield Requirement(equal(size, claimed), f"{RECORDED_SIZE}{name} is {claimed}")
 
-    def _size(self, example: Any) -> Dim:
+    def size(self, example: Any) -> Dim:
+        """What export recorded, in terms of the inputs' sizes."""
         if (tree := expression_of(example)) not in self._sizes:
             self._sizes[tree] = from_sympy(tree, self._symbols).value
         return self._sizes[tree]
@@ -87,11 +95,9 @@ class RecordedSizes:
             )
             for value, example in pairs:
                 if isinstance(value, TensorMeta):
-                    forms[id(value)] = TensorMeta(
-                        tuple(map(self._size, example.shape)), value.dtype
-                    )
+                    forms[id(value)] = TensorMeta(tuple(map(self.size, example.shape)), value.dtype)
                 elif isinstance(value, Node) and not _is_dynamic_float(source):
-                    forms[id(value)] = self._size(example)
+                    forms[id(value)] = self.size(example)
 
         def form(x: Any) -> Any:
             if isinstance(x, Sym) and id(x) not in forms:

@@ -4,9 +4,10 @@ The examples decide a branch on an input's size. A size that depends on data has
 the trace is told an answer, and its graph gets a check of that answer.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,8 +22,8 @@ from torchloom.base.torch_internals import (
     metadata_assertion,
     shapes_behind,
 )
-from torchloom.frontend.pytorch.capture.guards import Guard
-from torchloom.frontend.pytorch.capture.symbolic_pools import TWINS
+from torchloom.frontend.pytorch.capture.guards import Recording
+from torchloom.frontend.pytorch.capture.symbolic_pools import define_on_numbers
 from torchloom.frontend.pytorch.operators import ANSWER, op_name_of
 from torchloom.frontend.pytorch.size_search import Space
 from torchloom.frontend.pytorch.terms import Place
@@ -34,13 +35,7 @@ _ENDLESS = (
     "for a loop over them, use torch.while_loop"
 )
 
-# PyTorch 2.11 passes a device to any op that takes no tensor.
-TWINS.define(f"{ANSWER}(SymBool holds, int number, *, Device? device=None) -> Tensor")
-TWINS.impl(
-    ANSWER,
-    lambda holds, number, device=None: torch.empty((), device=device or "cpu"),
-    "CompositeExplicitAutograd",
-)
+define_on_numbers(ANSWER, "SymBool holds, int number")
 
 
 class Answer(NamedTuple):
@@ -59,26 +54,27 @@ class Route:
     given: Sequence[bool] = ()  # the first answers
     # If so, a branch such as `height == 640` leaves the size dynamic on both of its sides.
     is_generic: bool = False
+    # new code for the functions with an `if` whose sides are to be joined
+    joined: Mapping[FunctionType, CodeType] = field(default_factory=dict)
     answers: list[Answer] = field(default_factory=list)
     # Export's complaint that the trace does not hold for all that a `Dim` allows.
     violation: Exception | None = None
 
     def again(self) -> "Route":
-        return Route([answer.value for answer in self.answers], self.is_generic)
+        return Route([answer.value for answer in self.answers], self.is_generic, self.joined)
 
 
 @contextmanager
 def steering(
-    route: Route,
-    guards: Sequence[Guard],
-    line: Callable[[], Place | None],
-    is_models_turn: Callable[[], bool],
+    route: Route, recording: Recording, line: Callable[[], Place | None]
 ) -> Iterator[None]:
     told: list[torch.SymBool] = []
     route.answers.clear()
 
     def answer(question: torch.SymBool) -> bool | None:
-        if not is_models_turn():
+        if recording.within:
+            return None
+        if not recording.is_models_turn():
             # A fact would change the sizes of earlier results, so only an op in need learns it.
             for fact in told:
                 torch._check(fact)
@@ -90,7 +86,7 @@ def steering(
             raise CompileError(Diagnostic(_ENDLESS, *line() or ()))
         usual, is_forced = _usual_answer(tree, list(map(expression_of, told)), shapes)
         value = route.given[number] if number < len(route.given) else usual
-        route.answers.append(Answer(value, is_forced, line(), len(guards)))
+        route.answers.append(Answer(value, is_forced, line(), len(recording.guards)))
         told.append(question if value else torch.sym_not(question))
         check = getattr(torch.ops.torchloom, ANSWER)(told[-1], number)
         metadata_assertion(check, dtype=check.dtype)

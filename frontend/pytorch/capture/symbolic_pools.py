@@ -39,6 +39,16 @@ _CALLERS_OF_POOLS = {
 }
 
 
+def define_on_numbers(name: str, parameters: str, dtype: torch.dtype = torch.float32) -> None:
+    """An op that only marks a place in a graph. PyTorch 2.11 passes a device to any such op."""
+    TWINS.define(f"{name}({parameters}, *, Device? device=None) -> Tensor")
+    TWINS.impl(
+        name,
+        lambda *_, device=None: torch.empty((), dtype=dtype, device=device or "cpu"),
+        "CompositeExplicitAutograd",
+    )
+
+
 class SymbolicPools(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}

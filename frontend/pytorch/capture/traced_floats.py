@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from torchloom.base.torch_internals import depends_on_data, example_of, expression_of
-from torchloom.frontend.pytorch.capture.conversions import converts, functions_running
+from torchloom.frontend.pytorch.capture.conversions import converts, functions_with
 from torchloom.frontend.pytorch.capture.float_formulas import FloatFindings, Formula
 from torchloom.frontend.pytorch.terms import Place
 
@@ -137,7 +137,7 @@ class Floats:
                 break  # The rest called the compiler.
             is_new = code not in self.plan.converting and code not in self.lacking.converting
             if is_new and self._is_users(code.co_filename) and converts(code):
-                self.lacking.converting[code] = functions_running(frame)
+                self.lacking.converting[code] = functions_with(code, frame.f_globals)
 
     def as_float(self, *args: Any, **kwargs: Any) -> Any:
         """Takes the place of `float`."""

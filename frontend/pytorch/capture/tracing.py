@@ -4,10 +4,12 @@ import inspect
 import os
 import re
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import sympy
@@ -33,6 +35,7 @@ from torchloom.frontend.pytorch.capture.eager_layouts import EagerLayouts
 from torchloom.frontend.pytorch.capture.findings import Findings
 from torchloom.frontend.pytorch.capture.float_calls import following, in_the_graph
 from torchloom.frontend.pytorch.capture.guards import recording_guards
+from torchloom.frontend.pytorch.capture.joins import Joins
 from torchloom.frontend.pytorch.capture.recorded_sizes import keep_ops_that_only_gave_sizes
 from torchloom.frontend.pytorch.capture.routes import Route, steering
 from torchloom.frontend.pytorch.capture.stand_ins import StandIns
@@ -118,7 +121,9 @@ class Trace:
     shapes: ShapeEnv | None = None
     findings: Findings = field(default_factory=Findings)
     route: Route = field(default_factory=Route)
-    plan: Plan = field(default_factory=Plan)
+    plan: Plan = field(default_factory=Plan)  # to start from
+    joins: Joins = field(default_factory=lambda: Joins({}))
+    codes: Mapping[CodeType, dict[str, Any]] = field(default_factory=dict)  # that ran, with globals
     is_finished: bool = False  # The model has returned.
 
 
@@ -176,6 +181,15 @@ class _NoOutsideWrites(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+@contextmanager
+def _entered(modes: Iterable[TorchFunctionMode]) -> Iterator[None]:
+    """Python allows only twenty in one `with`."""
+    with ExitStack() as stack:
+        for mode in modes:
+            stack.enter_context(mode)
+        yield
+
+
 class TracedModel(torch.nn.Module):
     """Any callable, as the module with positional parameters and plain nests that export wants."""
 
@@ -203,16 +217,7 @@ class TracedModel(torch.nn.Module):
         state = ((x, real[name]) for name, x in self._state().items() if name in real)
         leaves = floats.among(pytree.tree_leaves(args), arguments.floats)
         findings.floats = floats.findings
-        with (
-            recording_guards(
-                findings.guards,
-                findings.guards_of_ops,
-                trace.shapes,
-                _current_line,
-                is_model=True,
-                is_generic=trace.route.is_generic,
-            ) as is_models_turn,
-            steering(trace.route, findings.guards, _current_line, is_models_turn),
+        modes = (
             _SourceLines(),
             _ConstantReads(Constants(tracer, state)),
             _NoOutsideWrites(),
@@ -227,11 +232,23 @@ class TracedModel(torch.nn.Module):
             SymbolicOthers(),
             BroadcastSlices(),
             GpuResizesInFloat32(),
+        )
+        with (
+            recording_guards(
+                findings.guards,
+                findings.guards_of_ops,
+                trace.shapes,
+                _current_line,
+                is_model=True,
+                is_generic=trace.route.is_generic,
+            ) as recording,
+            steering(trace.route, recording, _current_line),
+            _entered(modes),
             following(floats),
             stand_ins.for_subclasses(),
         ):
             named = dict(zip(arguments.names, arguments.for_the_model(leaves)))
-            with watcher.watching():
+            with trace.joins.joining(recording), watcher.watching():
                 result = self._call(named, arguments.are_keywords)
             result, findings.result = split(result, stand_ins.traced)
             result = in_the_graph(result)

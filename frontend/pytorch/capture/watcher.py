@@ -46,7 +46,7 @@ class Watcher:
         self.private = PrivateGenerators(quantile)
         self.uses_entropy = self.is_unseeded = False
         self._is_users = is_users
-        self._functions: dict[CodeType, None] = {}
+        self.functions: dict[CodeType, dict[str, Any]] = {}  # with their globals
         self._generators: dict[int, tuple[Any, str]] = {}
         self.snapshot = Snapshot(model, self._meet)
 
@@ -61,7 +61,7 @@ class Watcher:
 
     def line_of_draw(self) -> Place | None:
         """The first line of the model with "rand" or "rng" in a name."""
-        for code in self._functions:
+        for code in self.functions:
             for x in dis.get_instructions(code):
                 is_named = isinstance(x.argval, str) and ("rand" in x.argval or "rng" in x.argval)
                 if is_named and x.positions and x.positions.lineno:
@@ -81,8 +81,8 @@ class Watcher:
                 return  # The classes' own methods treat them as any tensor.
             for x in frame.f_locals.values():
                 self.snapshot.add(x)
-            if code not in self._functions:
-                self._functions[code] = None
+            if code not in self.functions:
+                self.functions[code] = frame.f_globals
                 self.names.update(code.co_names, (x for x in code.co_consts if isinstance(x, str)))
                 self._follow_names(frame.f_globals, code.co_names)
                 self._follow_names(dict(frame.f_locals), (*frame.f_locals, *code.co_names))

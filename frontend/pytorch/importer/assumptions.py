@@ -20,7 +20,7 @@ from torchloom.frontend.pytorch.size_expressions import (
     from_sympy,
 )
 from torchloom.frontend.pytorch.terms import Place
-from torchloom.runtime.check_messages import ASSUMING
+from torchloom.runtime.check_messages import ASSUMING, RECORDED_SIZE
 from torchloom.shape_lib.symbolic import (
     Cond,
     Dim,
@@ -82,7 +82,7 @@ class Assumptions:
         tied = {
             n: from_sympy(form, self.symbols).value for n, form in forms if isinstance(n, Symbol)
         }
-        for number, (fact, place, unless, _) in enumerate(findings.guards):
+        for number, (fact, place, unless, _, is_proof) in enumerate(findings.guards):
             try:
                 is_text = isinstance(fact, ast.expr)
                 term = from_python(fact, inputs) if is_text else from_sympy(fact, self.symbols)
@@ -95,7 +95,8 @@ class Assumptions:
                 raise CompileError(Diagnostic(message, *place or ())) from error
             if not (is_text and substitute(term.value, tied) in waived):
                 condition = any_of(all_of(term.value, term.is_defined), self.waiver)
-                self._branches.append(Assumption(condition, ASSUMING + term.text, place, number))
+                start = f"{RECORDED_SIZE}a branch has " if is_proof else ASSUMING
+                self._branches.append(Assumption(condition, start + term.text, place, number))
 
     def __iter__(self) -> Iterator[Assumption]:
         """Each assumption once. Branches come before the ranges they imply, as they have a line."""

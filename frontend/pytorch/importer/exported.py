@@ -28,6 +28,7 @@ from torchloom.frontend.pytorch.capture.findings import Branch, Findings, user_i
 from torchloom.frontend.pytorch.capture.recorded_sizes import RecordedSizes
 from torchloom.frontend.pytorch.capture.tracing import TRAINING_ADVICE
 from torchloom.frontend.pytorch.importer.assumptions import Assumptions, InputSize
+from torchloom.frontend.pytorch.importer.choices import sides_of_nodes
 from torchloom.frontend.pytorch.importer.complex_pairs import Complex
 from torchloom.frontend.pytorch.importer.floats import FloatImporter
 from torchloom.frontend.pytorch.importer.nodes import NodeImporter, has_complex, type_of_example
@@ -89,8 +90,9 @@ class _Importer(NodeImporter):
     def run(self) -> tuple[ModuleOp, Calling]:
         parameters = self._inputs()
         *body, output = (node for node in self.program.graph.nodes if node.op != "placeholder")
+        self.sides = sides_of_nodes(self.program.graph)
         for node in body:
-            if node not in self.values:
+            if node not in self.values and node not in self.sides:
                 self.add(node)
         result, attributes = self._outputs(output.args[0])
         function = create_function("main", self.block, self.argument_attributes, attributes)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Container, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from torchloom.frontend.pytorch.capture.recorded_sizes import RecordedSizes
 from torchloom.frontend.pytorch.capture.tracing import TRAINING_ADVICE
 from torchloom.frontend.pytorch.eager_build import is_unfused
 from torchloom.frontend.pytorch.foreign_ops import OPS
+from torchloom.frontend.pytorch.importer.choices import Side
 from torchloom.frontend.pytorch.importer.complex_ops import on_parts
 from torchloom.frontend.pytorch.importer.complex_pairs import Complex, real_ops
 from torchloom.frontend.pytorch.importer.control_flow import cond, while_loop
@@ -34,6 +36,8 @@ from torchloom.frontend.pytorch.importer.folding import folded_nodes
 from torchloom.frontend.pytorch.layouts import dense_order, memory_order
 from torchloom.frontend.pytorch.operators import (
     ANSWER,
+    BRANCHING,
+    CHOSEN,
     IGNORED,
     RUN_TIME_FLOAT,
     SIZE_ARITHMETIC,
@@ -132,6 +136,7 @@ class NodeImporter:
         self.floats = FloatImporter(self.b, FloatFindings(), {})
         self.waiver: Truth = False  # under which the recorded sizes do not matter
         self.answer_checks: dict[int, AssertOp] = {}
+        self.sides: dict[fx.Node, Side] = {}  # Their `chosen` adds these nodes.
 
     def move_to(self, where: Place | None) -> None:
         self.b.location = file_location(*where) if where else UnknownLoc()
@@ -183,7 +188,17 @@ class NodeImporter:
         return argument
 
     def _node(self, node: fx.Node) -> Any:
-        callee, target, args = node.target, op_name_of(node.target), self._convert(node.args)
+        callee, target = node.target, op_name_of(node.target)
+        if target == CHOSEN:
+            return self._chosen(node)
+        if not self.sides.keys().isdisjoint(node.all_input_nodes):
+            if target == "sym_size.int":
+                return self.recorded.size(node.meta["val"])
+            if target in IGNORED:
+                return None
+        args = self._convert(node.args)
+        if target == BRANCHING:
+            return args[0]
         if node.op == "get_attr":
             return getattr(operator.attrgetter(target)(node.graph.owning_module), "graph", None)
         if node.op != "call_function" or target in IGNORED:
@@ -233,6 +248,26 @@ class NodeImporter:
         if target not in SCHEMAS:
             return self._unsupported(node, target)
         return self._call(node, callee, args)
+
+    def _chosen(self, node: fx.Node) -> list[Any]:
+        def side(number: int) -> Any:
+            outer, location = self.recorded, self.b.location
+            self.recorded = outer.for_side()
+            for x in sorted(x for x, own in self.sides.items() if own == (node, number)):
+                if x not in self.values:
+                    self.add(x)
+            self.recorded, self.b.location = outer, location
+            return self._convert(node.args[1 + number])
+
+        def sized(x: Traced, example: torch.Tensor) -> Any:
+            """This checks the sizes that the model saw, and later ops then know them."""
+            dims = [next(sizes) for _ in x.dims]
+            [ssa] = self.b.call("expand", x, dims, False, results=[type_of_example(example)])
+            return self.known(ssa)
+
+        condition, sizes = self._convert(node.args[0]), iter(self._convert(node.args[3]))
+        results = self.b.branch(condition, partial(side, 0), partial(side, 1))
+        return list(map(sized, results, node.meta["val"]))
 
     def _control_flow(self, node: fx.Node, args: Sequence[Any]) -> list[Any]:
         given: Any = node.args[-1]  # Each graph takes these last.
