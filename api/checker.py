@@ -39,7 +39,7 @@ from torchloom.lowering.expand import ExpandLoomOps
 from torchloom.program import Program
 from torchloom.runtime.arrays import torch_tensors
 from torchloom.runtime.calling import Calling
-from torchloom.runtime.nesting import Leaf, Typed, children_of, fill
+from torchloom.runtime.nesting import Leaf, Maybe, Typed, children_of, fill
 from torchloom.runtime.signature import describe
 
 _IMPORT, _NATIVE, _SAVED = "import and plain lowering", "native code", "saved code"
@@ -131,6 +131,8 @@ def _leaves(template: Any, nest: Any) -> Iterator[Any]:
     if isinstance(template, Typed):
         yield nest.as_subclass(torch.Tensor)
         yield from _leaves(template.attributes, vars(nest))
+    elif isinstance(template, Maybe):
+        yield from (nest, nest is not None)
     elif isinstance(template, Leaf):
         yield nest
     else:
@@ -192,7 +194,8 @@ def _failure(
     results = [] if results is None else pytree.tree_leaves(results)
     if len(results) != len(expected):
         return f"there are {len(results)} results instead of {len(expected)}"
-    failures = (_difference(*map(torch.as_tensor, pair)) for pair in zip(results, expected))
+    pairs = ((x, x if y is None else y) for x, y in zip(results, expected))  # It may be absent.
+    failures = (_difference(*map(torch.as_tensor, pair)) for pair in pairs)
     return next((f"result {n} {failure}" for n, failure in enumerate(failures) if failure), None)
 
 

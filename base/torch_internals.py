@@ -31,6 +31,7 @@ if not OLDEST <= tuple(map(int, torch.__version__.split(".")[:2])) <= NEWEST:
 
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import config as dynamo_config
 from torch._dynamo.convert_frame import compile_lock
 from torch._export import non_strict_utils
 from torch._export.utils import (
@@ -68,7 +69,7 @@ from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._sympy.functions import Identity
+from torch.utils._sympy.functions import FloorDiv, Identity, Mod, PythonMod
 
 __all__ = [
     "FakeTensor",  # the class of traced tensors, whose methods can be watched
@@ -335,7 +336,42 @@ def sizes_as_in_python() -> Iterator[None]:
         stack.enter_context(patched(ShapeEnv, "create_symbol", create_symbol))
         for name in ("_add", "_sub", "_mul"):
             stack.enter_context(patched(SymNode, name, arithmetic))
+        stack.enter_context(_plain_multiples())
         yield
+
+
+def _rounded_up(total: Any) -> Any:
+    """`k * ((n + k - 1) // k)` for `n + -n % k`, however that is spelled. Otherwise None."""
+    for padding in total.args if total.is_Add else ():
+        if not (
+            isinstance(padding, Mod | PythonMod) and (k := padding.args[1]).is_Integer and k > 1
+        ):
+            continue
+        n, parts = total - padding, (total - padding + padding.args[0]).as_coefficients_dict()
+        same = {x: x.args[0] for x in parts if isinstance(x, Mod | PythonMod) and x.args[1] == k}
+        rest = sympy.Add(*(factor * same.get(x, x) for x, factor in parts.items()))
+        if all(factor % k == 0 for factor in rest.as_coefficients_dict().values()):
+            return k * FloorDiv(n + k - 1, k)
+    return None
+
+
+@contextmanager
+def _plain_multiples() -> Iterator[None]:
+    """Shows SymPy that a padded size is a multiple. Its windows then trace much faster."""
+
+    def add(original: Any, *operands: Any) -> Any:
+        x = original(*operands)
+        if current_tracer() or x.pytype is not int or (multiple := _rounded_up(x.expr)) is None:
+            return x
+        return SymNode(multiple, x.shape_env, int, x.hint, fx_node=x.fx_node)
+
+    with patched(SymNode, "_add", add):
+        yield
+
+
+def without_fake_cache() -> Any:
+    """For dynamic sizes, storing an op's fake result can take longer than computing it."""
+    return dynamo_config.patch(fake_tensor_cache_enabled=False)
 
 
 @contextmanager

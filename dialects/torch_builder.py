@@ -190,6 +190,11 @@ class TorchBuilder:
     def unpack(self, listed: SSAValue, results: Sequence[Attribute]) -> Sequence[SSAValue]:
         return self.add(ListUnpackOp.create(operands=[listed], result_types=results))
 
+    def empty(self, rank: int, dtype: dtypes.DType) -> SSAValue:
+        """A tensor that only takes the place of another."""
+        result = type_of(TensorMeta((0,) * rank, dtype))
+        return self.call("zeros", [0] * rank, dtype, None, None, None, results=[result])[0]
+
     def literal(self, array: NDArray[Any]) -> SSAValue:
         dtype = dtypes.BY_NAME[array.dtype.name]
         value = dense(array, TensorType(scalar_type(dtype, signed=True), array.shape))

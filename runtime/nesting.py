@@ -18,6 +18,14 @@ class Leaf:
 
 
 @dataclasses.dataclass(frozen=True)
+class Maybe:
+    """A result that is None on some of the model's paths. The code then gives an empty tensor."""
+
+    tensor: Leaf
+    is_present: Leaf
+
+
+@dataclasses.dataclass(frozen=True)
 class Named:
     """A class or an enum member. A saved file holds only its name, as `module:Class.MEMBER`."""
 
@@ -109,6 +117,10 @@ def fill(template: Any, leaves: Sequence[Any]) -> Any:
         return leaves[template.position]
     if isinstance(template, Typed):
         return template.filled(leaves)
+    if isinstance(template, Maybe):
+        tensor, is_present = fill(template.tensor, leaves), fill(template.is_present, leaves)
+        if not isinstance(is_present, Leaf):
+            return tensor if is_present else None
     if (children := children_of(template)) is None:
         return template
     return rebuilt(template, {key: fill(child, leaves) for key, child in children.items()})

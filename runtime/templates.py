@@ -13,7 +13,7 @@ from functools import cache
 from typing import Any
 
 from torchloom.base.errors import TorchloomError
-from torchloom.runtime.nesting import Leaf, Named, Typed, children_of
+from torchloom.runtime.nesting import Leaf, Maybe, Named, Typed, children_of
 
 Classes = dict[str, Any]
 
@@ -60,6 +60,8 @@ def encode(node: Any, classes: Classes) -> Any:
         return {"enum": encode(Named.of(node), classes)}
     if isinstance(node, Typed):
         return {"typed": [encode(part, classes) for part in vars(node).values()]}
+    if isinstance(node, Maybe):
+        return {"maybe": [encode(part, classes) for part in vars(node).values()]}
     if (children := children_of(node)) is None:
         if not isinstance(node, int | str | None):
             raise TorchloomError(f"a program that takes or gives {node!r} cannot be saved")
@@ -94,6 +96,8 @@ def decode(entry: Any, classes: Mapping[str, Any], tensors: list[int]) -> Any:
             return found if isinstance(found := named.find(), Enum) else named
         case {"typed": parts}:
             return Typed(*(decode(part, classes, tensors) for part in parts))
+        case {"maybe": parts}:
+            return Maybe(*(decode(part, classes, tensors) for part in parts))
     [kind] = entry.keys() & {"list", "tuple", "dict", "record"}
     items = [decode(item, classes, tensors) for item in entry[kind]]
     keys = tuple(decode(key, classes, []) for key in entry.get("keys", ()))

@@ -73,7 +73,7 @@ _OPERATIONS = {
         "Identity": (lambda x: x, "({})"),
         "IfExp": (_where, "where({})"),
         "Piecewise": (_piecewise, "piecewise({})"),
-        "ExprCondPair": (lambda *pair: pair, "({})"),
+        "ExprCondPair": (lambda *pair: pair, " if ", 0),
         "BooleanTrue": (lambda: True, "True"),
         "BooleanFalse": (lambda: False, "False"),
     }.items()
@@ -91,6 +91,9 @@ def combined(name: str, *operands: Term) -> Term:
         is_defined = all_of(is_defined, numbers.truth(operands[1].value))
     elif name == "Or":  # One true operand is enough, even if another divides by zero.
         value, is_defined = any_of(*(all_of(x.value, x.is_defined) for x in operands)), True
+    if name == "Piecewise":
+        text = " else ".join(x.text for x in operands).removesuffix(" if True")
+        return Term(value, f"({text})", is_defined)
     if not form.startswith(" "):
         return Term(value, form.format(", ".join(x.text for x in operands)), is_defined, binding)
     text = form.join(x.text if x.binding > binding else f"({x.text})" for x in operands)

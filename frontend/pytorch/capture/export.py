@@ -5,7 +5,7 @@ import copy
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,7 @@ from torchloom.base.torch_internals import (
     sparing_other_threads,
     untrack_examples,
     without_effect_tokens,
+    without_fake_cache,
 )
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.frontend.pytorch.aliases import remove_private_mutation
@@ -182,6 +183,7 @@ def _trace(
             torch.no_grad(),
             sizes_as_in_python(),
             deferring_violations(partial(setattr, trace.route, "violation")),
+            without_fake_cache() if arguments.dynamic_shapes else nullcontext(),
             trace.joins.in_place(),
             following_conversions(floats),
             size_generic_torchvision(),

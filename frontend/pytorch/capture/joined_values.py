@@ -3,7 +3,7 @@
 Sample sizes suggest which formula holds on both sides. The program then checks it in each call.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -124,11 +124,22 @@ class Sides:
     def _integer(self, a: Any, b: Any) -> Any:
         if any(isinstance(x, SymInt) and depends_on_data(x) for x in (a, b)):
             raise NotJoinedError("a number depends on data")
-        for side, x in sorted([(1, a), (0, b)], key=lambda pair: not isinstance(pair[1], int)):
-            if self._are_equal(side, a, b):
-                self._assume_equal(side, a, b)
+        for x in self._guesses(a, b):
+            if self._are_equal(0, a, x) and self._are_equal(1, b, x):
+                self._assume_equal(0, a, x)
+                self._assume_equal(1, b, x)
                 return x
         return torch.sym_ite(self._condition, a, b)
+
+    def _guesses(self, a: Any, b: Any) -> Iterator[Any]:
+        """Formulas without a condition are far quicker to trace, and give better code."""
+        yield from sorted((a, b), key=lambda x: not isinstance(x, int))
+        for k in sorted(int(x) for x in self._trees[0].atoms(sympy.Integer) if x > 1):
+            for x in (b, a):
+                yield (x + k - 1) // k * k
+                yield x // k * k
+        yield torch.sym_max(a, b)
+        yield torch.sym_min(a, b)
 
     def _is_idle(self, side: int, result: Tensor, source: Tensor) -> bool:
         """Whether this side only pads and crops `source`, by nothing where the other is taken.

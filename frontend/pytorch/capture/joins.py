@@ -30,6 +30,7 @@ from torchloom.frontend.pytorch.aliases import storages, storages_in, written_by
 from torchloom.frontend.pytorch.capture.guards import Guard, Recording
 from torchloom.frontend.pytorch.capture.joined_values import NotJoinedError, Sides
 from torchloom.frontend.pytorch.capture.simple_ifs import with_hook
+from torchloom.frontend.pytorch.capture.stand_ins import is_python_subclass
 from torchloom.frontend.pytorch.operators import BRANCHING
 from torchloom.frontend.pytorch.size_search import Space
 from torchloom.frontend.pytorch.terms import Place
@@ -138,7 +139,7 @@ class Join:
         is_op = isinstance(function, BuiltinFunctionType) and hasattr(torch.ops.aten, name)
         modules = (F, math, torch) if is_op or name.startswith("sym_") else (F, math)
         is_known = any(getattr(module, name, None) is function for module in modules)
-        is_method = isinstance(owner, torch.Tensor) and hasattr(torch.Tensor, name)
+        is_method = isinstance(owner, torch.Tensor) and not is_python_subclass(type(owner))
         if self._is_repeated and not (is_known or is_method or isinstance(owner, _SIZES)):
             raise NotJoinedError("it calls a function that may have effects")
         return function

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import fx
 from torch.export import ExportedProgram
 from xdsl.dialects.builtin import IntAttr, ModuleOp
@@ -46,14 +47,21 @@ def _all_traces(program: ExportedProgram) -> Iterator[ExportedProgram]:
         yield from _all_traces(other)
 
 
-def _varying_results(program: ExportedProgram) -> set[int]:
-    """The results that are not the same constant in all traces."""
-    outputs: Any = [x.graph.output_node().args[0] for x in _all_traces(program)]
-    return {
-        n
-        for n, values in enumerate(zip(*outputs) if len(outputs) > 1 else ())
-        if any(isinstance(x, fx.Node) for x in values) or len(set(map(repr, values))) > 1
-    }
+def _varying_results(program: ExportedProgram) -> dict[int, Any]:
+    """The results that are not the same constant in all traces, as `import_trace` takes them."""
+    alike = (
+        x for x in _all_traces(program) if Findings.of(x).result == Findings.of(program).result
+    )
+    outputs: Any = [x.graph.output_node().args[0] for x in alike]
+    varying = {}
+    for n, values in enumerate(zip(*outputs) if len(outputs) > 1 else ()):
+        examples = [x.meta.get("val") for x in values if isinstance(x, fx.Node)]
+        tensors = [x for x in examples if isinstance(x, torch.Tensor)]
+        if tensors and None in values and len(tensors) + values.count(None) == len(values):
+            varying[n] = tensors[0]
+        elif examples or len(set(map(repr, values))) > 1:
+            varying[n] = None
+    return varying
 
 
 def _condition_in(check: AssertOp) -> str:

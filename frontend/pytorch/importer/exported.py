@@ -1,7 +1,7 @@
 """Imports an `ExportedProgram` as a function: its arguments, guards, weights and results."""
 
 import itertools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from torchloom.dialects.functions import (
 )
 from torchloom.dialects.loom import STRIDED, TARGET
 from torchloom.dialects.torch_ops import AssertOp
+from torchloom.dialects.torch_values import any_value_of
 from torchloom.frontend.pytorch.capture.exported_guards import argument_spellings
 from torchloom.frontend.pytorch.capture.findings import Branch, Findings, user_inputs
 from torchloom.frontend.pytorch.capture.recorded_sizes import RecordedSizes
@@ -35,7 +36,7 @@ from torchloom.frontend.pytorch.importer.nodes import NodeImporter, has_complex,
 from torchloom.frontend.pytorch.layouts import has_gaps, hint, hinted, memory_order
 from torchloom.frontend.pytorch.terms import source_line
 from torchloom.runtime.calling import Calling
-from torchloom.runtime.nesting import Leaf, Typed, fill, leaf_names, named_nodes
+from torchloom.runtime.nesting import Leaf, Maybe, Typed, fill, leaf_names, named_nodes
 from torchloom.runtime.signature import Layout
 from torchloom.shape_lib.meta import TensorMeta
 from torchloom.shape_lib.symbolic import Symbol
@@ -49,8 +50,11 @@ class Imported(NamedTuple):
     checks: dict[Branch, AssertOp]  # that a call takes the trace's side of each branch
 
 
-def import_trace(program: ExportedProgram, varying: Container[int]) -> Imported:
-    """The `varying` results are computed by the function, even if they are plain numbers."""
+def import_trace(program: ExportedProgram, varying: Mapping[int, Any]) -> Imported:
+    """The `varying` results are computed by the function, even if they are plain numbers.
+
+    For one that is a tensor in some traces and None in others, it has an example of that tensor.
+    """
     importer = _Importer(program, varying)
     module, calling = importer.run()
     checks = (importer.guard_checks, importer.answer_checks)
@@ -70,13 +74,13 @@ def _state_name(target: str | None) -> str:
 
 def _names_of_all(templates: dict[str, Any], leaves: Sequence[Any], what: str) -> list[str]:
     """The leaves' names. Raises for a container that export can flatten but a program cannot."""
-    if len(names := leaf_names(templates)) != sum(isinstance(x, Leaf) for x in leaves):
+    if len(names := leaf_names(templates)) != len(leaf_names({"": list(leaves)})):
         raise CompileError(f"{what} has a container that is no tuple, list, mapping or dataclass")
     return names
 
 
 class _Importer(NodeImporter):
-    def __init__(self, program: ExportedProgram, varying: Container[int]) -> None:
+    def __init__(self, program: ExportedProgram, varying: Mapping[int, Any]) -> None:
         self.program, self.varying, self.block = program, varying, Block()
         self.guard_checks: dict[int, AssertOp] = {}
         super().__init__(self.block)
@@ -219,6 +223,10 @@ class _Importer(NodeImporter):
         if isinstance(output, fx.Node):
             self._check_place("a result", output.meta.get("val"))
 
+    def _empty_like(self, example: torch.Tensor) -> SSAValue:
+        meta = any_value_of(type_of_example(example))
+        return self.b.empty(meta.rank, meta.dtype)
+
     def _outputs(self, outputs: Sequence[Any]) -> tuple[Any, list[Attributes]]:
         leaves: list[Any] = []
         operands: list[SSAValue] = []
@@ -227,6 +235,12 @@ class _Importer(NodeImporter):
             value = self.values[output] if isinstance(output, fx.Node) else output
             with errors_at(*_line_of(output)):
                 self._check_output(output, spec, value)
+            if (like := self.varying.get(n)) is not None:
+                leaves.append(Maybe(Leaf(len(operands)), Leaf(len(operands) + 1)))
+                given = (self._empty_like(like), False) if value is None else (value, True)
+                operands += map(self.b.operand, given)
+                attributes += [order_attribute(memory_order(like)), {}]
+                continue
             is_fixed = isinstance(value, int | float) and n not in self.varying
             if is_fixed or isinstance(value, str | None):
                 leaves.append(value)

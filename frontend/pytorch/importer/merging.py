@@ -231,8 +231,7 @@ class _Merger:
     def _nothing(self, type_: Attribute) -> SSAValue:
         """What a side gives for a value that only the other side will read."""
         if isinstance(like := any_value_of(type_), TensorMeta):
-            options = like.dtype, None, None, None
-            return self._b.call("zeros", list(like.dims), *options, results=[type_])[0]
+            return self._b.empty(like.rank, like.dtype)
         return self._b.operand({types.BOOL: False, types.FLOAT: 0.0}.get(type_, 0))
 
 

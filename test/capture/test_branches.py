@@ -1,0 +1,262 @@
+"""A program keeps both sides of a model's branches on sizes, or says which one it lacks."""
+
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import ANY_SIZE, assert_same, case, channels_last, checked, randn
+from torch.export import Dim
+
+import torchloom
+from torchloom.frontend.pytorch.capture import other_sides
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+ROWS, KERNEL = {0: Dim.DYNAMIC}, randn(4, 3, 3, 3)
+
+
+def with_positive(count):
+    """Eight rows, of which the first `count` start with a positive number."""
+    return torch.where(torch.arange(8)[:, None] < count, 1, -1) * randn(8, 4).abs()
+
+
+def on_data(function, **options):
+    return case(
+        function, with_positive(5), also=[(with_positive(n),) for n in (0, 1, 3, 8)], **options
+    )
+
+
+def on_sizes(function, *sizes, layout=torch.clone, dynamic=ANY_SIZE):
+    first, *others = ((layout(randn(1, 3, *size)),) for size in sizes)
+    return case(function, *first, dynamic=(dynamic,), also=others, layout=False)
+
+
+def chosen(x):
+    return x[x[:, 0] > 0]
+
+
+def sides_agree(x):
+    boxes = chosen(x)
+    if boxes.numel() == 0:
+        return boxes.new_zeros(0, 2)
+    return boxes[:, 2:] - boxes[:, :2]
+
+
+def sides_differ(x):
+    boxes = chosen(x)
+    if not len(boxes):
+        return {"best": x.new_full((4,), -1), "count": 0}
+    if boxes.shape[0] > 3:
+        boxes = boxes[boxes[:, 1].topk(3).indices]
+    return {"best": boxes.amax(0), "count": len(boxes)}
+
+
+def divides_by_the_count(x):
+    count = chosen(x).shape[0]
+    return x * (12 // count) if count else x
+
+
+def skips_in_a_loop(x):
+    total = x.new_zeros(())
+    for half in x.chunk(2):
+        if not (rows := chosen(half)).shape[0]:
+            continue
+        total = total + rows.max()
+    return total
+
+
+def none_if_nothing(x):
+    halves = map(chosen, x.chunk(2))
+    return [rows * 2 if len(rows) else None for rows in halves]
+
+
+def sets_aside_for_later(x):
+    """Each side has a value of its own that outlives an op of both."""
+    extra = x.cumsum(0) if len(rows := chosen(x)) > 2 else None
+    y = torch.tanh(x if extra is None else extra)
+    return y.sin() + rows.sum() if extra is None else y * extra
+
+
+def resized_unless_native(x):
+    if x.shape[2:] != (6, 6):
+        x = F.interpolate(x, (6, 6), mode="bilinear")
+    return F.conv2d(x, KERNEL)
+
+
+def returns_early(x):
+    if x.shape[2] == 6 and x.shape[2] == x.shape[3]:
+        return x + torch.eye(6)
+    return F.avg_pool2d(x, 2)
+
+
+def windows(x):
+    """As Swin pads and crops."""
+    height, width = x.shape[2:]
+    if width % 4 != 0:
+        x = F.pad(x, (0, 4 - width % 4))
+    if height % 2 == 1:
+        x = F.pad(x, (0, 0, 0, height % 2))
+    y = x.unflatten(3, (-1, 4)).cumsum(4).flatten(3).flip(2)
+    if y.shape[2] > height or y.shape[3] > width:
+        y = y[:, :, :height, :width].contiguous()
+    return y
+
+
+def three_ways(x):
+    length = x.shape[3]
+    if x.shape[2] > 8:
+        x, length = x[:, :, :8], length // 2
+    elif x.shape[2] % 3 == 0:
+        x = torch.cat([x, x], 2)
+    return x * length
+
+
+def writes_afterwards(x):
+    y = z = x + 1
+    if x.shape[2] > 4:
+        z = y * 2
+    z.add_(1)
+    return y, z
+
+
+def appends(x):
+    parts = [x]
+    if x.shape[2] > 4:
+        _ = parts.append(-x)
+    return torch.cat(parts)
+
+
+def sets_a_name(x):
+    mode = "nearest"
+    if x.shape[2] > 4:
+        mode = "bilinear"
+    return F.interpolate(x, (3, 5), mode=mode)
+
+
+def fails_on_the_other_side(x):
+    if x.shape[2] > 4:
+        x = F.avg_pool2d(x, (5, 1))
+    return x
+
+
+def broadcasts_on_one_side(x):
+    y = x
+    if x.shape[2] > 4:
+        y = x.mean(2, keepdim=True)
+    return x - y
+
+
+def converts(x):
+    scale = 7 / float(max(x.shape[2:]))
+    size = [int(n * scale) + 1 for n in x.shape[2:]]
+    return F.interpolate(x, size) / len(x[0, 0])
+
+
+ODD_SIZES = (5, 7), (6, 6), (6, 8), (3, 4), (12, 5)
+BRANCHES = {
+    **{f.__name__: on_data(f) for f in (sides_agree, divides_by_the_count, skips_in_a_loop)},
+    "sets_aside_for_later": on_data(sets_aside_for_later),
+    "sides_differ": on_data(sides_differ, backends=("native", "interpreter")),
+    "none_if_nothing": on_data(none_if_nothing, backends=("native", "interpreter")),
+    "from_the_usual_size": on_sizes(resized_unless_native, *ODD_SIZES, layout=channels_last),
+    "from_the_native_size": on_sizes(resized_unless_native, (6, 6), *ODD_SIZES),
+    "returns_early": on_sizes(returns_early, *ODD_SIZES),
+    "from_the_early_return": on_sizes(returns_early, (6, 6), *ODD_SIZES),
+    "named_dims": on_sizes(returns_early, *ODD_SIZES, dynamic={2: Dim("h"), 3: Dim("w")}),
+    "from_no_padding": on_sizes(windows, (6, 8), *ODD_SIZES),
+    **{
+        f.__name__: on_sizes(f, (3, 4), *ODD_SIZES)
+        for f in (
+            *(windows, three_ways, writes_afterwards, appends, sets_a_name),
+            *(fails_on_the_other_side, broadcasts_on_one_side, converts),
+        )
+    },
+}
+test_both_sides = checked(BRANCHES)
+
+
+def compiled(function, x, axes=None):
+    return torchloom.compile(function, (x,), dynamic_shapes=(axes,), backend="interpreter")
+
+
+def test_what_the_sides_share_is_compiled_once():
+    def function(x):
+        x = F.conv2d(x, KERNEL)
+        x = x.mT if x.shape[2] < x.shape[3] else x.flip(2)
+        return F.conv2d(x.relu(), KERNEL.transpose(0, 1))
+
+    text = torchloom.lower(function, (randn(1, 3, 6, 9),), dynamic_shapes=(ANY_SIZE,), to="torch")
+    assert (text.count("aten.conv2d"), text.count("prim.If %")) == (2, 1)
+
+
+def test_many_simple_branches_need_no_budget(monkeypatch):
+    def function(x):
+        for _ in range(3):
+            x = windows(x)[..., 1:, 1:].contiguous()
+        return x
+
+    monkeypatch.setattr(other_sides, "_MOST_TRACES", 0)
+    program = compiled(function, randn(1, 3, 8, 8), ANY_SIZE)
+    for size in range(5, 10):
+        assert_same(program(x := randn(1, 3, size, 15 - size)), function(x), layout=False)
+
+
+def test_an_optional_result_is_saved():
+    program = pickle.loads(pickle.dumps(torchloom.compile(none_if_nothing, (with_positive(5),))))
+    assert_same(program(with_positive(2)), none_if_nothing(with_positive(2)))
+    torchloom.check(none_if_nothing, with_positive(2))
+
+
+def test_a_side_that_raises_is_an_assumption():
+    def function(x):
+        rows = chosen(x)
+        assert len(rows) < 4
+        return rows
+
+    program = compiled(function, with_positive(1))
+    assert_same(program(with_positive(3)), function(with_positive(3)))
+    with pytest.raises(torchloom.InputError, match=r"assuming that .*size\(0\) < 4"):
+        program(with_positive(4))
+
+
+@pytest.mark.parametrize(
+    ("other_side", "reason"),
+    [
+        (lambda x: (x, x), "another structure"),
+        (torch.sum, "another rank"),
+        (lambda x: torch.from_numpy(x.numpy()), "NumPy cannot be compiled"),
+        (torch.special.airy_ai, "airy_ai"),
+    ],
+)
+def test_a_side_that_is_left_out_is_announced(other_side, reason):
+    def function(x):
+        return -x if x.shape[0] <= 5 else other_side(x)
+
+    announced = rf"branches.py:\d+: warning: calls are refused unless x.size\(0\) <= 5; .*{reason}"
+    with pytest.warns(UserWarning, match=announced):
+        program = compiled(function, randn(3), ROWS)
+    assert program.assumptions[0].startswith("x.size(0) <= 5, at ")
+    assert_same(program(randn(5)), -randn(5))
+    with pytest.raises(torchloom.InputError):
+        program(randn(6))
+
+
+def test_paths_beyond_the_budget_are_announced_and_refused(monkeypatch):
+    monkeypatch.setattr(other_sides, "_MOST_TRACES", 2)
+    with pytest.warns(UserWarning, match=r"!= 0 \(if not .*too many paths"):
+        program = compiled(skips_in_a_loop, with_positive(5))
+    assert any("(if not (" in text for text in program.assumptions)
+    for x in (with_positive(5), with_positive(2), -with_positive(4)):
+        assert_same(program(x), skips_in_a_loop(x))
+    with pytest.raises(torchloom.InputError):
+        program(with_positive(0))
+
+
+def test_a_loop_on_a_size_from_data_is_refused():
+    def function(x):
+        while x.numel():
+            x = x[x < x.max()]
+        return x
+
+    with pytest.raises(torchloom.CompileError, match=r"use torch\.while_loop"):
+        compiled(function, randn(4))

@@ -1,0 +1,50 @@
+"""Whole networks that branch on sizes take the sizes that eager takes."""
+
+import copy
+
+import pytest
+import torch
+from harness import ANY_SIZE, assert_same, randn
+from yolo import Yolo
+
+import torchloom
+
+pytestmark = pytest.mark.filterwarnings("error:.*calls are refused", "error:.*can hardly vary")
+
+
+def assert_takes(model, sizes):
+    torch.manual_seed(0)
+    model = model().eval()
+    program = torchloom.compile(model, (randn(1, 3, *sizes[0]),), dynamic_shapes=(ANY_SIZE,))
+    for size in sizes:
+        # A layer of Swin changes itself for good when it sees a small image.
+        expected = copy.deepcopy(model).requires_grad_(False)(x := randn(1, 3, *size))
+        assert_same(program(x), expected, tolerance=1e-4, layout=False)
+
+
+def test_a_yolo_with_its_letterbox_and_suppression():
+    model = Yolo().eval().requires_grad_(False)
+    program = torchloom.compile(model, (randn(1, 3, 120, 200),), dynamic_shapes=(ANY_SIZE,))
+    counts = set()
+    for size in [(120, 200), (96, 96), (96, 50), (33, 41)]:
+        for contrast in (0, 0.2, 1):
+            expected = model(image := randn(1, 3, *size) * contrast + 114 / 255)
+            assert_same(program(image), expected, tolerance=1e-4)
+            counts.add(len(expected[0]))
+    assert {0, 20} < counts
+
+
+@pytest.mark.parametrize("first", [(56, 56), (70, 42)])
+def test_dinov2_at_its_native_size_and_at_others(first):
+    from transformers import Dinov2Config, Dinov2Model
+
+    config = Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=56)
+    assert_takes(lambda: Dinov2Model(config), [first, (56, 56), (57, 56), (28, 112), (84, 84)])
+
+
+@pytest.mark.filterwarnings("ignore:.*calls are refused unless min")  # Eager fails there too.
+def test_swin_with_and_without_padding():
+    from transformers import SwinConfig, SwinModel
+
+    config = SwinConfig(embed_dim=4, depths=[1, 2], num_heads=[1, 1], window_size=3)
+    assert_takes(lambda: SwinModel(config), [(24, 24), (48, 48), (45, 50), (24, 37), (36, 61)])
