@@ -28,7 +28,9 @@ def settled(
             program = trace(floats)
         except Exception as error:
             has_last_resort = positions or (plan.converting and not plan.converts_data)
-            if isinstance(error, NotJoinedError) or (floats.lacking.is_empty and not has_last_resort):
+            if isinstance(error, NotJoinedError) or (
+                floats.lacking.is_empty and not has_last_resort
+            ):
                 raise
             place = users_frame(list(traceback.walk_tb(error.__traceback__))[::-1])
         if not floats.lacking.is_empty:
