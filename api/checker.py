@@ -171,8 +171,8 @@ def _stages(module: ModuleOp) -> Iterator[tuple[str, ModuleOp | TorchloomError]]
 
 def _runnable(module: ModuleOp) -> ModuleOp:
     if level_of(module) == "torch":
-        steps = ("torch-refine-shapes", "torch-decompose-complex-ops", "convert-torch-to-loom")
-        pipelines.run(module, *steps)
+        steps = ("torch-rewrite-idioms", "torch-refine-shapes", "torch-decompose-complex-ops")
+        pipelines.run(module, *steps, "convert-torch-to-loom")
     ExpandLoomOps(keep=("loom.convolution",)).apply(LoomContext(), module)
     return module
 

@@ -191,9 +191,7 @@ def test_what_the_sides_share_is_compiled_once():
 
 def test_many_simple_branches_need_no_budget(monkeypatch):
     def function(x):
-        for _ in range(3):
-            x = windows(x)[..., 1:, 1:].contiguous()
-        return x
+        return windows(F.avg_pool2d(windows(x), 2))
 
     monkeypatch.setattr(other_sides, "_MOST_TRACES", 0)
     program = compiled(function, randn(1, 3, 8, 8), ANY_SIZE)

@@ -14,6 +14,7 @@ from torchloom.base.torch_internals import (
     expression_of,
     pytree,
     shapes_of,
+    symbol_of,
 )
 from torchloom.frontend.pytorch.capture.arguments import Arguments
 from torchloom.frontend.pytorch.capture.findings import Findings, user_inputs
@@ -34,7 +35,9 @@ class OtherExamples:
         self._findings, self._arguments = Findings.of(program), arguments
         self._leaves = pytree.tree_leaves(arguments.examples)
         traced = [node.meta.get("val") for node in user_inputs(program)]
-        self._sizes = [_sizes_of(x) for x in traced[: len(self._leaves)]]
+        equations = (x.fact for x in self._findings.guards if x.fact.is_Equality)
+        equated = {symbol for fact in equations for symbol in fact.free_symbols}
+        self._sizes = [_sizes_of(x, equated) for x in traced[: len(self._leaves)]]
         symbols = {symbol for sizes in self._sizes for n in sizes for symbol in n.free_symbols}
         start = {x: int(n) for x, n in examples_of_symbols(shapes_of(program)).items()}
         limits: dict[Any, Limits] = {
@@ -80,10 +83,15 @@ class OtherExamples:
         return pytree.tree_unflatten(range(len(self._leaves)), spec)
 
 
-def _sizes_of(x: Any) -> list[Any]:
-    """Those of a tensor, or a dynamic integer itself."""
+def _sizes_of(x: Any, equated: set[Any]) -> list[Any]:
+    """Those of a tensor, or a dynamic integer itself. What a guard has `equated` may differ."""
+
+    def form(size: Any) -> Any:
+        is_own = isinstance(size, torch.SymInt) and symbol_of(size) in equated
+        return symbol_of(size) if is_own and expression_of(size).is_Atom else expression_of(size)
+
     sizes = x.shape if isinstance(x, torch.Tensor) else [x] if isinstance(x, torch.SymInt) else []
-    return list(map(expression_of, sizes))
+    return list(map(form, sizes))
 
 
 def _dims(positions: Any, dims: Any) -> Iterator[tuple[int, int, Any]]:

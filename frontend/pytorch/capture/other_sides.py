@@ -142,16 +142,16 @@ def _is_raised_by_model(error: BaseException) -> bool:
 
 def _avoiding_errors(export: Export, arguments: Arguments, trace: Trace) -> ExportedProgram:
     """Takes back the last answer if the model raises after it, as in `assert len(boxes) < 10`."""
-    fixed = len(trace.route.given)
     while True:
         try:
             return export(arguments, trace)
         except Exception as error:
-            *earlier, last = trace.route.answers or [None]
-            is_free = last and len(earlier) >= max(fixed, len(trace.route.given))
-            if not (last and is_free and not last.is_forced and _is_raised_by_model(error)):
+            route = trace.route
+            free = [n for n, x in enumerate(route.answers) if not x.is_forced]
+            if not (free and free[-1] >= len(route.given) and _is_raised_by_model(error)):
                 raise
-            trace.route = replace(trace.route, given=[*(x.value for x in earlier), not last.value])
+            *earlier, last = (x.value for x in route.answers[: free[-1] + 1])
+            trace.route = replace(route, given=[*earlier, not last])
 
 
 def _quietly(export: Export, arguments: Arguments, trace: Trace) -> ExportedProgram:

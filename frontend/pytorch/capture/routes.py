@@ -28,7 +28,7 @@ from torchloom.frontend.pytorch.operators import ANSWER, op_name_of
 from torchloom.frontend.pytorch.size_search import Space
 from torchloom.frontend.pytorch.terms import Place
 
-_MOST_ANSWERS = 64
+_MOST_ANSWERS = 32
 _USUAL_SIZE = 100  # The first trace takes the sides that a size of about this would.
 _ENDLESS = (
     f"the model branches more than {_MOST_ANSWERS} times on sizes that depend on data; "
