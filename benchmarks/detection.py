@@ -16,6 +16,7 @@ from contenders import THREADS, Call, Inputs, eager, loom, onnxruntime
 from skimage import data
 from timing import median_times
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torchvision import ops
 
 import torchloom
@@ -85,10 +86,11 @@ _MODELS = {
     "ssdlite": "ssdlite320_mobilenet_v3_large",
     "faster_rcnn": "fasterrcnn_mobilenet_v3_large_320_fpn",
 }
-# Each with torchvision's name for it, and whether it takes an image of any size.
+# Each with torchvision's name, whether we compile its ONNX export, and whether it takes any size.
 DETECTORS = {
-    name + "_dynamic" * is_dynamic: (model, is_dynamic)
+    name + "_onnx" * is_onnx + "_dynamic" * is_dynamic: (model, is_onnx, is_dynamic)
     for name, model in _MODELS.items()
+    for is_onnx in (False, True)
     for is_dynamic in (False, True)
 }
 
@@ -111,16 +113,28 @@ def calls_of_op(name: str) -> dict[str, Call]:
     return {"ours": ours, **peers(module, inputs)}
 
 
+def comparable(found: dict[str, Tensor]) -> list[Tensor]:
+    """The scores as given, and all by class and place: rounding orders scores that nearly tie."""
+    order = (found["labels"].double() * 1e4 + found["boxes"].double().sum(1)).argsort()
+    return [found["scores"], *(x[order] for x in found.values())]
+
+
 def calls_of_detector(name: str) -> dict[str, Call]:
-    """From a photo to its boxes."""
-    images = [(torch.from_numpy(data.coffee()).permute(2, 0, 1) / 255).contiguous()]
-    constructor, is_dynamic = DETECTORS[name]
+    """From a photo to its boxes. An export would resize a 400x600 photo to one pixel less."""
+    images = [(torch.from_numpy(data.chelsea()).permute(2, 0, 1) / 255).contiguous()]
+    constructor, is_onnx, is_dynamic = DETECTORS[name]
     model = detectors.detector(constructor, *images)
     sizes = ([dict.fromkeys((1, 2), torch.export.Dim.DYNAMIC)],) if is_dynamic else None
-    ours = partial(torchloom.compile(model, (images,), dynamic_shapes=sizes), images)
-    require_eagers_answer(name, ours(), expected := model(images), is_network=True)
+    [expected] = model(images)
+    graph = detectors.exported(model, images[0], is_dynamic)
+    if is_onnx:
+        ours = detectors.from_onnx(graph, *images)
+    else:
+        ours = partial(torchloom.compile(model, (images,), dynamic_shapes=sizes), images)
+    found = dict(zip(expected, tree_leaves(ours()), strict=True))
+    require_eagers_answer(name, comparable(found), comparable(expected), is_network=True)
     calls = {"ours": ours, "torchvision": partial(model, images)}
-    session = detectors.onnxruntime(model, *images, is_dynamic)
+    session = detectors.onnxruntime(graph, *images)
     return calls | ({"onnxruntime": session} if is_near(session(), expected) else {})
 
 

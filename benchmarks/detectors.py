@@ -1,8 +1,10 @@
 """torchvision's detectors with random weights, scaled to find boxes as trained ones do."""
 
 import io
+import tempfile
 import warnings
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from contenders import THREADS, Call
 from torch import Tensor, nn
 from torchvision.models import get_model
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
+
+import torchloom
 
 
 def detector(name: str, image: Tensor, **options: Any) -> nn.Module:
@@ -47,15 +51,25 @@ def _scale(spread: float, seen: set[nn.Module], layer: Any, inputs: Any, result:
     return layer.forward(*inputs)
 
 
-def onnxruntime(model: nn.Module, image: Tensor, is_dynamic: bool) -> Call:
+def exported(model: nn.Module, image: Tensor, is_dynamic: bool) -> bytes:
     """By the TorchScript exporter, which is the only one that takes these models."""
-    import onnxruntime as ort
-
     file, axes = io.BytesIO(), {"image": [1, 2]} if is_dynamic else None
     with warnings.catch_warnings(action="ignore"):
         names = {"input_names": ["image"], "dynamic_axes": axes}
         torch.onnx.export(model, ([image],), file, dynamo=False, opset_version=17, **names)
+    return file.getvalue()
+
+
+def from_onnx(graph: bytes, image: Tensor) -> Call:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "detector.onnx")).write_bytes(graph)
+        return partial(torchloom.compile(path), image)
+
+
+def onnxruntime(graph: bytes, image: Tensor) -> Call:
+    import onnxruntime as ort
+
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = THREADS, 4
-    session = ort.InferenceSession(file.getvalue(), options, ["CPUExecutionProvider"])
+    session = ort.InferenceSession(graph, options, ["CPUExecutionProvider"])
     return partial(session.run, None, {"image": image.numpy()})
