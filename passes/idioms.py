@@ -19,7 +19,8 @@ from torchloom.dialects.torch_builder import TorchBuilder
 from torchloom.dialects.torch_ops import ListConstructOp, TorchOp
 from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.passes.decompositions import OPS
-from torchloom.shape_lib.dtypes import FLOAT64, INT64
+from torchloom.passes.decompositions.counting import dtype_of_counts
+from torchloom.shape_lib.dtypes import FLOAT64, INT64, DType
 from torchloom.shape_lib.meta import TensorMeta, UnknownRankError, require
 from torchloom.shape_lib.registry import Registry
 from torchloom.shape_lib.rules.indexing import is_mask, masked_axes
@@ -110,7 +111,26 @@ def _modulo(b: TorchBuilder, op: TorchOp) -> None:
         Rewriter.erase_op(op)
 
 
-@rewrites("unique_dim", "unique_dim_consecutive", "unique_consecutive")
+def _correct_dtype(x: SSAValue, dtype: DType) -> None:
+    """Older releases of PyTorch declare counts in the dtype of what is counted."""
+    if isinstance(x.type, types.ValueTensorType) and x.type.data.dtype not in (None, dtype):
+        corrected = types.ValueTensorType(x.type.data._replace(dtype=dtype))
+        Rewriter.replace_value_with_new_type(x, corrected)
+
+
+@rewrites("bincount")
+def _counts(b: TorchBuilder, op: TorchOp) -> None:
+    x, weights = (any_value_of(operand.type) for operand in op.operands[:2])
+    _correct_dtype(op.results[0], dtype_of_counts(x, weights))
+
+
+@rewrites("_unique", "_unique2", "unique_dim", "unique_dim_consecutive", "unique_consecutive")
+def _positions_and_counts(b: TorchBuilder, op: TorchOp) -> None:
+    for result in op.results[1:]:
+        _correct_dtype(result, INT64)
+    _without_idle_results(b, op)
+
+
 @rewrites(*(name for name, record in OPS.items() if record.for_backward))
 def _without_idle_results(b: TorchBuilder, op: TorchOp) -> None:
     """Forgets the types of unused results, whose sizes vary between devices and releases."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torchloom.dialects.shorthands import Ops, converted, filled, require_all
 from torchloom.passes.decompositions import decomposes
-from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS
+from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, DType
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require, require_at_least, same_size
 from torchloom.shape_lib.operands import epsilon, known_dtype
 from torchloom.shape_lib.symbolic import Dim, Float, less, maximum, negate, product
@@ -114,6 +114,12 @@ def unique_neighbours(
     return runs._replace(inverse=inverse).as_asked(ops, has_inverse, has_counts)
 
 
+def dtype_of_counts(x: TensorMeta, weights: TensorMeta | None) -> DType:
+    if weights is None or 0 in x.dims:
+        return INT64
+    return FLOAT32 if known_dtype(weights) is FLOAT32 else FLOAT64
+
+
 @decomposes("bincount")
 def count_bins(ops: Ops, x: TensorMeta, weights: TensorMeta | None, least: Dim) -> Any:
     x.require_dtype(*INTEGERS)
@@ -127,7 +133,7 @@ def count_bins(ops: Ops, x: TensorMeta, weights: TensorMeta | None, least: Dim) 
     count = maximum(ops("item", ops("torchloom.amax", bins, [0], False)) + 1, least)
     if weights is None:
         return _tally(ops, bins, count)
-    dtype = FLOAT32 if weights.dtype is FLOAT32 else FLOAT64
+    dtype = dtype_of_counts(x, weights)
     return ops(
         "scatter_add", filled(ops, [count], 0, dtype), 0, bins, converted(ops, weights, dtype)
     )

@@ -24,7 +24,11 @@ def kth_value(x: TensorMeta, k: Dim, dim: Dim, keepdim: bool) -> tuple[TensorMet
     return median(x, dim, keepdim)
 
 
-@rule("quantile", "quantile.scalar", "nanquantile", "nanquantile.scalar", depends_on_build=True)
+@rule(
+    *("quantile", "quantile.scalar", "nanquantile", "nanquantile.scalar"),
+    depends_on_build=True,
+    float32_under_autocast=("cpu",),
+)
 def quantile(
     x: TensorMeta, q: TensorMeta | Float, dim: Dim | None, keepdim: bool, interpolation: str
 ) -> TensorMeta:

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from harness import assert_same, case, checked, randn
+from harness import assert_same, case, checked, randn, since
 from torch import linalg
 
 import torchloom
@@ -129,6 +129,7 @@ def test_singular_values_are_refused():
         torchloom.compile(lambda a: linalg.lstsq(a, a, driver="gelsd"), (regular(),))
 
 
+@since("2.14", "PyTorch may drop the check when it decomposes")
 def test_a_decomposed_export_keeps_its_check():
     class Model(torch.nn.Module):
         def forward(self, a):

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from harness import case, checked, integers, randn
+from harness import assert_same, case, checked, integers, randn
 
 import torchloom
 
@@ -93,3 +93,12 @@ def test_a_call_that_eager_rejects_is_refused(function, other, message):
     program = torchloom.compile(function, (SHARES.clone(),), dynamic_shapes=({0: ANY},))
     with pytest.raises(torchloom.InputError, match=message):
         program(other)
+
+
+def test_autocast_widens_a_quantile():
+    def model(x):
+        with torch.autocast("cpu"):
+            return x.bfloat16().quantile(0.3, 1)
+
+    x = randn(3, 9)
+    assert_same(torchloom.compile(model, (x,), backend="interpreter")(x), model(x))

@@ -1,9 +1,11 @@
 """Traces a few more calls in another way, mostly by twin ops as in `symbolic_pools`.
 
 Export would fix the sizes of a fractional pool and of a triangle's indices. It gets the shape and
-the layout of `unique` wrong along a later axis. It cannot trace least squares at all.
+the layout of `unique` wrong along a later axis. It cannot trace least squares at all. Older
+releases cannot trace quantiles either, and give counts the dtype of what is counted.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from inspect import signature
 from typing import Any
@@ -12,21 +14,31 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from torchloom.base.torch_internals import pytree, schema_of
+from torchloom.base.torch_internals import pytree, schema_of, statically_known_true
 from torchloom.frontend.pytorch.capture.symbolic_pools import TWINS, inferred_sizes
 from torchloom.shape_lib.rules import OPS
 
 
 def _define(name: str, kernel: Any, key: str = "Meta") -> Any:
-    op = getattr(torch.ops.aten, name).default
+    function, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.aten, function), overload or "default")
     schema = str(schema_of(op)).removeprefix("aten::")
     TWINS.define(schema.replace("(int", "(SymInt").replace(", int", ", SymInt"))
     TWINS.impl(name, kernel, key)
     if key == "Meta":
         TWINS.impl(name, op, "CPU")
-    for device in OPS[name].float32_under_autocast:
-        torch.library.register_autocast(f"torchloom::{name}", device, torch.float32, lib=TWINS)
-    return getattr(torch.ops.torchloom, name)
+    twin = getattr(getattr(torch.ops.torchloom, function), overload or "default")
+    return partial(_under_autocast, OPS[name].float32_under_autocast, twin)
+
+
+def _under_autocast(devices: Sequence[str], twin: Any, *args: Any, **kwargs: Any) -> Any:
+    """Widens 16-bit floats, where autocast would for the op itself."""
+
+    def widened(x: torch.Tensor) -> torch.Tensor:
+        is_on = x.device.type in devices and torch.is_autocast_enabled(x.device.type)
+        return x.float() if is_on and x.dtype in (torch.float16, torch.bfloat16) else x
+
+    return twin(*pytree.tree_map_only(torch.Tensor, widened, args), **kwargs)
 
 
 def _is_dynamic(*sizes: Any) -> bool:
@@ -82,15 +94,48 @@ def _traced_solution(twin: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _traced_unique(func: Any, x: torch.Tensor, **options: Any) -> Any:
-    if not (dim := options["dim"]):
-        return func(x, **options)
-    results = func(x.movedim(dim, 0), **options | {"dim": 0})
-    if isinstance(results, torch.Tensor):
-        return results.movedim(0, dim)
-    return results[0].movedim(0, dim), *results[1:]
+    dim = options["dim"]
+    results = func(x.movedim(dim, 0), **options | {"dim": 0}) if dim else func(x, **options)
+    (values, *counts), nest = pytree.tree_flatten(results)
+    values = values.movedim(0, dim) if dim else values
+    return pytree.tree_unflatten([values, *(_as(torch.int64, y) for y in counts)], nest)
+
+
+def _traced_counts(func: Any, input: torch.Tensor, weights: Any = None, minlength: Any = 0) -> Any:
+    counts = func(input, weights, minlength)
+    if weights is None or statically_known_true(input.numel() == 0):
+        return _as(torch.int64, counts)
+    return _as(torch.float32 if weights.dtype == torch.float32 else torch.float64, counts)
+
+
+def _as(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _fake_quantiles(
+    name: str,
+    x: torch.Tensor,
+    q: Any,
+    dim: Any = None,
+    keepdim: bool = False,
+    interpolation: str = "linear",
+) -> torch.Tensor:
+    [sizes] = inferred_sizes(name, x, q, dim, keepdim, interpolation)
+    if isinstance(q, torch.Tensor) and q.dim():
+        return x.new_empty([*sizes[1:], sizes[0]]).movedim(-1, 0)
+    return x.new_empty(sizes)
+
+
+def _traced_quantiles(
+    twins: Sequence[Any], func: Any, input: torch.Tensor, q: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if not kwargs.keys() <= {"dim", "keepdim", "interpolation"}:  # such as `out`, or `axis`
+        return func(input, q, *args, **kwargs)
+    return twins[not isinstance(q, torch.Tensor)](input, q, *args, **kwargs)
 
 
 _TRACED: dict[Any, Any] = {
+    **dict.fromkeys((torch.bincount, torch.Tensor.bincount), _traced_counts),
     **{
         getattr(owner, name): _traced_unique
         for owner in (torch, torch.Tensor)
@@ -101,6 +146,11 @@ _TRACED: dict[Any, Any] = {
 for _name in ("tril_indices", "triu_indices"):
     _twin = _define(_name, partial(_indices, _name), "CompositeExplicitAutograd")
     _TRACED[getattr(torch, _name)] = partial(_traced_indices, _twin)
+for _name in ("quantile", "nanquantile"):
+    _twins = [_define(x, partial(_fake_quantiles, x)) for x in (_name, f"{_name}.scalar")]
+    _TRACED |= {
+        getattr(x, _name): partial(_traced_quantiles, _twins) for x in (torch, torch.Tensor)
+    }
 for _rank in (2, 3):
     _name = f"fractional_max_pool{_rank}d"
     _traced = partial(_traced_pool, _rank, _define(_name, partial(_fake_pool, _name)))
