@@ -54,7 +54,8 @@ class _Pieces(NamedTuple):
 
     @property
     def seed(self) -> SSAValue:
-        return self.listed.operands[self.span.start - 1]
+        start: int = self.span.start
+        return self.listed.operands[start - 1]
 
 
 def _is(op: Operation | None, target: str) -> bool:
@@ -177,7 +178,7 @@ def _replace(copies: Copies, pieces: Sequence[_Pieces]) -> None:
             if len(set(values)) > 1 and _number(values[0]) is not None:
                 op.operands[n] = _looked_up(b, i, values)
         b.add(op)
-    following = []
+    following: list[SSAValue] = []
     for x, (listed, span) in zip(grown, pieces):
         cat = _concatenation(listed)
         assert cat is not None

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchloom.dialects.torch_builder import Traced
 from torchloom.passes.onnx.ops import OnnxOps, Tensor
 from torchloom.passes.onnx.values import Carriage, Either, Value
 from torchloom.shape_lib.meta import ShapeError, TensorMeta, require
@@ -77,12 +76,12 @@ def for_each_rank(
                 side(is_true)()
         except ShapeError as error:
             taken = negate(split.condition) if is_true else split.condition
-            ops.check(taken, f"an If before it gives {split}, but {error}")
+            ops.check(taken, f"a branch before it gives {split}, but {error}")
             return side(not is_true)()
     return branched(ops, split.condition, side(True), side(False))
 
 
-def _stacked(ops: OnnxOps, stack: Tensor, x: Tensor) -> Tensor:
+def _stacked(ops: OnnxOps, stack: Tensor, x: Any) -> Tensor:
     count, *sizes = stack.shape
     require(len(sizes) == x.rank and stack.dtype is x.dtype, "a scan output's type must not vary")
     fits = any_of(equal(count, 0), all_of(*map(equal, sizes, x.shape)))
@@ -149,11 +148,11 @@ def _looped(
     def as_tensors(values: Sequence[Value]) -> list[Tensor]:
         return [x for own, value in zip(carriages, values) for x in own.tensors(ops, value)]
 
-    def as_values(tensors: Sequence[Traced]) -> tuple[Value, ...]:
+    def as_values(tensors: Sequence[Tensor]) -> tuple[Value, ...]:
         rest = iter(tensors)
         return tuple(own.value(rest) for own in carriages)
 
-    def body(i: Dim, *tensors: Traced) -> list[Any]:
+    def body(i: Dim, *tensors: Tensor) -> list[Any]:
         goes_on, following = step(i, as_values(tensors))
         needed[:] = [own.joined(Carriage.of(x).before(mark)) for own, x in zip(needed, following)]
         return [goes_on, *(as_tensors(following) if fits() else tensors)]

@@ -170,7 +170,8 @@ class OnnxOps(Tracer):
         def read(a: Any) -> Any:
             if isinstance(a, list | tuple):
                 return list(map(read, a))
-            return self._elements(a, depth - 1) if isinstance(a, Traced) else a
+            is_tensor = isinstance(a, TensorMeta)
+            return self._elements(a, depth - 1) if is_tensor else a
 
         return fold(x.target, read(x.arguments), x)
 

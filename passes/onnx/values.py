@@ -72,7 +72,7 @@ class Packed(TensorSequence):
 
 @dataclass(frozen=True)
 class Either:
-    """The result of an `If` whose sides differ in rank. Only the side that ran gave its tensor."""
+    """The result of a branch whose sides differ in rank. Only the side that ran gave its tensor."""
 
     condition: Cond
     then: Value
@@ -88,7 +88,7 @@ class Either:
 
 def require_one_rank(x: object, name: str) -> None:
     if isinstance(x, Either):
-        raise ShapeError(f"{name} must have one rank, but an If makes it {x}")
+        raise ShapeError(f"{name} must have one rank, but a condition makes it {x}")
 
 
 def flat(ops: OnnxOps, x: Tensor) -> Tensor:
