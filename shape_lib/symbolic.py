@@ -495,16 +495,11 @@ def _name_remainder(x: Sym) -> Dim:
     return x
 
 
-_LONGEST_SEARCHED = 12  # In terms. The search below takes time in the fourth power of their number.
-
-
 @lru_cache(1 << 12)  # Neighbouring lanes and taps ask the same questions.
 def _never_negative(x: Dim, depth: int = 3) -> bool:
     low, high = bounds(x)
     if low >= 0 or high < 0 or depth == 0 or not isinstance(x, Sym):
         return low >= 0
-    if len(x.args) > _LONGEST_SEARCHED:
-        return False
     if low == -math.inf and (relaxed := _name_remainder(x)) is not x:
         return _never_negative(relaxed, depth - 1)
     # An interval cannot say that an index is below a symbolic size, so substitute the worst case.
