@@ -25,6 +25,7 @@ SLOW = (
     "api/test_workers.py",
     "capture/test_assumptions.py",
     "capture/test_branches.py",
+    "property/test_branching_programs.py",
     "capture/test_dynamic_numbers.py",
     "capture/test_networks_of_any_size.py",
     "capture/test_surroundings.py",

@@ -77,7 +77,7 @@ class Sides:
             raise NotJoinedError("a side holds only for some sizes")
 
     def joined(self, then: Mapping[str, Any], otherwise: Mapping[str, Any]) -> dict[str, Any]:
-        """It omits a variable that has no one value. The trace fails if the model reads that."""
+        """It omits a variable that has no one value."""
         for nodes, points in zip(self._nodes, self._points):
             self._try_ops(nodes, points)
         values = {

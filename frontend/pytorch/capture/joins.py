@@ -147,7 +147,10 @@ class Join:
     def keep(self, variables: Mapping[str, Any]) -> None:
         self._kept.append({name: variables[name] for name in self._names if name in variables})
 
-    def sides(self, variables: Mapping[str, Any], names: Sequence[str]) -> Iterator[bool]:
+    def sides(
+        self, variables: Mapping[str, Any], names: Sequence[str], needed: Sequence[str]
+    ) -> Iterator[bool]:
+        """The sides set the `names`. Those that are `needed` may be read afterwards."""
         self._names = names
         self.keep(variables)
         self.values = self._kept.pop()
@@ -158,6 +161,8 @@ class Join:
             self.values = self._kept.pop()
         else:
             yield from self._both_sides()
+            if not self.values.keys() >= set(needed):
+                raise NotJoinedError("its sides give a variable values of different kinds")
         if self._joins:
             self._joins.open.pop()
 

@@ -33,6 +33,7 @@ Export = Callable[[Arguments, Trace], ExportedProgram]
 
 # The further traces may have this many nodes in all, within these limits on their number.
 _NODES, _FEWEST_TRACES, _MOST_TRACES = 10_000, 4, 64
+_FEWEST_ON_DATA = 32  # A caller cannot avoid those sides.
 _TOO_MANY = "the model has too many paths to trace them all"
 
 
@@ -176,7 +177,8 @@ class _Explorer:
         self, export: Export, root: ExportedProgram, arguments: Arguments, trace: Trace
     ) -> None:
         self._export, self._trace = export, trace
-        self._budget = min(max(_NODES // len(root.graph.nodes), _FEWEST_TRACES), _MOST_TRACES)
+        self._budget = max(_NODES // len(root.graph.nodes), _FEWEST_TRACES)
+        self._traces = 0
         self._waiting: list[tuple[int, int, _Side]] = []
         self._serials = itertools.count()
         self._add_sides(root, arguments, 0, is_small=False)
@@ -198,9 +200,11 @@ class _Explorer:
                 self._add_sides(other, side.arguments, side.number + 1, side.is_small)
 
     def _traced(self, side: _Side) -> ExportedProgram:
-        if not self._budget:
+        is_on_data = Findings.of(side.program).branches[side.number].is_on_data
+        budget = max(self._budget, _FEWEST_ON_DATA * is_on_data)
+        if self._traces >= min(budget, _MOST_TRACES):
             raise CompileError(_TOO_MANY)
-        self._budget -= 1
+        self._traces += 1
         other = _quietly(self._export, side.arguments, _like(self._trace, side.answers))
         ours, theirs = (Findings.of(x).branches[: side.number + 1] for x in (side.program, other))
         if [(x.is_on_data, x.place) for x in ours] != [(x.is_on_data, x.place) for x in theirs]:
@@ -210,7 +214,7 @@ class _Explorer:
     def _add_sides(
         self, program: ExportedProgram, arguments: Arguments, start: int, is_small: bool
     ) -> None:
-        """Those on data come first, because a caller cannot avoid them."""
+        """Those on data come first, and those for a size of 0 or 1 last."""
         findings, examples = Findings.of(program), None
         branches: list[Branch] = findings.branches
         for number, branch in enumerate(branches[start:], start):

@@ -5,7 +5,7 @@
     join = begin(place)
     while join.is_asking():
         join.tell(True if test else False)
-    for side in join.sides(locals(), ["x"]):
+    for side in join.sides(locals(), names=["x"], needed=["x"]):
         x = join.values["x"]
         if side:
             x = join.pure(f)(x)
@@ -17,6 +17,7 @@ import ast
 import builtins
 import linecache
 from collections.abc import Collection, Iterator, Mapping
+from itertools import takewhile
 from types import CodeType
 from typing import Any
 
@@ -31,7 +32,7 @@ _TEMPLATE = """
 {join} = {hook!r}.begin({place!r})
 while {join}.is_asking():
     {join}.tell(True if TEST else False)
-for {join}_side in {join}.sides(locals(), {names!r}):
+for {join}_side in {join}.sides(locals(), {names!r}, {needed!r}):
     {restore}
     if {join}_side: BODY
     else: ORELSE
@@ -65,6 +66,7 @@ def joined_code(
         if isinstance(node, ast.FunctionDef):
             first = min(x.lineno for x in (node, *node.decorator_list))
             if (node.name, first) == (code.co_name, code.co_firstlineno):
+                rewriter.needed = _needed_names(node)
                 rewriter.generic_visit(node)
     new = _compiled(ast.fix_missing_locations(tree), code) if rewriter.line else None
     return new if new and new.co_freevars == code.co_freevars else None
@@ -84,6 +86,24 @@ def _compiled(tree: ast.Module, like: CodeType) -> CodeType | None:
     module = builtins.compile(tree, like.co_filename, "exec", dont_inherit=True)
     key = like.co_qualname, like.co_firstlineno
     return next((x for x in codes(module) if (x.co_qualname, x.co_firstlineno) == key), None)
+
+
+def _needed_names(function: ast.FunctionDef) -> set[str]:
+    """All that it reads, but for what an `if` reads right after it has set it."""
+
+    def names(node: ast.AST, kind: type) -> list[ast.Name]:
+        return [x for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, kind)]
+
+    reads = {*names(function, ast.Load), *names(function, ast.Del)}
+    for node in ast.walk(function):
+        if isinstance(node, ast.AugAssign):
+            reads.update(names(node.target, ast.Store))
+        for side in (node.body, node.orelse) if isinstance(node, ast.If) else ():
+            fresh: set[str] = set()
+            for statement in takewhile(lambda x: isinstance(x, ast.Assign), side):
+                reads -= {x for x in names(statement, ast.Load) if x.id in fresh}
+                fresh.update(x.id for x in names(statement, ast.Store))
+    return {x.id for x in reads}
 
 
 def _is_pure(expression: ast.expr) -> bool:
@@ -107,6 +127,7 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self, file: str, lines: Collection[int], own: set[str], hidden: set[str]) -> None:
         self._file, self._lines, self._own, self._hidden = file, lines, own, hidden
         self._joins: list[str] = []  # the variables of those that we are in
+        self.needed: set[str] = set()
         self.line = 0  # of the last outermost one
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
@@ -135,6 +156,7 @@ class _Rewriter(ast.NodeTransformer):
         self._joins.pop()
         restore = "pass" + "".join(_RESTORE.format(join=join, name=name) for name in names)
         fields = {"join": join, "hook": _HOOK, "names": names, "restore": restore}
+        fields["needed"] = sorted(self.needed.intersection(names))
         statements: Any = ast.parse(_TEMPLATE.format(place=(self._file, self.line), **fields))
         for part in ast.walk(statements):
             ast.copy_location(part, node.test)
