@@ -188,24 +188,32 @@ class _Explorer:
             side = heapq.heappop(self._waiting)[-1]
             findings = Findings.of(side.program)
             branch = findings.branches[side.number]
+            trace = _like(self._trace, side.answers)
+            budget = max(self._budget, _FEWEST_ON_DATA * branch.is_on_data)
             try:
-                other = findings.other_sides[branch] = self._traced(side)
+                if self._traces >= min(budget, _MOST_TRACES):
+                    raise CompileError(_TOO_MANY)
+                self._traces += 1
+                other = self._traced(side, trace)
             except CompileError as error:
                 if not side.is_small:
                     findings.omitted[branch] = error.diagnostics[0].message
-            except Exception:
-                continue  # The model itself raises there.
-            else:
-                Findings.of(other).is_small = side.is_small
+                continue
+            if other is not None:
+                findings.other_sides[branch], Findings.of(other).is_small = other, side.is_small
                 self._add_sides(other, side.arguments, side.number + 1, side.is_small)
 
-    def _traced(self, side: _Side) -> ExportedProgram:
-        is_on_data = Findings.of(side.program).branches[side.number].is_on_data
-        budget = max(self._budget, _FEWEST_ON_DATA * is_on_data)
-        if self._traces >= min(budget, _MOST_TRACES):
-            raise CompileError(_TOO_MANY)
-        self._traces += 1
-        other = _quietly(self._export, side.arguments, _like(self._trace, side.answers))
+    def _traced(self, side: _Side, trace: Trace) -> ExportedProgram | None:
+        """None if eager fails too: the model raises, or an op before the branch does."""
+        try:
+            other = _quietly(self._export, side.arguments, trace)
+        except CompileError:
+            passed = sum(x.is_branch for x in trace.findings.guards) + len(trace.route.answers)
+            if passed > side.number or trace.joins.open:
+                raise
+            return None
+        except Exception:
+            return None
         ours, theirs = (Findings.of(x).branches[: side.number + 1] for x in (side.program, other))
         if [(x.is_on_data, x.place) for x in ours] != [(x.is_on_data, x.place) for x in theirs]:
             raise CompileError("no example was found that leads there")
