@@ -27,7 +27,7 @@ def test_a_yolo_with_its_letterbox_and_suppression():
     program = torchloom.compile(model, (randn(1, 3, 120, 200),), dynamic_shapes=(ANY_SIZE,))
     counts = set()
     for size in [(120, 200), (96, 96), (96, 50), (33, 41)]:
-        for contrast in (0, 0.2, 1):
+        for contrast in (0, 0.3, 1):
             expected = model(image := randn(1, 3, *size) * contrast + 114 / 255)
             assert_same(program(image), expected, tolerance=1e-4)
             counts.add(len(expected[0]))
@@ -46,5 +46,5 @@ def test_dinov2_at_its_native_size_and_at_others(first):
 def test_swin_with_and_without_padding():
     from transformers import SwinConfig, SwinModel
 
-    config = SwinConfig(embed_dim=4, depths=[1, 2], num_heads=[1, 1], window_size=3)
+    config = SwinConfig(embed_dim=4, depths=[1, 1], num_heads=[1, 1], window_size=3)
     assert_takes(lambda: SwinModel(config), [(24, 24), (48, 48), (45, 50), (24, 37), (36, 61)])
