@@ -142,8 +142,14 @@ def plan_scatter(kernel: Kernel, op: ScatterOp, costs: Costs) -> list[Plan]:
 def plan_sort(kernel: Kernel, op: SortOp, costs: Costs) -> list[Plan]:
     tiler = sort_tiler(kernel, op)
     tiler.choose(0, costs.small_tile_elements // tiler.formula(tiler.sizes["keys"]))
-    vectors = {"lanes": costs.lanes, "registers": costs.sorting_registers}
-    return [Sort(tile=tiler.tile, most_counted=costs.most_counted_keys, **vectors)]
+    return [
+        Sort(
+            tile=tiler.tile,
+            lanes=costs.lanes,
+            registers=costs.sorting_registers,
+            most_counted=costs.most_counted_keys,
+        )
+    ]
 
 
 def plan_suppress(kernel: Kernel, costs: Costs) -> list[Plan]:
