@@ -80,11 +80,14 @@ def iree_function(text):
     marks = result_attributes(entry_function(parse_text(text)))
 
     def call(*inputs):
+        inputs = (x.view(torch.int16) if x.dtype == torch.uint16 else x for x in inputs)
         results = main(*(torch_tensors().to_numpy(x.contiguous()) for x in inputs))
         results = [results] if len(marks) == 1 else results or []
         tensors = (torch_tensors().from_numpy(np.array(x.to_host())) for x in results)
         return [
-            x.view(torch.uint8) if UNSIGNED in mark else x
+            x.view({torch.int8: torch.uint8, torch.int16: torch.uint16}[x.dtype])
+            if UNSIGNED in mark
+            else x
             for x, mark in zip(tensors, marks, strict=True)
             if SCALAR not in mark
         ]

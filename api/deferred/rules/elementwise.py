@@ -107,6 +107,8 @@ def _overload(name: str, callee: Any, keywords: tuple[str, ...], *kinds: Any) ->
     """`kinds` has a twin for each tensor, and a `_Number` for each number."""
     if "out" in keywords:
         raise Eager("it writes to `out`")
+    if "decimals" in keywords:
+        raise Eager("a program needs the number of decimals as a constant")
     values = [x.kind(1) if isinstance(x, _Number) else x for x in kinds]
     count = len(kinds) - len(keywords)
     args, kwargs = values[:count], dict(zip(keywords, values[count:]))
