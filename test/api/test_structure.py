@@ -143,4 +143,4 @@ def test_decompositions_name_only_ops_that_exist():
         for name in re.findall(r'\bops\(\s*"([\w.]+)"', path.read_text(encoding="utf-8"))
     }
     assert "permute" in named
-    assert named - SCHEMAS.keys() == set()
+    assert named - SCHEMAS.keys() <= {"prim.If", "prim.Loop"}  # The tracer builds these itself.
