@@ -27,18 +27,21 @@ class Detector(torch.nn.Module):
         super().__init__()
         self.network = AutoModelForObjectDetection.from_pretrained(NAME)
         self.processor = AutoImageProcessor.from_pretrained(NAME)
-        size = self.processor.size
-        self.resize = v2.Resize(size["shortest_edge"], max_size=size["longest_edge"])
-        self.preprocess = torch.nn.Sequential(
-            self.resize,
+        self.normalize = torch.nn.Sequential(
             v2.ToDtype(torch.float32, scale=True),
             v2.Normalize(self.processor.image_mean, self.processor.image_std),
         )
 
+    def fitted(self, *sides: int) -> list[int]:
+        """The height and width that the network gets."""
+        shortest, longest = (self.processor.size[f"{n}_edge"] for n in ("shortest", "longest"))
+        return [max(min(shortest * n // min(sides), longest * n // max(sides)), 1) for n in sides]
+
     def forward(self, photo: torch.Tensor) -> dict[str, torch.Tensor]:
         """From uint8 [height, width, 3] to the objects, with their corners in its pixels."""
         height, width, _ = photo.shape
-        found = self.network(self.preprocess(photo.permute(2, 0, 1))[None])
+        resized = v2.functional.resize(photo.permute(2, 0, 1), self.fitted(height, width))
+        found = self.network(self.normalize(resized)[None])
         scores, labels = found.logits[0].softmax(1)[:, :-1].max(1)  # The last class is "nothing".
         corners = box_convert(found.pred_boxes[0], "cxcywh", "xyxy")
         boxes = corners * torch.tensor([width, height, width, height])
@@ -46,8 +49,8 @@ class Detector(torch.nn.Module):
         return {"scores": scores[is_sure], "labels": labels[is_sure], "boxes": boxes[is_sure]}
 
     def by_transformers(self, picture: Image.Image) -> dict[str, torch.Tensor]:
-        """It is given the size, since it rounds that of a wide photo otherwise than torchvision."""
-        width, height = self.resize(picture).size
+        """It is given the size, since it may round that of a wide photo up by a pixel."""
+        height, width = self.fitted(picture.height, picture.width)
         inputs = self.processor(
             picture, size={"height": height, "width": width}, return_tensors="pt"
         )
