@@ -31,7 +31,8 @@ def branch(b: TensorBuilder, condition: Truth, then: Build, otherwise: Build) ->
     for block, values in zip(blocks, sides):
         with b.region(block):
             b.add(scf.YieldOp(*_given(b, values, results)))
-    op = b.add(scf.IfOp(test, list(map(_type, results)), *map(Region, blocks)))
+    first, second = map(Region, blocks)
+    op = b.add(scf.IfOp(test, list(map(_type, results)), first, second))
     return _received(b, results, op.results)
 
 
@@ -96,7 +97,8 @@ def _type(value: Any) -> Attribute:
     if isinstance(value, TensorMeta):
         assert value.dtype is not None
         return tensor_type(value.dims, value.dtype)
-    return scalar_type(_number_dtype(value))
+    type_: Attribute = scalar_type(_number_dtype(value))
+    return type_
 
 
 def _fits(value: Any, like: Any) -> bool:

@@ -271,7 +271,8 @@ class Bufferizer:
         old = self.buffers.get(passage.values[-1])
         if old is None or not extends(self.placement.layouts[x], old):
             return allocate_with_room(b, size, dtype)
-        storage, self.needs_copy[x.owner.operands[0]] = grown(b, old, size)
+        concat: Any = x.owner
+        storage, self.needs_copy[concat.operands[0]] = grown(b, old, size)
         return storage
 
     def _result(self, position: int) -> Value:

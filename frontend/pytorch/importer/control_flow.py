@@ -9,7 +9,6 @@ from torchloom.dialects import torch_types as types
 from torchloom.dialects.torch_builder import TorchBuilder, Traced
 from torchloom.dialects.torch_values import any_value_of
 from torchloom.shape_lib.dtypes import INT64
-from torchloom.shape_lib.symbolic import Truth
 
 Run = Callable[[fx.Graph, Sequence[Any]], list[Any]]
 """Imports a graph for these arguments where the builder stands, and gives its results."""
@@ -35,7 +34,7 @@ def while_loop(
     initial: Sequence[Any],
     given: Sequence[Any],
 ) -> list[Any]:
-    def goes_on(carried: Sequence[Any]) -> Truth:
+    def goes_on(carried: Sequence[Any]) -> Any:
         return _truth(b, run(test, [*carried, *given])[0])
 
     def iterate(_: Any, *carried: Any) -> list[Any]:
