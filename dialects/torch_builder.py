@@ -62,6 +62,7 @@ _INTEGER_TARGETS = {
     "max": "prim.max.int",
     "trunc": "Int.float",
     "less": "lt.float",
+    "at_most": "le.float",
     "not": "__not__",
     "and": "__and__.bool",
 }

@@ -13,6 +13,7 @@ from torchloom.shape_lib.symbolic import (
     Real,
     Truth,
     all_of,
+    at_most,
     equal,
     less,
     negate,
@@ -60,7 +61,7 @@ def mod(a: Any, b: Any) -> Any:
 
 def same(a: Any, b: Any) -> Truth:
     if is_float(a, b):
-        return all_of(negate(less(a, b)), negate(less(b, a)))
+        return all_of(at_most(a, b), at_most(b, a))
     return equal(number(a), number(b))
 
 
@@ -73,8 +74,8 @@ COMPARISONS: dict[str, Callable[[Any, Any], Truth]] = {
     "ne": lambda a, b: negate(same(a, b)),
     "lt": less,
     "gt": lambda a, b: less(b, a),
-    "le": lambda a, b: negate(less(b, a)),
-    "ge": lambda a, b: negate(less(a, b)),
+    "le": at_most,
+    "ge": lambda a, b: at_most(b, a),
 }
 
 

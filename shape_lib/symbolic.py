@@ -153,7 +153,7 @@ class Symbol(Sym):
 
 
 class Cond(Node):
-    """A truth value: `ge` or `eq` of an integer with zero, `less` of floats, `not` or `and`."""
+    """A truth value: `ge` or `eq` with zero, `less` or `at_most` of floats, `not` or `and`."""
 
 
 class Real(Node):
@@ -387,6 +387,14 @@ def less(a: Dim | Float, b: Dim | Float) -> Truth:
     return x < y if isinstance(x, float) and isinstance(y, float) else Cond.make("less", x, y)
 
 
+def at_most(a: Dim | Float, b: Dim | Float) -> Truth:
+    """This is not the negation of `less(b, a)`: neither holds for NaN."""
+    if isinstance(a, int | Sym) and isinstance(b, int | Sym):
+        return a <= b
+    x, y = real("float", a), real("float", b)
+    return x <= y if isinstance(x, float) and isinstance(y, float) else Cond.make("at_most", x, y)
+
+
 # Substitution
 
 _REBUILD: dict[str, Callable[..., Any]] = {
@@ -398,6 +406,7 @@ _REBUILD: dict[str, Callable[..., Any]] = {
     "ge": _at_least_zero,
     "eq": lambda x: equal(x, 0),
     "less": less,
+    "at_most": at_most,
     "not": negate,
     "and": all_of,
 }

@@ -360,10 +360,11 @@ class Arithmetic(Scopes):
         if condition.op in ("ge", "eq"):
             left, right = self._sides(condition.args[0])
             return left >= right if condition.op == "ge" else left.eq(right)
-        a, *b = (
-            self.value(arg, FLOAT64 if condition.op == "less" else BOOL) for arg in condition.args
-        )
-        return ~a if condition.op == "not" else a & b[0] if condition.op == "and" else a < b[0]
+        if condition.op in ("less", "at_most"):
+            left, right = (self.value(arg, FLOAT64) for arg in condition.args)
+            return left < right if condition.op == "less" else left <= right
+        a, *b = (self.value(arg, BOOL) for arg in condition.args)
+        return ~a if condition.op == "not" else a & b[0]
 
     def _sides(self, difference: Dim) -> list[Value]:
         """Two integers that compare as `difference` does with zero.

@@ -74,6 +74,12 @@ def written(x):
     return torch.cond(x.sum() > 0, zeroed, lambda x: -x, (x,))
 
 
+def compared(x):
+    number = x.item()
+    tests = number < 1, number <= 1, number == 1, number != 1, number >= 1, number > 1
+    return [torch.cond(test, lambda: x.new_ones(1), lambda: x.new_zeros(1)) for test in tests]
+
+
 class Experts(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -109,6 +115,9 @@ BRANCHES = {
             lambda: {"a": x, "b": (x, torch.tensor([1, 2]))},
             lambda: {"a": torch.ones_like(x), "b": (x * torch.tensor(3.0), torch.arange(2))},
         )
+    ),
+    "on a number that may be NaN": flow(
+        compared, torch.tensor(1.0), also=[(torch.tensor(n),) for n in (0.0, 2.0, torch.nan)]
     ),
     "an integer": both_ways(lambda x: x[..., : torch.cond(x.sum() > 0, lambda: 2, lambda: 5)]),
     "writes within a side": both_ways(written),
