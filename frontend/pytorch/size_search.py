@@ -23,6 +23,13 @@ def _folded(operation: Any) -> Callable[..., Any]:
     return lambda *operands: reduce(operation, operands)
 
 
+def _piecewise(*pairs: Any) -> Any:
+    result: Any = np.nan
+    for value, condition in reversed(pairs):
+        result = np.where(condition, value, result)
+    return result
+
+
 # By the name of SymPy's class. Integers are held as floats, so that nothing overflows or raises.
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     name: operation  # type: ignore[misc]
@@ -52,9 +59,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
         "RoundToInt": np.rint,
         "ToFloat Identity": lambda x: x,
         "ExprCondPair": lambda *pair: pair,
-        "Piecewise": lambda *pairs: reduce(
-            lambda rest, pair: np.where(pair[1], pair[0], rest), pairs[::-1], np.nan
-        ),
+        "Piecewise": _piecewise,
         "BooleanTrue": lambda: True,
         "BooleanFalse": lambda: False,
     }.items()
@@ -80,7 +85,8 @@ class Space:
         low, high = np.array([limits[symbol] for symbol in self._symbols], float).T
         points = points[((low <= points) & (points <= high)).all(1)]
         distances = np.abs(np.log((points + 1) / (origin + 1))).sum(1)
-        self.points = points[np.argsort(distances, kind="stable")]
+        order = np.argsort(distances, kind="stable")
+        self.points, self.distances = points[order], distances[order]
         self._columns = dict(zip(map(str, self._symbols), self.points.T))
         self._values: dict[Any, Any] = {}
 

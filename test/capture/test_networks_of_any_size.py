@@ -8,6 +8,7 @@ from harness import ANY_SIZE, assert_same, randn
 from yolo import Yolo
 
 import torchloom
+from torchloom.frontend.pytorch.capture import other_sides
 
 pytestmark = pytest.mark.filterwarnings("error:.*calls are refused", "error:.*can hardly vary")
 
@@ -42,9 +43,10 @@ def test_dinov2_at_its_native_size_and_at_others(first):
     assert_takes(lambda: Dinov2Model(config), [first, (56, 56), (57, 56), (28, 112), (84, 84)])
 
 
-@pytest.mark.filterwarnings("ignore:.*calls are refused unless min")  # Eager fails there too.
-def test_swin_with_and_without_padding():
+@pytest.mark.filterwarnings("ignore:.*calls are refused unless min")  # a map as small as a window
+def test_swin_with_and_without_padding_in_one_trace(monkeypatch):
     from transformers import SwinConfig, SwinModel
 
+    monkeypatch.setattr(other_sides, "_MOST_TRACES", 0)
     config = SwinConfig(embed_dim=4, depths=[1, 1], num_heads=[1, 1], window_size=3)
-    assert_takes(lambda: SwinModel(config), [(24, 24), (48, 48), (45, 50), (24, 37), (36, 61)])
+    assert_takes(lambda: SwinModel(config), [(48, 48), (45, 50), (28, 37), (36, 61)])

@@ -196,7 +196,8 @@ class Join:
 
 
 def _last_node(graph: fx.Graph) -> fx.Node:
-    return next(iter(reversed(graph.nodes)))
+    last: fx.Node = next(iter(reversed(graph.nodes)))
+    return last
 
 
 def _nodes_after(node: fx.Node) -> Iterator[fx.Node]:

@@ -26,6 +26,7 @@ from torchloom.runtime.nesting import children_of
 class Example(NamedTuple):
     arguments: Arguments
     is_small: bool  # Only a size of 0 or 1 takes that side.
+    distance: float  # from the earlier example, of the nearest sizes on that side
 
 
 class OtherExamples:
@@ -76,7 +77,7 @@ class OtherExamples:
         point = space.point(row)
         shapes = [[int(n.xreplace(point)) for n in sizes] for sizes in self._sizes]
         changed = self._arguments.with_examples(lambda xs: list(map(_resized, xs, shapes)))
-        return Example(changed, bool(self._small_sizes[row] > 0))
+        return Example(changed, bool(self._small_sizes[row] > 0), float(space.distances[rows[0]]))
 
     def _positions(self) -> Any:
         spec = pytree.tree_structure(self._arguments.examples)

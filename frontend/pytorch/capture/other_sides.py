@@ -21,7 +21,7 @@ from torchloom.base.torch_internals import dynamic_range, pytree, replaced_symbo
 from torchloom.frontend.pytorch.capture.arguments import Arguments
 from torchloom.frontend.pytorch.capture.conversions import functions_with
 from torchloom.frontend.pytorch.capture.failures import explain
-from torchloom.frontend.pytorch.capture.findings import Branch, Findings
+from torchloom.frontend.pytorch.capture.findings import Findings
 from torchloom.frontend.pytorch.capture.guards import is_about_small_sizes
 from torchloom.frontend.pytorch.capture.other_examples import OtherExamples
 from torchloom.frontend.pytorch.capture.routes import Route
@@ -45,6 +45,7 @@ class _Side(NamedTuple):
     arguments: Arguments
     answers: list[bool]
     is_small: bool = False
+    distance: float = 0  # of its sizes from those of the user's examples
 
 
 def with_other_sides(export: Export, arguments: Arguments, trace: Trace) -> ExportedProgram:
@@ -179,9 +180,9 @@ class _Explorer:
         self._export, self._trace = export, trace
         self._budget = max(_NODES // len(root.graph.nodes), _FEWEST_TRACES)
         self._traces = 0
-        self._waiting: list[tuple[int, int, _Side]] = []
+        self._waiting: list[tuple[int, float, int, _Side]] = []
         self._serials = itertools.count()
-        self._add_sides(root, arguments, 0, is_small=False)
+        self._add_sides(root, _Side(root, -1, arguments, []))
 
     def run(self) -> None:
         while self._waiting:
@@ -201,7 +202,7 @@ class _Explorer:
                 continue
             if other is not None:
                 findings.other_sides[branch], Findings.of(other).is_small = other, side.is_small
-                self._add_sides(other, side.arguments, side.number + 1, side.is_small)
+                self._add_sides(other, side)
 
     def _traced(self, side: _Side, trace: Trace) -> ExportedProgram | None:
         """None if eager fails too: the model raises, or an op before the branch does."""
@@ -219,24 +220,26 @@ class _Explorer:
             raise CompileError("no example was found that leads there")
         return other
 
-    def _add_sides(
-        self, program: ExportedProgram, arguments: Arguments, start: int, is_small: bool
-    ) -> None:
-        """Those on data come first, and those for a size of 0 or 1 last."""
+    def _add_sides(self, program: ExportedProgram, origin: _Side) -> None:
+        """Those on data come first, and then those of the sizes nearest to the user's examples."""
         findings, examples = Findings.of(program), None
-        branches: list[Branch] = findings.branches
+        branches, start = findings.branches, origin.number + 1
         for number, branch in enumerate(branches[start:], start):
             earlier = (findings.answers[x.number] for x in branches[:number] if x.is_on_data)
-            side = _Side(program, number, arguments, [x.value for x in earlier], is_small)
+            answers = [x.value for x in earlier]
+            side = origin._replace(program=program, number=number, answers=answers)
             if branch.is_on_data:
                 if (answer := findings.answers[branch.number]).is_forced:
                     continue
-                side.answers.append(not answer.value)
+                answers.append(not answer.value)
             else:
-                examples = examples or OtherExamples(program, arguments)
+                examples = examples or OtherExamples(program, origin.arguments)
                 if (example := examples.flipping(branch.number)) is None:
                     continue
-                small = is_small or example.is_small
-                side = side._replace(arguments=example.arguments, is_small=small)
+                side = side._replace(
+                    arguments=example.arguments,
+                    is_small=origin.is_small or example.is_small,
+                    distance=origin.distance + example.distance,
+                )
             urgency = 2 * side.is_small + (not branch.is_on_data)
-            heapq.heappush(self._waiting, (urgency, next(self._serials), side))
+            heapq.heappush(self._waiting, (urgency, side.distance, next(self._serials), side))

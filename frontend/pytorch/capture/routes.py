@@ -68,7 +68,7 @@ class Route:
 def steering(
     route: Route, recording: Recording, line: Callable[[], Place | None]
 ) -> Iterator[None]:
-    told: list[torch.SymBool] = []
+    told: list[Any] = []
     route.answers.clear()
 
     def answer(question: torch.SymBool) -> bool | None:

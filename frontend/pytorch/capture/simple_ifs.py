@@ -64,7 +64,7 @@ def joined_code(
         return None
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
-            first = min(x.lineno for x in (node, *node.decorator_list))
+            first = min([node.lineno, *(x.lineno for x in node.decorator_list)])
             if (node.name, first) == (code.co_name, code.co_firstlineno):
                 rewriter.needed = _needed_names(node)
                 rewriter.generic_visit(node)

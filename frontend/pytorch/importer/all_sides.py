@@ -53,7 +53,7 @@ def _varying_results(program: ExportedProgram) -> dict[int, Any]:
         x for x in _all_traces(program) if Findings.of(x).result == Findings.of(program).result
     )
     outputs: Any = [x.graph.output_node().args[0] for x in alike]
-    varying = {}
+    varying: dict[int, Any] = {}
     for n, values in enumerate(zip(*outputs) if len(outputs) > 1 else ()):
         examples = [x.meta.get("val") for x in values if isinstance(x, fx.Node)]
         tensors = [x for x in examples if isinstance(x, torch.Tensor)]

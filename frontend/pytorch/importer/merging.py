@@ -142,9 +142,10 @@ class _Merger:
             return unit.structure, unit.last.location, *weights
 
         numbers: dict[Hashable, int] = {}
-        keys = ([numbers.setdefault(key(x), len(numbers)) for x in side] for side in (ours, theirs))
+        keys = [[numbers.setdefault(key(x), len(numbers)) for x in side] for side in (ours, theirs)]
+        matcher = SequenceMatcher(None, keys[0], keys[1], autojunk=False)
         twins: dict[SSAValue, SSAValue] = {}
-        for i, j, count in SequenceMatcher(None, *keys, autojunk=False).get_matching_blocks():
+        for i, j, count in matcher.get_matching_blocks():
             for a, b in zip(ours[i : i + count], theirs[j : j + count]):
                 if self._fit(a, b, twins):
                     twins |= zip(b.results, a.results)
@@ -221,7 +222,9 @@ class _Merger:
                     op.operands[n] = b.cast(self._outside(x := op.operands[n]), x.type)
                 block.add_ops(unit.ops)
             values = (
-                self._outside(x) if (x := pair[side]) else self._nothing(_type_given(None, pair))
+                self._outside(own)
+                if (own := pair[side])
+                else self._nothing(_type_given(None, pair))
                 for pair in given
             )
             b.add(IfYieldOp.create(operands=list(map(b.cast, values, kinds))))
@@ -230,9 +233,9 @@ class _Merger:
 
     def _nothing(self, type_: Attribute) -> SSAValue:
         """What a side gives for a value that only the other side will read."""
-        if isinstance(like := any_value_of(type_), TensorMeta):
+        if isinstance(like := any_value_of(type_), TensorMeta) and like.dtype:
             return self._b.empty(like.rank, like.dtype)
-        return self._b.operand({types.BOOL: False, types.FLOAT: 0.0}.get(type_, 0))
+        return self._b.operand(False if type_ == types.BOOL else 0.0 if type_ == types.FLOAT else 0)
 
 
 def _type_given(x: SSAValue | None, pair: Sequence[SSAValue | None]) -> Attribute:
