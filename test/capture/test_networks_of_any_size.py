@@ -10,7 +10,7 @@ from yolo import Yolo
 import torchloom
 from torchloom.frontend.pytorch.capture import other_sides
 
-pytestmark = pytest.mark.filterwarnings("error:.*calls are refused", "error:.*can hardly vary")
+NO_SIZE_IS_OUT = pytest.mark.filterwarnings("error:.*calls are refused", "error:.*can hardly vary")
 
 
 def assert_takes(model, sizes):
@@ -23,6 +23,7 @@ def assert_takes(model, sizes):
         assert_same(program(x), expected, tolerance=1e-4, layout=False)
 
 
+@NO_SIZE_IS_OUT
 def test_a_yolo_with_its_letterbox_and_suppression():
     model = Yolo().eval().requires_grad_(False)
     program = torchloom.compile(model, (randn(1, 3, 120, 200),), dynamic_shapes=(ANY_SIZE,))
@@ -35,6 +36,7 @@ def test_a_yolo_with_its_letterbox_and_suppression():
     assert {0, 20} < counts
 
 
+@NO_SIZE_IS_OUT
 @pytest.mark.parametrize("first", [(56, 56), (70, 42)])
 def test_dinov2_at_its_native_size_and_at_others(first):
     from transformers import Dinov2Config, Dinov2Model
@@ -43,10 +45,10 @@ def test_dinov2_at_its_native_size_and_at_others(first):
     assert_takes(lambda: Dinov2Model(config), [first, (56, 56), (57, 56), (28, 112), (84, 84)])
 
 
-@pytest.mark.filterwarnings("ignore:.*calls are refused unless min")  # a map as small as a window
 def test_swin_with_and_without_padding_in_one_trace(monkeypatch):
     from transformers import SwinConfig, SwinModel
 
     monkeypatch.setattr(other_sides, "_MOST_TRACES", 0)
     config = SwinConfig(embed_dim=4, depths=[1, 1], num_heads=[1, 1], window_size=3)
-    assert_takes(lambda: SwinModel(config), [(48, 48), (45, 50), (28, 37), (36, 61)])
+    with pytest.warns(UserWarning, match="refused unless min"):  # a map as small as a window
+        assert_takes(lambda: SwinModel(config), [(48, 48), (45, 50), (28, 37), (36, 61)])
