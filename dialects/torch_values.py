@@ -7,6 +7,7 @@ from xdsl.ir import Attribute, Operation
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.torch_types import ListType, TensorInfo, ValueTensorType
 from torchloom.shape_lib.meta import TensorMeta, require, same_size
+from torchloom.shape_lib.numbers import number
 from torchloom.shape_lib.symbolic import Cond, Real, Sym, Symbol, equal, negate
 
 UNKNOWN: Any = type("Unknown", (), {})()
@@ -63,6 +64,8 @@ def meet(inferred: Any, declared: Attribute) -> Any:
     if isinstance(inferred, list):
         require(not isinstance(declared, ValueTensorType), f"gives a list, not {declared}")
         return inferred
+    if declared == types.INT:  # torch-mlir reads a condition as an integer.
+        inferred = number(inferred)
     conflict = f"the result is declared as {declared}, but is {type_of(inferred)}"
     require(declared == types.DEVICE or types.is_kind_of(type_of(inferred), declared), conflict)
     if not isinstance(known, TensorMeta):

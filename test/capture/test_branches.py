@@ -152,9 +152,36 @@ def converts(x):
     return F.interpolate(x, size) / len(x[0, 0])
 
 
+def crops_if_it_padded(x):
+    y = x
+    if x.shape[2] % 3:
+        y = F.pad(x, (0, 0, 0, 1))
+    return y * 2 if y is x else y[:, :, :-2]
+
+
+def divides_on_one_side(x):
+    count = 1
+    if x.shape[2] != 6:
+        count = 12 // (x.shape[2] - 6)
+    return x * count
+
+
+def asks_for_the_type(x):
+    half = int(x.shape[2] * 0.5)
+    return x + half if type(half) is int else x
+
+
+def compares_two_counts(x):
+    first, second = chosen(x), chosen(-x)
+    return second if second.shape[0] > first.shape[0] else first * 2
+
+
+NORMS = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.InstanceNorm1d(2)).eval()
 ODD_SIZES = (5, 7), (6, 6), (6, 8), (3, 4), (12, 5)
 BRANCHES = {
     **{f.__name__: on_data(f) for f in (sides_agree, divides_by_the_count, skips_in_a_loop)},
+    "compares_two_counts": on_data(compares_two_counts),
+    "norms": on_data(lambda x: NORMS(chosen(x).repeat(1, 3).unflatten(1, (2, 6)))),
     "sets_aside_for_later": on_data(sets_aside_for_later),
     "sides_differ": on_data(sides_differ, backends=("native", "interpreter")),
     "none_if_nothing": on_data(none_if_nothing, backends=("native", "interpreter")),
@@ -169,6 +196,7 @@ BRANCHES = {
         for f in (
             *(windows, three_ways, writes_afterwards, appends, sets_a_name),
             *(fails_on_the_other_side, broadcasts_on_one_side, converts),
+            *(crops_if_it_padded, divides_on_one_side, asks_for_the_type),
         )
     },
 }
@@ -237,6 +265,35 @@ def test_a_side_that_is_left_out_is_announced(other_side, reason):
     assert_same(program(randn(5)), -randn(5))
     with pytest.raises(torchloom.InputError):
         program(randn(6))
+
+
+def test_a_branch_within_torch_cond_is_announced():
+    def function(x):
+        return torch.cond(x[0, 1] < 9, lambda: sides_agree(x), lambda: x[:, :2])
+
+    with pytest.warns(UserWarning, match="lies within torch.cond"):
+        program = compiled(function, with_positive(3))
+    assert_same(program(with_positive(5)), sides_agree(with_positive(5)))
+    with pytest.raises(torchloom.InputError):
+        program(with_positive(0))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * {"3": 2}.get(str(len(x)), 1),
+        lambda x: x * {"3.0": 2}.get(f"{float(len(x)):.1f}", 1),
+        lambda x: x * len(x) ** -0.5,
+        lambda x: x * (len(x) >> 1),
+        lambda x: x * 2 ** (7 - len(x)),
+    ],
+)
+def test_a_converted_size_is_fixed_where_a_program_cannot_follow_it(function):
+    with pytest.warns(UserWarning, match="can hardly vary"):
+        program = compiled(function, randn(3), {0: Dim.AUTO})
+    assert_same(program(randn(3)), function(randn(3)))
+    with pytest.raises(torchloom.InputError):
+        program(randn(4))
 
 
 def test_paths_beyond_the_budget_are_announced_and_refused(monkeypatch):

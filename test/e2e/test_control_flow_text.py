@@ -117,7 +117,28 @@ def fibonacci(x):
     return a, b
 
 
+# torch-mlir reads the condition of ONNX's If in this way.
+NEGATING = """
+!row = !torch.vtensor<[3],f32>
+func.func @main(%x: !row, %flag: !torch.vtensor<[],i1>) -> !row {
+  %number = torch.aten.item %flag : !torch.vtensor<[],i1> -> !torch.int
+  %holds = torch.aten.Bool.int %number : !torch.int -> !torch.bool
+  %0 = torch.prim.If %holds -> (!row) {
+    %1 = torch.aten.neg %x : !row -> !row
+    torch.prim.If.yield %1 : !row
+  } else {
+    torch.prim.If.yield %x : !row
+  }
+  return %0 : !row
+}
+"""
+
 PROGRAMS = {
+    "negating": (
+        NEGATING,
+        lambda x, flag: -x if flag else x,
+        [(randn(3), torch.tensor(flag)) for flag in (True, False)],
+    ),
     "growing": (
         GROWING,
         growing,

@@ -8,7 +8,7 @@ import dis
 import gc
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice, pairwise
 from types import CodeType, FrameType, FunctionType
@@ -19,13 +19,13 @@ _MOST_CONSTANTS = 256  # that one instruction can tell apart
 _IS_KNOWN_BYTECODE = sys.version_info < (3, 14)  # Otherwise `float(f)` pins `f`.
 
 
-def _calls(code: CodeType) -> Iterator[tuple[dis.Instruction, int]]:
+def _calls(code: CodeType, names: Container[str] = _NAMES) -> Iterator[tuple[dis.Instruction, int]]:
     """The instruction that loads the name in each direct call, and where it ends."""
     instructions = list(dis.get_instructions(code)) if _IS_KNOWN_BYTECODE else []
     calls = (x.positions for x in instructions if x.opname == "CALL" and x.positions)
     starts = {(at.lineno, at.col_offset) for at in calls}
     for x, following in pairwise(instructions):
-        if x.opname != "LOAD_GLOBAL" or x.argval not in _NAMES or not (at := x.positions):
+        if x.opname != "LOAD_GLOBAL" or x.argval not in names or not (at := x.positions):
             continue
         is_callee = (x.arg or 0) & 1 and (x.arg or 0) < 256 and (at.lineno, at.col_offset) in starts
         is_alone = at.col_offset is not None and at.end_col_offset == at.col_offset + len(x.argval)
@@ -58,9 +58,9 @@ def functions_with(code: CodeType, variables: Mapping[str, Any]) -> list[Functio
 def _diverted(code: CodeType, callees: Mapping[str, Any]) -> CodeType:
     constants = [_diverted(x, callees) if isinstance(x, CodeType) else x for x in code.co_consts]
     data = bytearray(code.co_code)
-    for load, end in _calls(code):
+    for load, end in _calls(code, callees):
         name, start = load.argval, load.offset
-        if name in callees and len(constants) < _MOST_CONSTANTS:
+        if len(constants) < _MOST_CONSTANTS:
             pair = [(dis.opmap["PUSH_NULL"], 0), (dis.opmap["LOAD_CONST"], len(constants))]
             first, second = pair if sys.version_info < (3, 13) else pair[::-1]
             padding = [dis.opmap["NOP"], 0] * ((end - start) // 2 - 2)

@@ -4,6 +4,7 @@ A first trace notices which functions convert one. The next has those calls dive
 """
 
 import inspect
+import operator
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,27 +12,56 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import fx
 
 from torchloom.base import torch_internals
-from torchloom.base.torch_internals import noticing_plain_numbers, patched
+from torchloom.base.torch_internals import expression_of, noticing_plain_numbers, patched, schema_of
 from torchloom.frontend.pytorch.capture.conversions import diverting, is_converting
 from torchloom.frontend.pytorch.capture.traced_floats import Floats
 from torchloom.frontend.pytorch.capture.tracing import is_models_own
+from torchloom.frontend.pytorch.operators import is_importable, op_name_of
+from torchloom.shape_lib.numbers import power
+from torchloom.shape_lib.symbolic import NotConstantError, Symbol
 
 _BETWEEN = (__file__, torch_internals.__file__, "<frozen abc>")
+_PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float}
 
 
 def _frames() -> Iterator[Any]:
     return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
+def _is_asked_by_model() -> bool:
+    files = (frame.f_code.co_filename for frame in _frames())
+    return is_models_own(next(file for file in files if file not in _BETWEEN))
+
+
 def _attribute(plain: type, original: Any, number: Any, name: str) -> Any:
     """The model has converted its number, so its `isinstance(n, int)` must be true."""
-    if name == "__class__":
-        files = (frame.f_code.co_filename for frame in _frames())
-        if is_models_own(next(file for file in files if file not in _BETWEEN)):
-            return plain
-    return original(number, name)
+    return plain if name == "__class__" and _is_asked_by_model() else original(number, name)
+
+
+def _type(*args: Any, **kwargs: Any) -> Any:
+    kind = type(*args, **kwargs)
+    return _PLAIN.get(kind, kind)
+
+
+def _text(floats: Floats, plain: type, original: Any, number: Any, *format: str) -> Any:
+    """Text must have the digits of a converted size, which fixes it."""
+    is_converted = type(number) in _PLAIN and floats.converted & expression_of(number).free_symbols
+    if is_converted and _is_asked_by_model():
+        return plain(number).__format__(*format or [""])
+    return original(number, *format)
+
+
+def require_importable_sizes(graph: fx.Graph) -> None:
+    """A trace follows more arithmetic than a program can. Plain numbers need none of it."""
+    for node in graph.nodes:
+        is_number = node.op == "call_function" and type(node.meta.get("val")) in _PLAIN
+        if is_number and not schema_of(node.target) and not is_importable(node.target):
+            raise NotConstantError(f"cannot compute {op_name_of(node.target)} of a size")
+        if is_number and node.target is operator.pow:
+            power(*fx.map_arg(node.args, lambda _: Symbol()))
 
 
 @contextmanager
@@ -43,10 +73,12 @@ def following_conversions(floats: Floats) -> Iterator[None]:
             floats.lacking.converts_data |= is_from_data
 
     callees = {"float": floats.as_float, "int": floats.as_int, "len": floats.as_length}
-    with diverting(floats.plan.functions, **callees), ExitStack() as stack:
+    with diverting(floats.plan.functions, type=_type, **callees), ExitStack() as stack:
         if not floats.plan.fixes_sizes:
             stack.enter_context(noticing_plain_numbers(notice))
         if floats.plan.functions and not floats.plan.fixes_sizes:
-            for traced, plain in ((torch.SymInt, int), (torch.SymFloat, float)):
+            for traced, plain in _PLAIN.items():
                 stack.enter_context(patched(traced, "__getattribute__", partial(_attribute, plain)))
+                for name in ("__str__", "__format__"):
+                    stack.enter_context(patched(traced, name, partial(_text, floats, plain)))
         yield

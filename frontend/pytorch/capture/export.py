@@ -43,7 +43,10 @@ from torchloom.frontend.pytorch.autocast import (
 from torchloom.frontend.pytorch.capture.arguments import SHAPES_ADVICE, Arguments, arguments_of
 from torchloom.frontend.pytorch.capture.containers import without_classes
 from torchloom.frontend.pytorch.capture.control_flow import traced_control_flow
-from torchloom.frontend.pytorch.capture.converted_sizes import following_conversions
+from torchloom.frontend.pytorch.capture.converted_sizes import (
+    following_conversions,
+    require_importable_sizes,
+)
 from torchloom.frontend.pytorch.capture.detectors import traceable_detectors
 from torchloom.frontend.pytorch.capture.exported_guards import guards_of, layout_questions
 from torchloom.frontend.pytorch.capture.failures import explain
@@ -199,6 +202,8 @@ def _trace(
             )
     finally:
         watcher.snapshot.restore()
+    if floats.converted:
+        require_importable_sizes(program.graph)
     program.module_call_graph[0].signature.forward_arg_names = arguments.names
     untrack_examples(program)
     trace.findings.add_views(program)

@@ -43,6 +43,7 @@ class Recording(NamedTuple):
     guards: list[Guard]
     is_models_turn: Callable[[], bool]  # Its own Python is running, and no function of torch.
     within: list[Any]  # the conditions of the sides that are being traced
+    divisors: list[Any]  # the sizes that the model has divided by
 
     def conditional(self, fact: Any) -> Any:
         return sympy.Or(*(~x for x in self.within), fact) if self.within else fact
@@ -92,7 +93,7 @@ def recording_guards(
     def is_models_turn() -> bool:
         return is_model and not calls.name and current_tracer() is not None
 
-    recording = Recording(guards, is_models_turn, [])
+    recording = Recording(guards, is_models_turn, [], [])
 
     def keep(fact: Any, is_branch: bool) -> None:
         fact = recording.conditional(fact)
@@ -124,7 +125,8 @@ def recording_guards(
         if calls.name or not (is_model and symbols and symbols <= sizes):
             return
         if name.endswith(("div", "mod")):
-            fact = not_zero(operands[1])
+            if (fact := not_zero(operands[1])) != sympy.true:
+                recording.divisors.append(operands[1])
         elif (exact := function(*map(may_be_zero, operands))) == may_be_zero(result):
             return
         elif isinstance(result, sympy.Expr):

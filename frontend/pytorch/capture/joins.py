@@ -176,12 +176,16 @@ class Join:
         space, is_possible = self._joins.space(tree)
         mark = getattr(torch.ops.torchloom, BRANCHING)(condition)
         nodes: list[list[fx.Node]] = []
+        divisions = len(recording.divisors)
         for side in (True, False):
             start = _last_node(graph)
             recording.within.append(tree if side else ~tree)
             yield side
             recording.within.pop()
             nodes.append(list(_nodes_after(start)))
+
+        if len(recording.divisors) > divisions:  # Numbers are computed whichever side is taken.
+            raise NotJoinedError("a side divides by a size")
 
         def assume(fact: Any) -> None:
             if (fact := recording.conditional(fact)) != sympy.true:

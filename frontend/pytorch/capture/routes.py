@@ -108,8 +108,9 @@ def _usual_answer(question: Any, facts: Sequence[Any], shapes: Any) -> tuple[boo
     """The answer for a usual size that fits the facts, and whether no size gives the other."""
     examples = examples_of_symbols(shapes)
     symbols = question.free_symbols.union(*(fact.free_symbols for fact in facts))
-    start = {symbol: int(examples.get(symbol, _USUAL_SIZE)) for symbol in symbols}
     limits = {symbol: limits_of_symbol(symbol, shapes) for symbol in symbols}
+    usual = {symbol: min(max(_USUAL_SIZE, low), high) for symbol, (low, high) in limits.items()}
+    start = {symbol: int(examples.get(symbol, usual[symbol])) for symbol in symbols}
     space = Space(start, limits, [*facts, question])
     answers = space.satisfying([question])[space.satisfying(facts)]
     if not len(answers) or not space.can_compute(question):

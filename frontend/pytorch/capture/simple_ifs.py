@@ -66,7 +66,7 @@ def joined_code(
         if isinstance(node, ast.FunctionDef):
             first = min([node.lineno, *(x.lineno for x in node.decorator_list)])
             if (node.name, first) == (code.co_name, code.co_firstlineno):
-                rewriter.needed = _needed_names(node)
+                rewriter.needed, rewriter.identified = _needed_names(node), _identified_names(node)
                 rewriter.generic_visit(node)
     new = _compiled(ast.fix_missing_locations(tree), code) if rewriter.line else None
     return new if new and new.co_freevars == code.co_freevars else None
@@ -106,6 +106,20 @@ def _needed_names(function: ast.FunctionDef) -> set[str]:
     return {x.id for x in reads}
 
 
+def _identified_names(function: ast.FunctionDef) -> set[str]:
+    """Those whose identity or type it asks for. A joined value has one, whichever side is taken."""
+    asked: list[ast.expr] = []
+    for node in ast.walk(function):
+        match node:
+            case ast.Compare(_, [ast.Is() | ast.IsNot()], [ast.Constant()]):
+                pass
+            case ast.Compare(left, ops, others) if {ast.Is, ast.IsNot} & set(map(type, ops)):
+                asked += [left, *others]
+            case ast.Call(ast.Name("id" | "type"), arguments):
+                asked += arguments
+    return {x.id for part in asked for x in ast.walk(part) if isinstance(x, ast.Name)}
+
+
 def _is_pure(expression: ast.expr) -> bool:
     parts = (x for x in ast.walk(expression) if isinstance(x, ast.expr))
     return all(isinstance(x, _PURE_EXPRESSIONS) for x in parts)
@@ -128,6 +142,7 @@ class _Rewriter(ast.NodeTransformer):
         self._file, self._lines, self._own, self._hidden = file, lines, own, hidden
         self._joins: list[str] = []  # the variables of those that we are in
         self.needed: set[str] = set()
+        self.identified: set[str] = set()
         self.line = 0  # of the last outermost one
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
@@ -148,7 +163,8 @@ class _Rewriter(ast.NodeTransformer):
         lines = set(range(node.lineno, (node.test.end_lineno or 0) + 1)).intersection(self._lines)
         stores = (x for x in ast.walk(node) if isinstance(x, ast.Name))
         names = sorted({x.id for x in stores if isinstance(x.ctx, ast.Store)})
-        if not ((lines or self._joins) and _is_simple(node) and self._own.issuperset(names)):
+        can_join = _is_simple(node) and (self._own - self.identified).issuperset(names)
+        if not ((lines or self._joins) and can_join):
             return self.generic_visit(node)
         self.line = self.line if self._joins else min(lines)
         self._joins.append(join := f"_join_{node.lineno}_{node.col_offset}")

@@ -69,6 +69,7 @@ class Floats:
         self.plan, self.lacking, self.findings = plan, Plan(), FloatFindings()
         self._line, self._is_users = line, is_users
         self._integers: dict[Formula, Any] = {}
+        self.converted: set[Any] = set()  # the symbols in the sizes that the model has converted
 
     def among(self, leaves: Sequence[Any], ranges: dict[int, tuple[Any, Any]]) -> list[Any]:
         """The leaves of export's arguments, with the dynamic floats traced."""
@@ -165,7 +166,9 @@ class Floats:
     def _follows(self, x: Any) -> bool:
         """A float from data may be NaN, for which `int` raises an error."""
         is_finite = isinstance(x, torch.SymFloat) and not depends_on_data(x)
-        return not self.plan.fixes_sizes and (is_finite or isinstance(x, torch.SymInt))
+        if follows := not self.plan.fixes_sizes and (is_finite or isinstance(x, torch.SymInt)):
+            self.converted |= expression_of(x).free_symbols
+        return follows
 
 
 def _parts_of(x: Any) -> tuple[Any, Any]:

@@ -28,6 +28,7 @@ from torchloom.runtime.calling import Calling
 from torchloom.runtime.check_messages import ASSUMING, RECORDED_SIZE, REQUIRES, as_assumption
 
 _BRANCH = "torchloom.branch"  # marks a check with the number of its branch, while traces are merged
+_NESTED = "it lies within torch.cond or torch.while_loop; use torch.cond for it too"
 _MOST_SHOWN = 3  # conditions in the warning for one line
 
 
@@ -92,7 +93,9 @@ class _Tree:
         branches, others = findings.branches, {}
         for n in (n for n in tests if n >= start):
             other_path = (*path, f"not ({tests[n][1]})")
-            if other := self._other_side(ours, findings, branches[n], n, tests[n][1], path):
+            if checks[n].parent_op() is not entry_function(ours.module):
+                self._omitted.setdefault((branches[n].place, _NESTED), {})[tests[n][1]] = None
+            elif other := self._other_side(ours, findings, branches[n], n, tests[n][1], path):
                 others[n], path = other, (*other_path[:-1], tests[n][1])
         function = entry_function(ours.module)
         for n, other in reversed(others.items()):
