@@ -159,6 +159,16 @@ def crops_if_it_padded(x):
     return y * 2 if y is x else y[:, :, :-2]
 
 
+def asks_what_it_got(x):
+    def padded(y):
+        if y.shape[2] % 3:
+            y = F.pad(y, (0, 0, 0, 1))
+        return y
+
+    y = padded(x)
+    return y * 2 if y is x else y[:, :, :-2]
+
+
 def divides_on_one_side(x):
     count = 1
     if x.shape[2] != 6:
@@ -196,7 +206,7 @@ BRANCHES = {
         for f in (
             *(windows, three_ways, writes_afterwards, appends, sets_a_name),
             *(fails_on_the_other_side, broadcasts_on_one_side, converts),
-            *(crops_if_it_padded, divides_on_one_side, asks_for_the_type),
+            *(crops_if_it_padded, asks_what_it_got, divides_on_one_side, asks_for_the_type),
         )
     },
 }
@@ -267,6 +277,24 @@ def test_a_side_that_is_left_out_is_announced(other_side, reason):
         program(randn(6))
 
 
+def test_a_side_for_huge_inputs_is_announced():
+    with pytest.warns(UserWarning, match="only inputs of over"):
+        program = compiled(lambda x: -x if x.numel() > 2**36 else x * 2, randn(3), ROWS)
+    assert_same(program(randn(9)), randn(9) * 2)
+
+
+def test_a_loop_on_an_inputs_size_is_traced_a_few_iterations_further():
+    def pyramid(x):
+        while x.shape[0] > 3:
+            x = F.avg_pool1d(x[None], 2)[0]
+        return x
+
+    with pytest.warns(UserWarning, match="too many paths"):
+        program = compiled(pyramid, randn(9), ROWS)
+    for size in (2, 5, 9, 100):
+        assert_same(program(randn(size)), pyramid(randn(size)))
+
+
 def test_a_branch_within_torch_cond_is_announced():
     def function(x):
         return torch.cond(x[0, 1] < 9, lambda: sides_agree(x), lambda: x[:, :2])
@@ -283,6 +311,7 @@ def test_a_branch_within_torch_cond_is_announced():
     [
         lambda x: x * {"3": 2}.get(str(len(x)), 1),
         lambda x: x * {"3.0": 2}.get(f"{float(len(x)):.1f}", 1),
+        lambda x: x * {"(3, 1)": 2}.get(str((len(x), 1)), 1),
         lambda x: x * len(x) ** -0.5,
         lambda x: x * (len(x) >> 1),
         lambda x: x * 2 ** (7 - len(x)),

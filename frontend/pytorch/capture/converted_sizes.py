@@ -54,6 +54,12 @@ def _text(floats: Floats, plain: type, original: Any, number: Any, *format: str)
     return original(number, *format)
 
 
+def _representation(floats: Floats, plain: type, original: Any, number: Any) -> Any:
+    """As `_text`, but not for the sizes in a shape, which messages often show."""
+    is_converted = any(number is x for x in floats.results)
+    return repr(plain(number)) if is_converted and _is_asked_by_model() else original(number)
+
+
 def require_importable_sizes(graph: fx.Graph) -> None:
     """A trace follows more arithmetic than a program can. Plain numbers need none of it."""
     for node in graph.nodes:
@@ -79,6 +85,7 @@ def following_conversions(floats: Floats) -> Iterator[None]:
         if floats.plan.functions and not floats.plan.fixes_sizes:
             for traced, plain in _PLAIN.items():
                 stack.enter_context(patched(traced, "__getattribute__", partial(_attribute, plain)))
-                for name in ("__str__", "__format__"):
-                    stack.enter_context(patched(traced, name, partial(_text, floats, plain)))
+                texts = {"__str__": _text, "__format__": _text, "__repr__": _representation}
+                for name, text in texts.items():
+                    stack.enter_context(patched(traced, name, partial(text, floats, plain)))
         yield

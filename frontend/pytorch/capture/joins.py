@@ -4,10 +4,11 @@ So a network with many such branches needs one trace, where it has thousands of 
 is in doubt raises `NotJoinedError`. The branch then gets a trace for each side, like any other.
 """
 
+import dis
 import math
 import operator
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import reduce
 from types import BuiltinFunctionType, CodeType, FunctionType
@@ -36,6 +37,7 @@ from torchloom.frontend.pytorch.size_search import Space
 from torchloom.frontend.pytorch.terms import Place
 
 _MOST_OUTCOMES = 16  # of one test, such as `a > 0 or b > 0`
+_Running = Callable[[], list[CodeType]]  # gives the model's functions that are on the stack
 _SIZES = torch.SymInt, torch.SymFloat, torch.Size, int, float
 
 
@@ -45,6 +47,7 @@ class Joins:
     def __init__(self, codes: Mapping[FunctionType, CodeType]) -> None:
         self._codes, self._thread = codes, threading.get_ident()
         self.recording: Recording | None = None
+        self.running: _Running = list
         self.open: list[Join] = []
         # For each that had two sides: its place, its first node, and the memory that it touched.
         self.made: list[tuple[Place, fx.Node, set[Any]]] = []
@@ -61,8 +64,9 @@ class Joins:
                 function.__code__ = code
 
     @contextmanager
-    def joining(self, recording: Recording) -> Iterator[None]:
+    def joining(self, recording: Recording, running: _Running) -> Iterator[None]:
         """For while the model runs."""
+        self.running = running
         self.recording, graph = recording, current_tracer().graph
         try:
             with answering_branches(self._answer) if self._codes else nullcontext():
@@ -168,6 +172,8 @@ class Join:
 
     def _both_sides(self) -> Iterator[bool]:
         assert self._joins and self._joins.recording
+        if any(map(_compares_identity, self._joins.running())):
+            raise NotJoinedError("a caller may ask whether it got its own tensor back")
         recording = self._joins.recording
         paths = (reduce(operator.and_, facts) for outcome, facts in self._outcomes if outcome)
         condition = reduce(operator.or_, paths)
@@ -197,6 +203,18 @@ class Join:
         touched = [x for side in nodes for node in side for x in (node, *node.all_input_nodes)]
         memory = storages(*touched) | storages_in([self._kept, self.values])
         self._joins.made.append((self.place, first, memory))
+
+
+def _compares_identity(code: CodeType) -> bool:
+    """Whether it has `a is b` for two of its variables."""
+    variables = 0
+    # `dis.get_instructions` runs generated code, which the watcher would take for the model's.
+    for name in (dis.opname[byte] for byte in code.co_code[::2]):
+        if name == "IS_OP" and variables >= 2:
+            return True
+        loaded = name.count("LOAD_FAST") + (name == "LOAD_DEREF")
+        variables = variables + loaded if loaded else 0
+    return False
 
 
 def _last_node(graph: fx.Graph) -> fx.Node:

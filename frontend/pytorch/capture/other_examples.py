@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
+from torchloom.base.errors import CompileError
 from torchloom.base.torch_internals import (
     dynamic_range,
     examples_of_symbols,
@@ -21,6 +22,8 @@ from torchloom.frontend.pytorch.capture.findings import Findings, user_inputs
 from torchloom.frontend.pytorch.layouts import memory_order
 from torchloom.frontend.pytorch.size_search import Limits, Space
 from torchloom.runtime.nesting import children_of
+
+_MOST_ELEMENTS = 1 << 27  # An example is a real tensor.
 
 
 class Example(NamedTuple):
@@ -54,6 +57,11 @@ class OtherExamples:
             if self._sizes[position] and (isinstance(dim, torch.export.Dim) or dynamic_range(dim)):
                 size = space.values(self._sizes[position][axis])
                 self._is_allowed &= (size >= float(low or 0)) & (size <= float(high or math.inf))
+        self._fits_memory = space.satisfying([])
+        for x, sizes in zip(self._leaves, self._sizes):
+            if isinstance(x, torch.Tensor):
+                count = math.prod(map(space.values, sizes))
+                self._fits_memory &= count <= max(_MOST_ELEMENTS, x.numel())
         self._small_sizes = (space.points < 2).sum(1)
         self._small_sizes -= sum(n < 2 for n in start.values())
 
@@ -65,6 +73,8 @@ class OtherExamples:
         flips &= ~space.satisfying([guards[number] | findings.waiver])
         if not len(rows := np.flatnonzero(flips)):
             return None
+        if not len(rows := rows[self._fits_memory[rows]]):
+            raise CompileError(f"only inputs of over {_MOST_ELEMENTS:,} elements lead there")
         # The model may well need what its ops asked for, such as equal sizes.
         needs = [x.fact for x in findings.guards[number:] if not x.is_branch]
         misses = np.zeros(len(rows), int)

@@ -34,6 +34,7 @@ Export = Callable[[Arguments, Trace], ExportedProgram]
 # The further traces may have this many nodes in all, within these limits on their number.
 _NODES, _FEWEST_TRACES, _MOST_TRACES = 10_000, 4, 64
 _FEWEST_ON_DATA = 32  # A caller cannot avoid those sides.
+_MOST_TURNS = 4  # at one line. A `while` on sizes has no last side, and its formulas keep growing.
 _TOO_MANY = "the model has too many paths to trace them all"
 
 
@@ -46,6 +47,7 @@ class _Side(NamedTuple):
     answers: list[bool]
     is_small: bool = False
     distance: float = 0  # of its sizes from those of the user's examples
+    turns: tuple[Place | None, ...] = ()  # the branches on the inputs' sizes that were flipped
 
 
 def with_other_sides(export: Export, arguments: Arguments, trace: Trace) -> ExportedProgram:
@@ -192,7 +194,8 @@ class _Explorer:
             trace = _like(self._trace, side.answers)
             budget = max(self._budget, _FEWEST_ON_DATA * branch.is_on_data)
             try:
-                if self._traces >= min(budget, _MOST_TRACES):
+                is_endless = side.turns.count(branch.place) > _MOST_TURNS
+                if is_endless or self._traces >= min(budget, _MOST_TRACES):
                     raise CompileError(_TOO_MANY)
                 self._traces += 1
                 other = self._traced(side, trace)
@@ -234,12 +237,17 @@ class _Explorer:
                 answers.append(not answer.value)
             else:
                 examples = examples or OtherExamples(program, origin.arguments)
-                if (example := examples.flipping(branch.number)) is None:
+                try:
+                    example = examples.flipping(branch.number)
+                except CompileError as error:
+                    example, findings.omitted[branch] = None, error.diagnostics[0].message
+                if example is None:
                     continue
                 side = side._replace(
                     arguments=example.arguments,
                     is_small=origin.is_small or example.is_small,
                     distance=origin.distance + example.distance,
+                    turns=(*origin.turns, branch.place),
                 )
             urgency = 2 * side.is_small + (not branch.is_on_data)
             heapq.heappush(self._waiting, (urgency, side.distance, next(self._serials), side))

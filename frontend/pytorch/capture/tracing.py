@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -106,6 +107,12 @@ def users_frame(frames: Iterable[tuple[Any, int]]) -> Place | None:
 
 def _current_line() -> Place | None:
     return users_frame(traceback.walk_stack(inspect.currentframe()))
+
+
+def _running_code() -> list[CodeType]:
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    inner = takewhile(lambda code: code is not TracedModel.forward.__code__, codes)
+    return [code for code in inner if is_models_own(code.co_filename)]
 
 
 def floats_for(plan: Plan) -> Floats:
@@ -248,7 +255,7 @@ class TracedModel(torch.nn.Module):
             stand_ins.for_subclasses(),
         ):
             named = dict(zip(arguments.names, arguments.for_the_model(leaves)))
-            with trace.joins.joining(recording), watcher.watching():
+            with trace.joins.joining(recording, _running_code), watcher.watching():
                 result = self._call(named, arguments.are_keywords)
             result, findings.result = split(result, stand_ins.traced)
             result = in_the_graph(result)
