@@ -24,7 +24,7 @@ class Settling(torch.nn.Module):
             return n + 1, F.avg_pool2d(y, 3, 1, 1) * 0.5
 
         n, y = torch.while_loop(lambda n, y: y.amax() > 0.1, step, (torch.tensor(0), x.clone()))
-        return n, torch.cond(n > 0, lambda y: y * self.gain, lambda y: y[..., 1:].exp(), (y,))
+        return n, torch.cond(n > 0, lambda y: y * self.gain, lambda y: y.exp(), (y,))
 
 
 @pytest.mark.parametrize("suffix", [None, ".pt2", ".loom"])
