@@ -154,7 +154,7 @@ class OnnxOps(Tracer):
         if isinstance(x, Known):
             return x
         if x not in self._read:
-            self._read[x] = self._recomputed(x, depth) or self._items(x)
+            self._read[x] = self._recomputed(x, depth) or self.items(x)
         return self._read[x]
 
     def _recomputed(self, x: Tensor, depth: int) -> Known | None:
@@ -175,7 +175,8 @@ class OnnxOps(Tracer):
 
         return fold(x.target, read(x.arguments), x)
 
-    def _items(self, x: Tensor) -> Known:
+    def items(self, x: Tensor) -> Known:
+        """Reads each element as a symbol of its own."""
         count = constant(product(x.dims))
         require(count <= _FEW, f"expected a few numbers, but got a tensor of shape {list(x.dims)}")
         flat = self("view", x, [count])

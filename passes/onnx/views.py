@@ -45,7 +45,8 @@ def _resolved(ops: OnnxOps, x: Tensor, shape: Tensor, allowzero: int) -> list[Di
     require(ops.number(ops("sum", is_open, None)) <= 1, "only one size may be -1")
     others = ops("clamp", ops("prod", ops("abs", shape), None), 1, None)
     inferred = ops("floor_divide", ops.constant(product(x.shape), INT64), others)
-    return ops.ints(ops("where.self", is_open, inferred, shape))
+    resolved = ops("where.self", is_open, inferred, shape)
+    return ops.ints(ops.items(resolved))
 
 
 def _completed(x: Tensor, sizes: list[Dim]) -> list[Dim]:
