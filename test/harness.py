@@ -36,6 +36,9 @@ def since(release, reason):
     return pytest.mark.skipif(torch.__version__ < release, reason=f"before {release}, {reason}")
 
 
+KNOWN_SLICES = since("2.14", "a slice's size may be unknown, and the model is then refused")
+
+
 def _generator(*key):
     return torch.Generator().manual_seed(zlib.crc32(repr(key).encode()))
 

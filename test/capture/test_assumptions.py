@@ -9,7 +9,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import ANY_SIZE, assert_same, channels_last, randn, since
+from harness import ANY_SIZE, KNOWN_SLICES, assert_same, channels_last, randn, since
 from torch import nn
 from torch.export import Dim
 from torchvision.transforms import v2
@@ -169,11 +169,11 @@ BRANCHES = {
 }
 
 
-KNOWN_SLICES = since("2.14", "a slice's size may be unknown, and the model is then refused")
+WITH_SLICES = {"view_of_a_column", "broadcast_last_row", "broadcast_rest", "expanded_slice"}
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[KNOWN_SLICES] * (x == "view_of_a_column")) for x in BRANCHES]
+    "name", [pytest.param(x, marks=[KNOWN_SLICES] * (x in WITH_SLICES)) for x in BRANCHES]
 )
 def test_branches(name):
     function, accepted, refused = BRANCHES[name]

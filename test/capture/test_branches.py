@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import ANY_SIZE, assert_same, case, channels_last, checked, randn, since
+from harness import ANY_SIZE, KNOWN_SLICES, assert_same, case, channels_last, checked, randn
 from torch.export import Dim
 
 import torchloom
@@ -227,7 +227,7 @@ def test_what_the_sides_share_is_compiled_once():
     assert (text.count("aten.conv2d"), text.count("prim.If %")) == (2, 1)
 
 
-@since("2.14", "a slice's size may be unknown, and its branch then takes a trace")
+@KNOWN_SLICES
 def test_many_simple_branches_need_no_budget(monkeypatch):
     def function(x):
         return windows(F.avg_pool2d(windows(x), 2))

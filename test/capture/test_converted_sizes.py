@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import ANY_SIZE, assert_same, case, checked, randn
+from harness import ANY_SIZE, KNOWN_SLICES, assert_same, case, checked, randn
 
 import torchloom
 
@@ -62,7 +62,6 @@ def at_any_size(function):
 
 
 CONVERSIONS = {
-    "a multiple": at_any_size(padded_to_a_multiple),
     "a ratio": at_any_size(resized),
     "lengths": at_any_size(lengths),
     "the type of a converted size": at_any_size(scaled),
@@ -71,6 +70,11 @@ CONVERSIONS = {
 }
 
 test_conversions = checked(CONVERSIONS)
+
+
+@KNOWN_SLICES
+def test_padding_to_a_multiple():
+    at_any_size(padded_to_a_multiple).check()
 
 
 def test_a_size_that_must_be_a_plain_number_is_fixed():

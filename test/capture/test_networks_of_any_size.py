@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from harness import ANY_SIZE, assert_same, randn
+from harness import ANY_SIZE, KNOWN_SLICES, assert_same, randn
 from yolo import Yolo
 
 import torchloom
@@ -45,6 +45,7 @@ def test_dinov2_at_its_native_size_and_at_others(first):
     assert_takes(lambda: Dinov2Model(config), [first, (56, 56), (57, 56), (28, 112), (84, 84)])
 
 
+@KNOWN_SLICES
 def test_swin_with_and_without_padding_in_one_trace(monkeypatch):
     from transformers import SwinConfig, SwinModel
 
