@@ -1,6 +1,7 @@
-"""Every use of PyTorch's private or experimental API, each with the reason for it.
+"""PyTorch's private or experimental API, each use with the reason for it.
 
-To support another release of PyTorch, start here. Any layer may import this module.
+To support another release of PyTorch, start here, and then see the other `torch_` modules.
+Any layer may import this module.
 """
 
 # The version is checked first, so that its warning comes before an import that fails.
@@ -168,6 +169,7 @@ def sparing_other_threads(model: Any) -> Iterator[None]:
 
 sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]  # what a graph calls for `math.sqrt`
 native_layers = torch._C._nn  # where `interpolate` finds each resize
+python_assertion = torch._assert  # what libraries write for `assert`, so that FX can trace it
 metadata_assertion = torch.ops.aten._assert_tensor_metadata.default  # is never dropped as unused
 assert_on_data = torch._assert_async  # a graph keeps it, where an `assert` would be a branch
 

@@ -17,7 +17,7 @@ import torch
 from torch.export import ExportedProgram
 
 from torchloom.base.errors import CompileError
-from torchloom.base.torch_internals import dynamic_range, pytree, replaced_symbols
+from torchloom.base.torch_internals import dynamic_range, python_assertion, pytree, replaced_symbols
 from torchloom.frontend.pytorch.capture.arguments import Arguments
 from torchloom.frontend.pytorch.capture.conversions import functions_with
 from torchloom.frontend.pytorch.capture.failures import explain
@@ -141,7 +141,7 @@ def _is_raised_by_model(error: BaseException) -> bool:
         return False
     code = last.tb_frame.f_code
     is_raise = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    return is_raise and (is_models_own(code.co_filename) or code is torch._assert.__code__)
+    return is_raise and (is_models_own(code.co_filename) or code is python_assertion.__code__)
 
 
 def _avoiding_errors(export: Export, arguments: Arguments, trace: Trace) -> ExportedProgram:
