@@ -170,6 +170,7 @@ def sparing_other_threads(model: Any) -> Iterator[None]:
 sym_sqrt = torch._sym_sqrt  # type: ignore[attr-defined]  # what a graph calls for `math.sqrt`
 native_layers = torch._C._nn  # where `interpolate` finds each resize
 python_assertion = torch._assert  # what libraries write for `assert`, so that FX can trace it
+insist_on = torch._check  # tells the trace a fact about sizes, which the program then checks
 metadata_assertion = torch.ops.aten._assert_tensor_metadata.default  # is never dropped as unused
 assert_on_data = torch._assert_async  # a graph keeps it, where an `assert` would be a branch
 

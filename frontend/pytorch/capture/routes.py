@@ -18,6 +18,7 @@ from torchloom.base.torch_internals import (
     current_tracer,
     examples_of_symbols,
     expression_of,
+    insist_on,
     limits_of_symbol,
     metadata_assertion,
     shapes_behind,
@@ -77,7 +78,7 @@ def steering(
         if not recording.is_models_turn():
             # A fact would change the sizes of earlier results, so only an op in need learns it.
             for fact in told:
-                torch._check(fact)
+                insist_on(fact)
             return None
         tree, shapes = expression_of(question), shapes_behind(question)
         if tree.free_symbols & _elements_read():
