@@ -67,7 +67,7 @@ def require_importable_sizes(graph: fx.Graph) -> None:
         if is_number and not schema_of(node.target) and not is_importable(node.target):
             raise NotConstantError(f"cannot compute {op_name_of(node.target)} of a size")
         if is_number and node.target is operator.pow:
-            power(*fx.map_arg(node.args, lambda _: Symbol()))
+            power(*(Symbol() if isinstance(x, fx.Node) else x for x in node.args))
 
 
 @contextmanager
