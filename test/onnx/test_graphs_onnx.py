@@ -164,8 +164,8 @@ def test_inputs_have_their_names_and_equal_names_are_equal_sizes():
         program(random(3, 2), random(4))
 
 
-def test_weights_are_dequantized_while_converting(tmp_path):
+def test_quantized_weights_stay_bytes(tmp_path):
     weights = {"q": np.arange(-64, 64, dtype=np.int8).reshape(4, 4, 2, 4), "s": abs(random(4))}
     graph = model(IMAGE, "w = DequantizeLinear<axis=0>(q, s) y = Conv(x, w)", **weights)
     check(graph, [random(2, 4, 7, 6)])
-    assert "si8" not in text_of(graph, tmp_path)
+    assert "tensor<4x4x2x4xsi8>" in text_of(graph, tmp_path)
