@@ -64,6 +64,12 @@ def _parameters(converter: Callable[..., Any]) -> list[inspect.Parameter]:
     return list(inspect.signature(converter).parameters.values())[1:]
 
 
+def _default(parameter: inspect.Parameter) -> Any:
+    """An optional input before a required one can show that only by its annotation."""
+    is_optional = parameter.default is parameter.empty and _fits(None, parameter.annotation)
+    return None if is_optional else parameter.default
+
+
 def misfits(converter: Callable[..., Any], op: Operation) -> Iterator[str]:
     """The reasons why `converter` does not accept the inputs and the attributes of `op`."""
     parameters, attributes = _parameters(converter), attributes_of(op)
@@ -83,7 +89,7 @@ def misfits(converter: Callable[..., Any], op: Operation) -> Iterator[str]:
             shown = "a tensor" if isinstance(value, Known) else repr(value)
             yield f"is not supported with {name} = {shown}"
     for p in parameters:
-        is_required = p.default is p.empty and p.kind != p.VAR_POSITIONAL
+        is_required = _default(p) is p.empty and p.kind != p.VAR_POSITIONAL
         if is_required and p.name not in passed and p.name not in attributes:
             yield f"lacks the {'attribute' if p.kind == p.KEYWORD_ONLY else 'input'} '{p.name}'"
 
@@ -105,7 +111,7 @@ def call(converter: Callable[..., Any], ops: OnnxOps, inputs: Sequence[Any], op:
     variadic = [p for p in _parameters(converter) if p.kind == p.VAR_POSITIONAL]
     for n, (x, parameter) in enumerate(zip(inputs, parameters)):
         if x is None:
-            inputs[n] = attributes.pop(parameter.name, parameter.default)
+            inputs[n] = attributes.pop(parameter.name, _default(parameter))
     for x, parameter in zip(inputs, chain(parameters, cycle(variadic))):
         _require_kind(x, parameter)
     return converter(ops, *inputs, **attributes)

@@ -26,6 +26,25 @@ def _shared_padding(before: Dim, after: Dim) -> int:
     return max(min(before, after), 0) if isinstance(before, int) and isinstance(after, int) else 0
 
 
+def padded_for_convolution(
+    ops: OnnxOps,
+    x: Tensor,
+    weight: Tensor,
+    kernel_shape: Ints,
+    strides: Ints,
+    pads: Ints,
+    dilations: Ints,
+    auto_pad: AutoPad,
+    fill: Tensor | float = 0,
+) -> tuple[Tensor, Sequence[Window], Sequence[int]]:
+    """`x` with the padding that the op cannot take, the windows, and the rest of the padding."""
+    kernel = _kernel(x, weight, kernel_shape)
+    windows = windows_of(x.shape[2:], kernel, strides, pads, dilations, auto_pad)
+    shared = [_shared_padding(w.before, w.after) for w in windows]
+    margins = [(w.before - n, w.after - n) for w, n in zip(windows, shared)]
+    return padded(ops, x, margins, ops.number(fill)), windows, shared
+
+
 def _convolved(
     ops: OnnxOps,
     tensors: Sequence[Tensor | None],
@@ -54,10 +73,8 @@ def convolution(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    kernel = _kernel(x, weight, kernel_shape)
-    windows = windows_of(x.shape[2:], kernel, strides, pads, dilations, auto_pad)
-    shared = [_shared_padding(w.before, w.after) for w in windows]
-    x = padded(ops, x, [(w.before - n, w.after - n) for w, n in zip(windows, shared)])
+    geometry = kernel_shape, strides, pads, dilations, auto_pad
+    x, windows, shared = padded_for_convolution(ops, x, weight, *geometry)
     return _convolved(ops, [x, weight, bias], windows, shared, group)
 
 

@@ -32,7 +32,7 @@ def _arguments(windows: Sequence[Window], for_aten: bool) -> list[Any]:
     return [sizes, strides, befores if for_aten else befores + afters, dilations, ceil_modes[0]]
 
 
-def _average(
+def averaged(
     ops: OnnxOps, x: Tensor, windows: Sequence[Window], counts_padding: bool, divisor: int | None
 ) -> Tensor:
     rank = len(windows)
@@ -80,12 +80,12 @@ def average_pool(
     if stays_inside and isinstance(x, Computed) and (zeros := _zero_padding(x)):
         # Older exporters spell `count_include_pad` as a Pad.
         windows = [w._replace(before=a, after=b) for w, (a, b) in zip(windows, zeros)]
-        return _average(ops, x.arguments[0], windows, True, None)
+        return averaged(ops, x.arguments[0], windows, True, None)
     # In ceil mode the last window may overhang the padding. ONNX's tests count that part for
     # dilated windows. For the others, PyTorch and ONNX Runtime do not.
     counts_overhang = count_include_pad and any(w.extent != w.size for w in windows)
     divisor = math.prod(kernel_shape) if counts_overhang else None
-    return _average(ops, x, windows, bool(count_include_pad), divisor)
+    return averaged(ops, x, windows, bool(count_include_pad), divisor)
 
 
 @converts("LpPool")
@@ -106,7 +106,7 @@ def lp_pool(
     require(p >= 1, f"p must be at least 1, but is {p}")
     geometry = kernel_shape, strides, pads, dilations, auto_pad, bool(ceil_mode)
     powers = ops("pow.Tensor_Scalar", ops("abs", ops.widened(x)), p)
-    sums = _average(ops, powers, windows_of(_spatial(x), *geometry), True, 1)
+    sums = averaged(ops, powers, windows_of(_spatial(x), *geometry), True, 1)
     return ops.cast(ops("pow.Tensor_Scalar", sums, 1 / p), x.dtype)
 
 

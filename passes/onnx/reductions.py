@@ -111,13 +111,18 @@ def _running(target: str, neutral: int) -> Callable[..., Tensor]:
     return convert
 
 
+def softmax(ops: OnnxOps, target: str, x: Tensor, axis: int, opset: int) -> Tensor:
+    axis = ops.axis(x, axis)
+    if opset >= 13 or axis == x.rank - 1:
+        return ops(target, x, axis, None)
+    # Older opsets take all the axes from `axis` on as one.
+    return ops("view", ops(target, flatten(ops, x, axis=axis), 1, None), list(x.shape))
+
+
 def _softmax(target: str) -> Callable[..., Tensor]:
     def convert(ops: OnnxOps, x: Tensor, /, *, axis: int | None = None) -> Tensor:
-        axis = ops.axis(x, (1 if ops.opset < 13 else -1) if axis is None else axis)
-        if ops.opset >= 13 or axis == x.rank - 1:
-            return ops(target, x, axis, None)
-        # Older opsets take all the axes from `axis` on as one.
-        return ops("view", ops(target, flatten(ops, x, axis=axis), 1, None), list(x.shape))
+        default = 1 if ops.opset < 13 else -1
+        return softmax(ops, target, x, default if axis is None else axis, ops.opset)
 
     return convert
 

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from torchloom.shape_lib.dtypes import FLOATS, INT8, INT16, INT32, UINT8, UINT16
 from torchloom.shape_lib.meta import TensorMeta, require, require_shape, rule
 from torchloom.shape_lib.operands import require_same_dtype
@@ -10,6 +13,12 @@ from torchloom.shape_lib.symbolic import Dim, all_of, constant, equal
 
 BYTES = (UINT8, INT8)
 QUANTIZED = (*BYTES, UINT16, INT16, INT32)
+
+
+def require_scales(scales: ArrayLike, name: str) -> None:
+    steps = np.asarray(scales).astype(np.float64)
+    for step in steps[~(np.isfinite(steps) & (steps > 0))][:1]:
+        require(False, f"{name} must be positive and finite, but is {step:g}")
 
 
 def _require_spreads(parameter: TensorMeta, x: TensorMeta, name: str) -> None:

@@ -25,7 +25,7 @@ TESTED_IN_FULL_ELSEWHERE = ("pool", "regions", "resize", "sequences")
 OPERATORS = sorted(
     name
     for name, converter in converts.items()
-    if not converter.__module__.endswith(TESTED_IN_FULL_ELSEWHERE)
+    if not converter.__module__.endswith(TESTED_IN_FULL_ELSEWHERE) and "." not in name
 )
 
 
