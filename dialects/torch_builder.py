@@ -12,6 +12,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.builtin_types import dense, scalar_type
+from torchloom.dialects.loop_bodies import settled_body
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dialects.torch_control import IfOp, IfYieldOp, LoopConditionOp, LoopOp
 from torchloom.dialects.torch_ops import (
@@ -25,7 +26,7 @@ from torchloom.dialects.torch_ops import (
 )
 from torchloom.dialects.torch_values import type_of
 from torchloom.shape_lib import dtypes
-from torchloom.shape_lib.control import either, settle
+from torchloom.shape_lib.control import either
 from torchloom.shape_lib.meta import TensorMeta, require
 from torchloom.shape_lib.symbolic import (
     Cond,
@@ -155,10 +156,8 @@ class TorchBuilder:
 
         `body` is called again whenever it turns out to change a size. Only its last ops are kept.
         """
-        attempts: list[Block] = []
 
-        def iterate(carried: list[Any]) -> tuple[Sequence[Any], list[SSAValue]]:
-            attempts.append(block := Block(arg_types=[types.INT, *map(type_of, carried)]))
+        def iterate(block: Block, carried: list[Any]) -> tuple[Sequence[Any], list[SSAValue]]:
             with self.scope(block):
                 values = map(self.traced, [Symbol("i", 0, most - 1), *carried], block.args)
                 goes_on, *following = body(*values)
@@ -167,10 +166,10 @@ class TorchBuilder:
                 return following, list(map(self.operand, (goes_on, *following)))
 
         operands = list(map(self.operand, (most, condition, *initial)))
-        results, (goes_on, *following) = settle(initial, iterate)
-        for discarded in attempts[:-1]:
-            discarded.erase(safe_erase=False)
-        with self.scope(block := attempts[-1]):
+        results, block, (goes_on, *following) = settled_body(
+            initial, lambda carried: [types.INT, *map(type_of, carried)], iterate
+        )
+        with self.scope(block):
             following = self._as_types_of(following, results)
             self.add(LoopConditionOp.create(operands=[goes_on, *following]))
         operands[2:] = self._as_types_of(operands[2:], results)

@@ -6,32 +6,23 @@ Their regions may use any value from outside. What they give must have exactly t
 from collections.abc import Sequence
 from typing import Self
 
-from xdsl.ir import Attribute, Block, Operation, OpTraits, SSAValue
+from xdsl.ir import Block, Operation, OpTraits, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import IsTerminator, NoMemoryEffect, RecursiveMemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
 from torchloom.dialects import torch_types as types
-from torchloom.dialects.torch_ops import TorchOp
-
-
-def _expect(values: Sequence[SSAValue], wanted: Sequence[Attribute], what: str) -> None:
-    if [x.type for x in values] != list(wanted):
-        have, want = (", ".join(map(str, side)) for side in ((x.type for x in values), wanted))
-        raise VerifyException(f"has {what} ({have}), but needs ({want})")
+from torchloom.dialects.torch_ops import TorchOp, parse_operands, parse_types
+from torchloom.dialects.verifier import expect_types
 
 
 def _parse_typed_operands(parser: Parser) -> Sequence[SSAValue]:
     """`%a, %b : A, B`, or nothing."""
-    operands = parser.parse_optional_undelimited_comma_separated_list(
-        parser.parse_optional_unresolved_operand, parser.parse_unresolved_operand
-    )
-    if not operands:
+    if not (operands := parse_operands(parser)):
         return []
     _, position = parser.parse_punctuation(":"), parser.pos
-    kinds = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
-    return parser.resolve_operands(operands, kinds, position)
+    return parser.resolve_operands(operands, parse_types(parser), position)
 
 
 def _print_typed_operands(printer: Printer, operands: Sequence[SSAValue]) -> None:
@@ -67,10 +58,10 @@ class IfOp(ControlOp):
     name = "torch.prim.If"
 
     def verify_(self) -> None:
-        _expect(self.operands, [types.BOOL], "operands")
+        expect_types(self.operand_types, [types.BOOL], "operands")
         self._verify_regions(2, IfYieldOp)
         for region in self.regions:
-            _expect(region.block.args, [], "a region with arguments")
+            expect_types(region.block.arg_types, [], "a region with arguments")
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -98,7 +89,7 @@ class IfYieldOp(EndOp):
     name = "torch.prim.If.yield"
 
     def verify_(self) -> None:
-        _expect(self.operands, self._parent(IfOp).result_types, "operands")
+        expect_types(self.operand_types, self._parent(IfOp).result_types, "operands")
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -122,9 +113,10 @@ class LoopOp(ControlOp):
         return self.regions[0].block
 
     def verify_(self) -> None:
-        _expect(self.operands, [types.INT, types.BOOL, *self.result_types], "operands")
+        expect_types(self.operand_types, [types.INT, types.BOOL, *self.result_types], "operands")
         self._verify_regions(1, LoopConditionOp)
-        _expect(self.body.args, [types.INT, *self.result_types], "a region with arguments")
+        arguments = [types.INT, *self.result_types]
+        expect_types(self.body.arg_types, arguments, "a region with arguments")
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -162,7 +154,8 @@ class LoopConditionOp(EndOp):
     name = "torch.prim.Loop.condition"
 
     def verify_(self) -> None:
-        _expect(self.operands, [types.BOOL, *self._parent(LoopOp).result_types], "operands")
+        carried = self._parent(LoopOp).result_types
+        expect_types(self.operand_types, [types.BOOL, *carried], "operands")
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:

@@ -95,14 +95,14 @@ class TorchOp(Operation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        operands, attributes = _parse_operands(parser), parser.parse_optional_attr_dict()
+        operands, attributes = parse_operands(parser), parser.parse_optional_attr_dict()
         parser.parse_punctuation(":")
         position = parser.pos
-        operand_types = _parse_types(parser) if operands else []
+        operand_types = parse_types(parser) if operands else []
         has_results = not operands or parser.parse_optional_punctuation("->")
         return cls.create(
             operands=parser.resolve_operands(operands, operand_types, position),
-            result_types=_parse_types(parser) if has_results else [],
+            result_types=parse_types(parser) if has_results else [],
             attributes=attributes,
         )
 
@@ -124,14 +124,14 @@ def _expect_type(what: str, value: SSAValue, schema_type: str) -> None:
         raise VerifyException(f"{what} must be {schema_type}, but is {value.type}")
 
 
-def _parse_operands(parser: Parser) -> list[UnresolvedOperand]:
+def parse_operands(parser: Parser) -> list[UnresolvedOperand]:
     operands = parser.parse_optional_undelimited_comma_separated_list(
         parser.parse_optional_unresolved_operand, parser.parse_unresolved_operand
     )
     return operands or []
 
 
-def _parse_types(parser: Parser) -> Sequence[Attribute]:
+def parse_types(parser: Parser) -> Sequence[Attribute]:
     return parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
 
 
@@ -151,7 +151,7 @@ class ListConstructOp(TorchOp):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        return _parse_functional_type(cls, parser, _parse_operands(parser), {})
+        return _parse_functional_type(cls, parser, parse_operands(parser), {})
 
     def print(self, printer: Printer) -> None:
         self._print_operands(printer)

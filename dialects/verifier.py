@@ -67,7 +67,7 @@ def _expect(condition: bool, message: str) -> None:
         raise VerifyException(message)
 
 
-def _expect_types(actual: Sequence[Attribute], expected: Sequence[Attribute], what: str) -> None:
+def expect_types(actual: Sequence[Attribute], expected: Sequence[Attribute], what: str) -> None:
     if tuple(actual) != tuple(expected):
         have, want = (", ".join(map(str, types)) for types in (actual, expected))
         raise VerifyException(f"has {what} ({have}), but needs ({want})")
@@ -91,29 +91,29 @@ def _check_plan(op: Operation) -> None:
 def _check_generic(op: Operation) -> None:
     assert isinstance(op, GenericOp)
     if op.results:
-        _expect_types(op.result_types, op.outputs.types, "results")
+        expect_types(op.result_types, op.outputs.types, "results")
 
 
 def _check_linalg_yield(op: Operation) -> None:
     if isinstance(parent := op.parent_op(), GenericOp):
-        _expect_types(op.operand_types, _element_types(parent.outputs), "operands")
+        expect_types(op.operand_types, _element_types(parent.outputs), "operands")
 
 
 def _check_scf_yield(op: Operation) -> None:
     parent = op.parent_op()
     if isinstance(parent, scf.ForOp | scf.IfOp | scf.ExecuteRegionOp):
-        _expect_types(op.operand_types, parent.result_types, "operands")
+        expect_types(op.operand_types, parent.result_types, "operands")
     elif isinstance(parent, scf.WhileOp):
-        _expect_types(op.operand_types, parent.operand_types, "operands")
+        expect_types(op.operand_types, parent.operand_types, "operands")
 
 
 def _check_while(op: Operation) -> None:
     ends = [region.block.last_op for region in op.regions]
     fits = isinstance(ends[0], scf.ConditionOp) and isinstance(ends[1], scf.YieldOp)
     _expect(fits, "needs regions that end in 'scf.condition' and 'scf.yield'")
-    _expect_types(op.regions[0].block.arg_types, op.operand_types, "a test with arguments")
-    _expect_types(op.regions[1].block.arg_types, op.result_types, "a body with arguments")
-    _expect_types([x.type for x in yielded(op)[1:]], op.result_types, "a test that passes on")
+    expect_types(op.regions[0].block.arg_types, op.operand_types, "a test with arguments")
+    expect_types(op.regions[1].block.arg_types, op.result_types, "a body with arguments")
+    expect_types([x.type for x in yielded(op)[1:]], op.result_types, "a test that passes on")
 
 
 def _check_index(op: Operation) -> None:
@@ -126,7 +126,7 @@ def _check_extract(op: Operation) -> None:
     source, *index = op.operands
     rank = len(sizes_of(source.type))
     _expect(len(index) == rank, f"needs {rank} indices, but has {len(index)}")
-    _expect_types(op.result_types, _element_types([source]), "results")
+    expect_types(op.result_types, _element_types([source]), "results")
 
 
 def _check_sizes(op: Operation) -> None:

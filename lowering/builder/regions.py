@@ -1,14 +1,16 @@
 """Branches and loops around whole tensors. Symbolic numbers may pass through them too."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from xdsl.dialects import scf
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
 from torchloom.dialects.builtin_types import INDEX, scalar_type, tensor_type
+from torchloom.dialects.loop_bodies import settled_body
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
-from torchloom.shape_lib.control import either, settle
+from torchloom.shape_lib.control import either
 from torchloom.shape_lib.dtypes import BOOL, FLOAT64, INT64, DType
 from torchloom.shape_lib.meta import Ranked, TensorMeta
 from torchloom.shape_lib.operands import scalar_dtype
@@ -48,14 +50,12 @@ def loop(
 
     `assumed` is what may hold of the values in every iteration. The rest is as for `settle`.
     """
-    attempts: list[Block] = []
     for x, like in zip(initial, assumed):
         for size, symbol in zip(x.shape, like.shape) if isinstance(x, Tensor) else ():
             if not b.is_bound(symbol):
                 b.bind(symbol, b.value(size, INDEX))
 
-    def iterate(carried: list[Any]) -> tuple[Sequence[Any], None]:
-        attempts.append(block := Block(arg_types=map(_type, carried)))
+    def iterate(block: Block, carried: list[Any]) -> tuple[Sequence[Any], None]:
         with b.region(block):
             count, _, *values = _received(b, carried, block.args)
             b.bind(i := Symbol("i"), b.value(count, INT64))
@@ -64,14 +64,12 @@ def loop(
                 b.add(scf.YieldOp(*_given(b, following, carried)))
         return following, None
 
-    results, _ = settle([0, True, *assumed], iterate)
-    for discarded in attempts[:-1]:
-        discarded.erase(safe_erase=False)
+    results, block, _ = settled_body([0, True, *assumed], partial(map, _type), iterate)
     types, first = list(map(_type, results)), _given(b, [0, condition, *initial], results)
     with b.region(test := Block(arg_types=types)):
         count, goes_on = (b.wrap(x) for x in test.args[:2])
         b.add(scf.ConditionOp((goes_on & (count < b.value(most, INT64))).ssa, *test.args))
-    op = b.add(scf.WhileOp(first, types, Region(test), Region(attempts[-1])))
+    op = b.add(scf.WhileOp(first, types, Region(test), Region(block)))
     return _received(b, results, op.results)[2:]
 
 

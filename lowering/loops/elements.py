@@ -175,6 +175,14 @@ class Elements:
                 value = self.b.index(value, low, high)
             scalars[result] = value
 
+    def keep_symbols(self, numbers: Sequence[SSAValue]) -> None:
+        """Sizes among a function's own `numbers` keep the symbols that shapes are stated in."""
+        for x in numbers:
+            if (known := self.indexing.value(x)) is not None:
+                if self.indexing.origins.get(known) is x:
+                    self.b.bind(known, self.b.value(self.scalars[x], INDEX))
+                self.scalars[x] = known
+
     def _results(self, op: Any, scalars: Scalars) -> Sequence[Value | Dim]:
         b = self.b
         if op.name == "linalg.index":

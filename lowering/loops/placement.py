@@ -11,6 +11,8 @@ from dataclasses import replace
 from xdsl.dialects import arith, func, scf, tensor
 from xdsl.ir import Operation, SSAValue
 
+from torchloom.base.errors import CompileError
+from torchloom.dialects.builtin_types import sizes_of
 from torchloom.dialects.control import ControlFlow, Passage, Slot, passages
 from torchloom.dialects.dataflow import captured, is_tensor, producer, yielded
 from torchloom.dialects.functions import (
@@ -23,6 +25,7 @@ from torchloom.dialects.functions import (
 )
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_uniform
+from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.loom import STRIDED
 from torchloom.dialects.upstream import integer_property
 from torchloom.lowering.loops.kernel import Kernel
@@ -30,6 +33,11 @@ from torchloom.lowering.loops.memory import Layout
 from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.shape_lib.indices import Order
 from torchloom.shape_lib.symbolic import Dim, Symbol, total
+
+
+def unplanned(op: Operation) -> CompileError:
+    message = "has no layout or no plan; run convert-linalg-to-loops, which adds them"
+    return CompileError(op_diagnostic(op, message))
 
 
 def _slots_of(op: Operation) -> list[Slot]:
@@ -78,6 +86,10 @@ class Placement:
         if op and can_move and op.parent is slot.op.parent:
             self.slots.setdefault(x, slot)
 
+    def are_in_place(self, op: Operation) -> list[bool]:
+        """For each operand, whether it is computed where `op` needs it."""
+        return [self.slots.get(x) == slot for x, slot in zip(op.operands, _slots_of(op))]
+
     def is_written_by_sides(self, x: SSAValue) -> bool:
         """Whether `x` is a result of a branch that can have its memory before the branch runs."""
         is_chosen = is_tensor(x) and isinstance(producer(x), scf.IfOp)
@@ -114,6 +126,10 @@ class Placement:
     def result_order(self, position: int) -> Order:
         rank = len(self.indexing.shape(returned(self.function)[position]))
         return order_of(self._result_attributes[position], rank)
+
+    def dynamic_sizes(self, x: SSAValue) -> list[Dim]:
+        """Those that the type of `x` leaves open."""
+        return [size for size, n in zip(self.indexing.shape(x), sizes_of(x.type)) if n is None]
 
     def piece_sizes(self, concat: Operation) -> list[Dim]:
         return [size for piece in concat.operands for size in self.indexing.shape(piece)]
