@@ -9,14 +9,16 @@ from torchloom.lowering.linalg.elementwise import floor_divide, pointwise, selec
 from torchloom.lowering.linalg.reductions import MAX, MIN, PRODUCT, SUM
 from torchloom.lowering.linalg.views import shaped, with_axis
 from torchloom.shape_lib.dtypes import INT32, INT64
-from torchloom.shape_lib.indices import Shape, ravel, replaced
+from torchloom.shape_lib.indices import Shape, ravel, replaced, unravel
 from torchloom.shape_lib.meta import Ranked, axis_of
 from torchloom.shape_lib.rules.indexing import masked_axes, selection
-from torchloom.shape_lib.symbolic import Dim, product
+from torchloom.shape_lib.symbolic import Dim, maximum, product, surely
 
 Indices = Sequence[Tensor | None]
 Place = Callable[[Shape], Shape]
 """From an index among the selected elements to that element's index in the whole tensor."""
+
+_SHORTEST_ROW = 8  # A shorter one fills no vector, and is scattered element by element.
 
 
 def _position(b: TensorBuilder, value: Value, size: Dim, wraps: bool = False) -> Dim:
@@ -138,6 +140,30 @@ def scatter_reduce(
     return shaped(x.to(result.dtype), result.shape)
 
 
+def _with_rows_replaced(x: Tensor, indices: Indices, values: Tensor) -> Tensor:
+    """Scatters only the number of each update. Each row then copies the last that reached it."""
+    b, (axes, shape, block), place = x.builder, selection(x, indices), _selected(x, indices)
+    slots, updates = [x.shape[axis] for axis in axes], shape[block]
+
+    def slot(i: Shape) -> Shape:
+        whole = place((*[0] * block.start, *i, *[0] * (len(shape) - block.stop)))
+        return tuple(whole[axis] for axis in axes)
+
+    none = b.full(Ranked(tuple(slots), INT64), -1)
+    last = _Scatter(none, updates, slot, 0).apply("replace", none, lambda i: ravel(i, updates))
+
+    def element(*i: Dim) -> Value:
+        number, others = last[*(i[n] for n in axes)], [i[n] for n in range(x.rank) if n not in axes]
+
+        def updated() -> Value:
+            at = unravel(b.index(number, 0, product(updates) - 1), [maximum(n, 1) for n in updates])
+            return values.broadcast_at((*others[: block.start], *at, *others[block.start :]))
+
+        return b.when(number >= 0, updated, lambda: x[i])
+
+    return b.tabulate(x, element)
+
+
 @lowers("index_put")
 def index_put(
     b: TensorBuilder, result: Ranked, x: Tensor, indices: Indices, values: Tensor, accumulate: bool
@@ -150,6 +176,9 @@ def index_put(
             return select(mask[i[axes]], x[i] + value if accumulate else value, x[i])
 
         return b.tabulate(result, element)
-    _, shape, block = selection(x, indices)
+    indexed, shape, block = selection(x, indices)
+    row = product(x.shape[indexed[-1] + 1 :])
+    if not (accumulate or 0 in shape or surely(row < _SHORTEST_ROW)):
+        return _with_rows_replaced(x, indices, values)
     updates = _Scatter(x, shape, _selected(x, indices), block.start)
     return updates.apply("sum" if accumulate else "replace", x, values.broadcast_at).to(x.dtype)

@@ -20,6 +20,20 @@ def assigned(x, i):
     return y, x.index_put((i, i // 4), x[0, 0], accumulate=True)
 
 
+def with_rows(x, i):
+    """Indices repeat, and the last update wins."""
+    rows = x[0, :1] * (i[:, None] + torch.arange(len(i))[:, None])
+    y = x.clone()
+    y[:, i] = rows
+    return y, x.index_put((i[:, None], i[None] // 2), rows), x[None].index_put((i * 0,), x[1])
+
+
+def rows_apart(x, i):
+    y = x.clone()
+    y[i, :, i.T] = torch.arange(9.0).view(3, 3, 1, 1) + x[0, :, 0]
+    return y
+
+
 def reductions(x, i):
     kinds = [("sum", True), ("prod", True), ("mean", False), ("amax", False), ("amin", True)]
     return [x.scatter_reduce(1, i, x + 1, how, include_self=own) for how, own in kinds]
@@ -61,6 +75,14 @@ INDEXING = {
         positions(2, 9, low=-4),
     ),
     "assignment": case(assigned, X, torch.tensor([3, -4, 0])),
+    "rows": case(
+        with_rows,
+        X,
+        positions(6, low=-4),
+        dynamic=({2: torch.export.Dim.DYNAMIC}, {0: torch.export.Dim.DYNAMIC}),
+        also=[(X, positions(0)), (X[..., :3].contiguous(), positions(2))],
+    ),
+    "rows of axes apart": case(rows_apart, randn(4, 2, 4, 9), positions(3, 3)),
     "scatter": case(
         lambda x, i: (x.scatter(2, i, i * 0.5), x.scatter(0, i, 2.5), x.scatter_add(1, i, x)),
         X,
@@ -82,6 +104,7 @@ test_indexing = checked(INDEXING)
     ("function", "outside"),
     [
         (lambda x, i: x[:, i], [5, -6, 2**40]),
+        (lambda x, i: x.index_put((i,), x[0]), [4, -5]),
         (lambda x, i: x.index_select(1, i), [5, -1]),
         (lambda x, i: x[0].scatter(0, i[None], 1.0), [5, -1, -(2**63)]),
     ],
