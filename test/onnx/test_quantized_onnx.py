@@ -106,7 +106,6 @@ def test_general_product(options):
 UNARY = "(x, xs, xz, ys, yz)"
 ON_BYTES = {
     "add": "ms.QLinearAdd(x, xs, xz, other, os, oz, ys, yz)",
-    "without zero points": "ms.QLinearLeakyRelu(x, xs, , ys)",
     "mul": "ms.QLinearMul(x, xs, xz, other, os, oz, ys, yz)",
     "sigmoid": "ms.QLinearSigmoid(x, xs, xz, fine, yz)",
     "leaky": f"ms.QLinearLeakyRelu<alpha=0.2>{UNARY}",
@@ -134,6 +133,13 @@ def test_on_bytes(name, dtype):
     weights |= {"fine": f32(1 / 256), "lowest": dtype(np.iinfo(dtype).min), "mask": random(7) > 0}
     weights |= {"pads": np.int64([0, 0, 1, 2, 0, 0, 2, 0]), "scales": f32([1, 1, 2, 1.5])}
     check({"x": steps(dtype, 2, 10, 6, 7)}, f"y = {ON_BYTES[name]}", slack=1, **weights)
+
+
+def test_an_omitted_zero_point_is_zero():
+    """ONNX Runtime allows that in its schemas, but cannot load such a node."""
+    x = steps(s8, 40)
+    [y] = run(compiled(model({"x": x}, "y = ms.QLinearAdd(x, s, , x, s, , s)", s=f32(0.5))), [x])
+    np.testing.assert_array_equal(y, np.clip(2 * np.int32(x), -128, 127))
 
 
 @pytest.mark.parametrize("domain", ["", "ms."])
