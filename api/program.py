@@ -150,7 +150,10 @@ def unpickle(data: bytes, classes: Classes, backend: str, threads: int | None) -
 def revive(stored: Saved, name: str, backend: str, threads: int | None) -> Program:
     obstacle = obstacle_to_loading(stored)
     if backend == "native" and obstacle is None:
-        return Program(*native_build(stored.code, stored.calling, threads, stored.source))
+        try:
+            return Program(*native_build(stored.code, stored.calling, threads, stored.source))
+        except CompileError as error:
+            raise LoadError(name, str(error)) from error
     reason = obstacle if backend == "native" else f"the {backend} back end was asked for"
     try:
         from torchloom.driver.compilation import compile_source

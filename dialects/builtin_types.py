@@ -1,7 +1,6 @@
 """Conversions between dtypes and NumPy arrays on one side and MLIR's builtin types on the other."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -23,7 +22,6 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute
 
 from torchloom.base.errors import CompileError
-from torchloom.runtime.memory import aligned_bytes
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.symbolic import Dim
@@ -106,20 +104,6 @@ def dense(array: NDArray[Any], type_: Any) -> DenseIntOrFPElementsAttr[Any]:
     # NumPy copies a strided array several times faster than it turns one into bytes.
     data = owner if is_whole else np.ascontiguousarray(array).tobytes()
     return DenseIntOrFPElementsAttr(type_, BytesAttr(data))
-
-
-class _AlignedBytes(np.ndarray[Any, Any]):
-    __hash__ = object.__hash__  # type: ignore[assignment]  # A memoryview's hash asks for it.
-
-
-def dense_filled(
-    shape: Sequence[int], dtype: DType, fill: Callable[[NDArray[Any]], None]
-) -> DenseIntOrFPElementsAttr[Any]:
-    """A constant that `fill` writes in place, in memory that a program can use without a copy."""
-    memory = aligned_bytes(math.prod(shape) * dtype.size)
-    fill(memory.view(dtype.numpy).reshape(shape))
-    data: Any = memory.view(_AlignedBytes).data.toreadonly()
-    return DenseIntOrFPElementsAttr(tensor_type(shape, dtype), BytesAttr(data))
 
 
 def array_of(attribute: DenseIntOrFPElementsAttr[Any]) -> NDArray[Any]:

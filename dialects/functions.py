@@ -18,7 +18,7 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from torchloom.base.errors import CompileError
 from torchloom.dialects.dataflow import yielded
 from torchloom.dialects.locations import diagnostic
-from torchloom.dialects.loom import NAME, ORDER
+from torchloom.dialects.loom import NAME, ORDER, PREPARE
 from torchloom.shape_lib.indices import Order
 
 Attributes = Mapping[str, Attribute]
@@ -29,6 +29,10 @@ _HAVE_SCALAR_BODIES = ("linalg.", "loom.", "tensor.")
 
 def functions(module: ModuleOp) -> list[FuncOp]:
     return [op for op in module.ops if isinstance(op, FuncOp) and not op.is_declaration]
+
+
+def preparation(module: ModuleOp) -> FuncOp | None:
+    return next((f for f in functions(module) if f.sym_name.data == PREPARE), None)
 
 
 def nested_blocks(parent: Operation) -> Iterator[Block]:

@@ -9,13 +9,15 @@ from typing import Any, ClassVar, NamedTuple
 from xdsl.dialects.builtin import (
     ArrayAttr,
     IndexType,
+    IntegerAttr,
     StringAttr,
     TensorType,
     UnitAttr,
     f64,
     i8,
+    i64,
 )
-from xdsl.ir import Data, Dialect, SSAValue
+from xdsl.ir import Attribute, Data, Dialect, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
     IRDLOperation,
@@ -30,6 +32,7 @@ from xdsl.irdl import (
 )
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
+from xdsl.traits import SymbolTable
 from xdsl.utils.exceptions import VerifyException
 from xdsl.utils.str_enum import StrEnum
 
@@ -66,6 +69,9 @@ TEAM = "torchloom.team"
 On an `scf.for` in that: they share its iterations, and then combine what it carries."""
 THREADED = "torchloom.threaded"
 """On an `scf.parallel` whose iterations are shared among threads."""
+PREPARE = "torchloom.prepare"
+"""The name of a function that runs once, before any call. It computes from constants alone.
+On tensors, it returns what `loom.prepared` gives. As loops, it fills the uninitialized globals."""
 
 
 _MOST_REDUCED = 256  # A tile holds all of a reduced axis, and must still fit in the cache.
@@ -442,6 +448,29 @@ class SortOp(AnchorOp):
             raise VerifyException("needs an output with the keys' rows, and no more columns")
 
 
+@irdl_op_definition
+class PreparedOp(IRDLOperation):
+    """The result at `position` of the function `PREPARE`. It is read like a constant."""
+
+    name = "loom.prepared"
+    result = result_def(TensorType)
+    position = prop_def(IntegerAttr.constr(type=i64))
+    assembly_format = "$position attr-dict `:` type($result)"
+
+    @classmethod
+    def of(cls, position: int, type_: Attribute) -> "PreparedOp":
+        return cls(result_types=[type_], properties={"position": IntegerAttr(position, i64)})
+
+    def verify_(self) -> None:
+        function: Any = SymbolTable.lookup_symbol(self, PREPARE)
+        types = function.function_type.outputs.data if hasattr(function, "function_type") else ()
+        n = self.position.value.data
+        if n not in range(len(types)) or types[n] != self.result.type:
+            raise VerifyException(f"must name a result of @{PREPARE} that has its type")
+        if function.is_ancestor(self):
+            raise VerifyException(f"cannot be in @{PREPARE}")
+
+
 def _verify_unsigned(op: SeparableOp | ConvolutionOp) -> None:
     if op.unsigned and getattr(op.operands[0].type, "element_type", None) != i8:
         raise VerifyException("can be unsigned only with an input of i8")
@@ -456,6 +485,15 @@ def _verify_ranks(op: AnchorOp, *ranks: int) -> None:
 
 LOOM = Dialect(
     "loom",
-    [SeparableOp, ConvolutionOp, ScatterOp, SortOp, SuppressOp, PermuteOp, GatherRunsOp],
+    [
+        SeparableOp,
+        ConvolutionOp,
+        ScatterOp,
+        SortOp,
+        SuppressOp,
+        PreparedOp,
+        PermuteOp,
+        GatherRunsOp,
+    ],
     [AxisAttr, PlanAttr],
 )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from xdsl.dialects import func, scf
-from xdsl.dialects.builtin import ShapedType, i8, i16
+from xdsl.dialects.builtin import ShapedType, TensorType, i8, i16
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.traits import IsolatedFromAbove, IsTerminator
@@ -13,10 +13,15 @@ from xdsl.utils.exceptions import VerifyException
 from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import sizes_of
 from torchloom.dialects.dataflow import yielded
-from torchloom.dialects.functions import argument_attributes, argument_names, result_attributes
+from torchloom.dialects.functions import (
+    argument_attributes,
+    argument_names,
+    is_public,
+    result_attributes,
+)
 from torchloom.dialects.indexing import enclosing_generic
 from torchloom.dialects.locations import blaming, op_diagnostic
-from torchloom.dialects.loom import SCALAR, UNSIGNED
+from torchloom.dialects.loom import PREPARE, SCALAR, UNSIGNED
 from torchloom.dialects.plans import PLAN, PlanAttr
 from torchloom.dialects.upstream import integer_property
 
@@ -141,6 +146,15 @@ def _check_function(op: Operation) -> None:
     if not op.is_declaration:
         last = op.body.block.last_op
         _expect(isinstance(last, func.ReturnOp), "must end with a return")
+    if op.sym_name.data == PREPARE:
+        is_static = all(
+            isinstance(x, TensorType) and None not in sizes_of(x) for x in op.function_type.outputs
+        )
+        _expect(
+            is_static and not op.function_type.inputs,
+            "must take nothing, and give only tensors of static sizes",
+        )
+        _expect(not op.is_declaration and not is_public(op), "must be private and have a body")
     names = argument_names(op)
     _expect(len(set(names)) == len(names), f"has two arguments of one name among {names}")
     types = (*op.function_type.inputs, *op.function_type.outputs)

@@ -1,8 +1,9 @@
 """Keeps compiled programs and kernels on disk. If the cache fails, they are compiled again."""
 
 import hashlib
+import io
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib import import_module, metadata
@@ -12,6 +13,7 @@ import platformdirs
 
 from torchloom.base.errors import CompileError, TorchloomError
 from torchloom.runtime import saved
+from torchloom.runtime.archives import Data
 from torchloom.runtime.calling import Calling
 from torchloom.runtime.files import atomic_write
 from torchloom.runtime.saved import MachineCode, Saved, Source
@@ -37,33 +39,41 @@ _LOCKS = ".torchloom-locks"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
-def cached(key: Iterable[bytes], make: Callable[[], MachineCode]) -> MachineCode:
-    """The code for `key`, which must cover all that it depends on except the compiler."""
+def cached(
+    key: Iterable[bytes], weights: Iterable[Data], make: Callable[[], MachineCode]
+) -> MachineCode:
+    """The code for `key` and `weights`, which must cover all it depends on except the compiler.
+
+    An entry does not hold the weights, since whoever asks for it has them.
+    """
     if not (limit := _limit()):
         return make()
-    if code := _read(path := _path(key, ".loom")):
+    named = [(saved.name_of(data), data) for data in weights]
+    path, omitted = _path([*key, *(name.encode() for name, _ in named)], ".loom"), dict(named)
+    if code := _read(path, omitted):
         return code
     with _turn_to_compile(path):
-        if not (code := _read(path)):
-            _write(path, code := make(), limit)
+        if not (code := _read(path, omitted)):
+            _write(path, code := make(), omitted, limit)
         return code
 
 
-def _read(path: Path) -> MachineCode | None:
+def _read(path: Path, omitted: Mapping[str, Data]) -> MachineCode | None:
     with suppress(OSError, TorchloomError), path.open("rb") as file:
-        code = saved.read(file, str(path)).code
+        code = saved.read(file, str(path), omitted=omitted).code
         with suppress(OSError):
             os.utime(path)
         return code
     return None
 
 
-def _write(path: Path, code: MachineCode, limit: int) -> None:
+def _write(path: Path, code: MachineCode, omitted: Mapping[str, Data], limit: int) -> None:
     with suppress(OSError, TorchloomError):
-        if sum(len(data) for _, data in code.layout.constants) < limit:
+        calling = Calling.flat(list(map(str, range(len(code.signature.inputs)))), 0)
+        saved.write(entry := io.BytesIO(), Saved(Source("", {}), calling, code), omitted)
+        if entry.tell() < limit:
             with atomic_write(path, is_durable=False) as file:
-                calling = Calling.flat(list(map(str, range(len(code.signature.inputs)))), 0)
-                saved.write(file, Saved(Source("", {}), calling, code))
+                file.write(entry.getbuffer())
         _evict(path.parent, limit)
 
 

@@ -49,7 +49,8 @@ def source_of(module: ModuleOp) -> Source:
 
 
 def parse_source(source: Source) -> ModuleOp:
-    return parse_text(source.text, "program.mlir", source.weights)
+    weights = {name: bytes(data) for name, data in source.weights.items()}
+    return parse_text(source.text, "program.mlir", weights)
 
 
 def import_entry(
@@ -91,9 +92,11 @@ def lower_module(
     if LEVELS.index(to) < LEVELS.index(level):
         raise CompileError(f"the program is at the {level} level already, which is below {to}")
     early = {"torch": [], "linalg": [pipelines.TO_UPSTREAM], "plans": [pipelines.TO_PLANS]}
-    rest = early.get(to, [pipelines.TO_LOOPS])
-    first = [pipelines.TO_TORCH if to == "torch" else pipelines.TO_LOOM] * (level == "torch")
-    for name in pipelines.passes_of(*first, *rest * (level != "loops")):
+    steps = early.get(to, [pipelines.TO_LOOPS]) * (level != "loops")
+    if level == "torch":
+        whole = {"torch": [pipelines.TO_TORCH], "linalg": [pipelines.TO_LINALG]}
+        steps = whole.get(to, [pipelines.TO_LOOM, *steps])
+    for name in pipelines.passes_of(*steps):
         if tuner and name == pipelines.AFTER_PLANS[0]:
             tuner(module)
         announce(name)
@@ -159,7 +162,7 @@ def compile_code(
     locations = list(map(short_place, module.walk()))  # Error messages contain them.
     settings = repr((target.name, target.triple, target.tuning, tensor_names(calling), locations))
     settings += tuning.key if tuning else ""
-    return cached([settings.encode(), source.text.encode(), *source.weights.values()], make)
+    return cached([settings.encode(), source.text.encode()], source.weights.values(), make)
 
 
 def build_lowered(

@@ -20,7 +20,7 @@ from torchloom.passes.dead_code import EliminateDeadCode
 from torchloom.passes.decompose import Decompose
 from torchloom.passes.emit_loops import EmitLoops
 from torchloom.passes.fold_batch_norm import FoldBatchNorm
-from torchloom.passes.fold_constants import FoldConstants
+from torchloom.passes.fold_constants import FoldConstants, FoldSmallConstants
 from torchloom.passes.fuse import Fuse
 from torchloom.passes.generate_code import GenerateCode
 from torchloom.passes.idioms import RewriteIdioms
@@ -32,6 +32,7 @@ from torchloom.passes.onnx.convert import ConvertOnnxToTorch
 from torchloom.passes.pack_weights import PackWeights
 from torchloom.passes.plan_kernels import PlanKernels
 from torchloom.passes.plan_memory import PlanMemory
+from torchloom.passes.prepare_weights import PrepareWeights
 from torchloom.passes.rank_one import SplitRankOne
 from torchloom.passes.refine_shapes import RefineShapes
 from torchloom.passes.reroll import Reroll
@@ -59,12 +60,14 @@ PASSES: dict[str, type[ModulePass]] = {
         ExpandLoomOps,
         MakePortable,
         FoldConstants,
+        FoldSmallConstants,
         KeepOrderBeforeRounding,
         TabulateBytes,
         SplitRankOne,
         MergeSorts,
         PackWeights,
         PrepareWinograd,
+        PrepareWeights,
         SplitSeparable,
         NestConcats,
         Fuse,
@@ -117,16 +120,18 @@ PIPELINES = {
         ],
     ),
     TO_LOOM: Pipeline(
-        "From any torch program to linalg with loom ops, with constants folded.",
+        "From any torch program to linalg with loom ops, with small constants folded.",
         [
             TO_CONTRACT,
             *("canonicalize", "cse", "torch-reroll-loops"),
             *("torch-fold-batch-norm", "dce", "torch-keep-order"),
-            *("convert-torch-to-loom", "dce", "loom-fold-constants", "dce", "loom-keep-order"),
+            *("convert-torch-to-loom", "dce", "loom-fold-small-constants", "dce"),
+            "loom-keep-order",
         ],
     ),
     TO_LINALG: Pipeline(
-        "From any torch program to upstream linalg on tensors.", [TO_LOOM, TO_UPSTREAM]
+        "From any torch program to upstream linalg on tensors.",
+        [TO_LOOM, "loom-fold-constants", TO_UPSTREAM],
     ),
     TO_UPSTREAM: Pipeline(
         "From linalg with loom ops to upstream linalg, as other compilers take it.",
@@ -136,8 +141,8 @@ PIPELINES = {
         "From linalg, with or without loom ops, to fused kernels that have layouts.",
         [
             *("loom-tabulate-bytes", "loom-split-rank-one", "loom-merge-sorts", "dce"),
-            *("loom-pack-weights", "loom-winograd", "loom-split-separable", "loom-nest-concats"),
-            *("loom-fuse", "loom-assign-layouts"),
+            *("loom-pack-weights", "loom-winograd", "loom-prepare-weights"),
+            *("loom-split-separable", "loom-nest-concats", "loom-fuse", "loom-assign-layouts"),
         ],
     ),
     TO_PLANS: Pipeline(
@@ -147,8 +152,8 @@ PIPELINES = {
     "convert-linalg-to-loops": Pipeline(
         "From linalg to loops, without fusing: each op that is in no kernel becomes one.",
         [
-            "loom-merge-sorts",
-            *("loom-pack-weights", "loom-assign-layouts", "loom-plan-kernels", "loom-emit-loops"),
+            *("loom-merge-sorts", "loom-pack-weights", "loom-prepare-weights"),
+            *("loom-assign-layouts", "loom-plan-kernels", "loom-emit-loops"),
         ],
     ),
     TO_LOOPS: Pipeline(

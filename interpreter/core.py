@@ -101,6 +101,7 @@ class Interpreter:
     def __init__(self, module: ModuleOp) -> None:
         named = ((op.properties.get("sym_name"), op) for op in module.ops)
         self.symbols: dict[str, Any] = {getattr(name, "data", ""): op for name, op in named}
+        self.prepared: dict[int | str, Array] = {}  # by position, or by the name of a global
         self._steps: dict[Block, tuple[list[Step], tuple[SSAValue, ...]]] = {}
 
     def steps(self, block: Block) -> tuple[list[Step], tuple[SSAValue, ...]]:

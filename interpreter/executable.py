@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.dataflow import is_tensor
-from torchloom.dialects.functions import entry_function
+from torchloom.dialects.functions import entry_function, preparation
 from torchloom.interpreter.core import Interpreter
 from torchloom.runtime.arrays import NUMPY, NumpyArrays
 from torchloom.runtime.signature import Signature
@@ -18,6 +18,10 @@ class InterpretedExecutable:
     def __init__(self, module: ModuleOp, signature: Signature) -> None:
         self.signature = signature
         self._interpreter, self._body = Interpreter(module), entry_function(module).body.block
+        if once := preparation(module):
+            self._interpreter.prepared.update(
+                enumerate(self._interpreter.call(once.body.block, ()))
+            )
 
     def run(self, inputs: Sequence[tuple[Any, int]], arrays: NumpyArrays) -> list[Any]:
         arguments = []

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Operation
 
 from torchloom.base.errors import InputError
@@ -157,7 +158,12 @@ def deallocate(frame: Frame, op: Operation, buffer: Shaped) -> list[Any]:
 
 @executes("memref.get_global")
 def get_global(frame: Frame, op: Any) -> Shaped:
-    return Shaped(array_of(frame.interpreter.symbols[op.name_.string_value()].initial_value))
+    name, prepared = op.name_.string_value(), frame.interpreter.prepared
+    if not isinstance(value := frame.interpreter.symbols[name].initial_value, UnitAttr):
+        return Shaped(array_of(value))
+    if name not in prepared:
+        prepared[name] = uninitialized(op, shape_of(op))
+    return Shaped(prepared[name])
 
 
 @executes("memref.reinterpret_cast")

@@ -31,6 +31,11 @@ def fill(frame: Frame, op: Operation, value: Array, like: Shaped) -> Shaped:
     return Shaped(np.broadcast_to(value.reshape(()), like.data.shape))
 
 
+@executes("loom.prepared")
+def prepared(frame: Frame, op: Operation) -> Shaped:
+    return Shaped(frame.interpreter.prepared[integer_property(op, "position")])
+
+
 @executes("tensor.concat")
 def concat(frame: Frame, op: Operation, *pieces: Shaped) -> Shaped:
     return Shaped(np.concatenate([piece.data for piece in pieces], integer_property(op, "dim")))

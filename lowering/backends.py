@@ -28,7 +28,7 @@ from torchloom.lowering.loops.sort import SortSchedule
 from torchloom.lowering.loops.suppress import SuppressSchedule
 from torchloom.lowering.loops.winograd import WinogradSchedule
 from torchloom.lowering.planning.convolution import plan_convolution
-from torchloom.lowering.planning.costs import Costs, GpuCosts
+from torchloom.lowering.planning.costs import Costs, GpuCosts, OnceCosts
 from torchloom.lowering.planning.grid import plan_grid
 from torchloom.lowering.planning.pointwise import (
     plan_pointwise,
@@ -120,7 +120,15 @@ class Cpu(Backend):
             parts, layout = emit_parts(module)
             return Code(compile_parts(self.target, parts, cache), layout)
         text, layout = emit_llvm(module)
-        return Code((compile_object(self.target, [text], [abi.ENTRY]),), layout)
+        return Code((compile_object(self.target, [text], [abi.ENTRY, abi.PREPARE]),), layout)
+
+
+class CpuOnce(Cpu):
+    """Plans the kernels that prepare weights."""
+
+    @property
+    def costs(self) -> Costs:
+        return OnceCosts(self.target)
 
 
 class Cuda(Backend):

@@ -29,7 +29,7 @@ from torchloom.dialects.functions import (
 )
 from torchloom.dialects.kernels import functions_on_tensors, is_uniform
 from torchloom.dialects.locations import blaming
-from torchloom.dialects.loom import ORDER, SCALAR, STRIDED, SeparableOp
+from torchloom.dialects.loom import ORDER, SCALAR, STRIDED, PreparedOp, SeparableOp
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.loops.placement import Placement, axes_outside_rows
 from torchloom.lowering.planning.costs import Costs
@@ -83,7 +83,7 @@ def _strided_arguments(function: func.FuncOp, costs: Costs) -> list[SSAValue]:
 def _enclose_if_bare(op: Operation) -> None:
     """Makes a kernel of an op that `loom-fuse` has not put into one."""
     has_none = isinstance(
-        op, scf.ExecuteRegionOp | tensor.ConcatOp | arith.ConstantOp | ControlFlow
+        op, scf.ExecuteRegionOp | tensor.ConcatOp | arith.ConstantOp | PreparedOp | ControlFlow
     )
     if has_none or is_uniform(op) or not any(map(is_tensor, op.results)):
         return

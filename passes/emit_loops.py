@@ -8,11 +8,13 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from torchloom.base.errors import CompileError
+from torchloom.dialects.functions import preparation
 from torchloom.dialects.kernels import functions_on_tensors
 from torchloom.dialects.locations import blaming, op_diagnostic
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.loops.bufferize import Bufferizer
 from torchloom.lowering.loops.outline import Outliner
+from torchloom.lowering.loops.prepared import store_results_in_globals
 
 
 @dataclass(frozen=True)
@@ -30,4 +32,6 @@ class EmitLoops(ModulePass):
         for function in on_tensors:
             with blaming(function):
                 Bufferizer(function, outliner, constants).run()
+        if (once := preparation(module)) and once.function_type.outputs:
+            constants += store_results_in_globals(once)
         module.body.block.add_ops([*outliner.functions.values(), *constants])

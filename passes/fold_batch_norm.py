@@ -61,12 +61,13 @@ def _fold(convolution: Operation, norm: Operation) -> None:
     with np.errstate(all="ignore"):
         scale = exact(gain, 1) / np.sqrt(exact(variance, 1) + eps)
         folded_bias = (exact(bias, 0) - exact(mean, 0)) * scale + exact(shift, 0)
-    if not np.isfinite(scale).all():  # Infinite weights of both signs would sum to NaN.
+        factors = scale.astype(weight.dtype).reshape(-1, *[1] * (weight.ndim - 1))
+        folded_bias = folded_bias.astype(weight.dtype)
+    if not np.isfinite(factors).all():  # Infinite weights of both signs would sum to NaN.
         return
-    builder = TorchBuilder.before(convolution)
-    factors, folded_weight = scale.reshape(-1, *[1] * (weight.ndim - 1)), np.empty_like(weight)
-    np.multiply(weight, factors, out=folded_weight)  # in float64, but without a copy of that size
-    for position, array in enumerate((folded_weight, folded_bias), 1):
-        convolution.operands[position] = builder.literal(array.astype(weight.dtype, copy=False))
+    builder, plain = TorchBuilder.before(convolution), convolution.operands[1]
+    # The product stays an op, so that a saved program need not hold the weights a second time.
+    [scaled] = builder.call("mul.Tensor", plain, builder.literal(factors), results=[plain.type])
+    convolution.operands[1], convolution.operands[2] = scaled, builder.literal(folded_bias)
     norm.results[0].replace_all_uses_with(convolution.results[0])
     Rewriter.erase_op(norm)

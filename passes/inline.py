@@ -10,7 +10,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.base.errors import CompileError
-from torchloom.dialects.functions import functions, has_torch, is_public, returned
+from torchloom.dialects.functions import functions, has_torch, is_public, preparation, returned
 from torchloom.dialects.locations import op_diagnostic
 
 
@@ -30,7 +30,7 @@ class InlineCalls(ModulePass):
             if is_public(function):
                 _inline_into(function, callees, self.max_ops)
         for function in callees.values():
-            if not is_public(function):
+            if not is_public(function) and function is not preparation(module):
                 module.body.block.erase_op(function)
 
 

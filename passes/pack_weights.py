@@ -1,20 +1,16 @@
 """Puts a convolution's filters into blocks that are a whole number of the target's vectors."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
 from xdsl.context import Context
-from xdsl.dialects import arith, scf
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from torchloom.dialects.builtin_types import array_of, dense_filled, dtype_of
-from torchloom.dialects.dataflow import producer, release_data
+from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
-from torchloom.dialects.kernels import is_uniform
 from torchloom.dialects.loom import ConvolutionOp
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.builder.tensors import Tensor
@@ -56,23 +52,16 @@ class PackWeights(ModulePass):
         like = Ranked(
             (*leading, ceil_div(filters, block), *weights.shape[axis + 1 :], block), dtype
         )
-        source = producer(op.weights)
-        if isinstance(source, arith.ConstantOp) and not is_uniform(source):
-            packed = _packed_constant(weights, source, axis, like)
-        else:
-            packed = _packed_when_called(weights, axis, like)
+        packed = _packed(weights, axis, like)
         # Weights must be in memory, so they are made outside a kernel.
         kernel = op.parent_op()
         before = kernel if isinstance(kernel, scf.ExecuteRegionOp) else op
         Rewriter.inline_block(context.block, InsertPoint.before(before))
         op.operands[1] = packed.ssa
         del op.properties["unpacked"]
-        if source is not None and all(x.first_use is None for x in source.results):
-            Rewriter.erase_op(source)
-            release_data(source)
 
 
-def _packed_when_called(weights: Tensor, axis: int, like: Ranked) -> Tensor:
+def _packed(weights: Tensor, axis: int, like: Ranked) -> Tensor:
     b, block = weights.builder, like.shape[-1]
 
     def element(*index: Dim) -> Value:
@@ -84,16 +73,3 @@ def _packed_when_called(weights: Tensor, axis: int, like: Ranked) -> Tensor:
         )
 
     return b.tabulate(like, element)
-
-
-def _packed_constant(weights: Tensor, constant: Any, axis: int, like: Ranked) -> Tensor:
-    """The same in NumPy, which is several times faster than folding the general form."""
-    plain, block = np.moveaxis(array_of(constant.value), axis, -1), like.shape[-1]
-
-    def fill(packed: Any) -> None:
-        for n, part in enumerate(np.moveaxis(packed, axis, 0)):
-            filters = plain[..., n * block : (n + 1) * block]
-            part[..., : filters.shape[-1]], part[..., filters.shape[-1] :] = filters, 0
-
-    shape: Any = like.shape
-    return weights.builder.literal(dense_filled(shape, like.dtype, fill), like.dtype)

@@ -11,12 +11,12 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from torchloom.base.errors import CompileError
-from torchloom.dialects.functions import ops_outside_kernels
+from torchloom.dialects.functions import ops_outside_kernels, preparation
 from torchloom.dialects.kernels import functions_on_tensors
 from torchloom.dialects.locations import blaming, diagnostic
 from torchloom.dialects.loom import ConvolutionOp
 from torchloom.dialects.plans import PLAN, PlanAttr, plans_of
-from torchloom.lowering.backends import Backend, backend_of
+from torchloom.lowering.backends import Backend, CpuOnce, backend_of
 from torchloom.lowering.loops.chain import ChainSchedule, Link, chain_from, chains_of
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.placement import Placement
@@ -39,9 +39,10 @@ class PlanKernels(ModulePass):
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         caches = {name: size for name, size in vars(self).items() if size}
-        backend = backend_of(module)
-        backend = replace(backend, target=replace(backend.target, **caches))
+        usual = backend_of(module)
+        usual = replace(usual, target=replace(usual.target, **caches))
         for function in functions_on_tensors(module):
+            backend = CpuOnce(usual.target) if function is preparation(module) else usual
             placement, free = Placement(function), set[Operation]()
             kernels: dict[Operation, Kernel] = {}
             for op in ops_outside_kernels(function):

@@ -13,7 +13,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.dialects.builtin_types import dtype_of, memref_type
-from torchloom.dialects.functions import functions, is_public, nested_ops
+from torchloom.dialects.functions import functions, is_public, nested_ops, preparation
 from torchloom.shape_lib.dtypes import INT8
 
 _ALIGNMENT = 64
@@ -33,8 +33,10 @@ class PlanMemory(ModulePass):
     name = "loom-plan-memory"
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
-        for function in filter(is_public, functions(module)):
-            _plan(function)
+        once = preparation(module)
+        for function in functions(module):
+            if is_public(function) or function is once:
+                _plan(function)
 
 
 def _plan(function: FuncOp) -> None:

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 from xdsl.context import Context
-from xdsl.dialects import arith
 from xdsl.dialects.builtin import ModuleOp, i8
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from torchloom.dialects.builtin_types import array_of, dense, dtype_of, tensor_type
+from torchloom.dialects.builtin_types import dense, dtype_of, tensor_type
 from torchloom.dialects.dataflow import producer
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing, Read
@@ -25,6 +24,7 @@ from torchloom.lowering.builder.tensors import Taps, Tensor
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.expand import Expansion, rebuild
 from torchloom.lowering.linalg.padding import read_padded
+from torchloom.passes.constants import Constants
 from torchloom.passes.keep_order import ops_before_rounding
 from torchloom.shape_lib.dtypes import FLOAT32, UINT8
 from torchloom.shape_lib.indices import Shape
@@ -52,7 +52,8 @@ class SplitRankOne(ModulePass):
                 for op in filters
                 if costs.two_passes_pay(_taps(op), indexing.shape(op.result)[op.channel_dim])
             ]
-            rebuild(function, paying, lambda context, op: _split(op, context, op in rounded))
+            constants = Constants(function)
+            rebuild(function, paying, lambda c, op: _split(op, c, constants, op in rounded))
 
 
 def _taps(op: ConvolutionOp) -> list[int]:
@@ -67,10 +68,13 @@ def _is_2d(op: ConvolutionOp) -> bool:
     return len(taps) == 2 and is_plain and (is_single or op.depthwise is not None)
 
 
-def _split(op: ConvolutionOp, context: Expansion, is_rounded: bool) -> list[Tensor] | None:
+def _split(
+    op: ConvolutionOp, context: Expansion, constants: Constants, is_rounded: bool
+) -> list[Tensor] | None:
     if is_rounded and not (_holds_bytes(op.input) and _is_only_rounded(op.result)):
         return None  # Its last bits must be eager's.
-    if (factors := _constant_factors(op, context) or _multiplied_factors(op, context)) is None:
+    factors = _constant_factors(op, context, constants) or _multiplied_factors(op, context)
+    if factors is None:
         return None
     b, x, result = context.b, context.tensor(op.input), context.tensor(op.result)
     x = x.to(UINT8) if is_rounded else x
@@ -87,11 +91,13 @@ def _weight_index(op: ConvolutionOp, row: Dim, column: Dim, channel: Dim) -> Sha
     return (row, column, channel) if op.depthwise else (0, 0, 0, row, column, 0)
 
 
-def _constant_factors(op: ConvolutionOp, context: Expansion) -> _Factors | None:
-    if not isinstance(constant := producer(op.weights), arith.ConstantOp) or is_uniform(constant):
+def _constant_factors(
+    op: ConvolutionOp, context: Expansion, constants: Constants
+) -> _Factors | None:
+    if is_uniform(producer(op.weights)) or (array := constants.array(op.weights)) is None:
         return None
     dtype, taps = dtype_of(op.result.type), _taps(op)
-    weights = array_of(constant.value).astype(np.float64).reshape(*taps, -1)  # type: ignore[arg-type]
+    weights = array.astype(np.float64).reshape(*taps, -1)
     first = weights[..., 0]
     if not np.isfinite(weights).all() or not first.any():
         return None

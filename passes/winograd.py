@@ -3,22 +3,28 @@
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 from xdsl.context import Context
-from xdsl.dialects import arith, scf
-from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from torchloom.dialects.builtin_types import array_of, dense_filled, dtype_of, sizes_of
-from torchloom.dialects.dataflow import producer
+from torchloom.dialects.builtin_types import dense, dtype_of, sizes_of, tensor_type
+from torchloom.dialects.functions import functions, nested_ops
 from torchloom.dialects.loom import ConvolutionOp
 from torchloom.dialects.winograd import POINTS, transforms
 from torchloom.lowering.backends import backend_of
+from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
+from torchloom.lowering.builder.values import Value
 from torchloom.lowering.planning.costs import USUAL_SIZE, Costs
-from torchloom.shape_lib.dtypes import FLOAT32
+from torchloom.passes.constants import Constants
+from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64
+from torchloom.shape_lib.indices import Shape
+from torchloom.shape_lib.meta import Ranked
 
 _LARGEST_PATCH = 36  # With more inputs, the rounding errors grow too large.
 
@@ -31,13 +37,20 @@ class PrepareWinograd(ModulePass):
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         costs = backend_of(module).costs
-        for op in [op for op in module.walk() if isinstance(op, ConvolutionOp)]:
-            constant = getattr(producer(op.weights), "value", None)
-            is_ready = isinstance(constant, DenseIntOrFPElementsAttr) and _qualifies(op)
-            if is_ready and (sides := _best_sides(op, costs)):
-                transformed = _transformed(constant, sides)
-                Rewriter.insert_op(transformed, InsertPoint.before(op))
-                op.operands = [op.input, op.weights, transformed.result, op.output]
+        for function in functions(module):
+            ops = (op for op in nested_ops(function) if isinstance(op, ConvolutionOp))
+            chosen = {
+                op: sides for op in ops if _qualifies(op) and (sides := _best_sides(op, costs))
+            }
+            if not chosen:
+                continue
+            constants = Constants(function)
+            for op in (op for op in chosen if op.weights in constants):
+                b, shape = TensorBuilder(block := Block()), sizes_of(op.weights.type)
+                b.location = op.location
+                transformed = _transformed(b.adopt(op.weights, cast(Shape, shape)), chosen[op])
+                Rewriter.inline_block(block, InsertPoint.before(op))
+                op.operands = [op.input, op.weights, transformed.ssa, op.output]
 
 
 def _qualifies(op: ConvolutionOp) -> bool:
@@ -71,14 +84,15 @@ def _best_sides(op: ConvolutionOp, costs: Costs) -> tuple[int, ...] | None:
     )
 
 
-def _transformed(packed: Any, sides: tuple[int, ...]) -> arith.ConstantOp:
-    [[weights]] = array_of(packed)
-    blocks, *taps, channels, block = weights.shape
-    matrix = np.kron(*(transforms(side, n).filter for side, n in zip(sides, taps)))
+def _transformed(packed: Tensor, sides: tuple[int, ...]) -> Tensor:
+    b, (_, _, blocks, height, width, channels, block) = packed.builder, packed.shape
+    down, across = (transforms(side, n).filter for side, n in zip(sides, (height, width)))
+    array = np.einsum("ik,jl->ijkl", down, across)
+    matrix = b.literal(dense(array, tensor_type(array.shape, FLOAT64)), FLOAT64)
 
-    def fill(array: Any) -> None:
-        for source, result in zip(weights, array):  # One block at a time stays in the cache.
-            result.reshape(len(matrix), -1)[:] = matrix @ source.reshape(math.prod(taps), -1)
+    def term(index: Shape, tap: Shape) -> Value:
+        n, row, column, *rest = index
+        return matrix[row, column, *tap] * packed[0, 0, n, *tap, *rest].to(FLOAT64)
 
-    with np.errstate(all="ignore"):
-        return arith.ConstantOp(dense_filled((blocks, *sides, channels, block), FLOAT32, fill))
+    like = Ranked((blocks, *sides, channels, block), FLOAT64)
+    return b.sum(like, (height, width), term).to(FLOAT32)

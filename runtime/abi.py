@@ -5,6 +5,10 @@ capacity in bytes, and its sizes in memory order. An input whose outer axes have
 gap for each of those next: how far its stride exceeds the extent of the axis within it. The caller
 fills in the inputs and constants.
 
+If the layout has `prepared` buffers, the caller provides those too. `void prepare(int64_t *frame)`
+fills them once, on the calling thread, and then all frames share them. It sets the frame's
+`PARALLEL_FOR` and `THREADS` for itself.
+
 Before the code uses any other slot it requests `GROW` if the capacity is short. It also does if a
 result has other sizes than its slot says, once it has written the right ones.
 """
@@ -17,6 +21,7 @@ from numpy.typing import NDArray
 
 VERSION = 2  # Saved code of another version is compiled anew.
 ENTRY = "main"
+PREPARE = "prepare"
 
 # The header
 PARALLEL_FOR = 0  # void (*)(task, void *environment, int64_t count, int64_t threads)
@@ -49,6 +54,11 @@ class Constant(NamedTuple):
     data: NDArray[np.uint8]
 
 
+class Prepared(NamedTuple):
+    slot: int
+    size: int  # in bytes
+
+
 @dataclass(frozen=True)
 class FrameLayout:
     """Slots are given by the index of their first word."""
@@ -59,3 +69,5 @@ class FrameLayout:
     buffers: tuple[int, ...]  # of intermediates
     constants: tuple[Constant, ...]
     messages: tuple[str, ...]
+    prepared: tuple[Prepared, ...] = ()
+    read_once: tuple[int, ...] = ()  # Only `prepare` reads these constants. They may be unaligned.

@@ -8,11 +8,11 @@ from torchloom.base.errors import InputError
 from torchloom.runtime import abi
 from torchloom.runtime.arrays import Recyclers
 from torchloom.runtime.cores import cores_before_binding
-from torchloom.runtime.jit import Library
+from torchloom.runtime.loading import LoadedCode
 from torchloom.runtime.saved import MachineCode
 from torchloom.runtime.signature import TensorSpec
 from torchloom.runtime.threads import parallel_for_address, start_workers_on
-from torchloom.runtime.workspace import UNLIMITED, Entry, Workspace
+from torchloom.runtime.workspace import UNLIMITED, Workspace
 
 
 class Buffer(Protocol):
@@ -26,8 +26,7 @@ class Filler:
     """It trusts the caller with each tensor's dtype, rank and fixed sizes, and so is quick."""
 
     def __init__(self, code: MachineCode) -> None:
-        self._code, self._library = code, Library(code.objects, abi.ENTRY)
-        self._entry = Entry(self._library.address)
+        self._code, self._loaded = code, LoadedCode(code.objects, code.layout)
         self._idle: list[_Frame] = []
 
     def fill(self, arguments: Sequence[Any], result: Buffer, threads: int) -> None:
@@ -38,16 +37,15 @@ class Filler:
         try:
             frame = self._idle.pop()
         except IndexError:
-            frame = _Frame(self._code)
-        frame.fill(self._entry, arguments, result, threads)
+            frame = _Frame(self._code, self._loaded)
+        frame.fill(self._loaded.entry, arguments, result, threads)
         self._idle.append(frame)
 
 
 class _Frame(Workspace):
-    def __init__(self, code: MachineCode) -> None:
+    def __init__(self, code: MachineCode, loaded: LoadedCode) -> None:
         layout, signature = code.layout, code.signature
-        words = {slot: data.ctypes.data for slot, data in layout.constants}
-        words[abi.PARALLEL_FOR] = parallel_for_address()
+        words = loaded.words | {abi.PARALLEL_FOR: parallel_for_address()}
         super().__init__(layout, signature, [Recyclers()], words)
         self.expected.clear()
         self.frame[layout.outputs[0] + abi.CAPACITY] = UNLIMITED

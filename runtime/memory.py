@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torchloom.base.errors import InputError
 from torchloom.runtime import cgroups
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 # Page faults on fresh memory cost more than most kernels. Below this size, malloc reuses memory
 # well and quickly.
 RECYCLED_BYTES = 1 << 22
@@ -41,24 +41,20 @@ def check_memory_limit(size: int) -> None:
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
     check_memory_limit(size)
     try:
-        block = np.empty(size + _ALIGNMENT, np.uint8)
+        block = np.empty(size + ALIGNMENT, np.uint8)
     except MemoryError:
         raise too_large(size) from None
-    start = -block.ctypes.data % _ALIGNMENT
+    start = -block.ctypes.data % ALIGNMENT
     return block[start : start + size]
 
 
-def aligned_copy(data: bytes) -> NDArray[np.uint8]:
-    """A copy aligned to a cache line, because a vector that crosses one takes two loads."""
+def aligned(data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """`data`, or a copy that starts a cache line. A vector that crosses one takes two loads."""
+    if not data.ctypes.data % ALIGNMENT:
+        return data
     copy = aligned_bytes(len(data))
-    copy[:] = np.frombuffer(data, np.uint8)
+    copy[:] = data
     return copy
-
-
-def aligned(array: NDArray[Any]) -> NDArray[np.uint8]:
-    """The bytes of a contiguous array, which are copied only if they are not aligned."""
-    data = array.reshape(-1).view(np.uint8)
-    return aligned_copy(data.tobytes()) if data.ctypes.data % _ALIGNMENT else data
 
 
 class _Block:

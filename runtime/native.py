@@ -10,10 +10,10 @@ from typing import Any
 from torchloom.runtime import abi
 from torchloom.runtime.arrays import NUMPY, NumpyArrays, Recyclers
 from torchloom.runtime.cores import cores_before_binding, default_threads, quick_torch_threads
-from torchloom.runtime.jit import Library
+from torchloom.runtime.loading import LoadedCode
 from torchloom.runtime.signature import Signature
 from torchloom.runtime.threads import parallel_for_address, start_workers_on
-from torchloom.runtime.workspace import Entry, Inputs, Workspace, address_of
+from torchloom.runtime.workspace import Inputs, Workspace, address_of
 
 _Watch = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 
@@ -27,8 +27,8 @@ class NativeExecutable:
         threads: int | None,
     ) -> None:
         self.layout, self.signature, self._threads = layout, signature, threads
-        self._library = Library(objects, abi.ENTRY)
-        self._entry = Entry(self._library.address)
+        self._code = LoadedCode(objects, layout)
+        self._entry = self._code.entry
         self._recyclers = [Recyclers() for _ in signature.outputs]
         self._idle: list[Workspace] = []
         self._torch_threads = quick_torch_threads()
@@ -44,8 +44,7 @@ class NativeExecutable:
         start_workers_on(cores_before_binding())
 
     def _new_workspace(self) -> Workspace:
-        words = {slot: data.ctypes.data for slot, data in self.layout.constants}
-        words[abi.PARALLEL_FOR] = parallel_for_address()
+        words = self._code.words | {abi.PARALLEL_FOR: parallel_for_address()}
         return Workspace(self.layout, self.signature, self._recyclers, words)
 
     def run(self, inputs: Inputs, arrays: NumpyArrays) -> list[Any]:

@@ -4,20 +4,23 @@ import dataclasses
 import hashlib
 import json
 import os
-import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from itertools import starmap
 from typing import IO, Any, NamedTuple
 
-from torchloom.base.errors import LoadError
+import numpy as np
+
+from torchloom.base.errors import InputError, LoadError
 from torchloom.base.target import obstacle_to_running
 from torchloom.runtime import abi, templates
+from torchloom.runtime.archives import Archive, Data, write_archive
 from torchloom.runtime.calling import Calling
 from torchloom.runtime.check_messages import as_assumption
-from torchloom.runtime.memory import aligned_copy
+from torchloom.runtime.memory import aligned
 from torchloom.runtime.signature import Layout, Signature, TensorSpec
 from torchloom.shape_lib import dtypes
 
-VERSION = 2
+VERSION = 3
 _MANIFEST, _TEXT, _OBJECT = "manifest.json", "program.mlir", "code.o"
 
 
@@ -25,7 +28,7 @@ class Source(NamedTuple):
     """A program as it was imported. The text names each weight as a `dense_resource`."""
 
     text: str
-    weights: Mapping[str, bytes]
+    weights: Mapping[str, Data]
 
 
 class MachineCode(NamedTuple):
@@ -43,14 +46,22 @@ class Saved(NamedTuple):
     code: MachineCode
 
 
-def write(file: IO[bytes], saved: Saved) -> templates.Classes:
-    """Writes the program. Returns the classes of the containers in its arguments and results."""
-    (source, calling, code), layout = saved, saved.code.layout
-    members: dict[str, Any] = {_TEXT: source.text.encode(), _OBJECT: code.objects[0]}
+def name_of(data: Data) -> str:
+    """A member is named after its content, so equal data is stored once."""
+    return f"data/{hashlib.sha256(data).hexdigest()[:32]}"
 
-    def member(data: Any) -> str:
-        """Equal data is stored once."""
-        members[name := f"data/{hashlib.sha256(data).hexdigest()[:32]}"] = data
+
+def write(file: IO[bytes], saved: Saved, omitted: Container[str] = ()) -> templates.Classes:
+    """Writes the program. Returns the classes of the containers in its arguments and results.
+
+    The members that are `omitted` must be given to `read`.
+    """
+    (source, calling, code), layout = saved, saved.code.layout
+    members: dict[str, Data] = {_OBJECT: code.objects[0]}
+
+    def member(data: Data) -> str:
+        if (name := name_of(data)) not in omitted:
+            members[name] = data
         return name
 
     classes: templates.Classes = {}
@@ -58,7 +69,7 @@ def write(file: IO[bytes], saved: Saved) -> templates.Classes:
         "inputs": list(map(_encode_spec, code.signature.inputs)),
         "outputs": list(map(_encode_spec, code.signature.outputs)),
         "frame": vars(layout)
-        | {"constants": [[slot, member(data)] for slot, data in layout.constants]},
+        | {"constants": [[slot, member(data.data)] for slot, data in layout.constants]},
     }
     manifest = {
         "format": "torchloom",
@@ -76,48 +87,50 @@ def write(file: IO[bytes], saved: Saved) -> templates.Classes:
         "interface": interface,
         "seal": _seal(interface, code.objects),
     }
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, data in ({_MANIFEST: json.dumps(manifest, indent=1)} | members).items():
-            # No timestamp, so that the same program gives the same file.
-            archive.writestr(zipfile.ZipInfo(name), data if isinstance(data, str) else bytes(data))
+    write_archive(file, {_MANIFEST: json.dumps(manifest, indent=1), _TEXT: source.text}, members)
     return classes
 
 
-def read(file: IO[bytes], name: str, classes: templates.Classes | None = None) -> Saved:
+def read(
+    file: IO[bytes],
+    name: str,
+    classes: templates.Classes | None = None,
+    omitted: Mapping[str, Data] | None = None,
+) -> Saved:
     if (start := file.read(4)) != b"PK\3\4":
         raise LoadError(name, "it is not a saved torchloom program" if start else "it is empty")
     try:
-        archive = zipfile.ZipFile(file)
+        archive = Archive(file)
     except Exception as error:
         raise LoadError(name, "it is truncated or damaged: its index is missing") from error
     try:
-        if _MANIFEST not in archive.namelist():
+        if _MANIFEST not in archive.names:
             raise LoadError(name, f"it is not a saved torchloom program: it has no {_MANIFEST}")
-        manifest = json.loads(archive.read(_MANIFEST))
+        manifest = json.loads(bytes(archive.read(_MANIFEST)))
         if manifest["format"] != "torchloom" or manifest["version"] < 1:
             raise LoadError(name, "it is not a saved torchloom program")
         if manifest["version"] > VERSION:
             newer = f"its format is version {manifest['version']}, newer than this torchloom's"
             raise LoadError(name, f"{newer} {VERSION}; upgrade torchloom")
-        return _decode(manifest, archive.read, classes or {})
+        given = omitted or {}
+        return _decode(manifest, lambda at: given.get(at) or archive.read(at), classes or {})
     except (LoadError, MemoryError):
         raise
+    except InputError:
+        raise LoadError(name, "there is not enough memory to read it") from None
     except Exception as error:  # zipfile and a malformed manifest fail in many ways.
         reason = f"{error} is missing" if isinstance(error, KeyError) else error
         raise LoadError(name, f"it is damaged: {reason}") from error
 
 
-def _decode(manifest: Any, member: Callable[[str], bytes], classes: templates.Classes) -> Saved:
+def _decode(manifest: Any, member: Callable[[str], Data], classes: templates.Classes) -> Saved:
     interface, machine = manifest["interface"], manifest["code"]
-    objects = tuple(map(member, (_OBJECT, *manifest.get("kernels", ()))))
+    objects = tuple(bytes(member(at)) for at in (_OBJECT, *manifest.get("kernels", ())))
     if manifest["seal"] != _seal(interface, objects):
         raise ValueError("its code and its manifest do not belong together")
     inputs, outputs = (tuple(map(_decode_spec, interface[key])) for key in ("inputs", "outputs"))
-    frame = interface["frame"]
-    constants = (abi.Constant(slot, aligned_copy(member(at))) for slot, at in frame["constants"])
-    lists = {key: tuple(frame[key]) for key in ("inputs", "outputs", "buffers", "messages")}
-    layout = abi.FrameLayout(words=frame["words"], constants=tuple(constants), **lists)
-    text = member(_TEXT).decode()
+    layout = _decode_frame(interface["frame"], member)
+    text = str(member(_TEXT), "utf-8")
     if manifest["version"] == 1:
         manifest |= {
             "ordered": [],
@@ -147,6 +160,22 @@ def _decode(manifest: Any, member: Callable[[str], bytes], classes: templates.Cl
         Source(text, weights),
         calling,
         MachineCode(triple, features, objects, layout, Signature(inputs, outputs), machine["abi"]),
+    )
+
+
+def _decode_frame(frame: Any, member: Callable[[str], Data]) -> abi.FrameLayout:
+    read_once = tuple(frame.get("read_once", ()))
+
+    def constant(slot: int, at: str) -> abi.Constant:
+        data = np.frombuffer(member(at), np.uint8)
+        return abi.Constant(slot, data if slot in read_once else aligned(data))
+
+    return abi.FrameLayout(
+        words=frame["words"],
+        constants=tuple(starmap(constant, frame["constants"])),
+        prepared=tuple(starmap(abi.Prepared, frame.get("prepared", ()))),
+        read_once=read_once,
+        **{key: tuple(frame[key]) for key in ("inputs", "outputs", "buffers", "messages")},
     )
 
 

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 import torchloom
 from torchloom.driver import pipelines
-from torchloom.runtime import arrays, memory, storages, workspace
+from torchloom.runtime import arrays, loading, memory, storages, workspace
 from torchloom.runtime.builds import native_build
 
 PAGE = mmap.PAGESIZE
@@ -72,6 +72,9 @@ def _run(program, at_end, args):
     with pytest.MonkeyPatch.context() as patch:
         for module in (memory, workspace):
             patch.setattr(module, "aligned_bytes", partial(guarded, at_end))
+        patch.setattr(
+            loading, "prepared_buffers", lambda sizes: [guarded(at_end, n) for n in sizes]
+        )
         patch.setattr(storages, "new_storage", partial(guarded_storage, at_end))
         patch.setattr(arrays, "RECYCLED_BYTES", 1)
         args = tree_map_only(torch.Tensor, partial(guarded_tensor, at_end), args)

@@ -25,6 +25,7 @@ from torchloom.runtime.threads import PARALLEL_FOR
 
 _FRAME, _NULL = Operand(POINTER, "%frame"), Operand(POINTER, "null")
 _ALIGNMENT = 64
+_MUTEX_BYTES = 64  # fits any pthread_mutex_t, which on Linux starts as zeros
 _CORE_MASK = Type("i1024")  # Linux's cpu_set_t
 
 
@@ -32,12 +33,24 @@ def emit_functions(interface: Interface) -> str:
     declarations = {PARALLEL_FOR: f"declare void @{PARALLEL_FOR}(ptr, ptr, i64, i64)"}
     definitions = [
         function(_Writer(declarations, interface.target), interface)
-        for function in (_grow, _create, _run, _message, _destroy)
+        for function in (
+            _grow,
+            _create,
+            _run,
+            _message,
+            _destroy,
+            *[_prepare] * bool(interface.layout.prepared),
+        )
     ]
     definitions.append(emit_check(FunctionWriter(declarations), interface.target))
     constants = [
         bytes_constant(f"constant.{slot}", data, _ALIGNMENT)
         for slot, data in interface.layout.constants
+    ]
+    zeroed = {f"prepared.{slot}": size for slot, size in interface.layout.prepared}
+    constants += [
+        f"@{name} = internal global [{size} x i8] zeroinitializer, align {_ALIGNMENT}"
+        for name, size in (zeroed | {"lock": _MUTEX_BYTES, "is_prepared": 8}).items()
     ]
     known = interface.messages
     texts = [
@@ -98,6 +111,23 @@ def _grow(w: _Writer, interface: Interface) -> str:
     return w.definition(f"internal i1 @grow({_FRAME})")
 
 
+def _prepare(w: _Writer, interface: Interface) -> str:
+    """Prepares the weights, unless another session has. Gives false if memory is short."""
+    lock, is_prepared = Operand(POINTER, "@lock"), Operand(POINTER, "@is_prepared")
+    w.external(I32, "pthread_mutex_lock", lock)
+    with w.only_if(w.binary("icmp eq", w.get(is_prepared, 0), 0)):
+        w.external(VOID, abi.PREPARE, _FRAME)
+        has_succeeded = w.binary("icmp eq", w.get(_FRAME, abi.STATUS), 0)
+        w.set(is_prepared, 0, w.cast("zext", has_succeeded, "i64"))
+        for slot in interface.layout.buffers:
+            w.external(VOID, "free", w.get(_FRAME, slot + abi.ADDRESS, POINTER))
+            w.set(_FRAME, slot + abi.ADDRESS, _NULL)
+            w.set(_FRAME, slot + abi.CAPACITY, 0)
+    w.external(I32, "pthread_mutex_unlock", lock)
+    w.do(f"ret {w.binary('icmp eq', w.get(_FRAME, abi.STATUS), 0)}")
+    return w.definition(f"internal i1 @prepare_once({_FRAME})")
+
+
 def _create(w: _Writer, interface: Interface) -> str:
     mask = w.let(POINTER, f"alloca {_CORE_MASK}")
     w.do(f"store {_CORE_MASK} 1, {mask}")  # One core, if the call below fails.
@@ -110,14 +140,22 @@ def _create(w: _Writer, interface: Interface) -> str:
     frame = w.external(POINTER, "calloc", literal(I64, words + 1), literal(I64, 8))
     w.return_if(w.is_null(frame), _NULL)
     # Checked once per session, because `cpuid` takes microseconds in a virtual machine.
-    w.set(frame, words, w.cast("zext", w.call(I1, CHECK), "i64"))
-    w.set(frame, abi.THREADS, w.select(w.binary("icmp sgt", threads, 0), threads, cores))
-    w.set(frame, abi.PARALLEL_FOR, Operand(POINTER, f"@{PARALLEL_FOR}"))
+    w.set(frame, words, w.cast("zext", can_run := w.call(I1, CHECK), "i64"))
     w.set(frame, abi.CALL_BACK, Operand(POINTER, "@grow"))
     for slot, _ in interface.layout.constants:
         w.set(frame, slot + abi.ADDRESS, Operand(POINTER, f"@constant.{slot}"))
+    for slot, _ in interface.layout.prepared:
+        w.set(frame, slot + abi.ADDRESS, Operand(POINTER, f"@prepared.{slot}"))
     for slot in interface.layout.outputs:
         w.set(frame, slot + abi.CAPACITY, -1)
+    if interface.layout.prepared:
+        with w.only_if(can_run):
+            has_failed = w.binary("xor", w.call(I1, "@prepare_once", frame), 1)
+            with w.rarely(has_failed):
+                w.call(VOID, f"@{interface.name}_destroy", frame)
+                w.do(f"ret {_NULL}")
+    w.set(frame, abi.THREADS, w.select(w.binary("icmp sgt", threads, 0), threads, cores))
+    w.set(frame, abi.PARALLEL_FOR, Operand(POINTER, f"@{PARALLEL_FOR}"))
     w.do(f"ret {frame}")
     return w.definition(f"ptr @{interface.name}_create(i32 %threads)")
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from xdsl.dialects import memref
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from torchloom.base.errors import CompileError
@@ -29,6 +30,18 @@ def emit_parts(module: ModuleOp) -> tuple[list[Part], abi.FrameLayout]:
 
 
 class _PoolEmitter(FunctionEmitter):
+    def preparation(self, function: FuncOp) -> None:
+        """It does without the pool, so that a process may load a program and then fork."""
+        self.name, serial = f"@{abi.PREPARE}", _PoolEmitter(self.module)
+        task, shared = Operand(POINTER, "%task"), Operand(POINTER, "%shared")
+        count, zero = Operand(I64, "%count"), literal(I64, 0)
+        serial.w.call(VOID, task.text, shared, zero, count, zero)
+        serial._finish(f"internal void @serial_for({task}, {shared}, {count}, i64 %threads) #0")
+        self._set_word(abi.PARALLEL_FOR, Operand(POINTER, "@serial_for"))
+        self._set_word(abi.THREADS, literal(I64, 1))
+        self._block(function.body.block)
+        self._finish(f"void {self.name}({FRAME}) #0")
+
     def _launch(self, op: Operation, count: Operand) -> None:
         """Runs the loop as a task on the thread pool. Each thread gets its own scratch buffers."""
         w, allocs = self.w, [inner for inner in op.walk() if isinstance(inner, memref.AllocOp)]

@@ -65,6 +65,9 @@ class FunctionEmitter:
         self._block(function.body.block)
         self._finish(f"void {self.name}({FRAME}) #0")
 
+    def preparation(self, function: func.FuncOp) -> None:
+        raise CompileError(op_diagnostic(function, "can be prepared only for a CPU"))
+
     def callee(self, name: str, body: Block) -> None:
         self.name, linkage = f'@"{name}"', "external" if self.module.in_parts else "internal"
         self.values = {x: Operand(llvm_type(x.type), f"%a{x.index}") for x in body.args}
@@ -184,9 +187,9 @@ class FunctionEmitter:
         self.free_slots.append(self.module.slots[op.operands[0]])
 
     def _memref_get_global(self, op: memref.GetGlobalOp) -> list[Operand]:
-        if (constant := self.module.constants.get(op.name_.string_value())) is None:
+        if (slot := self.module.globals.get(op.name_.string_value())) is None:
             raise CompileError(op_diagnostic(op, "must name a constant"))
-        return [self._word(constant.slot, POINTER)]
+        return [self._word(slot, POINTER)]
 
     def _memref_dim(self, op: Operation, *operands: Operand) -> list[Operand]:
         source, axis = op.operands[0], constant_of(op.operands[1])

@@ -30,7 +30,7 @@ def compile_parts(target: Target, parts: Sequence[Part], cache: ObjectCache) -> 
     symbols = {
         part.name: f"{KERNEL}_{sha256(part.text.encode()).hexdigest()[:32]}" for part in parts
     }
-    symbols[abi.ENTRY] = abi.ENTRY
+    symbols |= {abi.ENTRY: abi.ENTRY, abi.PREPARE: abi.PREPARE}
     distinct = list({symbols[part.name]: part for part in parts}.values())
 
     def compiled(part: Part) -> bytes:
@@ -57,4 +57,4 @@ def _without_repeated_declarations(text: str) -> str:
 def _needs_few_passes(part: Part) -> bool:
     """LLVM's full pipeline doubles the compile time of these, and makes them no faster."""
     has_product = any(isinstance(plan, Direct) for plan in plans_of(part.function))
-    return has_product or part.name == abi.ENTRY
+    return has_product or part.runs_once or part.name == abi.ENTRY

@@ -29,6 +29,7 @@ from torchloom.dialects.functions import (
 )
 from torchloom.dialects.kernels import is_uniform
 from torchloom.dialects.locations import blaming
+from torchloom.dialects.loom import PreparedOp
 from torchloom.dialects.plans import plans_of
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.loops.bufferize_control import ControlBufferizer
@@ -37,6 +38,7 @@ from torchloom.lowering.loops.elements import Elements
 from torchloom.lowering.loops.memory import Buffer, Layout, as_storage, store
 from torchloom.lowering.loops.outline import Outliner
 from torchloom.lowering.loops.placement import Placement, unplanned
+from torchloom.lowering.loops.prepared import prepared_name
 from torchloom.lowering.loops.storages import Storages, flattened
 from torchloom.shape_lib.symbolic import maximum, product
 
@@ -108,6 +110,8 @@ class Bufferizer:
             pass
         elif isinstance(op, arith.ConstantOp):
             self._constant(op)
+        elif isinstance(op, PreparedOp):
+            self._read_global(prepared_name(op.position.value.data), op.result)
         elif isinstance(op, tensor.ConcatOp) and all(self.placement.are_in_place(op)):
             self.buffers[op.result] = self.storages.buffer(op.result)
         elif isinstance(op, scf.ExecuteRegionOp):
@@ -135,8 +139,12 @@ class Bufferizer:
         self.constants.append(
             memref.GlobalOp.get(StringAttr(name), type_, flat, constant=UnitAttr())
         )
-        storage = as_storage(self.b, self.b.add(memref.GetGlobalOp(name, type_)).results[0], dtype)
-        self.buffers[op.result] = Buffer.within(storage, layout)
+        self._read_global(name, op.result)
+
+    def _read_global(self, name: str, x: SSAValue) -> None:
+        layout, dtype = self.placement.layouts[x], dtype_of(x.type)
+        memory = self.b.add(memref.GetGlobalOp(name, memref_type([product(layout.shape)], dtype)))
+        self.buffers[x] = Buffer.within(as_storage(self.b, memory.results[0], dtype), layout)
 
     def _kernel(self, op: scf.ExecuteRegionOp) -> None:
         kernel = self.placement.kernel(op)

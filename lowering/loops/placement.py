@@ -26,7 +26,7 @@ from torchloom.dialects.functions import (
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_uniform
 from torchloom.dialects.locations import op_diagnostic
-from torchloom.dialects.loom import STRIDED
+from torchloom.dialects.loom import STRIDED, PreparedOp
 from torchloom.dialects.upstream import integer_property
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Layout
@@ -68,7 +68,11 @@ class Placement:
             self.layouts[argument] = _with_free_rows(dense) if STRIDED in attributes else dense
         *body, end = ops_outside_kernels(function)
         for op in body:
-            if isinstance(op, arith.ConstantOp) and is_tensor(op.result) and not is_uniform(op):
+            if (
+                isinstance(op, arith.ConstantOp | PreparedOp)
+                and is_tensor(op.result)
+                and not is_uniform(op)
+            ):
                 shape = self.indexing.shape(op.result)
                 self.layouts[op.result] = Layout.dense(shape, tuple(range(len(shape))))
         ways = (way for op in body if isinstance(op, ControlFlow) for way in passages(op))

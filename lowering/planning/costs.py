@@ -345,6 +345,17 @@ class Costs:
         return min(max(self.patch_elements // (inputs * channels), self.fewest_patches), 48)
 
 
+class OnceCosts(Costs):
+    """For code that runs once. It takes longer to compile than to run, so it is kept short."""
+
+    registers: ClassVar = 1
+    gathering_registers: ClassVar = 1
+    unrolls: ClassVar = False
+
+    def elementwise_registers(self, shape: Sequence[Dim], dtype: DType) -> int:
+        return 1
+
+
 class GpuCosts(Costs):
     """Arithmetic costs less than a launch or a trip through memory. No layout is worth a copy."""
 

@@ -32,7 +32,7 @@ from torchloom.shape_lib.symbolic import (
 
 
 def plan_pointwise(kernel: Kernel, costs: Costs) -> list[Plan]:
-    unrolled = _axes_worth_unrolling(kernel)
+    unrolled = _axes_worth_unrolling(kernel) if costs.unrolls else ()
     loops, lanes = merged_loops(kernel, unrolled), costs.lanes
     # A reduction along memory fills the lanes by itself.
     has_vectors = not kernel.contiguous_runs

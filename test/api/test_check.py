@@ -38,7 +38,7 @@ def test_a_right_program_is_reported_stage_by_stage():
     report = torchloom.check(model, (randn(1, 3, 8, 10),)).splitlines()
     stages = [line.removesuffix(": equal to eager") for line in report]
     assert (stages[0], stages[-1]) == ("import and plain lowering", "native code")
-    assert {"loom-fold-constants", "loom-fuse", "loom-emit-loops"} <= set(stages)
+    assert {"loom-fold-small-constants", "loom-fuse", "loom-emit-loops"} <= set(stages)
 
 
 def test_a_wrong_pass_is_named_with_the_line_that_it_broke(monkeypatch):

@@ -229,8 +229,8 @@ def test_a_bad_file_is_named_with_the_cause(saved, tmp_path, spoil, cause):
 
 
 def test_a_newer_or_missing_file(saved, tmp_path):
-    with pytest.raises(torchloom.LoadError, match=r"new\.loom.*version 3, newer.*upgrade"):
-        torchloom.load(rewritten(saved, tmp_path / "new.loom", lambda m: m.update(version=3)))
+    with pytest.raises(torchloom.LoadError, match=r"new\.loom.*version 4, newer.*upgrade"):
+        torchloom.load(rewritten(saved, tmp_path / "new.loom", lambda m: m.update(version=4)))
     with pytest.raises(torchloom.LoadError, match=r"none\.loom.*No such file"):
         torchloom.load(tmp_path / "none.loom")
 

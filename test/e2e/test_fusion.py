@@ -75,9 +75,11 @@ def test_an_activation_is_applied_by_the_layer_before_it():
     assert ["math.copysign" in kernel for kernel in kernels] == [True, False]
 
 
-def test_weights_that_grow_by_packing_are_still_packed_when_compiling():
+def test_weights_that_grow_by_packing_are_not_packed_in_each_call():
     text = torchloom.lower(torch.nn.Linear(1100, 1000), randn(1, 1100), to="llvm")
-    assert "pointwise" not in text
+    entry = text.partition("define void @main(")[2].partition("\n}")[0]
+    assert "convolution" in entry
+    assert "pointwise" not in entry
 
 
 def test_pieces_are_computed_inside_their_concatenation():

@@ -31,9 +31,11 @@ func.func @computed_twice(%arg0: !torch.vtensor<[2],f32>) -> (!torch.vtensor<[2]
   return %0, %1 : !torch.vtensor<[2],f32>, !torch.vtensor<[2],f32>
 }
 
-// Weight 3, mean 1 and variance 4 give weight 1.5 and bias -0.5.
+// Weight 3, mean 1 and variance 4 give weight 3 * 0.5 and bias -0.5.
 // CHECK-LABEL: @batch_norm
-// CHECK: %[[WEIGHT:.*]] = torch.vtensor.literal(dense<1.500000e+00>
+// CHECK: %[[PLAIN:.*]] = torch.vtensor.literal(dense<3.000000e+00>
+// CHECK: %[[SCALE:.*]] = torch.vtensor.literal(dense<5.000000e-01>
+// CHECK: %[[WEIGHT:.*]] = torch.aten.mul.Tensor %[[PLAIN]], %[[SCALE]]
 // CHECK: %[[BIAS:.*]] = torch.vtensor.literal(dense<-5.000000e-01>
 // CHECK: %[[RESULT:.*]] = torch.aten.convolution %arg0, %[[WEIGHT]], %[[BIAS]]
 // CHECK-NEXT: return %[[RESULT]]

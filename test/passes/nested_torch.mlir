@@ -97,7 +97,8 @@ func.func @onnx(%c: i1, %x: !pair, %y: !row) -> !row attributes {torch.onnx_meta
 
 // CHECK-LABEL: func.func @batch_norm
 // CHECK: scf.if
-// CHECK-NEXT: torch.vtensor.literal(dense<1.500000e+00>
+// CHECK-NEXT: torch.vtensor.literal(dense<5.000000e-01>
+// CHECK-NEXT: torch.aten.mul.Tensor
 // CHECK-NEXT: torch.vtensor.literal(dense<-2.000000e+00>
 // CHECK-NEXT: torch.aten.convolution
 // CHECK-NEXT: scf.yield
