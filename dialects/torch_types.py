@@ -10,6 +10,8 @@ from xdsl.printer import Printer
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.dtypes import DType
 
+_QUANTIZED = {dtype.mlir: dtype for dtype in dtypes.STORAGE}
+
 
 class TensorInfo(NamedTuple):
     sizes: tuple[int | None, ...] | None = None
@@ -35,6 +37,12 @@ class ValueTensorType(Data[TensorInfo], TypeAttribute):
             sizes = tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parse_size))
         parser.parse_punctuation(",")
         position = parser.pos
+        if parser.lexer.input.content.startswith("!", position):
+            quantized = parser.parse_type()
+            if str(quantized) not in _QUANTIZED:
+                parser.raise_error(f"'{quantized}' is not an element type", position)
+            parser.parse_punctuation(">")
+            return TensorInfo(sizes, _QUANTIZED[str(quantized)])
         dtype = parser.parse_identifier(context_msg=" as the element type")
         if dtype != "unk" and dtype not in dtypes.BY_MLIR:
             known = ", ".join(dtypes.BY_MLIR)
@@ -103,6 +111,7 @@ NUMBERS = (INT, FLOAT, BOOL)
 ANY_TENSOR = ValueTensorType(TensorInfo())
 
 TYPES: list[type[Attribute]] = [ValueTensorType, ListType, OptionalType, *map(type, PLAIN.values())]
+TYPES += [type(_plain(dtype.name)) for dtype in dtypes.STORAGE]
 _BY_NAME = {type_.name: type_ for type_ in TYPES if issubclass(type_, Data)}
 
 

@@ -66,7 +66,7 @@ REASONS = {
 def split_overload(name: str) -> tuple[str, str]:
     """`prim.min.int` as ("prim.min", "int")."""
     parts = name.split(".")
-    length = 2 if parts[0] in ("prim", "prims", "torchvision") else 1
+    length = 2 if parts[0] in ("prim", "prims", "quantized_decomposed", "torchvision") else 1
     return ".".join(parts[:length]), ".".join(parts[length:])
 
 

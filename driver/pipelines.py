@@ -33,6 +33,7 @@ from torchloom.passes.pack_weights import PackWeights
 from torchloom.passes.plan_kernels import PlanKernels
 from torchloom.passes.plan_memory import PlanMemory
 from torchloom.passes.prepare_weights import PrepareWeights
+from torchloom.passes.quantized_types import RemoveQuantizedTypes
 from torchloom.passes.rank_one import SplitRankOne
 from torchloom.passes.refine_shapes import RefineShapes
 from torchloom.passes.reroll import Reroll
@@ -47,6 +48,7 @@ PASSES: dict[str, type[ModulePass]] = {
     for kind in (
         ConvertOnnxToTorch,
         InlineCalls,
+        RemoveQuantizedTypes,
         RewriteIdioms,
         RefineShapes,
         Decompose,
@@ -100,7 +102,10 @@ AFTER_PLANS = ("loom-emit-loops", "dce", "loom-plan-memory")
 PIPELINES = {
     TO_TORCH: Pipeline(
         "Inlines calls, infers ranks, sizes and dtypes, and updates function types.",
-        ["inline", "convert-torch-onnx-to-torch", "torch-rewrite-idioms", "torch-refine-shapes"],
+        [
+            *("inline", "torch-remove-quantized-types", "convert-torch-onnx-to-torch"),
+            *("torch-rewrite-idioms", "torch-refine-shapes"),
+        ],
     ),
     TO_CONTRACT: Pipeline(
         "Brings a torch program into the form that the lowerings expect, or says why not.",
@@ -115,6 +120,7 @@ PIPELINES = {
     "convert-torch-to-linalg": Pipeline(
         "Lowers torch ops to upstream linalg on tensors.",
         [
+            "torch-remove-quantized-types",
             *("torch-rewrite-idioms", "torch-decompose-complex-ops", "torch-check-symbolic-shapes"),
             *("convert-torch-to-loom", TO_UPSTREAM),
         ],

@@ -14,8 +14,8 @@ from torchloom.dialects.locations import blaming
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.torch_values import results_of, type_of
 from torchloom.passes.decompositions import OPS
+from torchloom.passes.folding_tracer import FoldingTracer
 from torchloom.passes.inference import is_known
-from torchloom.passes.tracer import Tracer
 from torchloom.shape_lib.meta import TensorMeta, checked_when_lowered
 
 
@@ -30,7 +30,7 @@ class Decompose(ModulePass):
             _Decomposer(function).run()
 
 
-class _Decomposer(Tracer):
+class _Decomposer(FoldingTracer):
     def run(self) -> None:
         replaced = []
         for op in self.walk(self.function.body.block):
@@ -51,9 +51,15 @@ class _Decomposer(Tracer):
         flat = [x for a in arguments for x in (a if isinstance(a, list) else [a])]
         return is_known(arguments) and all(x.is_complete for x in flat if isinstance(x, TensorMeta))
 
+    def _decomposed(self, op: TorchOp) -> Any:
+        if not OPS[op.target].folds_constants:
+            return self.apply(op.target, *self.known.arguments(op))
+        with self.folding():
+            return self.apply(op.target, *map(self.folded, self.known.arguments(op)))
+
     def _replace(self, op: TorchOp) -> None:
         with blaming(op):
-            result = self.apply(op.target, *self.known.arguments(op))
+            result = self._decomposed(op)
             with checked_when_lowered():  # By the cast below.
                 declared = results_of(op, result)
         values = result if isinstance(result, tuple) else [result]

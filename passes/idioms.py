@@ -20,8 +20,9 @@ from torchloom.dialects.torch_ops import ListConstructOp, TorchOp
 from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.passes.decompositions import OPS
 from torchloom.passes.decompositions.counting import dtype_of_counts
-from torchloom.shape_lib.dtypes import FLOAT64, INT64, DType
+from torchloom.shape_lib.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, DType
 from torchloom.shape_lib.meta import TensorMeta, UnknownRankError, require
+from torchloom.shape_lib.operands import known_dtype
 from torchloom.shape_lib.registry import Registry
 from torchloom.shape_lib.rules.indexing import is_mask, masked_axes
 from torchloom.shape_lib.symbolic import all_of, equal
@@ -112,7 +113,6 @@ def _modulo(b: TorchBuilder, op: TorchOp) -> None:
 
 
 def _correct_dtype(x: SSAValue, dtype: DType) -> None:
-    """Older releases of PyTorch declare counts in the dtype of what is counted."""
     if isinstance(x.type, types.ValueTensorType) and x.type.data.dtype not in (None, dtype):
         corrected = types.ValueTensorType(x.type.data._replace(dtype=dtype))
         Rewriter.replace_value_with_new_type(x, corrected)
@@ -120,8 +120,17 @@ def _correct_dtype(x: SSAValue, dtype: DType) -> None:
 
 @rewrites("bincount")
 def _counts(b: TorchBuilder, op: TorchOp) -> None:
+    """Older releases of PyTorch declare counts in the dtype of what is counted."""
     x, weights = (any_value_of(operand.type) for operand in op.operands[:2])
     _correct_dtype(op.results[0], dtype_of_counts(x, weights))
+
+
+@rewrites("quantized_decomposed.choose_qparams_per_token")
+def _scales_of_tokens(b: TorchBuilder, op: TorchOp) -> None:
+    """PyTorch declares float64 and int64, but gives the input's dtype, or float32 for float16."""
+    for x in _tensors(op.operand_types):
+        for result in op.results:
+            _correct_dtype(result, FLOAT32 if x.dtype is FLOAT16 else known_dtype(x))
 
 
 @rewrites("_unique", "_unique2", "unique_dim", "unique_dim_consecutive", "unique_consecutive")

@@ -78,6 +78,12 @@ BY_CODE = {dtype.code: dtype for dtype in ALL}
 BY_MLIR = {dtype.mlir: dtype for dtype in ALL}
 BY_ONNX = dict(zip((9, 2, 3, 4, 5, 6, 7, 10, 16, 1, 11), ALL))  # TensorProto.DataType
 
+# Text may have quantized tensors, until a pass removes them. This has the type of their integers.
+STORAGE = {
+    DType(f"q{dtype.name}", f"!torch.q{dtype.name}", -1, "int", dtype.bits): dtype
+    for dtype in (INT8, UINT8, INT16, INT32)
+}
+
 KIND_ORDER = {"bool": 0, "int": 1, "float": 2}
 
 

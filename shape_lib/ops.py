@@ -71,6 +71,8 @@ class Op:
     """It rounds floats to whole numbers, so the last bit of its input matters."""
     is_cast: bool = False
     """It converts to another dtype, and so rounds if that is an integer type."""
+    folds_constants: bool = False
+    """What its decomposition computes from constants is computed at once, and so can be checked."""
     is_identity: Callable[..., bool] | None = None
     """From the arguments after the first: whether a result of the input's type is the input."""
 

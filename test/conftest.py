@@ -41,6 +41,7 @@ SLOW = (
     "e2e/test_models.py",
     "e2e/test_pillow_resize.py",
     "e2e/test_pixel_work.py",
+    "e2e/test_quantized_models.py",
     "e2e/test_ranks.py",
     "e2e/test_rarer_ops.py::test_others",
     "e2e/test_rearranging.py",

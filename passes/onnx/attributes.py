@@ -18,7 +18,7 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Operation
 
 from torchloom.dialects.builtin_types import array_of
-from torchloom.dialects.torch_ops import python_value
+from torchloom.dialects.torch_ops import OperatorOp, python_value
 from torchloom.dialects.torch_types import NONE
 from torchloom.passes.onnx.known import Known, known
 from torchloom.passes.onnx.ops import ElementType, OnnxOps
@@ -74,7 +74,8 @@ def misfits(converter: Callable[..., Any], op: Operation) -> Iterator[str]:
     """The reasons why `converter` does not accept the inputs and the attributes of `op`."""
     parameters, attributes = _parameters(converter), attributes_of(op)
     inputs = [p for p in parameters if p.kind < p.VAR_POSITIONAL]
-    given = [x.type != NONE for x in op.operands]
+    # torch-mlir's importer declares as none each result whose type it cannot infer.
+    given = [x.type != NONE or isinstance(x.owner, OperatorOp) for x in op.operands]
     if any(p.kind == p.VAR_POSITIONAL for p in parameters):
         if not all(given[len(inputs) :]):
             yield "lacks an input"

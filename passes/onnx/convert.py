@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr
+from xdsl.dialects.builtin import DictionaryAttr, IntegerAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, Region, SSAValue
 from xdsl.passes import ModulePass
@@ -30,6 +30,7 @@ from torchloom.passes.onnx.values import Either, TensorSequence, require_one_ran
 from torchloom.shape_lib.meta import TensorMeta, require
 
 _OPSET = "torch.onnx_meta.opset_version"
+_DOMAINS = "torch.onnx_meta.opset_versions"
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,17 @@ def _is_onnx(op: Operation) -> TypeGuard[OperatorOp]:
 
 
 def _operator(op: OperatorOp) -> str:
-    return op.spelling.removeprefix("onnx.")
+    """torch-mlir's importer drops a node's domain, and lists the model's domains instead."""
+    name, function = op.spelling.removeprefix("onnx."), op.parent_op()
+    while function and not isinstance(function, FuncOp):
+        function = function.parent_op()
+    domains = function.attributes.get(_DOMAINS) if function else None
+    names = (
+        [f"{domain}.{name}" for domain in domains.data]
+        if isinstance(domains, DictionaryAttr)
+        else []
+    )
+    return next((x for x in (name, *names) if x in converts), name)
 
 
 def _opset(function: FuncOp) -> int | None:

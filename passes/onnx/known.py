@@ -106,6 +106,9 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "le.Tensor": np.less_equal,
     "gt.Tensor": np.greater,
     "ge.Tensor": np.greater_equal,
+    "lt.Scalar": np.less,
+    "gt.Scalar": np.greater,
+    "all.dims": lambda x, dims, _: x.all(None if dims is None else tuple(dims)),
     "logical_not": np.logical_not,
     "logical_and": np.logical_and,
     "logical_or": np.logical_or,
@@ -115,6 +118,15 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "amin": lambda x, dims, _: x.min(tuple(dims)),
 }
 
+_CONVERSIONS_AND_TESTS = (
+    "_to_copy",
+    "full",
+    "eq.Tensor",
+    "lt.Scalar",
+    "gt.Scalar",
+    "logical_and",
+    "all.dims",
+)
 _EXTREMES = {"amax": "maximum", "amin": "minimum"}
 
 
@@ -148,6 +160,11 @@ def flattened(arguments: Sequence[Any]) -> list[Any]:
 
 def can_fold(target: str) -> bool:
     return target in _MOVES or target in _ON_NUMBERS
+
+
+def is_exact(target: str) -> bool:
+    """Whether the op only moves, converts or tests elements, so that no arithmetic can differ."""
+    return target in _MOVES or target in _CONVERSIONS_AND_TESTS
 
 
 def fold(target: str, arguments: Sequence[Any], result: Any) -> Known | None:

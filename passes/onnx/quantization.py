@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeGuard
 
-from torchloom.dialects.shorthands import require_all
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.known import Known
 from torchloom.passes.onnx.ops import ElementType, OnnxOps, Tensor
@@ -61,7 +60,7 @@ def _check_divisor(ops: OnnxOps, scale: Tensor) -> None:
     if not _is_constant(scale):
         bounds = ops("gt.Scalar", scale, 0), ops("lt.Scalar", scale, math.inf)
         message = "the scale of the output must be positive and finite"
-        require_all(ops.apply, ops("logical_and", *bounds), message)
+        ops.check(ops.apply("item", ops("all", ops("logical_and", *bounds))), message)
 
 
 def output_parameters(

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 import torchvision  # noqa: F401 (It registers its ops.)
 
+from torchloom.base.torch_quantization import registers_quantized_ops
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.frontend.pytorch import foreign_ops
 from torchloom.lowering import linalg
@@ -94,6 +95,7 @@ def test_running_native_code_needs_neither_torch_nor_xdsl():
 
 
 def test_each_schema_is_pytorchs():
+    registers_quantized_ops()
     for schema in (schema for schema in SCHEMAS.values() if not schema.is_own):
         name, _, overload = schema.text.partition("(")[0].partition(".")
         if "lanczos" in name and not hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"):

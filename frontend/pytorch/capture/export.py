@@ -54,6 +54,7 @@ from torchloom.frontend.pytorch.capture.findings import Findings
 from torchloom.frontend.pytorch.capture.float_plans import settled
 from torchloom.frontend.pytorch.capture.guards import recording_guards
 from torchloom.frontend.pytorch.capture.joins import Joins
+from torchloom.frontend.pytorch.capture.observers import without_idle_observers
 from torchloom.frontend.pytorch.capture.other_sides import with_other_sides
 from torchloom.frontend.pytorch.capture.retraces import (
     ordered_mappings,
@@ -227,6 +228,7 @@ def _examined(theirs: ExportedProgram) -> ExportedProgram:
 
 def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
     """Has PyTorch remove mutation, and decompose the ops that we lack; ours stay whole."""
+    program = without_idle_observers(program)
     calls = {node.target for node in all_calls(program.graph_module)} - {COND, WHILE_LOOP}
     if uses_autocast(program.graph_module):
         spell_out_inner_conversions(program.graph_module)

@@ -11,6 +11,7 @@ import torch
 from torch.export import ExportedProgram
 
 from torchloom.base.errors import CompileError, Diagnostic
+from torchloom.base.torch_quantization import registers_quantized_ops
 
 _IMPORT_FIRST = "import the module that defines it, and then call torchloom.compile"
 _CAUSES = {
@@ -38,6 +39,8 @@ def load_export(path: Path) -> ExportedProgram:
     except Exception as error:
         reason = _reason([*causes, error]) or "not a program from torch.export.save"
         if "torchvision::" in reason and _imports_torchvision():
+            return load_export(path)
+        if "quantized_decomposed::" in reason and registers_quantized_ops():
             return load_export(path)
         raise CompileError(Diagnostic(f"cannot read it: {reason}", str(path))) from error
     finally:

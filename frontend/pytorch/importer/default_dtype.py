@@ -19,6 +19,8 @@ def default_taken(target: str, args: list[Any], example: Any) -> torch.dtype | N
         return None
     if target == "bincount":  # Integer weights give float64, whatever the default is.
         return None
+    if target.startswith("quantized_decomposed."):  # An argument names the result's dtype.
+        return None
     if target.partition(".")[0] in COMPARISONS and is_float(args[1]):
         return torch.get_default_dtype()
     return example.dtype if example.is_floating_point() else None
