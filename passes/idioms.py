@@ -16,11 +16,11 @@ from torchloom.dialects.dataflow import producer
 from torchloom.dialects.functions import nested_ops
 from torchloom.dialects.locations import blaming
 from torchloom.dialects.torch_builder import TorchBuilder
-from torchloom.dialects.torch_ops import ListConstructOp, TorchOp
+from torchloom.dialects.torch_ops import ConstantOp, ListConstructOp, TorchOp
 from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.passes.decompositions import OPS
 from torchloom.passes.decompositions.counting import dtype_of_counts
-from torchloom.shape_lib.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, DType
+from torchloom.shape_lib.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, STORAGE, DType
 from torchloom.shape_lib.meta import TensorMeta, UnknownRankError, require
 from torchloom.shape_lib.operands import known_dtype
 from torchloom.shape_lib.registry import Registry
@@ -110,6 +110,16 @@ def _modulo(b: TorchBuilder, op: TorchOp) -> None:
     if (*op.operand_types, *op.result_types) == (types.INT,) * 3 and op.results:
         op.results[0].replace_all_uses_with(b.call("remainder.int", *op.operands)[0])
         Rewriter.erase_op(op)
+
+
+@rewrites("to.dtype")
+def _to_integers(b: TorchBuilder, op: TorchOp) -> None:
+    """torch-mlir may name a quantized type, where the result is of that type's integers."""
+    if isinstance(code := producer(op.operands[1]), ConstantOp):
+        for quantized, dtype in STORAGE.items():
+            is_declared = [x.dtype for x in _tensors(op.result_types)] == [dtype]
+            if is_declared and code.attribute_arguments() == [quantized.code]:
+                op.operands[1] = b.operand(dtype)
 
 
 def _correct_dtype(x: SSAValue, dtype: DType) -> None:

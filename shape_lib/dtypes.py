@@ -80,8 +80,8 @@ BY_ONNX = dict(zip((9, 2, 3, 4, 5, 6, 7, 10, 16, 1, 11), ALL))  # TensorProto.Da
 
 # Text may have quantized tensors, until a pass removes them. This has the type of their integers.
 STORAGE = {
-    DType(f"q{dtype.name}", f"!torch.q{dtype.name}", -1, "int", dtype.bits): dtype
-    for dtype in (INT8, UINT8, INT16, INT32)
+    DType(f"q{dtype.name}", f"!torch.q{dtype.name}", code, "int", dtype.bits): dtype
+    for dtype, code in ((INT8, 12), (UINT8, 13), (INT16, -1), (INT32, 14))
 }
 
 KIND_ORDER = {"bool": 0, "int": 1, "float": 2}

@@ -60,6 +60,7 @@ SLOW = (
     "onnx/test_control_onnx.py",
     "onnx/test_detectors_onnx.py",
     "onnx/test_networks_onnx.py",
+    "onnx/test_quantized_networks_onnx.py",
     "onnx/test_suppression_onnx.py::test_any_sizes_thresholds_and_limits",
     "onnx/test_suppression_onnx.py::test_optional_inputs",
     "property/test_graphs.py",

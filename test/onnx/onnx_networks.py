@@ -1,13 +1,9 @@
-"""Exports networks to ONNX, and quantizes them."""
+"""Exports networks to ONNX."""
 
 import warnings
 
-import numpy as np
 import pytest
 import torch
-from onnx_harness import onnx_runtime, run
-
-import torchloom
 
 
 def exported(network, inputs, folder, exporter, opset, axes=None):
@@ -24,28 +20,3 @@ def exported(network, inputs, folder, exporter, opset, axes=None):
             network.eval(), tuple(inputs), path, opset_version=opset, verbose=False, **options
         )
     return path
-
-
-def check_quantized(path, x, per_channel=True, activations="QInt8"):
-    """We must be nearer to ONNX Runtime's int8 result than that is to its float result."""
-    quantization = pytest.importorskip("onnxruntime.quantization")
-    inputs, quantized = [x.numpy()], path.with_name("int8.onnx")
-
-    class Samples(quantization.CalibrationDataReader):
-        left = iter([{"x": inputs[0]}])
-
-        def get_next(self):
-            return next(self.left, None)
-
-    quantization.quantize_static(
-        path,
-        quantized,
-        Samples(),
-        per_channel=per_channel,
-        activation_type=quantization.QuantType[activations],
-    )
-    [exact], [theirs] = onnx_runtime(path, inputs), onnx_runtime(quantized, inputs)
-    [ours] = run(torchloom.compile(quantized), inputs)
-    error, noise = (np.linalg.norm(y - theirs) / np.linalg.norm(theirs) for y in (ours, exact))
-    assert error < noise < 0.2, (error, noise)
-    return error, noise

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from onnx_harness import assert_close, onnx_runtime, random, run
-from onnx_networks import check_quantized, exported
+from onnx_networks import exported
 from torch import nn
 
 import torchloom
@@ -43,22 +43,6 @@ class Transformer(nn.Module):
         return F.gelu(x + attended)[:, 0]
 
 
-class Inception(nn.Module):
-    """A mixed block of Inception v4, whose pool leaves the padding out of its count."""
-
-    def __init__(self):
-        super().__init__()
-        self.stem = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU())
-        self.pool = nn.Sequential(
-            nn.AvgPool2d(3, 1, 1, count_include_pad=False), nn.Conv2d(16, 8, 1)
-        )
-        self.row, self.head = nn.Conv2d(16, 8, (1, 7), padding=(0, 3)), nn.Linear(16, 10)
-
-    def forward(self, x):
-        x = self.stem(x)
-        return self.head(torch.cat([self.pool(x), self.row(x)], 1).relu().amax((2, 3)))
-
-
 @pytest.mark.parametrize(
     ("network", "exporter", "opset", "is_dynamic"),
     [
@@ -78,15 +62,6 @@ def test_network(network, exporter, opset, is_dynamic, tmp_path):
     assert ("?" in repr(program)) == is_dynamic
     for x in images:
         assert_close(run(program, [x]), onnx_runtime(path, [x]))
-
-
-@pytest.mark.parametrize(("per_channel", "activations"), [(True, "QInt8"), (False, "QUInt8")])
-def test_quantized_network(per_channel, activations, tmp_path):
-    torch.manual_seed(0)
-    x = torch.randn(4, 3, 27, 27)
-    path = exported(Inception(), [x], tmp_path, "script", 17)
-    error, noise = check_quantized(path, x, per_channel, activations)
-    assert error < noise / 4  # In so few layers hardly a rounding goes the other way.
 
 
 def test_the_text_of_torch_mlirs_importer(tmp_path):
