@@ -1,6 +1,9 @@
 """The processors that code is made for."""
 
+import ctypes
 import re
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -10,6 +13,10 @@ from torchloom.base.errors import CompileError
 
 NATIVE = "native"
 CACHE_LINE_BYTES = 64
+BYTE_DOTS = frozenset({"avxvnni", "avx512vnni", "dotprod"})
+"""The features that add four products of bytes to a sum of 32 bits, in one instruction."""
+AT_HWCAP, HWCAP_ASIMDDP = 16, 1 << 20
+"""Where Linux says whether an Arm processor has `dotprod`: a key of `getauxval`, and its bit."""
 _LINUX = r"(x86-64|\w+)((-\w+)?-linux(-gnu)?)?"
 
 
@@ -53,6 +60,24 @@ class Target:
         """Whether one instruction picks bytes by a vector of indices."""
         return self.architecture == "aarch64" or "ssse3" in self.features
 
+    @property
+    def has_byte_dot(self) -> bool:
+        return bool(self.features & BYTE_DOTS)
+
+    @property
+    def prefers_unsigned(self) -> bool:
+        """Whether the instructions that multiply bytes by signed weights take unsigned inputs."""
+        return self.is_x86
+
+    @property
+    def multiplies_byte_pairs(self) -> bool:
+        """Whether one instruction adds two products of bytes. It saturates at 16 bits."""
+        return "ssse3" in self.features
+
+    def without_byte_dot(self) -> "Target":
+        name = self.name.rpartition("-")[0] if self.has_byte_dot else self.name
+        return replace(self, name=name, features=self.features - BYTE_DOTS)
+
     def lanes(self, element_bytes: int) -> int:
         return self.vector_bytes // element_bytes
 
@@ -62,7 +87,7 @@ def architecture_of(triple: str) -> str:
     return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
 
 
-def _x86_levels() -> dict[str, Target]:
+def _x86_levels() -> list[Target]:
     added = {
         "x86-64": "",
         "x86-64-v2": "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3",
@@ -70,23 +95,39 @@ def _x86_levels() -> dict[str, Target]:
         "x86-64-v4": "avx512bw avx512cd avx512dq avx512f avx512vl",
     }
     features: frozenset[str] = frozenset()
-    return {
-        name: Target(name, "x86_64-unknown-linux-gnu", name, features := features | {*new.split()})
+    return [
+        Target(name, "x86_64-unknown-linux-gnu", name, features := features | {*new.split()})
         for name, new in added.items()
+    ]
+
+
+def _with_byte_dots(*levels: Target) -> Iterator[Target]:
+    extensions = {
+        "x86-64-v3": ("vnni", "avxvnni"),
+        "x86-64-v4": ("vnni", "avx512vnni"),
+        "aarch64": ("dotprod", "dotprod"),
     }
+    for level in levels:
+        yield level
+        if level.name in extensions:
+            suffix, feature = extensions[level.name]
+            yield replace(level, name=f"{level.name}-{suffix}", features=level.features | {feature})
 
 
-TARGETS = _x86_levels() | {
-    "aarch64": Target("aarch64", "aarch64-unknown-linux-gnu", "generic", frozenset())
-}
-"""By name, and from the oldest level of an architecture to the newest."""
+_AARCH64 = Target("aarch64", "aarch64-unknown-linux-gnu", "generic", frozenset())
+TARGETS = {target.name: target for target in _with_byte_dots(*_x86_levels(), _AARCH64)}
+"""By name, and from the slowest of an architecture to the fastest."""
 
 CUDA = Target("cuda", "nvptx64-nvidia-cuda", "sm_80", frozenset())
 
 
 @cache
 def host_features() -> frozenset[str]:
-    return frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+    features = dict(llvm.get_host_cpu_features())
+    if sys.platform == "linux" and architecture_of(llvm.get_process_triple()) == "aarch64":
+        # LLVM does not look for this one.
+        features["dotprod"] = ctypes.CDLL(None).getauxval(AT_HWCAP) & HWCAP_ASIMDDP
+    return frozenset(name for name, on in features.items() if on)
 
 
 @cache

@@ -10,10 +10,12 @@ from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.dialects.scf import ExecuteRegionOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from torchloom.dialects.dataflow import captured, is_tensor
+from torchloom.dialects.builtin_types import dtype_of
+from torchloom.dialects.dataflow import captured, is_tensor, producer
 from torchloom.dialects.functions import functions, nested_blocks, returned
 from torchloom.dialects.indexing import reduced_loops
 from torchloom.dialects.loom import AnchorOp
+from torchloom.shape_lib.dtypes import INT8, INT16
 
 _FREE = {
     *(f"arith.{cast}" for cast in ("extf", "truncf", "extsi", "extui", "trunci", "index_cast")),
@@ -21,6 +23,7 @@ _FREE = {
     "linalg.yield",
     "tensor.extract",
 }
+_SHIFT_AND_SCALE = ["arith.subf", "arith.mulf"]
 
 
 def functions_on_tensors(module: ModuleOp) -> list[FuncOp]:
@@ -54,6 +57,16 @@ def is_cheap(op: Operation) -> bool:
     is_table = not sources and len(op.iterator_types) == 1  # It is cheaper to look up.
     is_free = all(inner.name in _FREE or _is_on_indices(inner) for inner in body)
     return sources <= 1 and is_free and not is_table
+
+
+def is_dequantizing(op: Operation | None) -> bool:
+    """Whether `op` makes floats of one tensor of bytes or halfwords, by a scale and any shift."""
+    if not isinstance(op, GenericOp) or reduced_loops(op) or len(op.results) != 1:
+        return False
+    sources = [x for x in captured(op) if is_tensor(x) and not is_uniform(producer(x))]
+    arithmetic = [inner.name for inner in op.body.walk() if computes_data(inner)]
+    dtypes = [dtype_of(x.type) for x in sources]
+    return dtypes in ([INT8], [INT16]) and arithmetic in (_SHIFT_AND_SCALE, _SHIFT_AND_SCALE[1:])
 
 
 def computes_data(op: Operation) -> bool:

@@ -37,9 +37,9 @@ from xdsl.utils.exceptions import VerifyException
 from xdsl.utils.str_enum import StrEnum
 
 from torchloom.dialects.builtin_types import dtype_of, sizes_of
-from torchloom.dialects.loom_vectors import GatherRunsOp, PermuteOp
+from torchloom.dialects.loom_vectors import DotOp, GatherRunsOp, PermuteOp
 from torchloom.dialects.plans import PlanAttr
-from torchloom.shape_lib.dtypes import BOOL, INT32, INT64
+from torchloom.shape_lib.dtypes import BOOL, INT8, INT32, INT64
 from torchloom.shape_lib.symbolic import Dim
 
 ORDER = "torchloom.order"
@@ -303,10 +303,12 @@ class ConvolutionOp(AnchorOp):
     The input and the weights are converted to the result's element type, in which they are summed.
     An input of `i8` is signed unless the op is marked `unsigned`.
 
-    The weights have one of three forms. Their batch dimensions may have the size 1.
+    The weights have one of four forms. Their batch dimensions may have the size 1.
     - `unpacked`: [*batch, group, filter, *taps, channel].
     - Packed, if there is no mark: [*batch, group, block, *taps, channel, filter within the block].
       The last block of each group is filled up with zeros.
+    - Packed for `loom.dot`, if they have one more dimension. That holds a run of 2 or 4 channels.
+      The input and the weights are then bytes, the sums are `i32`, and `pairs_fit` is as there.
     - `depthwise`, with one filter for each channel: [*taps, channel].
 
     `winograd`, if given, is packed weights transformed, as [block, row, column, channel, filter].
@@ -322,9 +324,10 @@ class ConvolutionOp(AnchorOp):
     depthwise = opt_prop_def(UnitAttr)
     unpacked = opt_prop_def(UnitAttr)
     unsigned = opt_prop_def(UnitAttr)
+    pairs_fit = opt_prop_def(UnitAttr)
     assembly_format = (
-        "(`depthwise` $depthwise^)? (`unpacked` $unpacked^)? (`unsigned` $unsigned^)? $axes"
-        " `ins` `(` $input `,` $weights `:` type($input) `,`"
+        "(`depthwise` $depthwise^)? (`unpacked` $unpacked^)? (`unsigned` $unsigned^)?"
+        " (`pairs_fit` $pairs_fit^)? $axes `ins` `(` $input `,` $weights `:` type($input) `,`"
         " type($weights) `)` (`winograd` `(` $winograd^ `:` type($winograd) `)`)?"
         " `outs` `(` $output `:` type($output) `)` attr-dict `->` type($result)"
     )
@@ -341,6 +344,17 @@ class ConvolutionOp(AnchorOp):
     def channel_dim(self) -> int:
         return len(sizes_of(self.input.type)) - len(self.axes) - 1
 
+    @property
+    def multiplies_bytes(self) -> bool:
+        dtypes = [dtype_of(x.type) for x in (self.input, self.weights, self.result)]
+        return dtypes == [INT8, INT8, INT32]
+
+    @property
+    def depth(self) -> int:
+        """How many channels lie together in the packed weights, for one `loom.dot`."""
+        weights = sizes_of(self.weights.type)
+        return (weights[-1] or 0) if len(weights) == len(sizes_of(self.input.type)) + 4 else 1
+
     def verify_(self) -> None:
         rank, count = len(sizes_of(self.input.type)), len(self.axes)
         if count >= rank or [axis.dim for axis in self.windows] != list(range(rank - count, rank)):
@@ -351,6 +365,10 @@ class ConvolutionOp(AnchorOp):
             raise VerifyException("may have only one of depthwise, unpacked and winograd")
         _verify_unsigned(self)
         weights = count + 1 if self.depthwise else rank + 2 if self.unpacked else rank + 3
+        if self.depth != 1 and not (self.depthwise or self.unpacked):
+            if self.depth not in (2, 4) or not self.multiplies_bytes or self.winograd:
+                raise VerifyException("needs bytes, sums of i32 and 2 or 4 channels for loom.dot")
+            weights += 1
         _verify_ranks(self, rank, weights, *[5] * (self.winograd is not None), rank)
 
 
@@ -492,6 +510,7 @@ LOOM = Dialect(
         SortOp,
         SuppressOp,
         PreparedOp,
+        DotOp,
         PermuteOp,
         GatherRunsOp,
     ],

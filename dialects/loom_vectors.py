@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import (
     IndexType,
     IntegerAttr,
     MemRefType,
+    UnitAttr,
     VectorType,
 )
 from xdsl.irdl import (
@@ -15,12 +16,14 @@ from xdsl.irdl import (
     base,
     irdl_op_definition,
     operand_def,
+    opt_prop_def,
     prop_def,
     result_def,
 )
 from xdsl.utils.exceptions import VerifyException
 
 from torchloom.dialects.builtin_types import dtype_of, lanes_of, sizes_of
+from torchloom.shape_lib.dtypes import INT8, INT16, INT32
 
 
 @irdl_op_definition
@@ -52,6 +55,44 @@ class PermuteOp(IRDLOperation):
         )
         if not is_alike or dtype_of(picks).is_float:
             raise VerifyException("needs an integer of the table's width for each lane")
+
+
+@irdl_op_definition
+class DotOp(IRDLOperation):
+    """Adds to each of the `sums` the dot product of the `inputs` and its own run of `weights`.
+
+    The inputs are four of `i8`, or two of `i16`. They are signed unless marked `unsigned`.
+    The weights are signed bytes. Nothing saturates. The mark `pairs_fit` promises that the first
+    two products add up to a number of 16 bits, and so do the last two.
+    """
+
+    name = "loom.dot"
+    T: ClassVar = VarConstraint("T", base(VectorType))
+    sums = operand_def(T)
+    inputs = operand_def(VectorType)
+    weights = operand_def(VectorType)
+    result = result_def(T)
+    unsigned = opt_prop_def(UnitAttr)
+    pairs_fit = opt_prop_def(UnitAttr)
+    assembly_format = (
+        "(`unsigned` $unsigned^)? (`pairs_fit` $pairs_fit^)? $sums `,` $inputs `,` $weights"
+        " attr-dict `:` type($result) `,` type($inputs) `,` type($weights)"
+    )
+
+    @property
+    def depth(self) -> int:
+        return lanes_of(self.inputs.type)
+
+    def verify_(self) -> None:
+        count, inputs = lanes_of(self.sums.type), (self.depth, dtype_of(self.inputs.type))
+        if dtype_of(self.sums.type) is not INT32 or count < 2 or count.bit_count() > 1:
+            raise VerifyException("needs sums of i32, whose number is a power of two above 1")
+        if inputs not in ((4, INT8), (2, INT16)):
+            raise VerifyException("needs four inputs of i8, or two of i16")
+        if (lanes_of(self.weights.type), dtype_of(self.weights.type)) != (count * self.depth, INT8):
+            raise VerifyException("needs a weight of i8 for each sum and input")
+        if self.depth == 2 and (self.unsigned or self.pairs_fit):
+            raise VerifyException("can have marks only with inputs of i8")
 
 
 @irdl_op_definition

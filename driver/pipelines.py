@@ -33,6 +33,8 @@ from torchloom.passes.pack_weights import PackWeights
 from torchloom.passes.plan_kernels import PlanKernels
 from torchloom.passes.plan_memory import PlanMemory
 from torchloom.passes.prepare_weights import PrepareWeights
+from torchloom.passes.quantized.choose_signs import ChooseSigns
+from torchloom.passes.quantized.keep_integers import KeepIntegers
 from torchloom.passes.quantized_types import RemoveQuantizedTypes
 from torchloom.passes.rank_one import SplitRankOne
 from torchloom.passes.refine_shapes import RefineShapes
@@ -56,6 +58,8 @@ PASSES: dict[str, type[ModulePass]] = {
         CheckContract,
         Canonicalize,
         Reroll,
+        KeepIntegers,
+        ChooseSigns,
         FoldBatchNorm,
         MarkOpsBeforeRounding,
         ConvertTorchToLinalg,
@@ -130,6 +134,7 @@ PIPELINES = {
         [
             TO_CONTRACT,
             *("canonicalize", "cse", "torch-reroll-loops"),
+            *("torch-keep-integers", "torch-choose-signs"),
             *("torch-fold-batch-norm", "dce", "torch-keep-order"),
             *("convert-torch-to-loom", "dce", "loom-fold-small-constants", "dce"),
             "loom-keep-order",

@@ -16,7 +16,7 @@ from torchloom.base.errors import CompileError, Diagnostic
 from torchloom.base.progress import progress
 from torchloom.base.target import NATIVE, Target, host
 from torchloom.dialects.functions import entry_function, set_row_major
-from torchloom.dialects.targets import set_target, target_of
+from torchloom.dialects.targets import required_target, set_target
 from torchloom.driver import compilation
 from torchloom.driver.reproducer import reproducible
 from torchloom.driver.signatures import flat_calling, signature_of
@@ -68,7 +68,7 @@ def write_library(
         tuner = compilation.tuner(calling, tuning_for and tuning_for(module, calling), announce)
         with reproducible(compilation.source_of(module), announce) as announce:
             compilation.lower_module(module, "loops", announce, tuner)
-            (text, layout), processor = emit_llvm(module), target_of(module)
+            (text, layout), processor = emit_llvm(module), required_target(module)
             interface = Interface(name, signature_of(module, calling), layout, processor)
             texts = [emit_functions(interface), text, pool_source(processor)]
             code = compile_object(processor, texts, [f"{name}_{f}" for f in FUNCTIONS])

@@ -11,7 +11,7 @@ from xdsl.ir import Operation
 
 from torchloom.dialects.builtin_types import array_of, dtype_of, lanes_of
 from torchloom.dialects.upstream import predicate_of
-from torchloom.interpreter.core import Array, Frame, Shaped, executes
+from torchloom.interpreter.core import Array, Frame, InterpreterError, Shaped, executes
 
 
 def _unsigned(x: Array) -> Array:
@@ -173,6 +173,17 @@ def permute(frame: Frame, op: Any, table: Array, indices: Array) -> Array:
     places = np.arange(table.shape[1]) // group * group + indices.astype(np.int64) % group
     picked = np.take_along_axis(table, places, axis=1)
     return np.where(indices < 0, np.int8(0), picked) if table.itemsize == 1 else picked
+
+
+@executes("loom.dot")
+def dot(frame: Frame, op: Any, sums: Array, inputs: Array, weights: Array) -> Any:
+    inputs = (_unsigned(inputs) if op.unsigned else inputs).astype(np.int32)
+    weights = np.broadcast_to(weights, (len(weights), lanes_of(op.weights.type)))
+    products = inputs[:, None] * weights.reshape(len(weights), -1, op.depth)
+    pairs = products[..., ::2] + products[..., 1::2]
+    if op.pairs_fit and (pairs != pairs.astype(np.int16)).any():
+        raise InterpreterError(op, "has a pair of products that overflows 16 bits")
+    return sums + pairs.sum(2, dtype=np.int32)
 
 
 @executes("vector.bitcast")

@@ -107,6 +107,9 @@ def convolution(
     source = x.data.view(f"u{x.data.itemsize}") if op.unsigned else x.data
     padded: Any = np.pad(source.astype(total.dtype), margins)
     by_tap: Any = weights.data.astype(total.dtype)[..., *[None] * bool(op.unpacked)]
+    if op.depth > 1:
+        *outer, runs, block, depth = by_tap.shape
+        by_tap = by_tap.swapaxes(-1, -2).reshape(*outer, runs * depth, block)
     for taps in itertools.product(*(range(axis.taps) for axis in windows)):
         starts = (k * axis.dilation for k, axis in zip(taps, windows))
         picks = (slice(s, s + sizes[a.dim] * a.stride, a.stride) for s, a in zip(starts, windows))

@@ -130,7 +130,7 @@ def convolution(context: Expansion, op: ConvolutionOp) -> Sequence[Tensor]:
     b, split = context.b, op.channel_dim
     [x], like = _converted_inputs(context, op), context.tensor(op.output)
     weights = context.tensor(op.weights).to(like.dtype)
-    channels = 1 if op.depthwise else weights.shape[-1 if op.unpacked else -2]
+    channels = 1 if op.depthwise else weights.shape[x.rank + 1] * op.depth
 
     def step(index: Shape, reduced: Shape, total: Value) -> list[Value]:
         batch, filter_, (*taps, channel) = index[:split], index[split], reduced
@@ -144,8 +144,9 @@ def convolution(context: Expansion, op: ConvolutionOp) -> Sequence[Tensor]:
             if op.unpacked:
                 weight = weights[*shared, group, own, *taps, channel]
             else:
-                block = weights.shape[-1]
-                weight = weights[*shared, group, own // block, *taps, channel, own % block]
+                block, depth = weights.shape[x.rank + 2], op.depth
+                run = (*shared, group, own // block, *taps, channel // depth, own % block)
+                weight = weights[*run, *[channel % depth] * (depth > 1)]
         at = [a.position(index[a.dim], k) for a, k in zip(op.windows, taps)]
         inside = all_of(*map(within, at, x.shape[split + 1 :]))
         pixel = b.when(inside, lambda: x[*batch, source, *at], lambda: b.constant(0, x.dtype))

@@ -7,14 +7,14 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, i8
 from xdsl.dialects.func import FuncOp
 from xdsl.dialects.linalg.ops import GenericOp
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.dataflow import producer
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing, reduced_loops
-from torchloom.dialects.kernels import blocks_outside_kernels
+from torchloom.dialects.kernels import blocks_outside_kernels, is_cheap, is_dequantizing
 from torchloom.dialects.plans import PLAN
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.builder.tensors import Tensor
@@ -51,6 +51,11 @@ def _holds_bytes(x: SSAValue) -> bool:
     return getattr(x.type, "element_type", None) == i8
 
 
+def _widens_bytes(op: Operation) -> bool:
+    is_wider = _holds_bytes(op.operands[0]) and not _holds_bytes(op.results[0])
+    return is_dequantizing(op) or (is_wider and is_cheap(op))
+
+
 def _rewrite(owner: FuncOp, block: Block, costs: Costs) -> None:
     indexing = Indexing(owner)
     found: dict[Any, _Function] = {}
@@ -58,10 +63,15 @@ def _rewrite(owner: FuncOp, block: Block, costs: Costs) -> None:
         if isinstance(op, GenericOp) and (function := _as_function(op, indexing, found)):
             found[op] = function
 
+    def ends_chain(op: Operation) -> bool:
+        """A step that only widens bytes is left out. They are quicker to look up and to store."""
+        readers = (use.operation for use in op.results[0].uses)
+        return any(x not in found or (_widens_bytes(x) and ends_chain(x)) for x in readers)
+
     def pays(op: GenericOp) -> bool:
-        ends_chain = any(use.operation not in found for use in op.results[0].uses)
         names = [inner.name for step in found[op].steps for inner in step.body.ops]
-        return ends_chain and costs.table_pays(names, product(indexing.shape(op.results[0])))
+        count = product(indexing.shape(op.results[0]))
+        return ends_chain(op) and not _widens_bytes(op) and costs.table_pays(names, count)
 
     if ends := list(filter(pays, found)):
         rebuild(owner, ends, lambda context, op: [_lookup(op, found[op], context)])

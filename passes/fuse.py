@@ -26,7 +26,7 @@ from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.dataflow import captured, is_tensor, producer
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing, Read, as_crop, reduced_loops
-from torchloom.dialects.kernels import blocks_outside_kernels, is_anchor, is_cheap
+from torchloom.dialects.kernels import blocks_outside_kernels, is_anchor, is_cheap, is_dequantizing
 from torchloom.dialects.loom import AnchorOp, SeparableOp
 from torchloom.dialects.unrolling import (
     LONGEST_SHORT_AXIS,
@@ -170,6 +170,8 @@ class _Fusion:
         leaves = any(
             d.kernel.has_anchor or d.kernel.roots[0] not in self.after_anchor for d in demands
         )
+        if is_dequantizing(op):
+            return True  # Its bytes are a quarter as many to store and to read.
         if op in self.after_anchor and leaves and not self._only_moves(op):
             return False
         if is_cheap(op):

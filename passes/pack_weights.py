@@ -1,24 +1,33 @@
-"""Puts a convolution's filters into blocks that are a whole number of the target's vectors."""
+"""Puts a convolution's filters into blocks that are a whole number of the target's vectors.
+
+Bytes stay bytes. Their channels go into runs, each of which one `loom.dot` takes.
+"""
 
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 from xdsl.context import Context
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from torchloom.base.target import Target
 from torchloom.dialects.builtin_types import dtype_of
+from torchloom.dialects.formulas import round_up
 from torchloom.dialects.functions import functions
-from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.loom import ConvolutionOp
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.builder.tensors import Tensor
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.expand import Expansion
 from torchloom.lowering.planning.costs import Costs
+from torchloom.passes.constants import Constants
+from torchloom.shape_lib.dtypes import INT8
+from torchloom.shape_lib.indices import ravel, replaced, unravel
 from torchloom.shape_lib.meta import Ranked
-from torchloom.shape_lib.symbolic import Dim, ceil_div
+from torchloom.shape_lib.symbolic import Dim, all_of, ceil_div, minimum
 
 
 @dataclass(frozen=True)
@@ -36,22 +45,22 @@ class PackWeights(ModulePass):
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         for function in functions(module):
             ops = [op for op in function.walk() if isinstance(op, ConvolutionOp) and op.unpacked]
-            indexing = Indexing(function) if ops else None
+            constants = Constants(function) if ops else None
             for op in ops:
-                assert indexing is not None
-                self._pack(op, Expansion(indexing, op), backend_of(module).costs)
+                assert constants is not None
+                self._pack(op, constants, backend_of(module).costs)
 
-    def _pack(self, op: ConvolutionOp, context: Expansion, costs: Costs) -> None:
-        weights, axis, dtype = (
-            context.tensor(op.weights),
-            op.channel_dim + 1,
-            dtype_of(op.result.type),
-        )
-        *leading, filters = weights.shape[: axis + 1]
-        block = self.block or costs.filter_block(filters, dtype)
-        like = Ranked(
-            (*leading, ceil_div(filters, block), *weights.shape[axis + 1 :], block), dtype
-        )
+    def _pack(self, op: ConvolutionOp, constants: Constants, costs: Costs) -> None:
+        context = Expansion(indexing := constants.indexing, op)
+        weights, axis = context.tensor(op.weights), op.channel_dim + 1
+        leading, (filters, *taps, channels) = weights.shape[:axis], weights.shape[axis:]
+        block = self.block or costs.filter_block(filters, dtype_of(op.result.type))
+        outer = (*leading, ceil_div(filters, block), *taps)
+        like = Ranked((*outer, channels, block), dtype_of(op.result.type))
+        if op.multiplies_bytes:
+            depth = _choose_depth(op, constants, costs.target)
+            like = Ranked((*outer, ceil_div(channels, depth), block, depth), INT8)
+            _fill_up_channels(op, Expansion(indexing, op), leading[-1], channels, depth)
         packed = _packed(weights, axis, like)
         # Weights must be in memory, so they are made outside a kernel.
         kernel = op.parent_op()
@@ -61,14 +70,53 @@ class PackWeights(ModulePass):
         del op.properties["unpacked"]
 
 
-def _packed(weights: Tensor, axis: int, like: Ranked) -> Tensor:
-    b, block = weights.builder, like.shape[-1]
+def _choose_depth(op: ConvolutionOp, constants: Constants, target: Target) -> int:
+    """Four channels, if the target multiplies the input's bytes exactly. Else two, widened."""
+    if target.has_byte_dot and bool(op.unsigned) == target.prefers_unsigned:
+        return 4
+    if op.unsigned and target.multiplies_byte_pairs and _pairs_fit(constants.array(op.weights)):
+        op.pairs_fit = UnitAttr()
+        return 4
+    return 2
+
+
+def _pairs_fit(weights: Any) -> bool:
+    """Whether two neighbouring channels' products fit 16 bits, whatever the unsigned input is."""
+    if weights is None:
+        return False
+    pairs = weights[..., : weights.shape[-1] - 1 : 2].astype(np.int16) + weights[..., 1::2]
+    # With unlike signs each product alone is the worst case, and that fits.
+    return bool((abs(pairs) <= 2**15 // 255).all())
+
+
+def _fill_up_channels(
+    op: ConvolutionOp, context: Expansion, groups: Dim, channels: Dim, depth: int
+) -> None:
+    """Repeats the last channel of each group until its run is full. The weights there are 0."""
+    if (filled := round_up(channels, depth)) == channels:
+        return
+    x, split = context.tensor(op.input), op.channel_dim
 
     def element(*index: Dim) -> Value:
-        filter_ = index[axis] * block + index[-1]
+        group, channel = unravel(index[split], (groups, filled))
+        return x[replaced(index, split, group * channels + minimum(channel, channels - 1))]
+
+    like = Ranked(replaced(x.shape, split, groups * filled), x.dtype)
+    op.operands[0] = context.b.tabulate(like, element).ssa
+    Rewriter.inline_block(context.block, InsertPoint.before(op))
+
+
+def _packed(weights: Tensor, axis: int, like: Ranked) -> Tensor:
+    b, last = weights.builder, weights.rank - 1
+    block, *run = like.shape[last + 1 :]
+
+    def element(*index: Dim) -> Value:
+        filter_ = index[axis] * block + index[last + 1]
+        channel = ravel((index[last], *index[last + 2 :]), (like.shape[last], *run))
+        at = (*index[:axis], filter_, *index[axis + 1 : last], channel)
         return b.when(
-            filter_ < weights.shape[axis],
-            lambda: weights[*index[:axis], filter_, *index[axis + 1 : -1]].to(like.dtype),
+            all_of(filter_ < weights.shape[axis], not run or channel < weights.shape[last]),
+            lambda: weights[at].to(like.dtype),
             lambda: b.constant(0, like.dtype),
         )
 

@@ -8,7 +8,7 @@ in, so import it from `shape_lib.rules`, `passes.decompositions` or `lowering.li
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Literal
 
 from torchloom.shape_lib.registry import Function
 
@@ -73,6 +73,8 @@ class Op:
     """It converts to another dtype, and so rounds if that is an integer type."""
     folds_constants: bool = False
     """What its decomposition computes from constants is computed at once, and so can be checked."""
+    picks_elements: Literal[None, "by position", "greatest"] = None
+    """Each element of its result is one of its first argument's, whatever their dtype."""
     is_identity: Callable[..., bool] | None = None
     """From the arguments after the first: whether a result of the input's type is the input."""
 

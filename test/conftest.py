@@ -59,6 +59,7 @@ SLOW = (
     "onnx/test_edge_cases_onnx.py::test_unique",
     "onnx/test_control_onnx.py",
     "onnx/test_detectors_onnx.py",
+    "onnx/test_integer_layers.py",
     "onnx/test_networks_onnx.py",
     "onnx/test_quantized_networks_onnx.py",
     "onnx/test_suppression_onnx.py::test_any_sizes_thresholds_and_limits",

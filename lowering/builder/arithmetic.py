@@ -21,7 +21,7 @@ from torchloom.dialects.builtin_types import (
     scalar_type,
     value_type,
 )
-from torchloom.dialects.loom_vectors import GatherRunsOp, PermuteOp
+from torchloom.dialects.loom_vectors import DotOp, GatherRunsOp, PermuteOp
 from torchloom.dialects.precision import FLOAT32_TERMS, MAY_UNFUSE
 from torchloom.dialects.upstream import OPS
 from torchloom.lowering.builder.scopes import Scopes
@@ -44,7 +44,7 @@ from torchloom.shape_lib.symbolic import (
 # In terms. A longer float32 sum would have larger rounding errors than eager's pairwise sum.
 LONGEST_FLOAT32_SUM = 2048
 
-_OPS = OPS | {PermuteOp.name: PermuteOp, GatherRunsOp.name: GatherRunsOp}
+_OPS = OPS | {op.name: op for op in (DotOp, PermuteOp, GatherRunsOp)}
 _NO_SIGNED_ZEROS = FastMathFlagsAttr([FastMathFlag.NO_SIGNED_ZEROS])
 
 

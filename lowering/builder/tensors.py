@@ -12,7 +12,8 @@ from xdsl.dialects.linalg.ops import FillOp, GenericOp, YieldOp
 from xdsl.ir import Block, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 
-from torchloom.dialects.builtin_types import INDEX, dtype_of, scalar_type, tensor_type
+from torchloom.dialects.builtin_types import INDEX, array_of, dtype_of, scalar_type, tensor_type
+from torchloom.dialects.dataflow import producer
 from torchloom.dialects.loom import Axis, AxisAttr, ConvolutionOp, ScatterOp, SeparableOp, SortOp
 from torchloom.lowering.builder.arithmetic import integer_type_for
 from torchloom.lowering.builder.control import Builder
@@ -38,6 +39,17 @@ class Tensor(Ranked):
         """The element that broadcasting puts at `index` of a larger shape."""
         own = index[len(index) - self.rank :]
         return self[[0 if size == 1 else i for i, size in zip(own, self.shape)]]
+
+    @property
+    def elements(self) -> Any:
+        """The array of a constant. Otherwise None."""
+        op: Any = producer(self.ssa)
+        is_constant = isinstance(op, arith.ConstantOp)
+        return array_of(op.value).view(self.dtype.numpy) if is_constant else None
+
+    def is_all(self, number: int) -> bool:
+        """Whether it is a constant, and holds nothing else."""
+        return (elements := self.elements) is not None and bool((elements == number).all())
 
     def map(self, function: Callable[[Value], Value], dtype: DType | None = None) -> "Tensor":
         like = Ranked(self.shape, dtype or self.dtype)

@@ -12,6 +12,7 @@ from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg.eager_order import weighted_sum
+from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.indices import Shape, ravel, replaced, unravel
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.rules.contraction import convolution_windows
@@ -37,11 +38,14 @@ def _contract(
     x: Tensor,
     axes: Sequence[Axis],
     weight: Callable[[Shape, Dim, Dim, Shape, Dim], Value],
-    batch: Shape,
+    batch: Ranked,
     groups: int = 1,
 ) -> Tensor:
-    """`weight(batch, group, filter, taps, channel)` has the sizes `batch`, which may be ones."""
-    split, dtype = len(batch), x.dtype.widened
+    """`weight(batch, group, filter, taps, channel)` has the dtype of `batch`, and its sizes.
+
+    Those may be ones.
+    """
+    split, dtype = batch.rank, like.dtype.widened
     channels, filters = x.shape[split] // groups, like.shape[split] // groups
     taps, like = [axis.taps for axis in axes], Ranked(like.shape, dtype)
     if channels == 0:
@@ -51,7 +55,8 @@ def _contract(
         group, filter_, *tap, channel = index[split:]
         return weight(index[:split], group, filter_, tuple(tap), channel)
 
-    weights = b.tabulate(Ranked((*batch, groups, filters, *taps, channels), x.dtype), element)
+    shape = (*batch.shape, groups, filters, *taps, channels)
+    weights = b.tabulate(Ranked(shape, batch.dtype), element)
     return b.convolution(like, x, weights, axes, depthwise=False)
 
 
@@ -78,15 +83,16 @@ def _forward(
         picked = Ranked(replaced(x.shape, dim, like.shape[dim]), x.dtype)
         x = b.tabulate(picked, lambda *i: source[replaced(i, dim, i[dim] * axis.stride)])
         axes[dim - 2] = axis._replace(stride=1)
-    filters, dtype = like.shape[1] // groups, x.dtype.widened
+    filters, dtype = like.shape[1] // groups, like.dtype.widened
     if groups == 1 or w.shape[1] != 1 or not surely(filters < _FEWEST_FILTERS):
+        batch = Ranked((1,), w.dtype)
         return _contract(
-            b, like, x, axes, lambda _, g, f, k, c: w[g * filters + f, c, *k], (1,), groups
+            b, like, x, axes, lambda _, g, f, k, c: w[g * filters + f, c, *k], batch, groups
         )
     repeated = Ranked(replaced(x.shape, 1, like.shape[1]), x.dtype)
     channels = b.tabulate(repeated, lambda n, c, *at: x[n, c // filters, *at])
     weights = b.tabulate(
-        Ranked((*w.shape[2:], like.shape[1]), dtype), lambda *i: w[i[-1], 0, *i[:-1]]
+        Ranked((*w.shape[2:], like.shape[1]), w.dtype.widened), lambda *i: w[i[-1], 0, *i[:-1]]
     )
     return b.convolution(Ranked(like.shape, dtype), channels, weights, axes, depthwise=True)
 
@@ -150,7 +156,7 @@ def _transposed(
 
         sizes = (x.shape[axis.dim] + axis.padding for axis in axes)
         spread = Ranked((x.shape[0], groups * product(counts) * filters, *sizes), x.dtype)
-        return _contract(b, spread, x, axes, weight, (1,), groups)
+        return _contract(b, spread, x, axes, weight, Ranked((1,), w.dtype), groups)
 
     parts = [(kinds, convolved(kinds)) for kinds in itertools.product(*map(_Phases.of, windows))]
 
@@ -190,10 +196,10 @@ def convolution(
     return b.tabulate(result, lambda *index: sums[index] + bias[index[1]].to(sums.dtype))
 
 
-def _short_product(x: Tensor, y: Tensor, index: Shape) -> Value:
+def _short_product(x: Tensor, y: Tensor, dtype: DType, index: Shape) -> Value:
     """As an elementwise op, a product of points and a small matrix fuses with its readers."""
     *rows, column = index
-    batch, dtype = rows[: len(rows) - (x.rank > 1)], x.dtype.widened
+    batch = rows[: len(rows) - (x.rank > 1)]
     terms = range(constant(x.shape[-1]))
     return weighted_sum(
         [x.broadcast_at((*rows, k)).to(dtype) for k in terms],
@@ -208,7 +214,7 @@ def _product(b: TensorBuilder, like: Ranked, x: Tensor, y: Tensor) -> Callable[[
     if has_columns and (
         x.shape[-1] == 1 or (is_short(x.shape[-1]) and surely(y.shape[-1] <= LONGEST_SHORT_AXIS))
     ):
-        return partial(_short_product, x, y)
+        return partial(_short_product, x, y, like.dtype.widened)
     # The axes along which `y` changes are the batch; along the others, rows of `x` are pixels.
     split = like.rank - 1 - (x.rank > 1) if y.rank > 2 else 0
 
@@ -218,12 +224,12 @@ def _product(b: TensorBuilder, like: Ranked, x: Tensor, y: Tensor) -> Callable[[
     def weight(batch: Shape, group: Dim, column: Dim, taps: Shape, channel: Dim) -> Value:
         return y.broadcast_at((*batch, channel, column)) if has_columns else y[channel]
 
-    def with_channels(count: Dim) -> Ranked:
-        return Ranked((*rows[:split], count, *rows[split:]), x.dtype)
+    def with_channels(count: Dim, dtype: DType) -> Ranked:
+        return Ranked((*rows[:split], count, *rows[split:]), dtype)
 
-    pixels = b.tabulate(with_channels(x.shape[-1]), pixel)
-    batch = (*[1] * (split - len(y.shape[:-2])), *y.shape[:-2])
-    columns = with_channels(y.shape[-1] if has_columns else 1)
+    pixels = b.tabulate(with_channels(x.shape[-1], x.dtype), pixel)
+    batch = Ranked((*[1] * (split - len(y.shape[:-2])), *y.shape[:-2]), y.dtype)
+    columns = with_channels(y.shape[-1] if has_columns else 1, like.dtype)
     sums = _contract(b, columns, pixels, _pointwise_axes(split + 1, pixels.rank), weight, batch)
     return lambda i: sums[*i[:split], i[-1] if has_columns else 0, *i[split : len(rows)]]
 

@@ -1,20 +1,54 @@
-"""Convolutions and matrix products of bytes, with exact sums in int32."""
+"""Convolutions and matrix products of bytes, with exact sums in int32.
 
-from collections.abc import Callable, Sequence
+The bytes are multiplied as they are, and the zero points are made up for afterwards:
 
+    sum((x - a) * (w - b)) = sum(x * w) - b * sum(x) - a * sum(w - b)
+
+A step may wrap around, and the result is right all the same.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from torchloom.dialects.builtin_types import dense, tensor_type
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg.contraction import convolution, matmul
-from torchloom.shape_lib.dtypes import INT32
-from torchloom.shape_lib.indices import Shape
+from torchloom.lowering.linalg.padding import read_padded
+from torchloom.shape_lib.dtypes import INT8, INT32
+from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.meta import Ranked
-from torchloom.shape_lib.symbolic import Dim
+from torchloom.shape_lib.rules.contraction import convolution_windows
+from torchloom.shape_lib.symbolic import Dim, product
 
 
-def _centred(x: Tensor, zero_at: Callable[[Shape], Value]) -> Tensor:
-    like = Ranked(x.shape, INT32)
-    return x.builder.tabulate(like, lambda *index: x[index].to(INT32) - zero_at(index).to(INT32))
+def _offset(weights: Tensor) -> int:
+    """What makes the weights signed, if it is taken off them and their zero points."""
+    return 128 * weights.dtype.is_unsigned
+
+
+def _signed(weights: Tensor) -> Tensor:
+    return weights.map(lambda weight: weight ^ 128, INT8) if _offset(weights) else weights
+
+
+def _totals(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The sums along `axes`, which keep a size of 1."""
+    b, shape = x.builder, tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
+    if (elements := x.elements) is not None:  # Folding the general form would take seconds.
+        sums = elements.sum(tuple(axes), np.int32, keepdims=True)
+        return b.literal(dense(sums, tensor_type(shape, INT32)), INT32)
+
+    def term(index: Shape, positions: Shape) -> Value:
+        along = dict(zip(axes, positions))
+        return x[[along.get(axis, at) for axis, at in enumerate(index)]].to(INT32)
+
+    return b.sum(Ranked(shape, INT32), [x.shape[axis] for axis in axes], term)
+
+
+def _input_zero_term(x_zero: Value, weight_total: Value, weight_zero: Value, terms: Dim) -> Value:
+    return x_zero.to(INT32) * (weight_total - weight_zero.to(INT32) * terms)
 
 
 @lowers("torchloom.integer_convolution")
@@ -30,13 +64,65 @@ def integer_convolution(
     dilation: Sequence[Dim],
     groups: Dim,
 ) -> Tensor:
-    x = _centred(x, x_zero.broadcast_at)
-    weight = _centred(weight, lambda index: weight_zero.broadcast_at(index[:1]))
-    return convolution(b, result, x, weight, None, stride, padding, dilation, False, [0], groups)
+    margins = [0, 0, *(w.before for w in convolution_windows(weight, stride, padding, dilation))]
+    has_input_zero, source = not x_zero.is_all(0), x
+    if has_input_zero and any(margin != 0 for margin in margins):
+        shape, padding = tuple(size + 2 * margin for size, margin in zip(x.shape, margins)), [0]
+        x = b.tabulate(
+            Ranked(shape, x.dtype),
+            lambda *i: read_padded(source, [n - m for n, m in zip(i, margins)], x_zero[()]),
+        )
+
+    def convolved(filters: Tensor) -> Tensor:
+        like = Ranked(replaced(result.shape, 1, filters.shape[0]), INT32)
+        return convolution(b, like, x, filters, None, stride, padding, dilation, False, [0], groups)
+
+    per_group = result.shape[1] // groups
+    input_totals = corrections = None
+    if not weight_zero.is_all(_offset(weight)):
+        input_totals = convolved(b.full(Ranked((groups, *weight.shape[1:]), INT8), 1))
+    if has_input_zero:
+        totals, terms = _totals(weight, range(1, weight.rank)), product(weight.shape[1:])
+        corrections = b.tabulate(
+            Ranked(weight.shape[:1], INT32),
+            lambda f: _input_zero_term(
+                x_zero[()],
+                totals[f, *[0] * (weight.rank - 1)],
+                weight_zero.broadcast_at([f]),
+                terms,
+            ),
+        )
+    sums = convolved(_signed(weight))
+
+    def element(n: Dim, f: Dim, *at: Dim) -> Value:
+        value = sums[n, f, *at]
+        if input_totals is not None:
+            zero = weight_zero.broadcast_at([f]).to(INT32) - _offset(weight)
+            value -= zero * input_totals[n, f // per_group, *at]
+        return value if corrections is None else value - corrections[f]
+
+    return sums if input_totals is None and corrections is None else b.tabulate(result, element)
 
 
 @lowers("torchloom.integer_matmul")
 def integer_matmul(
     b: TensorBuilder, result: Ranked, x: Tensor, y: Tensor, x_zero: Tensor, y_zero: Tensor
 ) -> Tensor:
-    return matmul(b, result, _centred(x, x_zero.broadcast_at), _centred(y, y_zero.broadcast_at))
+    rows = None if y_zero.is_all(_offset(y)) else _totals(x, [x.rank - 1])
+    columns = None if x_zero.is_all(0) else _totals(y, [max(y.rank - 2, 0)])
+    sums = matmul(b, result, x, _signed(y))
+
+    def element(*index: Dim) -> Value:
+        value = sums[index]
+        # A vector stands for a matrix of one column on the right, or of one row on the left.
+        index = (*index, 0) if y.rank == 1 else index
+        index = (*index[:-1], 0, index[-1]) if x.rank == 1 else index
+        zero = y_zero.broadcast_at(index)
+        if rows is not None:
+            value -= (zero.to(INT32) - _offset(y)) * rows.broadcast_at(index)
+        if columns is not None:
+            totals = columns.broadcast_at(index)
+            value -= _input_zero_term(x_zero.broadcast_at(index), totals, zero, x.shape[-1])
+        return value
+
+    return sums if rows is None and columns is None else b.tabulate(result, element)

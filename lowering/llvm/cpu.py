@@ -10,7 +10,8 @@ from xdsl.ir import Operation, SSAValue
 from torchloom.base.errors import CompileError
 from torchloom.dialects.dataflow import captured
 from torchloom.dialects.locations import op_diagnostic
-from torchloom.dialects.targets import target_of
+from torchloom.dialects.targets import required_target
+from torchloom.lowering.llvm import dots  # noqa: F401  It adds to the instructions.
 from torchloom.lowering.llvm.emitter import FRAME, FunctionEmitter, parameter_list
 from torchloom.lowering.llvm.module import ModuleEmitter, Part
 from torchloom.lowering.llvm.writer import I64, POINTER, VOID, Operand, Type, literal, llvm_type
@@ -20,12 +21,12 @@ _ALIGNMENT = 64
 
 
 def emit_llvm(module: ModuleOp) -> tuple[str, abi.FrameLayout]:
-    emitter = ModuleEmitter(module, target_of(module), _PoolEmitter)
+    emitter = ModuleEmitter(module, required_target(module), _PoolEmitter)
     return emitter.text(), emitter.layout()
 
 
 def emit_parts(module: ModuleOp) -> tuple[list[Part], abi.FrameLayout]:
-    emitter = ModuleEmitter(module, target_of(module), _PoolEmitter, in_parts=True)
+    emitter = ModuleEmitter(module, required_target(module), _PoolEmitter, in_parts=True)
     return emitter.parts, emitter.layout()
 
 

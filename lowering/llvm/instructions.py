@@ -15,6 +15,7 @@ from torchloom.dialects.dataflow import producer
 from torchloom.dialects.precision import MAY_UNFUSE
 from torchloom.dialects.upstream import integer_property, predicate_of
 from torchloom.lowering.llvm import floats
+from torchloom.lowering.llvm.byte_tables import TABLE_BYTES, looked_up
 from torchloom.lowering.llvm.writer import (
     VOID,
     FunctionWriter,
@@ -40,6 +41,8 @@ class Writer(FunctionWriter):
         self.target, self.math_prefix = target, math_prefix
         self.floored: dict[Operand, Operand] = {}
         """For each `max(x, 0)`, its `x`."""
+        self.unrounded: dict[Operand, Operand] = {}
+        """For each `roundeven(x)`, its `x`."""
         self.unclamped: dict[Operand, Operand] = {}
         """For each `min(max(x, 0), 255)`, its `x`."""
 
@@ -85,7 +88,7 @@ _table(
 _table(
     lambda name, w, op, *operands: w.intrinsic(name, *operands),
     "math",
-    **{name: name for name in ("floor", "ceil", "round", "roundeven", "trunc", "sqrt", "copysign")},
+    **{name: name for name in ("floor", "ceil", "round", "trunc", "sqrt", "copysign")},
     absf="fabs",
 )
 
@@ -186,9 +189,23 @@ def _cast(opcode: str, w: Writer, op: Operation, x: Operand) -> Operand:
 
 
 _table(_cast, "arith", extsi="sext", extui="zext")
-_table(
-    _cast, "arith", **{name: name for name in ("sitofp", "uitofp", "fptosi", "fptoui", "bitcast")}
-)
+_table(_cast, "arith", **{name: name for name in ("sitofp", "uitofp", "fptoui", "bitcast")})
+
+
+@emits("math.roundeven")
+def round_to_even(w: Writer, op: Operation, x: Operand) -> Operand:
+    w.unrounded[result := w.intrinsic("roundeven", x)] = x
+    return result
+
+
+@emits("arith.fptosi")
+def float_to_integer(w: Writer, op: Operation, x: Operand) -> Operand:
+    """x86 rounds to even and converts in one instruction."""
+    result = _result(op)
+    fits = (x.type.element, result.element) == ("float", "i32") and result.lanes >= 4
+    if not (w.target.is_x86 and fits and x in w.unrounded):
+        return _cast("fptosi", w, op, x)
+    return w.external(result, f"llvm.lrint.{result.mangled}.{x.type.mangled}", w.unrounded[x])
 
 
 _PACKS = {8: "llvm.x86.avx2.{}", 16: "llvm.x86.avx512.{}.512"}  # by the lanes of a vector
@@ -204,18 +221,18 @@ def truncate(w: Writer, op: Operation, x: Operand) -> Operand:
         return _cast("trunc", w, op, x)
     # Packs saturate, so a clamp to a byte costs nothing.
     x = w.binary("and", x, 0xFF) if (unclamped := w.unclamped.get(x)) is None else unclamped
-    quarters = [_shuffle(w, x, x, [*range(n, n + lanes)]) for n in range(0, 4 * lanes, lanes)]
+    quarters = w.split(x, lanes)
     halves = [
         w.external(Type("i16", 2 * lanes), name.format("packssdw"), *quarters[n : n + 2])
         for n in (0, 2)
     ]
     packed = w.external(_result(op), name.format("packuswb"), *halves)
-    words = w.let(Type("i32", lanes), f"bitcast {packed} to {Type('i32', lanes)}")
+    words = w.bitcast(packed, Type("i32", lanes))
     # A pack works within each 16 bytes.
-    ordered = _shuffle(
-        w, words, words, [n % (lanes // 4) * 4 + n // (lanes // 4) for n in range(lanes)]
+    ordered = w.shuffle(
+        words, words, [n % (lanes // 4) * 4 + n // (lanes // 4) for n in range(lanes)]
     )
-    return w.let(_result(op), f"bitcast {ordered} to {_result(op)}")
+    return w.bitcast(ordered, _result(op))
 
 
 @emits("arith.index_cast")
@@ -246,23 +263,22 @@ def convert_float(w: Writer, op: Operation, x: Operand) -> Operand:
 # Vectors
 
 
-def _shuffle(w: Writer, a: Operand, b: Operand, picks: list[int]) -> Operand:
-    mask = literal_of(Type("i32", len(picks)), np.array(picks))
-    return w.let(Type(a.type.element, len(picks)), f"shufflevector {a}, {b}, {mask}")
-
-
 @emits("vector.broadcast")
 def broadcast(w: Writer, op: Operation, x: Operand) -> Operand:
-    type_ = _result(op)
+    return splat(w, x, _result(op).lanes)
+
+
+def splat(w: Writer, x: Operand, lanes: int) -> Operand:
+    type_ = Type(x.type.element, lanes)
     if not x.text.startswith("%"):
         return Operand(type_, f"splat ({x})")
     first = w.let(type_, f"insertelement {type_} poison, {x}, i64 0")
-    return _shuffle(w, first, first, [0] * type_.lanes)
+    return w.shuffle(first, first, [0] * type_.lanes)
 
 
 @emits("vector.shuffle")
 def shuffle(w: Writer, op: Any, a: Operand, b: Operand) -> Operand:
-    return _shuffle(w, a, b, list(op.mask.get_values()))
+    return w.shuffle(a, b, list(op.mask.get_values()))
 
 
 # By the element, the lanes and the group: the feature or architecture, and its intrinsic.
@@ -285,9 +301,9 @@ def permute(w: Writer, op: Operation, table: Operand, indices: Operand) -> Opera
     if lanes > group:
         halves = [*range(lanes // 2)], [*range(lanes // 2, lanes)]
         first, second = (
-            permute(w, op, *(_shuffle(w, x, x, half) for x in (table, indices))) for half in halves
+            permute(w, op, *(w.shuffle(x, x, half) for x in (table, indices))) for half in halves
         )
-        return _shuffle(w, first, second, [*range(lanes)])
+        return w.shuffle(first, second, [*range(lanes)])
     places = w.binary("and", indices, lanes - 1)
     extracts = (f"extractelement {table}, {w.extract(places, lane)}" for lane in range(lanes))
     picked = w.assemble([w.let(Type(element), extract) for extract in extracts])
@@ -298,7 +314,7 @@ def permute(w: Writer, op: Operation, table: Operand, indices: Operand) -> Opera
 
 @emits("vector.bitcast")
 def reinterpret_lanes(w: Writer, op: Operation, x: Operand) -> Operand:
-    return w.let(_result(op), f"bitcast {x} to {_result(op)}")
+    return w.bitcast(x, _result(op))
 
 
 @emits("vector.extract")
@@ -361,6 +377,10 @@ def gather(w: Writer, op: Operation, *operands: Operand) -> Operand:
     """One load for each lane, which is as fast as the gather instructions of most processors."""
     *place, offsets, mask, otherwise = operands
     base, element, align = element_address(w, op, 0, *place)
+    is_table = (element, sizes_of(op.operands[0].type)) == (Type("i8"), (TABLE_BYTES,))
+    is_whole = mask == literal(mask.type, 1) and place[1] == literal(place[1].type, 0)
+    if is_table and is_whole and (found := looked_up(w, w.target, base, offsets)):
+        return from_memory(w, op, found)
 
     def load_lane(lane: int) -> Operand:
         pointer = w.offset(base, element.element, w.extract(offsets, lane))
@@ -382,7 +402,7 @@ def gather_runs(
     word = Type(f"i{result.lanes // len(lanes) * size * 8}")
     pointers = (w.offset(base, element.element, w.extract(offsets, lane)) for lane in lanes)
     words = w.assemble([w.let(word, f"load {word}, {at}, align {size}") for at in pointers])
-    return w.let(result, f"bitcast {words} to {result}")
+    return w.bitcast(words, result)
 
 
 @emits("memref.view")

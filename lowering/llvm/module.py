@@ -11,7 +11,7 @@ from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import SSAValue
 
 from torchloom.base.errors import CompileError
-from torchloom.base.target import Target
+from torchloom.base.target import BYTE_DOTS, Target
 from torchloom.dialects.builtin_types import array_of, dtype_of, free_strides, sizes_of
 from torchloom.dialects.functions import (
     entry_function,
@@ -133,7 +133,8 @@ class ModuleEmitter:
     def text(self) -> str:
         width = self.target.vector_bytes * 8
         tuning = f'"prefer-vector-width"="{width}" "tune-cpu"="{self.target.tuning}"'
-        attributes = f"attributes #0 = {{ nounwind {tuning} }}"
+        extensions = "".join(f' "target-features"="+{x}"' for x in self.target.features & BYTE_DOTS)
+        attributes = f"attributes #0 = {{ nounwind {tuning}{extensions} }}"
         trailer = "\n".join([*self.declarations.values(), attributes, *self.metadata])
         return (
             "\n\n".join([f'target triple = "{self.target.triple}"', *self.definitions, trailer])

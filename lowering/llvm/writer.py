@@ -121,6 +121,25 @@ class FunctionWriter:
             else self.let(Type(x.type.element), f"extractelement {x}, i64 {lane}")
         )
 
+    def bitcast(self, x: Operand, type_: Type) -> Operand:
+        return self.let(type_, f"bitcast {x} to {type_}")
+
+    def shuffle(self, a: Operand, b: Operand, picks: Sequence[int]) -> Operand:
+        mask = literal_of(Type("i32", len(picks)), np.array(picks))
+        return self.let(Type(a.type.element, len(picks)), f"shufflevector {a}, {b}, {mask}")
+
+    def split(self, x: Operand, lanes: int) -> list[Operand]:
+        """The vectors of `lanes` that `x` consists of."""
+        starts = range(0, x.type.lanes, lanes)
+        return [self.shuffle(x, x, range(n, n + lanes)) for n in starts] if len(starts) > 1 else [x]
+
+    def joined(self, parts: Sequence[Operand]) -> Operand:
+        """Undoes `split`, for a number of parts that is a power of two."""
+        while len(parts) > 1:
+            picks = range(2 * parts[0].type.lanes)
+            parts = [self.shuffle(a, b, picks) for a, b in zip(parts[::2], parts[1::2])]
+        return parts[0]
+
     def assemble(self, lanes: Sequence[Operand]) -> Operand:
         result = Operand(Type(lanes[0].type.element, len(lanes)), "poison")
         for n, lane in enumerate(lanes):

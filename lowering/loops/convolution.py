@@ -5,6 +5,7 @@ absorbs every layout, cast and fused op, so the inner loops are always the same.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from torchloom.base.errors import CompileError
@@ -25,6 +26,7 @@ from torchloom.lowering.loops.tiling import (
     clear,
     scratch,
 )
+from torchloom.shape_lib.dtypes import INT8, INT16, DType
 from torchloom.shape_lib.indices import Order, Shape, replaced
 from torchloom.shape_lib.symbolic import (
     all_of,
@@ -44,9 +46,22 @@ def channels_last(op: ConvolutionOp) -> Order:
     return (*range(split), *(axis.dim for axis in op.windows), split)
 
 
+def packed_shape(kernel: Kernel, op: ConvolutionOp) -> Shape:
+    """That of the weights, if a run of channels for `loom.dot` is taken as one channel."""
+    return kernel.indexing.shape(op.weights)[: -1 if op.depth > 1 else None]
+
+
+def staged_dtype(op: ConvolutionOp) -> DType:
+    """That of the input as the inner loops read it."""
+    if op.depth == 2:
+        return INT16
+    keeps_bytes = op.depth == 4 or (op.depthwise and op.multiplies_bytes)
+    return INT8 if keeps_bytes else dtype_of(op.result.type)
+
+
 def convolution_tiler(kernel: Kernel, op: ConvolutionOp) -> Tiler:
     """Unless `op` is depthwise, a tile's size along the channels counts blocks of filters."""
-    split, weights = op.channel_dim, kernel.indexing.shape(op.weights)
+    split, weights = op.channel_dim, packed_shape(kernel, op)
     if op.depthwise:
         return Tiler(kernel.anchor_box, [split])
     box = replaced(kernel.anchor_box, split, Span.of(weights[split + 1]))
@@ -64,9 +79,8 @@ class ConvolutionSchedule(TiledSchedule[C]):
         self.require_among("pixels", plan.pixels, range(1, MOST_PIXELS + 1))
         self.require_among("input_registers", plan.input_registers, (1, 2, 4, 8))
         self.dtype, self.lanes = dtype_of(op.result.type), plan.lanes
-        self.before, self.weights, self.after = map(
-            kernel.indexing.shape, (op.input, op.weights, op.output)
-        )
+        self.before, self.after = map(kernel.indexing.shape, (op.input, op.output))
+        self.weights, self.staged = packed_shape(kernel, op), staged_dtype(op)
         self.channel, self.order = op.channel_dim, channels_last(op)
         # Along these axes, a tile is rounded up to so many pixels, even past the edge.
         self.units: dict[int, int] = {}
@@ -90,7 +104,7 @@ class ConvolutionSchedule(TiledSchedule[C]):
             )
             if axis.padding or not surely(last < self.before[axis.dim]):
                 overhanging.append(axis.dim)
-        needs_copy = overhanging or dtype_of(self.op.input.type) is not self.dtype
+        needs_copy = overhanging or dtype_of(self.op.input.type) is not self.staged
         if not needs_copy and (view := self.kernel.view(self.op.input)):
             source, layout = view
             if layout.strides[self.channel] == 1:
@@ -98,7 +112,8 @@ class ConvolutionSchedule(TiledSchedule[C]):
                 stored = body.elements.buffers[source]
                 offset = layout.offset + stored.offset - self.kernel.layouts[source].offset
                 return Buffer.within(stored.storage, replace(layout, offset=offset))
-        buffer, zero = scratch(b, window, self.order, self.dtype, self.lanes), self.zeros(b, 1)
+        buffer = scratch(b, window, self.order, self.staged, self.lanes)
+        zero = b.constant(0, self.staged)
         if overhanging and not surely(channels.size >= self.lanes):
             # A vector then holds several pixels, and must not cross the border.
             clear(b, buffer, zero, self.lanes)
@@ -109,12 +124,12 @@ class ConvolutionSchedule(TiledSchedule[C]):
 
         def copy(index: Shape) -> None:
             is_inside = all_of(*(within(index[dim], self.before[dim]) for dim in overhanging))
-            [value] = b.branch(
-                is_inside, lambda: read_inputs(self.op, body.elements.at, index), lambda: [zero]
-            )
-            buffer.store(b, index, value)
+            buffer.store(b, index, b.when(is_inside, partial(read, index), lambda: zero))
 
-        registers = self.plan.input_registers if overhanging else 1
+        def read(index: Shape) -> Value:
+            return read_inputs(self.op, body.elements.at, index)[0].to(self.staged)
+
+        registers = self.plan.input_registers if overhanging or self.staged.size < 4 else 1
         sweep(b, window, self.order, copy, self.lanes, registers, overhanging)
         return buffer
 

@@ -44,7 +44,10 @@ class DepthwiseSchedule(ConvolutionSchedule[Depthwise]):
 
     def _input(self, body: KernelBody, box: Box) -> Input:
         if self.plan.stores_input:
-            return partial(self.packed_input(body, box, box[self.channel]).load, body.b)
+            stored = self.packed_input(body, box, box[self.channel])
+            if self.staged is not self.dtype:
+                return lambda at: read_inputs(self.op, lambda _, i: stored.load(body.b, i), at)[0]
+            return partial(stored.load, body.b)
         return lambda index: read_inputs(self.op, body.elements.at, index)[0]
 
     def _is_readable(self, dim: int, position: Dim) -> Truth:

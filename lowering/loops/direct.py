@@ -12,7 +12,7 @@ from torchloom.dialects.formulas import round_up
 from torchloom.dialects.loom import ConvolutionOp
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
-from torchloom.lowering.loops.convolution import ConvolutionSchedule
+from torchloom.lowering.loops.convolution import ConvolutionSchedule, packed_shape
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Buffer, Layout, allocate, allocate_dense
 from torchloom.lowering.loops.pixels import pixel_table
@@ -51,7 +51,7 @@ def may_transpose_results(kernel: Kernel) -> bool:
 
 def may_finish_in_registers(kernel: Kernel, op: ConvolutionOp, lanes: int) -> bool:
     """Whether the rest of the kernel reads each lane of each vector of sums, and no other."""
-    weights, split = kernel.indexing.shape(op.weights), op.channel_dim
+    weights, split = packed_shape(kernel, op), op.channel_dim
     channels, vector = (
         kernel.indexing.shape(op.output)[split],
         math.gcd(constant(weights[-1]), lanes),
@@ -108,7 +108,7 @@ class DirectSchedule(ConvolutionSchedule[D]):
         return [x._replace(start=x.start + cut.start) for x, cut in zip(spans, self.kernel.crop)]
 
     def _emit_tile(self, body: KernelBody, box: Box, group: Dim) -> None:
-        b, split, channels = body.b, self.channel, self.weights[-2]
+        b, split, channels = body.b, self.channel, self.weights[-2] * self.op.depth
         computed = self.computed(box)
         x = self.packed_input(body, computed, Span.of(channels, group * channels))
         if not self.plan.stores_sums:
@@ -166,7 +166,7 @@ class DirectSchedule(ConvolutionSchedule[D]):
         batch = [0 if size == 1 else span.start for span, size in zip(box, self.weights[:split])]
 
         def window_start(index: Shape) -> Shape:
-            index = replaced(index, split, group * self.weights[-2])
+            index = replaced(index, split, group * self.weights[-2] * self.op.depth)
             return (x.address(self.source_index(index, (0,) * len(windows))),)
 
         starts = pixel_table(b, box, self.order[:-1], self.plan.pixels, window_start)

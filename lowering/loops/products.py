@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from xdsl.ir import SSAValue
 
 from torchloom.base.target import CACHE_LINE_BYTES
+from torchloom.dialects.builtin_types import dtype_of
+from torchloom.dialects.loom import ConvolutionOp
+from torchloom.dialects.loom_vectors import DotOp
 from torchloom.dialects.plans import Direct
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
@@ -75,16 +79,35 @@ def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: in
     All rows go through one slice of the channels before any goes through the next. So a slice's
     weights stay in the cache, and meanwhile those of the next slice are fetched.
     """
-    b, dtype, stored = body.b, rows.inputs.dtype, body.elements.buffers.get(panel.weights)
-    *taps, channels, block = body.kernel.indexing.shape(panel.weights)[len(panel.index) :]
+    b, op, stored = body.b, body.kernel.anchor, body.elements.buffers.get(panel.weights)
+    assert isinstance(op, ConvolutionOp)
+    # For `loom.dot`, each of the `channels` here stands for a `run` of them.
+    dtype, run, in_run = dtype_of(op.result.type), op.depth, [0] * (op.depth > 1)
+    shape = body.kernel.indexing.shape(panel.weights)
+    *taps, channels, block = shape[len(panel.index) : len(shape) - len(in_run)]
     is_sliced = plan.channels and not surely(channels <= plan.channels)
     depth = plan.channels if is_sliced else channels
     slices = maximum(ceil_div(channels, depth), 1) if is_sliced else 1  # No channels give zeros.
     # Where the channels of neighbouring taps are adjacent, one loop runs through them all.
-    joined = 0 if is_sliced else int(bool(taps) and rows.tap_strides[-1] == channels)
+    joined = 0 if is_sliced else int(bool(taps) and rows.tap_strides[-1] == channels * run)
     taps, inner = taps[: len(taps) - joined], taps[len(taps) - joined :]
-    columns, line = _vectors(b, width), CACHE_LINE_BYTES // dtype.size
-    pace = ceil_div(block, ceil_div(rows.limit, rows.at_once))
+    columns, line = _vectors(b, width), CACHE_LINE_BYTES // (dtype.size if run == 1 else 1)
+    pace = ceil_div(block * run, ceil_div(rows.limit, rows.at_once))
+
+    def weights_at(at: Shape, column: Dim) -> Value:
+        if run == 1:
+            return body.elements.at(panel.weights, (*at, column)).to(dtype)
+        lanes = b.lanes_in(column)
+        filter_, channel = unravel(b.lane(lanes * run), (lanes, run))
+        index = (*at, column - b.lane(lanes) + filter_, channel)
+        return b.broadcast(body.elements.at(panel.weights, index), lanes * run)
+
+    def accumulated(weights: Value, x: Value, sums: Value) -> Value:
+        if run == 1:
+            return b.multiply_add(weights, x, sums)
+        names = op.properties.keys() & {"unsigned", "pairs_fit"} if run == 4 else ()
+        marks: dict[str, Any] = {name: op.properties[name] for name in sorted(names)}
+        return b.emit(DotOp.name, [sums, x, weights], dtype, sums.lanes, **marks)
 
     def add_slice(n: Dim) -> list[Value]:
         first, is_last = n * depth, equal(n, slices - 1)
@@ -96,14 +119,15 @@ def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: in
             if stored is None or not plan.prefetches:
                 return
             tap = (*tap, *[0] * joined)
-            within_panel = stored.address((*panel.index, *tap, first + depth, 0))
-            start = choose(is_last, stored.address((*panel.following, *tap, 0, 0)), within_panel)
+            within_panel = stored.address((*panel.index, *tap, first + depth, 0, *in_run))
+            following = stored.address((*panel.following, *tap, 0, 0, *in_run))
+            start = choose(is_last, following, within_panel)
             for k in range(plan.prefetches):
                 prefetch(b, stored.storage, start + progress * pace + k * line)
 
         for step in b.each(ceil_div(rows.count, rows.at_once)):
             own = [step * rows.at_once + k for k in range(rows.at_once)]
-            origins = [rows.input_address(row) + first for row in own]
+            origins = [rows.input_address(row) + first * run for row in own]
             places = [(row, column) for row in own for column in columns]
 
             def add_tap(tap: Shape, initial: Sequence[Value]) -> list[Value]:
@@ -112,10 +136,11 @@ def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: in
                 def add_channel(c: Dim, *sums: Value) -> list[Value]:
                     fetch_ahead(tap, step * length + c)
                     at = (*panel.index, *tap, *unravel(first + c, (*inner, channels)))
-                    weights = [body.elements.at(panel.weights, (*at, f)).to(dtype) for f in columns]
-                    inputs = (load(b, rows.inputs, origin + shift + c) for origin in origins)
+                    weights = [weights_at(at, column) for column in columns]
+                    place = shift + c * run + b.lane(run)
+                    inputs = (load(b, rows.inputs, origin + place) for origin in origins)
                     pairs = ((weight, x) for x in inputs for weight in weights)
-                    return [b.multiply_add(*pair, old) for pair, old in zip(pairs, sums)]
+                    return [accumulated(*pair, old) for pair, old in zip(pairs, sums)]
 
                 return b.fold(length, initial, add_channel)
 

@@ -17,7 +17,7 @@ from torchloom.dialects.formulas import (
 )
 from torchloom.dialects.kernels import computes_data
 from torchloom.dialects.loom import ConvolutionOp
-from torchloom.lowering.loops.convolution import channels_last, convolution_tiler
+from torchloom.lowering.loops.convolution import channels_last, convolution_tiler, packed_shape
 from torchloom.lowering.loops.direct import may_finish_in_registers, may_transpose_results
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.sweeps import vector_axes
@@ -45,7 +45,7 @@ class ProductPlanner:
         assert isinstance(op, ConvolutionOp)
         self.kernel, self.op, self.costs = kernel, op, costs
         self.tiler = convolution_tiler(kernel, op)
-        self.weights, self.split = kernel.indexing.shape(op.weights), op.channel_dim
+        self.weights, self.split = packed_shape(kernel, op), op.channel_dim
         self.block, self.dtype = constant(self.weights[-1]), dtype_of(op.result.type)
         self.filters = kernel.indexing.shape(op.output)[self.split] // self.weights[self.split]
         self.most_rows = costs.most_pixels(self.block, self.dtype)

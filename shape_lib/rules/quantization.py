@@ -8,11 +8,25 @@ from numpy.typing import ArrayLike
 from torchloom.shape_lib.dtypes import FLOATS, INT8, INT16, INT32, UINT8, UINT16
 from torchloom.shape_lib.meta import TensorMeta, require, require_shape, rule
 from torchloom.shape_lib.operands import require_same_dtype
+from torchloom.shape_lib.ops import declare
 from torchloom.shape_lib.rules.contraction import convolution, matmul
 from torchloom.shape_lib.symbolic import Dim, all_of, constant, equal
 
 BYTES = (UINT8, INT8)
 QUANTIZED = (*BYTES, UINT16, INT16, INT32)
+
+# These work as well on the integers of a quantized tensor.
+declare(
+    *("view", "reshape", "_unsafe_view", "flatten.using_ints", "unflatten.int", "unsqueeze"),
+    *("squeeze", "squeeze.dim", "squeeze.dims", "permute", "expand", "slice.Tensor", "select.int"),
+    *("roll", "flip", "index_select", "gather", "index.Tensor"),
+    picks_elements="by position",
+)
+declare(
+    *(f"max_pool{rank}d{results}" for rank in (1, 2, 3) for results in ("", "_with_indices")),
+    *("torchloom.max_pool", "amax"),
+    picks_elements="greatest",
+)
 
 
 def require_scales(scales: ArrayLike, name: str) -> None:

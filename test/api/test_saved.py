@@ -155,7 +155,7 @@ def test_code_for_a_newer_processor_is_compiled_anew_or_refused(saved, tmp_path)
 
 
 def test_the_features_of_each_level_include_the_ones_before():
-    levels = [t.features for t in target.TARGETS.values() if t.is_x86]
+    levels = [t.features for t in target.TARGETS.values() if t.is_x86 and not t.has_byte_dot]
     assert all(a < b for a, b in zip(levels, levels[1:]))  # noqa: RUF007
     assert not target.host().is_x86 or levels[-1] <= set(target.llvm.get_host_cpu_features())
 

@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", help="x86_64 or aarch64, on Linux; default: this machine's")
     parser.add_argument(
         "--cpu",
-        help="x86-64, x86-64-v2, -v3 (AVX2) or -v4 (AVX-512), generic or native; "
+        help="x86-64, x86-64-v2, -v3 (AVX2) or -v4 (AVX-512), generic or native; for int8 also "
+        "x86-64-v3-vnni, x86-64-v4-vnni or aarch64-dotprod; "
         "default: native, or with --target generic",
     )
     parser.add_argument("--name", help="the prefix of the C names; default: from OUT")

@@ -15,12 +15,16 @@ from torchloom.dialects.printer import to_text
 from torchloom.dialects.targets import target_of
 from torchloom.driver.compilation import level_of, lower_module
 from torchloom.lowering.llvm.cpu import emit_llvm
+from torchloom.passes.emit_loops import EmitLoops
+from torchloom.passes.quantized.keep_integers import KeepIntegers
+from torchloom.passes.quantized.rewriter import DEQUANTIZE, functions_with
 from torchloom.runtime.arrays import NUMPY, scalar_array
 from torchloom.runtime.calling import Calling
 from torchloom.runtime.native import NativeExecutable
 from torchloom.runtime.signature import TensorSpec
 from torchloom.tools.data.results import result_names
 from torchloom.tools.explanation.call_graph import Buffer, CallGraph, Node
+from torchloom.tools.explanation.floats import ops_in_floats
 from torchloom.tools.explanation.origins import Origins
 from torchloom.tools.messages import counted
 
@@ -38,6 +42,8 @@ class Explanation:
         self.assumptions = calling.assumptions
         self.levels: dict[str, str] = {}
         self.timing = "Not timed."
+        self.in_floats: list[tuple[str, str]] | None = None
+        """For a quantized model, each op that has no integer form, and its node or its line."""
         origins = Origins(entry_function(module))
 
         def keep(level: str | None) -> None:
@@ -49,6 +55,11 @@ class Explanation:
             def before(step: str) -> None:
                 announce(step)
                 keep(_LEVEL_BEFORE.get(step))
+                if step == KeepIntegers.name and any(functions_with(module, DEQUANTIZE)):
+                    self.in_floats = []
+                if step == EmitLoops.name and self.in_floats is not None:
+                    found = origins.at(ops_in_floats(module))
+                    self.in_floats = [(x.name, x.node or x.place) for x in found]
 
             keep(level_of(module))
             lower_module(module, "loops", before)
@@ -93,6 +104,12 @@ class Explanation:
         has_tables = any(call.is_table for call in self.graph.calls)
         folded = ["An op in parentheses needs no code of its own."] * has_folded
         return " ".join(folded + ["A table depends on sizes and weights alone."] * has_tables)
+
+    @property
+    def floats(self) -> str:
+        if not self.in_floats:
+            return "Every op works on the quantized integers."
+        return f"No integer form was found for {counted(len(self.in_floats), 'op')}."
 
     @property
     def memory(self) -> str:

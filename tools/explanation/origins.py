@@ -3,7 +3,7 @@
 import linecache
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -13,7 +13,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from torchloom.dialects.dataflow import captured
 from torchloom.dialects.functions import nested_ops
-from torchloom.dialects.locations import diagnostic, spelling_of
+from torchloom.dialects.locations import diagnostic, node_of, spelling_of
 from torchloom.tools.explanation.call_graph import Call
 
 
@@ -24,6 +24,7 @@ class Origin:
     name: str
     file: str | None
     line: int
+    node: str  # if it is ONNX's
     is_folded: bool = False
 
     def __str__(self) -> str:
@@ -52,12 +53,16 @@ class Origins:
             feeds = [mark for x in captured(op) for mark in makers.get(x, ())]
             if any("tensor" in x.type.name and x.first_use for x in op.results):
                 _, file, line, _ = diagnostic(op, "")
+                origin = Origin(_name(op), file, line, node_of(op))
                 op.location = mark = NameLoc(StringAttr(str(n)), op.location)
-                self._ops[mark], self._feeds[mark] = Origin(_name(op), file, line), feeds
+                self._ops[mark], self._feeds[mark] = origin, feeds
                 feeds = [mark]
             elif not any("list" in x.type.name for x in op.results):
                 feeds = []
             makers |= dict.fromkeys(op.results, feeds)
+
+    def at(self, locations: Container[Attribute]) -> list[Origin]:
+        return [origin for mark, origin in self._ops.items() if mark in locations]
 
     def by_call(self, calls: Sequence[Call]) -> dict[Call, list[Origin]]:
         calls_of: dict[Attribute, list[Call]] = defaultdict(list)

@@ -48,6 +48,7 @@ def as_page(explanation: Explanation) -> str:
             if explanation.assumptions
             else {}
         ),
+        **({} if explanation.in_floats is None else {"Floats": _floats(explanation)}),
         "Time": _time(explanation),
         "Kernels": _kernels(explanation),
         "Memory": _memory(explanation),
@@ -62,6 +63,10 @@ def as_page(explanation: Explanation) -> str:
     )
     page = tostring(tag("html", head, body, lang="en"), "unicode", method="html")
     return f"<!DOCTYPE html>\n{page}\n"
+
+
+def _floats(explanation: Explanation) -> list[Element]:
+    return [tag("p", explanation.floats), _table(explanation.in_floats or ())]
 
 
 def _totals(explanation: Explanation) -> Element:

@@ -25,6 +25,8 @@ def _lines(explanation: Explanation) -> Iterator[str]:
     )
     if explanation.assumptions:
         yield from ("", "Assumptions", *(f"  {text}" for text in explanation.assumptions))
+    if explanation.in_floats is not None:
+        yield from ("", "In floats", f"  {explanation.floats}", *_table(explanation.in_floats))
     yield ""
     yield counted(len(graph.calls), "kernel") + f", {in_milliseconds(total)}" * bool(total)
     yield f"  {explanation.timing}"

@@ -1,0 +1,177 @@
+"""Every target sums products of bytes exactly, with the instructions that it has for that."""
+
+import re
+import shutil
+import subprocess
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from integer_layers import Graph, Lowered, bytes_
+from onnx_harness import compiled, onnx, onnx_runtime, run
+
+from torchloom.base.target import BYTE_DOTS, TARGETS, host, host_features
+from torchloom.lowering.llvm.cpu import emit_llvm
+from torchloom.runtime.jit import optimize, target_machine
+from torchloom.runtime.saved import read_saved
+from torchloom.tools.cli import main
+
+ONE = np.float32(1)
+ARM_CC = "aarch64-linux-gnu-gcc"
+
+
+def sums_of(weight, shape, dtype=np.uint8, zero=7):
+    """A model whose floats are a convolution's sums, an input for it, and those sums."""
+    g = Graph(dtype)
+    y = g(
+        "Conv",
+        g.input(*shape, scale=1, zero=zero),
+        g("DequantizeLinear", weight, ONE),
+        pads=[1] * 4,
+    )
+    x = bytes_(*shape, dtype=dtype)
+    centred = x.astype(np.int64) - (np.iinfo(dtype).min + zero)
+    sums = F.conv2d(torch.from_numpy(centred), torch.from_numpy(weight).long(), padding=1)
+    assert sums.abs().max() < 2**24
+    return g.model(y), x, sums.numpy().astype(np.float32)
+
+
+@pytest.mark.parametrize("most", [None, 64])
+@pytest.mark.parametrize(("filters", "channels"), [(70, 21), (4, 8)])
+@pytest.mark.parametrize("target", TARGETS)
+def test_sums_are_exact(target, filters, channels, most):
+    weight = bytes_(filters, channels, 3, 3, dtype=np.int8, most=most)
+    model, x, expected = sums_of(weight, (1, channels, 5, 7))
+    np.testing.assert_array_equal(*run(Lowered(model, target).program, [x]), expected)
+
+
+@pytest.mark.parametrize("target", ["x86-64", "x86-64-v3", "x86-64-v4-vnni"])
+def test_the_interpreter_runs_the_dot_product(target):
+    model, x, expected = sums_of(bytes_(20, 6, 3, 3, dtype=np.int8, most=64), (2, 6, 4, 3))
+    lowered = Lowered(model, target, "interpreter")
+    assert "loom.dot" in lowered.loops
+    np.testing.assert_array_equal(*run(lowered.program, [x]), expected)
+
+
+@pytest.mark.parametrize(
+    ("pair", "fits"),
+    [
+        ((64, 64), True),
+        ((127, 1), True),
+        ((127, -128), True),
+        ((-128, 0), True),
+        ((65, 64), False),
+        ((-128, -1), False),
+    ],
+)
+def test_the_saturating_multiply_is_used_only_where_it_cannot_saturate(pair, fits):
+    weight = np.ones((16, 8, 3, 3), np.int8)
+    weight[11, 6:, 1, 2] = pair
+    model, x, expected = sums_of(weight, (1, 8, 20, 20), zero=0)
+    lowered = Lowered(model, "x86-64-v3")
+    assert ("pairs_fit" in lowered.loops) == fits
+    np.testing.assert_array_equal(*run(lowered.program, [x]), expected)
+
+
+# For a target and the largest weight: the multiply, and how many the innermost loop has.
+INSTRUCTIONS = {
+    ("x86-64-v3", 127): (r"vpmaddwd.*%ymm", 12),
+    ("x86-64-v3", 64): (r"vpmaddubsw.*%ymm", 12),
+    ("x86-64-v3-vnni", 127): (r"\{vex\}\s*vpdpbusd.*%ymm", 12),
+    ("x86-64-v4", 127): (r"vpmaddwd.*%zmm", 24),
+    ("x86-64-v4", 64): (r"vpmaddubsw.*%zmm", 24),
+    ("x86-64-v4-vnni", 127): (r"vpdpbusd.*%zmm", 24),
+    ("aarch64-dotprod", 127): (r"sdot\sv\d+\.4s", 24),
+}
+
+
+@pytest.mark.parametrize(("target", "most"), INSTRUCTIONS)
+def test_the_sums_stay_in_registers(target, most):
+    model, *_ = sums_of(bytes_(192, 64, 3, 3, dtype=np.int8, most=most), (1, 64, 12, 12), zero=0)
+    text, _ = emit_llvm(Lowered(model, target, "interpreter").module)
+    machine, code = target_machine(TARGETS[target]), llvm.parse_assembly(text)
+    optimize(code, TARGETS[target], machine, ["main"], is_brief=True)
+    multiply, count = INSTRUCTIONS[target, most]
+    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?\t.*\1\n)", machine.emit_assembly(code), re.M)
+    body = min((body for _, body in loops if re.search(multiply, body)), key=len)
+    assert len(re.findall(multiply, body)) == count, body
+    assert len(re.findall(r"%rsp|\[sp", body)) <= 2 * ("ubsw" in multiply), body  # It needs ones.
+
+
+def activation():
+    """A model that is a table, an input with every byte, and its results."""
+    g, x = Graph(), np.resize(np.arange(256, dtype=np.uint8)[::-1], (1, 21, 15, 17))
+    model = g.model(g.floats(g.integers(g("Tanh", g.input(*x.shape)), 1 / 128, 128), 1, 0))
+    return model, x, *onnx_runtime(model, [x])
+
+
+@pytest.mark.parametrize("target", ["x86-64", "x86-64-v3", "x86-64-v4"])
+def test_an_activation_is_a_table(target):
+    model, x, expected = activation()
+    lowered = Lowered(model, target)
+    assert "tensor<256xi8>" in lowered.kernels
+    np.testing.assert_array_equal(*run(lowered.program, [x]), expected)
+
+
+def test_only_a_program_with_a_dot_product_needs_its_instructions(tmp_path):
+    model, *_ = sums_of(bytes_(16, 8, 3, 3, dtype=np.int8), (1, 8, 4, 4))
+    compiled(model).save(tmp_path / "product.loom")
+    g = Graph()
+    compiled(g.model(g.input(5))).save(tmp_path / "plain.loom")
+    assert read_saved(tmp_path / "product.loom").code.features == host().features
+    assert read_saved(tmp_path / "plain.loom").code.features == host().features - BYTE_DOTS
+
+
+MAIN = r"""#include <stdio.h>
+#include "m.h"
+int main(void) {
+    static unsigned char x[21 * 15 * 17];
+    m_tensor image = {x, {1, 21, 15, 17}}, result;
+    m_session *session = m_create(2);
+    if (fread(x, sizeof x, 1, stdin) != 1) return 1;
+    int code = m_run(session, &image, &result);
+    if (code == M_OK) fwrite(result.data, sizeof(float), result.shape[1] * 15 * 17, stdout);
+    return code == M_OLD_PROCESSOR ? 2 : code != M_OK;
+}"""
+
+
+def product():
+    return sums_of(bytes_(70, 21, 3, 3, dtype=np.int8), (1, 21, 15, 17))
+
+
+@pytest.mark.parametrize(
+    ("layer", "target", "cc", "runs", "refuses"),
+    [
+        (activation, "aarch64-dotprod", ARM_CC, "qemu-aarch64 -cpu cortex-a53", ""),
+        (product, "aarch64", ARM_CC, "qemu-aarch64 -cpu cortex-a53", ""),
+        (
+            product,
+            "aarch64-dotprod",
+            ARM_CC,
+            "qemu-aarch64 -cpu neoverse-n1",
+            "qemu-aarch64 -cpu cortex-a53",
+        ),
+        (product, "x86-64-v3-vnni", "cc", "", "qemu-x86_64 -cpu Haswell"),
+        (product, "x86-64-v4-vnni", "cc", "", "qemu-x86_64 -cpu Haswell"),
+    ],
+)
+def test_libraries_for_other_processors(tmp_path, layer, target, cc, runs, refuses):
+    emulator = (runs or refuses).split()[0]
+    if not (shutil.which(cc) and shutil.which(emulator) and host().is_x86):
+        pytest.skip(f"needs {cc} and {emulator} on x86-64")
+    model, x, expected = layer()
+    file, code, source, program = (tmp_path / n for n in ("m.onnx", "m.o", "main.c", "main"))
+    onnx.save(model, file)
+    source.write_text(MAIN)
+    assert main(["compile", str(file), "-o", str(code), "--cpu", target]) == 0
+    subprocess.run([cc, "-static", source, code, "-pthread", "-lm", "-o", program], check=True)
+
+    def under(command):
+        return subprocess.run([*command.split(), program], input=x.tobytes(), capture_output=True)
+
+    if refuses:
+        assert under(refuses).returncode == 2
+    if runs or TARGETS[target].features <= host_features():
+        np.testing.assert_array_equal(np.frombuffer(under(runs).stdout, "f"), expected.ravel())

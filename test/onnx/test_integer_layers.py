@@ -1,0 +1,180 @@
+"""Quantized layers compute in integers, and are within one step of their meaning in floats."""
+
+import numpy as np
+import pytest
+from integer_layers import Graph, Lowered, bytes_
+from onnx_harness import onnx, onnx_runtime, run
+
+from torchloom.tools.cli import main
+
+PADS = [1, 1, 1, 1]
+FLOAT = np.float32
+
+
+def image(g, channels=16, **parameters):
+    return g.input(1, channels, 9, 11, **parameters)
+
+
+def residual(g):
+    x = image(g)
+    first, second = (g.conv(x, 32, 16, n, n, pads=[n // 2] * 4) for n in (1, 3))
+    return g("Relu", g("Add", g.rounded(first), g.rounded(second, 0.04)))
+
+
+def branches(g):
+    x = image(g)
+    pooled = g("AveragePool", x, kernel_shape=[3, 3], pads=PADS)
+    return g("Concat", g.rounded(g.conv(x, 16, 16, 1, 1)), g.rounded(pooled, 0.03), axis=1)
+
+
+def classifier(g):
+    x = g.floats(g.integers(g("Flatten", image(g, 3)), 0.02, 131))
+    return g("Gemm", x, weight := g.weight(10, 297), g.bias(x, weight), transB=1)
+
+
+def attention_scores(g):
+    keys = g("Transpose", g.input(2, 3, 9, 18, zero=99), perm=[0, 1, 3, 2])
+    return g("MatMul", g.input(2, 3, 7, 18, scale=0.005), keys)
+
+
+def asymmetric_weights(g):
+    weight = g.weight(20, 8, 3, 3, dtype=np.uint8, zeros=[120, 128, 140])
+    return g("Conv", image(g), weight, pads=PADS, group=2)
+
+
+def pooled(g):
+    x = g.rounded(g.conv(image(g), 24, 16, 1, 1))
+    return g("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=PADS)
+
+
+def resized(mode):
+    return lambda g: g("Resize", image(g), "", FLOAT([1, 1, 2, 1.5]), mode=mode)
+
+
+# Each with the number of its products, and of the roundings on the longest way to a result.
+LAYERS = {
+    "padded": (lambda g: g.conv(image(g), 40, 16, 3, 3, pads=PADS), 1, 1),
+    "padded with 0": (lambda g: g.conv(image(g, zero=0), 64, 16, 3, 3, pads=PADS), 1, 1),
+    "padded unevenly": (lambda g: g.conv(image(g), 8, 16, 2, 4, pads=[0, 1, 1, 2]), 1, 1),
+    "stem": (lambda g: g.conv(image(g, 3), 32, 3, 5, 5, strides=[2, 2], pads=[2] * 4), 1, 1),
+    "odd groups": (lambda g: g.conv(image(g, 15), 27, 5, 3, 1, group=3, dilations=[2, 1]), 1, 1),
+    "depthwise": (lambda g: g.conv(image(g, 40), 40, 1, 3, 3, group=40, pads=PADS), 1, 1),
+    "narrow depthwise": (lambda g: g.conv(image(g, 3), 6, 1, 3, 3, group=3, pads=PADS), 1, 1),
+    "1-D": (lambda g: g.conv(g.input(2, 6, 30), 9, 6, 5, strides=[3]), 1, 1),
+    "3-D": (lambda g: g.conv(g.input(1, 4, 5, 6, 7), 16, 4, 3, 1, 2, pads=[1] * 6), 1, 1),
+    "relu6": (lambda g: g("Clip", g.conv(image(g), 16, 16, 1, 1), FLOAT(0), FLOAT(1.5)), 1, 1),
+    "float bias": (
+        lambda g: g("Conv", image(g), g.weight(8, 16, 1, 1), np.linspace(-1, 1, 8, dtype=FLOAT)),
+        1,
+        1,
+    ),
+    "asymmetric weights": (asymmetric_weights, 2, 1),
+    "classifier": (classifier, 1, 1),
+    "tokens": (lambda g: g("MatMul", g.input(2, 13, 50), g.weight(50, 33, axis=1)), 1, 1),
+    "residual": (residual, 2, 2),
+    "branches": (branches, 1, 2),
+    "max pool": (pooled, 1, 1),
+    "global pool": (lambda g: g("GlobalAveragePool", image(g, scale=0.3)), 0, 1),
+    "nearest": (resized("nearest"), 0, 1),
+    "bilinear": (resized("linear"), 0, 1),
+    "sigmoid": (lambda g: g("Mul", x := image(g, 64), g("Sigmoid", x)), 0, 1),
+}
+
+
+def inputs_of(model, dtype, **sizes):
+    shapes = (
+        [d.dim_value or sizes[d.dim_param] for d in x.type.tensor_type.shape.dim]
+        for x in model.graph.input
+    )
+    return [bytes_(*shape, dtype=dtype, seed=n) for n, shape in enumerate(shapes)]
+
+
+def assert_within_steps(lowered, model, inputs, steps=1):
+    [ours], [theirs] = run(lowered.program, inputs), onnx_runtime(model, inputs)
+    assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+    assert len(np.unique(theirs)) > 8  # The scales let the layer show something.
+    errors = abs(ours.astype(int) - theirs)
+    assert errors.max() <= steps
+    assert errors.mean() < 0.1  # Only ties go the other way.
+
+
+@pytest.mark.parametrize(
+    ("dtype", "target"), [(np.uint8, None), (np.int8, None), (np.uint8, "aarch64-dotprod")]
+)
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers(name, dtype, target):
+    (layer, products, roundings), g = LAYERS[name], Graph(dtype)
+    lowered = Lowered(model := g.model(g.integers(layer(g))), target)
+    assert_within_steps(lowered, model, inputs_of(model, dtype), roundings)
+    assert lowered.products == [("i8", "i8", "i32")] * products
+    assert set(lowered.stored) <= {"i8", "i32" if name == "asymmetric weights" else "i8"}
+
+
+def test_a_product_of_two_activations():
+    g = Graph()
+    lowered = Lowered(model := g.model(g.integers(attention_scores(g))))
+    assert_within_steps(lowered, model, inputs_of(model, np.uint8))
+    assert lowered.products == [("i8", "i8", "i32")]
+
+
+def test_dynamic_sizes():
+    g = Graph(np.int8)
+    x = g.rounded(g.conv(g.input("N", 3, "H", "W"), 32, 3, 3, 3, pads=PADS, strides=[2, 2]))
+    lowered = Lowered(model := g.model(g.integers(g.conv(x, 32, 1, 3, 3, group=32, pads=PADS))))
+    for sizes in (1, 1, 3), (2, 37, 5), (1, 20, 150):
+        inputs = inputs_of(model, np.int8, **dict(zip("NHW", sizes)))
+        assert_within_steps(lowered, model, inputs, 2)
+    assert lowered.products == [("i8", "i8", "i32")] * 2
+
+
+def large_bias(g):
+    x, weight = g.input(1, 600), g.weight(600, 16, axis=1)
+    bias = np.full(16, 2**31 - 1000, np.int32), FLOAT(g.scales[x]) * g.scales[weight]
+    return g("Gemm", x, weight, g("DequantizeLinear", *bias, axis=0))
+
+
+def long_sum(g):
+    ones = g("DequantizeLinear", np.full((70_000, 2), -128, np.int8), FLOAT(0.5))
+    return g("MatMul", g.input(1, 70_000, zero=0, scale=1), ones)
+
+
+@pytest.mark.parametrize("layer", [large_bias, long_sum])
+def test_what_would_overflow_is_added_in_floats(layer):
+    g = Graph()
+    model = g.model(layer(g))
+    for x in (np.full_like(*inputs_of(model, np.uint8), number) for number in (0, 255)):
+        [ours], [theirs] = run(Lowered(model).program, [x]), onnx_runtime(model, [x])
+        np.testing.assert_allclose(ours, theirs, rtol=1e-3)
+
+
+def test_a_scale_for_each_input_channel_stays_in_floats():
+    g = Graph()
+    lowered = Lowered(
+        model := g.model(g.integers(g("Conv", image(g), g.weight(8, 16, 1, 1, axis=1))))
+    )
+    assert_within_steps(lowered, model, inputs_of(model, np.uint8))
+    assert lowered.products == [("f32", "f32", "f32")]
+
+
+def explained(model, folder, capsys):
+    for n, node in enumerate(model.graph.node):
+        node.name = f"{node.op_type.lower()}_{n}"
+    onnx.save(model, path := folder / "model.onnx")
+    assert main(["explain", str(path)]) == 0
+    return capsys.readouterr().out.partition("In floats\n")[2].partition("\n\n")[0].splitlines()
+
+
+def test_explain_names_the_nodes_that_stay_in_floats(tmp_path, capsys):
+    g = Graph()
+    x = g.rounded(residual(g))
+    x = g.rounded(g("ConvTranspose", x, g.weight(32, 8, 2, 2, axis=1), strides=[2, 2]))
+    x = g.rounded(g("GlobalAveragePool", x))
+    summary, *rows = explained(g.model(x), tmp_path, capsys)
+    assert summary == "  No integer form was found for 1 op."
+    assert [row.split() for row in rows] == [["onnx.ConvTranspose", "node", "'convtranspose_16'"]]
+
+
+def test_explain_says_if_none_does(tmp_path, capsys):
+    g = Graph()
+    lines = explained(g.model(g.rounded(branches(g))), tmp_path, capsys)
+    assert lines == ["  Every op works on the quantized integers."]
