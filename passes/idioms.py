@@ -20,7 +20,17 @@ from torchloom.dialects.torch_ops import ConstantOp, ListConstructOp, TorchOp
 from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.passes.decompositions import OPS
 from torchloom.passes.decompositions.counting import dtype_of_counts
-from torchloom.shape_lib.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, STORAGE, DType
+from torchloom.shape_lib.dtypes import (
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT32,
+    INT64,
+    STORAGE,
+    UINT8,
+    DType,
+)
 from torchloom.shape_lib.meta import TensorMeta, UnknownRankError, require
 from torchloom.shape_lib.operands import known_dtype
 from torchloom.shape_lib.registry import Registry
@@ -120,6 +130,16 @@ def _to_integers(b: TorchBuilder, op: TorchOp) -> None:
             is_declared = [x.dtype for x in _tensors(op.result_types)] == [dtype]
             if is_declared and code.attribute_arguments() == [quantized.code]:
                 op.operands[1] = b.operand(dtype)
+
+
+@rewrites("mm")
+def _product_of_bytes(b: TorchBuilder, op: TorchOp) -> None:
+    """torch-mlir spells `_int_mm` as an `mm` whose result is wider than its operands."""
+    dtypes = [x.dtype for x in _tensors([*op.operand_types, *op.result_types])]
+    if dtypes in ([INT8, INT8, INT32], [UINT8, INT8, INT32]):
+        [sums] = b.call("_int_mm", *op.operands, results=op.result_types)
+        op.results[0].replace_all_uses_with(sums)
+        Rewriter.erase_op(op)
 
 
 def _correct_dtype(x: SSAValue, dtype: DType) -> None:

@@ -31,6 +31,7 @@ _OPERANDS = {
     "_make_per_channel_quantized_tensor": "....",
     **dict.fromkeys(("int_repr", "dequantize.self", "dequantize.tensor", "relu"), "q"),
     **dict.fromkeys(("mm", "bmm", "matmul"), "qq"),
+    "torch.tensor_static_info_cast": "q",
     "convolution": "qq.......",
 }
 
@@ -133,6 +134,11 @@ def _make(b: TorchBuilder, result: SSAValue, x: SSAValue, *parameters: SSAValue)
 @converts("int_repr")
 def _integers(b: TorchBuilder, result: SSAValue, x: Quantized) -> SSAValue:
     return x.steps
+
+
+@converts("torch.tensor_static_info_cast")
+def _cast(b: TorchBuilder, result: SSAValue, x: Quantized) -> Quantized:
+    return replace(x, steps=b.cast(x.steps, _like(result, _declared(result))))
 
 
 @converts("dequantize.self", "dequantize.tensor")

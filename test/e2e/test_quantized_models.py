@@ -6,12 +6,13 @@ import warnings
 
 import pytest
 import torch
-from harness import randn
+from harness import integers, randn
 from torch import nn
 
 import torchloom
 from torchloom.driver import pipelines
 from torchloom.driver.compilation import import_entry
+from torchloom.dynamo import variants
 
 X, OTHER = randn(4, 3, 12, 12), randn(4, 3, 12, 12, seed=1)
 
@@ -42,7 +43,10 @@ def converted(is_dynamic=False):
     model = torch.export.export(Network().eval(), (X,)).module()
     model = pt2e.prepare_pt2e(model, x86.X86InductorQuantizer().set_global(config))
     model(X)
-    return pt2e.convert_pt2e(model)
+    model = pt2e.convert_pt2e(model)
+    if "quantized_decomposed" not in model.code:
+        pytest.skip("torchao's quantizer finds no layers with this release of PyTorch")
+    return model
 
 
 def assert_near(program, model):
@@ -73,9 +77,21 @@ def test_weights_stay_bytes_and_scales_become_literals():
     assert calls.count(("torchloom.dequantize", literal, literal, literal)) == 3
 
 
-def test_pt2e_under_torch_compile():
-    model = converted()
-    assert_near(torch.compile(model, backend="torchloom"), model)
+def test_under_torch_compile_the_ops_reach_us_whole(monkeypatch):
+    def noting(graph, inputs, *options):
+        texts.append(torchloom.lower(graph, inputs, to="torch"))
+        return compile_quietly(graph, inputs, *options)
+
+    def function(x):
+        faked = torch.fake_quantize_per_tensor_affine(model(x), 1e-4, 0, -30000, 30000)
+        return faked + torch._int_mm(steps, steps.T).sum() * 0
+
+    texts, compile_quietly = [], variants.compile_quietly
+    model, steps = converted(), integers(24, 16).char()
+    monkeypatch.setattr(variants, "compile_quietly", noting)
+    assert_near(torch.compile(function, backend="torchloom"), function)
+    [text] = texts
+    assert all(name in text for name in ("dequantize_per_channel", "fake_quantize", "_int_mm"))
 
 
 def test_a_saved_export_needs_no_import(tmp_path):

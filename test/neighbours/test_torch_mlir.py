@@ -33,6 +33,8 @@ WRONG_AS_TORCH = {
     "masks.masks.beside_an_index": "a mask is reshaped as if it held positions",
     "masks.masks.index": "a mask is reshaped as if it held positions",
     "capture.python.number_with_a_scalar": "float32 - float16 is declared as float16",
+    "quantization.aten_ops.fake": "it divides by the scale, which decides ties differently",
+    "quantization.aten_ops.fake_half": "it divides by the scale, and in float16",
     "reductions.reductions.norms": "a sum of bools is declared as float32",
 }
 RESIZES_AND_POOLS = [name for name in CASES if name.startswith(("resize.", "pool."))]

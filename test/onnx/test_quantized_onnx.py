@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
-from onnx_harness import compiled, helper, onnx_runtime, parsed, random, run
+from onnx_harness import compiled, helper, onnx, onnx_runtime, parsed, random, run
 
 import torchloom
+from torchloom.dialects.locations import node_of
+from torchloom.driver import pipelines
+from torchloom.driver.compilation import import_entry
 
 u8, s8, f32 = np.uint8, np.int8, np.float32
 TYPES = {u8: "uint8", s8: "int8", np.uint16: "uint16", np.int16: "int16", f32: "float"}
@@ -225,3 +228,11 @@ def test_a_scale_that_is_an_input_is_checked_in_each_call(nodes):
     for bad in 0, -1, np.inf, np.nan:
         with pytest.raises(torchloom.InputError, match=r"positive and finite.*node 'layer'"):
             program(**INPUTS, ys=np.array(bad, f32))
+
+
+def test_ops_keep_the_name_of_their_node(tmp_path):
+    onnx.save(model(INPUTS, CONVOLUTION, **SOUND), path := tmp_path / "model.onnx")
+    module, _ = import_entry(path, None, None)
+    pipelines.run(module, pipelines.TO_CONTRACT)
+    own = [op for op in module.walk() if getattr(op, "target", "").startswith("torchloom.")]
+    assert list(map(node_of, own)) == ["node 'layer'"] * 3
