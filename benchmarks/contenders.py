@@ -53,7 +53,7 @@ def inductor(module: nn.Module, inputs: Inputs) -> Call:
 
 
 @cache
-def _onnx_bytes(module: nn.Module, inputs: Inputs) -> bytes:
+def onnx_bytes(module: nn.Module, inputs: Inputs) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.CRITICAL)
     with contextlib.redirect_stdout(io.StringIO()):
         return torch.onnx.export(
@@ -71,7 +71,7 @@ def onnxruntime(module: nn.Module, inputs: Inputs) -> Call:
 
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = THREADS, 4
-    session = ort.InferenceSession(_onnx_bytes(module, inputs), options, ["CPUExecutionProvider"])
+    session = ort.InferenceSession(onnx_bytes(module, inputs), options, ["CPUExecutionProvider"])
     return partial(
         session.run, None, {x.name: a for x, a in zip(session.get_inputs(), _arrays(inputs))}
     )
@@ -82,7 +82,7 @@ def openvino(module: nn.Module, inputs: Inputs) -> Call:
 
     core = ov.Core()
     settings = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32"}
-    compiled = core.compile_model(core.read_model(_onnx_bytes(module, inputs)), "CPU", settings)
+    compiled = core.compile_model(core.read_model(onnx_bytes(module, inputs)), "CPU", settings)
     arrays = _arrays(inputs)
     return lambda: list(compiled(arrays).values())
 

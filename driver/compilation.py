@@ -37,6 +37,7 @@ from torchloom.runtime import cuda
 from torchloom.runtime.builds import Build, Executable, native_build
 from torchloom.runtime.calling import Calling
 from torchloom.runtime.saved import MachineCode, Source
+from torchloom.runtime.threads import pool_code
 
 LEVELS = ("torch", "linalg", "plans", "loops", "llvm", "ptx")
 
@@ -189,4 +190,6 @@ def build_lowered(
 def _machine_code(module: ModuleOp, calling: Calling, cache: ObjectCache = no_cache) -> MachineCode:
     signature, target = signature_of(module, calling), required_target(module)
     code = backend_of(module).generate(module, cache)
-    return MachineCode(target.triple, target.features, code.objects, code.layout, signature)
+    return MachineCode(
+        target.triple, target.features, code.objects, code.layout, signature, pool=pool_code(target)
+    )

@@ -87,12 +87,13 @@ def _best_sides(op: ConvolutionOp, costs: Costs) -> tuple[int, ...] | None:
 def _transformed(packed: Tensor, sides: tuple[int, ...]) -> Tensor:
     b, (_, _, blocks, height, width, channels, block) = packed.builder, packed.shape
     down, across = (transforms(side, n).filter for side, n in zip(sides, (height, width)))
-    array = np.einsum("ik,jl->ijkl", down, across)
+    # With the taps innermost, vectors would run along them and not along the filters.
+    array = np.einsum("ik,jl->klij", down, across)
     matrix = b.literal(dense(array, tensor_type(array.shape, FLOAT64)), FLOAT64)
 
     def term(index: Shape, tap: Shape) -> Value:
         n, row, column, *rest = index
-        return matrix[row, column, *tap] * packed[0, 0, n, *tap, *rest].to(FLOAT64)
+        return matrix[*tap, row, column] * packed[0, 0, n, *tap, *rest].to(FLOAT64)
 
     like = Ranked((blocks, *sides, channels, block), FLOAT64)
     return b.sum(like, (height, width), term).to(FLOAT32)

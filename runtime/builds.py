@@ -11,6 +11,7 @@ from torchloom.runtime.calling import Calling
 from torchloom.runtime.native import NativeExecutable
 from torchloom.runtime.saved import MachineCode, Source
 from torchloom.runtime.signature import Signature
+from torchloom.runtime.threads import offer_pool
 
 
 class Executable(Protocol):
@@ -34,5 +35,7 @@ def native_build(
     check_platform()
     if obstacle := obstacle_to_running(code.triple, code.features):
         raise CompileError(f"the program cannot run here: {obstacle}")
+    if code.pool:
+        offer_pool(code.pool)
     executable = NativeExecutable(code.objects, code.layout, code.signature, threads)
     return Build(executable, calling, source, code, "native", threads)

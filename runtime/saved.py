@@ -18,6 +18,7 @@ from torchloom.runtime.calling import Calling
 from torchloom.runtime.check_messages import as_assumption
 from torchloom.runtime.memory import aligned
 from torchloom.runtime.signature import Layout, Signature, TensorSpec
+from torchloom.runtime.threads import PoolCode
 from torchloom.shape_lib import dtypes
 
 VERSION = 3
@@ -38,6 +39,7 @@ class MachineCode(NamedTuple):
     layout: abi.FrameLayout
     signature: Signature
     abi_version: int = abi.VERSION
+    pool: PoolCode | None = None
 
 
 class Saved(NamedTuple):
@@ -71,6 +73,8 @@ def write(file: IO[bytes], saved: Saved, omitted: Container[str] = ()) -> templa
         "frame": vars(layout)
         | {"constants": [[slot, member(data.data)] for slot, data in layout.constants]},
     }
+    if code.pool:
+        interface["pool"] = {"source": code.pool.source, "code": member(code.pool.code)}
     manifest = {
         "format": "torchloom",
         "version": VERSION,
@@ -156,11 +160,11 @@ def _decode(manifest: Any, member: Callable[[str], Data], classes: templates.Cla
         raise ValueError("its parameters or its result do not fit its code")
     weights = {name: member(at) for name, at in manifest["weights"].items()}
     triple, features = str(machine["triple"]), frozenset(map(str, machine["features"]))
-    return Saved(
-        Source(text, weights),
-        calling,
-        MachineCode(triple, features, objects, layout, Signature(inputs, outputs), machine["abi"]),
-    )
+    if pool := interface.get("pool"):
+        pool = PoolCode(pool["source"], bytes(member(pool["code"])))
+    signature = Signature(inputs, outputs)
+    code = MachineCode(triple, features, objects, layout, signature, machine["abi"], pool)
+    return Saved(Source(text, weights), calling, code)
 
 
 def _decode_frame(frame: Any, member: Callable[[str], Data]) -> abi.FrameLayout:

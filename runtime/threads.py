@@ -1,17 +1,21 @@
 """Loads the thread pool of `thread_pool.ll`."""
 
 import ctypes
+import hashlib
 import os
 import threading
 from functools import cache
 from importlib.resources import files
+from typing import NamedTuple
 
 from torchloom.base.target import Target, host
 from torchloom.runtime.jit import Library, compile_object
 
 PARALLEL_FOR = "torchloom_parallel_for"
 _SET_ATTRIBUTES = "torchloom_set_worker_attributes"
+_SYMBOLS = PARALLEL_FOR, _SET_ATTRIBUTES
 _SPIN_HINTS = {"x86_64": ("llvm.x86.sse2.pause", ""), "aarch64": ("llvm.aarch64.hint", "i32 1")}
+_offered: dict[str, "PoolCode"] = {}
 _loading = threading.Lock()
 # Without this, a forked child could inherit the lock while another thread holds it.
 if hasattr(os, "register_at_fork"):
@@ -28,10 +32,30 @@ def pool_source(target: Target) -> str:
     return pool + relax + declaration
 
 
+class PoolCode(NamedTuple):
+    """A saved program brings the pool along, as compiling it takes longer than loading."""
+
+    source: str  # a hash of it
+    code: bytes
+
+
+def _digest(target: Target) -> str:
+    return hashlib.sha256(pool_source(target).encode()).hexdigest()
+
+
+@cache
+def pool_code(target: Target) -> PoolCode:
+    return PoolCode(_digest(target), compile_object(target, [pool_source(target)], _SYMBOLS))
+
+
+def offer_pool(code: PoolCode) -> None:
+    """`code` must be able to run here. It is used only if it is of this release's source."""
+    _offered[code.source] = code
+
+
 @cache
 def _pool() -> Library:
-    symbols = PARALLEL_FOR, _SET_ATTRIBUTES
-    return Library([compile_object(host(), [pool_source(host())], symbols)], *symbols)
+    return Library([(_offered.get(_digest(host())) or pool_code(host())).code], *_SYMBOLS)
 
 
 def parallel_for_address() -> int:
