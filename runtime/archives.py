@@ -35,7 +35,10 @@ class Archive:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file: Any = file
-        self._zip, self._members = zipfile.ZipFile(file), dict[str, Data]()
+        self._zip, self._members = (
+            zipfile.ZipFile(file, metadata_encoding="utf-8"),
+            dict[str, Data](),
+        )
         self.names = self._zip.namelist()
 
     @cached_property

@@ -91,7 +91,8 @@ class Library:
     """Loaded code. It is freed with this object, which must therefore outlive any call."""
 
     def __init__(self, objects: Sequence[bytes], *symbols: str) -> None:
-        _initialize()
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
         # JITLink keeps code and data close together, as the small code model needs. A linker never
         # frees a library, so each library has its own linker.
         self._linker = llvm.create_lljit_compiler(use_jit_link=True)

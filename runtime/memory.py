@@ -15,6 +15,7 @@ ALIGNMENT = 64
 # Page faults on fresh memory cost more than most kernels. Below this size, malloc reuses memory
 # well and quickly.
 RECYCLED_BYTES = 1 << 22
+_SURELY_ALLOWED_BYTES = 1 << 23  # Python itself takes more, and reading the limits is slow.
 
 
 def too_large(size: int, reason: str = "") -> InputError:
@@ -33,7 +34,7 @@ def check_memory_limit(size: int) -> None:
 
     With overcommit, the process would be killed later.
     """
-    for name, limit in _limits().items():
+    for name, limit in _limits().items() if size > _SURELY_ALLOWED_BYTES else ():
         if limit and size > limit:
             raise too_large(size, f": {name} is {limit:,} bytes")
 
