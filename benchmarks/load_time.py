@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
+INT8 = "_int8"
 COLUMNS = [
     *("models", "torchloom, ms", "onnxruntime, ms", "ratio"),
     *("weights, MB", "file, MB", "times the weights"),
@@ -28,6 +29,7 @@ def loader(suffix: str) -> Callable[[Path], object]:
         return torchloom.load
     import onnxruntime
 
+    onnxruntime.set_default_logger_severity(4)
     return partial(onnxruntime.InferenceSession, providers=["CPUExecutionProvider"])
 
 
@@ -55,11 +57,24 @@ def write_files(name: str, ours: Path, theirs: Path) -> int:
     return sum(x.nbytes for x in module.state_dict().values())
 
 
+def write_quantized_files(name: str, ours: Path, theirs: Path) -> int:
+    import onnx
+    import quantized
+
+    import torchloom
+
+    options = argparse.Namespace(folder=ours.parent, qoperator=False, signed=False)
+    quantized.files(name.removesuffix(INT8), options)[1].replace(theirs)
+    torchloom.compile(theirs).save(ours)
+    return sum(onnx.numpy_helper.to_array(x).nbytes for x in onnx.load(theirs).graph.initializer)
+
+
 def measure(name: str, rounds: int) -> float:
     """Prints one row, and gives our time relative to the peer's."""
     with tempfile.TemporaryDirectory() as folder:
         paths = Path(folder, "model.loom"), Path(folder, "model.onnx")
-        weights, size = write_files(name, *paths), paths[0].stat().st_size
+        write = write_quantized_files if name.endswith(INT8) else write_files
+        weights, size = write(name, *paths), paths[0].stat().st_size
         times = [list(map(load_in_new_process, paths)) for _ in range(rounds)]
     ours, theirs = map(min, zip(*times))
     cells = [name, f"{ours * 1e3:.0f}", f"{theirs * 1e3:.0f}", f"{ours / theirs:.2f}"]
@@ -69,13 +84,15 @@ def measure(name: str, rounds: int) -> float:
 
 
 def main() -> None:
+    from quantized import NETWORKS
     from workloads import MODELS
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="rows; default: all")
     parser.add_argument("--rounds", type=int, default=5, help="processes for each contender")
     options = parser.parse_args()
-    if unknown := set(names := options.names or list(MODELS)).difference(MODELS):
+    rows = [*MODELS, *(name + INT8 for name in NETWORKS)]
+    if unknown := set(names := options.names or rows).difference(rows):
         parser.error(f"no such rows: {', '.join(unknown)}")
     warnings.simplefilter("ignore")
     print("|", " | ".join(COLUMNS), "|\n|" + "---|" * len(COLUMNS))

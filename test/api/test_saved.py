@@ -26,6 +26,8 @@ from torchloom.base import target
 
 VERSION_1 = Path(__file__).parent / "inputs" / "version_1.loom"
 VERSION_2 = VERSION_1.with_name("version_2.loom")
+VERSION_3 = VERSION_1.with_name("version_3.loom")
+FILTERS = torch.arange(16 * 144.0).view(16, 16, 3, 3).sin()
 WEIGHT = torch.arange(108.0).view(4, 3, 3, 3).sin()
 
 Pair = collections.namedtuple("Pair", "low high")
@@ -115,6 +117,34 @@ def test_a_version_2_file_opens(backend):
     } < set(program.assumptions)
     with pytest.raises(torchloom.InputError, match=r"size\(1\) > 2"):
         program(sample_of_version_2(2))
+
+
+def in_version_3(image):
+    """What `VERSION_3` and its pickle hold, for any size. They are never written anew."""
+    sums = F.conv2d(image, FILTERS, padding=1)
+    return F.batch_norm(sums, FILTERS[:, 0, 0, 0], FILTERS[:, 0, 0, 1] + 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*compiling it anew")
+@pytest.mark.parametrize("way", ["native", "interpreter", "pickle"])
+def test_a_version_3_file_opens(way):
+    """Its code is for any x86-64, and prepares its weights."""
+    if way == "pickle":
+        program = pickle.loads(VERSION_3.with_suffix(".pickle").read_bytes())
+    else:
+        program = torchloom.load(VERSION_3, backend=way)
+    for x in (randn(1, 16, 9, 11), randn(1, 16, 2, 23)):
+        assert_same(program(x), in_version_3(x))
+
+
+def test_a_file_brings_its_thread_pool_unless_that_is_another_releases(saved):
+    run = f"torchloom.load({str(saved)!r})(numpy.ones((1, 3, 8, 8), 'f'), 0.5); print('ran')"
+    setup = (
+        "from torchloom.runtime import threads; threads.compile_object = lambda *_: sys.exit('new')"
+    )
+    assert without_the_compiler(f"{setup}; {run}") == "ran\n"
+    changed = "old = threads.pool_source; threads.pool_source = lambda target: old(target) + ';'"
+    assert without_the_compiler(f"{setup}; {changed}; {run}") == "new\n"
 
 
 @pytest.mark.filterwarnings("ignore:.*compiling it anew")

@@ -5,6 +5,7 @@ import pytest
 from integer_layers import Graph, Lowered, bytes_
 from onnx_harness import onnx, onnx_runtime, run
 
+import torchloom
 from torchloom.tools.cli import main
 
 PADS = [1, 1, 1, 1]
@@ -178,3 +179,16 @@ def test_explain_says_if_none_does(tmp_path, capsys):
     g = Graph()
     lines = explained(g.model(g.rounded(branches(g))), tmp_path, capsys)
     assert lines == ["  Every op works on the quantized integers."]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_saved_program_holds_its_bytes_once(tmp_path, dtype):
+    g = Graph(dtype)
+    x = g.rounded(g.conv(image(g, 61), 100, 61, 3, 3, pads=PADS))
+    onnx.save(model := g.model(g.integers(g.conv(x, 90, 100, 3, 3))), tmp_path / "m.onnx")
+    (program := torchloom.compile(tmp_path / "m.onnx")).save(path := tmp_path / "m.loom")
+    weights, code = sum(w.nbytes for w in g.weights.values()), sum(map(len, program._code.objects))
+    assert path.stat().st_size <= 1.2 * weights + code
+    inputs = inputs_of(model, dtype)
+    assert_within_steps(Lowered(model), model, inputs, 2)
+    np.testing.assert_array_equal(run(torchloom.load(path), inputs), run(program, inputs))
