@@ -42,8 +42,8 @@ class FoldConstants(ModulePass):
             for op in reversed(dict.fromkeys(op for op in map(producer, known) if op)):
                 sources = captured(op)
                 if not is_given(op):
-                    for x in (x for x in op.results if x.first_use):
-                        replace(x, constant_op(x, known[x]))
+                    for result in (x for x in op.results if x.first_use):
+                        replace(result, constant_op(result, known[result]))
                     Rewriter.erase_op(op)
                 elif is_tensor(op.results[0]) and op.results[0].first_use is None:
                     Rewriter.erase_op(op)

@@ -5,9 +5,9 @@ move into the function `PREPARE`, which is compiled like any other. Each of its 
 compile time, so the smallest results are folded instead, as long as they add little to the file.
 """
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from math import inf
 
 from xdsl.context import Context
 from xdsl.dialects import arith, func
@@ -47,27 +47,31 @@ class PrepareWeights(ModulePass):
         body, results = Block(), list[SSAValue]()
         for function in functions_on_tensors(module):
             constants = Constants(function)
-            ops = _worthwhile_ops(constants)
-            needed = sorted(_needed_values(constants, ops), key=_bytes)
-            room = _room_for_folding(constants) if prepares else math.inf
-            folded = [x for x in needed if (room := room - _bytes(x)) >= 0 or not is_tensor(x)]
-            prepared = [x for x in needed if x not in folded]
-            # All are computed before any is replaced, as one may be made of another.
-            arrays = {x: constants.array(x) for x in folded}
-            made = {x: constant_op(x, array) for x, array in arrays.items() if array is not None}
-            copies = _copy_into(body, constants.computation(prepared, given=made), made)
-            for x, op in made.items():
-                replace(x, op)
-            for x in prepared:
-                replace(x, PreparedOp.of(len(results), x.type))
-                results.append(copies[x])
-            for op in reversed(constants.computation(needed)):
-                if all(x.first_use is None for x in op.results):
-                    Rewriter.erase_op(op)
-                    release_data(op)
+            _take_out(constants, _room_for_folding(constants) if prepares else inf, body, results)
         if results:
             body.add_op(func.ReturnOp(*results))
             module.body.block.add_op(create_function(PREPARE, body, visibility="private"))
+
+
+def _take_out(constants: Constants, room: float, body: Block, results: list[SSAValue]) -> None:
+    """Folds what fits in `room` bytes. The rest is computed in `body`, and added to `results`."""
+    needed = sorted(_needed_values(constants, _worthwhile_ops(constants)), key=_bytes)
+    folded, prepared = dict[SSAValue, Operation](), list[SSAValue]()
+    for x in needed:
+        if (room := room - _bytes(x)) < 0 and is_tensor(x):
+            prepared.append(x)
+        elif (array := constants.array(x)) is not None:
+            folded[x] = constant_op(x, array)
+    copies = _copy_into(body, constants.computation(prepared, given=folded), folded)
+    for x in prepared:
+        replace(x, PreparedOp.of(len(results), x.type))
+        results.append(copies[x])
+    for x, constant in folded.items():
+        replace(x, constant)
+    for op in reversed(constants.computation(needed)):
+        if all(x.first_use is None for x in op.results):
+            Rewriter.erase_op(op)
+            release_data(op)
 
 
 def _bytes(x: SSAValue) -> int:
