@@ -39,7 +39,7 @@ from xdsl.utils.str_enum import StrEnum
 from torchloom.dialects.builtin_types import dtype_of, sizes_of
 from torchloom.dialects.loom_vectors import DotOp, GatherRunsOp, PermuteOp
 from torchloom.dialects.plans import PlanAttr
-from torchloom.shape_lib.dtypes import BOOL, INT8, INT32, INT64
+from torchloom.shape_lib.dtypes import BOOL, INT8, INT16, INT32, INT64
 from torchloom.shape_lib.symbolic import Dim
 
 ORDER = "torchloom.order"
@@ -312,6 +312,7 @@ class ConvolutionOp(AnchorOp):
     - `depthwise`, with one filter for each channel: [*taps, channel].
 
     `winograd`, if given, is packed weights transformed, as [block, row, column, channel, filter].
+    With runs of 2 channels it has those too. It is then `i16`, and doubled for each side of 4.
     """
 
     name = "loom.convolution"
@@ -366,10 +367,14 @@ class ConvolutionOp(AnchorOp):
         _verify_unsigned(self)
         weights = count + 1 if self.depthwise else rank + 2 if self.unpacked else rank + 3
         if self.depth != 1 and not (self.depthwise or self.unpacked):
-            if self.depth not in (2, 4) or not self.multiplies_bytes or self.winograd:
+            if self.depth not in (2, 4) or not self.multiplies_bytes:
                 raise VerifyException("needs bytes, sums of i32 and 2 or 4 channels for loom.dot")
+            if self.winograd and (self.depth, dtype_of(self.winograd.type)) != (2, INT16):
+                raise VerifyException("needs runs of 2 channels and i16 for integers by winograd")
             weights += 1
-        _verify_ranks(self, rank, weights, *[5] * (self.winograd is not None), rank)
+        _verify_ranks(
+            self, rank, weights, *[5 + (self.depth > 1)] * (self.winograd is not None), rank
+        )
 
 
 @irdl_op_definition

@@ -62,8 +62,8 @@ class DotOp(IRDLOperation):
     """Adds to each of the `sums` the dot product of the `inputs` and its own run of `weights`.
 
     The inputs are four of `i8`, or two of `i16`. They are signed unless marked `unsigned`.
-    The weights are signed bytes. Nothing saturates. The mark `pairs_fit` promises that the first
-    two products add up to a number of 16 bits, and so do the last two.
+    The weights are signed, and no wider. Nothing saturates. The mark `pairs_fit` promises that
+    the first two products add up to a number of 16 bits, and so do the last two.
     """
 
     name = "loom.dot"
@@ -89,8 +89,10 @@ class DotOp(IRDLOperation):
             raise VerifyException("needs sums of i32, whose number is a power of two above 1")
         if inputs not in ((4, INT8), (2, INT16)):
             raise VerifyException("needs four inputs of i8, or two of i16")
-        if (lanes_of(self.weights.type), dtype_of(self.weights.type)) != (count * self.depth, INT8):
-            raise VerifyException("needs a weight of i8 for each sum and input")
+        if lanes_of(self.weights.type) != count * self.depth:
+            raise VerifyException("needs a weight for each sum and input")
+        if dtype_of(self.weights.type) not in (INT8, inputs[1]):
+            raise VerifyException("needs weights of i8, or of the inputs' type")
         if self.depth == 2 and (self.unsigned or self.pairs_fit):
             raise VerifyException("can have marks only with inputs of i8")
 

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 # By the side of a patch, m + r - 1. Points near 1 and their opposites keep the coefficients, and so
 # the rounding errors, small.
 POINTS = {1: (), 4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5), 8: (0, 1, -1, 0.5, -0.5, 2, -2)}
+EXACT_SIDE = 4
+"""With this side, B, A and 2 G are integers. So bytes can be convolved exactly, in 16 bits."""
 
 
 class Transforms(NamedTuple):

@@ -16,13 +16,13 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from torchloom.dialects.builtin_types import dense, dtype_of, sizes_of, tensor_type
 from torchloom.dialects.functions import functions, nested_ops
 from torchloom.dialects.loom import ConvolutionOp
-from torchloom.dialects.winograd import POINTS, transforms
+from torchloom.dialects.winograd import EXACT_SIDE, POINTS, transforms
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.planning.costs import USUAL_SIZE, Costs
 from torchloom.passes.constants import Constants
-from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64
+from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64, INT16, INT32
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import Ranked
 
@@ -54,26 +54,32 @@ class PrepareWinograd(ModulePass):
 
 
 def _qualifies(op: ConvolutionOp) -> bool:
-    """Whether it is a plain 2-D convolution in float32, with one group, and in no kernel yet."""
+    """Whether it is a plain 2-D convolution with one group, and in no kernel yet.
+
+    It must be of float32, or of bytes that are multiplied in 16 bits anyway.
+    """
     return (
         [(axis.stride, axis.dilation) for axis in op.windows] == [(1, 1)] * 2
         and not (op.depthwise or op.unpacked or op.winograd)
         and op.channel_dim == 1
         and sizes_of(op.weights.type)[:2] == (1, 1)
-        and dtype_of(op.weights.type) is dtype_of(op.result.type) is FLOAT32
+        and (dtype_of(op.weights.type) is dtype_of(op.result.type) is FLOAT32 or op.depth == 2)
         and not isinstance(op.parent_op(), scf.ExecuteRegionOp)
     )
 
 
 def _best_sides(op: ConvolutionOp, costs: Costs) -> tuple[int, ...] | None:
     """The sides of the patch that saves most, if any saves anything."""
-    channels = sizes_of(op.weights.type)[-2] or 0
+    channels = sizes_of(op.weights.type)[5] or 0  # or pairs of them
     _, filters, *sizes = sizes_of(op.output.type)
     height, width = (USUAL_SIZE if size is None else size for size in sizes)
     if not (height and width and filters) or channels < costs.fewest_winograd_channels:
         return None
     taps = [axis.taps for axis in op.windows]
-    choices = ([side for side in POINTS if side > n] if n > 1 else [1] for n in taps)
+    if op.depth > 1 and 4 * channels * op.depth * math.prod(taps) * 255 * 128 > INT32.highest:
+        return None  # The sums come out up to four times too large, and must still fit.
+    allowed = POINTS if op.depth == 1 else [EXACT_SIDE]
+    choices = ([side for side in allowed if side > n] if n > 1 else [1] for n in taps)
     savings = {
         sides: costs.winograd_saving(sides, taps, (height, width), channels, filters)
         for sides in itertools.product(*choices)
@@ -85,15 +91,18 @@ def _best_sides(op: ConvolutionOp, costs: Costs) -> tuple[int, ...] | None:
 
 
 def _transformed(packed: Tensor, sides: tuple[int, ...]) -> Tensor:
-    b, (_, _, blocks, height, width, channels, block) = packed.builder, packed.shape
+    b, (_, _, blocks, height, width, *others) = packed.builder, packed.shape
     down, across = (transforms(side, n).filter for side, n in zip(sides, (height, width)))
     # With the taps innermost, vectors would run along them and not along the filters.
     array = np.einsum("ik,jl->klij", down, across)
-    matrix = b.literal(dense(array, tensor_type(array.shape, FLOAT64)), FLOAT64)
+    exact, dtype = (FLOAT64, FLOAT32) if packed.dtype.is_float else (INT32, INT16)
+    if not dtype.is_float:
+        array = np.rint(array * 2 ** sides.count(EXACT_SIDE)).astype(exact.numpy)
+    matrix = b.literal(dense(array, tensor_type(array.shape, exact)), exact)
 
     def term(index: Shape, tap: Shape) -> Value:
         n, row, column, *rest = index
-        return matrix[*tap, row, column] * packed[0, 0, n, *tap, *rest].to(FLOAT64)
+        return matrix[*tap, row, column] * packed[0, 0, n, *tap, *rest].to(exact)
 
-    like = Ranked((blocks, *sides, channels, block), FLOAT64)
-    return b.sum(like, (height, width), term).to(FLOAT32)
+    like = Ranked((blocks, *sides, *others), exact)
+    return b.sum(like, (height, width), term).to(dtype)

@@ -91,7 +91,7 @@ def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: in
     # Where the channels of neighbouring taps are adjacent, one loop runs through them all.
     joined = 0 if is_sliced else int(bool(taps) and rows.tap_strides[-1] == channels * run)
     taps, inner = taps[: len(taps) - joined], taps[len(taps) - joined :]
-    columns, line = _vectors(b, width), CACHE_LINE_BYTES // (dtype.size if run == 1 else 1)
+    columns, line = _vectors(b, width), CACHE_LINE_BYTES // dtype_of(panel.weights.type).size
     pace = ceil_div(block * run, ceil_div(rows.limit, rows.at_once))
 
     def weights_at(at: Shape, column: Dim) -> Value:

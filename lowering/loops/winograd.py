@@ -2,7 +2,7 @@
 
 It is the direct schedule with another way to the sums: transform the tile's patches, multiply them
 with each block of filters, and transform back. The transforms would spread a NaN or an infinity
-over a whole patch, so a tile that meets one is done again the direct way.
+over a whole patch, so a tile that meets one is done again the direct way. Integers are exact.
 """
 
 import math
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from torchloom.dialects.formulas import round_up
 from torchloom.dialects.plans import Winograd
-from torchloom.dialects.winograd import POINTS, transforms
+from torchloom.dialects.winograd import EXACT_SIDE, POINTS, transforms
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.convolution import MOST_PIXELS
@@ -24,6 +24,7 @@ from torchloom.lowering.loops.memory import Buffer, allocate_dense, load
 from torchloom.lowering.loops.products import Panel, Rows, StoredSums, multiply
 from torchloom.lowering.loops.schedule import KernelBody
 from torchloom.lowering.loops.tiling import Box, Span
+from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.indices import Shape, unravel
 from torchloom.shape_lib.symbolic import Dim, ceil_div, constant, minimum
 
@@ -42,9 +43,14 @@ class WinogradSchedule(DirectSchedule[Winograd]):
         )
         self.transforms = [transforms(side, axis.taps) for side, axis in pairs]
         self.units = {axis.dim: side - axis.taps + 1 for side, axis in pairs}
-        self.channels = constant(self.weights[-2])
+        self.require(
+            self.dtype.is_float or set(self.sides) <= {1, EXACT_SIDE},
+            f"patches whose sides are 1 or {EXACT_SIDE} for integers",
+        )
+        self.channels = constant(self.weights[-2]) * self.op.depth
+        self.input_lanes = plan.lanes * self.op.depth
         self.require_among("patches", plan.patches, range(1, MOST_PIXELS + 1))
-        self.require(self.channels >= plan.lanes, "at least as many channels as lanes")
+        self.require(self.channels >= self.input_lanes, "at least as many channels as lanes")
         self.require(plan.stores_sums, "stores_sums, as the sums are transformed in a buffer")
         self.require_single(0, "as patches are of one image")
         are_numbers = all(isinstance(tiling.size, int) for tiling in self.tilings[2:])
@@ -57,21 +63,23 @@ class WinogradSchedule(DirectSchedule[Winograd]):
         most = constant(box[2].limit * box[3].limit) // math.prod(units.values())
         # The spare row keeps a patch's many stores from all falling into one set of the cache.
         capacity = round_up(most, self.plan.patches) + 1
-        inputs = allocate_dense(b, (*sides, capacity, channels), (0, 1, 2, 3), self.dtype)
+        inputs = allocate_dense(b, (*sides, capacity, channels), (0, 1, 2, 3), self.staged)
+        lanes = self.input_lanes
 
         def corner(patch: Dim) -> Shape:
             return tuple(box[d].start + at * units[d] for d, at in zip(units, unravel(patch, grid)))
 
         for patch in b.each(count):
-            for n in b.each(ceil_div(channels, self.lanes)):
-                channel = minimum(n * self.lanes, channels - self.lanes) + b.lane(self.lanes)
+            for n in b.each(ceil_div(channels, lanes)):
+                channel = minimum(n * lanes, channels - lanes) + b.lane(lanes)
                 batch, _, top, left = self.source_index((box[0].start, 0, *corner(patch)), (0, 0))
                 self._transform(
                     b,
                     [transform.input for transform in self.transforms],
                     lambda i, j: x.load(b, (batch, channel, top + i, left + j)),
                     lambda i, j, value: inputs.store(b, (i, j, patch, channel), value),
-                    self.lanes,
+                    lanes,
+                    self.staged,
                 )
 
         def multiply_block(products: Buffer, block: Dim, width: int) -> None:
@@ -104,16 +112,23 @@ class WinogradSchedule(DirectSchedule[Winograd]):
                             [transform.output for transform in self.transforms],
                             lambda i, j: products.load(b, (i, j, patch, own)),
                             lambda i, j, v: sums.store(
-                                b, (box[0].start, n * self.block + own, top + i, left + j), v
+                                b,
+                                (box[0].start, n * self.block + own, top + i, left + j),
+                                self._unscaled(v),
                             ),
                             self.vector,
+                            self.dtype,
                         )
             b.branch(
-                self._has_non_finite(b, sums, box, blocks),
+                self.dtype.is_float and self._has_non_finite(b, sums, box, blocks),
                 lambda: DirectSchedule.summing(self, body, x, box, group)(sums, blocks),
             )
 
         return sum_blocks
+
+    def _unscaled(self, sums: Value) -> Value:
+        """Integer weights were doubled along each axis that is transformed."""
+        return sums if self.dtype.is_float else sums >> self.sides.count(EXACT_SIDE)
 
     def _vectors_in(self, blocks: Span) -> Dim:
         """How many vectors the filters of `blocks` fill."""
@@ -129,11 +144,12 @@ class WinogradSchedule(DirectSchedule[Winograd]):
         read: Callable[[Dim, Dim], Value],
         write: Callable[[Dim, Dim, Value], None],
         lanes: int,
+        dtype: DType,
     ) -> None:
         """`down @ patch @ across.T` for a patch of vectors."""
         lane, (down, across) = b.lane(lanes), matrices
         height, width = len(down), across.shape[1]
-        half = allocate_dense(b, (height, width, lanes), (0, 1, 2), self.dtype)
+        half = allocate_dense(b, (height, width, lanes), (0, 1, 2), dtype)
         for j in b.each(width):
             for i, value in enumerate(_applied(down, [read(k, j) for k in range(down.shape[1])])):
                 half.store(b, (i, j, lane), value)

@@ -9,6 +9,7 @@ from onnx_harness import onnx, parsed
 
 from torchloom.base.target import TARGETS, obstacle_to_running
 from torchloom.compiler import build_program
+from torchloom.dialects.loom import PREPARE
 from torchloom.dialects.printer import to_text
 from torchloom.dialects.targets import set_target
 from torchloom.driver import pipelines
@@ -108,11 +109,14 @@ class Lowered:
     @property
     def stored(self):
         """The element type of each kernel's results."""
-        results = re.findall(r"scf\.execute_region -> \((.*)\)", self.kernels)
+        results = re.findall(
+            r"scf\.execute_region -> \((.*)\)", self.kernels.partition(f"@{PREPARE}")[0]
+        )
         return [dtype for types in results for dtype in re.findall(r"(\w\d+)>", types)]
 
     @property
     def products(self):
         """The element types of each product's input, weights and sums."""
         lines = re.findall(r"loom\.convolution.*", self.kernels)
-        return [tuple(re.findall(r"x(\w\d+)>", line)[:3]) for line in lines]
+        types = (re.findall(r"x(\w\d+)>", line) for line in lines)
+        return [(own[0], own[1], own[-1]) for own in types]

@@ -47,6 +47,36 @@ def test_sums_are_exact(target, filters, channels, most):
     np.testing.assert_array_equal(*run(Lowered(model, target).program, [x]), expected)
 
 
+@pytest.mark.parametrize(
+    ("target", "dtype", "kernel", "backend"),
+    [
+        ("x86-64", np.uint8, (3, 3), None),
+        ("x86-64-v3", np.uint8, (3, 3), None),
+        ("x86-64-v3", np.uint8, (3, 3), "interpreter"),
+        ("x86-64-v4", np.int8, (3, 1), None),
+        ("x86-64-v4", np.int8, (2, 3), None),
+        ("aarch64", np.int8, (3, 3), None),
+    ],
+)
+def test_winograd_is_exact(target, dtype, kernel, backend):
+    filters, channels, *sizes = (72, 90, 15, 17) if kernel == (3, 3) else (200, 330, 16, 20)
+    weight = bytes_(filters, channels, *kernel, dtype=np.int8)
+    model, x, expected = sums_of(weight, (1, channels, *sizes), dtype)
+    lowered = Lowered(model, target, backend)
+    assert "winograd<" in lowered.kernels
+    np.testing.assert_array_equal(*run(lowered.program, [x]), expected)
+
+
+@pytest.mark.parametrize(("channels", "is_used"), [(1826, True), (1830, False)])
+def test_winograd_is_used_only_while_its_sums_fit(channels, is_used):
+    g, weight = Graph(), np.full((64, channels, 3, 3), -128, np.int8)
+    lowered = Lowered(g.model(g("ConvInteger", g.parameter(1, channels, 14, 14), weight)), "x86-64")
+    assert ("winograd<" in lowered.kernels) == is_used
+    if host().is_x86:
+        [sums] = run(lowered.program, [np.full((1, channels, 14, 14), 255, np.uint8)])
+        assert (sums == -128 * 255 * 9 * channels).all()
+
+
 @pytest.mark.parametrize("target", ["x86-64", "x86-64-v3", "x86-64-v4-vnni"])
 def test_the_interpreter_runs_the_dot_product(target):
     model, x, expected = sums_of(bytes_(20, 6, 3, 3, dtype=np.int8, most=64), (2, 6, 4, 3))
@@ -89,7 +119,7 @@ INSTRUCTIONS = {
 
 @pytest.mark.parametrize(("target", "most"), INSTRUCTIONS)
 def test_the_sums_stay_in_registers(target, most):
-    model, *_ = sums_of(bytes_(192, 64, 3, 3, dtype=np.int8, most=most), (1, 64, 12, 12), zero=0)
+    model, *_ = sums_of(bytes_(192, 256, 1, 1, dtype=np.int8, most=most), (1, 256, 10, 10), zero=0)
     text, _ = emit_llvm(Lowered(model, target, "interpreter").module)
     machine, code = target_machine(TARGETS[target]), llvm.parse_assembly(text)
     optimize(code, TARGETS[target], machine, ["main"], is_brief=True)
