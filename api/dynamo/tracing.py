@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchloom.base import torch_internals
+from torchloom.base import torch_dynamo, torch_internals
 from torchloom.base.errors import CompileError
 from torchloom.dynamo.variants import Graph
 from torchloom.frontend.pytorch.aliases import storages_in
@@ -70,11 +70,11 @@ def functionalize(
     if any(map(_draws_in_memory_order, graph.graph.nodes)):
         raise CompileError("a trace would put the draws of bernoulli_ in another order")
     try:
-        with torch_internals.python_kernels(_kernels_that_keep_ops_whole()):
+        with torch_dynamo.python_kernels(_kernels_that_keep_ops_whole()):
             module = _InEagerLayouts(graph)
-            traced.run = torch_internals.aot_autograd(module, examples, forward, _backward_in_eager)
+            traced.run = torch_dynamo.aot_autograd(module, examples, forward, _backward_in_eager)
     except Exception as error:
-        if isinstance(error, CompileError) or torch_internals.asks_dynamo_to_restart(error):
+        if isinstance(error, CompileError) or torch_dynamo.asks_dynamo_to_restart(error):
             raise
         reason = str(error).strip().partition("\n")[0]
         raise CompileError(f"PyTorch cannot trace it: {type(error).__name__}: {reason}") from error
@@ -124,7 +124,7 @@ class _InEagerLayouts(torch.nn.Module):
 
     def forward(self, *inputs: Any) -> Any:
         with EagerLayouts():
-            return torch_internals.run_in_trace(self.graph, inputs)
+            return torch_dynamo.run_in_trace(self.graph, inputs)
 
 
 @cache
@@ -162,7 +162,7 @@ def _in_known_ops(graph: fx.GraphModule, fakes: Any, has_gradients: bool) -> fx.
     calls = (node.target for node in graph.graph.nodes if node.op == "call_function")
     lacking = {op for op in calls if not is_importable(op)}
     if lacking and not lacking.isdisjoint(table := _decompositions(has_gradients)):
-        graph = torch_internals.decompose(graph, fakes, table)
+        graph = torch_dynamo.decompose(graph, fakes, table)
     for node in list(graph.graph.nodes):
         if op_name_of(node.target) == "_scaled_dot_product_flash_attention_for_cpu":
             _restore_attention(node)

@@ -10,7 +10,7 @@ import torch
 from torch.export import Dim
 
 from torchloom.base.errors import CompileError, InputError
-from torchloom.base.torch_internals import without_dispatch_modes
+from torchloom.base.torch_dynamo import without_dispatch_modes
 from torchloom.compiler import compile_quietly
 from torchloom.frontend.pytorch.layouts import dense_order, memory_order
 from torchloom.frontend.pytorch.terms import Place

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchloom.base.torch_internals import is_module_state
+from torchloom.base.torch_dynamo import is_module_state
 from torchloom.dynamo.variants import Graph, Variants
 
 

@@ -7,11 +7,9 @@ import torch
 from torchloom.base.errors import CompileError
 from torchloom.base.torch_internals import (
     are_strides_like_channels_last_or_false,
-    examples_of_symbols,
-    expression_of,
-    shapes_behind,
     statically_known_true,
 )
+from torchloom.base.torch_numbers import examples_of_symbols, expression_of, shapes_behind
 from torchloom.shape_lib.indices import Order, strides_of
 
 _LARGE = 1024

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchloom.base.torch_internals import depends_on_data, magic_methods
+from torchloom.base.torch_internals import magic_methods
+from torchloom.base.torch_numbers import depends_on_data
 from torchloom.frontend.pytorch.operators import SIZE_ARITHMETIC, op_name_of
 
 Place = tuple[str, int]  # a file and a line

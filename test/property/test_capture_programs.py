@@ -32,7 +32,7 @@ from harness import assert_same, tensors_of
 import torchloom
 from torchloom import compiler
 from torchloom.base.collector import collector_paused
-from torchloom.base.torch_internals import guards_as_text, recorded_guards, set_guards_as_text
+from torchloom.base.torch_exports import guards_as_text, recorded_guards, set_guards_as_text
 from torchloom.driver.compilation import build_lowered, lower_module
 
 PROGRAMS = 10 * int(os.environ.get("TORCHLOOM_EXAMPLES", 1))

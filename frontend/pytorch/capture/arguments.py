@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from torchloom.base.errors import CompileError
-from torchloom.base.torch_internals import dynamic_range, pytree
+from torchloom.base.torch_internals import pytree
+from torchloom.base.torch_numbers import dynamic_range
 from torchloom.frontend.pytorch.capture.containers import split
 from torchloom.runtime.arrays import torch_tensors
 from torchloom.runtime.nesting import child_name, children_of, fill, rebuilt

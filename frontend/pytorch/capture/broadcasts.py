@@ -12,7 +12,8 @@ import torch
 from torch import SymInt, Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchloom.base.torch_internals import depends_on_data, example_of, expression_of, pytree
+from torchloom.base.torch_internals import pytree
+from torchloom.base.torch_numbers import depends_on_data, example_of, expression_of
 from torchloom.frontend.pytorch.operators import function_name_of
 
 _EXPANDING = ("expand", "expand_as", "broadcast_to")

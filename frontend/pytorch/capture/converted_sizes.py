@@ -15,7 +15,9 @@ import torch
 from torch import fx
 
 from torchloom.base import torch_internals
-from torchloom.base.torch_internals import expression_of, noticing_plain_numbers, patched, schema_of
+from torchloom.base.torch_internals import patched, schema_of
+from torchloom.base.torch_number_hooks import noticing_plain_numbers
+from torchloom.base.torch_numbers import expression_of
 from torchloom.frontend.pytorch.capture.conversions import diverting, is_converting
 from torchloom.frontend.pytorch.capture.traced_floats import Floats
 from torchloom.frontend.pytorch.capture.tracing import is_models_own

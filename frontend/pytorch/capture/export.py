@@ -16,20 +16,21 @@ from torch.export import ExportedProgram
 
 from torchloom.base.errors import CompileError, TorchloomError
 from torchloom.base.torch_control import COND, WHILE_LOOP
-from torchloom.base.torch_internals import (
-    compile_lock,
-    compiled_forward,
-    complete_ranges,
-    deferring_violations,
+from torchloom.base.torch_exports import (
     leaving_nothing_behind,
     set_guards_as_text,
     shapes_of,
-    sizes_as_in_python,
-    sparing_other_threads,
     untrack_examples,
     without_effect_tokens,
+)
+from torchloom.base.torch_internals import (
+    compile_lock,
+    compiled_forward,
+    sparing_other_threads,
     without_fake_cache,
 )
+from torchloom.base.torch_number_hooks import deferring_violations, sizes_as_in_python
+from torchloom.base.torch_numbers import complete_ranges
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.frontend.pytorch.aliases import remove_private_mutation
 from torchloom.frontend.pytorch.autocast import (

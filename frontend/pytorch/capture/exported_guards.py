@@ -16,17 +16,10 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from torchloom.base.torch_internals import (
-    answering_questions,
-    ask_about_layout,
-    call_on_fakes,
-    depends_on_data,
-    expression_of,
-    guards_as_text,
-    pytree,
-    recorded_guards,
-    schema_of,
-)
+from torchloom.base.torch_exports import guards_as_text, recorded_guards
+from torchloom.base.torch_internals import ask_about_layout, call_on_fakes, pytree, schema_of
+from torchloom.base.torch_number_hooks import answering_questions
+from torchloom.base.torch_numbers import depends_on_data, expression_of
 from torchloom.frontend.pytorch.capture.guards import Guard, not_zero
 from torchloom.frontend.pytorch.size_expressions import UnknownTermError, from_sympy
 from torchloom.frontend.pytorch.terms import source_line

@@ -8,7 +8,8 @@ from types import FrameType
 import torch
 
 from torchloom.base.errors import Diagnostic
-from torchloom.base.torch_internals import examples_of_symbols, pytree, symbols_named
+from torchloom.base.torch_internals import pytree
+from torchloom.base.torch_numbers import examples_of_symbols, symbols_named
 from torchloom.frontend.pytorch.capture.arguments import SHAPES_ADVICE
 from torchloom.frontend.pytorch.capture.tracing import (
     MODIFIES_OTHERS,

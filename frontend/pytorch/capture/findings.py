@@ -9,7 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from torchloom.base.torch_internals import shapes_of
+from torchloom.base.torch_exports import shapes_of
 from torchloom.frontend.pytorch.capture.float_formulas import FloatFindings
 from torchloom.frontend.pytorch.capture.guards import Guard
 from torchloom.frontend.pytorch.capture.routes import Answer

@@ -15,15 +15,9 @@ from typing import Any, NamedTuple
 import sympy
 from torch.overrides import TorchFunctionMode
 
-from torchloom.base.torch_internals import (
-    FakeTensor,
-    answering_questions,
-    current_tracer,
-    examples_of_symbols,
-    is_about_strides,
-    noticing_arithmetic,
-    patched,
-)
+from torchloom.base.torch_internals import FakeTensor, current_tracer, patched
+from torchloom.base.torch_number_hooks import answering_questions, noticing_arithmetic
+from torchloom.base.torch_numbers import examples_of_symbols, is_about_strides
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.frontend.pytorch.operators import SIZE_ARITHMETIC, VIEW_OR_COPY, op_name_of
 from torchloom.frontend.pytorch.terms import Place

@@ -14,13 +14,12 @@ from torch import SymInt, Tensor, fx
 from torchloom.base.torch_internals import (
     FakeTensor,
     current_tracer,
-    depends_on_data,
-    expression_of,
     node_of,
     outside_of_the_trace,
     pytree,
     schema_of,
 )
+from torchloom.base.torch_numbers import depends_on_data, expression_of
 from torchloom.frontend.pytorch.capture.symbolic_pools import TWINS, define_on_numbers
 from torchloom.frontend.pytorch.layouts import has_gaps, memory_order
 from torchloom.frontend.pytorch.operators import BRANCHING, CHOSEN, function_name_of

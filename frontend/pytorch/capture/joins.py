@@ -19,14 +19,9 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from torchloom.base.torch_internals import (
-    answering_branches,
-    current_shapes,
-    current_tracer,
-    depends_on_data,
-    examples_of_symbols,
-    expression_of,
-)
+from torchloom.base.torch_internals import current_shapes, current_tracer
+from torchloom.base.torch_number_hooks import answering_branches
+from torchloom.base.torch_numbers import depends_on_data, examples_of_symbols, expression_of
 from torchloom.frontend.pytorch.aliases import storages, storages_in, written_by
 from torchloom.frontend.pytorch.capture.guards import Guard, Recording
 from torchloom.frontend.pytorch.capture.joined_values import NotJoinedError, Sides

@@ -9,12 +9,12 @@ import torch
 from torch.export import ExportedProgram
 
 from torchloom.base.errors import CompileError
-from torchloom.base.torch_internals import (
+from torchloom.base.torch_exports import shapes_of
+from torchloom.base.torch_internals import pytree
+from torchloom.base.torch_numbers import (
     dynamic_range,
     examples_of_symbols,
     expression_of,
-    pytree,
-    shapes_of,
     symbol_of,
 )
 from torchloom.frontend.pytorch.capture.arguments import Arguments

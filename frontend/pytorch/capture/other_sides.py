@@ -17,7 +17,8 @@ import torch
 from torch.export import ExportedProgram
 
 from torchloom.base.errors import CompileError
-from torchloom.base.torch_internals import dynamic_range, python_assertion, pytree, replaced_symbols
+from torchloom.base.torch_internals import python_assertion, pytree
+from torchloom.base.torch_numbers import dynamic_range, replaced_symbols
 from torchloom.frontend.pytorch.capture.arguments import Arguments
 from torchloom.frontend.pytorch.capture.conversions import functions_with
 from torchloom.frontend.pytorch.capture.failures import explain

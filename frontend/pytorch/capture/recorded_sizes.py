@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import SymInt, Tensor, fx
 
-from torchloom.base.torch_internals import expression_of, metadata_assertion, node_of, pytree
+from torchloom.base.torch_internals import metadata_assertion, node_of, pytree
+from torchloom.base.torch_numbers import expression_of
 from torchloom.frontend.pytorch.aliases import written_by
 from torchloom.frontend.pytorch.operators import (
     RUN_TIME_FLOAT,

@@ -13,14 +13,12 @@ from typing import Any, NamedTuple
 import torch
 
 from torchloom.base.errors import CompileError, Diagnostic
-from torchloom.base.torch_internals import (
-    answering_on_data,
-    current_tracer,
+from torchloom.base.torch_internals import current_tracer, insist_on, metadata_assertion
+from torchloom.base.torch_number_hooks import answering_on_data
+from torchloom.base.torch_numbers import (
     examples_of_symbols,
     expression_of,
-    insist_on,
     limits_of_symbol,
-    metadata_assertion,
     shapes_behind,
 )
 from torchloom.frontend.pytorch.capture.guards import Recording

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchloom.base.torch_internals import depends_on_data, example_of, expression_of
+from torchloom.base.torch_numbers import depends_on_data, example_of, expression_of
 from torchloom.frontend.pytorch.capture.conversions import converts, functions_with
 from torchloom.frontend.pytorch.capture.float_formulas import FloatFindings, Formula
 from torchloom.frontend.pytorch.terms import Place

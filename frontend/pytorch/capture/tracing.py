@@ -57,7 +57,7 @@ from torchloom.frontend.pytorch.terms import Place, as_stack_trace
 _LIBRARIES = (
     *(os.path.dirname(file) + os.sep for file in (torch.__file__, sympy.__file__)),
     f"{Path(__file__).parents[1]}{os.sep}",  # our own frames around the model
-    torch_internals.__file__,
+    os.path.dirname(torch_internals.__file__) + os.sep,
     "<",
 )
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep

@@ -14,17 +14,15 @@ import torch.nn.functional as F
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
+from torchloom.base.torch_dynamo import base_of
 from torchloom.base.torch_internals import (
-    base_of,
     current_tracer,
-    examples_of_symbols,
-    expression_of,
-    is_about_strides,
     node_of,
     outside_of_the_trace,
     pytree,
     schema_of,
 )
+from torchloom.base.torch_numbers import examples_of_symbols, expression_of, is_about_strides
 from torchloom.frontend.pytorch.aliases import storages, storages_in, written_by
 from torchloom.frontend.pytorch.capture.guards import Guard, may_be_zero
 from torchloom.frontend.pytorch.foreign_ops import OPS

@@ -16,7 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, sym_max, sym_min
 
-from torchloom.base.torch_internals import as_subclass_of_sym_int, patched, statically_known_true
+from torchloom.base.torch_internals import patched, statically_known_true
+from torchloom.base.torch_numbers import as_subclass_of_sym_int
 
 
 class _Changed:

@@ -13,13 +13,9 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from torchloom.base.torch_internals import (
-    depends_on_data,
-    examples_of_symbols,
-    expression_of,
-    pytree,
-    shapes_of,
-)
+from torchloom.base.torch_exports import shapes_of
+from torchloom.base.torch_internals import pytree
+from torchloom.base.torch_numbers import depends_on_data, examples_of_symbols, expression_of
 from torchloom.frontend.pytorch.aliases import written_by
 from torchloom.frontend.pytorch.capture.arguments import Arguments
 from torchloom.frontend.pytorch.capture.findings import Findings, user_inputs

@@ -9,7 +9,7 @@ import sympy
 from torch.export import ExportedProgram
 
 from torchloom.base.errors import CompileError, Diagnostic
-from torchloom.base.torch_internals import expression_of, symbol_of
+from torchloom.base.torch_numbers import expression_of, symbol_of
 from torchloom.frontend.pytorch.capture.findings import Findings
 from torchloom.frontend.pytorch.capture.guards import may_be_zero
 from torchloom.frontend.pytorch.layouts import hint
