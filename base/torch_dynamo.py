@@ -116,11 +116,6 @@ def is_module_state(x: Any) -> bool:
     return isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
 
 
-def base_of(x: torch.Tensor) -> torch.Tensor:
-    """The tensor that autograd takes a view to be of."""
-    return x if x._base is None else x._base
-
-
 def version_of(x: torch.Tensor) -> int:
     """Counts the writes to it, for autograd to notice them."""
     return 0 if x.is_inference() else x._version

@@ -9,9 +9,11 @@ Any layer may import this module.
 
 import os
 import threading
+import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -41,6 +43,7 @@ from torch._subclasses.fake_tensor import (
     is_fake,
 )
 from torch.fx._symbolic_trace import _Patcher
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
@@ -92,9 +95,10 @@ def _by_thread(own: Callable[..., Any], others: Callable[..., Any]) -> Callable[
 
 
 @contextmanager
-def replaced(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
-    original, is_own = getattr(owner, name), name in vars(owner)
-    setattr(owner, name, function)
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """For all threads. The owner need not have such an attribute."""
+    original, is_own = getattr(owner, name, None), name in vars(owner)
+    setattr(owner, name, value)
     try:
         yield
     finally:
@@ -176,6 +180,11 @@ def is_held_by_torch(x: torch.Tensor) -> bool:
     return bool(x._use_count() > 1)  # type: ignore[attr-defined]
 
 
+def base_of(x: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd takes a view to be of."""
+    return x if x._base is None else x._base
+
+
 def python_behind(model: Any) -> Any:
     """The function that a trace runs in place of a TorchScript function, if the model is one."""
     is_scripted = isinstance(model, torch.jit.ScriptFunction)
@@ -213,6 +222,12 @@ def outside_of_the_trace() -> Iterator[None]:
         yield
 
 
+def running_ops(frames: Iterable[FrameType] | None = None) -> list[Any]:
+    """The ops whose kernels are on the stack, or among the `frames`, in that order."""
+    frames = (x for x, _ in traceback.walk_stack(None)) if frames is None else frames
+    return [x.f_locals["self"] for x in frames if x.f_code is OpOverload.__call__.__code__]
+
+
 def subclasses_override_functions() -> bool:
     """False while a subclass's `__torch_function__` calls the function that it overrides."""
     return torch._C._is_torch_function_enabled()
@@ -232,6 +247,15 @@ def call_on_fakes(callee: Any, args: Any, kwargs: Any) -> Any:
 def without_fake_cache() -> Any:
     """For dynamic sizes, storing an op's fake result can take longer than computing it."""
     return dynamo_config.patch(fake_tensor_cache_enabled=False)
+
+
+def without_recorded_formats() -> Any:
+    """A tracer notes the memory format of each result. That is slow, and we go by the strides."""
+
+    def extract(original: Any, x: torch.Tensor, *_: Any, **__: Any) -> Any:
+        return original(x, include_contiguity=False)
+
+    return patched(proxy_tensor, "_extract_tensor_metadata", extract)
 
 
 def ask_about_layout(x: torch.Tensor) -> None:

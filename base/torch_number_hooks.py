@@ -6,6 +6,7 @@ Each hook patches PyTorch's private API, for one thread.
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from enum import Enum, auto
 from functools import partial, reduce
 from typing import Any
 
@@ -115,13 +116,18 @@ def _plain_multiples() -> Iterator[None]:
         yield
 
 
+class Asking(Enum):
+    BRANCH = auto()  # The code would go on with either answer.
+    CHECK = auto()  # It insists on the fact, as `torch._check` does.
+    NUMBER = auto()  # It needs a plain number, as `range` does.
+
+
 @contextmanager
-def answering_questions(listen: Callable[[Any, bool], bool]) -> Iterator[None]:
+def answering_questions(listen: Callable[[Any, Asking], bool]) -> Iterator[None]:
     """Calls `listen` with each condition on sizes that code tests, as it holds for the examples.
 
-    Export's own list lacks any that follows from earlier ones. The second argument says that the
-    code insists on the fact, by `torch._check` or `int`, where a branch would take either answer.
-    The trace learns the fact, and simplifies by it, only if `listen` returns true.
+    Export's own list lacks any that follows from earlier ones. The trace learns the fact, and
+    simplifies by it, only if `listen` returns true.
     """
     is_checking = False
 
@@ -140,15 +146,22 @@ def answering_questions(listen: Callable[[Any, bool], bool]) -> Iterator[None]:
         if not question.free_symbols <= shapes.backed_var_to_val.keys():
             known, answer = len(shapes.guards), ask()  # It involves data, but may not need it.
             for guard in shapes.guards[known:]:
-                listen(guard.expr, True)
+                listen(guard.expr, Asking.CHECK)
             return answer
         with shapes.suppress_guards():
             answer = ask()
         if isinstance(question, sympy.Expr):
-            learns = listen(sympy.Eq(question, answer, evaluate=False), True)
+            learns = listen(sympy.Eq(question, answer, evaluate=False), Asking.NUMBER)
         else:
-            learns = listen(question if answer else ~question, is_checking)
-        return ask() if learns else answer
+            learns = listen(
+                question if answer else ~question, Asking.CHECK if is_checking else Asking.BRANCH
+            )
+        # PyTorch can fail as it draws conclusions from an `or`.
+        return (
+            ask()
+            if learns and not isinstance(question, sympy.Or if answer else sympy.And)
+            else answer
+        )
 
     with patched(ShapeEnv, "evaluate_expr", evaluate), patched(SymNode, "expect_true", check):
         yield

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from torchloom.base.torch_dynamo import backward_retains_graph, base_of, version_of
+from torchloom.base.torch_dynamo import backward_retains_graph, version_of
+from torchloom.base.torch_internals import base_of
 from torchloom.dynamo.tracing import Traced
 from torchloom.dynamo.variants import Graph
 

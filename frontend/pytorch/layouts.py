@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import sympy
 import torch
 
 from torchloom.base.errors import CompileError
@@ -9,7 +10,13 @@ from torchloom.base.torch_internals import (
     are_strides_like_channels_last_or_false,
     statically_known_true,
 )
-from torchloom.base.torch_numbers import examples_of_symbols, expression_of, shapes_behind
+from torchloom.base.torch_numbers import (
+    depends_on_data,
+    example_of,
+    examples_of_symbols,
+    expression_of,
+    shapes_behind,
+)
 from torchloom.shape_lib.indices import Order, strides_of
 
 _LARGE = 1024
@@ -21,8 +28,13 @@ def hint(size: Any) -> int:
         return _LARGE
     if not isinstance(size, torch.SymInt):
         return int(size)
-    expression = expression_of(size).xreplace(examples_of_symbols(shapes_behind(size)))
-    return int(expression.xreplace(dict.fromkeys(expression.free_symbols, _LARGE)))
+    return int(for_large_counts(size) if depends_on_data(size) else example_of(size))
+
+
+def for_large_counts(number: Any) -> Any:
+    """A symbolic number's value for the example inputs, if each size from data is large."""
+    expression = expression_of(number).xreplace(examples_of_symbols(shapes_behind(number)))
+    return expression.xreplace(dict.fromkeys(expression.free_symbols, sympy.Integer(_LARGE)))
 
 
 def has_example(size: Any) -> bool:

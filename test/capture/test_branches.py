@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -169,6 +170,34 @@ def asks_what_it_got(x):
     return y * 2 if y is x else y[:, :, :-2]
 
 
+def lets_another_ask(x):
+    def padded(y):
+        if y.shape[2] % 3:
+            y = F.pad(y, (0, 0, 0, 1))
+        return y
+
+    def cropped(pair):
+        return pair[0] * 2 if pair[0] is pair[1] else pair[0][:, :, :-2]
+
+    return cropped((padded(x), x))
+
+
+def squeezes(x):
+    rows = chosen(x)
+    return x * rows.squeeze(0).dim() + x[(x[:, 0] > 0).nonzero().squeeze()].sum()
+
+
+def relates(x):
+    rows = chosen(x)
+    attended = F.scaled_dot_product_attention(*[rows[None]] * 3, is_causal=True)
+    return attended, torch.cdist(rows, rows + 1), F.cosine_similarity(rows[None], rows[:, None], 2)
+
+
+def takes_a_remainder(x):
+    assert x.shape[2] > 2
+    return x[:, :, : (x.shape[2] - 2) % 4]
+
+
 def divides_on_one_side(x):
     count = 1
     if x.shape[2] != 6:
@@ -187,11 +216,17 @@ def compares_two_counts(x):
 
 
 NORMS = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.InstanceNorm1d(2)).eval()
+OWN_NORM = torch.nn.BatchNorm1d(2, track_running_stats=False)
+ENCODER = torch.nn.TransformerEncoderLayer(4, 1, 8, batch_first=True).eval()
 ODD_SIZES = (5, 7), (6, 6), (6, 8), (3, 4), (12, 5)
 BRANCHES = {
     **{f.__name__: on_data(f) for f in (sides_agree, divides_by_the_count, skips_in_a_loop)},
     "compares_two_counts": on_data(compares_two_counts),
     "norms": on_data(lambda x: NORMS(chosen(x).repeat(1, 3).unflatten(1, (2, 6)))),
+    "norms of the batch": on_data(lambda x: OWN_NORM(chosen(x).unflatten(1, (2, 2)))),
+    "squeezes": on_data(squeezes),
+    "relates": on_data(relates),
+    "an encoder": on_data(lambda x: ENCODER(chosen(x)[None]), tolerance=1e-4),
     "sets_aside_for_later": on_data(sets_aside_for_later),
     "sides_differ": on_data(sides_differ, backends=("native", "interpreter")),
     "none_if_nothing": on_data(none_if_nothing, backends=("native", "interpreter")),
@@ -207,6 +242,7 @@ BRANCHES = {
             *(windows, three_ways, writes_afterwards, appends, sets_a_name),
             *(fails_on_the_other_side, broadcasts_on_one_side, converts),
             *(crops_if_it_padded, asks_what_it_got, divides_on_one_side, asks_for_the_type),
+            *(lets_another_ask, takes_a_remainder),
         )
     },
 }
@@ -242,6 +278,16 @@ def test_an_optional_result_is_saved():
     program = pickle.loads(pickle.dumps(torchloom.compile(none_if_nothing, (with_positive(5),))))
     assert_same(program(with_positive(2)), none_if_nothing(with_positive(2)))
     torchloom.check(none_if_nothing, with_positive(2))
+
+
+def test_the_range_that_an_op_ensures_is_no_assumption():
+    def function(x):
+        rows = chosen(x)
+        torch._check(rows.shape[0] >= 2)
+        return rows[1:]
+
+    [assumption] = compiled(function, with_positive(5)).assumptions
+    assert ".size(0) >= 2, at " in assumption
 
 
 def test_a_side_that_raises_is_an_assumption():
@@ -313,12 +359,17 @@ def test_a_branch_within_torch_cond_is_announced():
         lambda x: x * {"3": 2}.get(str(len(x)), 1),
         lambda x: x * {"3.0": 2}.get(f"{float(len(x)):.1f}", 1),
         lambda x: x * {"(3, 1)": 2}.get(str((len(x), 1)), 1),
+        lambda x: x * {"(4, 1)": 2}.get(str((len(x) + 1, 1)), 1),
+        lambda x: x * {"torch.Size([3])": 2}.get(f"{x.shape}", 1),
+        lambda x: x * int(np.array(len(x)).dtype == np.int64),
+        lambda x: x * torch.from_numpy(np.array(x.shape) / 2),
+        lambda x: x * float(np.float32(0.1) * x.shape[0]),
         lambda x: x * len(x) ** -0.5,
         lambda x: x * (len(x) >> 1),
         lambda x: x * 2 ** (7 - len(x)),
     ],
 )
-def test_a_converted_size_is_fixed_where_a_program_cannot_follow_it(function):
+def test_a_size_is_fixed_where_a_program_cannot_follow_it(function):
     with pytest.warns(UserWarning, match="can hardly vary"):
         program = compiled(function, randn(3), {0: Dim.AUTO})
     assert_same(program(randn(3)), function(randn(3)))

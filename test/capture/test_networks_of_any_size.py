@@ -13,13 +13,13 @@ from torchloom.frontend.pytorch.capture import other_sides
 NO_SIZE_IS_OUT = pytest.mark.filterwarnings("error:.*calls are refused", "error:.*can hardly vary")
 
 
-def assert_takes(model, sizes):
+def assert_takes(model, sizes, batch=1):
     torch.manual_seed(0)
     model = model().eval()
-    program = torchloom.compile(model, (randn(1, 3, *sizes[0]),), dynamic_shapes=(ANY_SIZE,))
+    program = torchloom.compile(model, (randn(batch, 3, *sizes[0]),), dynamic_shapes=(ANY_SIZE,))
     for size in sizes:
         # A layer of Swin changes itself for good when it sees a small image.
-        expected = copy.deepcopy(model).requires_grad_(False)(x := randn(1, 3, *size))
+        expected = copy.deepcopy(model).requires_grad_(False)(x := randn(batch, 3, *size))
         assert_same(program(x), expected, tolerance=1e-4, layout=False)
 
 
@@ -53,3 +53,20 @@ def test_swin_with_and_without_padding_in_one_trace(monkeypatch):
     config = SwinConfig(embed_dim=4, depths=[1, 1], num_heads=[1, 1], window_size=3)
     with pytest.warns(UserWarning, match="refused unless min"):  # a map as small as a window
         assert_takes(lambda: SwinModel(config), [(48, 48), (45, 50), (28, 37), (36, 61)])
+
+
+@KNOWN_SLICES
+@NO_SIZE_IS_OUT
+@pytest.mark.parametrize("version", ["", "V2"])
+def test_torchvisions_swin_takes_every_size_in_one_trace(monkeypatch, version):
+    from torchvision.models import swin_transformer as swin
+
+    def model():
+        block = getattr(swin, f"SwinTransformerBlock{version}")
+        network = swin.SwinTransformer([2, 2], 4, [2], [2], [4, 3], num_classes=3, block=block)
+        for x in network.parameters():
+            torch.nn.init.normal_(x)  # Otherwise attention is nearly uniform.
+        return network.features
+
+    monkeypatch.setattr(other_sides, "_MOST_TRACES", 0)
+    assert_takes(model, [(16, 12), (8, 6), (5, 23), (19, 4), (21, 27)], batch=2)

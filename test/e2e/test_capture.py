@@ -171,6 +171,32 @@ def test_private_mutation_needs_no_second_trace(monkeypatch):
     assert "relu_" not in torchloom.lower(residual, X, to="torch")
 
 
+def marks_parts(x):
+    y = x * 2
+    before = y.sum()
+    y[:, 1, 2:] = 5
+    y[..., ::2] = x[..., :1]
+    return y, before, y[0] + 1
+
+
+def keeps_a_view(x):
+    y = x * 2
+    row = y[:, :, 1]
+    y[:, :, :2] = 5
+    row[:, 0] = 7
+    return y, row
+
+
+def test_writes_to_parts_need_no_second_trace(monkeypatch):
+    monkeypatch.delattr(torch.export.ExportedProgram, "run_decompositions")
+    program = torchloom.compile(marks_parts, (X,), dynamic_shapes=(ANY_SIZE,))
+    assert_same(program(x := randn(*X.shape[:2], 5, 7)), marks_parts(x))
+
+
+def test_a_write_to_a_part_reaches_an_earlier_view():
+    assert_same(torchloom.compile(keeps_a_view, (X,))(X), keeps_a_view(X))
+
+
 def test_keyword_arguments():
     def blend(x, unused=None, *, other, share=0.5):
         return x + other * share

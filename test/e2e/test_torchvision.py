@@ -78,6 +78,11 @@ def dynamic(T):
         "resize_to_size": at_any_size(T.Resize((12, 12)), floats, (2, 3)),
         "resize_at_most": at_any_size(T.Resize(12, InterpolationMode.NEAREST, 18)),
         "center_crop": at_any_size(T.CenterCrop((8, 9))),
+        "central_square": at_any_size(lambda x: F.center_crop(x, min(x.shape[1:]))),
+        "computed_margin": at_any_size(lambda x: F.pad(x, x.shape[1] // 4)),
+        "computed_short_side": at_any_size(
+            lambda x: F.resize(x, min(x.shape[1:]) // 2 + 1, InterpolationMode.NEAREST)
+        ),
         "resized_crop": at_any_size(
             lambda x: F.resized_crop(x, -1, 2, 9, 10, [5, 6]), floats, (2, 3)
         ),

@@ -14,18 +14,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchloom.base import torch_internals
 from torchloom.base.torch_internals import patched, schema_of
 from torchloom.base.torch_number_hooks import noticing_plain_numbers
-from torchloom.base.torch_numbers import expression_of
 from torchloom.frontend.pytorch.capture.conversions import diverting, is_converting
 from torchloom.frontend.pytorch.capture.traced_floats import Floats
-from torchloom.frontend.pytorch.capture.tracing import is_models_own
+from torchloom.frontend.pytorch.capture.tracing import asking_frame, is_models_own
 from torchloom.frontend.pytorch.operators import is_importable, op_name_of
 from torchloom.shape_lib.numbers import power
 from torchloom.shape_lib.symbolic import NotConstantError, Symbol
 
-_BETWEEN = (__file__, torch_internals.__file__, "<frozen abc>")
 _PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float}
 
 
@@ -33,33 +30,14 @@ def _frames() -> Iterator[Any]:
     return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
-def _is_asked_by_model() -> bool:
-    files = (frame.f_code.co_filename for frame in _frames())
-    return is_models_own(next(file for file in files if file not in _BETWEEN))
-
-
 def _attribute(plain: type, original: Any, number: Any, name: str) -> Any:
     """The model has converted its number, so its `isinstance(n, int)` must be true."""
-    return plain if name == "__class__" and _is_asked_by_model() else original(number, name)
+    return plain if name == "__class__" and asking_frame(__file__) else original(number, name)
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:
     kind = type(*args, **kwargs)
     return _PLAIN.get(kind, kind)
-
-
-def _text(floats: Floats, plain: type, original: Any, number: Any, *format: str) -> Any:
-    """Text must have the digits of a converted size, which fixes it."""
-    is_converted = type(number) in _PLAIN and floats.converted & expression_of(number).free_symbols
-    if is_converted and _is_asked_by_model():
-        return plain(number).__format__(*format or [""])
-    return original(number, *format)
-
-
-def _representation(floats: Floats, plain: type, original: Any, number: Any) -> Any:
-    """As `_text`, but not for the sizes in a shape, which messages often show."""
-    is_converted = any(number is x for x in floats.results)
-    return repr(plain(number)) if is_converted and _is_asked_by_model() else original(number)
 
 
 def require_importable_sizes(graph: fx.Graph) -> None:
@@ -87,7 +65,4 @@ def following_conversions(floats: Floats) -> Iterator[None]:
         if floats.plan.functions and not floats.plan.fixes_sizes:
             for traced, plain in _PLAIN.items():
                 stack.enter_context(patched(traced, "__getattribute__", partial(_attribute, plain)))
-                texts = {"__str__": _text, "__format__": _text, "__repr__": _representation}
-                for name, text in texts.items():
-                    stack.enter_context(patched(traced, name, partial(text, floats, plain)))
         yield

@@ -28,6 +28,7 @@ from torchloom.base.torch_internals import (
     compiled_forward,
     sparing_other_threads,
     without_fake_cache,
+    without_recorded_formats,
 )
 from torchloom.base.torch_number_hooks import deferring_violations, sizes_as_in_python
 from torchloom.base.torch_numbers import complete_ranges
@@ -55,6 +56,7 @@ from torchloom.frontend.pytorch.capture.findings import Findings
 from torchloom.frontend.pytorch.capture.float_plans import settled
 from torchloom.frontend.pytorch.capture.guards import recording_guards
 from torchloom.frontend.pytorch.capture.joins import Joins
+from torchloom.frontend.pytorch.capture.numpy_sizes import sizes_for_numpy
 from torchloom.frontend.pytorch.capture.observers import without_idle_observers
 from torchloom.frontend.pytorch.capture.other_sides import with_other_sides
 from torchloom.frontend.pytorch.capture.retraces import (
@@ -63,6 +65,9 @@ from torchloom.frontend.pytorch.capture.retraces import (
     with_classes,
 )
 from torchloom.frontend.pytorch.capture.saved_exports import load_export
+from torchloom.frontend.pytorch.capture.shifted_windows import size_generic_swin
+from torchloom.frontend.pytorch.capture.shortcuts import passing_shortcuts
+from torchloom.frontend.pytorch.capture.size_texts import sizes_in_digits
 from torchloom.frontend.pytorch.capture.suppression import whole_batched_nms
 from torchloom.frontend.pytorch.capture.torchscript import scripted_as_it_runs
 from torchloom.frontend.pytorch.capture.traced_floats import Floats
@@ -187,11 +192,16 @@ def _trace(
         with (
             torch.no_grad(),
             sizes_as_in_python(),
+            passing_shortcuts(),
+            without_recorded_formats(),
             deferring_violations(partial(setattr, trace.route, "violation")),
             without_fake_cache() if arguments.dynamic_shapes else nullcontext(),
             trace.joins.in_place(),
             following_conversions(floats),
+            sizes_in_digits(),
+            sizes_for_numpy(),
             size_generic_torchvision(),
+            size_generic_swin(),
             traced_control_flow(),
             whole_batched_nms(),
             traceable_detectors(),
@@ -204,7 +214,7 @@ def _trace(
             )
     finally:
         watcher.snapshot.restore()
-    if floats.converted:
+    if floats.has_followed:
         require_importable_sizes(program.graph)
     program.module_call_graph[0].signature.forward_arg_names = arguments.names
     untrack_examples(program)
@@ -246,6 +256,8 @@ def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
 
     with (
         sizes_as_in_python(),
+        passing_shortcuts(),
+        without_recorded_formats(),
         recording_guards(findings.guards, set(), shapes, line, is_model=False),
         EagerViews(),
         UnbindAsSelects(),

@@ -14,6 +14,7 @@ from torchloom.frontend.pytorch.capture.float_formulas import FloatFindings
 from torchloom.frontend.pytorch.capture.guards import Guard
 from torchloom.frontend.pytorch.capture.routes import Answer
 from torchloom.frontend.pytorch.capture.views import deciding_layouts, view_guards
+from torchloom.frontend.pytorch.size_search import Limits
 from torchloom.frontend.pytorch.terms import Place
 
 
@@ -37,6 +38,7 @@ class Findings:
 
     guards: list[Guard] = field(default_factory=list)
     guards_of_ops: set[Any] = field(default_factory=set)  # the facts that only ops tested
+    ranges_from_ops: dict[Any, Limits] = field(default_factory=dict)  # of the sizes from data
     waiver: Any = sympy.false  # under which a call needs no guard, and no check of recorded sizes
     arguments: Any = None  # a template, by parameter; None if the user exported the model
     result: Any = None

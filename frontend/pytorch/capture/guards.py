@@ -16,7 +16,7 @@ import sympy
 from torch.overrides import TorchFunctionMode
 
 from torchloom.base.torch_internals import FakeTensor, current_tracer, patched
-from torchloom.base.torch_number_hooks import answering_questions, noticing_arithmetic
+from torchloom.base.torch_number_hooks import Asking, answering_questions, noticing_arithmetic
 from torchloom.base.torch_numbers import examples_of_symbols, is_about_strides
 from torchloom.dialects.schemas import SCHEMAS
 from torchloom.frontend.pytorch.operators import SIZE_ARITHMETIC, VIEW_OR_COPY, op_name_of
@@ -31,6 +31,7 @@ class Guard(NamedTuple):
     unless: Any = sympy.false  # a condition under which the fact need not hold
     is_branch: bool = False  # The model's Python asked, and would go on with either answer.
     is_proof: bool = False  # It confirms what we made of sample sizes, and is not the model's.
+    is_pin: bool = False  # Python needed a plain number, and got the example's.
 
 
 class Recording(NamedTuple):
@@ -89,24 +90,25 @@ def recording_guards(
 
     recording = Recording(guards, is_models_turn, [], [])
 
-    def keep(fact: Any, is_branch: bool) -> None:
+    def keep(fact: Any, is_branch: bool, is_pin: bool = False) -> None:
         fact = recording.conditional(fact)
         if all(fact != guard.fact for guard in guards):
-            guards.append(Guard(fact, line(), is_branch=is_branch))
+            guards.append(Guard(fact, line(), is_branch=is_branch, is_pin=is_pin))
 
-    def listen(fact: Any, is_required: bool) -> bool:
+    def listen(fact: Any, asking: Asking) -> bool:
         if sizes.isdisjoint(fact.free_symbols):
             return True  # A retrace makes a constant argument a symbol, then fixes it.
         if is_about_strides(fact, shapes) and (calls.name or not is_model):
             # A program copies its input into a fixed layout, and no op's values depend on strides.
             return False
+        is_required = asking is not Asking.BRANCH
         is_in_op = current_tracer() is None or calls.only_lays_out
         is_kept = not is_in_op or (is_required and _settles_a_symbol(fact))
         is_branch = is_models_turn() and not is_required
         if not is_kept:
             guards_of_ops.add(recording.conditional(fact))
         else:
-            keep(fact, is_branch)
+            keep(fact, is_branch, asking is Asking.NUMBER)
         if recording.within:
             return False  # It need not hold on the other side.
         if is_branch and is_generic and _may_replace_a_symbol(fact):

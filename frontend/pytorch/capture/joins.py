@@ -8,9 +8,10 @@ import dis
 import math
 import operator
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import reduce
+from itertools import pairwise
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
@@ -23,6 +24,7 @@ from torchloom.base.torch_internals import current_shapes, current_tracer
 from torchloom.base.torch_number_hooks import answering_branches
 from torchloom.base.torch_numbers import depends_on_data, examples_of_symbols, expression_of
 from torchloom.frontend.pytorch.aliases import storages, storages_in, written_by
+from torchloom.frontend.pytorch.capture.conversions import functions_with
 from torchloom.frontend.pytorch.capture.guards import Guard, Recording
 from torchloom.frontend.pytorch.capture.joined_values import NotJoinedError, Sides
 from torchloom.frontend.pytorch.capture.simple_ifs import with_hook
@@ -32,7 +34,7 @@ from torchloom.frontend.pytorch.size_search import Space
 from torchloom.frontend.pytorch.terms import Place
 
 _MOST_OUTCOMES = 16  # of one test, such as `a > 0 or b > 0`
-_Running = Callable[[], list[CodeType]]  # gives the model's functions that are on the stack
+_WITHOUT_TENSORS = ("numpy", "mpmath")  # We call these ourselves during a trace.
 _SIZES = torch.SymInt, torch.SymFloat, torch.Size, int, float
 
 
@@ -42,7 +44,6 @@ class Joins:
     def __init__(self, codes: Mapping[FunctionType, CodeType]) -> None:
         self._codes, self._thread = codes, threading.get_ident()
         self.recording: Recording | None = None
-        self.running: _Running = list
         self.open: list[Join] = []
         # For each that had two sides: its place, its first node, and the memory that it touched.
         self.made: list[tuple[Place, fx.Node, set[Any]]] = []
@@ -59,9 +60,8 @@ class Joins:
                 function.__code__ = code
 
     @contextmanager
-    def joining(self, recording: Recording, running: _Running) -> Iterator[None]:
-        """For while the model runs."""
-        self.running = running
+    def joining(self, recording: Recording, ran: Mapping[CodeType, Any]) -> Iterator[None]:
+        """For while the model runs. Afterwards, `ran` has its functions."""
         self.recording, graph = recording, current_tracer().graph
         try:
             with answering_branches(self._answer) if self._codes else nullcontext():
@@ -70,6 +70,8 @@ class Joins:
             self.recording = None
         if self.open:
             raise NotJoinedError("the model caught an error")
+        if self.made and compare_identity(ran):
+            raise NotJoinedError("the model may ask whether it got its own tensor back")
         for place, first, memory in self.made:
             # A side may give a view or a copy, and a write would tell them apart.
             if any(storages(*written_by(x)) & memory for x in graph.nodes if x > first):
@@ -167,8 +169,6 @@ class Join:
 
     def _both_sides(self) -> Iterator[bool]:
         assert self._joins and self._joins.recording
-        if any(map(_compares_identity, self._joins.running())):
-            raise NotJoinedError("a caller may ask whether it got its own tensor back")
         recording = self._joins.recording
         paths = (reduce(operator.and_, facts) for outcome, facts in self._outcomes if outcome)
         condition = reduce(operator.or_, paths)
@@ -200,15 +200,42 @@ class Join:
         self._joins.made.append((self.place, first, memory))
 
 
-def _compares_identity(code: CodeType) -> bool:
-    """Whether it has `a is b` for two of its variables."""
-    variables = 0
-    # `dis.get_instructions` runs generated code, which the watcher would take for the model's.
-    for name in (dis.opname[byte] for byte in code.co_code[::2]):
-        if name == "IS_OP" and variables >= 2:
-            return True
-        loaded = name.count("LOAD_FAST") + (name == "LOAD_DEREF")
-        variables = variables + loaded if loaded else 0
+def compare_identity(functions: Mapping[CodeType, Any]) -> bool:
+    """Whether one may ask if two tensors are the same. `functions` gives the globals of each.
+
+    A joined tensor is a new one, even where its side left it alone.
+    """
+    return any(
+        _has_identity_test(code, variables)
+        for code, variables in list(functions.items())
+        if variables.get("__name__", "").partition(".")[0] not in _WITHOUT_TENSORS
+    )
+
+
+def _has_identity_test(code: CodeType, variables: Any) -> bool:
+    """`id`, or an `is` whose right side is no constant, no global and no enclosed function."""
+    if code.co_filename == "<string>" and code.co_name.startswith("__"):
+        return False  # a method that `dataclass` wrote
+    steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    if any((x.opname, x.argval) == ("LOAD_GLOBAL", "id") for x in steps):
+        return True
+    operands = (
+        x for x, y in pairwise(x for x in steps if x.opname != "LOAD_ATTR") if y.opname == "IS_OP"
+    )
+    return not all(
+        x.opname in ("LOAD_CONST", "LOAD_GLOBAL")
+        or (x.opname == "LOAD_DEREF" and _encloses_function(code, variables, x.argval))
+        for x in operands
+    )
+
+
+def _encloses_function(code: CodeType, variables: Any, name: str) -> bool:
+    if name not in code.co_freevars:
+        return False
+    closures = [x.__closure__ or () for x in functions_with(code, variables)]
+    with suppress(ValueError):  # A cell is empty.
+        values = [cells[code.co_freevars.index(name)].cell_contents for cells in closures]
+        return bool(values) and all(isinstance(x, FunctionType | type) for x in values)
     return False
 
 

@@ -24,6 +24,7 @@ from torchloom.frontend.pytorch.capture.conversions import functions_with
 from torchloom.frontend.pytorch.capture.failures import explain
 from torchloom.frontend.pytorch.capture.findings import Findings
 from torchloom.frontend.pytorch.capture.guards import is_about_small_sizes
+from torchloom.frontend.pytorch.capture.joins import compare_identity
 from torchloom.frontend.pytorch.capture.other_examples import OtherExamples
 from torchloom.frontend.pytorch.capture.routes import Route
 from torchloom.frontend.pytorch.capture.simple_ifs import joined_code
@@ -84,6 +85,8 @@ def _joined(
     """A trace that runs both sides of the simple `if`s, if there are any."""
     guards = [x for x in first.findings.guards if x.is_branch and not is_about_small_sizes(x.fact)]
     places = {x.place for x in guards if x.place}
+    if places and compare_identity(first.codes):
+        return None
     while codes := _rewritten(first, places):
         trace = _like(first, [])
         trace.route.joined = codes

@@ -8,10 +8,11 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import SymInt, Tensor, fx
+from torch import SymBool, SymInt, Tensor, fx
+from torch.overrides import TorchFunctionMode
 
 from torchloom.base.torch_internals import metadata_assertion, node_of, pytree
-from torchloom.base.torch_numbers import expression_of
+from torchloom.base.torch_numbers import depends_on_data, expression_of, limits_of_symbol
 from torchloom.frontend.pytorch.aliases import written_by
 from torchloom.frontend.pytorch.operators import (
     RUN_TIME_FLOAT,
@@ -20,6 +21,7 @@ from torchloom.frontend.pytorch.operators import (
     reads_only_sizes,
 )
 from torchloom.frontend.pytorch.size_expressions import UnknownTermError, from_sympy
+from torchloom.frontend.pytorch.size_search import Limits
 from torchloom.passes.inference import infer
 from torchloom.runtime.check_messages import RECORDED_SIZE
 from torchloom.shape_lib.meta import Requirement, ShapeError, TensorMeta, deferred_requirements
@@ -110,6 +112,31 @@ class RecordedSizes:
 
 def _is_dynamic_float(node: fx.Node) -> bool:
     return any(op_name_of(x.target) == RUN_TIME_FLOAT for x in node.all_input_nodes)
+
+
+class RangesFromOps(TorchFunctionMode):
+    """Notes the range of each size from data as an op makes it, before any check narrows it."""
+
+    def __init__(self, ranges: dict[Any, Limits], shapes: Any) -> None:
+        super().__init__()
+        self._ranges, self._shapes = ranges, shapes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        for x in pytree.tree_leaves(result):
+            sizes = (n for n in x.shape if isinstance(n, SymInt)) if isinstance(x, Tensor) else ()
+            for symbol in (expression_of(n) for n in sizes if depends_on_data(n)):
+                if symbol.is_Symbol and symbol not in self._ranges:
+                    self._ranges[symbol] = limits_of_symbol(symbol, self._shapes)
+        return result
+
+
+def is_ensured_by_an_op(condition: Any, ranges: Mapping[Any, Limits]) -> bool:
+    """Whether it only bounds a size by its range in `ranges`."""
+    if not isinstance(condition, SymBool) or not (tree := expression_of(condition)).is_Relational:
+        return False
+    low, high = ranges.get(tree.lhs, (None, None))
+    return tree.rhs.is_Integer and int(tree.rhs) == {">=": low, "<=": high}.get(tree.rel_op)
 
 
 def computed_nodes(graph: fx.Graph, results: set[Any]) -> set[fx.Node]:

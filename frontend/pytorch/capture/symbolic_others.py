@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from torchloom.base.torch_internals import pytree, schema_of, statically_known_true
+from torchloom.base.torch_internals import insist_on, pytree, schema_of, statically_known_true
 from torchloom.frontend.pytorch.capture.symbolic_pools import TWINS, inferred_sizes
 from torchloom.frontend.pytorch.layouts import has_example
 from torchloom.shape_lib.rules import OPS
@@ -138,22 +138,16 @@ def _traced_quantiles(
 
 
 def _traced_norm(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch asks whether the batch is empty, which it cannot know of regions that data chose."""
+    """A batch's own statistics need more than one value, which no trace knows of a selection."""
     call = signature(func).bind(*args, **kwargs)
-    call.apply_defaults()
-    x, mean, variance, weight, bias, uses_own, momentum, eps = call.args
-    if all(map(has_example, x.shape)) or x.dim() < 2:
-        return func(*args, **kwargs)
-    if not uses_own and mean is not None and variance is not None:
-        return torch.native_batch_norm(x, weight, bias, mean, variance, False, momentum, eps)[0]
-    if func is F.instance_norm and uses_own and mean is None and x.dim() > 2:
-        sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:]), x.shape[1]
-        return torch.native_group_norm(x.contiguous(), weight, bias, *sizes, eps)[0]
+    x = call.args[0]
+    if call.arguments.get("training") and not all(map(has_example, x.shape)):
+        insist_on(math.prod(x.shape[2:], start=x.shape[0]) != 1)
     return func(*args, **kwargs)
 
 
 _TRACED: dict[Any, Any] = {
-    **dict.fromkeys((F.batch_norm, F.instance_norm), _traced_norm),
+    F.batch_norm: _traced_norm,
     **dict.fromkeys((torch.bincount, torch.Tensor.bincount), _traced_counts),
     **{
         getattr(owner, name): _traced_unique

@@ -69,8 +69,7 @@ class Floats:
         self.plan, self.lacking, self.findings = plan, Plan(), FloatFindings()
         self._line, self._is_users = line, is_users
         self._integers: dict[Formula, Any] = {}
-        self.results: list[Any] = []  # what `float`, `int` and `len` gave for sizes
-        self.converted: set[Any] = set()  # the symbols in the sizes that the model has converted
+        self.has_followed = False  # A size has stayed dynamic through a conversion.
 
     def among(self, leaves: Sequence[Any], ranges: dict[int, tuple[Any, Any]]) -> list[Any]:
         """The leaves of export's arguments, with the dynamic floats traced."""
@@ -146,7 +145,7 @@ class Floats:
         x = args[0] if len(args) == 1 and not kwargs else None
         if type(x) is TracedFloat:
             return x
-        return self._given(torch.sym_float(x)) if self._follows(x) else float(*args, **kwargs)
+        return torch.sym_float(x) if self._follows(x) else float(*args, **kwargs)
 
     def as_int(self, *args: Any, **kwargs: Any) -> Any:
         """Takes the place of `int`, for `int(h * f)` and for `int(round(h * f))`."""
@@ -157,23 +156,20 @@ class Floats:
             symbols = expression_of(x).free_symbols
             if any(symbols & expression_of(n).free_symbols for n in self._integers.values()):
                 return x
-        return self._given(torch.sym_int(x)) if self._follows(x) else int(*args, **kwargs)
+        return torch.sym_int(x) if self._follows(x) else int(*args, **kwargs)
 
     def as_length(self, x: Any) -> Any:
         """Takes the place of `len`."""
         is_plain = isinstance(x, torch.Tensor) and type(x).__len__ is torch.Tensor.__len__
         is_followed = is_plain and x.dim() and self._follows(x.shape[0])
-        return self._given(x.shape[0]) if is_followed else len(x)
-
-    def _given(self, number: Any) -> Any:
-        self.results.append(number)
-        return number
+        return x.shape[0] if is_followed else len(x)
 
     def _follows(self, x: Any) -> bool:
-        """A float from data may be NaN, for which `int` raises an error."""
-        is_finite = isinstance(x, torch.SymFloat) and not depends_on_data(x)
-        if follows := not self.plan.fixes_sizes and (is_finite or isinstance(x, torch.SymInt)):
-            self.converted |= expression_of(x).free_symbols
+        """A float that is read from a tensor may be NaN, for which `int` raises an error."""
+        if self.plan.fixes_sizes or not isinstance(x, torch.SymInt | torch.SymFloat):
+            return False
+        follows = not depends_on_data(x) or all(n.is_integer for n in expression_of(x).free_symbols)
+        self.has_followed |= follows
         return follows
 
 

@@ -7,10 +7,10 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import takewhile
+from functools import cache, partial
+from itertools import islice
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import sympy
@@ -26,6 +26,8 @@ from torchloom.base.torch_internals import (
     current_tracer,
     is_fake,
     pytree,
+    replaced,
+    running_ops,
 )
 from torchloom.frontend.pytorch.autocast import GpuResizesInFloat32
 from torchloom.frontend.pytorch.capture.arguments import Arguments
@@ -37,7 +39,10 @@ from torchloom.frontend.pytorch.capture.findings import Findings
 from torchloom.frontend.pytorch.capture.float_calls import following, in_the_graph
 from torchloom.frontend.pytorch.capture.guards import recording_guards
 from torchloom.frontend.pytorch.capture.joins import Joins
-from torchloom.frontend.pytorch.capture.recorded_sizes import keep_ops_that_only_gave_sizes
+from torchloom.frontend.pytorch.capture.recorded_sizes import (
+    RangesFromOps,
+    keep_ops_that_only_gave_sizes,
+)
 from torchloom.frontend.pytorch.capture.routes import Route, steering
 from torchloom.frontend.pytorch.capture.stand_ins import StandIns
 from torchloom.frontend.pytorch.capture.symbolic_grids import SymbolicGrids
@@ -52,14 +57,13 @@ from torchloom.frontend.pytorch.capture.views import (
     RecordedContiguous,
 )
 from torchloom.frontend.pytorch.capture.watcher import Watcher
+from torchloom.frontend.pytorch.operators import function_name_of
 from torchloom.frontend.pytorch.terms import Place, as_stack_trace
 
-_LIBRARIES = (
-    *(os.path.dirname(file) + os.sep for file in (torch.__file__, sympy.__file__)),
-    f"{Path(__file__).parents[1]}{os.sep}",  # our own frames around the model
-    os.path.dirname(torch_internals.__file__) + os.sep,
-    "<",
+_OURS = tuple(
+    f"{x}{os.sep}" for x in (Path(__file__).parents[1], Path(torch_internals.__file__).parent)
 )
+_LIBRARIES = (*(os.path.dirname(x) + os.sep for x in (torch.__file__, sympy.__file__)), *_OURS, "<")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _DECISIONS = {"__bool__", "is_nonzero", "equal", "allclose"}
 _READS = _DECISIONS | {"item", "tolist", "__int__", "__index__", "__float__"}
@@ -69,11 +73,20 @@ _IN_PLACE = re.compile(r"[a-z]\w*_|__(setitem|iadd|isub|imul|idiv|itruediv|ifloo
 _DATA_DEPENDENT = (
     "the model's control flow depends on the values in an input; use torch.cond or torch.where"
 )
+_NEEDS_VALUES = (
+    "the model's control flow, or an int() or float(), depends on the values in an input; "
+    "use torch.where, .item() or torch._check"
+)
+_UNTRACEABLE = (
+    "PyTorch cannot trace {} with a size or a number that depends on data; "
+    "it may help to state its range with torch._check"
+)
 _RANDOM_ADVICE = "which a program never draws; draw them outside it, and pass them in"
 TRAINING_ADVICE = "which a program never does: is it in training mode? Call .eval()"
 MODIFIES_OTHERS = f"the model modifies a tensor that it refers to, {TRAINING_ADVICE}"
 
 
+@cache
 def is_models_own(file: str) -> bool:
     """Whether the file is the user's code, or that of a library such as torchvision."""
     if file.startswith(_STANDARD_LIBRARY) and "-packages" not in file:
@@ -109,10 +122,12 @@ def _current_line() -> Place | None:
     return users_frame(traceback.walk_stack(inspect.currentframe()))
 
 
-def _running_code() -> list[CodeType]:
-    codes = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    inner = takewhile(lambda code: code is not TracedModel.forward.__code__, codes)
-    return [code for code in inner if is_models_own(code.co_filename)]
+def asking_frame(hook: str) -> FrameType | None:
+    """The model's frame, if that has directly called a patch whose code is in the file `hook`."""
+    between = (hook, torch_internals.__file__, "<frozen abc>")
+    frames = islice(traceback.walk_stack(inspect.currentframe()), 1, None)
+    frame = next(x for x, _ in frames if x.f_code.co_filename not in between)
+    return frame if is_models_own(frame.f_code.co_filename) else None
 
 
 def floats_for(plan: Plan) -> Floats:
@@ -138,13 +153,14 @@ class _SourceLines(TorchFunctionMode):
     """Marks new nodes with the user's line. Export records only those of `forward` methods."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        tracer = current_tracer()
-        if tracer is not None and (place := _current_line()):
-            for node in reversed(tracer.graph.nodes):
-                if node.op == "placeholder" or node.meta.get("is_placed"):
-                    break
-                node.meta |= {"is_placed": True, "stack_trace": as_stack_trace(place)}
+        if (tracer := current_tracer()) is None or not (place := _current_line()):
+            return func(*args, **kwargs or {})
+        with replaced(tracer, "record_stack_traces", False):  # They take a tenth of the time.
+            result = func(*args, **kwargs or {})
+        for node in reversed(tracer.graph.nodes):
+            if node.op == "placeholder" or node.meta.get("is_placed"):
+                break
+            node.meta |= {"is_placed": True, "stack_trace": as_stack_trace(place)}
         return result
 
 
@@ -226,6 +242,7 @@ class TracedModel(torch.nn.Module):
         findings.floats = floats.findings
         modes = (
             _SourceLines(),
+            RangesFromOps(findings.ranges_from_ops, trace.shapes),
             _ConstantReads(Constants(tracer, state)),
             _NoOutsideWrites(),
             RecordedContiguous(),
@@ -255,7 +272,7 @@ class TracedModel(torch.nn.Module):
             stand_ins.for_subclasses(),
         ):
             named = dict(zip(arguments.names, arguments.for_the_model(leaves)))
-            with trace.joins.joining(recording, _running_code), watcher.watching():
+            with trace.joins.joining(recording, watcher.functions), watcher.watching():
                 result = self._call(named, arguments.are_keywords)
             result, findings.result = split(result, stand_ins.traced)
             result = in_the_graph(result)
@@ -267,9 +284,11 @@ class TracedModel(torch.nn.Module):
         try:
             return self.model(**named) if are_keywords else self.model(*named.values())
         except GuardOnDataDependentSymNode as error:  # Export would print its whole graph.
-            place = users_frame(list(traceback.walk_tb(error.__traceback__))[::-1])
-            message = (
-                "the model's control flow, or an int() or float(), depends on the values in an "
-                "input; use torch.where, .item() or torch._check"
-            )
-            raise CompileError(Diagnostic(message, *place or ())) from None
+            frames = list(traceback.walk_tb(error.__traceback__))
+            ops = [
+                x
+                for x in map(function_name_of, running_ops(x for x, _ in frames))
+                if x not in _READS
+            ]
+            message = _UNTRACEABLE.format(ops[0]) if ops else _NEEDS_VALUES
+            raise CompileError(Diagnostic(message, *users_frame(frames[::-1]) or ())) from None

@@ -14,9 +14,11 @@ import torch.nn.functional as F
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
-from torchloom.base.torch_dynamo import base_of
 from torchloom.base.torch_internals import (
+    GuardOnDataDependentSymNode,
+    base_of,
     current_tracer,
+    insist_on,
     node_of,
     outside_of_the_trace,
     pytree,
@@ -101,13 +103,23 @@ class GuardedSqueeze(TorchFunctionMode):
         if (name := op_name_of(func).partition(".")[0]) in ("squeeze", "squeeze_") and args:
             x, dims = args[0], pytree.tree_leaves((args[1:], kwargs or {}))
             sizes = {dim: x.size(dim) for dim in dims or range(x.dim())} if x.dim() else {}
-            # Each comparison records its guard.
-            dropped = {dim: size for dim, size in sizes.items() if hint(size) == 1 and size == 1}
+            dropped = {dim: size for dim, size in sizes.items() if _is_one(size)}
             if name == "squeeze" and any(isinstance(n, torch.SymInt) for n in dropped.values()):
                 for axis in sorted({dim % x.dim() for dim in dropped}, reverse=True):
                     x = x.select(axis, 0)
                 return x
         return func(*args, **kwargs or {})
+
+
+def _is_one(size: Any) -> bool:
+    """Asking records a guard, or is a branch on data."""
+    if has_example(size):
+        return hint(size) == 1 and bool(size == 1)
+    try:
+        return bool(size == 1)
+    except GuardOnDataDependentSymNode:  # No trace can be steered here.
+        insist_on(size != 1)
+        return False
 
 
 class IdleDropout(TorchFunctionMode):

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, sym_max, sym_min
 
-from torchloom.base.torch_internals import patched, statically_known_true
+from torchloom.base.torch_internals import patched, pytree, replaced, statically_known_true
 from torchloom.base.torch_numbers import as_subclass_of_sym_int
 
 
@@ -35,11 +35,21 @@ class _ChangedSymInt(_Changed, torch.SymInt):  # type: ignore[misc]
     __hash__ = torch.SymInt.__hash__
 
 
+def _has_dynamic(*numbers: Any) -> bool:
+    return any(isinstance(n, torch.SymInt) for n in pytree.tree_leaves(numbers))
+
+
+def _is_instance(x: Any, kinds: Any) -> bool:
+    """One number stands for both sides of an image, if it is an `int`."""
+    return isinstance(x, kinds) or (isinstance(x, torch.SymInt) and issubclass(int, kinds))
+
+
 def _resized_size(original: Any, sizes: Any, size: Any, max_size: Any, *options: Any) -> Any:
     if size is not None and len(size) == 2:
         new = list(size)
     else:
-        original((1, 1), size, max_size, *options)  # It checks the arguments.
+        if not _has_dynamic(size, max_size) or (size and max_size and max_size <= size[0]):
+            original((1, 1), size, max_size, *options)  # It checks the arguments.
         if size is None:
             new = [max_size * side // sym_max(*sizes) for side in sizes]
         else:
@@ -67,7 +77,7 @@ def _crop(original: Any, image: Tensor, top: Any, left: Any, height: Any, width:
 
 
 def _center_crop(original: Any, image: Tensor, output_size: Any) -> Tensor:
-    sizes = list(output_size) if isinstance(output_size, Sequence) else [int(output_size)]
+    sizes = list(output_size) if isinstance(output_size, Sequence) else [torch.sym_int(output_size)]
     if len(sizes) not in (1, 2):
         return original(image, output_size)  # type: ignore[no-any-return]
     for axis, length in ((-2, sizes[0]), (-1, sizes[-1])):
@@ -121,7 +131,8 @@ def _if_dynamic(replacement: Any, original: Any, /, *args: Any, **kwargs: Any) -
     call = signature(original).bind(*args, **kwargs)
     call.apply_defaults()
     sizes = getattr(call.args[0], "shape", call.args[0])
-    if isinstance(sizes, Sequence) and any(isinstance(n, torch.SymInt) for n in sizes[-2:]):
+    wanted = [call.arguments.get(name) for name in ("size", "max_size", "output_size")]
+    if isinstance(sizes, Sequence) and _has_dynamic(*sizes[-2:], wanted):
         return replacement(original, *call.args)
     return original(*call.args)
 
@@ -153,6 +164,9 @@ def diverted(function: Any, replacement: Callable[..., Any]) -> Iterator[None]:
 def size_generic_torchvision() -> Iterator[None]:
     """Does nothing unless the user has imported torchvision."""
     with ExitStack() as stack:
+        for module in {module for module, _ in _REPLACEMENTS}:
+            if functions := sys.modules.get(f"torchvision.transforms.{module}"):
+                stack.enter_context(replaced(functions, "isinstance", _is_instance))
         for (module, name), replacement in _REPLACEMENTS.items():
             if function := getattr(sys.modules.get(f"torchvision.transforms.{module}"), name, None):
                 stack.enter_context(diverted(unwrap(function), replacement))

@@ -60,7 +60,9 @@ def waive_for_small_sizes(program: ExportedProgram, arguments: Arguments, retrac
         if any(examples[symbol] <= small.size for symbol in small.symbols):
             continue
         sizes = examples | small.values
-        with suppress(ZeroDivisionError):  # The model divides by this size.
+        # The model divides by this size, or takes a remainder that the trace knows to be of a
+        # number that is not negative. PyTorch asserts that.
+        with suppress(ZeroDivisionError, AssertionError):
             if _would_refuse(program, small, sizes):
                 cut = arguments.with_examples(lambda xs: [_cut(*x, sizes) for x in zip(xs, inputs)])
                 if (other := retrace(cut)[0]) is not None:
@@ -87,10 +89,19 @@ def _would_refuse(program: ExportedProgram, small: _SmallSize, sizes: dict[Any, 
         if name == "squeeze" and node not in computed and 1 in sizes_of(node):
             return True
     return any(
-        is_about_small_sizes(guard.fact)
-        and may_be_zero(guard.fact | guard.unless).xreplace(sizes) == sympy.false
+        _fails(guard.fact | guard.unless, sizes) and is_about_small_sizes(guard.fact)
         for guard in Findings.of(program).guards
     )
+
+
+def _fails(fact: Any, sizes: dict[Any, Any]) -> bool:
+    """`sizes` may make it undefined, and then no second trace can help."""
+    with suppress(ZeroDivisionError, AssertionError):
+        return bool(
+            fact.xreplace({x: sizes.get(may_be_zero(x), x) for x in fact.free_symbols})
+            == sympy.false
+        )
+    return False
 
 
 def _waive(

@@ -1,6 +1,6 @@
 """Imports a trace together with those of the other sides of its branches, as one function."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -34,12 +34,13 @@ _MOST_SHOWN = 3  # conditions in the warning for one line
 
 def import_exported(program: ExportedProgram) -> tuple[ModuleOp, Calling]:
     tree = _Tree(program)
-    module, calling, _ = tree.merged(program, 0, ())
+    module, calling, *_ = tree.merged(program, 0, ())
     function = entry_function(module)
     checks = tuple(tree.conditional_checks(function.body.block, ()))
     for op in nested_ops(function) if Findings.of(program).branches else ():
         op.attributes.pop(_BRANCH, None)
-    return module, replace(calling, checks=checks, advice=(*calling.advice, *tree.warnings()))
+    advice = (*calling.advice, *tree.pin_warnings(calling.advice), *tree.warnings())
+    return module, replace(calling, checks=checks, advice=advice)
 
 
 def _all_traces(program: ExportedProgram) -> Iterator[ExportedProgram]:
@@ -73,6 +74,14 @@ def _if(text: str, path: Sequence[str]) -> str:
     return f"{text} (if {' and '.join(path)})" if path else text
 
 
+def _refusal(conditions: Collection[str], reason: str, place: Place | None) -> str:
+    shown, more = list(conditions)[:_MOST_SHOWN], len(conditions) - _MOST_SHOWN
+    listed = ", and ".join(shown) + f", and {more} more such hold" * (more > 0)
+    return Diagnostic(f"calls are refused unless {listed}; {reason}", *place or ()).shown_as(
+        "warning"
+    )
+
+
 class _Tree:
     """A `path` is the conditions, as text, of the branches with two sides that lead somewhere."""
 
@@ -80,12 +89,15 @@ class _Tree:
         self._varying = _varying_results(root)
         self._conditions: dict[Operation, tuple[int, str]] = {}  # for each `prim.If` that is ours
         self._omitted: dict[tuple[Place | None, str], dict[str, None]] = {}
+        self._pins: dict[Place | None, dict[str, None]] = {}  # the conditions for each line
 
     def merged(self, program: ExportedProgram, start: int, path: Sequence[str]) -> Imported:
         """With the other sides of its branches from number `start` on."""
         findings, ours = Findings.of(program), import_trace(program, self._varying)
         if start:
             _verify(ours.module)
+        for place, pin in () if findings.is_small else ours.pins:
+            self._pins.setdefault(place, {})[_condition_in(pin)] = None
         checks = {n: ours.checks[x] for n, x in enumerate(findings.branches) if x in ours.checks}
         for n, check in checks.items():
             check.attributes[_BRANCH] = IntAttr(n)
@@ -135,13 +147,15 @@ class _Tree:
 
     def warnings(self) -> Iterator[str]:
         for (place, reason), conditions in self._omitted.items():
-            shown, more = list(conditions)[:_MOST_SHOWN], len(conditions) - _MOST_SHOWN
-            listed = ", and ".join(shown) + f", and {more} more such hold" * (more > 0)
-            message = (
-                f"calls are refused unless {listed}; "
-                f"the other side of this branch is left out: {reason}"
+            yield _refusal(
+                conditions, f"the other side of this branch is left out: {reason}", place
             )
-            yield Diagnostic(message, *place or ()).shown_as("warning")
+
+    def pin_warnings(self, given: Sequence[str]) -> Iterator[str]:
+        """For the numbers that are fixed, unless one of the `given` warnings has told of it."""
+        for place, conditions in self._pins.items():
+            if not any(text.endswith(tuple(conditions)) for text in given):
+                yield _refusal(conditions, "this line needs a plain number", place)
 
     def conditional_checks(self, block: Block, path: Sequence[tuple[int, str]]) -> Iterator[str]:
         """The assumptions of one side only, but not that it is the side which a call takes."""

@@ -82,7 +82,7 @@ class Assumptions:
         tied = {
             n: from_sympy(form, self.symbols).value for n, form in forms if isinstance(n, Symbol)
         }
-        for number, (fact, place, unless, _, is_proof) in enumerate(findings.guards):
+        for number, (fact, place, unless, _, is_proof, _) in enumerate(findings.guards):
             try:
                 is_text = isinstance(fact, ast.expr)
                 term = from_python(fact, inputs) if is_text else from_sympy(fact, self.symbols)

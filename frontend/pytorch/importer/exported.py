@@ -34,7 +34,7 @@ from torchloom.frontend.pytorch.importer.complex_pairs import Complex
 from torchloom.frontend.pytorch.importer.floats import FloatImporter
 from torchloom.frontend.pytorch.importer.nodes import NodeImporter, has_complex, type_of_example
 from torchloom.frontend.pytorch.layouts import has_gaps, hint, hinted, memory_order
-from torchloom.frontend.pytorch.terms import source_line
+from torchloom.frontend.pytorch.terms import Place, source_line
 from torchloom.runtime.calling import Calling
 from torchloom.runtime.nesting import Leaf, Maybe, Typed, fill, leaf_names, named_nodes
 from torchloom.runtime.signature import Layout
@@ -48,6 +48,7 @@ class Imported(NamedTuple):
     module: ModuleOp
     calling: Calling
     checks: dict[Branch, AssertOp]  # that a call takes the trace's side of each branch
+    pins: Sequence[tuple[Place | None, AssertOp]] = ()  # that a number is as in the example
 
 
 def import_trace(program: ExportedProgram, varying: Mapping[int, Any]) -> Imported:
@@ -61,7 +62,9 @@ def import_trace(program: ExportedProgram, varying: Mapping[int, Any]) -> Import
     if len(importer.answer_checks) != len(importer.findings.answers):
         raise CompileError("export dropped the check of a branch on a size that depends on data")
     branches = (x for x in importer.findings.branches if x.number in checks[x.is_on_data])
-    return Imported(module, calling, {x: checks[x.is_on_data][x.number] for x in branches})
+    guards = importer.findings.guards
+    pins = [(guards[n].place, x) for n, x in importer.guard_checks.items() if guards[n].is_pin]
+    return Imported(module, calling, {x: checks[x.is_on_data][x.number] for x in branches}, pins)
 
 
 def _line_of(x: Any) -> tuple[Any, ...]:
@@ -85,6 +88,7 @@ class _Importer(NodeImporter):
         self.guard_checks: dict[int, AssertOp] = {}
         super().__init__(self.block)
         self.findings = Findings.of(program)
+        self.ranges_from_ops = self.findings.ranges_from_ops
         self.argument_attributes: list[Attributes] = []
         self.laid_out: list[Layout] = []
         self.float_positions: tuple[int, ...] = ()

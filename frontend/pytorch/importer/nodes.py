@@ -13,6 +13,7 @@ from xdsl.ir import Attribute, Block, SSAValue
 from torchloom.base.errors import CompileError, Diagnostic, errors_at
 from torchloom.base.torch_control import COND, WHILE_LOOP
 from torchloom.base.torch_internals import pytree, schema_of
+from torchloom.base.torch_numbers import depends_on_data
 from torchloom.dialects import torch_types as types
 from torchloom.dialects.functions import order_attribute
 from torchloom.dialects.locations import file_location
@@ -22,7 +23,7 @@ from torchloom.dialects.torch_builder import TorchBuilder, Traced
 from torchloom.dialects.torch_ops import AssertOp, create_operator
 from torchloom.dialects.torch_values import any_value_of, type_of
 from torchloom.frontend.pytorch.capture.float_formulas import FloatFindings
-from torchloom.frontend.pytorch.capture.recorded_sizes import RecordedSizes
+from torchloom.frontend.pytorch.capture.recorded_sizes import RecordedSizes, is_ensured_by_an_op
 from torchloom.frontend.pytorch.capture.tracing import TRAINING_ADVICE
 from torchloom.frontend.pytorch.eager_build import is_unfused
 from torchloom.frontend.pytorch.foreign_ops import OPS
@@ -46,10 +47,11 @@ from torchloom.frontend.pytorch.operators import (
 )
 from torchloom.frontend.pytorch.terms import Place, Terms, source_line
 from torchloom.runtime.arrays import torch_tensors
-from torchloom.runtime.check_messages import ASSUMING, REQUIRES
+from torchloom.runtime.check_messages import ASSUMING, RECORDED_SIZE, REQUIRES
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.indices import strides_of
 from torchloom.shape_lib.meta import ShapeError, TensorMeta
+from torchloom.shape_lib.numbers import truth
 from torchloom.shape_lib.operands import scalar_dtype
 from torchloom.shape_lib.symbolic import (
     Dim,
@@ -100,6 +102,11 @@ def _input_example(node: fx.Node) -> Any:
     return node.all_input_nodes[0].meta["val"]
 
 
+def _is_from_data(x: Any) -> bool:
+    number = x.meta.get("val") if isinstance(x, fx.Node) else x
+    return isinstance(number, torch.SymInt | torch.SymFloat) and depends_on_data(number)
+
+
 def _overload_for(target: str, args: Sequence[Any]) -> str:
     """Export passes Python numbers for tensors, where the torch dialect may have an overload."""
     other = SCHEMAS.get(target.replace(".Tensor", ".Scalar"))
@@ -135,6 +142,7 @@ class NodeImporter:
         self.recorded = RecordedSizes({})
         self.floats = FloatImporter(self.b, FloatFindings(), {})
         self.waiver: Truth = False  # under which the recorded sizes do not matter
+        self.ranges_from_ops: dict[Any, Any] = {}
         self.answer_checks: dict[int, AssertOp] = {}
         self.sides: dict[fx.Node, Side] = {}  # Their `chosen` adds these nodes.
 
@@ -209,6 +217,8 @@ class NodeImporter:
             return None  # TorchScript asked for a size, and used it as a constant.
         if callee is operator.getitem:
             return args[0][args[1]]
+        if callee is operator.truediv and _is_from_data(node.args[1]):  # Others have a guard.
+            self.b.check(truth(args[1]), f"{REQUIRES}{self.terms.of(node.args[1])} != 0")
         if callee in SIZE_ARITHMETIC:
             return SIZE_ARITHMETIC[callee](*args)
         if target == RUN_TIME_FLOAT:
@@ -235,6 +245,8 @@ class NodeImporter:
             # Its message has export's symbols.
             is_exports = args[1].startswith("Runtime assertion failed")
             message = REQUIRES + self.terms.of(node.args[0]) if is_exports else args[1]
+            if is_exports and is_ensured_by_an_op(_input_example(node), self.ranges_from_ops):
+                message = f"{RECORDED_SIZE}an op has {self.terms.of(node.args[0])}"
             self.b.check(args[0], message)
             return None
         if target == "_local_scalar_dense":
