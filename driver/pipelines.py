@@ -35,6 +35,7 @@ from torchloom.passes.plan_memory import PlanMemory
 from torchloom.passes.prepare_weights import PrepareWeights
 from torchloom.passes.quantized.choose_signs import ChooseSigns
 from torchloom.passes.quantized.keep_integers import KeepIntegers
+from torchloom.passes.quantized.requantize import Requantize
 from torchloom.passes.quantized_types import RemoveQuantizedTypes
 from torchloom.passes.rank_one import SplitRankOne
 from torchloom.passes.refine_shapes import RefineShapes
@@ -59,6 +60,7 @@ PASSES: dict[str, type[ModulePass]] = {
         Canonicalize,
         Reroll,
         KeepIntegers,
+        Requantize,
         ChooseSigns,
         FoldBatchNorm,
         MarkOpsBeforeRounding,
@@ -134,7 +136,7 @@ PIPELINES = {
         [
             TO_CONTRACT,
             *("canonicalize", "cse", "torch-reroll-loops"),
-            *("torch-keep-integers", "torch-choose-signs"),
+            *("torch-keep-integers", "torch-requantize", "torch-choose-signs"),
             *("torch-fold-batch-norm", "dce", "torch-keep-order"),
             *("convert-torch-to-loom", "dce", "loom-fold-small-constants", "dce"),
             "loom-keep-order",

@@ -20,7 +20,7 @@ from torchloom.dialects.loom import ROUNDED, AxisKind, SeparableOp
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.torch_types import ListType, ValueTensorType
 from torchloom.dialects.upstream import ROUNDINGS
-from torchloom.passes.quantized.rewriter import DEQUANTIZE, QUANTIZE
+from torchloom.passes.quantized.rewriter import QUANTIZE, derived_from_integers, target_of
 from torchloom.shape_lib.rules import OPS
 
 
@@ -31,8 +31,14 @@ class MarkOpsBeforeRounding(ModulePass):
     name = "torch-keep-order"
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
-        lenient = set(_requantizations(module))
-        for op in _before_rounding(module, lambda x: _is_torch_rounding(x) and x not in lenient):
+        derived = set[SSAValue]().union(*map(derived_from_integers, functions(module)))
+
+        def rounds(op: Operation) -> bool:
+            """A requantization does not count, as it may be a step off."""
+            is_requantization = target_of(op) == QUANTIZE and op.operands[0] in derived
+            return _is_torch_rounding(op) and not is_requantization
+
+        for op in _before_rounding(module, rounds):
             if "float" in map(_kind, op.results):
                 op.attributes[ROUNDED] = UnitAttr()
 
@@ -89,16 +95,6 @@ def _is_torch_rounding(op: Operation) -> bool:
         return False
     record = OPS[op.target]
     return record.rounds or (record.is_cast and _kind(op.results[0]) == "int")
-
-
-def _requantizations(module: ModuleOp) -> Iterator[Operation]:
-    """The ops that quantize what comes from dequantized floats. They may be a step off."""
-    derived: set[SSAValue] = set()
-    for op in nested_ops(module):
-        target = op.target if isinstance(op, TorchOp) else None
-        if target == DEQUANTIZE or not derived.isdisjoint(op.operands):
-            derived.update(filter(_may_hold_elements, op.results))
-            yield from [op] * (target == QUANTIZE)
 
 
 def _has_float_weights(op: SeparableOp) -> bool:

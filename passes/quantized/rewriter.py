@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
 
 from torchloom.dialects.builtin_types import array_of
 from torchloom.dialects.dataflow import producer
@@ -14,6 +15,7 @@ from torchloom.dialects.functions import functions, nested_ops
 from torchloom.dialects.locations import blaming
 from torchloom.dialects.torch_builder import Traced
 from torchloom.dialects.torch_ops import LiteralOp, TorchOp
+from torchloom.dialects.torch_types import ListType, ValueTensorType
 from torchloom.dialects.torch_values import type_of
 from torchloom.passes.inference import is_known
 from torchloom.passes.tracer import Tracer
@@ -31,6 +33,15 @@ def functions_with(module: ModuleOp, *targets: str) -> Iterable[FuncOp]:
 
 def target_of(op: object) -> str | None:
     return op.target if isinstance(op, TorchOp) else None
+
+
+def derived_from_integers(function: FuncOp) -> set[SSAValue]:
+    """The tensors, and lists of them, that are computed from the result of a `dequantize`."""
+    derived: set[SSAValue] = set()
+    for op in nested_ops(function):
+        if target_of(op) == DEQUANTIZE or not derived.isdisjoint(op.operands):
+            derived.update(x for x in op.results if isinstance(x.type, ValueTensorType | ListType))
+    return derived
 
 
 class Rewrites(Tracer):
@@ -67,15 +78,15 @@ class Rewrites(Tracer):
 
     def elements(self, x: Traced) -> Any:
         """The array of a constant, in the forms that scales and zero points have. Else None."""
-        if isinstance(op := producer(x.ssa), LiteralOp):
-            return np.broadcast_to(array_of(op.value).view(_numpy_type(x)), _static_shape(x))
-        target, arguments = self.source(x)
-        if not all(isinstance(size, int) for size in x.dims):
+        (target, arguments), shape = self.source(x), [n for n in x.dims if isinstance(n, int)]
+        if x.dtype is None or len(shape) < x.rank:
             return None
+        if isinstance(op := producer(x.ssa), LiteralOp):
+            return np.broadcast_to(array_of(op.value).view(x.dtype.numpy), shape)
         if target == "full" and isinstance(arguments[1], int | float):
-            return np.full(_static_shape(x), arguments[1]).astype(_numpy_type(x))
+            return np.full(shape, arguments[1]).astype(x.dtype.numpy)
         if target in _RESHAPES and (inner := self.elements(arguments[0])) is not None:
-            return inner.reshape(x.dims)
+            return inner.reshape(shape)
         if target == "mul.Tensor":
             first, second = map(self.elements, arguments)
             is_alike = first is not None and second is not None and first.dtype == second.dtype
@@ -87,12 +98,3 @@ class Rewrites(Tracer):
         meta = TensorMeta(array.shape, BY_NAME[array.dtype.name])
         result: Traced = self.record(self.builder.literal(array), meta)
         return result
-
-
-def _numpy_type(x: Traced) -> Any:
-    assert x.dtype is not None
-    return x.dtype.numpy
-
-
-def _static_shape(x: Traced) -> Any:
-    return x.dims

@@ -1,5 +1,5 @@
-// RUN: torchloom-opt %s --torch-keep-integers | FileCheck %s
-// RUN: torchloom-opt %s --torch-keep-integers --torch-choose-signs --dce | FileCheck %s --check-prefix SIGNS
+// RUN: torchloom-opt %s --torch-keep-integers --torch-requantize | FileCheck %s
+// RUN: torchloom-opt %s --torch-keep-integers --torch-requantize --torch-choose-signs --dce | FileCheck %s --check-prefix SIGNS
 // RUN: torchloom-opt %s --torch-backend-to-loom-pipeline --loom-pack-weights | FileCheck %s --check-prefix PACKED
 // RUN: torchloom-opt %s --torch-backend-to-loom-pipeline --loom-to-loops-pipeline | torchloom-opt | FileCheck %s --check-prefix LOOPS
 

@@ -17,7 +17,7 @@ def ops_in_floats(module: ModuleOp) -> set[Attribute]:
 
     Other kernels hold floats only in registers, between the integers that they read and write.
     """
-    found = {
+    found: set[Attribute] = {
         op.location
         for kernel in module.walk()
         if isinstance(kernel, scf.ExecuteRegionOp)
