@@ -83,7 +83,7 @@ def sizes_as_in_python() -> Iterator[None]:
         stack.enter_context(patched(ShapeEnv, "create_symbol", create_symbol))
         for name in ("_add", "_sub", "_mul"):
             stack.enter_context(patched(SymNode, name, arithmetic))
-        stack.enter_context(_plain_multiples())
+        stack.enter_context(_plain_formulas())
         yield
 
 
@@ -102,17 +102,34 @@ def _rounded_up(total: Any) -> Any:
     return None
 
 
+def _in_one_division(quotient: Any) -> Any:
+    """`(n + a * k) // (k * m)` for `(n // k + a) // m`. Otherwise None."""
+    if type(quotient) is not FloorDiv:
+        return None
+    (a, inner), m = quotient.args[0].as_coeff_Add(), quotient.args[1]
+    if type(inner) is not FloorDiv or not all(x.is_Integer and x > 0 for x in (inner.args[1], m)):
+        return None
+    n, k = inner.args
+    return FloorDiv(n + a * k, k * m)
+
+
 @contextmanager
-def _plain_multiples() -> Iterator[None]:
-    """Shows SymPy that a padded size is a multiple. Its windows then trace much faster."""
+def _plain_formulas() -> Iterator[None]:
+    """Shows SymPy that a padded size is a multiple, and keeps repeated halving one division.
 
-    def add(original: Any, *operands: Any) -> Any:
+    Windows and pyramids then trace much faster.
+    """
+
+    def compute(plain: Callable[[Any], Any], original: Any, *operands: Any) -> Any:
         x = original(*operands)
-        if current_tracer() or x.pytype is not int or (multiple := _rounded_up(x.expr)) is None:
+        if current_tracer() or x.pytype is not int or (formula := plain(x.expr)) is None:
             return x
-        return SymNode(multiple, x.shape_env, int, x.hint, fx_node=x.fx_node)
+        return SymNode(formula, x.shape_env, int, x.hint, fx_node=x.fx_node)
 
-    with patched(SymNode, "_add", add):
+    with (
+        patched(SymNode, "_add", partial(compute, _rounded_up)),
+        patched(SymNode, "_int_floordiv", partial(compute, _in_one_division)),
+    ):
         yield
 
 
