@@ -169,10 +169,13 @@ def test_explain_names_the_nodes_that_stay_in_floats(tmp_path, capsys):
     g = Graph()
     x = g.rounded(residual(g))
     x = g.rounded(g("ConvTranspose", x, g.weight(32, 8, 2, 2, axis=1), strides=[2, 2]))
-    x = g.rounded(g("GlobalAveragePool", x))
+    x = g.rounded(g("Softmax", g.rounded(g("GlobalAveragePool", x)), axis=1))
     summary, *rows = explained(g.model(x), tmp_path, capsys)
-    assert summary == "  No integer form was found for 1 op."
-    assert [row.split() for row in rows] == [["onnx.ConvTranspose", "node", "'convtranspose_16'"]]
+    assert summary == "  No integer form was found for 2 ops."
+    assert [row.split() for row in rows] == [
+        ["onnx.ConvTranspose", "node", "'convtranspose_16'"],
+        ["onnx.Softmax", "node", "'softmax_22'"],
+    ]
 
 
 def test_explain_says_if_none_does(tmp_path, capsys):

@@ -4,16 +4,18 @@ from collections.abc import Iterator
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.dataflow import captured, is_tensor, producer, yielded
+from torchloom.dialects.indexing import reduced_loops
 from torchloom.dialects.kernels import is_cheap, is_dequantizing, is_uniform
 from torchloom.dialects.loom import ConvolutionOp
 
 
 def ops_in_floats(module: ModuleOp) -> set[Attribute]:
-    """The locations of those in kernels that multiply matrices of floats, or load or store floats.
+    """The locations of those in kernels that sum up floats, or load or store them.
 
     Other kernels hold floats only in registers, between the integers that they read and write.
     """
@@ -31,8 +33,12 @@ def _float_ops(kernel: scf.ExecuteRegionOp) -> Iterator[Operation]:
     ops = [op for op in kernel.region.ops if any(map(_is_float, op.results)) and _computes(op)]
     reads = (x for op in ops for x in captured(op) if _is_float(x) and _is_stored(x, kernel))
     writes = (x for x in yielded(kernel) if _is_float(x) and not is_dequantizing(producer(x)))
-    if any(isinstance(op, ConvolutionOp) for op in ops) or [*reads, *writes]:
+    if any(map(_reduces, ops)) or [*reads, *writes]:
         yield from ops
+
+
+def _reduces(op: Operation) -> bool:
+    return isinstance(op, ConvolutionOp) or (isinstance(op, GenericOp) and bool(reduced_loops(op)))
 
 
 def _is_float(x: SSAValue) -> bool:
