@@ -37,7 +37,7 @@ DIFFERS = {
         (f"regions.aligns.{x}" for x in ("fixed", "adaptive_and_aligned", "fixed_and_aligned")),
         "IREE fuses products into sums, and these cases compare the last bit",
     ),
-    "matrices.matrices.any_size": "IREE's numbers differ for these loops over dynamic tensors",
+    "matrices.matrices.any_size": "after lstsq's loop, IREE reads one of its tensors for the other",
     "sorting.sorting.long": "a scatter is quadratic",
     "sorting.sorting.dynamic": "a scatter is quadratic",
 }
