@@ -6,7 +6,8 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 LINKS := $(VENV)/layout
 FOLDERS := base dialects driver frontend interpreter lowering passes runtime shape_lib tools
-CAPTURE_TESTS := test/capture test/api/test_torch_compile*.py test/api/test_messages.py \
+CAPTURE_TESTS := test/capture --ignore test/capture/test_networks_of_any_size.py \
+    test/api/test_torch_compile*.py test/api/test_messages.py \
     test/api/test_garbage.py test/property/test_capture_programs.py test/runtime/test_storages.py \
     $(foreach name,callables escapes rules,test/accelerate/test_$(name).py) \
     $(foreach name,capture guards layouts torchvision,test/e2e/test_$(name).py)

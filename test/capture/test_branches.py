@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from from_c import c_function
 from harness import ANY_SIZE, KNOWN_SLICES, assert_same, case, channels_last, checked, randn
 from torch.export import Dim
 
@@ -288,6 +289,15 @@ def test_the_range_that_an_op_ensures_is_no_assumption():
 
     [assumption] = compiled(function, with_positive(5)).assumptions
     assert ".size(0) >= 2, at " in assumption
+
+
+def test_in_c_an_optional_result_is_followed_by_whether_it_is_present(tmp_path):
+    torchloom.compile(none_if_nothing, (with_positive(5),)).save(path := tmp_path / "model.loom")
+    with c_function(path) as from_c:
+        for x in map(with_positive, (2, 5, 0)):
+            results = from_c(x)
+            found = [y if is_present else None for y, is_present in (results[:2], results[2:])]
+            assert_same(found, none_if_nothing(x))
 
 
 def test_a_side_that_raises_is_an_assumption():

@@ -27,18 +27,15 @@ class Settling(torch.nn.Module):
         return n, torch.cond(n > 0, lambda y: y * self.gain, lambda y: y.exp(), (y,))
 
 
-@pytest.mark.parametrize("suffix", [None, ".pt2", ".loom"])
-def test_exported_and_saved_programs(tmp_path, suffix):
-    model, path = Settling(), tmp_path / f"model{suffix}"
+def test_exported_and_saved_programs(tmp_path):
+    model = Settling()
     exported = torch.export.export(model, (BRIGHT,), dynamic_shapes=(ANY_SIZE,))
-    if suffix == ".pt2":
-        torch.export.save(exported, path)
-    program = torchloom.compile(path if suffix == ".pt2" else exported)
-    if suffix == ".loom":
-        program.save(path)
-        program = torchloom.load(path)
-    for x in (BRIGHT, DARK):
-        assert_same(program(x), model(x))
+    torch.export.save(exported, tmp_path / "model.pt2")
+    (program := torchloom.compile(exported)).save(tmp_path / "model.loom")
+    from_file = torchloom.compile(tmp_path / "model.pt2", backend="interpreter")
+    for own in (program, from_file, torchloom.load(tmp_path / "model.loom")):
+        for x in (BRIGHT, DARK):
+            assert_same(own(x), model(x))
 
 
 def test_torch_compile_leaves_them_to_pytorch():

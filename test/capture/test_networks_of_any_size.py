@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from from_c import c_function
 from harness import ANY_SIZE, KNOWN_SLICES, assert_same, randn
 from yolo import Yolo
 
@@ -34,6 +35,16 @@ def test_a_yolo_with_its_letterbox_and_suppression():
             assert_same(program(image), expected, tolerance=1e-4)
             counts.add(len(expected[0]))
     assert {0, 20} < counts
+
+
+def test_a_yolo_runs_from_c(tmp_path):
+    model, image = Yolo().eval().requires_grad_(False), randn(1, 3, 120, 200)
+    (path := tmp_path / "model.mlir").write_text(torchloom.lower(model, (image,), to="torch"))
+    with c_function(path) as from_c:
+        for contrast, count in ((1, 20), (0, 0)):
+            expected = model(x := image * contrast + 114 / 255)
+            assert_same(from_c(x), expected, tolerance=1e-4, layout=False)
+            assert len(expected[0]) == count
 
 
 @NO_SIZE_IS_OUT

@@ -1,15 +1,14 @@
 """uint16. Where eager lacks an op for it, the reference is eager in int64, wrapped around."""
 
-import ctypes
 
 import pytest
 import torch
 import torch.nn.functional as F
+from from_c import c_function
 from harness import ANY_SIZE, assert_same, case, checked, integers, randn
 from torch.utils._pytree import tree_map
 
 import torchloom
-from torchloom.tools.cli import main
 
 U16 = torch.uint16
 
@@ -74,9 +73,6 @@ def test_torchvision_resizes_and_converts():
 
 
 def test_a_saved_program_and_a_library_keep_the_sign(tmp_path):
-    class Tensor(ctypes.Structure):
-        _fields_ = (("data", ctypes.c_void_p), ("shape", ctypes.c_int64 * 2))
-
     program, expected = torchloom.compile(lambda x: x * WEIGHT, (X,)), X * WEIGHT
     program.save(tmp_path / "deep.loom")
     loaded = torchloom.load(tmp_path / "deep.loom")
@@ -85,12 +81,6 @@ def test_a_saved_program_and_a_library_keep_the_sign(tmp_path):
     with pytest.raises(torchloom.InputError, match=r"expected uint16.*got int16"):
         loaded(X.view(torch.int16))
 
-    assert main(["compile", str(tmp_path / "deep.loom"), "-o", str(tmp_path / "libdeep.so")]) == 0
-    assert "uint16_t" in (tmp_path / "deep.h").read_text()
-    library, result = ctypes.CDLL(str(tmp_path / "libdeep.so")), Tensor()
-    library.deep_create.restype = ctypes.c_void_p
-    session = ctypes.c_void_p(library.deep_create(1))
-    given = Tensor(X.data_ptr(), tuple(X.shape))
-    assert library.deep_run(session, ctypes.byref(given), ctypes.byref(result)) == 0
-    assert ctypes.string_at(result.data, X.nbytes) == expected.numpy().tobytes()
-    library.deep_destroy(session)
+    with c_function(tmp_path / "deep.loom") as from_c:
+        assert_same(from_c(X), [expected])
+    assert "uint16_t" in (tmp_path / "m.h").read_text()
