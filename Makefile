@@ -34,7 +34,7 @@ test-slow: $(INSTALLED)
 
 # What depends most on the release of PyTorch.
 test-capture: $(INSTALLED)
-	$(BIN)/pytest -q -n auto $(CAPTURE_TESTS)
+	$(BIN)/pytest -q -n auto --device plain $(CAPTURE_TESTS)
 
 # mypy cannot see through an editable install, so it gets the package's layout as links.
 lint: $(INSTALLED)

@@ -71,7 +71,9 @@ SLOW = (
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--device", choices=("cuda", "grid", "emulated", "guarded"), help="see test/devices.py"
+        "--device",
+        choices=("cuda", "grid", "emulated", "guarded", "plain"),
+        help="see test/devices.py",
     )
     parser.addoption("--all", action="store_true", help="run all samples, not a seeded few")
     parser.addoption("--part", default="1/1", metavar="K/N", help="with --all, the Kth part of N")

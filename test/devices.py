@@ -3,7 +3,10 @@
 `cuda` is a real GPU. Without one, `grid` interprets the GPU's loops with bounds checks, and
 `emulated` runs its kernels and the launching code on the CPU (`cuda/emulator.py`).
 `guarded` is native code with its buffers between guard pages (`guard_pages.py`).
+`plain` only interprets linalg, for a test of capture. A case without linalg runs as usual.
 """
+
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 import torchloom
 from torchloom import compiler
 from torchloom.dialects.targets import set_target
-from torchloom.driver.compilation import import_entry, lower_module
+from torchloom.driver.compilation import build_lowered, import_entry, lower_module
 
 chosen = None
 
@@ -52,7 +55,23 @@ def _emulated(model, inputs):
         return torchloom.compile(model, inputs, backend="cuda")
 
 
+def interpreting_linalg():
+    """Schedules and LLVM are most of a compile's time, and capture is over before they begin."""
+
+    def build(module, calling, *_):
+        lower_module(module, "linalg", lambda step: None)
+        return build_lowered(module, calling, "interpreter")
+
+    return mock.patch.object(compiler, "compile_module", build)
+
+
+def _plain(model, inputs):
+    with interpreting_linalg():
+        return torchloom.compile(model, inputs)
+
+
 _COMPILERS = {
+    "plain": _plain,
     "cuda": _on_gpu,
     "grid": _interpreted,
     "emulated": _emulated,

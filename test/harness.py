@@ -130,7 +130,8 @@ class Case:
     def check(self):
         exported = capture(self.function, self.inputs, self.dynamic)
         loops = cache(partial(as_loops, exported))  # Both back ends run the same ones.
-        for backend in [devices.chosen] if devices.chosen else self.backends:
+        is_exempt = devices.chosen == "plain" and "linalg" not in self.backends
+        for backend in [devices.chosen] if devices.chosen and not is_exempt else self.backends:
             is_plain = backend == "linalg"
             if backend in ("native", "interpreter"):
                 program = build_program(*loops(), backend)

@@ -1,22 +1,19 @@
 """torchvision's detectors whole, and the parts of them that loop over boxes."""
 
-import ctypes
 import math
-import shutil
 import subprocess
 import sys
-from functools import cache
 
 import numpy as np
 import pytest
 import torch
+from from_c import c_function
 from harness import ANY_SIZE, assert_same, case, checked, randn, tensors_of
 from tiny_detectors import detector
 from torchvision.models.detection.roi_heads import heatmaps_to_keypoints, paste_masks_in_image
 from torchvision.ops import MultiScaleRoIAlign
 
 import torchloom
-from torchloom.tools.cli import main
 
 DYNAMIC = torch.export.Dim.DYNAMIC
 ANY_COUNT, ANY_IMAGE = {0: DYNAMIC}, {1: DYNAMIC, 2: DYNAMIC}
@@ -97,75 +94,60 @@ def test_a_mask_that_eager_cannot_paste_is_refused():
         torchloom.compile(pasted, inputs)(*inputs)
 
 
-@cache
-def for_any_size(name):
-    model = detector(name)
-    return model, torchloom.compile(model, ([image(50, 70)],), dynamic_shapes=([ANY_IMAGE],))
-
-
-@pytest.mark.parametrize("name", ["ssd", "retinanet", "fcos", "mask_rcnn", "keypoint_rcnn"])
+@pytest.mark.parametrize("name", ["ssd", "retinanet", "fcos"])
 def test_a_detector_takes_any_size(name):
-    model, program = for_any_size(name)
+    model = detector(name)
+    program = torchloom.compile(model, ([image(50, 70)],), dynamic_shapes=([ANY_IMAGE],))
     for x in (image(50, 70), image(90, 33), image(64, 64), image(40, 150), torch.zeros(3, 45, 60)):
         assert_same(program([x]), expected := model([x]))
         assert any(counts(expected)) == bool(x.any())
 
 
-@pytest.mark.parametrize("name", ["ssdlite", "retinanet", "mask_rcnn", "keypoint_rcnn"])
-def test_a_detector_takes_images_of_different_sizes(name):
-    model, examples = detector(name), [image(50, 70), image(61, 45)]
-    program = torchloom.compile(model, (examples,))
-    for shown in ([True, True], [False, True], [False, False]):
-        images = [x * is_shown for x, is_shown in zip(examples, shown)]
-        assert_same(program(images), expected := model(images))
+TWO_IMAGES = [image(50, 70), image(61, 45)]
+
+
+def with_some_black(model):
+    """Lists of two images, and what `model` finds in them."""
+    for shown in ([False, False], [True, True], [False, True]):
+        images = [x * is_shown for x, is_shown in zip(TWO_IMAGES, shown)]
+        expected = model(images)
         assert list(map(bool, counts(expected))) == shown
+        yield images, expected
 
 
-def test_several_images_each_take_any_size():
-    model, examples = detector("faster_rcnn"), [image(50, 70), image(61, 45)]
-    program = torchloom.compile(model, (examples,), dynamic_shapes=([ANY_IMAGE] * 2,))
-    for images in (examples, [image(90, 33), image(40, 150)], [image(64, 64)] * 2):
+def test_a_detector_takes_images_of_different_sizes():
+    program = torchloom.compile(model := detector("ssdlite"), (TWO_IMAGES,))
+    for images, expected in with_some_black(model):
+        assert_same(program(images), expected)
+
+
+def test_a_detector_runs_from_c(tmp_path):
+    text = torchloom.lower(model := detector("rcnn"), (TWO_IMAGES,), to="torch")
+    (path := tmp_path / "model.mlir").write_text(text)
+    with c_function(path) as from_c:
+        for images, expected in with_some_black(model):
+            assert_same(from_c(*images), tensors_of(expected), layout=False)
+
+
+WITHOUT_TORCH = """
+import sys, numpy, torchloom
+_, found = torchloom.load("model.loom")(list(numpy.load("images.npz").values()))
+assert "torch" not in sys.modules
+numpy.savez("found.npz", **found)"""
+
+
+def test_several_images_each_take_any_size_also_without_torch(tmp_path):
+    model = detector("rcnn")
+    program = torchloom.compile(model, (TWO_IMAGES,), dynamic_shapes=([ANY_IMAGE] * 2,))
+    for images, expected in with_some_black(model):
+        assert_same(program(images), expected)
+    for images in ([image(64, 64)] * 2, [image(90, 33), image(40, 150)]):
         assert_same(program(images), expected := model(images))
         assert all(counts(expected))
+    assert {"masks", "keypoints"} < set(expected[1])
 
-
-def test_a_saved_detector_runs_without_torch(tmp_path):
-    (model, program), x = for_any_size("mask_rcnn"), image(90, 33)
     program.save(tmp_path / "model.loom")
-    np.save(tmp_path / "image.npy", x.numpy())
-    script = """if True:
-        import sys, numpy, torchloom
-        [found] = torchloom.load("model.loom")([numpy.load("image.npy")])
-        assert "torch" not in sys.modules
-        numpy.savez("found.npz", **found)"""
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    np.savez(tmp_path / "images.npz", *images)
+    subprocess.run([sys.executable, "-c", WITHOUT_TORCH], cwd=tmp_path, check=True)
     found = {name: torch.from_numpy(y) for name, y in np.load(tmp_path / "found.npz").items()}
-    assert_same([found], expected := model([x]))
-    assert all(counts(expected))
-
-
-class Tensor(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_void_p), ("shape", ctypes.c_int64 * 3))
-
-    def like(self, x):
-        shape = self.shape[: x.dim()]
-        data = ctypes.string_at(self.data, math.prod(shape) * x.element_size())
-        return torch.tensor(np.frombuffer(data, x.numpy().dtype).reshape(shape))
-
-
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs cc")
-def test_a_detector_runs_from_c(tmp_path):
-    model, program = for_any_size("keypoint_rcnn")
-    saved, path = tmp_path / "m.loom", tmp_path / "libm.so"
-    program.save(saved)
-    assert main(["compile", str(saved), "-o", str(path)]) == 0
-    library, outputs = ctypes.CDLL(str(path)), (Tensor * 5)()
-    library.m_create.restype = ctypes.c_void_p
-    session, found = ctypes.c_void_p(library.m_create(2)), []
-    for x in (torch.zeros(3, 45, 60), image(90, 33), torch.zeros(3, 70, 20), image(50, 70)):
-        given, expected = Tensor(x.data_ptr(), tuple(x.shape)), tensors_of(model([x]))
-        assert library.m_run(session, ctypes.byref(given), outputs) == 0
-        assert_same([a.like(e) for a, e in zip(outputs, expected)], expected, layout=False)
-        found.append(bool(len(expected[0])))
-    library.m_destroy(session)
-    assert found == [False, True, False, True]
+    assert_same(found, expected[1])

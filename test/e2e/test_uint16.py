@@ -1,6 +1,5 @@
 """uint16. Where eager lacks an op for it, the reference is eager in int64, wrapped around."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

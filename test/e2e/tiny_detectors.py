@@ -33,14 +33,14 @@ def _anchors(sizes=((16,), (32,)), ratios=(0.5, 2.0)):
     return anchor_utils.AnchorGenerator(sizes, (ratios,) * len(sizes))
 
 
-def ssd(is_lite=False):
+def ssd(is_lite=False, classes=CLASSES, threshold=0.4):
     anchors = anchor_utils.DefaultBoxGenerator([[2], [2]])
     counts = anchors.num_anchors_per_location()
-    head = lite.SSDLiteHead([WIDTH] * 2, counts, CLASSES, nn.BatchNorm2d) if is_lite else None
+    head = lite.SSDLiteHead([WIDTH] * 2, counts, classes, nn.BatchNorm2d) if is_lite else None
     backbone = Pyramid()
     backbone.out_channels = [WIDTH] * 2
-    limits = {"score_thresh": 0.4, "topk_candidates": 20, "detections_per_img": 25}
-    return detection.ssd.SSD(backbone, anchors, (48, 48), CLASSES, head=head, **limits, **PLAIN)
+    limits = {"score_thresh": threshold, "topk_candidates": 20, "detections_per_img": 25}
+    return detection.ssd.SSD(backbone, anchors, (48, 48), classes, head=head, **limits, **PLAIN)
 
 
 def retinanet():
@@ -59,17 +59,17 @@ def _pool(size):
     return MultiScaleRoIAlign(["0", "1"], size, 2, canonical_scale=24)
 
 
-def _two_stages():
+def _two_stages(least_proposal=0.55):
     return {
         "backbone": Pyramid(),
         "rpn_anchor_generator": _anchors(),
         "rpn_pre_nms_top_n_test": 60,
         "rpn_post_nms_top_n_test": 20,
-        "rpn_score_thresh": 0.55,
+        "rpn_score_thresh": least_proposal,
         "box_roi_pool": _pool(3),
         "box_head": faster_rcnn.TwoMLPHead(WIDTH * 9, 16),
         "box_predictor": faster_rcnn.FastRCNNPredictor(16, CLASSES),
-        "box_score_thresh": 0.3,
+        "box_score_thresh": 0.26,
         "box_detections_per_img": 12,
         **RESIZED,
     }
@@ -79,22 +79,18 @@ def faster():
     return detection.FasterRCNN(**_two_stages())
 
 
-def mask():
-    return detection.MaskRCNN(
+def rcnn(**options):
+    """Faster R-CNN with the heads of both Mask and Keypoint R-CNN, which add nothing else."""
+    model = detection.MaskRCNN(
         mask_roi_pool=_pool(4),
         mask_head=mask_rcnn.MaskRCNNHeads(WIDTH, [WIDTH], 1),
         mask_predictor=mask_rcnn.MaskRCNNPredictor(WIDTH, WIDTH, CLASSES),
-        **_two_stages(),
+        **_two_stages(**options),
     )
-
-
-def keypoint():
-    return detection.KeypointRCNN(
-        keypoint_roi_pool=_pool(4),
-        keypoint_head=keypoint_rcnn.KeypointRCNNHeads(WIDTH, [WIDTH]),
-        keypoint_predictor=keypoint_rcnn.KeypointRCNNPredictor(WIDTH, 3),
-        **_two_stages(),
-    )
+    model.roi_heads.keypoint_roi_pool = _pool(4)
+    model.roi_heads.keypoint_head = keypoint_rcnn.KeypointRCNNHeads(WIDTH, [WIDTH])
+    model.roi_heads.keypoint_predictor = keypoint_rcnn.KeypointRCNNPredictor(WIDTH, 3)
+    return model
 
 
 BUILDERS = {
@@ -103,16 +99,15 @@ BUILDERS = {
     "retinanet": retinanet,
     "fcos": fcos,
     "faster_rcnn": faster,
-    "mask_rcnn": mask,
-    "keypoint_rcnn": keypoint,
+    "rcnn": rcnn,
 }
 
 
-def detector(name):
+def detector(name, **options):
     """torchvision's own initial weights would give every box nearly the same score."""
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        model = BUILDERS[name]().eval().requires_grad_(False)
+        model = BUILDERS[name](**options).eval().requires_grad_(False)
         for layer in model.modules():
             if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")

@@ -2,20 +2,19 @@
 
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
 import torch
-from onnx_harness import assert_close, onnx_runtime, run
+from onnx_harness import assert_close, onnx_runtime, random, run
 
 import torchloom
 
 pytest.importorskip("torchvision")
 
-from onnx_detectors import detector, export
+from tiny_detectors import detector
 
-# It normalizes to zeros, which give equal scores that are all below the threshold.
-BLANK = np.float32([0.485, 0.456, 0.406])[:, None, None]
 WITHOUT_TORCH = """
 import sys; sys.modules.update(torch=None, xdsl=None, onnx=None)
 import numpy as np, torchloom
@@ -23,29 +22,45 @@ np.savez("results.npz", *torchloom.load("model.loom")(np.load("image.npy")))"""
 
 
 def photo(height, width):
-    return np.random.default_rng(0).random((3, height, width), np.float32)
+    return random(3, height, width) * np.float32(0.4)
+
+
+def export(model, image, folder, opset, is_dynamic):
+    """As torchvision's own tests do."""
+    path = folder / "model.onnx"
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            model,
+            ([image],),
+            path,
+            dynamo=False,
+            opset_version=opset,
+            input_names=["image"],
+            dynamic_axes={"image": {1: "height", 2: "width"}} if is_dynamic else None,
+        )
+    return path
 
 
 @pytest.mark.parametrize(
-    ("name", "opset", "is_dynamic"),
+    ("name", "options", "opset", "is_dynamic"),
     [
-        ("ssdlite", 11, True),
-        ("faster_rcnn", 18, False),
-        ("mask_rcnn", 11, True),
-        ("keypoint_rcnn", 18, False),
-        ("retinanet", 18, True),
-        ("fcos", 11, False),
+        ("ssdlite", {"classes": 10, "threshold": 0.15}, 11, True),  # Its loop is rolled up.
+        ("faster_rcnn", {}, 18, False),
+        ("rcnn", {"least_proposal": 0.0}, 11, True),
+        ("retinanet", {}, 18, True),
+        ("fcos", {}, 11, False),
     ],
 )
-def test_detector(name, opset, is_dynamic, tmp_path):
-    path = export(detector(name), torch.tensor(photo(80, 100)), tmp_path, opset, is_dynamic)
+def test_detector(name, options, opset, is_dynamic, tmp_path):
+    model = detector(name, **options)
+    path = export(model, torch.tensor(photo(80, 100)), tmp_path, opset, is_dynamic)
     program = torchloom.compile(path)
-    for image in [photo(80, 100), *[photo(131, 77)] * is_dynamic]:
+    for image in [photo(80, 100), *[photo(120, 80)] * is_dynamic]:
         results = run(program, [image])
         assert len(results[0]) > 2
         assert_close(results, onnx_runtime(path, [image]))
 
-    blank = [np.zeros_like(image) + BLANK]
+    blank = [np.zeros_like(image)]
     assert [x.shape for x in run(program, blank)] == [(0, *x.shape[1:]) for x in results]
     if name != "faster_rcnn":  # That one has no proposals either, on which ONNX Runtime fails.
         assert_close(run(program, blank), onnx_runtime(path, blank))

@@ -11,8 +11,8 @@ from textwrap import indent
 
 import pytest
 import torch
+from devices import interpreting_linalg
 from harness import assert_same, randn
-from test_capture_programs import interpreting_linalg
 
 import torchloom
 

@@ -19,7 +19,6 @@ from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 import torch
@@ -27,13 +26,12 @@ from python_programs import generate
 from torch.utils import _pytree as pytree
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # for a run as a script
+from devices import interpreting_linalg
 from harness import assert_same, tensors_of
 
 import torchloom
-from torchloom import compiler
 from torchloom.base.collector import collector_paused
 from torchloom.base.torch_exports import guards_as_text, recorded_guards, set_guards_as_text
-from torchloom.driver.compilation import build_lowered, lower_module
 
 PROGRAMS = 10 * int(os.environ.get("TORCHLOOM_EXAMPLES", 1))
 NATIVE_EVERY = 10
@@ -224,16 +222,6 @@ def quietly():
             yield
     finally:
         logging.disable(logging.NOTSET)
-
-
-def interpreting_linalg():
-    """Schedules and LLVM are most of a compile's time, and capture is over before they begin."""
-
-    def build(module, calling, *_):
-        lower_module(module, "linalg", lambda step: None)
-        return build_lowered(module, calling, "interpreter")
-
-    return mock.patch.object(compiler, "compile_module", build)
 
 
 def try_program(seed, road, native_every=NATIVE_EVERY):
