@@ -5,7 +5,7 @@ from typing import Any
 
 from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.meta import TensorMeta
-from torchloom.shape_lib.symbolic import Dim
+from torchloom.shape_lib.symbolic import Dim, product
 
 Ops = Callable[..., Any]
 """`ops("permute", x, [1, 0])` applies an op to all of its arguments and gives its result."""
@@ -17,6 +17,14 @@ def converted(ops: Ops, x: TensorMeta, dtype: DType | Dim | None) -> Any:
 
 def filled(ops: Ops, size: Sequence[Dim], value: object, dtype: DType | None) -> Any:
     return ops("full", list(size), value, dtype, None, None, None)
+
+
+def flat(ops: Ops, x: TensorMeta) -> Any:
+    return ops("view", x, [product(x.dims)])
+
+
+def rows(ops: Ops, x: TensorMeta, positions: TensorMeta) -> Any:
+    return ops("index_select", x, 0, positions)
 
 
 def require_all(ops: Ops, truths: TensorMeta, message: str) -> None:

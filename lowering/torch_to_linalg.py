@@ -75,7 +75,7 @@ def _as_tensor(value: Any) -> Ranked:
     return Ranked((), FLOAT64 if dtype.is_float else dtype)
 
 
-def _unless_dropped(value: Any, type_: Attribute) -> Any:
+def _as_carried(value: Any, type_: Attribute) -> Any:
     """`value`, without the static sizes that `type_` leaves open: refinement saw those change."""
     if not isinstance(value, Ranked):
         return value
@@ -137,7 +137,7 @@ class _FunctionLowering:
         if isinstance(op, IfOp):
             return regions.branch(self.b, operands[0], *builds)
         most, condition, *initial = operands
-        assumed = [_unless_dropped(x, result.type) for x, result in zip(initial, op.results)]
+        assumed = [_as_carried(x, result.type) for x, result in zip(initial, op.results)]
         return regions.loop(self.b, most, condition, initial, assumed, *builds)
 
     def _argument(self, old: SSAValue, name: str) -> Any:

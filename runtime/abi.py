@@ -38,7 +38,7 @@ LAUNCH = 1  # kernel, blocks, threads, void **arguments
 READ = 2  # void *copy, void *address, bytes
 POLL = 3  # A loop goes on. The callback may end the call, as on Ctrl-C.
 
-MOST_CALLS = 1 << 24  # No two events are equal. Each leaves the call's number when divided by this.
+MOST_CALLS = 1 << 24  # An event is a call's number, plus a multiple of this that makes it unique.
 REFUSED = -1  # The status once the callback has given false.
 
 # A slot

@@ -104,7 +104,7 @@ class _Sorter:
         )
 
     def _threshold(self, least: Value, greatest: Value) -> tuple[Value, Value, Value]:
-        """Bisects the range of the last wanted key, until few too many keys lie up to its end.
+        """Bisects the range of the last wanted key, until hardly more keys than wanted are left.
 
         Gives the range, and how many of the keys within it to keep.
         """

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from torchloom.dialects.shorthands import Ops, converted, filled, require_all
+from torchloom.dialects.shorthands import Ops, converted, filled, flat, require_all
 from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, DType
 from torchloom.shape_lib.meta import TensorMeta, axis_of, require, require_at_least, same_size
@@ -20,10 +20,6 @@ class _Distinct(NamedTuple):
         nothing = filled(ops, [0], 0, INT64)
         inverse = self.inverse if has_inverse else nothing
         return self.values, inverse, self.counts if has_counts else nothing
-
-
-def _flat(ops: Ops, x: TensorMeta) -> Any:
-    return ops("view", x, [product(x.dims)])
 
 
 def _tally(ops: Ops, bins: TensorMeta, count: Dim) -> Any:
@@ -67,11 +63,11 @@ def _by_table(ops: Ops, x: TensorMeta) -> _Distinct:
 @decomposes("_unique2")
 def unique(ops: Ops, x: TensorMeta, in_order: bool, *wanted: bool) -> Any:
     """Eager sorts the values even if it is not asked to."""
-    flat, dtype = _flat(ops, x), known_dtype(x)
+    elements, dtype = flat(ops, x), known_dtype(x)
     if dtype.is_float or dtype.bits > 16:
-        distinct = _sorted_runs(ops, flat, ops("argsort", flat, 0, False))
+        distinct = _sorted_runs(ops, elements, ops("argsort", elements, 0, False))
     else:
-        distinct = _by_table(ops, flat)
+        distinct = _by_table(ops, elements)
     inverse = ops("view", distinct.inverse, list(x.dims))
     return distinct._replace(inverse=inverse).as_asked(ops, *wanted)
 
@@ -109,7 +105,7 @@ def unique_neighbours(
 ) -> Any:
     if dim is not None:
         return _slices(ops, x, dim, sorts=False)
-    runs = _runs(ops, _flat(ops, x))
+    runs = _runs(ops, flat(ops, x))
     inverse = ops("view", runs.inverse, list(x.dims))
     return runs._replace(inverse=inverse).as_asked(ops, has_inverse, has_counts)
 
@@ -153,7 +149,7 @@ def _range_of_data(ops: Ops, x: TensorMeta) -> list[Any]:
 def histogram(ops: Ops, x: TensorMeta, count: Dim, *limits: Dim | Float) -> Any:
     x.require_dtype(*FLOATS)
     require_at_least([count], 1, "bins")
-    x, dtype = _flat(ops, x), known_dtype(x)
+    x, dtype = flat(ops, x), known_dtype(x)
     first, last = (float(n) if isinstance(n, bool | int) else n for n in limits)
     require(negate(less(last, first)), f"max must not be below min, but is {last} for {first}")
     is_finite = all(math.isfinite(n) for n in (first, last) if isinstance(n, float))

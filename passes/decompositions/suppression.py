@@ -2,16 +2,12 @@
 
 from typing import Any
 
-from torchloom.dialects.shorthands import Ops, converted, filled
+from torchloom.dialects.shorthands import Ops, converted, filled, rows
 from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib.dtypes import BOOL, INT32
 from torchloom.shape_lib.meta import TensorMeta, require
 from torchloom.shape_lib.rules.suppression import count_of_boxes
 from torchloom.shape_lib.symbolic import Dim, Float, choose, surely
-
-
-def rows(ops: Ops, x: TensorMeta, positions: TensorMeta) -> Any:
-    return ops("index_select", x, 0, positions)
 
 
 def _by_score(ops: Ops, boxes: TensorMeta, scores: TensorMeta) -> Any:

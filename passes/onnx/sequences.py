@@ -2,9 +2,10 @@
 
 from itertools import accumulate
 
+from torchloom.dialects.shorthands import flat
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.ops import ElementType, Flag, OnnxOps, Tensor
-from torchloom.passes.onnx.values import Form, Listed, Packed, TensorSequence, flat, packed
+from torchloom.passes.onnx.values import Form, Listed, Packed, TensorSequence, packed
 from torchloom.passes.onnx.views import concat
 from torchloom.shape_lib.dtypes import INT32, INT64
 from torchloom.shape_lib.meta import axis_of, require

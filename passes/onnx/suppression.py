@@ -6,10 +6,9 @@ A candidate is a position among all the scores. Each class of each image is a gr
 import math
 from typing import Any, cast
 
-from torchloom.passes.decompositions.suppression import rows
+from torchloom.dialects.shorthands import flat, rows
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.ops import Flag, OnnxOps, Tensor
-from torchloom.passes.onnx.values import flat
 from torchloom.shape_lib.dtypes import FLOAT32, INT64
 from torchloom.shape_lib.meta import require, require_shape
 from torchloom.shape_lib.symbolic import (

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Self
 
+from torchloom.dialects.shorthands import flat
 from torchloom.passes.onnx.ops import OnnxOps, Tensor
 from torchloom.shape_lib.dtypes import INT64, DType
 from torchloom.shape_lib.meta import ShapeError, TensorMeta, require
-from torchloom.shape_lib.symbolic import Cond, Dim, Symbol, product, symbols_of
+from torchloom.shape_lib.symbolic import Cond, Dim, Symbol, symbols_of
 
 
 @dataclass(frozen=True)
@@ -91,10 +92,6 @@ def require_one_rank(x: object, name: str) -> None:
         raise ShapeError(f"{name} must have one rank, but a condition makes it {x}")
 
 
-def flat(ops: OnnxOps, x: Tensor) -> Tensor:
-    return ops("view", x, [product(x.shape)])
-
-
 def packed(ops: OnnxOps, sequence: TensorSequence, item: Form | None = None) -> Packed:
     """`item` says what an empty sequence would hold."""
     if isinstance(sequence, Packed):
@@ -143,7 +140,7 @@ class Carriage:
 
     def holds(self, other: "Carriage") -> bool:
         """Whether `other`, which was joined from this, still travels in the same way."""
-        return self == other if other.kind is Packed else True
+        return other.kind is not Packed or self == other
 
     def differs_in_rank(self, other: "Carriage") -> bool:
         if self.kind is not Tensor or other.kind is not Tensor:
