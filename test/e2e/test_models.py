@@ -104,15 +104,20 @@ with torch.random.fork_rng():
 test_small = checked(SMALL)
 
 
+def kernels_of_a_call(model, x):
+    main = torchloom.lower(model, (x,), to="loops").split("func.func")[1]
+    return re.findall(r"func.call @(\w+)", main)
+
+
 def test_equal_layers_share_a_kernel():
     def kernels(depth):
         model = nn.Sequential(*(workloads.conv_bn_silu(8, 8, 3) for _ in range(depth))).eval()
-        text = torchloom.lower(model, (randn(1, 8, 6, 6),), to="loops")
-        return len(re.findall("func.func private", text)), len(re.findall("func.call", text))
+        names = kernels_of_a_call(model, randn(1, 8, 6, 6))
+        return len(set(names)), len(names)
 
     assert (kernels(4), kernels(9)) == ((3, 4), (3, 9))
 
 
 def test_a_dense_block_copies_only_its_input():
-    text = torchloom.lower(workloads.DenseBlock(4, 3), (randn(1, 4, 5, 6),), to="loops")
-    assert re.findall(r"func.call @([a-z]+)", text).count("pointwise") == 1
+    names = kernels_of_a_call(workloads.DenseBlock(4, 3), randn(1, 4, 5, 6))
+    assert sum(name.startswith("pointwise") for name in names) == 1
