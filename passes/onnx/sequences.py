@@ -135,7 +135,7 @@ def _packed_rows(ops: OnnxOps, lengths: Tensor, outer: Dim, size: Dim) -> Tensor
     own, end = (ops("index_select", x, 0, piece) for x in (lengths, ends))
     first = ops("add.Tensor", ops.arange(0, size), ops("sub.Tensor", end, own, 1), outer - 1)
     steps = ops("mul.Tensor", ops("unsqueeze", ops.arange(0, outer), 1), own)
-    return flat(ops, ops("add.Tensor", steps, first, 1))
+    return ops("view", ops("add.Tensor", steps, first, 1), [outer * size])
 
 
 def _split_and_packed(ops: OnnxOps, x: Tensor, axis: int, lengths: Tensor) -> Packed:

@@ -90,7 +90,7 @@ class _Suppression:
     def _best(self, scores: Tensor, k: Dim) -> Tensor:
         ops, (_, best) = self.ops, self.ops.apply("topk", scores, k, 1, True, True)
         groups = ops("unsqueeze", ops.arange(0, self.groups), 1)
-        return flat(ops, ops("add.Tensor", best, groups, self.count))
+        return ops("view", ops("add.Tensor", best, groups, self.count), [self.groups * k])
 
     def _which_stand(self, candidates: Tensor) -> Tensor:
         ops, (image, _, box) = self.ops, self.coordinates(candidates)
