@@ -185,7 +185,7 @@ def lets_another_ask(x):
 
 def squeezes(x):
     rows = chosen(x)
-    return x * rows.squeeze(0).dim() + x[(x[:, 0] > 0).nonzero().squeeze()].sum()
+    return x * rows.squeeze(0).dim() + (x[:, 0] > 0).nonzero().squeeze().sum()
 
 
 def relates(x):

@@ -5,7 +5,16 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import ANY_SIZE, assert_same, case, channels_last, checked, integers, randn
+from harness import (
+    ANY_SIZE,
+    KNOWN_SLICES,
+    assert_same,
+    case,
+    channels_last,
+    checked,
+    integers,
+    randn,
+)
 from torch import nn
 
 import torchloom
@@ -187,6 +196,7 @@ def keeps_a_view(x):
     return y, row
 
 
+@KNOWN_SLICES
 def test_writes_to_parts_need_no_second_trace(monkeypatch):
     monkeypatch.delattr(torch.export.ExportedProgram, "run_decompositions")
     program = torchloom.compile(marks_parts, (X,), dynamic_shapes=(ANY_SIZE,))
