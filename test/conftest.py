@@ -16,6 +16,8 @@ SLOW = (
     "accelerate/test_pipelines_of_libraries.py",
     "accelerate/test_transform_classes.py",
     "api/test_check.py",
+    "api/test_lean_files.py::test_a_library",
+    "api/test_lean_files.py::test_forked",
     "api/test_reported_programs.py",
     "api/test_torch_compile.py::test_ops_reach_us_whole",
     "api/test_torch_compile.py::test_pytorch_still_decomposes",

@@ -22,6 +22,8 @@ from torchloom.frontend.mlir.parser import parse_text
 from torchloom.runtime import loading
 from torchloom.tools.cli import main
 
+ARM_TOOLS = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+
 
 def normalized(channels=64):
     """On most processors its convolution uses Winograd's method."""
@@ -256,3 +258,20 @@ def test_a_library_is_as_lean_and_its_first_sessions_may_race(network, tmp_path)
     with ThreadPoolExecutor(4) as pool:
         for result in pool.map(run, range(8)):
             assert_same(result, program(x), exact=True)
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ARM_TOOLS)), reason=f"needs {ARM_TOOLS}")
+def test_a_library_for_arm_prepares_its_weights(network, tmp_path):
+    (model, x, saved), (cc, emulator) = network, ARM_TOOLS
+    assert main(["compile", str(saved), "-o", str(tmp_path / "m.o"), "--target", "aarch64"]) == 0
+    (tmp_path / "main.c").write_text("""#include <stdio.h>
+        #include "m.h"
+        int main(void) {
+            static float pixels[64 * 32 * 32];
+            m_tensor image = {pixels, {1, 64, 32, 32}}, result;
+            return !fread(pixels, sizeof pixels, 1, stdin) || m_run(m_create(1), &image, &result)
+                || !fwrite(result.data, sizeof pixels, 1, stdout);
+        }""")
+    subprocess.run([cc, "-static", "main.c", "m.o", "-pthread", "-lm"], cwd=tmp_path, check=True)
+    data = subprocess.check_output([emulator, tmp_path / "a.out"], input=x.numpy().tobytes())
+    assert_same(torch.frombuffer(bytearray(data), dtype=torch.float32).view(x.shape), model(x))
