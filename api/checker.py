@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ from torchloom.runtime.nesting import Leaf, Maybe, Typed, children_of, fill
 from torchloom.runtime.signature import describe
 
 _IMPORT, _NATIVE, _SAVED = "import and plain lowering", "native code", "saved code"
+_REQUANTIZING = ("torch-keep-integers", "torch-requantize")  # Near a tie, they may be a step off.
 
 # Relative to a result's largest magnitude. They allow for the rounding of a whole network.
 _TOLERANCES = {
@@ -84,23 +85,41 @@ def check_module(
     with progress() as announce:
         pipelines.run(module.clone(), pipelines.TO_CONTRACT)  # to report what cannot be compiled
         pipelines.run(module, "convert-torch-onnx-to-torch")  # Eager has no ONNX ops.
-        expected = _expected(module, inputs, model, calling)
-        report = []
-        for stage, snapshot in _stages(module):
-            announce(f"checking {stage}")
-            if failure := _failure(stage, snapshot, inputs, expected):
-                culprit = _culprit(module, stage, inputs)
-                place = diagnostic(culprit, title_of(culprit))
-                message = f"{place.message} first differs from eager after {stage}: {failure}"
-                raise MismatchError(stage, place._replace(message=message))
-            report.append(stage)
+        expected, report = _expected(module, inputs, model, calling), list[str]()
+        try:
+            _check_stages(module, inputs, expected, report, announce)
+        except MismatchError as error:
+            if error.stage not in _REQUANTIZING:
+                raise
+            report.append(f"{error.stage}: differs from eager, as a quantized model may")
+            report.append("From here on, the reference is the model in integers.")
+            pipelines.run(module, pipelines.TO_CONTRACT, *_REQUANTIZING)
+            expected = _expected(module, inputs, None, None)
+            _check_stages(module, inputs, expected, report, announce)
     if saved:
         flat = Program(saved._executable, flat_calling(module))
         if failure := _failure(_SAVED, flat, inputs, expected):
             message = f"its code differs from eager, though its text does not: {failure}"
             raise MismatchError(_SAVED, Diagnostic(message))
-        report.append(_SAVED)
-    return "\n".join(f"{stage}: equal to eager" for stage in report)
+        report.append(f"{_SAVED}: equal to eager")
+    return "\n".join(report)
+
+
+def _check_stages(
+    module: ModuleOp,
+    inputs: Sequence[Any],
+    expected: Sequence[Any],
+    report: list[str],
+    announce: Callable[[str], None],
+) -> None:
+    for stage, snapshot in _stages(module):
+        announce(f"checking {stage}")
+        if failure := _failure(stage, snapshot, inputs, expected):
+            culprit = _culprit(module, stage, inputs)
+            place = diagnostic(culprit, title_of(culprit))
+            message = f"{place.message} first differs from eager after {stage}: {failure}"
+            raise MismatchError(stage, place._replace(message=message))
+        report.append(f"{stage}: equal to eager")
 
 
 def _expected(

@@ -5,7 +5,7 @@ Aten ops on them are evaluated here, so that a size stays a number or a `Dim` on
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -25,6 +25,7 @@ from torchloom.shape_lib.symbolic import (
 Array = NDArray[Any]
 
 _SMALL = 1 << 12  # In elements. A larger result is folded only if its operands are as large.
+_LONGEST_RECIPE = 50  # In ops, to stay within Python's limit on recursion.
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,10 @@ class Known(Ranked):
     """`array` holds Python objects if an element is symbolic."""
 
     array: Array
+    steps: int = 0
+    """For a large tensor that is made from others, how many ops lead to it. Otherwise 0."""
+    recipe: tuple[str, Sequence[Any]] = ("", ())
+    """The last of those. The program computes it so, or its file would hold a weight twice."""
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -184,6 +189,10 @@ def fold(target: str, arguments: Sequence[Any], result: Any) -> Known | None:
                 elements = (_MOVES.get(target) or _ON_NUMBERS[target])(*map(_elements, arguments))
             else:
                 elements = _symbolically(target, arguments, result)
-            return known(np.asarray(elements).reshape(result.shape), result.dtype)
+            folded = known(np.asarray(elements).reshape(result.shape), result.dtype)
     except NotKnownError:
         return None
+    steps = max((x.steps for x in tensors), default=0)
+    is_new = count > _SMALL and (steps or _MOVES.get(target) is not _same)
+    has_recipe = is_new and steps < _LONGEST_RECIPE
+    return replace(folded, steps=steps + 1, recipe=(target, arguments)) if has_recipe else folded

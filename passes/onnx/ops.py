@@ -223,6 +223,9 @@ class OnnxOps(Tracer):
         return self._stored[value]
 
     def _store(self, x: Known) -> SSAValue:
+        if x.steps:
+            target, arguments = x.recipe
+            return self.builder.operand(super().emit(target, self.stored(arguments), x))
         if not x.is_symbolic:
             return self.builder.literal(x.array)
         pieces = [self.full([1], n, x.dtype) for n in x.array.flat]

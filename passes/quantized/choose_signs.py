@@ -17,6 +17,7 @@ from torchloom.dialects import targets
 from torchloom.dialects.shorthands import converted
 from torchloom.dialects.torch_builder import Traced
 from torchloom.dialects.torch_ops import TorchOp
+from torchloom.passes.fold_constants import MOST_SMALL_ELEMENTS
 from torchloom.passes.quantized.rewriter import (
     CONVOLUTION,
     DEQUANTIZE,
@@ -82,7 +83,7 @@ class _Signs(Rewrites):
         return self.twins.get(x.ssa) or self._flipped(x, self.wanted)
 
     def _flipped(self, x: Traced, dtype: DType) -> Traced:
-        if (elements := self.elements(x)) is not None:
+        if (elements := self.elements(x)) is not None and elements.size <= MOST_SMALL_ELEMENTS:
             return self.literal((elements.view(UINT8.numpy) ^ 128).view(dtype.numpy))
         top_bit = 128 if dtype is UINT8 else -128
         return self.first_result("bitwise_xor.Scalar", converted(self.apply, x, dtype), top_bit)

@@ -102,6 +102,9 @@ BRANCHES = {
     "sides of two sizes": both_ways(of_two_sizes),
     "sides of two dynamic sizes": at_any_size(of_two_sizes),
     "nested, with closures": at_any_size(nested),
+    "both sides use one constant": both_ways(
+        lambda x: torch.cond(x.sum() > 0, lambda: x[0, 0, :3, :3] + TURN, lambda: TURN * TURN)
+    ),
     "on a size": at_any_size(
         lambda x: torch.cond(x.shape[2] > 9, lambda: F.max_pool2d(x, 3), lambda: x + x.shape[3])
     ),

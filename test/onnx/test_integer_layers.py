@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from integer_layers import Graph, Lowered, bytes_
-from onnx_harness import onnx, onnx_runtime, run
+from onnx_harness import assert_close, compiled, onnx, onnx_runtime, run
 
 import torchloom
 from torchloom.tools.cli import main
@@ -195,3 +195,40 @@ def test_a_saved_program_holds_its_bytes_once(tmp_path, dtype):
     inputs = inputs_of(model, dtype)
     assert_within_steps(Lowered(model), model, inputs, 2)
     np.testing.assert_array_equal(run(torchloom.load(path), inputs), run(program, inputs))
+
+
+def matrix(dtype=np.int8):
+    return bytes_(400, 400, dtype=np.int8).astype(dtype)
+
+
+DERIVED_WEIGHTS = {
+    "on the left": lambda g: g("MatMulInteger", matrix(), g.parameter(400, 3)),
+    "transposed": lambda g: g("MatMulInteger", g.parameter(3, 400), g("Transpose", matrix())),
+    "cast and scaled": lambda g: g(
+        "MatMul", g.input(3, 400), g("Mul", g("Cast", matrix(), to=1), FLOAT(0.01))
+    ),
+    "joined": lambda g: g(
+        "MatMul", g.input(3, 400), g("Concat", matrix(FLOAT), matrix(FLOAT) / 2, axis=1)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DERIVED_WEIGHTS)
+def test_a_file_holds_nothing_large_that_is_made_of_weights(name, tmp_path):
+    g = Graph(np.int8)
+    program = compiled(model := g.model(DERIVED_WEIGHTS[name](g)))
+    program.save(path := tmp_path / "m.loom")
+    weights, code = sum(w.nbytes for w in g.weights.values()), sum(map(len, program._code.objects))
+    assert path.stat().st_size <= 1.2 * weights + code
+    inputs = inputs_of(model, np.int8)
+    assert_close(run(torchloom.load(path), inputs), onnx_runtime(model, inputs))
+
+
+def test_check_goes_on_after_a_tie_that_rounds_the_other_way(tmp_path, capsys):
+    g = Graph()
+    pooled = g("GlobalAveragePool", g.input(1, 500, 2, 2, scale=0.1))
+    onnx.save(g.model(g.integers(pooled, 0.1)), path := tmp_path / "m.onnx")
+    assert main(["check", str(path)]) == 0
+    report = capsys.readouterr().out
+    assert "torch-keep-integers: differs from eager" in report
+    assert "native code: equal to eager" in report.partition("the model in integers")[2]

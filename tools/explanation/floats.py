@@ -9,6 +9,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.dataflow import captured, is_tensor, producer, yielded
+from torchloom.dialects.functions import entry_function
 from torchloom.dialects.indexing import reduced_loops
 from torchloom.dialects.kernels import is_cheap, is_dequantizing, is_uniform
 from torchloom.dialects.loom import ConvolutionOp
@@ -21,7 +22,7 @@ def ops_in_floats(module: ModuleOp) -> set[Attribute]:
     """
     found: set[Attribute] = {
         op.location
-        for kernel in module.walk()
+        for kernel in entry_function(module).walk()
         if isinstance(kernel, scf.ExecuteRegionOp)
         for op in _float_ops(kernel)
     }

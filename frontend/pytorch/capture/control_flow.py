@@ -174,6 +174,7 @@ def _recorded(op: Any, arguments: Any, firsts: Sequence[Any], seconds: Sequence[
 def _cut_out(regions: Sequence[_Region]) -> tuple[list[fx.Node], tuple[fx.Node, ...]]:
     """A graph for each region, and the arguments that all of those take after their own."""
     inner = {x for region in regions for x in region.parameters}
+    _merge_equal_constants(regions)
     for region in regions:
         inner.update(x for x in region.nodes if not _stays(x, inner))
     arguments: dict[fx.Node, None] = {}
@@ -185,6 +186,17 @@ def _cut_out(regions: Sequence[_Region]) -> tuple[list[fx.Node], tuple[fx.Node, 
     for node in sorted(inner, reverse=True):
         node.graph.erase_node(node)
     return graphs, tuple(arguments)
+
+
+def _merge_equal_constants(regions: Sequence[_Region]) -> None:
+    """Each use of a tensor has its own node. Export would give those one name as arguments."""
+    first: dict[Any, fx.Node] = {}
+    for region in regions:
+        for node in [x for x in region.nodes if x.op == "get_attr"]:
+            if first.setdefault(node.target, node) is not node:
+                node.replace_all_uses_with(first[node.target])
+                node.graph.erase_node(node)
+                region.nodes.remove(node)
 
 
 def _stays(node: fx.Node, inner: set[fx.Node]) -> bool:
