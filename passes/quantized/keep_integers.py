@@ -66,12 +66,12 @@ class _Integers(StepRewrites):
             "matmul": self._matmul,
             "add.Tensor": self._add,
             "mean.dim": self._mean,
-            "adaptive_avg_pool2d": self._global_pool,
-            "_adaptive_avg_pool2d": self._global_pool,
             "constant_pad_nd": self._pad,
         }
         if OPS[op.target].picks_elements:
             return self._picked(op, *arguments)
+        if "avg_pool" in op.target:
+            return self._average(op.target, *arguments)
         return rules[op.target](*arguments) if op.target in rules else None
 
     # Views and pools
@@ -109,8 +109,16 @@ class _Integers(StepRewrites):
             self.apply("sub.Tensor", sums, zero, 1), steps.scale.flat[0] / count, 255 * count
         )
 
-    def _global_pool(self, x: Traced, sizes: Any) -> Traced | None:
-        return self._mean(x, [-2, -1], True) if set(sizes) == {1} else None
+    def _average(self, target: str, x: Traced, *arguments: Any) -> Traced | None:
+        """Sums whole steps, which is exact in any order, and scales only the averages."""
+        is_global = target.endswith("adaptive_avg_pool2d") and set(arguments[0]) == {1}
+        if is_global and (mean := self._mean(x, [-2, -1], True)):
+            return mean
+        if not (steps := self.steps[x.ssa]).vary_only_along() or steps.scale.item() == 1:
+            return None
+        whole = self.floats(replace(steps, scale=np.ones_like(steps.scale)))
+        averages = self.apply(target, whole, *arguments)
+        return self.first_result("mul.Tensor", averages, self.parameter(steps.scale))
 
     # Products
 

@@ -226,7 +226,7 @@ def test_a_file_holds_nothing_large_that_is_made_of_weights(name, tmp_path):
 
 def test_check_goes_on_after_a_tie_that_rounds_the_other_way(tmp_path, capsys):
     g = Graph()
-    pooled = g("GlobalAveragePool", g.input(1, 500, 2, 2, scale=0.1))
+    pooled = g("AveragePool", g.input(1, 16, 12, 12, scale=0.1), kernel_shape=[2, 2])
     onnx.save(g.model(g.integers(pooled, 0.1)), path := tmp_path / "m.onnx")
     assert main(["check", str(path)]) == 0
     report = capsys.readouterr().out
