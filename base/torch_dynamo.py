@@ -52,7 +52,7 @@ def aot_autograd(
             examples,
             fw_compiler=partial(forward, True),
             inference_compiler=partial(forward, False),
-            bw_compiler=lambda graph, _: boxed(compile_backward(graph)),
+            bw_compiler=lambda graph, fakes: boxed(compile_backward(graph, fakes)),
             keep_inference_input_mutations=True,
         )
 

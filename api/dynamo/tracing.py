@@ -42,10 +42,10 @@ class Traced:
 def functionalize(
     graph: fx.GraphModule,
     examples: Sequence[Any],
-    compile_forward: Callable[[fx.GraphModule, bool], Graph],
+    compile_graph: Callable[[fx.GraphModule, bool], Graph],
     in_eager_because: Callable[[str], None],
 ) -> Traced:
-    """`compile_forward` is also told whether weights are likely to keep their values.
+    """`compile_graph` is also told whether weights are likely to keep their values.
 
     Raises `CompileError` if the graph must run as it is.
     """
@@ -64,15 +64,25 @@ def functionalize(
             if y.output_type.name == "alias_of_intermediate_save_as_output"
         ]
         known = _in_known_ops(functional, fakes, has_gradients)
-        run = compile_forward(known, not has_gradients and not traced.mutated)
+        run = compile_graph(known, not has_gradients and not traced.mutated)
         return run if known is functional else _or_whole(run, functional, in_eager_because)
+
+    def backward(functional: fx.GraphModule, fakes: Any) -> Graph:
+        _prepare_backward(functional)
+        try:
+            with torch_dynamo.python_kernels(_kernels_that_keep_ops_whole()):
+                run = compile_graph(_in_known_ops(functional, fakes, True), False)
+        except CompileError as error:
+            in_eager_because(str(error))
+            run = functional.forward
+        return torch.compiler.disable(run)  # type: ignore[no-any-return]
 
     if any(map(_draws_in_memory_order, graph.graph.nodes)):
         raise CompileError("a trace would put the draws of bernoulli_ in another order")
     try:
         with torch_dynamo.python_kernels(_kernels_that_keep_ops_whole()):
             module = _InEagerLayouts(graph)
-            traced.run = torch_dynamo.aot_autograd(module, examples, forward, _backward_in_eager)
+            traced.run = torch_dynamo.aot_autograd(module, examples, forward, backward)
     except Exception as error:
         if isinstance(error, CompileError) or torch_dynamo.asks_dynamo_to_restart(error):
             raise
@@ -99,15 +109,13 @@ def _or_whole(decomposed: Graph, whole: Graph, in_eager_because: Callable[[str],
     return run
 
 
-def _backward_in_eager(graph: fx.GraphModule) -> Graph:
+def _prepare_backward(graph: fx.GraphModule) -> None:
     # AOTAutograd keeps unused random ops, which leaves copies of the forward pass's in this graph.
     graph.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
     for node in graph.graph.nodes:
         if node.target in (_ATEN.view.default, _ATEN._unsafe_view.default):
             node.target = _ATEN.reshape.default  # A real gradient may have another layout.
     graph.recompile()
-    run: Graph = torch.compiler.disable(graph.forward)
-    return run
 
 
 def _draws_in_memory_order(node: fx.Node) -> bool:
