@@ -14,6 +14,7 @@ from torchloom.shape_lib.meta import (
     TensorMeta,
     UnknownRankError,
     require,
+    require_shape,
     same_size,
 )
 from torchloom.shape_lib.symbolic import Cond, Dim, Float, Real, Truth
@@ -95,3 +96,11 @@ def require_same_dtype(x: TensorMeta, other: TensorMeta, name: str) -> None:
 
 def at_least_1d(x: TensorMeta) -> Shape:
     return x.dims or (1,)
+
+
+def require_gradient_of(result: TensorMeta, gradient: TensorMeta) -> None:
+    """`result` is what the forward op gives."""
+    gradient.require_dtype(*dtypes.FLOATS, name="grad_output")
+    require_same_dtype(result, gradient, "grad_output")
+    if result.shape is not None and gradient.shape is not None:
+        require_shape(gradient.shape, result.shape, "grad_output")

@@ -55,8 +55,6 @@ class Op:
     """Builds the result in linalg. An op on sizes and numbers needs none."""
     decomposition: Callable[..., Any] | None = None
     """Gives the result in terms of other ops."""
-    gradient: Callable[..., Any] | None = None
-    """Reserved for the op's derivative. No op has one yet."""
 
     # What the lowering takes besides the op's arguments.
     depends_on_layout: bool = False
@@ -82,6 +80,8 @@ class Op:
     layout: Layout | None = None
     """Needed only where a fake tensor gets another layout than a real one."""
     reads: Reads = Reads.ELEMENTS
+    reads_sizes_of: tuple[int, ...] = ()
+    """It reads no element of these arguments, so a backward pass need not keep them."""
     may_be_view: bool = False
     """Eager gives a view or a copy, depending on the input's strides."""
     is_unmarked_view: bool = False

@@ -19,6 +19,8 @@ from torchloom.shape_lib.symbolic import Dim, ceil_div, constant, maximum, minim
 from torchloom.shape_lib.windows import Window, read_windows
 
 Results = tuple[Ranked, Ranked | None]
+Counts = Sequence[Callable[[Dim], Dim]]
+"""For each axis, its factor in the divisor of an output."""
 
 
 def _spatial_dims(x: Ranked, rank: int) -> range:
@@ -100,7 +102,7 @@ def average(
     result: Ranked,
     x: Tensor,
     taps: Sequence[Taps],
-    counts: Sequence[Callable[[Dim], Dim]],
+    counts: Counts,
     is_rounded: bool,
     divides_by_axis: bool = False,
 ) -> Tensor:
@@ -110,13 +112,43 @@ def average(
         sums = window_sums(Ranked(result.shape, dtype), x.to(dtype), taps)
     else:
         [sums] = b.separable("sum", [x], taps, dtype)
-    divisors = [b.tabulate(Ranked((axis.size,), dtype), count) for axis, count in zip(taps, counts)]
+    return divided(result, sums, [own.axis.dim for own in taps], counts, divides_by_axis)
+
+
+def divided(
+    result: Ranked, sums: Tensor, dims: Sequence[int], counts: Counts, by_axis: bool = False
+) -> Tensor:
+    b = sums.builder
+    divisors = [b.tabulate(Ranked((sums.shape[d],), sums.dtype), n) for d, n in zip(dims, counts)]
 
     def element(*index: Dim) -> Any:
-        factors = (divisor[index[own.axis.dim]] for divisor, own in zip(divisors, taps))
-        return reduce(truediv, factors if divides_by_axis else [reduce(mul, factors)], sums[index])
+        factors = (divisor[index[dim]] for divisor, dim in zip(divisors, dims))
+        return reduce(truediv, factors if by_axis else [reduce(mul, factors)], sums[index])
 
     return b.tabulate(result, element)
+
+
+def window_counts(
+    x: Ranked,
+    windows: Sequence[Window],
+    count_include_pad: bool,
+    divisor_override: Dim | None = None,
+) -> Counts:
+    def count(size: Dim, window: Window, output: Dim) -> Dim:
+        ends = (-window.before, size + window.after) if count_include_pad else (0, size)
+        skipped, reached = (_taps_before(window, output, end) for end in ends)
+        return maximum(minimum(reached, window.size) - maximum(skipped, 0), 0)
+
+    if divisor_override is not None:
+        return [lambda _: divisor_override]
+    return [partial(count, *pair) for pair in zip(x.shape[-len(windows) :], windows)]
+
+
+def adaptive_counts(x: Ranked, result: Ranked, rank: int) -> Counts:
+    def count(before: Dim, after: Dim, output: Dim) -> Dim:
+        return ceil_div((output + 1) * before, after) - output * before // after
+
+    return [partial(count, *pair) for pair in zip(x.shape[-rank:], result.shape[-rank:])]
 
 
 def _window_average(
@@ -124,22 +156,10 @@ def _window_average(
     result: Ranked,
     x: Tensor,
     windows: Sequence[Window],
-    count_include_pad: bool,
-    divisor_override: Dim | None = None,
-    *,
+    *divisor: Any,
     is_rounded: bool,
 ) -> Tensor:
-    def count(size: Dim, window: Window, output: Dim) -> Dim:
-        ends = (-window.before, size + window.after) if count_include_pad else (0, size)
-        skipped, reached = (_taps_before(window, output, end) for end in ends)
-        return maximum(minimum(reached, window.size) - maximum(skipped, 0), 0)
-
-    counts: list[Callable[[Dim], Dim]] = [
-        partial(count, *pair) for pair in zip(x.shape[-len(windows) :], windows)
-    ]
-    if divisor_override is not None:
-        counts = [lambda _: divisor_override]
-    taps = sliding(b, x, result, windows)
+    taps, counts = sliding(b, x, result, windows), window_counts(x, windows, *divisor)
     return average(b, result, _padded(windows, x, -0.0), taps, counts, is_rounded)
 
 
@@ -161,14 +181,10 @@ def any_average_pool(
 def adaptive_average_pool(
     rank: int, b: TensorBuilder, result: Ranked, x: Tensor, _: object, *, is_rounded: bool
 ) -> Tensor:
-    def count(before: Dim, after: Dim, output: Dim) -> Dim:
-        return ceil_div((output + 1) * before, after) - output * before // after
-
     if product(result.shape[-rank:]) == 1:  # One window is a plain reduction, as it is in eager.
         dims, order = list(_spatial_dims(x, rank)), tuple(range(x.rank))
         return mean(b, result, x, dims, input_order=order, is_rounded=is_rounded)
-    counts = [partial(count, *pair) for pair in zip(x.shape[-rank:], result.shape[-rank:])]
-    taps = adaptive(b, x, result, rank)
+    taps, counts = adaptive(b, x, result, rank), adaptive_counts(x, result, rank)
     return average(b, result, x, taps, counts, is_rounded, divides_by_axis=is_rounded)
 
 

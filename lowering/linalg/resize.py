@@ -44,7 +44,7 @@ def resize(
         by_pixel = any_of(by_pixel, x.shape[1] == 3)
     if kind.copies:
         centred = kind.mode == "nearest-exact"
-        sources = partial(_nearest_sources, b, centred, x.dtype, by_pixel)
+        sources = partial(nearest_sources, b, centred, x.dtype, by_pixel)
         return copy_pixels(b, result, x, axes, sources, partial(without_rounding, centred=centred))
     if kind.antialias or x.dtype is UINT8:
         axes = [axis for axis in axes if axis.before != axis.after]
@@ -87,6 +87,12 @@ def _eager_goes_by_pixel(x: Tensor, order: Order, axes: Sequence[ResizedAxis]) -
     return any_of(is_small, all_of(is_channels_last, x.shape[1] >= 4))
 
 
+def filter_of(kind: Resize) -> tables.Filter:
+    if kind.antialias:
+        return _ANTIALIASING[kind.mode]
+    return tables.CUBIC if kind.mode == "bicubic" else tables.TRIANGLE
+
+
 def _taps(
     b: TensorBuilder,
     kind: Resize,
@@ -95,12 +101,11 @@ def _taps(
     by_pixel: Truth,
     is_fused: Truth,
 ) -> Taps:
-    weight_type = FLOAT64 if dtype is UINT8 else dtype.widened
+    kernel, weight_type = filter_of(kind), FLOAT64 if dtype is UINT8 else dtype.widened
     if kind.antialias:
-        taps = tables.antialiased(b, _ANTIALIASING[kind.mode], axis, weight_type)
+        taps = tables.antialiased(b, kernel, axis, weight_type)
         return tables.fixed_point(b, taps) if dtype is UINT8 else taps
     is_cubic = kind.mode == "bicubic"
-    kernel = tables.CUBIC if is_cubic else tables.TRIANGLE
     taps = tables.interpolating(
         b, kernel, axis, weight_type, dtype is UINT8 or not is_cubic, is_fused
     )
@@ -154,7 +159,7 @@ def copy_pixels(
     )
 
 
-def _nearest_sources(
+def nearest_sources(
     b: TensorBuilder, centred: bool, dtype: DType, by_pixel: Truth, axis: ResizedAxis
 ) -> Tensor:
     """Which input pixel each output along `axis` copies."""
@@ -176,13 +181,22 @@ def _nearest_sources(
     return b.tabulate(Ranked((axis.after,), INT32), source)
 
 
+def _exact_factors(axis: ResizedAxis) -> list[int]:
+    """For a power of two, float32 is exact."""
+    return [] if surely(axis.before + axis.after >= 2**22) else [2**power for power in range(6)]
+
+
+def whole_factor(axis: ResizedAxis) -> int | None:
+    """How many copies a nearest resize makes of each pixel, if no rounding can change that."""
+    fitting = (n for n in _exact_factors(axis) if axis.after == axis.before * n)
+    return next((n for n in fitting if axis.scale in (None, n)), None)
+
+
 def without_rounding(axis: ResizedAxis, centred: bool) -> Lookup | None:
-    """For a power of two, float32 is exact and the lookup is integer arithmetic: no gather."""
-    if surely(axis.before + axis.after >= 2**22):
-        return None
-    for factor in (2**power for power in range(6)):
-        if axis.after == axis.before * factor and axis.scale in (None, factor):
-            return lambda output: output // factor
+    """The lookup as integer arithmetic, which needs no gather."""
+    if copies := whole_factor(axis):
+        return lambda output: output // copies
+    for factor in _exact_factors(axis):
         divides = axis.scale is None and axis.before == axis.after * factor
         if divides or (axis.scale == 1 / factor and axis.after == axis.before // factor):
             return lambda output: output * factor + factor // 2 * centred

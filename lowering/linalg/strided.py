@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
-from torchloom.shape_lib.indices import Order, replaced, unravel
+from torchloom.lowering.linalg.transposed import sum_over_windows
+from torchloom.shape_lib.indices import Order, Shape, replaced, unravel
 from torchloom.shape_lib.meta import Ranked, axis_of
 from torchloom.shape_lib.symbolic import Dim, total
+from torchloom.shape_lib.windows import Window
 
 
 @lowers("flip")
@@ -26,6 +28,22 @@ def unfold(b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, size: Dim, ste
         return b.tabulate(result, lambda _: x[()])
     axis = axis_of(dim, x.rank)
     return b.tabulate(result, lambda *i: x[replaced(i[:-1], axis, i[axis] * step + i[-1])])
+
+
+@lowers("unfold_backward")
+def unfold_backward(
+    b: TensorBuilder, result: Ranked, gradient: Tensor, _: object, dim: Dim, size: Dim, step: Dim
+) -> Tensor:
+    if 0 in gradient.shape:
+        return b.full(result, 0)
+    if result.rank == 0:
+        return b.tabulate(result, lambda: gradient[0])
+    axis = axis_of(dim, result.rank)
+
+    def share(index: Shape, window: Shape, tap: Shape) -> Value:
+        return gradient[*replaced(index, axis, *window), *tap]
+
+    return sum_over_windows(b, result, [axis], [Window(size, step)], (gradient.shape[axis],), share)
 
 
 @lowers("as_strided")

@@ -18,7 +18,17 @@ from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64, INT32, DType
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.rules.resize import ResizedAxis
-from torchloom.shape_lib.symbolic import Dim, Float, Truth, equal, maximum, minimum, real, trunc
+from torchloom.shape_lib.symbolic import (
+    Dim,
+    Float,
+    Truth,
+    all_of,
+    equal,
+    maximum,
+    minimum,
+    real,
+    trunc,
+)
 
 
 class Filter(NamedTuple):
@@ -97,7 +107,7 @@ def interpolating(
     kernel: Filter,
     axis: ResizedAxis,
     dtype: DType,
-    may_skip: bool,
+    may_skip: Truth,
     is_fused: Truth,
 ) -> Taps:
     """A fixed number of taps around each output; those past an edge read the edge.
@@ -105,7 +115,7 @@ def interpolating(
     If the size does not change and the axis `may_skip`, the scale is ignored.
     """
     radius = kernel.radius
-    unchanged = may_skip and equal(axis.before, axis.after)
+    unchanged = all_of(may_skip, equal(axis.before, axis.after))
 
     def located(output: Dim) -> tuple[Value, Value]:
         x = coordinate(b, axis, output, dtype, is_fused)

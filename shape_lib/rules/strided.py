@@ -11,6 +11,7 @@ from torchloom.shape_lib.meta import (
     rule,
     shape_rule,
 )
+from torchloom.shape_lib.operands import require_gradient_of
 from torchloom.shape_lib.symbolic import Dim, any_of, equal, product, total
 
 
@@ -29,6 +30,14 @@ def unfold(shape: Shape, dimension: Dim, size: Dim, step: Dim) -> Shape:
     require(size <= length, f"size must be at most {length}, that of the dimension, but is {size}")
     require(step > 0, f"step must be positive, but is {step}")
     return (*replaced(shape, axis, (length - size) // step + 1), size) if shape else (size,)
+
+
+@rule("unfold_backward")
+def unfold_backward(gradient: TensorMeta, input_sizes: Sequence[Dim], *window: Dim) -> TensorMeta:
+    require_at_least(input_sizes, 0, "input_sizes")
+    shape = tuple(input_sizes)
+    require_gradient_of(TensorMeta(unfold(shape, *window), gradient.dtype), gradient)
+    return TensorMeta(shape, gradient.dtype)
 
 
 @rule("as_strided", depends_on_layout=True)
