@@ -52,7 +52,7 @@ The rest have no direct support and no entry:
 """
 
 REASONS = {
-    "Backward pass: gradients are out of scope": lambda op: "_backward" in op.name(),
+    "A backward op that is left to PyTorch": lambda op: "_backward" in op.name(),
     "Random: the result could not equal eager's": is_random,
     "Writes to an argument: import replaces it by a functional op": lambda op: (
         op._schema.is_mutable

@@ -26,7 +26,7 @@ def resize_backward(
     *options: Any,
 ) -> Tensor:
     axes, dtype = resized_axes(kind, result.shape, output_size, *options), result.dtype.widened
-    is_copy = all_of(*(equal(axis.before, axis.after) for axis in axes))
+    is_copy = all_of(*(axis.scale in (None, 1) and equal(axis.before, axis.after) for axis in axes))
     if kind.antialias:
         axes = [axis for axis in axes if axis.before != axis.after]
     if not axes:
@@ -63,7 +63,8 @@ def _most_readers(axis: ResizedAxis, diameter: int, is_stretched: bool = False) 
         scale = axis.scale
         # With too small a scale, the outputs past the end all read the last input.
         beyond = maximum(axis.after - trunc(real("mul", axis.before, scale)), 0)
-    readers = maximum(trunc(real("mul", scale, diameter)), diameter if is_stretched else 0)
+    span = diameter + 0.5  # Positions up to half a pixel before the first are moved onto it.
+    readers = maximum(trunc(real("mul", scale, span)), diameter if is_stretched else 0)
     rounding = 2 + axis.after // 2**20  # A float32 position is inexact on a long axis.
     return readers + beyond + rounding
 

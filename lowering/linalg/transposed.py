@@ -115,10 +115,7 @@ def sum_over_windows(
     def term(index: Shape, nth: Shape) -> Value:
         positions = [index[dim] for dim in dims]
         outputs, taps, exists = zip(*map(_covering, windows, counts, positions, nth))
-        return b.when(
-            all_of(*exists),
-            lambda: share(index, outputs, taps).to(dtype),
-            lambda: b.value(0, dtype),
-        )
+        zero = b.value(0, dtype)
+        return b.when(all_of(*exists), lambda: share(index, outputs, taps).to(dtype), lambda: zero)
 
     return b.sum(Ranked(like.shape, dtype), overlaps(windows), term).to(like.dtype)
