@@ -1,5 +1,6 @@
 """Times whole calls from Python. Contenders take turns, because a machine's speed drifts."""
 
+import itertools
 import statistics
 import time
 import tracemalloc
@@ -75,3 +76,13 @@ def with_peak_bytes(first_call: Callable[[], object]) -> tuple[object, int]:
         return result, tracemalloc.get_traced_memory()[1] + result_bytes
     finally:
         tracemalloc.stop()
+
+
+def peak_torch_bytes(call: Callable[[], object]) -> int:
+    """The most that torch's allocator had lent at once, beyond what it had before the call."""
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        call()
+    events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events), default=0)
