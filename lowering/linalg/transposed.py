@@ -12,7 +12,7 @@ from torchloom.dialects.loom import Axis, AxisKind
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import INT32, INT64
-from torchloom.shape_lib.indices import Shape
+from torchloom.shape_lib.indices import Shape, unravel
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.symbolic import (
     Dim,
@@ -24,9 +24,12 @@ from torchloom.shape_lib.symbolic import (
     equal,
     maximum,
     minimum,
+    product,
     within,
 )
 from torchloom.shape_lib.windows import Window
+
+_MOST_UNROLLED = 9  # windows over one element
 
 
 def transposed_window(b: TensorBuilder, dim: int, window: Window, before: Dim, after: Dim) -> Taps:
@@ -111,11 +114,24 @@ def sum_over_windows(
     There are `counts` windows along `dims`.
     """
     dtype = like.dtype.widened
+    if 0 in counts:
+        return b.full(like, 0)
 
-    def term(index: Shape, nth: Shape) -> Value:
+    def term(index: Shape, nth: Sequence[Dim]) -> Value:
         positions = [index[dim] for dim in dims]
         outputs, taps, exists = zip(*map(_covering, windows, counts, positions, nth))
+        # A branch saves work for a whole row. Within one, a clamp keeps the loads plain.
+        outputs = (*outputs[:-1], clamp(outputs[-1], 0, counts[-1] - 1))
+        taps = (*taps[:-1], clamp(taps[-1], 0, windows[-1].size - 1))
         zero = b.value(0, dtype)
-        return b.when(all_of(*exists), lambda: share(index, outputs, taps).to(dtype), lambda: zero)
+        return b.when(
+            all_of(*exists[:-1]),
+            lambda: b.select(exists[-1], share(index, outputs, taps).to(dtype), 0),
+            lambda: zero,
+        )
 
-    return b.sum(Ranked(like.shape, dtype), overlaps(windows), term).to(like.dtype)
+    extents = overlaps(windows)
+    if isinstance(count := product(extents), int) and count <= _MOST_UNROLLED:
+        places = [unravel(n, extents) for n in range(count)]
+        return b.tabulate(like, lambda *index: reduce(add, (term(index, nth) for nth in places)))
+    return b.sum(Ranked(like.shape, dtype), extents, term).to(like.dtype)
