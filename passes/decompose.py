@@ -64,6 +64,8 @@ class _Decomposer(FoldingTracer):
                 declared = results_of(op, result)
         values = result if isinstance(result, tuple) else [result]
         for old, value, claim in zip(op.results, values, declared):
+            if value is None and old.first_use is None:  # A gradient that is not asked for.
+                continue
             new = self.builder.operand(value, "Tensor[]" if value == [] else "t")
             self.known[new] = value
             if isinstance(claim, TensorMeta) and type_of(claim) != type_of(value):

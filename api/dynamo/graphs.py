@@ -118,11 +118,6 @@ def _needs_eager(node: fx.Node) -> bool:
         return is_laid_out_by_export or not is_always_dense(source.meta["val"])
     if hidden := OPS[name].for_backward:
         return any(user.users and user.args[1] in hidden for user in node.users)
-    if OPS[name].gives_statistics:
-        # With mixed dtypes, the statistics saved for backward differ from their fake tensors.
-        is_mixed = len({x.dtype for x in tensors}) > 1
-        has_statistics = any(user.users and user.args[1:] != (0,) for user in node.users)
-        return name == "_native_batch_norm_legit_functional" or (is_mixed and has_statistics)
     if name == "convolution" and _is_dynamic(node.args[1]):
         return True  # The size of its filters must be fixed.
     if OPS[name].gpu_lacks:

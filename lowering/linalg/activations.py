@@ -8,6 +8,9 @@ from torchloom.dialects.precision import ADDED_TO_ONE
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg.elementwise import clamp, pointwise, register, select
 
+# (1 + tanh(u)) / 2 is sigmoid(2 u). So gelu is about x * sigmoid(slope * (x + cubic * x^3)).
+GELU_SLOPE, GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
+
 
 def _one_plus(function: str, x: Value) -> Value:
     return 1 + x.builder.apply(f"math.{function}", x, attributes={ADDED_TO_ONE: UnitAttr()})
@@ -18,17 +21,24 @@ def _over_logistic_denominator(numerator: Value | float, x: Value) -> Value:
     return numerator / (_one_plus("exp", -x))
 
 
+def logistic(x: Value) -> Value:
+    return _over_logistic_denominator(1, x)
+
+
+def normal_distribution(x: Value) -> Value:
+    return 0.5 * _one_plus("erf", x * math.sqrt(0.5))
+
+
 def _gelu(x: Value, approximate: str) -> Value:
     if approximate == "none":
-        return x * 0.5 * _one_plus("erf", x * math.sqrt(0.5))
-    # (1 + tanh(u)) / 2 is sigmoid(2 u).
-    return _over_logistic_denominator(x, x * (1 + 0.044715 * (x * x)) * math.sqrt(8 / math.pi))
+        return x * normal_distribution(x)
+    return _over_logistic_denominator(x, x * (1 + GELU_CUBIC * (x * x)) * GELU_SLOPE)
 
 
-def _mish(x: Value) -> Value:
-    """`x * tanh(log(1 + e))` for `e = exp(x)`, which is rational in e. From 20 on it is x."""
+def tanh_of_softplus(x: Value) -> Value:
+    """`tanh(log(1 + e))` for `e = exp(x)`, which is rational in e. From 20 on it is 1."""
     e = x.minimum(20).math("exp")
-    return x * (e * (e + 2) / (e * (e + 2) + 2))
+    return e * (e + 2) / (e * (e + 2) + 2)
 
 
 def _elu(x: Value, alpha: Value, scale: Value, input_scale: Value) -> Value:
@@ -52,13 +62,13 @@ register(
         "hardshrink": lambda x, limit: select(abs(x) <= limit, 0, x),
         "leaky_relu": _leaky,
         "_prelu_kernel": _leaky,
-        "sigmoid": lambda x: _over_logistic_denominator(1, x),
+        "sigmoid": logistic,
         "silu": lambda x: _over_logistic_denominator(x, x),
         "log_sigmoid": lambda x: x.minimum(0) - (-abs(x)).math("exp").math("log1p"),
         "hardsigmoid": lambda x: (x + 3).clamp(0, 6) / 6,
         "hardswish": lambda x: x * (x + 3).clamp(0, 6) / 6,
         "gelu": _gelu,
-        "mish": _mish,
+        "mish": lambda x: x * tanh_of_softplus(x),
         "elu": _elu,
         "softplus": _softplus,
     },

@@ -21,7 +21,7 @@ Place = Callable[[Shape], Shape]
 _SHORTEST_ROW = 8  # A shorter one fills no vector, and is scattered element by element.
 
 
-def _position(b: TensorBuilder, value: Value, size: Dim, wraps: bool = False) -> Dim:
+def checked_position(b: TensorBuilder, value: Value, size: Dim, wraps: bool = False) -> Dim:
     value = value.to(INT64)
     value = select(value < 0, value + size, value) if wraps else value
     b.check((value >= 0) & (value < size), f"an index is out of range for a size of {size}")
@@ -29,7 +29,7 @@ def _position(b: TensorBuilder, value: Value, size: Dim, wraps: bool = False) ->
 
 
 def _along(x: Tensor, axis: int, index: Tensor) -> Place:
-    return lambda i: replaced(i, axis, _position(x.builder, index[i], x.shape[axis]))
+    return lambda i: replaced(i, axis, checked_position(x.builder, index[i], x.shape[axis]))
 
 
 def _selected(x: Tensor, indices: Indices) -> Place:
@@ -38,7 +38,7 @@ def _selected(x: Tensor, indices: Indices) -> Place:
     def place(i: Shape) -> Shape:
         others = iter((*i[: block.start], *i[block.stop :]))
         return tuple(
-            _position(x.builder, index.broadcast_at(i[block]), size, wraps=True)
+            checked_position(x.builder, index.broadcast_at(i[block]), size, wraps=True)
             if index
             else next(others)
             for size, index in zip(x.shape, [*indices, *[None] * x.rank])
@@ -53,7 +53,7 @@ def index_select(b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, index: T
 
     def element(*at: Dim) -> Value:
         i = at or (0,)
-        return x[replaced(i, axis, _position(x.builder, index[i[axis]], x.shape[axis]))]
+        return x[replaced(i, axis, checked_position(x.builder, index[i[axis]], x.shape[axis]))]
 
     return b.tabulate(result, element)
 

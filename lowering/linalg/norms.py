@@ -18,12 +18,12 @@ Parameter: TypeAlias = Tensor | None
 Results: TypeAlias = Sequence[Any]
 
 
-def _reciprocal_deviation(variance: Tensor, eps: Float) -> Tensor:
+def reciprocal_deviation(variance: Tensor, eps: Float) -> Tensor:
     wide = variance.dtype.widened
     return variance.map(lambda value: (value.to(wide) + eps).math("rsqrt"), wide)
 
 
-def _affine(x: Value, weight: Parameter, bias: Parameter, index: Shape) -> Value:
+def affine(x: Value, weight: Parameter, bias: Parameter, index: Shape) -> Value:
     scale, shift = (p.broadcast_at(index).to(x.dtype) if p else None for p in (weight, bias))
     if scale is None:
         return x if shift is None else x + shift
@@ -43,11 +43,11 @@ def _by_channel(
     The scale and the shift are tensors of shape `leading`, [C] or [N, C], that can be folded.
     """
     b, like = x.builder, Ranked(leading, x.dtype.widened)
-    scale = b.tabulate(like, lambda *i: _affine(reciprocal(i).to(like.dtype), weight, None, i))
-    shift = b.tabulate(like, lambda *i: _affine(-mean(i).to(like.dtype), scale, bias, i))
+    scale = b.tabulate(like, lambda *i: affine(reciprocal(i).to(like.dtype), weight, None, i))
+    shift = b.tabulate(like, lambda *i: affine(-mean(i).to(like.dtype), scale, bias, i))
 
     def element(*index: Dim) -> Value:
-        return _affine(x[index].to(like.dtype), scale, shift, index[:2])
+        return affine(x[index].to(like.dtype), scale, shift, index[:2])
 
     return b.tabulate(x, element)
 
@@ -73,7 +73,7 @@ def batch_norm(
     if mean is None or variance is None:
         moments = Reduction(x, [0, *range(2, x.rank)]).moments(x)
         mean, variance = (reshape(b, channels, moment) for moment in moments)
-    reciprocal = _reciprocal_deviation(variance, eps)
+    reciprocal = reciprocal_deviation(variance, eps)
     output = _by_channel(x, channels.shape, mean.__getitem__, reciprocal.__getitem__, weight, bias)
     if training:
         return _with_statistics(results, output, mean, reciprocal)
@@ -94,7 +94,7 @@ def group_norm(
     group = Reduction(means, 2)
     mean = group.mean(x.dtype, means.__getitem__)
     variance = group.mean(x.dtype, lambda i: variances[i] + square(deviation(means, mean, i)))
-    reciprocal = _reciprocal_deviation(variance, eps)
+    reciprocal = reciprocal_deviation(variance, eps)
 
     def of_channel(statistic: Tensor) -> Term:
         return lambda index: statistic[index[0], index[1] // width, 0]
@@ -114,9 +114,9 @@ def layer_norm(
     eps: Float,
 ) -> list[Tensor | None]:
     mean, variance = Reduction(x, range(-len(shape), 0)).moments(x)
-    reciprocal = _reciprocal_deviation(variance, eps)
+    reciprocal = reciprocal_deviation(variance, eps)
     output = b.tabulate(
-        x, lambda *i: _affine(deviation(x, mean, i) * reciprocal.broadcast_at(i), weight, bias, i)
+        x, lambda *i: affine(deviation(x, mean, i) * reciprocal.broadcast_at(i), weight, bias, i)
     )
     return _with_statistics(results, output, mean, reciprocal)
 
@@ -127,7 +127,7 @@ def rms_norm(
 ) -> Tensor:
     power = Reduction(x, range(-len(shape), 0)).mean(x.dtype, lambda index: square(x[index]))
     eps = float(np.finfo(power.dtype.numpy).eps) if eps is None else eps
-    reciprocal = _reciprocal_deviation(power, eps)
+    reciprocal = reciprocal_deviation(power, eps)
     return b.tabulate(
-        x, lambda *i: _affine(x[i].to(power.dtype) * reciprocal.broadcast_at(i), weight, None, i)
+        x, lambda *i: affine(x[i].to(power.dtype) * reciprocal.broadcast_at(i), weight, None, i)
     )

@@ -67,11 +67,20 @@ class Reduction:
         return self.b.reduce(initial, self.extents, lambda i, k, *old: step(merged(i, k), *old))
 
     def combined(self, combiner: Combiner, dtype: DType, term: Term) -> Tensor:
+        return self._in_one_pass(combiner, dtype, [term])[0]
+
+    def sums(self, dtype: DType, *terms: Term) -> list[Tensor]:
+        return self._in_one_pass(SUM, dtype, terms)
+
+    def _in_one_pass(self, combiner: Combiner, dtype: DType, terms: Sequence[Term]) -> list[Tensor]:
+        def step(index: Shape, *totals: Value) -> list[Value]:
+            return [combiner.combine(x, term(index).to(dtype)) for x, term in zip(totals, terms)]
+
         dtype = dtype.widened
         if combiner is SUM and dtype is FLOAT32 and not surely(self.count <= LONGEST_FLOAT32_SUM):
             dtype, combiner = FLOAT64, _SUM_OF_FLOAT32
-        initial = self.b.full(Ranked(self.shape, dtype), combiner.identity(dtype))
-        return self.over([initial], lambda i, old: [combiner.combine(old, term(i).to(dtype))])[0]
+        like = Ranked(self.shape, dtype)
+        return self.over([self.b.full(like, combiner.identity(dtype)) for _ in terms], step)
 
     def mean(self, dtype: DType, term: Term) -> Tensor:
         return self.combined(SUM, dtype, term).map(lambda sum_: sum_ / self.count, dtype.widened)

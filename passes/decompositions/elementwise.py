@@ -62,13 +62,18 @@ def prelu(ops: Ops, x: TensorMeta, weight: TensorMeta) -> Any:
     return ops("_prelu_kernel", x, ops("view", weight, shape))
 
 
-@decomposes("glu")
-def gated_linear_unit(ops: Ops, x: TensorMeta, dim: Dim) -> Any:
+def halves(ops: Ops, x: TensorMeta, dim: Dim) -> list[Any]:
+    """The values and the gates of a gated linear unit, in the type that arithmetic runs in."""
     x.require_dtype(*FLOATS)
     require(x.rank > 0, "a tensor without dimensions cannot be halved")
     size, wide = x.dims[axis_of(dim, x.rank)], converted(ops, x, known_dtype(x).widened)
     require(equal(size % 2, 0), f"dimension {dim} must have an even size, but has {size}")
-    value, gate = (ops("narrow", wide, dim, start, size // 2) for start in (0, size // 2))
+    return [ops("narrow", wide, dim, start, size // 2) for start in (0, size // 2)]
+
+
+@decomposes("glu")
+def gated_linear_unit(ops: Ops, x: TensorMeta, dim: Dim) -> Any:
+    value, gate = halves(ops, x, dim)
     return converted(ops, ops("mul.Tensor", value, ops("sigmoid", gate)), x.dtype)
 
 

@@ -2,12 +2,18 @@
 
 from typing import Any
 
-from torchloom.dialects.shorthands import Ops
+from torchloom.dialects.shorthands import Ops, converted
 from torchloom.passes.decompositions import decomposes
-from torchloom.shape_lib.meta import TensorMeta
+from torchloom.shape_lib.meta import TensorMeta, require
+from torchloom.shape_lib.operands import known_dtype
 from torchloom.shape_lib.ops import Layout
-from torchloom.shape_lib.rules.norms import Parameter, channels_of, require_no_update
-from torchloom.shape_lib.symbolic import Dim, Float, product
+from torchloom.shape_lib.rules.norms import (
+    Parameter,
+    channels_of,
+    check_parameters,
+    require_no_update,
+)
+from torchloom.shape_lib.symbolic import Dim, Float, product, real
 
 
 @decomposes("batch_norm")
@@ -22,8 +28,26 @@ def batch_norm_with_state(ops: Ops, *arguments: Any) -> Any:
 
 
 @decomposes("_native_batch_norm_legit_functional", gives_statistics=True)
-def batch_norm_returning_state(ops: Ops, *arguments: Any) -> Any:
-    return *ops("native_batch_norm", *arguments), *arguments[3:5]
+def batch_norm_returning_state(ops: Ops, x: TensorMeta, *arguments: Any) -> Any:
+    """In training mode it is a batch norm in eval mode, by the statistics of the batch."""
+    weight, bias, old_mean, old_variance, training, momentum, eps = arguments
+    if not training:
+        return *ops("native_batch_norm", x, *arguments), old_mean, old_variance
+    check_parameters(x, [channels_of(x)], running_mean=old_mean, running_var=old_variance)
+    count, wide = product((x.dims[0], *x.dims[2:])), known_dtype(x).widened
+    require(count > 0, f"input must not be empty in training mode, but has shape {list(x.dims)}")
+    axes = [0, *range(2, x.rank)]
+    variance, mean = ops("var_mean.correction", converted(ops, x, wide), axes, 0, False)
+    output = ops("native_batch_norm", x, weight, bias, mean, variance, False, momentum, eps)[0]
+    reciprocal = ops("rsqrt", ops("add.Scalar", variance, eps, 1))
+    unbiased = ops("div.Scalar", ops("mul.Scalar", variance, count), count - 1)
+
+    def updated(old: TensorMeta, new: TensorMeta) -> Any:
+        kept = ops("mul.Scalar", converted(ops, old, wide), real("sub", 1, momentum))
+        return ops("add.Tensor", kept, new, momentum)
+
+    statistics = mean, reciprocal, updated(old_mean, mean), updated(old_variance, unbiased)
+    return output, *(converted(ops, statistic, old_mean.dtype) for statistic in statistics)
 
 
 @decomposes("_native_batch_norm_legit_no_training", gives_statistics=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from torchloom.shape_lib.dtypes import FLOATS
+from torchloom.shape_lib.dtypes import FLOATS, DType
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import TensorMeta, require, require_shape, rule
 from torchloom.shape_lib.symbolic import Dim, Float, all_of, equal
@@ -12,18 +12,20 @@ Parameter: TypeAlias = TensorMeta | None
 Normalised: TypeAlias = tuple[TensorMeta, TensorMeta, TensorMeta]
 
 
-def _results(x: TensorMeta, statistics: Shape) -> Normalised:
-    statistic = TensorMeta(statistics, x.dtype)
+def _results(x: TensorMeta, statistics: Shape, dtype: DType | None) -> Normalised:
+    statistic = TensorMeta(statistics, dtype)
     return TensorMeta(x.shape, x.dtype), statistic, statistic
 
 
-def _check_parameters(x: TensorMeta, shape: Sequence[Dim], **parameters: Parameter) -> None:
+def check_parameters(x: TensorMeta, shape: Sequence[Dim], **parameters: Parameter) -> DType | None:
+    """Gives the dtype of statistics, which is that of the parameters if there are any."""
     x.require_dtype(*FLOATS)
     for name, parameter in parameters.items():
         if parameter is not None:
             require_shape(parameter.with_rank(len(shape), name=name), shape, name)
             if x.dtype is not None:
                 parameter.require_dtype(*dict.fromkeys([x.dtype, x.dtype.widened]), name=name)
+    return next(filter(None, parameters.values()), x).dtype
 
 
 def channels_of(x: TensorMeta) -> Dim:
@@ -53,10 +55,10 @@ def batch_norm(
     require_no_update(training, mean or variance)
     require(training or bool(mean and variance), "eval mode needs running_mean and running_var")
     channels = channels_of(x)
-    _check_parameters(
+    dtype = check_parameters(
         x, [channels], weight=weight, bias=bias, running_mean=mean, running_var=variance
     )
-    return _results(x, (channels if training else 0,))
+    return _results(x, (channels if training else 0,), dtype)
 
 
 @rule("native_group_norm", gives_statistics=True)
@@ -65,8 +67,8 @@ def group_norm(x: TensorMeta, weight: Parameter, bias: Parameter, *sizes: Any) -
     channels = channels_of(x)
     require(groups > 0, f"num_groups must be positive, but is {groups}")
     require(equal(channels % groups, 0), f"{channels} channels do not make {groups} equal groups")
-    _check_parameters(x, [channels], weight=weight, bias=bias)
-    return _results(x, (x.dims[0], groups))
+    dtype = check_parameters(x, [channels], weight=weight, bias=bias)
+    return _results(x, (x.dims[0], groups), dtype)
 
 
 @rule("native_layer_norm", gives_statistics=True)
@@ -76,8 +78,8 @@ def layer_norm(
     misfit = f"normalized_shape {list(shape)} must be the end of the input's, {list(x.dims)}"
     require(0 < len(shape) <= x.rank, misfit)
     require(all_of(*map(equal, x.dims[-len(shape) :], shape)), misfit)
-    _check_parameters(x, shape, weight=weight, bias=bias)
-    return _results(x, x.dims[: -len(shape)] + (1,) * len(shape))
+    dtype = check_parameters(x, shape, weight=weight, bias=bias)
+    return _results(x, x.dims[: -len(shape)] + (1,) * len(shape), dtype)
 
 
 @rule("rms_norm")

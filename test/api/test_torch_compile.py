@@ -184,9 +184,8 @@ def test_weights_are_compiled_in_until_one_changes_unannounced(calls):
 def test_state_changes_once_for_each_call_and_stays_resizable():
     model, x = network(), randn(2, 3, 8, 8)
     ours = compiled(model)
-    with pytest.warns(UserWarning, match="run in eager: _native_batch_norm") as caught:
-        ours(x), ours(x)
-    assert (model[1].num_batches_tracked, len(caught)) == (2, 1)
+    ours(x), ours(x)
+    assert model[1].num_batches_tracked == 2
     assert_same(compiled(model.eval())(x), model(x))
     assert model[0].weight.untyped_storage().resizable()
 

@@ -41,10 +41,9 @@ def test_training_updates_the_state(calls):
     theirs, x = deepcopy(ours := network()), randn(2, 3, 8, 9).requires_grad_()
     for model in ours, theirs:
         model[0].bias = None  # Batch norm leaves only rounding errors of its gradient.
-    with pytest.warns(UserWarning, match="run in eager: .*native_batch_norm"):
-        actual = gradients(compiled(ours), ours, x)
+    actual = gradients(compiled(ours), ours, x)
     assert_same((actual, ours.state_dict()), (gradients(theirs, theirs, x), theirs.state_dict()))
-    assert len(calls) > 2
+    assert len(calls) == 2
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bicubic"])
@@ -85,9 +84,8 @@ def test_autocast(calls):
             y = function(x)
         return inferred, y, torch.autograd.grad(y.float().sum(), model[1].bias)[0].bfloat16()
 
-    with pytest.warns(UserWarning, match="run in eager: .*(_no_training|_backward)$"):
-        assert_same(outcome(compiled(model)), outcome(model))
-    assert len(calls) > 3
+    assert_same(outcome(compiled(model)), outcome(model))
+    assert len(calls) == 3
 
 
 class StraightThrough(torch.autograd.Function):
