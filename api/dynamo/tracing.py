@@ -1,6 +1,5 @@
 """Has AOTAutograd turn a graph from `torch.compile` into a functional one, of ops that we know."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -16,11 +15,11 @@ from torchloom.frontend.pytorch.aliases import storages_in
 from torchloom.frontend.pytorch.capture.eager_layouts import EagerLayouts
 from torchloom.frontend.pytorch.layouts import memory_order
 from torchloom.frontend.pytorch.operators import (
-    functions_where,
     is_importable,
     is_random,
     op_name_of,
 )
+from torchloom.frontend.pytorch.whole_ops import kernels_that_keep_ops_whole
 
 _ATEN = torch.ops.aten
 
@@ -70,7 +69,7 @@ def functionalize(
     def backward(functional: fx.GraphModule, fakes: Any) -> Graph:
         _prepare_backward(functional)
         try:
-            with torch_dynamo.python_kernels(_kernels_that_keep_ops_whole()):
+            with torch_dynamo.python_kernels(kernels_that_keep_ops_whole()):
                 run = compile_graph(_in_known_ops(functional, fakes, True), False)
         except CompileError as error:
             in_eager_because(str(error))
@@ -80,7 +79,7 @@ def functionalize(
     if any(map(_draws_in_memory_order, graph.graph.nodes)):
         raise CompileError("a trace would put the draws of bernoulli_ in another order")
     try:
-        with torch_dynamo.python_kernels(_kernels_that_keep_ops_whole()):
+        with torch_dynamo.python_kernels(kernels_that_keep_ops_whole()):
             module = _InEagerLayouts(graph)
             traced.run = torch_dynamo.aot_autograd(module, examples, forward, backward)
     except Exception as error:
@@ -133,37 +132,6 @@ class _InEagerLayouts(torch.nn.Module):
     def forward(self, *inputs: Any) -> Any:
         with EagerLayouts():
             return torch_dynamo.run_in_trace(self.graph, inputs)
-
-
-@cache
-def _kernels_that_keep_ops_whole() -> dict[tuple[Any, str], Any]:
-    """Replacements for PyTorch's, which turn a resize into indexing that picks other pixels."""
-    kernels: dict[tuple[Any, str], Any] = {}
-    resizes = functions_where(lambda op: op.is_resize)
-    for name, key in itertools.product(resizes, ("Autograd", "CompositeImplicitAutograd")):
-        if resize := getattr(_ATEN, name, None):  # Older releases lack some.
-            kernels[resize.default, key] = None
-            kernels[resize.vec, key] = partial(_resize, resize.default)
-            gradient = getattr(_ATEN, f"{resize.__name__}_backward").default
-            kernels[gradient, "Meta"] = _fake_gradient
-    return kernels
-
-
-def _fake_gradient(gradient: torch.Tensor, sizes: Any, input_sizes: Any, *_: Any) -> torch.Tensor:
-    """A meta kernel for a resize's backward op. For several, PyTorch's needs static sizes."""
-    return gradient.new_empty(input_sizes)
-
-
-def _resize(op: Any, x: torch.Tensor, sizes: Any, *options: Any) -> Any:
-    """A resize's `vec` overload, as a call of its plain one."""
-    *align_corners, scales = options
-    if sizes is None:
-        sizes = [
-            size * int(scale) if int(scale) == scale else torch.sym_int(size * scale)
-            for size, scale in zip(x.shape[2:], scales)
-        ]
-    with EagerLayouts():
-        return op(x, sizes, *align_corners, *scales or ())
 
 
 def _in_known_ops(graph: fx.GraphModule, fakes: Any, has_gradients: bool) -> fx.GraphModule:

@@ -25,6 +25,8 @@ class Arguments(NamedTuple):
     template: tuple[Any, ...]  # the model's arguments, with a `Leaf` for each leaf of `examples`
     dynamic_shapes: Any
     floats: dict[int, tuple[Any, Any]]  # each dynamic float's limits, by its position as a leaf
+    requiring_gradients: tuple[int, ...] = ()  # the leaves that did among the user's examples
+    has_autograd: bool = False  # The model takes a gradient.
 
     def with_integers(self, examples: Collection[int]) -> "Arguments":
         """With further dynamic integers, which the model does not get as arguments."""
@@ -48,7 +50,10 @@ def arguments_of(model: Any, example_inputs: Any, dynamic_shapes: Any) -> Argume
     if keywords := _keywords(model, example_inputs):
         example_inputs = [example_inputs[name] for name in keywords]
     args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
-    args, template = split(args, lambda x: x.as_subclass(torch.Tensor))
+    with torch.enable_grad():
+        args, template = split(args, lambda x: x.as_subclass(torch.Tensor))
+    given = enumerate(pytree.tree_leaves(args))
+    requiring = tuple(n for n, x in given if isinstance(x, torch.Tensor) and x.requires_grad)
     args = pytree.tree_map(_as_example, args)
     names = keywords or _parameter_names(model, len(args))
     if isinstance(dynamic_shapes, dict):
@@ -76,7 +81,7 @@ def arguments_of(model: Any, example_inputs: Any, dynamic_shapes: Any) -> Argume
         numbered = pytree.tree_unflatten(range(len(leaves)), spec)
         entries = map(without_floats, names, numbered, dynamic_shapes)
         dynamic_shapes = ((*entries, *dynamic_shapes[len(args) :]),)
-    return Arguments(names, bool(keywords), args, template, dynamic_shapes, floats)
+    return Arguments(names, bool(keywords), args, template, dynamic_shapes, floats, requiring)
 
 
 def _float_limits(name: str, x: Any, dim: Any) -> tuple[Any, Any]:

@@ -6,6 +6,7 @@ of the model like any other code, and their nodes are then moved into graphs of 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ from torchloom.frontend.pytorch.aliases import (
     storages,
     written_by,
 )
+from torchloom.frontend.pytorch.capture.twin_gradients import without_gradient
 from torchloom.frontend.pytorch.capture.views import deciding_layouts
 from torchloom.frontend.pytorch.capture.vision import diverted
 from torchloom.frontend.pytorch.layouts import memory_order
@@ -65,7 +67,8 @@ def _cond(original: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any =
     if first.nesting != second.nesting:
         raise CompileError("the sides of torch.cond return differently nested results")
     graphs, arguments = _cut_out([first, second])
-    results = _recorded(COND, (test, *graphs, arguments), first.values, second.values)
+    call = partial(_recorded, COND, (test, *graphs, arguments), first.values, second.values)
+    results = without_gradient("torch.cond", call, [*first.values, *second.values])
     return pytree.tree_unflatten(results, first.nesting)
 
 
@@ -90,7 +93,8 @@ def _while_loop(original: Any, cond_fn: Any, body_fn: Any, carried_inputs: Any) 
             raise CompileError(f"torch.while_loop changes the shape {x.shape} to {y.shape}")
     graphs, arguments = _cut_out([test, body])
     unknown = [x if isinstance(x, torch.Tensor) else None for x in initial]
-    results = _recorded(WHILE_LOOP, (*graphs, nodes, arguments), initial, unknown)
+    call = partial(_recorded, WHILE_LOOP, (*graphs, nodes, arguments), initial, unknown)
+    results = without_gradient("torch.while_loop", call, [*initial, *body.values])
     return pytree.tree_unflatten(results, body.nesting)
 
 
@@ -165,10 +169,10 @@ def _either(x: Any, y: Any, is_size: bool = False) -> Any:
     return x if is_same else unknown_integer(is_size)
 
 
-def _recorded(op: Any, arguments: Any, firsts: Sequence[Any], seconds: Sequence[Any]) -> list[Any]:
+def _recorded(op: Any, arguments: Any, firsts: Sequence[Any], seconds: Sequence[Any]) -> Any:
     results = tuple(map(_either, firsts, seconds))
     record_as(results, call_node(op, arguments))
-    return list(results)
+    return results
 
 
 def _cut_out(regions: Sequence[_Region]) -> tuple[list[fx.Node], tuple[fx.Node, ...]]:

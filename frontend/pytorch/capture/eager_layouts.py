@@ -176,18 +176,22 @@ def _aten_name(func: Any) -> str:
     return "im2col" if func is F.unfold else getattr(func, "__name__", "").partition(".")[0]
 
 
+def in_eager_layout(func: Any, result: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    named = dict(kwargs)
+    x = args[0] if args else named.pop("input", named.pop("self", None))
+    first = x[0] if isinstance(x, list | tuple) and x else x
+    if not isinstance(first, torch.Tensor):
+        return result
+    if _LAYOUTS.get(name := _aten_name(func)) is Layout.VIEW:
+        return _viewed(result)
+    order = eager_order(name, x, *args[1:], **named)
+    if order is None and _loses_channels_last(func, result, args, kwargs):
+        return _viewed(result)
+    if order is None or not first.is_cpu:
+        return result
+    return pytree.tree_map(partial(_stored, order), result)
+
+
 class EagerLayouts(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, named = func(*args, **kwargs or {}), dict(kwargs or {})
-        x = args[0] if args else named.pop("input", named.pop("self", None))
-        first = x[0] if isinstance(x, list | tuple) and x else x
-        if not isinstance(first, torch.Tensor):
-            return result
-        if _LAYOUTS.get(name := _aten_name(func)) is Layout.VIEW:
-            return _viewed(result)
-        order = eager_order(name, x, *args[1:], **named)
-        if order is None and _loses_channels_last(func, result, args, kwargs or {}):
-            return _viewed(result)
-        if order is None or not first.is_cpu:
-            return result
-        return pytree.tree_map(partial(_stored, order), result)
+        return in_eager_layout(func, func(*args, **kwargs or {}), args, kwargs or {})

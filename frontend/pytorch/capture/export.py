@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 
 from torchloom.base.errors import CompileError, TorchloomError
 from torchloom.base.torch_control import COND, WHILE_LOOP
+from torchloom.base.torch_dynamo import python_kernels
 from torchloom.base.torch_exports import (
     leaving_nothing_behind,
     set_guards_as_text,
@@ -43,6 +44,7 @@ from torchloom.frontend.pytorch.autocast import (
     uses_autocast,
 )
 from torchloom.frontend.pytorch.capture.arguments import SHAPES_ADVICE, Arguments, arguments_of
+from torchloom.frontend.pytorch.capture.autograd import NeedsAutograd, drop_unused_gradients
 from torchloom.frontend.pytorch.capture.containers import without_classes
 from torchloom.frontend.pytorch.capture.control_flow import traced_control_flow
 from torchloom.frontend.pytorch.capture.converted_sizes import (
@@ -82,6 +84,7 @@ from torchloom.frontend.pytorch.capture.waivers import waive_for_small_sizes
 from torchloom.frontend.pytorch.capture.watcher import Watcher
 from torchloom.frontend.pytorch.operators import is_importable, op_name_of
 from torchloom.frontend.pytorch.terms import Place, line_in
+from torchloom.frontend.pytorch.whole_ops import kernels_for_recorded_ops
 from torchloom.runtime.nesting import Typed, named_nodes
 
 
@@ -122,7 +125,10 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
                 arguments = arguments_of(model, example_inputs, dynamic_shapes)
                 trace.names = arguments.names
                 export = partial(_export, scripted_as_it_runs(model, arguments.examples))
-                return with_other_sides(export, arguments, trace)
+                with suppress(NeedsAutograd):
+                    return with_other_sides(export, arguments, trace)
+                trace = Trace(arguments.names)
+                return with_other_sides(export, arguments._replace(has_autograd=True), trace)
             return _in_known_ops(model if Findings.are_on(model) else _examined(model))
     except TorchloomError:
         raise
@@ -220,6 +226,8 @@ def _trace(
     untrack_examples(program)
     trace.findings.add_views(program)
     for module in graph_modules(program.graph_module):
+        if arguments.has_autograd:
+            drop_unused_gradients(module.graph)
         erase_idle_contiguous(module.graph)
         remove_private_mutation(module.graph)
         module.recompile()
@@ -258,6 +266,7 @@ def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
         sizes_as_in_python(),
         passing_shortcuts(),
         without_recorded_formats(),
+        python_kernels(kernels_for_recorded_ops()),
         recording_guards(findings.guards, set(), shapes, line, is_model=False),
         EagerViews(),
         UnbindAsSelects(),

@@ -85,8 +85,8 @@ def _joined(
     """A trace that runs both sides of the simple `if`s, if there are any."""
     guards = [x for x in first.findings.guards if x.is_branch and not is_about_small_sizes(x.fact)]
     places = {x.place for x in guards if x.place}
-    if places and compare_identity(first.codes):
-        return None
+    if places and (arguments.has_autograd or compare_identity(first.codes)):
+        return None  # A choice between two sides has no gradient.
     while codes := _rewritten(first, places):
         trace = _like(first, [])
         trace.route.joined = codes

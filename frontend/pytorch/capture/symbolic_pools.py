@@ -8,7 +8,7 @@ takes symbolic integers and never branches on one. The importer reads it as the 
 import inspect
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torchloom.base.torch_internals import patched, pytree, schema_of, statically_known_true
 from torchloom.frontend.pytorch.capture.eager_layouts import eager_order
 from torchloom.passes.inference import infer
+from torchloom.shape_lib.indices import Order
 from torchloom.shape_lib.meta import ShapeError, TensorMeta, checked_when_lowered
 from torchloom.shape_lib.ops import Twin
 from torchloom.shape_lib.rules import OPS
@@ -114,11 +115,16 @@ def inferred_sizes(name: str, *arguments: Any) -> list[list[Any]]:
     return [list(map(to_torch, result.shape)) for result in results]
 
 
+def empty_in_order(like: torch.Tensor, sizes: Sequence[Any], order: Order | None) -> torch.Tensor:
+    axes = [*range(len(sizes))]
+    places = list(order or axes)
+    return like.new_empty([sizes[axis] for axis in places]).movedim(axes, places)
+
+
 def _fake_results(name: str, x: torch.Tensor, *args: Any) -> Any:
     """Tensors of the sizes that the op's shape rule gives, in the layout that eager gives."""
     sizes, *indices = inferred_sizes(name, *_bound(name, (x, *args), {}).values())
-    order = eager_order(name, x) or range(x.dim())
-    y = x.new_empty([sizes[axis] for axis in order]).movedim([*range(x.dim())], [*order])
+    y = empty_in_order(x, sizes, eager_order(name, x))
     return (y, torch.empty_like(y, dtype=torch.int64)) if indices else y
 
 

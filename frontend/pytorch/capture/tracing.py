@@ -31,6 +31,7 @@ from torchloom.base.torch_internals import (
 )
 from torchloom.frontend.pytorch.autocast import GpuResizesInFloat32
 from torchloom.frontend.pytorch.capture.arguments import Arguments
+from torchloom.frontend.pytorch.capture.autograd import WithoutAutograd, running_autograd
 from torchloom.frontend.pytorch.capture.broadcasts import BroadcastSlices
 from torchloom.frontend.pytorch.capture.constants import Constants
 from torchloom.frontend.pytorch.capture.containers import split
@@ -258,6 +259,7 @@ class TracedModel(torch.nn.Module):
             GpuResizesInFloat32(),
         )
         with (
+            running_autograd() if arguments.has_autograd else WithoutAutograd() as autograd,
             recording_guards(
                 findings.guards,
                 findings.guards_of_ops,
@@ -271,11 +273,13 @@ class TracedModel(torch.nn.Module):
             following(floats),
             stand_ins.for_subclasses(),
         ):
+            for n in arguments.requiring_gradients if arguments.has_autograd else ():
+                leaves[n].requires_grad_()
             named = dict(zip(arguments.names, arguments.for_the_model(leaves)))
             with trace.joins.joining(recording, watcher.functions), watcher.watching():
                 result = self._call(named, arguments.are_keywords)
             result, findings.result = split(result, stand_ins.traced)
-            result = in_the_graph(result)
+            result = autograd.detached(in_the_graph(result))
         keep_ops_that_only_gave_sizes(tracer, result)
         findings.answers, trace.is_finished = list(trace.route.answers), True
         return result

@@ -1,0 +1,90 @@
+"""PyTorch's private API for running autograd within a trace."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch._C._functorch import TransformType, get_interpreter_stack
+from torch._decomp import decomposition_table, meta_table
+from torch._subclasses.fake_impls import op_implementations_dict
+from torch.fx.experimental.proxy_tensor import (
+    PreDispatchTorchFunctionMode,
+    ProxyTorchDispatchMode,
+    get_proxy_mode,
+)
+
+from torchloom.base.torch_internals import patched
+
+_AUTOCAST = (torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast)
+
+
+@contextmanager
+def recording_below_autograd(
+    substitutes: Mapping[Any, Callable[..., Any]], amend: Callable[..., Any]
+) -> Iterator[Callable[[], AbstractContextManager[Any]]]:
+    """Has the trace record the ops that autograd sees, and not the calls that they are part of.
+
+    Otherwise the graph lacks what those ops save, such as a max pool's indices. Some ops have
+    `substitutes`. `amend` gets each other op, its result and its arguments, and gives the result.
+    The context that this yields goes back to recording whole calls.
+    """
+    above: Any = get_proxy_mode()
+
+    class Below(ProxyTorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            with torch._C.DisableTorchFunction():
+                if func in substitutes:
+                    with self:
+                        return substitutes[func](*args, **kwargs or {})
+                result = super().__torch_dispatch__(func, types, args, kwargs)
+                with self:
+                    return amend(func, result, *args, **kwargs or {})
+
+    def note(original: Any, mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None):  # type: ignore[no-untyped-def]
+        """Export has nodes for grad mode and `torch.func`, but their work is done in the trace."""
+        if func in _AUTOCAST:
+            return original(mode, func, types, args, kwargs)
+        return func(*args, **kwargs or {})
+
+    below = Below(above.tracer, above.tracing_mode, False, above._allow_fake_constant, False)
+    with (
+        patched(PreDispatchTorchFunctionMode, "__torch_function__", note),
+        torch.autograd.set_multithreading_enabled(False),  # Our hooks are for one thread.
+        torch.autograd._force_original_view_tracking(True),  # and not `as_strided`
+        below,
+    ):
+        yield lambda: above
+
+
+def is_in_transform() -> bool:
+    """Whether a function of `torch.func`, such as `vmap` or `grad`, is running."""
+    return bool(get_interpreter_stack())
+
+
+def is_in_derivative() -> bool:
+    """Whether one of those is running that takes a derivative."""
+    kinds = (TransformType.Grad, TransformType.Jvp)
+    return any(level.key() in kinds for level in get_interpreter_stack() or ())
+
+
+def has_symbolic_fake_kernel(op: Any) -> bool:
+    """Those that are written in C++ fix dynamic sizes."""
+    return op in meta_table or op in decomposition_table or op in op_implementations_dict
+
+
+def leaves_behind(results: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors whose `.grad` a backward pass from `results` adds to."""
+    results = list(results)
+    pending: list[Any] = [y.grad_fn for y in results if y.grad_fn]
+    seen = set(pending)
+    while pending:
+        new = {node for node, _ in pending.pop().next_functions if node} - seen
+        seen |= new
+        pending += new
+    return [
+        *(y for y in results if y.is_leaf),
+        *(x.variable for x in seen if hasattr(x, "variable")),
+    ]

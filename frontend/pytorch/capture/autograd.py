@@ -1,0 +1,162 @@
+"""Lets PyTorch's autograd run in a trace, so that the graph holds aten's backward ops.
+
+A trace starts without it. A model that turns out to take a gradient is then traced again.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from torchloom.base.errors import CompileError
+from torchloom.base.torch_autograd import (
+    is_in_derivative,
+    is_in_transform,
+    leaves_behind,
+    recording_below_autograd,
+)
+from torchloom.base.torch_dynamo import python_kernels
+from torchloom.base.torch_internals import (
+    OpOverload,
+    OpOverloadPacket,
+    current_tracer,
+    is_fake,
+    node_of,
+    pytree,
+    schema_of,
+)
+from torchloom.frontend.pytorch.aliases import written_by
+from torchloom.frontend.pytorch.capture.eager_layouts import in_eager_layout
+from torchloom.frontend.pytorch.capture.symbolic_pools import empty_in_order
+from torchloom.frontend.pytorch.capture.twin_gradients import call_twin
+from torchloom.frontend.pytorch.layouts import hint
+from torchloom.frontend.pytorch.operators import VIEW_OR_COPY, function_name_of
+from torchloom.frontend.pytorch.whole_ops import kernels_that_keep_ops_whole
+
+_ACCUMULATING = {torch.autograd.backward, Tensor.backward}
+_NEEDING_AUTOGRAD = {*_ACCUMULATING, torch.autograd.grad, Tensor.retain_grad, Tensor.register_hook}
+_UNREAD = (
+    "the model calls backward(), but returns nothing that it computes from the gradients; "
+    'a program leaves no .grad behind, so train with torch.compile(model, backend="torchloom")'
+)
+
+
+class NeedsAutograd(BaseException):
+    """Ends a trace that has no autograd. It is no `Exception`, so that no model catches it."""
+
+
+class WithoutAutograd(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _NEEDING_AUTOGRAD or is_in_derivative():
+            raise NeedsAutograd
+        return func(*args, **kwargs or {})
+
+    def detached(self, result: Any) -> Any:
+        return result
+
+
+class Autograd(TorchFunctionMode):
+    """Records whole the calls that autograd has no part in, as a trace without it does."""
+
+    def __init__(self, whole: Callable[[], AbstractContextManager[Any]]) -> None:
+        super().__init__()
+        self._whole = whole
+        self._accumulated: set[fx.Node] = set()  # what `backward()` added to the graph
+        self._earlier: dict[Tensor, Tensor | None] = {}  # the `.grad` of real tensors
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (Tensor.grad.__get__, Tensor.grad.__set__):  # type: ignore[union-attr]
+            self._set_aside(args[0])
+        if func in _ACCUMULATING:
+            return self._backward(func, args, kwargs)
+        if func is torch.autograd.grad or getattr(func, "__name__", "") in ("__get__", "__set__"):
+            return func(*args, **kwargs)
+        tensors = (x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor))
+        is_seen = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        # A reshape saves nothing, and `views.py` looks for it.
+        if not is_in_transform() and (not is_seen or function_name_of(func) in VIEW_OR_COPY):
+            with self._whole():
+                return func(*args, **kwargs)
+        if isinstance(func, OpOverload | OpOverloadPacket) and str(func).startswith("torchloom."):
+            return call_twin(func, *args, **kwargs)
+        if func is F.scaled_dot_product_attention:
+            with sdpa_kernel(SDPBackend.MATH):
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _backward(self, func: Any, args: Any, kwargs: Any) -> None:
+        for leaf in leaves_behind(x for x in pytree.tree_leaves(args[0]) if isinstance(x, Tensor)):
+            self._set_aside(leaf)
+        graph = current_tracer().graph
+        count = len(graph.nodes)
+        func(*args, **kwargs)
+        self._accumulated.update(list(graph.nodes)[count:])
+
+    def _set_aside(self, x: Tensor) -> None:
+        """Each call starts without gradients, and the trace must leave no fake one behind."""
+        if not is_fake(x) and x.is_leaf and x not in self._earlier:
+            self._earlier[x], x.grad = x.grad, None
+
+    def restore(self) -> None:
+        for x, gradient in self._earlier.items():
+            x.grad = gradient
+
+    def detached(self, result: Any) -> Any:
+        """The model's result, as a program gives it."""
+        result = pytree.tree_map_only(
+            Tensor, lambda y: y.detach() if y.requires_grad else y, result
+        )
+        tracer = current_tracer()
+        needed = {node_of(y, tracer) for y in pytree.tree_leaves(result) if isinstance(y, Tensor)}
+        for node in reversed(tracer.graph.nodes):
+            if node in needed or (written_by(node) and node not in self._accumulated):
+                needed.update(node.all_input_nodes)
+        if self._accumulated and needed.isdisjoint(self._accumulated):
+            raise CompileError(_UNREAD)
+        return result
+
+
+@contextmanager
+def running_autograd() -> Iterator[Autograd]:
+    with (
+        python_kernels(kernels_that_keep_ops_whole()),
+        recording_below_autograd(_SUBSTITUTES, _laid_out) as whole,
+        torch.enable_grad(),
+    ):
+        mode = Autograd(whole)
+        try:
+            with mode:
+                yield mode
+        finally:
+            mode.restore()
+
+
+def _new_empty_strided(like: Tensor, sizes: Any, strides: Any, **options: Any) -> Tensor:
+    """Autograd makes a dense tensor so, for a leaf's gradient or a write through a view."""
+    order = tuple(sorted(range(len(sizes)), key=lambda axis: -hint(strides[axis])))
+    return empty_in_order(like.new_empty((), **options), sizes, order)
+
+
+_SUBSTITUTES = {torch.ops.aten.new_empty_strided.default: _new_empty_strided}
+
+
+def _laid_out(op: Any, result: Any, *args: Any, **kwargs: Any) -> Any:
+    """No torch function mode sees a backward op."""
+    is_backward = "_backward" in op.__name__
+    return in_eager_layout(op, result, args, kwargs) if is_backward else result
+
+
+def drop_unused_gradients(graph: fx.Graph) -> None:
+    """`backward()` asks an op such as a convolution for its weights' gradients too."""
+    for node in graph.nodes:
+        names = [p.name for p in getattr(schema_of(node.target), "arguments", ())]
+        if "output_mask" in names[: len(node.args)]:
+            used = {user.args[1] for user in node.users if user.users}
+            mask = node.args[position := names.index("output_mask")]
+            node.update_arg(position, [is_on and n in used for n, is_on in enumerate(mask)])

@@ -1,0 +1,64 @@
+"""Kernels for a trace below autograd. They keep our ops whole, and their sizes dynamic."""
+
+import itertools
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from torchloom.base.torch_autograd import has_symbolic_fake_kernel
+from torchloom.base.torch_internals import schema_of
+from torchloom.dialects.schemas import SCHEMAS
+from torchloom.frontend.pytorch.capture.eager_layouts import EagerLayouts, eager_order
+from torchloom.frontend.pytorch.capture.symbolic_pools import empty_in_order, inferred_sizes
+from torchloom.frontend.pytorch.operators import functions_where, op_name_of
+
+_ATEN = torch.ops.aten
+
+Kernels = dict[tuple[Any, str], Any]  # by op and dispatch key; None removes PyTorch's own
+
+
+@cache
+def kernels_for_recorded_ops() -> Kernels:
+    """PyTorch's turn a resize into indexing that picks other pixels, or fix a gradient's sizes."""
+    kernels: Kernels = {(resize.default, key): None for resize, key in _resizes()}
+    for name, schema in SCHEMAS.items():
+        function, _, overload = name.partition(".")
+        op = getattr(getattr(_ATEN, function, None), overload or "default", None)
+        is_gradient = op and "_backward" in name and schema.results == ("Tensor",)
+        if is_gradient and not has_symbolic_fake_kernel(op):
+            kernels[op, "Meta"] = partial(_fake_gradient, op)
+    return kernels
+
+
+@cache
+def kernels_that_keep_ops_whole() -> Kernels:
+    """Those, and kernels for the overloads that Python calls."""
+    overloads = {(resize.vec, key): partial(_resize, resize.default) for resize, key in _resizes()}
+    return kernels_for_recorded_ops() | overloads
+
+
+def _resizes() -> list[tuple[Any, str]]:
+    names = functions_where(lambda op: op.is_resize)
+    resizes = [getattr(_ATEN, name) for name in names if hasattr(_ATEN, name)]  # by the release
+    return list(itertools.product(resizes, ("Autograd", "CompositeImplicitAutograd")))
+
+
+def _fake_gradient(op: Any, gradient: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A tensor of the sizes that the op's shape rule gives."""
+    name, omitted = op_name_of(op), schema_of(op).arguments[1 + len(args) :]
+    args = (gradient, *args, *(kwargs.get(p.name, p.default_value) for p in omitted))
+    [sizes] = inferred_sizes(name, *args)
+    return empty_in_order(gradient, sizes, eager_order(name.partition(".")[0], *args))
+
+
+def _resize(op: Any, x: torch.Tensor, sizes: Any, *options: Any) -> Any:
+    """A resize's `vec` overload, as a call of its plain one."""
+    *align_corners, scales = options
+    if sizes is None:
+        sizes = [
+            size * int(scale) if int(scale) == scale else torch.sym_int(size * scale)
+            for size, scale in zip(x.shape[2:], scales)
+        ]
+    with EagerLayouts():
+        return op(x, sizes, *align_corners, *scales or ())
