@@ -39,7 +39,7 @@ from xdsl.utils.str_enum import StrEnum
 from torchloom.dialects.builtin_types import dtype_of, sizes_of
 from torchloom.dialects.loom_vectors import DotOp, GatherRunsOp, PermuteOp
 from torchloom.dialects.plans import PlanAttr
-from torchloom.shape_lib.dtypes import BOOL, INT8, INT16, INT32, INT64
+from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64
 from torchloom.shape_lib.symbolic import Dim
 
 ORDER = "torchloom.order"
@@ -405,6 +405,48 @@ class ScatterOp(AnchorOp):
 
 
 @irdl_op_definition
+class SpreadOp(AnchorOp):
+    """The transpose of sampling: each point adds its channels to the places of its taps.
+
+    From zeros, `weights[b, tap, *point] * updates[b, channel, *point]` is added to
+    `[b, channel, *place]`, for each point in turn and then each tap. `positions[b, tap, *point]`
+    counts the places in row-major order. A tap whose position is outside is left out.
+    """
+
+    name = "loom.spread"
+    MOST_TAPS: ClassVar[int] = 64
+    updates = operand_def(TensorType)
+    positions = operand_def(TensorType)
+    weights = operand_def(TensorType)
+    output = operand_def(TensorType)
+    result = result_def(TensorType)
+    assembly_format = (
+        "`ins` `(` $updates `,` $positions `,` $weights `:` type($updates) `,` type($positions) `,`"
+        " type($weights) `)` `outs` `(` $output `:` type($output) `)` attr-dict `->` type($result)"
+    )
+
+    @property
+    def streamed(self) -> Sequence[SSAValue]:
+        return [self.updates, self.positions, self.weights]
+
+    def verify_(self) -> None:
+        updates, positions, weights, output = (sizes_of(x.type) for x in self.operands)
+        _verify_ranks(self, *[max(len(updates), 3)] * 3, max(len(output), 3))
+        if positions != weights or (positions[0], updates[1], *positions[2:]) != tuple(updates):
+            raise VerifyException("needs a position and a weight for each tap of each point")
+        if output[:2] != updates[:2] or positions[1] not in range(1, self.MOST_TAPS + 1):
+            raise VerifyException(
+                f"needs an output with the updates' channels, and 1 to {self.MOST_TAPS} taps"
+            )
+        dtypes = {dtype_of(x.type) for x in (self.updates, self.weights, self.output)}
+        if dtypes not in ({FLOAT32}, {FLOAT64}) or dtype_of(self.positions.type) not in (
+            INT32,
+            INT64,
+        ):
+            raise VerifyException("needs positions of i32 or i64, and all else of f32 or of f64")
+
+
+@irdl_op_definition
 class SuppressOp(AnchorOp):
     """Takes each of the `boxes` in turn, and gives whether it is kept.
 
@@ -512,6 +554,7 @@ LOOM = Dialect(
         SeparableOp,
         ConvolutionOp,
         ScatterOp,
+        SpreadOp,
         SortOp,
         SuppressOp,
         PreparedOp,

@@ -140,6 +140,11 @@ class Scatter(TiledPlan):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Spread(TiledPlan):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sort(TiledPlan):
     most_counted: int = 0
     """Up to this many keys are each compared with all others. More are sorted by their digits."""
@@ -208,7 +213,7 @@ class Grid(Plan):
 _RECORDS: dict[str, Any] = {
     kind.__name__.lower(): kind
     for kind in (
-        *(Pointwise, Transposed, Separable, Scatter, Sort, Suppress),
+        *(Pointwise, Transposed, Separable, Scatter, Spread, Sort, Suppress),
         *(Direct, Winograd, Depthwise, Grid),
         *(Even, Rows, Sliding, Bands, Pairs, Diagonals),
     )

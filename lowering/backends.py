@@ -11,7 +11,14 @@ from torchloom.base.target import CUDA, Target, host
 from torchloom.dialects import plans
 from torchloom.dialects.functions import functions
 from torchloom.dialects.locations import diagnostic
-from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp, SortOp, SuppressOp
+from torchloom.dialects.loom import (
+    ConvolutionOp,
+    ScatterOp,
+    SeparableOp,
+    SortOp,
+    SpreadOp,
+    SuppressOp,
+)
 from torchloom.dialects.targets import target_of
 from torchloom.lowering.llvm.cpu import emit_llvm, emit_parts
 from torchloom.lowering.llvm.grid import emit_grid
@@ -25,6 +32,7 @@ from torchloom.lowering.loops.scatter import ScatterSchedule
 from torchloom.lowering.loops.schedule import Schedules
 from torchloom.lowering.loops.separable import SeparableSchedule
 from torchloom.lowering.loops.sort import SortSchedule
+from torchloom.lowering.loops.spread import SpreadSchedule
 from torchloom.lowering.loops.suppress import SuppressSchedule
 from torchloom.lowering.loops.winograd import WinogradSchedule
 from torchloom.lowering.planning.convolution import plan_convolution
@@ -37,6 +45,7 @@ from torchloom.lowering.planning.pointwise import (
     plan_suppress,
 )
 from torchloom.lowering.planning.separable import plan_separable
+from torchloom.lowering.planning.spread import plan_spread
 from torchloom.runtime import abi
 from torchloom.runtime.jit import compile_object
 from torchloom.runtime.ptx import compile_ptx
@@ -87,6 +96,7 @@ class Cpu(Backend):
         plans.Winograd: WinogradSchedule,
         plans.Depthwise: DepthwiseSchedule,
         plans.Scatter: ScatterSchedule,
+        plans.Spread: SpreadSchedule,
         plans.Sort: SortSchedule,
         plans.Suppress: SuppressSchedule,
     }
@@ -106,6 +116,8 @@ class Cpu(Backend):
                 return plan_convolution(kernel, op, self.costs)
             case ScatterOp() as op:
                 return plan_scatter(kernel, op, self.costs)
+            case SpreadOp() as op:
+                return plan_spread(kernel, op, self.costs)
             case SortOp() as op:
                 return plan_sort(kernel, op, self.costs)
             case SuppressOp():

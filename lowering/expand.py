@@ -15,7 +15,14 @@ from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import is_anchor
-from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp, SortOp, SuppressOp
+from torchloom.dialects.loom import (
+    ConvolutionOp,
+    ScatterOp,
+    SeparableOp,
+    SortOp,
+    SpreadOp,
+    SuppressOp,
+)
 from torchloom.lowering.builder.arithmetic import integer_type_for
 from torchloom.lowering.builder.merges import merged_order
 from torchloom.lowering.builder.overlaps import Rectangle
@@ -25,7 +32,7 @@ from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg.reductions import SUM, running
 from torchloom.shape_lib.dtypes import BOOL, FLOAT64, INT64, UINT8
-from torchloom.shape_lib.indices import Shape, replaced
+from torchloom.shape_lib.indices import Shape, ravel, replaced
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.registry import Registry
 from torchloom.shape_lib.symbolic import Dim, all_of, within
@@ -166,6 +173,20 @@ def scatter(context: Expansion, op: ScatterOp) -> Sequence[Tensor]:
         return [b.select(lands, combine(old, updates[index[0], *n]), old)]
 
     return b.reduce([output], updates.shape[1:], step)
+
+
+@expands("loom.spread")
+def spread(context: Expansion, op: SpreadOp) -> Sequence[Tensor]:
+    """As for a scatter, each element looks through all the taps."""
+    b, (updates, positions, weights, like) = context.b, map(context.tensor, op.operands)
+
+    def step(index: Shape, reduced: Shape, old: Value) -> list[Value]:
+        (n, channel, *place), (*point, tap) = index, reduced
+        lands = positions[n, tap, *point].to(INT64).eq(ravel(place, like.shape[2:]))
+        new = b.multiply_add(updates[n, channel, *point], weights[n, tap, *point], old)
+        return [b.select(lands, new, old)]
+
+    return b.reduce([b.full(like, 0)], [*updates.shape[2:], weights.shape[1]], step)
 
 
 def _partition(is_set: Tensor) -> Tensor:

@@ -14,7 +14,15 @@ from xdsl.ir.affine import AffineExpr, AffineMap
 
 from torchloom.dialects.builtin_types import INDEX, array_of, dtype_of, scalar_type, tensor_type
 from torchloom.dialects.dataflow import producer
-from torchloom.dialects.loom import Axis, AxisAttr, ConvolutionOp, ScatterOp, SeparableOp, SortOp
+from torchloom.dialects.loom import (
+    Axis,
+    AxisAttr,
+    ConvolutionOp,
+    ScatterOp,
+    SeparableOp,
+    SortOp,
+    SpreadOp,
+)
 from torchloom.lowering.builder.arithmetic import integer_type_for
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.scopes import Scope
@@ -262,6 +270,14 @@ class TensorBuilder(Builder):
         )
         result = self._tensor(self.add(op).results[0], Ranked(destination.shape, dtype))
         return result.to(destination.dtype)
+
+    def spread(self, like: Ranked, updates: Tensor, positions: Tensor, weights: Tensor) -> Tensor:
+        """A `loom.spread`."""
+        if 0 in (*like.shape, *updates.shape):
+            return self.full(like, 0)
+        operands = [x.ssa for x in (updates, positions, weights, self.empty(like))]
+        op = SpreadOp.create(operands=operands, result_types=[operands[-1].type])
+        return self._tensor(self.add(op).results[0], like)
 
     def sort(self, keys: Tensor, count: Dim) -> Tensor:
         """A `loom.sort`: the positions of the `count` least keys of each row."""

@@ -46,13 +46,13 @@ class BoxAxis:
         return self.rois.builder.tabulate(Ranked((self.rois.shape[0], self.bins), dtype), element)
 
 
-def box_axes(x: Tensor, rois: Tensor, scale: Float, height: Dim, width: Dim) -> list[BoxAxis]:
+def box_axes(x: Ranked, rois: Tensor, scale: Float, height: Dim, width: Dim) -> list[BoxAxis]:
     return [BoxAxis(rois, 2, scale, x.shape[2], height), BoxAxis(rois, 1, scale, x.shape[3], width)]
 
 
-def image_numbers(x: Tensor, rois: Tensor) -> Callable[[Dim], Dim]:
+def image_numbers(x: Ranked, rois: Tensor) -> Callable[[Dim], Dim]:
     """The image that each box lies in. A fraction is cut off."""
-    b, count = x.builder, x.shape[0]
+    b, count = rois.builder, x.shape[0]
 
     def checked(box: Dim) -> Value:
         number = rois[box, 0].to(rois.dtype.widened)

@@ -31,19 +31,19 @@ def _planes(x: Tensor, rois: Tensor, by_bin: Ranked | None = None) -> Callable[[
     image = image_numbers(x, rois)
 
     def plane(index: Shape) -> Pixels:
-        number, channel = image(index[0]), _own_channel(by_bin, index) if by_bin else index[1]
+        number, channel = image(index[0]), own_channel(by_bin, index) if by_bin else index[1]
         return lambda row, column: x[number, channel, row, column].to(x.dtype.widened)
 
     return plane
 
 
-def _own_channel(result: Ranked, index: Shape) -> Dim:
+def own_channel(result: Ranked, index: Shape) -> Dim:
     (_, channel, i, j), (*_, height, width) = index, result.shape
     return (channel * height + i) * width + j
 
 
 def _with_own_channels(b: TensorBuilder, pooled: Tensor) -> list[Tensor]:
-    channels = b.tabulate(Ranked(pooled.shape, INT32), lambda *i: _own_channel(pooled, i))
+    channels = b.tabulate(Ranked(pooled.shape, INT32), lambda *i: own_channel(pooled, i))
     return [pooled, channels]
 
 

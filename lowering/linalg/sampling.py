@@ -19,11 +19,12 @@ from torchloom.shape_lib.rules.sampling import MODES, PADDINGS
 from torchloom.shape_lib.symbolic import Dim, constant, equal, maximum, minimum
 
 _TAP_COUNTS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
-_CUBIC = cubic(-0.75, near=(True, True), far=(False, False, False))
+_SHARPNESS = -0.75
+_CUBIC = cubic(_SHARPNESS, near=(True, True), far=(False, False, False))
 
 
 @dataclass(frozen=True)
-class _SampledAxis:
+class SampledAxis:
     """One spatial axis of the input. Eager treats NaN and rounds differently in a volume."""
 
     b: TensorBuilder
@@ -33,22 +34,36 @@ class _SampledAxis:
     align_corners: bool
     in_volume: bool
     rounds_first: bool  # as ONNX does, which matters to a tie that is reflected
+    keeps_nan: bool = False  # which a padding would otherwise move to a border
+
+    @property
+    def tap_count(self) -> int:
+        return _TAP_COUNTS[self.mode]
 
     def position(self, coordinate: Value) -> Value:
         """Where in the input a coordinate from -1 to 1 lies."""
-        shifted, half = coordinate + 1, self.b.value(self._span, coordinate.dtype) * 0.5
-        if self.align_corners:
-            at = shifted * half
-        else:
-            at = shifted * half - 0.5 if self.in_volume else shifted.math("fma", half, -0.5)
+        at = self._unpadded(coordinate)
         if self.mode == "nearest" and self.rounds_first:
             at = at.math("roundeven")
         return at if self.mode == "bicubic" else self._padded(at)
+
+    def rate(self, coordinate: Value) -> Value:
+        """The derivative of `position`. On a border it is 0, as beyond one."""
+        b, half = self.b, self.b.value(self._span, coordinate.dtype) * 0.5
+        if self.mode == "bicubic" or self.padding == "zeros":
+            return half
+        if self.padding == "reflection":
+            rest, period = self._within_period(at := self._unpadded(coordinate))
+            half = b.select((rest > period - rest) ^ (at < self._edge), -half, half)
+        at = self.position(coordinate)
+        return b.select((at > 0) & (at < self.size - 1), half, 0)
 
     def pixel(self, at: Value, tap: Dim) -> Value:
         """The pixel that a tap reads, or -1 if it is outside."""
         if self.mode == "nearest":
             at = at.math("roundeven")
+        elif self.mode == "bilinear":
+            at = at.math("floor") + tap
         else:
             at = self._padded(at.math("floor") + (tap - 1))
         return self.b.select((at >= 0) & (at < self.size), at, -1)
@@ -64,58 +79,95 @@ class _SampledAxis:
         """
         return left.clamp(0, maximum(self.size - 2, 0))
 
-    def weight(self, at: Value, tap: Dim) -> Value:
+    def tap_in_pair(self, at: Value, place: Dim) -> Value:
+        """Whether a `place` in the pair holds the second tap, and not the first."""
+        left = self.left_pixel(at)
+        return self.pair_start(left).ne(left) ^ self.b.value(equal(place, 1), BOOL)
+
+    def place(self, pixel: Value, tap: int) -> tuple[Dim, Value]:
+        """An index that is inside, and whether the tap is there. A pair has its left `pixel`."""
+        b, size = self.b, self.size
+        if self.mode != "bilinear":
+            return b.index(pixel.maximum(0), 0, size - 1), pixel >= 0
+        start = self.pair_start(pixel)
+        is_tap = (start + tap).eq(pixel) | (start + tap).eq(pixel + 1)
+        index = b.index(start, 0, maximum(size - 2, 0)) + minimum(tap, size - 1)
+        return index, is_tap & b.value(tap < size, BOOL)
+
+    def weight(self, at: Value, tap: Dim | Value) -> Value:
         b, fraction = self.b, at - at.math("floor")
+        if self.mode == "nearest":
+            return b.constant(1, at.dtype)
         if self.mode == "bicubic":
             return b.select(fraction.is_nan(), fraction, _CUBIC.weight(abs(fraction - (tap - 1))))
-        left = self.left_pixel(at)
-        is_left = self.pair_start(left).eq(left) ^ b.value(equal(tap, 1), BOOL)
-        weight = b.select(is_left, 1 - fraction, fraction)
+        weight = b.select(b.value(tap, BOOL), fraction, 1 - fraction)
         return b.select(weight.is_nan(), 0, weight) if self.in_volume else weight
+
+    def slope(self, at: Value, tap: Dim | Value) -> Value:
+        """The derivative of `weight` by the position."""
+        b, a = self.b, _SHARPNESS
+        if self.mode == "bilinear":
+            return b.select(b.value(tap, BOOL), b.constant(1, at.dtype), -1)
+        d = abs(offset := at - at.math("floor") - (tap - 1))
+        near, far = (d * (3 * (a + 2)) - 2 * (a + 3)) * d, (d * (3 * a) - 10 * a) * d + 8 * a
+        slope = b.select(d < 1, near, far)
+        return b.select(offset < 0, -slope, slope)
 
     @property
     def _span(self) -> Dim:
         return self.size - 1 if self.align_corners else self.size
 
+    @property
+    def _edge(self) -> float:
+        return 0 if self.align_corners else -0.5
+
+    def _unpadded(self, coordinate: Value) -> Value:
+        shifted, half = coordinate + 1, self.b.value(self._span, coordinate.dtype) * 0.5
+        if self.align_corners:
+            return shifted * half
+        return shifted * half - 0.5 if self.in_volume else shifted.math("fma", half, -0.5)
+
     def _padded(self, at: Value) -> Value:
         if self.padding == "zeros":
             return at
-        at = self._reflected(at) if self.padding == "reflection" else at
-        last = self.b.value(self.size - 1, at.dtype)
-        return self.b.select(at.is_nan(), last if self.in_volume else 0, at.clamp(0, last))
+        b, last = self.b, self.b.value(self.size - 1, at.dtype)
+        if self.padding == "reflection":
+            rest, period = self._within_period(at)
+            at = b.select(equal(self._span, 0), last, rest.minimum(period - rest) + self._edge)
+        if self.keeps_nan:
+            return at.clamp(0, last)
+        return b.select(at.is_nan(), last if self.in_volume else 0, at.clamp(0, last))
 
-    def _reflected(self, at: Value) -> Value:
-        edge = 0 if self.align_corners else -0.5
-        distance, period = abs(at - edge), self.b.value(2 * self._span, at.dtype)
-        rest = (-(distance / period).math("floor")).math("fma", period, distance)
-        return rest.minimum(period - rest) + edge
+    def _within_period(self, at: Value) -> tuple[Value, Value]:
+        """Where a position is within a period of the reflections, and that period."""
+        distance, period = abs(at - self._edge), self.b.value(2 * self._span, at.dtype)
+        return (-(distance / period).math("floor")).math("fma", period, distance), period
+
+
+def sampled_axes(x: Tensor, mode: Dim, pad: Dim, corners: bool, as_onnx: bool) -> list[SampledAxis]:
+    sizes, name, padding = x.shape[2:], MODES[constant(mode)], PADDINGS[constant(pad)]
+    in_volume = as_onnx or len(sizes) == 3  # ONNX's coordinates round as a volume's do.
+    return [SampledAxis(x.builder, n, name, padding, corners, in_volume, as_onnx) for n in sizes]
 
 
 class _Taps(NamedTuple):
     """Tables by batch, tap and point. A single tap has no weights, and a pair has one pixel."""
 
-    axis: _SampledAxis
+    axis: SampledAxis
     pixels: Tensor
     weights: Tensor | None
 
     def place(self, n: Dim, tap: int, point: Sequence[Dim]) -> tuple[Dim, Value]:
-        """An index that is inside, and whether the tap is at that index."""
-        b, size = self.axis.b, self.axis.size
-        if self.axis.mode != "bilinear":
-            pixel = self.pixels[n, tap, *point]
-            return b.index(pixel.maximum(0), 0, size - 1), pixel >= 0
-        start = self.axis.pair_start(left := self.pixels[n, 0, *point])
-        is_tap = (start + tap).eq(left) | (start + tap).eq(left + 1)
-        index = b.index(start, 0, maximum(size - 2, 0)) + minimum(tap, size - 1)
-        return index, is_tap & b.value(tap < size, BOOL)
+        row = 0 if self.axis.mode == "bilinear" else tap
+        return self.axis.place(self.pixels[n, row, *point], tap)
 
 
-def _tabulate_taps(axis: _SampledAxis, grid: Tensor, coordinate: int, dtype: DType) -> _Taps:
+def _tabulate_taps(axis: SampledAxis, grid: Tensor, coordinate: int, dtype: DType) -> _Taps:
     b, (batch, *points, _) = axis.b, grid.shape
     at = b.tabulate(
         Ranked((batch, *points), dtype), lambda *i: axis.position(grid[*i, coordinate].to(dtype))
     )
-    shape = (batch, _TAP_COUNTS[axis.mode], *points)
+    shape = (batch, axis.tap_count, *points)
     if axis.mode == "bilinear":
         like = Ranked((batch, 1, *points), INT32)
         pixels = b.tabulate(like, lambda n, _, *i: axis.left_pixel(at[n, *i]))
@@ -123,8 +175,12 @@ def _tabulate_taps(axis: _SampledAxis, grid: Tensor, coordinate: int, dtype: DTy
         pixels = b.tabulate(Ranked(shape, INT32), lambda n, tap, *i: axis.pixel(at[n, *i], tap))
     if axis.mode == "nearest":
         return _Taps(axis, pixels, None)
-    weights = b.tabulate(Ranked(shape, dtype), lambda n, tap, *i: axis.weight(at[n, *i], tap))
-    return _Taps(axis, pixels, weights)
+
+    def weight(n: Dim, tap: Dim, *point: Dim) -> Value:
+        own = at[n, *point]
+        return axis.weight(own, axis.tap_in_pair(own, tap) if axis.mode == "bilinear" else tap)
+
+    return _Taps(axis, pixels, b.tabulate(Ranked(shape, dtype), weight))
 
 
 def grid_sample(
@@ -139,9 +195,8 @@ def grid_sample(
     *,
     is_rounded: bool,
 ) -> Tensor:
-    sizes, name, padding = x.shape[2:], MODES[constant(mode)], PADDINGS[constant(pad)]
-    in_volume = as_onnx or len(sizes) == 3  # ONNX's coordinates round as a volume's do.
-    axes = [_SampledAxis(b, size, name, padding, corners, in_volume, as_onnx) for size in sizes]
+    axes = sampled_axes(x, mode, pad, corners, as_onnx)
+    name, padding, in_volume = axes[0].mode, axes[0].padding, axes[0].in_volume
     dtype = grid.dtype.widened
     dtype = dtype if name == "nearest" else promote(dtype, mixing_type(x.dtype))
     tables = [_tabulate_taps(axis, grid, len(axes) - 1 - n, dtype) for n, axis in enumerate(axes)]
@@ -190,7 +245,7 @@ for _name in ("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"):
 lowers("torchloom.grid_sample", has_exact_form=True)(partial(grid_sample, True))
 
 
-def _pixel_centres(b: TensorBuilder, size: Dim, align_corners: bool, dtype: DType) -> Tensor:
+def pixel_centres(b: TensorBuilder, size: Dim, align_corners: bool, dtype: DType) -> Tensor:
     """The coordinate, from -1 to 1, of each pixel along an axis."""
     span = maximum(size - 1, 1) if align_corners else size
     return b.tabulate(Ranked((size,), dtype), lambda i: b.value(2 * i + 1 - size, dtype) / span)
@@ -201,7 +256,7 @@ def affine_grid(
     b: TensorBuilder, result: Ranked, theta: Tensor, size: Sequence[Dim], align_corners: bool
 ) -> Tensor:
     dtype = theta.dtype.widened
-    centres = [_pixel_centres(b, extent, align_corners, dtype) for extent in size[2:]]
+    centres = [pixel_centres(b, extent, align_corners, dtype) for extent in size[2:]]
 
     def element(n: Dim, *index: Dim) -> Value:
         *point, row = index

@@ -177,6 +177,17 @@ class Costs:
         """Whether a separable op had better be two kernels. A CPU's tiles give the same saving."""
         return False
 
+    # Spreading
+
+    @property
+    def band_elements(self) -> int:
+        """Of a tile's sums, which take half of the L2 cache."""
+        return self.target.l2_bytes // 8
+
+    def most_bands(self, channels: int) -> int:
+        """Each band of an image looks at all points, which costs more beside fewer channels."""
+        return 4 if channels <= 4 else 8
+
     # Convolutions
 
     fewest_tile_pixels: ClassVar = 96

@@ -1,0 +1,113 @@
+import itertools
+
+import pytest
+import torch
+from harness import ANY_SIZE, case, channels_last, checked, randn, with_holes
+from torch.export import Dim
+
+import torchloom
+
+aten = torch.ops.aten
+MODES, PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
+ANY = Dim.DYNAMIC
+
+
+def backward(mode="bilinear", padding="zeros", corners=(False,), mask=(True, True)):
+    def gradients(grad, x, grid):
+        op = aten.grid_sampler_2d_backward if x.dim() == 4 else aten.grid_sampler_3d_backward
+        options = MODES.index(mode), PADDINGS.index(padding)
+        results = [op(grad, x, grid, *options, c, list(mask)) for c in corners]
+        return [y for pair in results for y, is_wanted in zip(pair, mask) if is_wanted]
+
+    return gradients
+
+
+def inputs(channels, sizes, points, batch=2, dtype=torch.float32):
+    shapes = (channels, *points), (channels, *sizes), (*points, len(sizes))
+    return [randn(batch, *shape, dtype=dtype, seed=n) for n, shape in enumerate(shapes)]
+
+
+def every_corner(mode, padding, sizes, points):
+    """Points inside and outside, on pixels and halfway between them, far away and nowhere."""
+    grad, x, grid = inputs(2, sizes, points)
+    grid[-1] = (grid[-1] * 8).round() / 8
+    odd = [1234.5, -77.25, 1, -1]
+    # With a padding, eager's linear kernel for planes writes outside its result at a NaN.
+    if padding == "zeros" or mode != "bilinear" or len(sizes) == 3:
+        odd += [torch.nan, torch.inf, -torch.inf]
+    grid.view(-1)[: 5 * len(odd) : 5] = torch.tensor(odd)
+    holes = [(with_holes(grad), x, grid), (grad, with_holes(x), grid)]
+    return case(backward(mode, padding, (False, True)), grad, x, grid, also=holes)
+
+
+def in_half(function, *tensors, dtype):
+    def in_float32(*tensors):
+        return [y.to(dtype) for y in function(*(x.float() for x in tensors))]
+
+    return case(function, *(x.to(dtype) for x in tensors), reference=in_float32)
+
+
+def then(reader):
+    return lambda *tensors: reader(backward(mask=(True, False))(*tensors)[0], tensors[1])
+
+
+SMALL, WIDE = inputs(3, (6, 7), (4, 9)), inputs(19, (5, 18), (9, 11))
+
+SAMPLES = {
+    **{
+        f"{mode}_{padding}": every_corner(mode, padding, (5, 8), (4, 11))
+        for mode, padding in itertools.product(MODES, PADDINGS)
+    },
+    **{
+        f"volume_{mode}_{padding}": every_corner(mode, padding, (4, 3, 5), (2, 3, 9))
+        for mode, padding in itertools.product(MODES[:2], PADDINGS)
+    },
+    "one_pixel": every_corner("bilinear", "reflection", (1, 1), (4, 5)),
+    "one_voxel": every_corner("bilinear", "reflection", (1, 1, 1), (2, 2, 5)),
+    "one_channel": case(backward(), *inputs(1, (6, 7), (1, 5), batch=1)),
+    "many_channels": case(backward(), *WIDE),
+    "channels_last": case(backward(), *map(channels_last, WIDE[:2]), WIDE[2]),
+    "input_only": case(backward(mask=(True, False)), *SMALL),
+    "grid_only": case(backward(mask=(False, True)), *SMALL),
+    "added": case(then(lambda y, x: (y + x).relu()), *WIDE),
+    "cropped": case(then(lambda y, x: y[1:, 2:11, 1:4, 3:]), *WIDE),
+    "permuted": case(then(lambda y, x: channels_last(y)), *WIDE),
+    "float64": case(
+        backward("bicubic", "reflection"), *inputs(5, (6, 7), (4, 9), 1, torch.float64)
+    ),
+    "float16": in_half(backward(), *SMALL, dtype=torch.float16),
+    "bfloat16": in_half(backward(padding="border"), *SMALL, dtype=torch.bfloat16),
+    "no_batch": case(backward(), *inputs(3, (6, 7), (4, 9), batch=0)),
+    "no_points": case(backward(), *inputs(3, (6, 7), (0, 9))),
+    "any_size": case(
+        backward(padding="reflection"),
+        *SMALL,
+        dynamic=[{1: ANY} | ANY_SIZE] * 2 + [{1: ANY, 2: ANY}],
+        also=[inputs(2, (1, 20), (3, 1)), inputs(17, (4, 3), (35, 2)), inputs(5, (2, 2), (0, 3))],
+    ),
+}
+
+
+def affine(*size):
+    op = aten.affine_grid_generator_backward
+    return lambda grad: [op(grad, size, corners).contiguous() for corners in (False, True)]
+
+
+GRIDS = {
+    "plane": case(affine(2, 3, 5, 11), randn(2, 5, 11, 2)),
+    "volume": case(affine(2, 1, 3, 1, 9), randn(2, 3, 1, 9, 3, dtype=torch.float64)),
+    "bfloat16": in_half(affine(1, 3, 5, 11), randn(1, 5, 11, 2), dtype=torch.bfloat16),
+}
+
+test_samples = checked(SAMPLES)
+test_grids = checked(GRIDS)
+
+
+@pytest.mark.parametrize("padding", PADDINGS[1:])
+def test_a_nan_that_a_padding_moves_to_the_first_pixel_has_that_pixels_gradient(padding):
+    grad, x, grid = SMALL
+    moved, nowhere = grid.clone(), grid.clone()
+    moved[0, 1, 2, 0], nowhere[0, 1, 2, 0] = -1, torch.nan
+    gradients = backward(padding=padding)
+    program = torchloom.compile(gradients, (grad, x, grid))
+    torch.testing.assert_close(program(grad, x, nowhere), gradients(grad, x, moved))
