@@ -6,7 +6,7 @@ from torchloom.lowering.builder.arithmetic import integer_type_for
 from torchloom.lowering.builder.tensors import Tensor
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.meta import Ranked
-from torchloom.shape_lib.symbolic import Dim, bounds
+from torchloom.shape_lib.symbolic import Dim, bounds, choose
 
 
 class Segments:
@@ -15,7 +15,8 @@ class Segments:
     def __init__(self, keys: Tensor, count: Dim) -> None:
         b, (rows, length) = keys.builder, keys.shape
         self.order = order = b.sort(keys, length)
-        dtype, halvings = integer_type_for(length + 1), min(bounds(length)[1], 2**48)
+        dtype = integer_type_for(length + 1)
+        halvings = int(min(bounds(length)[1], 2**48)).bit_length()
 
         def start(row: Dim, key: Dim) -> Value:
             def halve(_: Dim, low: Value, high: Value) -> list[Value]:
@@ -25,7 +26,7 @@ class Segments:
                 return [b.select(precedes, middle + 1, low), b.select(precedes, high, middle)]
 
             ends = [b.constant(0, dtype), b.value(length, dtype)]
-            return b.fold(int(halvings).bit_length(), ends, halve)[0]
+            return b.fold(choose(length > 0, halvings, 0), ends, halve)[0]
 
         self.starts = b.tabulate(Ranked((rows, count + 1), dtype), start)
 

@@ -89,6 +89,8 @@ def _axes_worth_unrolling(kernel: Kernel) -> tuple[int, ...]:
     """The short axis, if its elements share work that differs from one result to the next."""
     if (axis := short_axis(kernel.shape)) is None:
         return ()
+    if kernel.shares_loops(()) and not kernel.shares_loops([axis]):
+        return ()  # Each of its elements runs a loop of its own.
     others = [loop[0] for loop in separate_loops(kernel) if loop != (axis,)]
     own, moving = kernel.index[axis], symbols_of(*(kernel.index[n] for n in others[-1:]))
     for read in kernel.all_reads:
