@@ -44,6 +44,21 @@ def planar(op, x, *args):
     return tuple(like.copy_(y) for like, y in zip(op(x, *args), op(x.contiguous(), *args)))
 
 
+def ignored_scales(gradient, output_size, input_size, align_corners, *scales):
+    """For each axis of a resize's backward op, whether it has a scale but keeps its size."""
+    return [s not in (None, 1) and a == b for s, a, b in zip(scales, output_size, input_size[2:])]
+
+
+def without_ignored_scales(op, *args):
+    return op(*args[:4], *(None if x else s for x, s in zip(ignored_scales(*args), args[4:])))
+
+
+def with_a_spare_row(op, gradient, output_size, input_size, *options):
+    """An output of another size, whose further row has no gradient."""
+    padded = torch.nn.functional.pad(gradient, (0, 0, 0, 1))
+    return op(padded, padded.shape[2:], input_size, *options)
+
+
 def is_half(x, *_):
     return x.dtype in HALVES
 
@@ -95,6 +110,18 @@ FAULTS = [
         ("max_pool3d_with_indices", "adaptive_max_pool3d"),
         lambda x, *_: not x.is_contiguous(),
         planar,
+    ),
+    Fault(
+        "eager's backward kernel uses a scale that its forward kernel ignored: no scale",
+        tuple(f"{name}_backward" for name in ANTIALIASED),
+        lambda *args: any(ignored_scales(*args)),
+        without_ignored_scales,
+    ),
+    Fault(
+        "eager's backward kernel ignores scales that its forward kernel used: a larger output",
+        ("upsample_bicubic2d_backward",),
+        lambda *args: list(args[1]) == args[2][2:] and not args[3] and any(ignored_scales(*args)),
+        with_a_spare_row,
     ),
 ]
 
