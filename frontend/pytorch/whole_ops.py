@@ -5,11 +5,16 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from torchloom.base.torch_autograd import has_symbolic_fake_kernel
-from torchloom.base.torch_internals import schema_of
+from torchloom.base.torch_internals import schema_of, statically_known_true
 from torchloom.dialects.schemas import SCHEMAS
-from torchloom.frontend.pytorch.capture.eager_layouts import EagerLayouts, eager_order
+from torchloom.frontend.pytorch.capture.eager_layouts import (
+    EagerLayouts,
+    eager_order,
+    in_eager_layout,
+)
 from torchloom.frontend.pytorch.capture.symbolic_pools import empty_in_order, inferred_sizes
 from torchloom.frontend.pytorch.operators import functions_where, op_name_of
 
@@ -35,6 +40,9 @@ def kernels_for_recorded_ops() -> Kernels:
 def kernels_that_keep_ops_whole() -> Kernels:
     """Those, and kernels for the overloads that Python calls."""
     overloads = {(resize.vec, key): partial(_resize, resize.default) for resize, key in _resizes()}
+    for rank in (2, 3):
+        pool = getattr(_ATEN, f"adaptive_avg_pool{rank}d").default
+        overloads[pool, "CompositeImplicitAutograd"] = _adaptive_average_pool
     return kernels_for_recorded_ops() | overloads
 
 
@@ -50,6 +58,14 @@ def _fake_gradient(op: Any, gradient: torch.Tensor, *args: Any, **kwargs: Any) -
     args = (gradient, *args, *(kwargs.get(p.name, p.default_value) for p in omitted))
     [sizes] = inferred_sizes(name, *args)
     return empty_in_order(gradient, sizes, eager_order(name.partition(".")[0], *args))
+
+
+def _adaptive_average_pool(x: torch.Tensor, sizes: Any) -> Any:
+    """Eager keeps a mean's channels last by `as_strided_`, whose gradient addresses the storage."""
+    if not all(statically_known_true(size == 1) for size in sizes):
+        return getattr(_ATEN, f"_adaptive_avg_pool{len(sizes)}d")(x, sizes)
+    mean = x.mean([*range(-len(sizes), 0)], keepdim=True)
+    return in_eager_layout(F.adaptive_avg_pool2d, mean, (x, sizes), {})
 
 
 def _resize(op: Any, x: torch.Tensor, sizes: Any, *options: Any) -> Any:
