@@ -74,7 +74,7 @@ test_pools = checked(
             lambda x: F.avg_pool2d(x, 2, 5, 1, True, True, 3), IMAGE
         ),
         "average of a volume": gradient_case(lambda x: F.avg_pool3d(x, 3, 2, 1, True), VOLUME),
-        "average of a dynamic window": any_size(lambda x: F.avg_pool2d(x, (2, x.shape[3] // 2))),
+        "average of a dynamic window": any_size(lambda x: F.avg_pool2d(x, (2, x.shape[3] // 2), 1)),
         "average in bfloat16": in_bfloat16(lambda x: F.avg_pool2d(x, 5, 1, 2)),
         "adaptive": any_size(lambda x: F.adaptive_avg_pool2d(x, (7, 9))),
         "adaptive, even": gradient_case(lambda x: F.adaptive_avg_pool3d(x, (1, 3, 3)), VOLUME),
