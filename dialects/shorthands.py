@@ -1,5 +1,6 @@
 """How one op is written in terms of others, and short forms of those with many arguments."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,11 @@ def flat(ops: Ops, x: TensorMeta) -> Any:
 
 def rows(ops: Ops, x: TensorMeta, positions: TensorMeta) -> Any:
     return ops("index_select", x, 0, positions)
+
+
+def is_positive_and_finite(ops: Ops, x: TensorMeta) -> Any:
+    """A tensor of one truth, for all elements together."""
+    return ops("all", ops("logical_and", ops("gt.Scalar", x, 0), ops("lt.Scalar", x, math.inf)))
 
 
 def require_all(ops: Ops, truths: TensorMeta, message: str) -> None:

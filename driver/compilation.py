@@ -19,7 +19,7 @@ from torchloom.dialects.functions import (
 )
 from torchloom.dialects.locations import short_place
 from torchloom.dialects.printer import to_text
-from torchloom.dialects.targets import required_target, set_target, target_of
+from torchloom.dialects.targets import set_target, target_of
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.verifier import verify
 from torchloom.driver import pipelines
@@ -188,8 +188,8 @@ def build_lowered(
 
 
 def _machine_code(module: ModuleOp, calling: Calling, cache: ObjectCache = no_cache) -> MachineCode:
-    signature, target = signature_of(module, calling), required_target(module)
     code = backend_of(module).generate(module, cache)
+    signature, target = signature_of(module, calling), code.processor
     return MachineCode(
         target.triple, target.features, code.objects, code.layout, signature, pool=pool_code(target)
     )

@@ -68,7 +68,7 @@ def write_library(
         tuner = compilation.tuner(calling, tuning_for and tuning_for(module, calling), announce)
         with reproducible(compilation.source_of(module), announce) as announce:
             compilation.lower_module(module, "loops", announce, tuner)
-            (text, layout), processor = emit_llvm(module), required_target(module)
+            text, layout = emit_llvm(module, processor := required_target(module))
             interface = Interface(name, signature_of(module, calling), layout, processor)
             texts = [emit_functions(interface), text, pool_source(processor)]
             code = compile_object(processor, texts, [f"{name}_{f}" for f in FUNCTIONS])

@@ -19,7 +19,7 @@ from torchloom.dialects.loom import (
     SpreadOp,
     SuppressOp,
 )
-from torchloom.dialects.targets import target_of
+from torchloom.dialects.targets import required_target, target_of
 from torchloom.lowering.llvm.cpu import emit_llvm, emit_parts
 from torchloom.lowering.llvm.grid import emit_grid
 from torchloom.lowering.llvm.objects import ObjectCache, compile_parts, no_cache
@@ -54,6 +54,7 @@ from torchloom.runtime.ptx import compile_ptx
 class Code(NamedTuple):
     objects: tuple[bytes, ...]  # for the CPU. With a GPU they compute sizes and launch the kernels.
     layout: abi.FrameLayout
+    processor: Target  # the oldest that can run the objects
     ptx: str = ""
 
 
@@ -128,11 +129,13 @@ class Cpu(Backend):
         return emit_llvm(module)[0]
 
     def generate(self, module: ModuleOp, cache: ObjectCache = no_cache) -> Code:
+        required = required_target(module)
         if len(list(functions(module))) > 2:  # `main`, and several kernels
-            parts, layout = emit_parts(module)
-            return Code(compile_parts(self.target, parts, cache), layout)
-        text, layout = emit_llvm(module)
-        return Code((compile_object(self.target, [text], [abi.ENTRY, abi.PREPARE]),), layout)
+            parts, layout = emit_parts(module, required)
+            return Code(compile_parts(self.target, parts, cache), layout, required)
+        text, layout = emit_llvm(module, required)
+        code = compile_object(self.target, [text], [abi.ENTRY, abi.PREPARE])
+        return Code((code,), layout, required)
 
 
 class CpuOnce(Cpu):
@@ -170,7 +173,8 @@ class Cuda(Backend):
 
     def generate(self, module: ModuleOp, cache: ObjectCache = no_cache) -> Code:
         text, layout, kernels = emit_grid(module)
-        return Code((compile_object(host(), [text], [abi.ENTRY]),), layout, compile_ptx(kernels))
+        code = compile_object(host(), [text], [abi.ENTRY])
+        return Code((code,), layout, host(), compile_ptx(kernels))
 
 
 def backend_of(module: ModuleOp) -> Backend:

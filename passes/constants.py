@@ -16,7 +16,7 @@ from torchloom.base.errors import InputError
 from torchloom.dialects.builtin_types import dense, dtype_of, sizes_of
 from torchloom.dialects.dataflow import captured, is_tensor, producer, yielded
 from torchloom.dialects.functions import nested_ops
-from torchloom.dialects.indexing import Indexing
+from torchloom.dialects.indexing import Indexing, apply_map, reduced_loops
 from torchloom.dialects.kernels import is_cheap, is_uniform
 from torchloom.interpreter import Interpreter, InterpreterError
 from torchloom.shape_lib.symbolic import (
@@ -30,6 +30,7 @@ from torchloom.shape_lib.symbolic import (
     within,
 )
 
+MOST_SMALL_ELEMENTS = 256  # A second copy of so few takes less room than the code to make it.
 _FOLDABLE = ("arith.", "math.", "linalg.", "tensor.")
 
 
@@ -77,9 +78,11 @@ class Constants:
         known, sources = self.known, self.sources[op]
         if op.results[0] in known or not all(x in known for x in sources):
             return
-        if (view := self._as_view(op)) is not None:
-            known[op.results[0]] = view
-            return
+        if isinstance(op, GenericOp) and len(op.results) == 1:
+            shortcut = self._as_sum if reduced_loops(op) else self._as_view
+            if (array := shortcut(op)) is not None:
+                known[op.results[0]] = array
+                return
         try:
             values = self._interpreter.evaluate(op, {x: known[x] for x in sources})
         except InputError:
@@ -90,12 +93,12 @@ class Constants:
             return  # The branch or the loop around the op may be what guards it.
         known.update(zip(op.results, values))
 
-    def _as_view(self, op: Operation) -> Any:
+    def _as_view(self, op: GenericOp) -> Any:
         """The result of an op that only slices, transposes or repeats, as a view of its source.
 
         Most weights go through such ops, which the interpreter would run element by element.
         """
-        if not isinstance(op, GenericOp) or len(op.results) != 1 or not is_cheap(op):
+        if not is_cheap(op):
             return None
         [element], shape = yielded(op), self.indexing.shape(op.results[0])
         is_input = element in op.body.block.args[: len(op.inputs)]
@@ -116,6 +119,31 @@ class Constants:
             return None
         corner = (slice(substitute(at, dict.fromkeys(symbols_of(at), 0)), None) for at in position)
         return as_strided(source[..., *corner], [*map(constant, shape)], [*map(constant, strides)])
+
+    def _as_sum(self, op: GenericOp) -> Any:
+        """The result of an op that only widens integers and adds them up along some axes.
+
+        The interpreter would take a step for each of a filter's weights.
+        """
+        *elements, carried = op.body.block.args
+        match list(op.body.block.ops):
+            case [arith.ExtSIOp() | arith.ExtUIOp() as widened, arith.AddiOp() as added, end] if (
+                list(widened.operands) == elements
+                and set(added.operands) == {carried, widened.result}
+                and list(end.operands) == [added.result]
+            ):
+                loops, initial = self.indexing.loop_index(op), self.known[op.outputs[0]]
+                own, kept = (apply_map(x.data.results, loops) for x in op.indexing_maps)
+            case _:
+                return None
+        terms = self.known[op.inputs[0]]
+        axes = tuple(axis for axis, at in enumerate(own) if at not in kept)
+        others = [at for at in own if at != 0 and at in kept]
+        is_plain = len(set(own) - {0}) == len(own) - own.count(0) and all(at in loops for at in own)
+        if not is_plain or others != [at for at in kept if at != 0]:
+            return None
+        terms = terms.view(f"u{terms.itemsize}") if isinstance(widened, arith.ExtUIOp) else terms
+        return initial + terms.sum(axes, initial.dtype).reshape(initial.shape)
 
 
 def _is_foldable(op: Operation) -> bool:

@@ -13,9 +13,14 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from torchloom.dialects.dataflow import captured, is_tensor, producer, release_data
 from torchloom.dialects.functions import functions
 from torchloom.dialects.kernels import is_cheap, is_uniform
-from torchloom.passes.constants import Constants, constant_op, element_count, is_given
+from torchloom.passes.constants import (
+    MOST_SMALL_ELEMENTS,
+    Constants,
+    constant_op,
+    element_count,
+    is_given,
+)
 
-MOST_SMALL_ELEMENTS = 256  # A second copy of so few takes no more room than an op's text.
 _MOST_TABLE_ELEMENTS = 1 << 15
 
 

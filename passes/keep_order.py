@@ -20,7 +20,7 @@ from torchloom.dialects.loom import ROUNDED, AxisKind, SeparableOp
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.torch_types import ListType, ValueTensorType
 from torchloom.dialects.upstream import ROUNDINGS
-from torchloom.passes.quantized.rewriter import QUANTIZE, derived_from_integers, target_of
+from torchloom.passes.quantized.rewriter import QUANTIZE, derived_from_integers, torch_name_of
 from torchloom.shape_lib.rules import OPS
 
 
@@ -35,7 +35,7 @@ class MarkOpsBeforeRounding(ModulePass):
 
         def rounds(op: Operation) -> bool:
             """A requantization does not count, as it may be a step off."""
-            is_requantization = target_of(op) == QUANTIZE and op.operands[0] in derived
+            is_requantization = torch_name_of(op) == QUANTIZE and op.operands[0] in derived
             return _is_torch_rounding(op) and not is_requantization
 
         for op in _before_rounding(module, rounds):

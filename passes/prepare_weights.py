@@ -23,16 +23,18 @@ from torchloom.dialects.functions import create_function, preparation
 from torchloom.dialects.kernels import functions_on_tensors
 from torchloom.dialects.loom import PREPARE, ConvolutionOp, PreparedOp
 from torchloom.lowering.backends import backend_of
-from torchloom.passes.constants import Constants, constant_op, element_count, is_given
-from torchloom.passes.fold_constants import (
+from torchloom.passes.constants import (
     MOST_SMALL_ELEMENTS,
-    FoldConstants,
-    replace,
+    Constants,
+    constant_op,
+    element_count,
+    is_given,
 )
+from torchloom.passes.fold_constants import FoldConstants, replace
 from torchloom.shape_lib.symbolic import surely, within
 
 _FOLDED_SHARE = 0.1  # of the weights' bytes
-_FOLDED_BYTES = 1 << 13  # One kernel's code takes about as much.
+_FOLDED_BYTES = 1 << 11  # One kernel's code takes about as much.
 
 
 @dataclass(frozen=True)

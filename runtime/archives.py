@@ -17,10 +17,12 @@ _PADDING = struct.Struct("<HHH")  # an extra field: its kind, its length, and th
 _PADDING_KIND = 0xD935  # as in Android's packages
 
 
-def write_archive(file: IO[bytes], texts: Mapping[str, str], data: Mapping[str, Data]) -> None:
-    """Only the texts are compressed. There are no timestamps, so equal content is an equal file."""
+def write_archive(
+    file: IO[bytes], compressed: Mapping[str, str | bytes], data: Mapping[str, Data]
+) -> None:
+    """There are no timestamps, so equal content is an equal file."""
     with zipfile.ZipFile(file, "w") as archive:
-        for name, text in texts.items():
+        for name, text in compressed.items():
             archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED)
         for name, content in data.items():
             info = zipfile.ZipInfo(name)

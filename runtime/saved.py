@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Container, Mapping, Sequence
+from functools import partial
 from itertools import starmap
 from typing import IO, Any, NamedTuple
 
@@ -22,7 +23,11 @@ from torchloom.runtime.threads import PoolCode
 from torchloom.shape_lib import dtypes
 
 VERSION = 3
-_MANIFEST, _TEXT, _OBJECT = "manifest.json", "program.mlir", "code.o"
+_MANIFEST, _TEXT, _OBJECT, _SMALL = "manifest.json", "program.mlir", "code.o", "data/small"
+_MOST_SMALL_BYTES = 1 << 12  # A member of its own costs about 250 bytes.
+
+_Place = str | list[int]
+"""A member's name, or a start and a size within `_SMALL`."""
 
 
 class Source(NamedTuple):
@@ -53,28 +58,51 @@ def name_of(data: Data) -> str:
     return f"data/{hashlib.sha256(data).hexdigest()[:32]}"
 
 
+class _Members:
+    """Gives each piece of data its place in a file."""
+
+    def __init__(self, omitted: Container[str]) -> None:
+        self.large: dict[str, Data] = {}
+        self.small = bytearray()
+        self._omitted, self._starts = omitted, dict[str, int]()
+
+    def place(self, data: Data) -> _Place:
+        if (name := name_of(data)) in self._omitted:
+            return name
+        if len(data) > _MOST_SMALL_BYTES:
+            self.large[name] = data
+            return name
+        if name not in self._starts:
+            self._starts[name] = len(self.small)
+            self.small += data
+        return [self._starts[name], len(data)]
+
+
+def _data_at(archive: Archive, omitted: Mapping[str, Data], place: _Place) -> Data:
+    if isinstance(place, str):
+        return omitted.get(place) or archive.read(place)
+    start, size = place
+    if start < 0 or len(data := memoryview(archive.read(_SMALL))[start : start + size]) != size:
+        raise ValueError(f"{_SMALL} has no {size} bytes at {start}")
+    return data
+
+
 def write(file: IO[bytes], saved: Saved, omitted: Container[str] = ()) -> templates.Classes:
     """Writes the program. Returns the classes of the containers in its arguments and results.
 
     The members that are `omitted` must be given to `read`.
     """
     (source, calling, code), layout = saved, saved.code.layout
-    members: dict[str, Data] = {_OBJECT: code.objects[0]}
-
-    def member(data: Data) -> str:
-        if (name := name_of(data)) not in omitted:
-            members[name] = data
-        return name
-
+    members = _Members(omitted)
     classes: templates.Classes = {}
     interface = {
         "inputs": list(map(_encode_spec, code.signature.inputs)),
         "outputs": list(map(_encode_spec, code.signature.outputs)),
         "frame": vars(layout)
-        | {"constants": [[slot, member(data.data)] for slot, data in layout.constants]},
+        | {"constants": [[slot, members.place(data.data)] for slot, data in layout.constants]},
     }
     if code.pool:
-        interface["pool"] = {"source": code.pool.source, "code": member(code.pool.code)}
+        interface["pool"] = {"source": code.pool.source, "code": members.place(code.pool.code)}
     manifest = {
         "format": "torchloom",
         "version": VERSION,
@@ -85,13 +113,16 @@ def write(file: IO[bytes], saved: Saved, omitted: Container[str] = ()) -> templa
         "laid_out": calling.laid_out,
         "checks": calling.checks,
         **({"floats": calling.floats} if calling.floats else {}),
-        "weights": {name: member(data) for name, data in source.weights.items()},
+        "weights": {name: members.place(data) for name, data in source.weights.items()},
         "code": {"triple": code.triple, "features": sorted(code.features), "abi": code.abi_version},
-        "kernels": list(map(member, code.objects[1:])),
+        "kernels": list(map(members.place, code.objects[1:])),
         "interface": interface,
         "seal": _seal(interface, code.objects),
     }
-    write_archive(file, {_MANIFEST: json.dumps(manifest, indent=1), _TEXT: source.text}, members)
+    texts = {_MANIFEST: json.dumps(manifest), _TEXT: source.text}
+    write_archive(
+        file, {**texts, _SMALL: bytes(members.small)}, {_OBJECT: code.objects[0], **members.large}
+    )
     return classes
 
 
@@ -116,8 +147,7 @@ def read(
         if manifest["version"] > VERSION:
             newer = f"its format is version {manifest['version']}, newer than this torchloom's"
             raise LoadError(name, f"{newer} {VERSION}; upgrade torchloom")
-        given = omitted or {}
-        return _decode(manifest, lambda at: given.get(at) or archive.read(at), classes or {})
+        return _decode(manifest, partial(_data_at, archive, omitted or {}), classes or {})
     except (LoadError, MemoryError):
         raise
     except InputError:
@@ -127,7 +157,7 @@ def read(
         raise LoadError(name, f"it is damaged: {reason}") from error
 
 
-def _decode(manifest: Any, member: Callable[[str], Data], classes: templates.Classes) -> Saved:
+def _decode(manifest: Any, member: Callable[[_Place], Data], classes: templates.Classes) -> Saved:
     interface, machine = manifest["interface"], manifest["code"]
     objects = tuple(bytes(member(at)) for at in (_OBJECT, *manifest.get("kernels", ())))
     if manifest["seal"] != _seal(interface, objects):
@@ -167,10 +197,10 @@ def _decode(manifest: Any, member: Callable[[str], Data], classes: templates.Cla
     return Saved(Source(text, weights), calling, code)
 
 
-def _decode_frame(frame: Any, member: Callable[[str], Data]) -> abi.FrameLayout:
+def _decode_frame(frame: Any, member: Callable[[_Place], Data]) -> abi.FrameLayout:
     read_once = tuple(frame.get("read_once", ()))
 
-    def constant(slot: int, at: str) -> abi.Constant:
+    def constant(slot: int, at: _Place) -> abi.Constant:
         data = np.frombuffer(member(at), np.uint8)
         return abi.Constant(slot, data if slot in read_once else aligned(data))
 

@@ -73,6 +73,8 @@ class Op:
     """What its decomposition computes from constants is computed at once, and so can be checked."""
     picks_elements: Literal[None, "by position", "greatest"] = None
     """Each element of its result is one of its first argument's, whatever their dtype."""
+    averages: Literal[None, "windows", "adaptively"] = None
+    """It is an average pool. An adaptive one's second argument is the size of its result."""
     is_identity: Callable[..., bool] | None = None
     """From the arguments after the first: whether a result of the input's type is the input."""
 

@@ -9,9 +9,6 @@ A step may wrap around, and the result is right all the same.
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from torchloom.dialects.builtin_types import dense, tensor_type
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
@@ -36,9 +33,6 @@ def _signed(weights: Tensor) -> Tensor:
 def _totals(x: Tensor, axes: Sequence[int]) -> Tensor:
     """The sums along `axes`, which keep a size of 1."""
     b, shape = x.builder, tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
-    if (elements := x.elements) is not None:  # Folding the general form would take seconds.
-        sums = elements.sum(tuple(axes), np.int32, keepdims=True)
-        return b.literal(dense(sums, tensor_type(shape, INT32)), INT32)
 
     def term(index: Shape, positions: Shape) -> Value:
         along = dict(zip(axes, positions))

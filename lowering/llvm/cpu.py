@@ -8,6 +8,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from torchloom.base.errors import CompileError
+from torchloom.base.target import Target
 from torchloom.dialects.dataflow import captured
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.targets import required_target
@@ -20,13 +21,13 @@ from torchloom.runtime import abi
 _ALIGNMENT = 64
 
 
-def emit_llvm(module: ModuleOp) -> tuple[str, abi.FrameLayout]:
-    emitter = ModuleEmitter(module, required_target(module), _PoolEmitter)
+def emit_llvm(module: ModuleOp, target: Target | None = None) -> tuple[str, abi.FrameLayout]:
+    emitter = ModuleEmitter(module, target or required_target(module), _PoolEmitter)
     return emitter.text(), emitter.layout()
 
 
-def emit_parts(module: ModuleOp) -> tuple[list[Part], abi.FrameLayout]:
-    emitter = ModuleEmitter(module, required_target(module), _PoolEmitter, in_parts=True)
+def emit_parts(module: ModuleOp, target: Target) -> tuple[list[Part], abi.FrameLayout]:
+    emitter = ModuleEmitter(module, target, _PoolEmitter, in_parts=True)
     return emitter.parts, emitter.layout()
 
 

@@ -1,12 +1,11 @@
 """PyTorch's ops that quantize and dequantize, in terms of our own."""
 
-import math
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from torchloom.dialects.shorthands import Ops, converted, filled
+from torchloom.dialects.shorthands import Ops, converted, filled, is_positive_and_finite
 from torchloom.passes.decompositions import decomposes
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT64, DType
@@ -49,8 +48,7 @@ def _scale(ops: Ops, scale: Scale, divides: bool) -> Any:
         return filled(ops, [], scale, FLOAT32 if is_narrow else FLOAT64)
     else:
         scale = filled(ops, [], scale, FLOAT64)
-    bounds = ops("gt.Scalar", scale, 0), ops("lt.Scalar", scale, math.inf)
-    is_sound = ops("item", ops("all", ops("logical_and", *bounds)))
+    is_sound = ops("item", is_positive_and_finite(ops, scale))
     require(is_sound if divides else is_sound is not False, "the scale must be positive and finite")
     return scale
 
@@ -315,7 +313,7 @@ def fake_with_whole_zeros(ops: Ops, x: TensorMeta, scales: Any, zeros: Any, *opt
     return fake_per_channel(ops, x, scales, _whole(ops, zeros), *options)[0]
 
 
-@with_constants("_int_mm", gpu_lacks=True)
+@decomposes("_int_mm", gpu_lacks=True)
 def integer_product(ops: Ops, x: TensorMeta, y: TensorMeta) -> Any:
     for operand, name, allowed in (x, "self", BYTES), (y, "mat2", [INT8]):
         operand.with_rank(2, name=name)

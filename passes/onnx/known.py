@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from torchloom.passes.constants import MOST_SMALL_ELEMENTS
 from torchloom.passes.onnx.sizes import ON_REALS, ON_SIZES, NotKnownError, conversion
 from torchloom.shape_lib import dtypes
 from torchloom.shape_lib.dtypes import INT64, DType
@@ -193,6 +194,6 @@ def fold(target: str, arguments: Sequence[Any], result: Any) -> Known | None:
     except NotKnownError:
         return None
     steps = max((x.steps for x in tensors), default=0)
-    is_new = count > _SMALL and (steps or _MOVES.get(target) is not _same)
-    has_recipe = is_new and steps < _LONGEST_RECIPE
+    is_new = count > MOST_SMALL_ELEMENTS and (steps or _MOVES.get(target) is not _same)
+    has_recipe = is_new and not folded.is_symbolic and steps < _LONGEST_RECIPE
     return replace(folded, steps=steps + 1, recipe=(target, arguments)) if has_recipe else folded

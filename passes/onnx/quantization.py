@@ -1,9 +1,9 @@
 """From floats to integer steps and back, with the checks of scales and zero points."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeGuard
 
+from torchloom.dialects.shorthands import is_positive_and_finite
 from torchloom.passes.onnx import converts
 from torchloom.passes.onnx.known import Known
 from torchloom.passes.onnx.ops import ElementType, OnnxOps, Tensor
@@ -58,9 +58,8 @@ def tensor_parameters(
 def _check_divisor(ops: OnnxOps, scale: Tensor) -> None:
     """Has the program check a scale that is not known yet."""
     if not _is_constant(scale):
-        bounds = ops("gt.Scalar", scale, 0), ops("lt.Scalar", scale, math.inf)
         message = "the scale of the output must be positive and finite"
-        ops.check(ops.apply("item", ops("all", ops("logical_and", *bounds))), message)
+        ops.check(ops.apply("item", is_positive_and_finite(ops, scale)), message)
 
 
 def output_parameters(

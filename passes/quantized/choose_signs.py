@@ -13,11 +13,11 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from torchloom.dialects import targets
 from torchloom.dialects.shorthands import converted
+from torchloom.dialects.targets import target_of
 from torchloom.dialects.torch_builder import Traced
 from torchloom.dialects.torch_ops import TorchOp
-from torchloom.passes.fold_constants import MOST_SMALL_ELEMENTS
+from torchloom.passes.constants import MOST_SMALL_ELEMENTS
 from torchloom.passes.quantized.rewriter import (
     CONVOLUTION,
     DEQUANTIZE,
@@ -28,6 +28,7 @@ from torchloom.passes.quantized.rewriter import (
 )
 from torchloom.shape_lib.dtypes import INT8, UINT8, DType
 from torchloom.shape_lib.rules import OPS
+from torchloom.shape_lib.symbolic import product, surely
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class ChooseSigns(ModulePass):
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         for function in functions_with(module, CONVOLUTION, MATMUL):
-            _Signs(function, UINT8 if targets.target_of(module).prefers_unsigned else INT8).run()
+            _Signs(function, UINT8 if target_of(module).prefers_unsigned else INT8).run()
 
 
 class _Signs(Rewrites):
@@ -55,20 +56,20 @@ class _Signs(Rewrites):
         first, *others = arguments
         if op.target in (CONVOLUTION, MATMUL):
             weight, zero, weight_zero, *window = others
-            operands = self._wanted(first), weight, self._wanted(zero), self._folded(weight_zero)
-            return self.first_result(op.target, *operands, *window)
+            x, zeros = self._wanted(first), (self._wanted_zero(zero), self._folded(weight_zero))
+            return self.first_result(op.target, x, weight, *zeros, *window)
         if op.target == QUANTIZE and others[1].dtype is self.other:
             scale, zero, lowest, highest, by_reciprocal = others
             limits = lowest + self.shift, highest + self.shift
             return self._restored(
-                QUANTIZE, first, scale, self._wanted(zero), *limits, by_reciprocal
+                QUANTIZE, first, scale, self._wanted_zero(zero), *limits, by_reciprocal
             )
         if op.target == "cat" and all(x.dtype is self.other for x in first):
             return self._restored("cat", list(map(self._wanted, first)), *others)
         if not isinstance(first, Traced) or (twin := self.twins.get(first.ssa)) is None:
             return None
         if op.target == DEQUANTIZE:
-            return self.first_result(DEQUANTIZE, twin, others[0], self._wanted(others[1]))
+            return self.first_result(DEQUANTIZE, twin, others[0], self._wanted_zero(others[1]))
         if op.target == "constant_pad_nd" and isinstance(others[1], int):
             return self._restored(op.target, twin, others[0], others[1] + self.shift)
         return self._restored(op.target, twin, *others) if OPS[op.target].picks_elements else None
@@ -79,11 +80,15 @@ class _Signs(Rewrites):
 
     def _wanted(self, x: Traced) -> Traced:
         if x.dtype is self.wanted:
-            return self._folded(x)
+            return x
         return self.twins.get(x.ssa) or self._flipped(x, self.wanted)
 
+    def _wanted_zero(self, zero: Traced) -> Traced:
+        return self._folded(self._wanted(zero))
+
     def _flipped(self, x: Traced, dtype: DType) -> Traced:
-        if (elements := self.elements(x)) is not None and elements.size <= MOST_SMALL_ELEMENTS:
+        is_small = surely(product(x.dims) <= MOST_SMALL_ELEMENTS)
+        if is_small and (elements := self.elements(x)) is not None:
             return self.literal((elements.view(UINT8.numpy) ^ 128).view(dtype.numpy))
         top_bit = 128 if dtype is UINT8 else -128
         return self.first_result("bitwise_xor.Scalar", converted(self.apply, x, dtype), top_bit)

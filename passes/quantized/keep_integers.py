@@ -24,7 +24,7 @@ from torchloom.passes.quantized.rewriter import (
     MATMUL,
     QUANTIZE,
     functions_with,
-    target_of,
+    torch_name_of,
 )
 from torchloom.passes.quantized.steps import StepRewrites, Steps
 from torchloom.shape_lib.dtypes import INT32
@@ -70,7 +70,7 @@ class _Integers(StepRewrites):
         }
         if OPS[op.target].picks_elements:
             return self._picked(op, *arguments)
-        if "avg_pool" in op.target:
+        if OPS[op.target].averages:
             return self._average(op.target, *arguments)
         return rules[op.target](*arguments) if op.target in rules else None
 
@@ -80,7 +80,7 @@ class _Integers(StepRewrites):
         if not math.isinf((steps := self.steps[x.ssa]).reach):
             return None  # Sums are not stored, but requantized first.
         # A window outside the input gives -inf, which is the lowest integer only once quantized.
-        users = {target_of(use.operation) for use in op.results[0].uses}
+        users = {torch_name_of(use.operation) for use in op.results[0].uses}
         if OPS[op.target].picks_elements == "greatest" and users != {QUANTIZE}:
             return None
         if not steps.vary_only_along() and op.target not in ("permute", "expand"):
@@ -105,14 +105,13 @@ class _Integers(StepRewrites):
             return None
         sums = self.apply("sum.dim_IntList", steps.integers, dims, keepdim, INT32)
         zero = self.literal(steps.zero.item() * count, np.int32)
-        return self._sums(
-            self.apply("sub.Tensor", sums, zero, 1), steps.scale.flat[0] / count, 255 * count
-        )
+        scale = self.parameter(steps.scale / count)
+        return self._sums(self.apply("sub.Tensor", sums, zero, 1), scale, 255 * count)
 
     def _average(self, target: str, x: Traced, *arguments: Any) -> Traced | None:
         """Sums whole steps, which is exact in any order, and scales only the averages."""
-        is_global = target.endswith("adaptive_avg_pool2d") and set(arguments[0]) == {1}
-        if is_global and (mean := self._mean(x, [-2, -1], True)):
+        is_global = OPS[target].averages == "adaptively" and set(arguments[0]) == {1}
+        if is_global and (mean := self._mean(x, list(range(-OPS[target].pooled_axes, 0)), True)):
             return mean
         if not (steps := self.steps[x.ssa]).vary_only_along() or steps.scale.item() == 1:
             return None
@@ -133,8 +132,15 @@ class _Integers(StepRewrites):
         have_one_scale = first.vary_only_along() and second.vary_only_along(filter_axis)
         return (first, second) if fit and have_one_scale else None
 
-    def _sums(self, sums: Traced, scale: Any, reach: Any) -> Traced:
-        return self.floats(Steps.of(sums, scale, np.int32(0), reach))
+    def _scale(self, first: Steps, second: Steps, shape: list[int]) -> Traced:
+        """That of a product's sums. It is an op, so that a file need not hold it too."""
+        scales = (self.parameter(own.scale.reshape(shape)) for own in (first, second))
+        return self.first_result("mul.Tensor", *scales)
+
+    def _sums(self, sums: Traced, scale: Traced, reach: Any) -> Traced:
+        result = self.first_result(DEQUANTIZE, sums, scale, self.literal(0, np.int32))
+        self.steps[result.ssa] = Steps.of(sums, self.elements(scale), np.int32(0), reach)
+        return result
 
     def _convolution(
         self, x: Traced, weight: Traced, bias: Traced | None, *others: Any
@@ -146,7 +152,7 @@ class _Integers(StepRewrites):
         zeros = (self.parameter(own.zero.ravel()) for own in factors)
         sums = self.apply(CONVOLUTION, *(own.integers for own in factors), *zeros, *window, groups)
         by_filter = [-1, *[1] * (x.rank - 2)]
-        scale = (factors[0].scale * factors[1].scale).reshape(by_filter)
+        scale = self._scale(*factors, by_filter)
         return self._biased(self._sums(sums, scale, terms * _LARGEST_PRODUCT), bias, by_filter)
 
     def _matmul(self, x: Traced, y: Traced) -> Traced | None:
@@ -154,8 +160,7 @@ class _Integers(StepRewrites):
             return None
         zeros = (self.parameter(own.zero.ravel()) for own in factors)
         sums = self.apply(MATMUL, *(own.integers for own in factors), *zeros)
-        scale = (factors[0].scale * factors[1].scale).ravel()
-        return self._sums(sums, scale, x.dims[-1] * _LARGEST_PRODUCT)
+        return self._sums(sums, self._scale(*factors, [-1]), x.dims[-1] * _LARGEST_PRODUCT)
 
     def _linear(self, x: Traced, weight: Traced, bias: Traced | None) -> Traced | None:
         if weight.rank != 2 or not (factors := self._factors(x, weight, 0, x.dims[-1])):
@@ -190,4 +195,5 @@ class _Integers(StepRewrites):
         if reach > INT32.highest or not np.allclose(bias.scale, sums.scale, rtol=1e-6, atol=0):
             return None
         total = self.apply("add.Tensor", sums.integers, bias.integers, 1)
-        return self.floats(replace(sums, integers=total, reach=reach))
+        _, (_, scale, _) = self.source(x)
+        return self._sums(total, scale, reach)

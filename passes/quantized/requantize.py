@@ -27,7 +27,7 @@ from torchloom.passes.quantized.rewriter import (
     QUANTIZE,
     derived_from_integers,
     functions_with,
-    target_of,
+    torch_name_of,
 )
 from torchloom.passes.quantized.steps import StepRewrites
 from torchloom.shape_lib.dtypes import FLOAT32, INT32
@@ -44,7 +44,7 @@ class Requantize(ModulePass):
             _Requantization(function).run()
             EliminateDeadCode().apply(ctx, module)
             for op in nested_ops(function):
-                if target_of(op) == QUANTIZE:
+                if torch_name_of(op) == QUANTIZE:
                     _sink_sums(op)
 
 
@@ -100,7 +100,9 @@ class _Requantization(StepRewrites):
                     return steps.integers
                 return self.first_result("clamp", steps.integers, *ends)
             if steps.integers.dtype is INT32:  # One multiplier, as ONNX Runtime has it.
-                x, scale = self.floats(replace(steps, scale=steps.scale / scale)), np.float32(1)
+                sums, factor, zero = arguments
+                factor = self.first_result("div.Tensor", factor, self.literal(scale))
+                x, scale = self.first_result(DEQUANTIZE, sums, factor, zero), np.float32(1)
         parameters = map(self.literal, (scale, grid.zero))
         return self.first_result(QUANTIZE, x, *parameters, *ends, by_reciprocal)
 
@@ -122,7 +124,7 @@ def _sink_sums(op: Operation) -> None:
     """
     while (
         (source := producer(op.operands[0])) is not None
-        and target_of(source) in (DEQUANTIZE, "add.Tensor", CONVOLUTION, MATMUL)
+        and torch_name_of(source) in (DEQUANTIZE, "add.Tensor", CONVOLUTION, MATMUL)
         and source.parent is op.parent
         and source.results[0].has_one_use()
     ):

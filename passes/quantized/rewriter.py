@@ -3,35 +3,31 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
-from torchloom.dialects.builtin_types import array_of
 from torchloom.dialects.dataflow import producer
 from torchloom.dialects.functions import functions, nested_ops
 from torchloom.dialects.locations import blaming
 from torchloom.dialects.torch_builder import Traced
-from torchloom.dialects.torch_ops import LiteralOp, TorchOp
+from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.torch_types import ListType, ValueTensorType
 from torchloom.dialects.torch_values import type_of
+from torchloom.passes.folding_tracer import FoldingTracer
 from torchloom.passes.inference import is_known
-from torchloom.passes.tracer import Tracer
-from torchloom.shape_lib.dtypes import BY_NAME
-from torchloom.shape_lib.meta import TensorMeta
 
 QUANTIZE, DEQUANTIZE = "torchloom.quantize", "torchloom.dequantize"
 CONVOLUTION, MATMUL = "torchloom.integer_convolution", "torchloom.integer_matmul"
-_RESHAPES = ("view", "reshape", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")
 
 
 def functions_with(module: ModuleOp, *targets: str) -> Iterable[FuncOp]:
-    return (f for f in functions(module) if any(target_of(op) in targets for op in nested_ops(f)))
+    return (
+        f for f in functions(module) if any(torch_name_of(op) in targets for op in nested_ops(f))
+    )
 
 
-def target_of(op: object) -> str | None:
+def torch_name_of(op: object) -> str | None:
     return op.target if isinstance(op, TorchOp) else None
 
 
@@ -39,12 +35,12 @@ def derived_from_integers(function: FuncOp) -> set[SSAValue]:
     """The tensors, and lists of them, that are computed from the result of a `dequantize`."""
     derived: set[SSAValue] = set()
     for op in nested_ops(function):
-        if target_of(op) == DEQUANTIZE or not derived.isdisjoint(op.operands):
+        if torch_name_of(op) == DEQUANTIZE or not derived.isdisjoint(op.operands):
             derived.update(x for x in op.results if isinstance(x.type, ValueTensorType | ListType))
     return derived
 
 
-class Rewrites(Tracer):
+class Rewrites(FoldingTracer):
     """Gives each op's uses to what `rewritten` builds for it. The op stays, for `dce` to remove."""
 
     def run(self) -> None:
@@ -76,25 +72,9 @@ class Rewrites(Tracer):
         op = producer(x.ssa)
         return (op.target, self.known.arguments(op)) if isinstance(op, TorchOp) else (None, [])
 
-    def elements(self, x: Traced) -> Any:
-        """The array of a constant, in the forms that scales and zero points have. Else None."""
-        (target, arguments), shape = self.source(x), [n for n in x.dims if isinstance(n, int)]
-        if x.dtype is None or len(shape) < x.rank:
-            return None
-        if isinstance(op := producer(x.ssa), LiteralOp):
-            return np.broadcast_to(array_of(op.value).view(x.dtype.numpy), shape)
-        if target == "full" and isinstance(arguments[1], int | float):
-            return np.full(shape, arguments[1]).astype(x.dtype.numpy)
-        if target in _RESHAPES and (inner := self.elements(arguments[0])) is not None:
-            return inner.reshape(shape)
-        if target == "mul.Tensor":
-            first, second = map(self.elements, arguments)
-            is_alike = first is not None and second is not None and first.dtype == second.dtype
-            return first * second if is_alike else None
-        return None
+    def evaluates(self, target: str) -> bool:
+        return super().evaluates(target) or target in ("mul.Tensor", "div.Tensor")  # of scales
 
-    def literal(self, elements: ArrayLike, dtype: Any = None) -> Traced:
-        array = np.asarray(elements, dtype)
-        meta = TensorMeta(array.shape, BY_NAME[array.dtype.name])
-        result: Traced = self.record(self.builder.literal(array), meta)
-        return result
+    def elements(self, x: Traced) -> Any:
+        """The array of a constant. Else None."""
+        return value.array if (value := self.constant(x)) and not value.is_symbolic else None

@@ -69,6 +69,15 @@ class Derived(nn.Module):
         return F.linear(x, self.levels / 99) * table, torch.cat([table, x[:1, :1].expand(1, 300)])
 
 
+class IntegerProduct(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("levels", torch.randint(-128, 128, (320, 200), dtype=torch.int8))
+
+    def forward(self, x):
+        return torch._int_mm(x, self.levels.T)
+
+
 def many_small():
     return nn.Sequential(*(nn.Linear(48, 48) for _ in range(40)))
 
@@ -88,6 +97,7 @@ MODELS = {
     "control flow": (Controlled, randn(2, 200), None),
     "derived": (Derived, randn(50, 200), None),
     "many small": (many_small, randn(2, 48), None),
+    "integer product": (IntegerProduct, (40 * randn(20, 200)).char(), None),
 }
 
 
@@ -125,6 +135,14 @@ def test_a_file_is_little_larger_than_its_weights(tmp_path, name):
     assert_same(expected := program(x), model(x))
     for loaded in (torchloom.load(path), pickle.loads(pickled)):
         assert_same(loaded(x), expected, exact=True)
+
+
+def test_a_few_kilobytes_of_weights_are_stored_once(tmp_path):
+    model, x = nn.Conv2d(3, 64, 3).requires_grad_(False), randn(1, 3, 9, 9)
+    (program := torchloom.compile(model, (x,))).save(path := tmp_path / "m.loom")
+    code = code_bytes(program) + len(program._code.pool.code)
+    assert path.stat().st_size <= 1.2 * weight_bytes(model) + code
+    assert_same(torchloom.load(path)(x), model(x))
 
 
 def test_the_cache_holds_no_weights(tmp_path, monkeypatch):

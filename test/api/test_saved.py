@@ -137,6 +137,14 @@ def test_a_version_3_file_opens(way):
         assert_same(program(x), in_version_3(x))
 
 
+@pytest.mark.filterwarnings("ignore:.*compiling it anew")
+@pytest.mark.parametrize("backend", ["native", "interpreter"])
+def test_a_version_3_file_with_small_data_opens(backend):
+    """It holds the same program, with its small data in one member. It is never written anew."""
+    program = torchloom.load(VERSION_3.with_name("version_3_with_small_data.loom"), backend=backend)
+    assert_same(program(x := randn(1, 16, 9, 11)), in_version_3(x))
+
+
 def test_a_file_brings_its_thread_pool_unless_that_is_another_releases(saved):
     run = f"torchloom.load({str(saved)!r})(numpy.ones((1, 3, 8, 8), 'f'), 0.5); print('ran')"
     setup = (

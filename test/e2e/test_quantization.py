@@ -135,6 +135,22 @@ def test_bad_scales(bad):
             torchloom.compile(function, (X,))
 
 
+@pytest.mark.parametrize("filters", [6, 300])
+def test_scales_that_are_computed_from_constants_are_checked(filters):
+    weight, x = randn(filters, 20), randn(3, 20)
+    steps = integers(filters, 20).char()
+
+    def layer(x):
+        scales = weight.abs().amax(1) / 127
+        return x @ ops.dequantize_per_channel(steps, scales, None, 0, *S8).T
+
+    torch.testing.assert_close(torchloom.compile(layer, (x,))(x), layer(x))
+    weight[4] = 0
+    message = r"test_quantization.py:\d+: .*dequantize_per_channel.*scale must be positive"
+    with pytest.raises(torchloom.CompileError, match=message):
+        torchloom.compile(layer, (x,))
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [

@@ -1,11 +1,14 @@
 """Quantized layers compute in integers, and are within one step of their meaning in floats."""
 
+import io
+
 import numpy as np
 import pytest
 from integer_layers import Graph, Lowered, bytes_
 from onnx_harness import assert_close, compiled, onnx, onnx_runtime, run
 
 import torchloom
+from torchloom.runtime import saved
 from torchloom.tools.cli import main
 
 PADS = [1, 1, 1, 1]
@@ -197,12 +200,52 @@ def test_a_saved_program_holds_its_bytes_once(tmp_path, dtype):
     np.testing.assert_array_equal(run(torchloom.load(path), inputs), run(program, inputs))
 
 
+def wide_depthwise(g):
+    return g.integers(g.conv(image(g, 4096), 4096, 1, 3, 3, group=4096))
+
+
+def wide_depthwise_operator(g):
+    scales, zeros = np.linspace(1, 2, 4096, dtype=FLOAT) / 200, np.zeros(4096, np.int8)
+    x = g.parameter(1, 4096, 5, 5), FLOAT(0.02), np.uint8(131)
+    weight = bytes_(4096, 1, 3, 3, dtype=np.int8), scales, zeros
+    bias = np.arange(4096, dtype=np.int32)
+    return g("QLinearConv", *x, *weight, FLOAT(0.05), np.uint8(120), bias, group=4096)
+
+
+def many_small_layers(g):
+    x = image(g, 24)
+    return g("Concat", *(g.integers(g.conv(x, 24, 24, 3, 3)) for _ in range(10)), axis=1)
+
+
+@pytest.mark.parametrize("layers", [wide_depthwise, wide_depthwise_operator, many_small_layers])
+def test_what_each_filter_or_tensor_adds_to_a_file_is_little(tmp_path, layers):
+    g = Graph()
+    (program := compiled(model := g.model(layers(g)))).save(path := tmp_path / "m.loom")
+    assert bytes_beside_code(path) <= 1.2 * sum(w.nbytes for w in g.weights.values())
+    inputs = inputs_of(model, np.uint8)
+    assert_within_steps(Lowered(model), model, inputs)
+    np.testing.assert_array_equal(run(torchloom.load(path), inputs), run(program, inputs))
+
+
+def bytes_beside_code(path):
+    program = saved.read_saved(path)
+    without_code = program._replace(code=program.code._replace(objects=(b"",), pool=None))
+    saved.write(file := io.BytesIO(), without_code)
+    return file.tell()
+
+
 def matrix(dtype=np.int8):
     return bytes_(400, 400, dtype=np.int8).astype(dtype)
 
 
+def small_and_transposed(g):
+    x, weights = g.input(3, 80), matrix(FLOAT).reshape(-1, 50, 80)[:10]
+    return g("Concat", *(g("MatMul", x, g("Transpose", w)) for w in weights), axis=1)
+
+
 DERIVED_WEIGHTS = {
     "on the left": lambda g: g("MatMulInteger", matrix(), g.parameter(400, 3)),
+    "small and transposed": small_and_transposed,
     "transposed": lambda g: g("MatMulInteger", g.parameter(3, 400), g("Transpose", matrix())),
     "cast and scaled": lambda g: g(
         "MatMul", g.input(3, 400), g("Mul", g("Cast", matrix(), to=1), FLOAT(0.01))

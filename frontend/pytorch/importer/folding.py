@@ -39,7 +39,7 @@ def folded_nodes(graph: fx.Graph, state: Mapping[fx.Node, Any]) -> dict[fx.Node,
             constants.add(node)
     imported, folded, computed = set[fx.Node](), set[fx.Node](), set[fx.Node]()
     for node in reversed(graph.nodes):
-        if node in constants and node in imported and _needs_eager(node):
+        if node in constants and node in imported and (_needs_eager(node) or _is_checked(node)):
             folded.add(node)
         elif (node in imported or node not in constants) and op_name_of(node.target) not in IGNORED:
             imported.update(node.all_input_nodes)
@@ -78,6 +78,15 @@ def _needs_eager(node: fx.Node) -> bool:
     if any(x.is_complex() for x in tensors) and name not in COMPLEX_OPS:
         return True
     return not is_importable(node.target) or OPS[name].prefers_eager or not all(map(_fits, tensors))
+
+
+def _is_checked(node: fx.Node) -> bool:
+    """Whether it computes a parameter, such as a scale, that is checked if it is a constant."""
+    ops = (x for x in node.users if isinstance(x.target, OpOverload) and is_importable(x.target))
+    is_parameter = any(
+        node in x.args[1:] and OPS[op_name_of(x.target)].folds_constants for x in ops
+    )
+    return is_parameter and node.op == "call_function" and bool(_tensors(node))
 
 
 def _fits(x: torch.Tensor) -> bool:
