@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import (
     ArrayAttr,
     IndexType,
     IntegerAttr,
+    MemRefType,
     StringAttr,
     TensorType,
     UnitAttr,
@@ -398,10 +399,40 @@ class ScatterOp(AnchorOp):
     def streamed(self) -> Sequence[SSAValue]:
         return list(self.operands)
 
+    @property
+    def is_atomic(self) -> bool:
+        """Whether a `loom.atomic` can apply its updates, in any order."""
+        return AtomicOp.accepts(self.combiner.data, self.output.type)
+
     def verify_(self) -> None:
         if self.combiner.data not in self.COMBINERS:
             raise VerifyException(f"has no combiner {self.combiner}")
         _verify_ranks(self, 2, 2, 2)
+
+
+@irdl_op_definition
+class AtomicOp(IRDLOperation):
+    """Combines an integer into an element of a buffer, while other threads may do so too."""
+
+    name = "loom.atomic"
+    value = operand_def()
+    buffer = operand_def(MemRefType)
+    index = operand_def(IndexType)
+    combiner = prop_def(StringAttr)
+    assembly_format = (
+        "$combiner $value `,` $buffer `[` $index `]` attr-dict `:` type($value) `,` type($buffer)"
+    )
+
+    @staticmethod
+    def accepts(combiner: str, type_: Attribute) -> bool:
+        return combiner in ("sum", "max", "min") and dtype_of(type_) in (INT32, INT64)
+
+    def verify_(self) -> None:
+        buffer: Any = self.buffer.type
+        if len(buffer.shape) != 1 or buffer.element_type != self.value.type:
+            raise VerifyException("needs a flat buffer of its value's type")
+        if not self.accepts(self.combiner.data, buffer):
+            raise VerifyException('needs "sum", "max" or "min", and i32 or i64')
 
 
 @irdl_op_definition
@@ -554,6 +585,7 @@ LOOM = Dialect(
         SeparableOp,
         ConvolutionOp,
         ScatterOp,
+        AtomicOp,
         SpreadOp,
         SortOp,
         SuppressOp,

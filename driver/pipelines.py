@@ -29,6 +29,7 @@ from torchloom.passes.keep_order import KeepOrderBeforeRounding, MarkOpsBeforeRo
 from torchloom.passes.merge_sorts import MergeSorts
 from torchloom.passes.nest_concats import NestConcats
 from torchloom.passes.onnx.convert import ConvertOnnxToTorch
+from torchloom.passes.order_scatters import OrderScatters
 from torchloom.passes.pack_weights import PackWeights
 from torchloom.passes.plan_kernels import PlanKernels
 from torchloom.passes.plan_memory import PlanMemory
@@ -72,6 +73,7 @@ PASSES: dict[str, type[ModulePass]] = {
         KeepOrderBeforeRounding,
         TabulateBytes,
         SplitRankOne,
+        OrderScatters,
         MergeSorts,
         PackWeights,
         PrepareWinograd,
@@ -153,7 +155,8 @@ PIPELINES = {
     TO_KERNELS: Pipeline(
         "From linalg, with or without loom ops, to fused kernels that have layouts.",
         [
-            *("loom-tabulate-bytes", "loom-split-rank-one", "loom-merge-sorts", "dce"),
+            *("loom-tabulate-bytes", "loom-split-rank-one"),
+            *("loom-order-scatters", "loom-merge-sorts", "dce"),
             *("loom-pack-weights", "loom-winograd", "loom-prepare-weights"),
             *("loom-split-separable", "loom-nest-concats", "loom-fuse", "loom-assign-layouts"),
         ],
@@ -165,7 +168,12 @@ PIPELINES = {
     "convert-linalg-to-loops": Pipeline(
         "From linalg to loops, without fusing: each op that is in no kernel becomes one.",
         [
-            *("loom-merge-sorts", "loom-pack-weights", "loom-prepare-weights"),
+            *(
+                "loom-order-scatters",
+                "loom-merge-sorts",
+                "loom-pack-weights",
+                "loom-prepare-weights",
+            ),
             *("loom-assign-layouts", "loom-plan-kernels", "loom-emit-loops"),
         ],
     ),

@@ -234,6 +234,18 @@ def store(frame: Frame, op: Operation, x: Array, buffer: Shaped, *index: Array) 
     return []
 
 
+@executes("loom.atomic")
+def atomic(frame: Frame, op: Any, x: Array, buffer: Shaped, index: Array) -> list[Any]:
+    if not buffer.data.flags.writeable:
+        raise InterpreterError(op, "writes to an input or a constant")
+    combine = {"sum": np.add, "max": np.maximum, "min": np.minimum}[op.combiner.data]
+    positions, x = (
+        np.broadcast_to(y, (frame.rows, 1)) for y in (_positions(op, buffer, (index,)), x)
+    )
+    combine.at(buffer.data.reshape(-1), positions, x)
+    return []
+
+
 @executes("memref.prefetch")
 def prefetch(frame: Frame, op: Operation, buffer: Shaped, *index: Array) -> list[Any]:
     return []

@@ -18,7 +18,7 @@ from torchloom.dialects.torch_control import ControlOp
 from torchloom.dialects.torch_ops import TorchOp
 
 _EFFECTS = {"cf.assert", "func.call", "memref.dealloc", "memref.store", "vector.store"}
-_EFFECTS |= {"memref.prefetch"}
+_EFFECTS |= {"memref.prefetch", "loom.atomic"}
 
 
 @dataclass(frozen=True)

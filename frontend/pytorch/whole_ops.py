@@ -16,6 +16,7 @@ from torchloom.frontend.pytorch.capture.eager_layouts import (
     in_eager_layout,
 )
 from torchloom.frontend.pytorch.capture.symbolic_pools import empty_in_order, inferred_sizes
+from torchloom.frontend.pytorch.capture.twin_gradients import whole_affine_grid_backward
 from torchloom.frontend.pytorch.operators import functions_where, op_name_of
 
 _ATEN = torch.ops.aten
@@ -43,7 +44,17 @@ def kernels_that_keep_ops_whole() -> Kernels:
     for rank in (2, 3):
         pool = getattr(_ATEN, f"adaptive_avg_pool{rank}d").default
         overloads[pool, "CompositeImplicitAutograd"] = _adaptive_average_pool
-    return kernels_for_recorded_ops() | overloads
+    warps = {
+        (_ATEN.affine_grid_generator_backward.default, "AutogradCPU"): whole_affine_grid_backward,
+        (_ATEN.affine_grid_generator_backward.default, "AutogradCUDA"): whole_affine_grid_backward,
+        (_ATEN.grid_sampler.default, "AutogradCUDA"): _grid_sample,
+    }
+    return kernels_for_recorded_ops() | overloads | warps
+
+
+def _grid_sample(x: torch.Tensor, *args: Any) -> Any:
+    """PyTorch may pick cuDNN's op, whose gradient differs from run to run."""
+    return (_ATEN.grid_sampler_3d if x.dim() == 5 else _ATEN.grid_sampler_2d).default(x, *args)
 
 
 def _resizes() -> list[tuple[Any, str]]:

@@ -3,10 +3,32 @@
 from collections.abc import Callable, Sequence
 
 from torchloom.lowering.builder.arithmetic import integer_type_for
+from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.tensors import Tensor
 from torchloom.lowering.builder.values import Value
+from torchloom.shape_lib.dtypes import FLOAT32, INT32
 from torchloom.shape_lib.meta import Ranked
-from torchloom.shape_lib.symbolic import Dim, bounds, choose
+from torchloom.shape_lib.symbolic import Dim
+
+
+def bisect(b: Builder, count: Value | int, precedes: Callable[[Value], Value]) -> Value:
+    """For how many of the numbers below `count` `precedes` holds. Those must come first.
+
+    It may also be asked about `count` itself, and that answer is ignored.
+    """
+
+    def halve(_: Dim, low: Value, high: Value) -> list[Value]:
+        middle = low + ((high - low) >> 1)
+        goes_up = precedes(middle) & (low < high)
+        return [b.select(goes_up, middle + 1, low), b.select(goes_up, high, middle)]
+
+    if isinstance(count, int):
+        steps: Dim = count.bit_length()
+        count = b.constant(count, integer_type_for(count))
+    else:
+        exponent = (count.to(FLOAT32).bitcast(INT32) >> 23) - 126
+        steps = b.index(exponent.maximum(0), 0, count.dtype.bits)
+    return b.fold(steps, [b.constant(0, count.dtype), count], halve)[0]
 
 
 class Segments:
@@ -15,20 +37,15 @@ class Segments:
     def __init__(self, keys: Tensor, count: Dim) -> None:
         b, (rows, length) = keys.builder, keys.shape
         self.order = order = b.sort(keys, length)
-        dtype = integer_type_for(length + 1)
-        halvings = int(min(bounds(length)[1], 2**48)).bit_length()
 
         def start(row: Dim, key: Dim) -> Value:
-            def halve(_: Dim, low: Value, high: Value) -> list[Value]:
-                middle = low + ((high - low) >> 1)
-                item = order[row, b.index(middle.clamp(0, length - 1), 0, length - 1)]
-                precedes = (keys[row, self._index(item)] < key) & (low < high)
-                return [b.select(precedes, middle + 1, low), b.select(precedes, high, middle)]
+            def precedes(place: Value) -> Value:
+                return keys[row, self._index(order[row, self._index(place)])] < key
 
-            ends = [b.constant(0, dtype), b.value(length, dtype)]
-            return b.fold(choose(length > 0, halvings, 0), ends, halve)[0]
+            items = length if isinstance(length, int) else b.value(length, order.dtype)
+            return bisect(b, items, precedes)
 
-        self.starts = b.tabulate(Ranked((rows, count + 1), dtype), start)
+        self.starts = b.tabulate(Ranked((rows, count + 1), order.dtype), start)
 
     def fold(
         self, row: Dim, key: Dim, initial: Sequence[Value], step: Callable[..., Sequence[Value]]

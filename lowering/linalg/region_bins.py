@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torchloom.lowering.builder.segments import bisect
 from torchloom.lowering.builder.tensors import Tensor
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import BFLOAT16, FLOAT32, INT32, INT64, DType
@@ -121,21 +122,14 @@ class Samples:
 
     def _count_before(self, box: Dim, bin_: Dim, is_far_end: bool) -> Value:
         """How many samples precede an end of the map. Halving finds that quickly in any box."""
-        b, count, size = self.b, self.count(box).maximum(0), self.axis.size
-        falls = self.lengths[box] < 0
+        size, falls = self.axis.size, self.lengths[box] < 0
 
-        def halve(_: Dim, low: Value, high: Value) -> list[Value]:
-            middle = low + ((high - low) >> 1)
-            at = self.position(box, bin_, middle)
+        def precedes(sample: Value) -> Value:
+            at = self.position(box, bin_, sample)
             sides = (~(at < -1), ~(at > size)) if is_far_end else (at > size, at < -1)
-            precedes = b.select(falls, *sides) & (low < high)
-            return [b.select(precedes, middle + 1, low), b.select(precedes, high, middle)]
+            return self.b.select(falls, *sides)
 
-        steps: Dim = self.ratio.bit_length()
-        if not self.ratio:
-            exponent = (count.to(FLOAT32).bitcast(INT32) >> 23) - 126
-            steps = b.index(exponent.maximum(0), 0, 32)
-        return b.fold(steps, [b.constant(0, INT32), count], halve)[0]
+        return bisect(self.b, self.ratio or self.count(box).maximum(0), precedes)
 
 
 def whole_pixels(axis: BoxAxis, is_inclusive: bool, limit: Dim) -> Run:

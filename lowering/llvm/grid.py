@@ -100,7 +100,7 @@ class _HostEmitter(FunctionEmitter):
     def _vector_store(self, op: Operation, *operands: Operand) -> None:
         raise CompileError(op_diagnostic(op, "must be within a loop over blocks"))
 
-    _vector_load = _vector_gather = _vector_store
+    _vector_load = _vector_gather = _loom_atomic = _vector_store
 
 
 class _KernelEmitter(FunctionEmitter):

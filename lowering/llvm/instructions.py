@@ -363,6 +363,12 @@ def store(w: Writer, op: Operation, x: Operand, *place: Operand) -> None:
     w.do(f"store {stored}, {pointer}, align {align}")
 
 
+@emits("loom.atomic")
+def atomic(w: Writer, op: Any, x: Operand, *place: Operand) -> None:
+    address, kind = element_address(w, op, 1, *place)[0], op.combiner.data
+    w.let(x.type, f"atomicrmw {'add' if kind == 'sum' else kind} {address}, {x} monotonic")
+
+
 @emits("memref.prefetch")
 def prefetch(w: Writer, op: Operation, *place: Operand) -> None:
     reads, is_data = 0, 1

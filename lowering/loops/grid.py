@@ -11,8 +11,9 @@ from typing import Any
 from xdsl.dialects.builtin import IntegerAttr, i64
 from xdsl.dialects.linalg.ops import GenericOp
 
+from torchloom.dialects.builtin_types import INDEX
 from torchloom.dialects.formulas import round_up
-from torchloom.dialects.loom import BLOCK, TEAM, ScatterOp, SeparableOp
+from torchloom.dialects.loom import BLOCK, TEAM, AtomicOp, ScatterOp, SeparableOp, SpreadOp
 from torchloom.dialects.plans import Grid
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
@@ -31,6 +32,7 @@ WARP = 32
 class GridSchedule(Schedule[Grid]):
     def __init__(self, kernel: Kernel, plan: Grid) -> None:
         super().__init__(kernel, plan, loop_tiler(kernel, plan.loops).sizes)
+        self.require(not isinstance(kernel.anchor, SpreadOp), "a kernel without a loom.spread")
         self.require_among("threads", plan.threads, [WARP << n for n in range(6)])
         teams = (
             sorted({1, WARP, plan.threads}) if kernel.contiguous_runs and not kernel.anchor else [1]
@@ -105,7 +107,17 @@ class GridSchedule(Schedule[Grid]):
         launch(
             self.kernel.shape, lambda at: destination.store(b, at, body.elements.at(op.output, at))
         )
-        if op.combiner.data == "replace":
+
+        def atomically(at: Shape) -> None:
+            position = b.index(body.elements.at(op.positions, at))
+            address = b.value(destination.address((at[0], position)), INDEX)
+            operands = [body.elements.at(op.updates, at), destination.storage, address]
+            properties = {"combiner": op.combiner}
+            b.add(AtomicOp.create(operands=[x.ssa for x in operands], properties=properties))
+
+        if op.is_atomic:
+            b.branch(count > 0, lambda: launch((rows, count), atomically))
+        elif op.combiner.data == "replace":  # `loom-order-scatters` leaves only those of a sort.
             b.branch(count > 0, lambda: launch((rows, count), lambda at: update(*at)))
         else:
             launch([rows], lambda at: b.fold(count, [], lambda n: update(at[0], n)))

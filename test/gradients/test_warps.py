@@ -2,6 +2,8 @@ import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
+from gradient_cases import gradient_case
 from harness import ANY_SIZE, case, channels_last, checked, randn, with_holes
 from torch.export import Dim
 
@@ -89,14 +91,39 @@ SAMPLES = {
 
 
 def affine(*size):
-    op = aten.affine_grid_generator_backward
-    return lambda grad: [op(grad, size, corners).contiguous() for corners in (False, True)]
+    return lambda theta: [F.affine_grid(theta, size, corners) for corners in (False, True)]
+
+
+def warp(x, theta):
+    return F.grid_sample(x, F.affine_grid(theta, x.shape, False), align_corners=False)
+
+
+def penalty(theta):
+    """Its gradient differentiates the gradient of a grid."""
+    [slope] = torch.autograd.grad(
+        affine(2, 1, 4, 5)(theta)[0].sin().sum(), theta, create_graph=True
+    )
+    return torch.autograd.grad(slope.square().sum(), theta)
 
 
 GRIDS = {
-    "plane": case(affine(2, 3, 5, 11), randn(2, 5, 11, 2)),
-    "volume": case(affine(2, 1, 3, 1, 9), randn(2, 3, 1, 9, 3, dtype=torch.float64)),
-    "bfloat16": in_half(affine(1, 3, 5, 11), randn(1, 5, 11, 2), dtype=torch.bfloat16),
+    "plane": gradient_case(affine(2, 3, 5, 11), randn(2, 2, 3)),
+    "volume": gradient_case(affine(2, 1, 3, 1, 9), randn(2, 3, 4, dtype=torch.float64)),
+    "bfloat16": gradient_case(
+        affine(1, 3, 5, 11),
+        randn(1, 2, 3, dtype=torch.bfloat16),
+        reference=lambda theta: [y.bfloat16() for y in affine(1, 3, 5, 11)(theta.float())],
+    ),
+    "twice": case(
+        torch.enable_grad()(lambda theta: penalty(theta.detach().requires_grad_())), randn(2, 2, 3)
+    ),
+    "warp_any_size": gradient_case(
+        warp,
+        SMALL[1],
+        randn(2, 2, 3),
+        dynamic=(ANY_SIZE, None),
+        also=[(randn(2, 3, 1, 10), randn(2, 2, 3))],
+    ),
 }
 
 test_samples = checked(SAMPLES)

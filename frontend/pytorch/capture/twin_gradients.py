@@ -73,6 +73,16 @@ def call_twin(twin: Any, *args: Any, **kwargs: Any) -> Any:
     return _WithGradient.apply(lambda x: twin(x, *named.values()), backward, first)
 
 
+def whole_affine_grid_backward(gradient: torch.Tensor, *options: Any) -> Any:
+    """PyTorch's own builds the grid of pixel centres, at fixed sizes, for a matrix product."""
+    twin = _backward_twin("affine_grid_generator_backward")
+
+    def backward(theta: torch.Tensor, *_: Any) -> Any:
+        return call_twin(_TWINS.affine_grid_generator.default, theta, *options)
+
+    return _WithGradient.apply(lambda x: twin(x, *options), backward, gradient)
+
+
 def _as_one_row(name: str, arguments: dict[str, Any]) -> Any:
     """A pool of sequences has no backward op. Eager pools images of height 1."""
     x, name = arguments["input"], name.replace("1d", "2d")
@@ -93,12 +103,12 @@ def _as_one_row(name: str, arguments: dict[str, Any]) -> Any:
 def _backward_twin(name: str) -> Any:
     op = getattr(_ATEN, name).default
     TWINS.define(str(schema_of(op)).removeprefix("aten::").replace(", int", ", SymInt"))
-    TWINS.impl(name, op, "CPU")
+    TWINS.impl(name, op, "CompositeExplicitAutograd")
     TWINS.impl(name, partial(_fake_gradient, name), "Meta")
     return getattr(_TWINS, name).default
 
 
 def _fake_gradient(name: str, gradient: torch.Tensor, x: Any, *_: Any) -> torch.Tensor:
     if not isinstance(x, torch.Tensor):  # the size of an affine grid
-        return gradient.new_empty((x[0], len(x) - 2, len(x) - 1))
+        return gradient.new_empty((x[0], len(x) - 1, len(x) - 2)).mT
     return empty_in_order(gradient, x.shape, eager_order(name.removesuffix("_backward"), x))

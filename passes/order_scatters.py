@@ -1,0 +1,100 @@
+"""A GPU's threads run in no fixed order, so none may write where data tell it to.
+
+Each result gathers its own updates instead. Only integers whose order cannot matter use atomics.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from torchloom.dialects.functions import functions, ops_outside_kernels
+from torchloom.dialects.loom import ScatterOp, SpreadOp
+from torchloom.dialects.plans import PLAN, Scatter
+from torchloom.lowering import expand
+from torchloom.lowering.backends import backend_of
+from torchloom.lowering.builder.arithmetic import integer_type_for
+from torchloom.lowering.builder.segments import Segments
+from torchloom.lowering.builder.taps import COMBINERS
+from torchloom.lowering.builder.tensors import Tensor
+from torchloom.lowering.builder.values import Value
+from torchloom.shape_lib.indices import Shape, ravel, unravel
+from torchloom.shape_lib.meta import Ranked
+from torchloom.shape_lib.symbolic import Dim, maximum, product, surely
+
+_MOST_SEARCHED = 32  # updates of a row. Looking through so few costs less than a launch.
+
+
+@dataclass(frozen=True)
+class OrderScatters(ModulePass):
+    """For a GPU, rewrites loom.scatter and loom.spread so that every run gives the same bits."""
+
+    name = "loom-order-scatters"
+
+    def apply(self, ctx: Context, module: ModuleOp) -> None:
+        if Scatter in backend_of(module).schedules:
+            return
+        for function in functions(module):
+            ops = (x for x in ops_outside_kernels(function) if isinstance(x, ScatterOp | SpreadOp))
+            if unplanned := [op for op in ops if PLAN not in op.attributes]:
+                expand.rebuild(function, unplanned, _ordered)
+
+
+def _ordered(context: expand.Expansion, op: ScatterOp | SpreadOp) -> Sequence[Tensor] | None:
+    if isinstance(op, SpreadOp):
+        return [_gathered_taps(*map(context.tensor, op.operands))]
+    updates, positions, output = map(context.tensor, op.operands)
+    if surely(updates.shape[1] <= _MOST_SEARCHED):
+        return expand.scatter(context, op)
+    if op.combiner.data == "replace":
+        return [_last_updates(updates, positions, output)]
+    return None if op.is_atomic else [_gathered(op.combiner.data, updates, positions, output)]
+
+
+def _last_updates(updates: Tensor, positions: Tensor, output: Tensor) -> Tensor:
+    b, count = output.builder, updates.shape[1]
+    numbers = b.tabulate(Ranked(updates.shape, integer_type_for(count)), lambda _, n: n)
+    last = b.scatter("max", b.full(Ranked(output.shape, numbers.dtype), -1), numbers, positions)
+
+    def element(row: Dim, at: Dim) -> Value:
+        number = last[row, at]
+        return b.when(
+            number >= 0,
+            lambda: updates[row, b.index(number, 0, count - 1)],
+            lambda: output[row, at],
+        )
+
+    return b.tabulate(output, element)
+
+
+def _gathered(combiner: str, updates: Tensor, positions: Tensor, output: Tensor) -> Tensor:
+    size, combine = output.shape[1], COMBINERS[combiner]
+    segments = Segments(positions.to(integer_type_for(size)), size)
+
+    def element(row: Dim, at: Dim) -> Value:
+        initial = [output[row, at]]
+        return segments.fold(row, at, initial, lambda n, old: [combine(old, updates[row, n])])[0]
+
+    return output.builder.tabulate(output, element)
+
+
+def _gathered_taps(updates: Tensor, positions: Tensor, weights: Tensor, like: Tensor) -> Tensor:
+    b, (batch, taps, *points), places = like.builder, positions.shape, like.shape[2:]
+
+    def tap_and_point(item: Dim) -> Shape:
+        return item % taps, *unravel(item // taps, [maximum(size, 1) for size in points])
+
+    shape = Ranked((batch, product(points) * taps), positions.dtype)
+    keys = b.tabulate(shape, lambda n, item: positions[n, *tap_and_point(item)])
+    segments = Segments(keys, product(places))
+
+    def element(n: Dim, channel: Dim, *place: Dim) -> Value:
+        def add(item: Dim, total: Value) -> list[Value]:
+            tap, *point = tap_and_point(item)
+            return [b.multiply_add(updates[n, channel, *point], weights[n, tap, *point], total)]
+
+        return segments.fold(n, ravel(place, places), [b.constant(0, like.dtype)], add)[0]
+
+    return b.tabulate(like, element)
