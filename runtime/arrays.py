@@ -30,8 +30,8 @@ def _other_tensor(spec: TensorSpec, dtype: object, shape: tuple[int, ...]) -> In
 class Recyclers:
     """The memory of one output, for either kind of tensor."""
 
-    def __init__(self) -> None:
-        self.arrays, self.tensors = Recycler(), StorageRecycler()
+    def __init__(self, spare_tensors: int = 2) -> None:
+        self.arrays, self.tensors = Recycler(), StorageRecycler(spare_tensors)
 
 
 class Result:

@@ -20,7 +20,7 @@ from torchloom.runtime.jit import Library
 from torchloom.runtime.memory import too_large
 from torchloom.runtime.ptx import ADVICE
 from torchloom.runtime.signature import Signature
-from torchloom.runtime.workspace import Entry, Inputs, Workspace
+from torchloom.runtime.workspace import BorrowingWorkspace, Entry, Inputs
 
 _MAX_BLOCKS = 2**31 - 1
 _MAX_BYTES = 2**62
@@ -131,8 +131,8 @@ def _unload_dropped() -> None:
                 driver.call("cuModuleUnload", module)
 
 
-class _DeviceWorkspace(Workspace):
-    """Each call takes its intermediates from torch's allocator, which is stream-ordered."""
+class _DeviceWorkspace(BorrowingWorkspace):
+    """torch's allocator is stream-ordered, so memory may go back before the kernels have run."""
 
     def __init__(self, layout: abi.FrameLayout, signature: Signature, loaded: _Loaded) -> None:
         super().__init__(layout, signature, [Recyclers()] * len(layout.outputs), loaded.words)
@@ -146,11 +146,7 @@ class _DeviceWorkspace(Workspace):
         self, entry: Callable[[int], object], inputs: Inputs, arrays: NumpyArrays
     ) -> list[Any]:
         self.stream = self.tensors.current_stream(self.tensors.index)
-        try:
-            return super().call(entry, inputs, arrays)
-        finally:
-            while self.memory:
-                self.frame[self.memory.popitem()[0] + abi.CAPACITY] = 0
+        return super().call(entry, inputs, arrays)
 
     def _intermediate(self, size: int) -> tuple[Any, int]:
         if size >= _MAX_BYTES:

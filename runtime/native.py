@@ -12,8 +12,12 @@ from torchloom.runtime.arrays import NUMPY, NumpyArrays, Recyclers
 from torchloom.runtime.cores import cores_before_binding, default_threads, quick_torch_threads
 from torchloom.runtime.loading import LoadedCode
 from torchloom.runtime.signature import Signature
-from torchloom.runtime.threads import parallel_for_address, start_workers_on
-from torchloom.runtime.workspace import Inputs, Workspace, address_of
+from torchloom.runtime.threads import (
+    openmp_parallel_for_address,
+    parallel_for_address,
+    start_workers_on,
+)
+from torchloom.runtime.workspace import BorrowingWorkspace, Inputs, Workspace, address_of
 
 _Watch = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 
@@ -32,6 +36,17 @@ class NativeExecutable:
         self._recyclers = [Recyclers() for _ in signature.outputs]
         self._idle: list[Workspace] = []
         self._torch_threads = quick_torch_threads()
+        self._kind_of_workspace, self._parallel_for = Workspace, 0
+
+    def become_guest(self, start_team: int | None) -> None:
+        """Prepares for calls between many of PyTorch's ops, as in a training step.
+
+        It then keeps no memory between calls. Given the address of `GOMP_parallel`, it runs on
+        PyTorch's threads, which would otherwise spin on the cores that ours need.
+        """
+        self._recyclers = [Recyclers(spare_tensors=0) for _ in self._recyclers]
+        self._kind_of_workspace, self._idle = BorrowingWorkspace, []
+        self._parallel_for = openmp_parallel_for_address(start_team) if start_team else 0
 
     @property
     def threads(self) -> int:
@@ -44,8 +59,8 @@ class NativeExecutable:
         start_workers_on(cores_before_binding())
 
     def _new_workspace(self) -> Workspace:
-        words = self._code.words | {abi.PARALLEL_FOR: parallel_for_address()}
-        return Workspace(self.layout, self.signature, self._recyclers, words)
+        words = self._code.words | {abi.PARALLEL_FOR: self._parallel_for or parallel_for_address()}
+        return self._kind_of_workspace(self.layout, self.signature, self._recyclers, words)
 
     def run(self, inputs: Inputs, arrays: NumpyArrays) -> list[Any]:
         try:

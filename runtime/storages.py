@@ -36,10 +36,10 @@ class _Block:
 class StorageRecycler:
     """Allocates the storage for one result of a program, and reuses that of dropped results."""
 
-    def __init__(self) -> None:
+    def __init__(self, spares: int = 2) -> None:
         # In `y = program(x)` the old y is dropped after the new one is made, so two blocks
         # alternate.
-        self._spare: deque[_Block] = deque(maxlen=2)
+        self._spare: deque[_Block] = deque(maxlen=spares)
         self._lent: dict[int, weakref.ref[Any]] = {}
 
     def fill(self, torch: Any, x: Any, size: int, shape: Any, strides: Any) -> int:

@@ -1,4 +1,4 @@
-"""Loads the thread pool of `thread_pool.ll`."""
+"""Loads the thread pool of `thread_pool.ll`, and the loop on OpenMP's threads of `openmp.ll`."""
 
 import ctypes
 import hashlib
@@ -61,6 +61,21 @@ def _pool() -> Library:
 def parallel_for_address() -> int:
     with _loading:  # A race would load a second copy, and free it while its workers run.
         return _pool().address
+
+
+def openmp_parallel_for_address(start_team: int) -> int:
+    """`start_team` is the address of `GOMP_parallel`."""
+    with _loading:
+        return _openmp_loop(start_team).address
+
+
+@cache
+def _openmp_loop(start_team: int) -> Library:
+    source = files("torchloom.runtime").joinpath("openmp.ll").read_text("utf-8")
+    symbols = PARALLEL_FOR, "torchloom_set_team_starter"
+    library = Library([compile_object(host(), [source], symbols)], *symbols)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.addresses[symbols[1]])(start_team)
+    return library
 
 
 def start_workers_on(cores: set[int]) -> None:

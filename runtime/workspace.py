@@ -1,6 +1,7 @@
 """The frame for a call of generated code, and the callback that serves the code's requests."""
 
 import ctypes
+import sys
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torchloom.runtime import abi
 from torchloom.runtime.arrays import NUMPY, NumpyArrays, Recyclers, Result
 from torchloom.runtime.memory import aligned_bytes
 from torchloom.runtime.signature import Signature, TensorSpec, element_strides
+from torchloom.runtime.storages import new_storage
 
 Inputs = Sequence[tuple[Any, int]]  # laid-out tensors, with their addresses
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -124,6 +126,21 @@ class Workspace:
     def _intermediate(self, size: int) -> tuple[Any, int]:
         memory = aligned_bytes(size)
         return memory, memory.ctypes.data
+
+
+class BorrowingWorkspace(Workspace):
+    """Each call takes its intermediates from torch's allocator, and gives them back."""
+
+    def run(self, entry: Callable[[int], object]) -> list[Any]:
+        try:
+            return super().run(entry)
+        finally:
+            while self.memory:
+                self.frame[self.memory.popitem()[0] + abi.CAPACITY] = 0
+
+    def _intermediate(self, size: int) -> tuple[Any, int]:
+        memory = new_storage(sys.modules["torch"], size)
+        return memory, memory.data_ptr()
 
 
 def _serve(workspace: Workspace) -> Generator[bool, object, None]:

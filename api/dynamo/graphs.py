@@ -2,63 +2,96 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from copy import deepcopy
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import fx
 
 from torchloom.base.errors import CompileError
-from torchloom.dynamo.parts import is_free, split, tensors_of
+from torchloom.dynamo.nodes import base_of, is_free, is_tensor, origin_of, tensors_of
+from torchloom.dynamo.parts import Boxed, split
+from torchloom.dynamo.products import is_faster_in_pytorch
+from torchloom.dynamo.roles import Role
 from torchloom.dynamo.variants import Graph, Settings, Variants, is_always_dense
 from torchloom.dynamo.weights import Frozen
 from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.frontend.pytorch.importer.nodes import has_complex
-from torchloom.frontend.pytorch.layouts import memory_order
 from torchloom.frontend.pytorch.operators import is_importable, is_random, op_name_of
 from torchloom.shape_lib import dtypes
-from torchloom.shape_lib.indices import Order
+
+_CLONE = torch.ops.aten.clone.default
 
 
-def in_parts(graph: fx.GraphModule, has_fixed_weights: bool, settings: Settings) -> Graph:
+def in_parts(graph: fx.GraphModule, role: Role, settings: Settings) -> Boxed:
     """Raises `CompileError` if no part of the graph is safe to compile."""
     if names := _names(filter(_addresses_storage, graph.graph.nodes)):
         raise CompileError(f"it depends on where a tensor lies in its storage ({names})")
+    shared: dict[Any, Variants] = {}
 
-    def compiled(part: fx.GraphModule, instead: Graph | None = None) -> Graph:
+    def compiled(
+        part: fx.GraphModule, loose: tuple[int, ...], instead: Graph | None = None
+    ) -> Graph:
         examples = [node.meta.get("val") for node in part.graph.find_nodes(op="placeholder")]
-        variants = Variants(_with_layouts_pinned(part), examples, settings, instead)
-        return Frozen(variants) if has_fixed_weights else variants
+        variants = Variants(part, examples, settings, instead, loose, role.is_training)
+        variants = shared.setdefault((_structure_of(part.graph), loose), variants)
+        return Frozen(variants) if role.has_fixed_weights else variants
 
-    def around_unsupported_ops(graph: fx.GraphModule) -> Graph:
-        ours, others = _partition(graph, _is_ours)
+    def is_chosen(node: fx.Node) -> bool:
+        return is_ours(node) and not (role.is_training and _is_left_by_choice(node))
+
+    def around_unsupported_ops(graph: fx.GraphModule, role: Role) -> Boxed:
+        ours, others = _partition(graph, is_chosen)
+        lacking = (x for x in others if not (role.is_training and _is_left_by_choice(x)))
         # AOTAutograd has moved all writes to inputs to the end, as copies.
-        if names := _names(node for node in others if op_name_of(node.target) != "copy_"):
+        if names := _names(node for node in lacking if op_name_of(node.target) != "copy_"):
             settings.warn(f"these ops run in eager: {names}")
-        return split(graph, ours, compiled)
+        return split(graph, ours, role, compiled)
 
-    def whole_if_complex(graph: fx.GraphModule) -> Graph:
+    def whole_if_complex() -> Boxed:
         """Complex numbers can be within a program, but cannot pass between two."""
-        ours, others = _partition(
-            graph, lambda node: _is_ours(node) or has_complex(tensors_of(node))
-        )
+        ours, others = _partition(graph, lambda x: is_ours(x) or has_complex(tensors_of(x)))
         if others or not has_complex(list(map(tensors_of, ours))):
-            return around_unsupported_ops(graph)
-        return split(
-            graph, ours, lambda part: compiled(part, _lazily(around_unsupported_ops, part))
-        )
+            return around_unsupported_ops(graph, role)
 
-    return _lazily(whole_if_complex, graph)
+        def whole(part: fx.GraphModule, loose: tuple[int, ...]) -> Graph:
+            in_pieces = _lazily(partial(around_unsupported_ops, part, replace(role, saved=0)))
+            return compiled(part, loose, lambda *inputs: in_pieces(list(inputs)))
+
+        return split(graph, ours, role, whole)
+
+    return _lazily(whole_if_complex)
 
 
-def _lazily(build: Callable[[fx.GraphModule], Graph], graph: fx.GraphModule) -> Graph:
+def _lazily(build: Callable[[], Boxed]) -> Boxed:
     """Builds at the first call.
 
     While compiling, Dynamo would treat a raised warning as a failure.
     """
-    built = cache(lambda: build(graph))
-    return lambda *inputs: built()(*inputs)
+    built = cache(build)
+    return lambda inputs: built()(inputs)
+
+
+def _is_left_by_choice(node: fx.Node) -> bool:
+    """Whether a training step is meant to run it in PyTorch, which then needs no warning."""
+    node = origin_of(node)
+    is_copy_of_input = node.target is _CLONE and node.all_input_nodes[0].op == "placeholder"
+    is_only_saved = is_copy_of_input and all(user.op == "output" for user in node.users)
+    return is_only_saved or is_faster_in_pytorch(node) or is_random(node.target)
+
+
+def _structure_of(graph: fx.Graph) -> tuple[Any, ...]:
+    """Equal for graphs that differ only in their names, as the layers of a network do."""
+    numbers = {node: n for n, node in enumerate(graph.nodes)}
+
+    def describe(node: fx.Node) -> Any:
+        if node.op != "placeholder":
+            return node.target, repr(fx.map_arg((node.args, node.kwargs), lambda x: {numbers[x]}))
+        x = node.meta.get("val")
+        return repr((x.shape, x.stride(), x.dtype, x.device) if is_tensor(node) else (type(x), x))
+
+    return tuple(map(describe, graph.nodes))
 
 
 def _names(nodes: Iterable[fx.Node]) -> str:
@@ -75,13 +108,12 @@ def _addresses_storage(node: fx.Node) -> bool:
 
 def _has_gaps(node: fx.Node) -> bool:
     """Whether it is, or is a view of, a tensor that the graph makes and that is not dense."""
-    while node.op == "call_function" and is_free(node):
-        node = node.all_input_nodes[0]
+    node = base_of(node)
     return node.op == "call_function" and not is_always_dense(node.meta["val"])
 
 
 def _partition(
-    graph: fx.GraphModule, is_ours: Callable[[fx.Node], bool]
+    graph: fx.GraphModule, is_chosen: Callable[[fx.Node], bool]
 ) -> tuple[list[fx.Node], list[fx.Node]]:
     """The nodes that can be compiled, and the others that do any work."""
     calls = [node for node in graph.graph.nodes if node.op == "call_function"]
@@ -89,16 +121,16 @@ def _partition(
     ours, others = [], []
     for node in calls:
         # A program has one device.
-        if is_ours(node) and not (on_gpu and any(x.is_cpu for x in tensors_of(node))):
+        if is_chosen(node) and not (on_gpu and any(x.is_cpu for x in tensors_of(node))):
             ours.append(node)
         elif tensors_of(node) and not is_free(node):
             others.append(node)
     return ours, others
 
 
-def _is_ours(node: fx.Node) -> bool:
+def is_ours(node: fx.Node) -> bool:
     if node.target is operator.getitem:
-        return _is_ours(node.all_input_nodes[0])
+        return is_ours(node.all_input_nodes[0])
     tensors = tensors_of(node)
     return (
         is_importable(node.target)
@@ -127,25 +159,3 @@ def _needs_eager(node: fx.Node) -> bool:
 
 def _is_dynamic(node: Any) -> bool:
     return not all(isinstance(size, int) for size in node.meta["val"].shape)
-
-
-def _with_layouts_pinned(part: fx.GraphModule) -> fx.GraphModule:
-    """Fixes the layouts of results and of `as_strided` operands to those in AOTAutograd's trace.
-
-    Later ops rely on those layouts. Export knows less about the sizes, and may choose others.
-    """
-    graph = deepcopy(part.graph)
-    for node in list(graph.nodes):
-        if node.op == "output" or op_name_of(node.target) == "as_strided":
-            for source in node.all_input_nodes:
-                if isinstance(x := source.meta.get("val"), torch.Tensor) and is_always_dense(x):
-                    with graph.inserting_before(node):
-                        pinned = graph.call_function(_laid_out, (source, memory_order(x)))
-                    node.replace_input_with(source, pinned)
-    return fx.GraphModule(part, graph)
-
-
-def _laid_out(x: torch.Tensor, order: Order) -> Any:
-    if memory_order(x) == order:
-        return x
-    return x.permute(order).contiguous().movedim(tuple(range(x.dim())), order)

@@ -4,7 +4,6 @@ Views and arithmetic on sizes belong to no one part: they are repeated wherever 
 So a part takes and gives whole tensors, and a view that leaves it is a real one, made by PyTorch.
 """
 
-import itertools
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -12,63 +11,79 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchloom.base.torch_internals import pytree
+from torchloom.dynamo.borders import Borders, is_dense, laid_out
+from torchloom.dynamo.nodes import is_free, tensors_of
+from torchloom.dynamo.roles import Role
+from torchloom.dynamo.scheduling import scheduled
 from torchloom.dynamo.variants import Graph
-from torchloom.frontend.pytorch.foreign_ops import OPS
-from torchloom.frontend.pytorch.operators import SIZE_ARITHMETIC, op_name_of
+from torchloom.frontend.pytorch.layouts import memory_order
+from torchloom.frontend.pytorch.operators import op_name_of
+from torchloom.shape_lib.indices import Order
 
-_SIZES = ("sym_size.int", "sym_stride.int", "sym_storage_offset", "sym_numel")
-
-
-def tensors_of(node: fx.Node) -> list[torch.Tensor]:
-    """The fake tensors that it takes and gives."""
-    values = pytree.tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
-    return [x for x in values if isinstance(x, torch.Tensor)]
-
-
-def is_free(node: fx.Node) -> bool:
-    """Whether it computes no element of a tensor, and so may be repeated."""
-    if node.target is operator.getitem:
-        return is_free(node.all_input_nodes[0])
-    is_size = node.target in SIZE_ARITHMETIC or op_name_of(node.target) in _SIZES
-    is_view = (
-        getattr(node.target, "is_view", False) or OPS[op_name_of(node.target)].is_unmarked_view
-    )
-    return is_size or is_view
+# It takes its inputs as a list, which it empties. So each is freed after its last use.
+Boxed = Callable[[list[Any]], Any]
+# From a part, and the positions of its loose inputs (`borders.py`)
+Compiler = Callable[[fx.GraphModule, tuple[int, ...]], Graph]
 
 
 def split(
-    graph: fx.GraphModule, ours: Collection[fx.Node], compiled: Callable[[fx.GraphModule], Graph]
-) -> Graph:
-    """Replaces each run of consecutive nodes in `ours` by a call of `compiled(run)`."""
+    graph: fx.GraphModule, ours: Collection[fx.Node], role: Role, compiled: Compiler
+) -> Boxed:
+    """Replaces each run of nodes in `ours` by a call of what `compiled` makes of it."""
     nodes, ours = list(graph.graph.nodes), set(ours)
     repeated = {x for x in nodes if x.op == "get_attr" or (x in ours and is_free(x))}
-    placed = [x for x in nodes if x not in repeated]
-    runs = [list(run) for is_ours, run in itertools.groupby(placed, ours.__contains__) if is_ours]
-    runs = [run for run in runs if any(map(tensors_of, run))]  # Others only check sizes.
+    turns = scheduled(nodes, ours, repeated)
+    placed = [x for turn in turns for x in turn]
+    runs = [run for run in turns[1::2] if any(map(tensors_of, run))]  # Others only check sizes.
     inner = {x for run in runs for x in run}
     parts = {run[-1]: _with_sources(run, repeated) for run in runs}
     rest = _with_sources([x for x in placed if x not in inner], repeated)
     passed = inner & {x for part in (rest, *parts.values()) for x in _inputs_of(part)}
-
-    outer = fx.Graph()
-    values: dict[fx.Node, fx.Node] = {}
-
-    def value_of(node: fx.Node) -> fx.Node:
-        if node not in values:
-            values[node] = outer.node_copy(node, value_of)
-        return values[node]
-
+    outer = _Outer(graph.graph, borders := Borders(inner, rest, role))
     for node in placed:
         if node in parts:
             results = [x for x in parts[node] if x in passed]
-            part, inputs = _extract(graph, parts[node], results)
-            call = outer.call_function(_as_function(compiled(part)), tuple(map(value_of, inputs)))
-            for n, result in enumerate(results):
-                values[result] = outer.call_function(operator.getitem, (call, n))
+            part, inputs = _extract(graph, parts[node], results, borders)
+            loose = tuple(n for n, x in enumerate(inputs) if x in borders.loose)
+            outer.call(compiled(part, loose), inputs, results)
         elif node not in inner:
-            value_of(node)
-    return fx.GraphModule(graph, outer).forward
+            outer.value_of(node)
+    return fx.GraphModule(graph, outer.graph).forward
+
+
+class _Outer:
+    """The graph that PyTorch runs: its own ops, and a call for each part."""
+
+    def __init__(self, original: fx.Graph, borders: Borders) -> None:
+        self.graph, self.borders = fx.Graph(), borders
+        inputs = self.graph.placeholder("inputs")
+        self.values = self._items(inputs, original.find_nodes(op="placeholder"))
+        self.graph.call_method("clear", (inputs,))
+        self.copies: dict[tuple[fx.Node, Order], fx.Node] = {}
+
+    def value_of(self, node: fx.Node) -> fx.Node:
+        if node not in self.values:
+            orders = self.borders.orders_of_operands(node)
+            self.values[node] = self.graph.node_copy(
+                node, lambda x: self._laid_out(x, orders[x]) if x in orders else self.value_of(x)
+            )
+        return self.values[node]
+
+    def call(self, part: Graph, inputs: Sequence[fx.Node], results: Sequence[fx.Node]) -> None:
+        call = self.graph.call_function(_as_function(part), tuple(map(self.value_of, inputs)))
+        self.values |= self._items(call, results)
+
+    def _items(self, sequence: fx.Node, nodes: Sequence[fx.Node]) -> dict[fx.Node, fx.Node]:
+        return {
+            x: self.graph.call_function(operator.getitem, (sequence, n))
+            for n, x in enumerate(nodes)
+        }
+
+    def _laid_out(self, node: fx.Node, order: Order) -> fx.Node:
+        if (node, order) not in self.copies:
+            arguments = self.value_of(node), order
+            self.copies[node, order] = self.graph.call_function(laid_out, arguments)
+        return self.copies[node, order]
 
 
 def _as_function(callee: Graph) -> Graph:
@@ -95,9 +110,13 @@ def _inputs_of(nodes: Sequence[fx.Node]) -> list[fx.Node]:
 
 
 def _extract(
-    graph: fx.GraphModule, nodes: Sequence[fx.Node], results: Sequence[fx.Node]
+    graph: fx.GraphModule, nodes: Sequence[fx.Node], results: Sequence[fx.Node], borders: Borders
 ) -> tuple[fx.GraphModule, list[fx.Node]]:
-    """A graph of `nodes`, and what it takes."""
+    """A graph of `nodes`, and what it takes.
+
+    It fixes the layouts of results and of `as_strided` operands, which later ops rely on. Export
+    knows less about the sizes than AOTAutograd did, and may choose others.
+    """
     part, needed = fx.Graph(), _inputs_of(nodes)
     sizes = _sizes_among(needed)
     inputs = [x for x in needed if x not in sizes]
@@ -106,9 +125,19 @@ def _extract(
         values[x] = part.call_function(torch.ops.aten.sym_size.int, (values[tensor], axis))
     for x, value in values.items():
         value.meta["val"] = x.meta.get("val")
+
+    def pinned(x: fx.Node, order: Order | None = None) -> fx.Node:
+        if not is_dense(x):
+            return values[x]
+        value = part.call_function(laid_out, (values[x], order or memory_order(x.meta["val"])))
+        value.meta["val"] = x.meta["val"]
+        return value
+
+    values |= {x: pinned(x) for x in inputs if x in borders.loose}
     for node in nodes:
-        values[node] = part.node_copy(node, values.__getitem__)
-    part.output([values[x] for x in results])
+        is_strided = op_name_of(node.target) == "as_strided"
+        values[node] = part.node_copy(node, pinned if is_strided else values.__getitem__)
+    part.output([pinned(x, borders.order_of_result(x)) for x in results])
     return fx.GraphModule(graph, part), inputs
 
 

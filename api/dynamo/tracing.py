@@ -10,7 +10,15 @@ from torch import fx
 
 from torchloom.base import torch_dynamo, torch_internals
 from torchloom.base.errors import CompileError
-from torchloom.dynamo.variants import Graph
+from torchloom.dynamo.borders import is_dense, laid_out
+from torchloom.dynamo.graphs import is_ours
+from torchloom.dynamo.joint import rewrite
+from torchloom.dynamo.nodes import origin_of
+from torchloom.dynamo.parts import Boxed
+from torchloom.dynamo.products import is_faster_in_pytorch
+from torchloom.dynamo.recomputation import recompute
+from torchloom.dynamo.roles import Role
+from torchloom.dynamo.variants import Graph, is_always_dense
 from torchloom.frontend.pytorch.aliases import storages_in
 from torchloom.frontend.pytorch.capture.eager_layouts import EagerLayouts
 from torchloom.frontend.pytorch.layouts import memory_order
@@ -41,16 +49,19 @@ class Traced:
 def functionalize(
     graph: fx.GraphModule,
     examples: Sequence[Any],
-    compile_graph: Callable[[fx.GraphModule, bool], Graph],
+    compile_graph: Callable[[fx.GraphModule, Role], Boxed],
     in_eager_because: Callable[[str], None],
 ) -> Traced:
-    """`compile_graph` is also told whether weights are likely to keep their values.
+    """Raises `CompileError` if the graph must run as it is."""
+    traced, visible = Traced(), 0
 
-    Raises `CompileError` if the graph must run as it is.
-    """
-    traced = Traced()
+    def prepare_joint(joint: fx.Graph, forward_outputs: int) -> None:
+        nonlocal visible
+        visible = forward_outputs
+        rewrite(joint)
+        recompute(joint, _outputs_of(joint)[:visible], _will_be_compiled)
 
-    def forward(functional: fx.GraphModule, fakes: Any, facts: Any, has_gradients: bool) -> Graph:
+    def forward(functional: fx.GraphModule, fakes: Any, facts: Any, has_gradients: bool) -> Boxed:
         if len(facts.input_info) != len(examples):
             raise CompileError("it modifies inputs that share memory, or its inputs wrap tensors")
         traced.has_gradients = has_gradients
@@ -63,17 +74,23 @@ def functionalize(
             if y.output_type.name == "alias_of_intermediate_save_as_output"
         ]
         known = _in_known_ops(functional, fakes, has_gradients)
-        run = compile_graph(known, not has_gradients and not traced.mutated)
+        if has_gradients:
+            if all(map(is_always_dense, facts.traced_tangents)):
+                torch_dynamo.take_gradients_as_they_lie(facts)
+            role = Role(is_training=True, saved=len(_outputs_of(known.graph)) - visible)
+        else:
+            role = Role(has_fixed_weights=not traced.mutated)
+        run = compile_graph(known, role)
         return run if known is functional else _or_whole(run, functional, in_eager_because)
 
-    def backward(functional: fx.GraphModule, fakes: Any) -> Graph:
+    def backward(functional: fx.GraphModule, fakes: Any) -> Boxed:
         _prepare_backward(functional)
         try:
             with torch_dynamo.python_kernels(kernels_that_keep_ops_whole()):
-                run = compile_graph(_in_known_ops(functional, fakes, True), False)
+                known = _in_known_ops(functional, fakes, True)
+            run = compile_graph(known, Role(is_training=True, is_backward=True))
         except CompileError as error:
-            in_eager_because(str(error))
-            run = functional.forward
+            run = partial(_in_eager, functional, str(error), in_eager_because)
         return torch.compiler.disable(run)  # type: ignore[no-any-return]
 
     if any(map(_draws_in_memory_order, graph.graph.nodes)):
@@ -81,7 +98,9 @@ def functionalize(
     try:
         with torch_dynamo.python_kernels(kernels_that_keep_ops_whole()):
             module = _InEagerLayouts(graph)
-            traced.run = torch_dynamo.aot_autograd(module, examples, forward, backward)
+            traced.run = torch_dynamo.aot_autograd(
+                module, examples, prepare_joint, forward, backward
+            )
     except Exception as error:
         if isinstance(error, CompileError) or torch_dynamo.asks_dynamo_to_restart(error):
             raise
@@ -90,15 +109,34 @@ def functionalize(
     return traced
 
 
-def _or_whole(decomposed: Graph, whole: Graph, in_eager_because: Callable[[str], None]) -> Graph:
+def _outputs_of(graph: fx.Graph) -> Any:
+    return graph.output_node().args[0]
+
+
+def _will_be_compiled(node: fx.Node) -> bool:
+    is_decomposed = origin_of(node).target in _decompositions(True)
+    return (is_ours(node) or is_decomposed) and not is_faster_in_pytorch(origin_of(node))
+
+
+def _in_eager(
+    graph: fx.GraphModule, reason: str, in_eager_because: Callable[[str], None], inputs: list[Any]
+) -> Any:
+    in_eager_because(reason)
+    given = zip(inputs, graph.graph.find_nodes(op="placeholder"), strict=True)
+    return graph(
+        *(laid_out(x, memory_order(n.meta["val"])) if is_dense(n) else x for x, n in given)
+    )
+
+
+def _or_whole(decomposed: Boxed, whole: Graph, in_eager_because: Callable[[str], None]) -> Boxed:
     """Runs the `decomposed` graph, and falls back to the `whole` one if it raises.
 
     A decomposition may raise a different error than its op, or raise where the op does not.
     """
 
-    def run(*inputs: Any) -> Any:
+    def run(inputs: list[Any]) -> Any:
         try:
-            return decomposed(*inputs)
+            return decomposed(inputs.copy())
         except (IndexError, RuntimeError) as error:
             kind = type(error).__name__
         results = whole(*inputs)
@@ -140,7 +178,10 @@ def _in_known_ops(graph: fx.GraphModule, fakes: Any, has_gradients: bool) -> fx.
     if lacking and not lacking.isdisjoint(table := _decompositions(has_gradients)):
         graph = torch_dynamo.decompose(graph, fakes, table)
     for node in list(graph.graph.nodes):
-        if op_name_of(node.target) == "_scaled_dot_product_flash_attention_for_cpu":
+        if (
+            not has_gradients
+            and op_name_of(node.target) == "_scaled_dot_product_flash_attention_for_cpu"
+        ):
             _restore_attention(node)
     return graph
 

@@ -10,10 +10,12 @@ import torch
 from torch.export import Dim
 
 from torchloom.base.errors import CompileError, InputError
-from torchloom.base.torch_dynamo import without_dispatch_modes
+from torchloom.base.torch_dynamo import openmp_team_starter, without_dispatch_modes
 from torchloom.compiler import compile_quietly
+from torchloom.dynamo.strides import Expanded, loose_layout
 from torchloom.frontend.pytorch.layouts import dense_order, memory_order
 from torchloom.frontend.pytorch.terms import Place
+from torchloom.runtime.native import NativeExecutable
 
 Graph = Callable[..., Any]
 
@@ -42,19 +44,28 @@ class Variants:
     """A pure graph, compiled when it is first called, and again for inputs that no program takes.
 
     `examples` are the fake inputs, which tell what may vary. If the graph does not compile,
-    `instead` runs, or else the graph itself.
+    `instead` runs, or else the graph itself. The inputs at the positions `loose` may lie in memory
+    in any way, which does not affect the results. A guest runs between many of PyTorch's ops.
     """
 
     def __init__(
-        self, graph: Graph, examples: Sequence[Any], settings: Settings, instead: Graph | None
+        self,
+        graph: Graph,
+        examples: Sequence[Any],
+        settings: Settings,
+        instead: Graph | None,
+        loose: Sequence[int] = (),
+        is_guest: bool = False,
     ) -> None:
         self.graph, self.examples, self.settings, self.instead = graph, examples, settings, instead
+        self.loose, self.is_guest = loose, is_guest
         self.dynamic_shapes = tuple(map(_dynamic_axes, examples)) or None
         self.free_layouts = [n for n, x in enumerate(examples) if _has_free_layout(x)]
         self.programs: defaultdict[Any, list[Graph]] = defaultdict(list)
 
     def __call__(self, *inputs: Any) -> Any:
-        programs = self.programs[tuple([_layout(inputs[n]) for n in self.free_layouts])]
+        layouts = [_layout(inputs[n]) for n in self.free_layouts]
+        programs = self.programs[(*layouts, *[loose_layout(inputs[n]) for n in self.loose])]
         for program in programs:
             try:
                 return program(*inputs)
@@ -76,11 +87,17 @@ class Variants:
         return results
 
     def _compile(self, inputs: tuple[Any, ...]) -> Graph:
-        try:
+        def compiled(graph: Graph, examples: tuple[Any, ...], dynamic_shapes: Any) -> Graph:
             with without_dispatch_modes():
-                return compile_quietly(
-                    self.graph, inputs, self.dynamic_shapes, self.settings.threads
-                )
+                program = compile_quietly(graph, examples, dynamic_shapes, self.settings.threads)
+            if self.is_guest and isinstance(executable := program._executable, NativeExecutable):
+                executable.become_guest(openmp_team_starter())
+            return program
+
+        try:
+            if expanded := Expanded.among(inputs, self.loose, self.dynamic_shapes or ()):
+                return expanded.compile(self.graph, inputs, compiled)
+            return compiled(self.graph, inputs, self.dynamic_shapes)
         except CompileError as error:
             # Their locations are in generated code, so they are dropped.
             reason = "; ".join(diagnostic.message for diagnostic in error.diagnostics)

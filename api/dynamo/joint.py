@@ -1,0 +1,192 @@
+"""Rewrites the joint graph of a forward and a backward pass, so that less must be saved."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchloom.base import torch_dynamo
+from torchloom.dynamo.borders import is_dense
+from torchloom.dynamo.products import (
+    images_to_interleave,
+    is_depthwise,
+    is_faster_in_pytorch,
+    output_mask,
+)
+from torchloom.frontend.pytorch.capture.symbolic_pools import TWINS
+from torchloom.frontend.pytorch.layouts import memory_order
+from torchloom.frontend.pytorch.operators import function_name_of
+
+_ATEN = torch.ops.aten
+# Backward ops whose second argument only gives the result's shape and layout
+_SHAPED_LIKE_INPUT = {
+    *(f"avg_pool{rank}d_backward" for rank in (2, 3)),
+    *(f"_adaptive_avg_pool{rank}d_backward" for rank in (2, 3)),
+    *(f"adaptive_max_pool{rank}d_backward" for rank in (2, 3)),
+    *(f"max_pool{rank}d_with_indices_backward" for rank in (2, 3)),
+    *(
+        f"{kind}_pad{rank}d_backward"
+        for kind in ("reflection", "replication")
+        for rank in (1, 2, 3)
+    ),
+    "nll_loss_backward",
+    "nll_loss2d_backward",
+}
+_MAX_POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices")
+
+
+def rewrite(graph: fx.Graph) -> None:
+    for rewrites in _FIRST, _SECOND:
+        for node in list(graph.nodes):
+            name = function_name_of(node.target) if node.op == "call_function" else ""
+            if name in rewrites and node.users and not torch_dynamo.is_checkpointed(node):
+                with graph.inserting_before(node.next):
+                    rewrites[name](node, _Builder(node))
+        # Unused draws stay, as they advance the generator.
+        graph.eliminate_dead_code()
+
+
+class _Builder:
+    """Adds calls with their fake results, to the same pass and line as a given node."""
+
+    def __init__(self, like: fx.Node) -> None:
+        self.like = like
+
+    def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Any:
+        return torch_dynamo.add_call(self.like, target, args, kwargs)
+
+    def sizes(self, x: fx.Node) -> list[Any]:
+        return [
+            size if isinstance(size, int) else self(_ATEN.sym_size.int, x, axis)
+            for axis, size in enumerate(x.meta["val"].shape)
+        ]
+
+    def cast(self, x: fx.Node, dtype: torch.dtype) -> Any:
+        return x if x.meta["val"].dtype is dtype else self(_ATEN._to_copy.default, x, dtype=dtype)
+
+    def empty(self, x: fx.Node, is_interleaved: bool = False) -> Any:
+        """A stand-in for `x`, for an op that reads none of its elements."""
+        example = x.meta["val"]
+        options = {"dtype": example.dtype, "device": example.device}
+        if example.dim() in (4, 5) and (is_interleaved or memory_order(example)[-1] == 1):
+            formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+            options["memory_format"] = formats[example.dim()]
+        return self(_ATEN.empty.memory_format, self.sizes(x), **options)
+
+
+def _results(node: fx.Node, position: int) -> Iterator[fx.Node]:
+    return (x for x in list(node.users) if x.target is operator.getitem and x.args[1] == position)
+
+
+def _replace(node: fx.Node, position: int, new: fx.Node) -> None:
+    for old in _results(node, position):
+        old.replace_all_uses_with(new)
+
+
+def _draw_mask(sizes: Any, order: Any, probability: float) -> torch.Tensor:
+    return _empty_mask(sizes, order, probability).bernoulli_(probability)
+
+
+def _empty_mask(sizes: Any, order: Any, _probability: float) -> torch.Tensor:
+    return torch.empty_permuted(sizes, order, dtype=torch.bool, device="cpu")
+
+
+# Which element gets which draw can depend on the layout, and aten's functional op takes none.
+TWINS.define(
+    "draw_mask(SymInt[] sizes, int[] order, float probability) -> Tensor",
+    tags=[torch.Tag.nondeterministic_seeded],
+)
+TWINS.impl("draw_mask", _draw_mask, "CompositeExplicitAutograd")
+torch.library.register_fake("torchloom::draw_mask", _empty_mask, lib=TWINS)
+
+
+def _dropout(node: Any, build: _Builder) -> None:
+    """Draws the mask without reading the input, so that the ops on both sides can fuse."""
+    x, p, is_training = node.args
+    example = x.meta["val"]
+    is_plain = example.is_cpu and example.is_floating_point() and is_dense(x)
+    if is_plain and is_training and isinstance(p, float) and 0 < p < 1:
+        draw = torch.ops.torchloom.draw_mask.default
+        mask = build(draw, build.sizes(x), list(memory_order(example)), 1 - p)
+        factors = build(_ATEN.div.Tensor, build.cast(mask, example.dtype), 1 - p)
+        _replace(node, 0, build(_ATEN.mul.Tensor, x, factors))
+        _replace(node, 1, mask)
+        for unused in [*node.users, node]:
+            node.graph.erase_node(unused)
+
+
+def _batch_norm(node: Any, build: _Builder) -> None:
+    """Normalizes with elementwise ops, which the backward pass can repeat without the sums."""
+    (x, weight, bias), (y, mean, *_) = node.args[:3], node.meta["val"]
+    if node.args[-3] is not True or not y.is_cpu or mean.dtype.itemsize < 4:
+        return
+    shape = [-1, *[1] * (y.dim() - 2)]
+    scale = build(operator.getitem, node, 2)
+    scale = scale if weight is None else build(_ATEN.mul.Tensor, scale, weight)
+    shift = build(_ATEN.mul.Tensor, build(operator.getitem, node, 1), scale)
+    shift = (
+        build(_ATEN.neg.default, shift) if bias is None else build(_ATEN.sub.Tensor, bias, shift)
+    )
+    scale, shift = (build(_ATEN.view.default, vector, shape) for vector in (scale, shift))
+    scaled = build(_ATEN.mul.Tensor, build.cast(x, mean.dtype), scale)
+    normalized = build.cast(build(_ATEN.add.Tensor, scaled, shift), y.dtype)
+    if memory_order(normalized.meta["val"]) == memory_order(y):
+        _replace(node, 0, normalized)
+
+
+def _batch_norm_backward(node: Any, build: _Builder) -> None:
+    if node.args[7] and node.args[0].meta["val"].is_cpu:  # in training mode
+        node.args = (*node.args[:3], None, None, *node.args[5:])
+
+
+def _convolution_backward(node: Any, build: _Builder) -> None:
+    """Takes the input's gradient from us, where only the weight's must come from PyTorch."""
+    for_input, for_weight, for_bias = output_mask(node)
+    if for_input and for_weight and is_depthwise(node):
+        own = build(node.target, *node.args[:-1], [True, False, False])
+        _replace(node, 0, build(operator.getitem, own, 0))
+        node.update_arg(len(node.args) - 1, [False, True, for_bias])
+
+
+def _forget_input(node: Any, build: _Builder) -> None:
+    with node.graph.inserting_before(node):
+        node.update_arg(1, build.empty(node.args[1], bool(images_to_interleave(node))))
+
+
+def _forget_input_of_convolution(node: Any, build: _Builder) -> None:
+    # PyTorch may choose another kernel for another layout, which a GPU's results could show.
+    is_safe = node.args[1].meta["val"].is_cpu or not is_faster_in_pytorch(node)
+    if not output_mask(node)[1] and is_safe:
+        _forget_input(node, build)
+
+
+def _narrow_indices(node: Any, build: _Builder) -> None:
+    """A max pool's indices point into one plane, so they can be saved in fewer bytes."""
+    axes = 2 + (function_name_of(node.target) == _MAX_POOLS[1])
+    plane = node.args[0].meta["val"].shape[-axes:]
+    if not all(isinstance(size, int) for size in plane) or plane.numel() > 2**31:
+        return
+    dtype = torch.int16 if plane.numel() <= 2**15 else torch.int32
+    for indices in _results(node, 1):
+        with node.graph.inserting_before(indices.next):
+            narrow = build.cast(indices, dtype)
+            indices.replace_all_uses_with(
+                build.cast(narrow, torch.int64), lambda user: not torch_dynamo.is_forward(user)
+            )
+
+
+_Rewrites = dict[str, Callable[[Any, _Builder], None]]
+_FIRST: _Rewrites = {
+    "native_dropout": _dropout,
+    "_native_batch_norm_legit": _batch_norm,
+    "_native_batch_norm_legit_functional": _batch_norm,
+    "native_batch_norm_backward": _batch_norm_backward,
+    "convolution_backward": _convolution_backward,
+}
+_SECOND: _Rewrites = {
+    **dict.fromkeys(_SHAPED_LIKE_INPUT, _forget_input),
+    **dict.fromkeys(_MAX_POOLS, _narrow_indices),
+    "convolution_backward": _forget_input_of_convolution,
+}
