@@ -137,8 +137,10 @@ def _batch_norm(node: Any, build: _Builder) -> None:
 
 
 def _batch_norm_backward(node: Any, build: _Builder) -> None:
-    if node.args[7] and node.args[0].meta["val"].is_cpu:  # in training mode
-        node.args = (*node.args[:3], None, None, *node.args[5:])
+    """It reads either the running statistics or the batch's, so the others need not be saved."""
+    unread = (3, 4) if node.args[7] else (5, 6)
+    for position in unread if node.args[0].meta["val"].is_cpu else ():
+        node.update_arg(position, None)
 
 
 def _convolution_backward(node: Any, build: _Builder) -> None:

@@ -6,47 +6,90 @@ from torch import fx
 
 from torchloom.dynamo.nodes import bytes_of, origin_of
 
-# Moving an op of PyTorch's keeps memory in use for longer. For each run, that may amount to this
-# many of the graph's largest tensors.
-_SLACK = 1
-
 
 def scheduled(
     nodes: Sequence[fx.Node], ours: Collection[fx.Node], repeated: Collection[fx.Node]
 ) -> list[list[fx.Node]]:
-    """Lists of PyTorch's nodes and runs of ours, in turns. `repeated` nodes are in none.
-
-    An op of PyTorch's goes before the current run if it can. Otherwise it waits until the run ends.
-    """
-    budget = _SLACK * max(map(bytes_of, nodes))
-    turns: list[list[fx.Node]] = [[], [], []]  # before the current run, the run, and after it
-    earliest: dict[fx.Node, int] = {}  # the turn in which a node's value comes to exist
-    moved, is_blocked = 0, False
+    """Lists of PyTorch's nodes and runs of ours, in turns. `repeated` nodes are in none."""
+    schedule = _Schedule(ours, repeated, budget=max(map(bytes_of, nodes)))
     for node in nodes:
-        ready = max((earliest[x] for x in node.all_input_nodes), default=0)
-        run = len(turns) - 2
-        if node in repeated:
-            earliest[node] = ready
-            continue
-        if (origin := origin_of(node)) is not node and origin not in repeated:
-            turn = ready
-        elif node in ours:
-            if ready > run or moved > budget or is_blocked:
-                turns += [[], []]
-                run, moved, is_blocked = run + 2, 0, False
-            turn = run
-        elif ready < run and not turns[-1] and not (turns[run] and _must_stay(node)):
-            turn = run - 1
-            moved += bytes_of(node) if turns[run] else 0
-        else:
-            turn = run + 1
-            moved += max(map(bytes_of, node.all_input_nodes), default=0)
-            is_blocked = is_blocked or _must_stay(node)
-        turns[turn].append(node)
-        earliest[node] = turn
-    return turns
+        schedule.add(node)
+    return schedule.turns
 
 
-def _must_stay(node: fx.Node) -> bool:
-    """Whether it has an effect that our ops could notice, as a write to an input has."""
+class _Schedule:
+    """An op of PyTorch's goes before the current run if it can, or else waits until the run ends.
+
+    Either keeps memory in use for longer. So a run ends once that exceeds `budget` bytes.
+    What we compute from the graph's inputs alone fits any run. It floats until something reads it.
+    """
+
+    def __init__(
+        self, ours: Collection[fx.Node], repeated: Collection[fx.Node], budget: int
+    ) -> None:
+        self.ours, self.repeated, self.budget = ours, repeated, budget
+        self.turns: list[list[fx.Node]] = [[], [], []]  # ends: before the run, the run, after it
+        self.turn_of: dict[fx.Node, int] = {}  # in which its value comes to exist
+        self.floating: set[fx.Node] = set()
+        self.given: set[fx.Node] = set()  # the graph's inputs, and views of them
+        self.held, self.is_closed = 0, False
+
+    @property
+    def run(self) -> int:
+        return len(self.turns) - 2
+
+    def add(self, node: fx.Node) -> None:
+        sources = set(node.all_input_nodes)
+        if node.op == "placeholder" or (node in self.repeated and sources <= self.given):
+            self.given.add(node)
+        elif node in self.ours and sources - self.given <= self.floating and not _has_effect(node):
+            self.floating.add(node)
+            return
+        is_barrier = node not in self.ours and node not in self.given and _has_effect(node)
+        needed = set(self.floating) if is_barrier else self._floating_around(node)
+        if node in self.ours and node not in self.repeated and origin_of(node) is node:
+            self._make_room_for(node)
+        self.floating -= needed
+        for x in [*sorted(needed), node]:
+            self._place(x)
+
+    def _floating_around(self, node: fx.Node) -> set[fx.Node]:
+        """The floating nodes that it needs, and those that would keep their results in memory."""
+        found = self.floating.intersection(node.all_input_nodes)
+        waiting = list(found)
+        while waiting:
+            x = waiting.pop()
+            waiting += (new := self.floating.intersection([*x.all_input_nodes, *x.users]) - found)
+            found |= new
+        return found
+
+    def _ready(self, node: fx.Node) -> int:
+        return max((self.turn_of.get(x, 0) for x in node.all_input_nodes), default=0)
+
+    def _make_room_for(self, node: fx.Node) -> None:
+        if self._ready(node) > self.run or self.held > self.budget or self.is_closed:
+            self.turns += [[], []]
+            self.held, self.is_closed = 0, False
+
+    def _place(self, node: fx.Node) -> None:
+        turn = self._ready(node)
+        if node not in self.repeated:
+            turn = turn if origin_of(node) is not node else self._turn_for(node)
+            self.turns[turn].append(node)
+        self.turn_of[node] = turn
+
+    def _turn_for(self, node: fx.Node) -> int:
+        if node in self.ours:
+            return self.run
+        is_movable = not self.turns[self.run] or not _has_effect(node)
+        if self._ready(node) < self.run and not self.turns[-1] and is_movable:
+            self.held += bytes_of(node) if self.turns[self.run] else 0
+            return self.run - 1
+        self.held += max(map(bytes_of, node.all_input_nodes), default=0)
+        self.is_closed = self.is_closed or _has_effect(node)
+        return self.run + 1
+
+
+def _has_effect(node: fx.Node) -> bool:
+    """Such as a write to an input, or a check. A draw does not count: our ops cannot notice it."""
     return node.is_impure(impure_random=False)

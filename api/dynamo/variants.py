@@ -10,11 +10,13 @@ import torch
 from torch.export import Dim
 
 from torchloom.base.errors import CompileError, InputError
-from torchloom.base.torch_dynamo import openmp_team_starter, without_dispatch_modes
+from torchloom.base.torch_dynamo import openmp_team_starter, python_kernels, without_dispatch_modes
 from torchloom.compiler import compile_quietly
 from torchloom.dynamo.strides import Expanded, loose_layout
 from torchloom.frontend.pytorch.layouts import dense_order, memory_order
 from torchloom.frontend.pytorch.terms import Place
+from torchloom.frontend.pytorch.whole_ops import kernels_for_recorded_ops
+from torchloom.program import Program
 from torchloom.runtime.native import NativeExecutable
 
 Graph = Callable[..., Any]
@@ -87,11 +89,14 @@ class Variants:
         return results
 
     def _compile(self, inputs: tuple[Any, ...]) -> Graph:
+        kernels = kernels_for_recorded_ops() if self.is_guest else {}
+        fakes = {(op, key): kernel for (op, key), kernel in kernels.items() if key == "Meta"}
+
         def compiled(graph: Graph, examples: tuple[Any, ...], dynamic_shapes: Any) -> Graph:
-            with without_dispatch_modes():
+            with without_dispatch_modes(), python_kernels(fakes):
                 program = compile_quietly(graph, examples, dynamic_shapes, self.settings.threads)
-            if self.is_guest and isinstance(executable := program._executable, NativeExecutable):
-                executable.become_guest(openmp_team_starter())
+            if self.is_guest:
+                _make_guest(program)
             return program
 
         try:
@@ -106,6 +111,11 @@ class Variants:
     def _eager(self, reason: str) -> Graph:
         self.settings.warn_of_eager(reason)
         return self.graph
+
+
+def _make_guest(program: Program) -> None:
+    if isinstance(executable := program._executable, NativeExecutable):
+        executable.become_guest(openmp_team_starter())
 
 
 def _dynamic_axes(example: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -103,6 +104,7 @@ def test_ops_reach_us_whole(monkeypatch, training, dynamic):
         return graph
 
     monkeypatch.setattr(dynamo_variants, "compile_quietly", imported_only)
+    monkeypatch.setattr(dynamo_variants, "_make_guest", lambda program: None)
     texts, tensors = [], [randn(3, 2, *(7, 9, 5)[:n]).requires_grad_(training) for n in (1, 2, 3)]
     with torch.inference_mode(not training):
         assert_same(compiled(every_op, dynamic=dynamic)(*tensors), every_op(*tensors), exact=True)
@@ -227,7 +229,8 @@ def test_random_numbers_are_eagers(name, needs_gradients):
         return function(x), function(x), torch.rand(1)
 
     x = randn(2, 4, 5, 3).permute(0, 3, 1, 2).requires_grad_(needs_gradients)
-    with pytest.warns(UserWarning, match="in eager"):
+    is_silent = needs_gradients and name != "in place"
+    with nullcontext() if is_silent else pytest.warns(UserWarning, match="in eager"):
         assert_same(drawn(compiled(RANDOM[name])), drawn(RANDOM[name]))
 
 

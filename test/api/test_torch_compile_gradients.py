@@ -1,7 +1,6 @@
 """Training under `torch.compile`: first and second derivatives, state and autocast."""
 
 import gc
-import warnings
 import weakref
 from copy import deepcopy
 from functools import partial
@@ -14,11 +13,6 @@ from torch import nn
 
 pytestmark = pytest.mark.usefixtures("calls")
 compiled = partial(torch.compile, backend="torchloom")
-
-
-@pytest.fixture(autouse=True)
-def backward_ops_may_be_eagers(calls):
-    warnings.filterwarnings("ignore", "torchloom: these ops run in eager: .*_backward")
 
 
 def network():
@@ -34,7 +28,7 @@ def gradients(function, model, x):
 def test_gradients_are_not_lost(calls):
     model, x = network().eval(), randn(2, 3, 8, 9).requires_grad_()
     assert_same(gradients(compiled(model), model, x), gradients(model, model, x))
-    assert len(calls) > 1
+    assert len(calls) == 2
 
 
 def test_training_updates_the_state(calls):
@@ -56,7 +50,7 @@ def test_gradients_of_a_resize_of_any_size_with_channels_last(calls, mode):
     for count in 12, 15:
         x = randn(2, count, 5).requires_grad_()
         assert_same(gradients(ours, nothing, x), gradients(resize, nothing, x))
-    assert len(calls) == 2 * len(set(calls))
+    assert (len(calls), len(set(calls))) == (4, 2)
 
 
 def test_gradients_of_attention():
@@ -64,8 +58,7 @@ def test_gradients_of_attention():
         return F.scaled_dot_product_attention(x, x * 2, x)
 
     x, nothing = randn(1, 2, 6, 8).requires_grad_(), nn.Identity()
-    with pytest.warns(UserWarning, match="run in eager: .*attention"):
-        assert_same(gradients(compiled(attend), nothing, x), gradients(attend, nothing, x))
+    assert_same(gradients(compiled(attend), nothing, x), gradients(attend, nothing, x))
 
 
 def test_a_detached_result_needs_no_gradient():
@@ -85,7 +78,7 @@ def test_autocast(calls):
         return inferred, y, torch.autograd.grad(y.float().sum(), model[1].bias)[0].bfloat16()
 
     assert_same(outcome(compiled(model)), outcome(model))
-    assert len(calls) == 3
+    assert len(calls) == 5
 
 
 class StraightThrough(torch.autograd.Function):
@@ -127,7 +120,6 @@ def test_double_backward(calls, name):
         (slope.square().sum() + loss).backward()
         return slope, x.grad, state, torch.rand(1)
 
-    warnings.filterwarnings("ignore", "torchloom: these ops run in eager: native_dropout$")
     ours = compiled(CURVED[name])
     assert_same(outcome(ours), outcome(CURVED[name]))
     assert len(calls) >= 3
