@@ -26,4 +26,6 @@ def resize_backward(
 
 
 for _name, _kind in RESIZES.items():
-    rule(f"{_name}_backward", layout=Layout.LIKE_INPUT)(partial(resize_backward, _kind))
+    _is_contiguous = any(word in _name for word in ("bicubic", "lanczos", "nearest3d", "exact3d"))
+    _layout = None if _is_contiguous else Layout.LIKE_INPUT
+    rule(f"{_name}_backward", layout=_layout)(partial(resize_backward, _kind))
