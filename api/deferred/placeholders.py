@@ -53,14 +53,22 @@ class Storage:
 
 
 class Alias:
-    """A placeholder's part of a storage."""
+    """A placeholder's part of a storage. It may be, or be a view of, a `detached` one."""
 
-    __slots__ = ("_cls", "_node", "_whole", "placeholder", "storage", "view")
+    __slots__ = ("_cls", "_node", "_whole", "detached", "placeholder", "storage", "view")
 
     def __init__(self, placeholder: torch.Tensor, storage: Storage, view: View) -> None:
         self.placeholder, self._cls = weakref.ref(placeholder), type(placeholder)
         self.storage, self.view = storage, view
         self._whole: Node | None = None
+        self.detached: weakref.ref[torch.Tensor] | None = None
+
+    def viewed(self, view: View, cls: type[torch.Tensor] = torch.Tensor) -> torch.Tensor:
+        """A placeholder that autograd will take for a view of this one."""
+        x = self.storage.owner.placeholder(self.storage, view, cls)
+        if self.detached is not None:
+            getattr(x, ALIAS).detached = self.detached
+        return x
 
     def node(self) -> Node:
         node = self.storage.node
@@ -90,7 +98,7 @@ class Alias:
         """It stands in for the tensor's method, which asks nobody."""
         with torch_tensors.functions_unwatched():
             if self.storage.memory is None and torch_tensors.is_transparent(cls):
-                return self.storage.owner.placeholder(self.storage, self.view, cls)
+                return self.viewed(self.view, cls)
             return self.real().as_subclass(cls)
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
@@ -182,13 +190,32 @@ class Owner:
 
 
 def _realize(storage: Storage) -> None:
+    is_inference = storage.is_inference
+    if is_inference != torch.is_inference_mode_enabled() or not (
+        is_inference or torch.is_grad_enabled()
+    ):
+        with torch.inference_mode(is_inference):  # Autograd notes the mode in which a view is made.
+            return _realize(storage)
     live: list[Any] = [x for own in storage.placeholders if hasattr(x := own(), ALIAS)]
     # One that is no view takes the memory itself. It goes last, as the others' base.
     is_base = bool(live) and live[0] is storage.placeholders[0]()
-    for x in live[is_base:]:
-        _become(x, getattr(x, ALIAS).real())
+    bases: dict[int, torch.Tensor] = {}
+    for x in reversed(live[is_base:]):
+        alias = getattr(x, ALIAS)
+        _become(x, alias.real() if alias.detached is None else _detached(alias, bases))
     if is_base:
         _become(live[0], _base(storage, getattr(live[0], ALIAS).view))
+
+
+def _detached(alias: Alias, bases: dict[int, torch.Tensor]) -> torch.Tensor:
+    """A result of `detach` is the base of its own views. A gradient reaches no others."""
+    assert alias.detached is not None
+    if (key := id(alias.detached)) not in bases:
+        first = alias_of(alias.detached())
+        bases[key] = (first.real() if first else alias.storage.memory).detach()
+    if alias.placeholder is alias.detached:
+        return bases[key]
+    return bases[key].as_strided(alias.view.shape, alias.view.strides, alias.view.offset)
 
 
 def _memory_for(storage: Storage) -> torch.Tensor:
@@ -202,8 +229,7 @@ def _memory_for(storage: Storage) -> torch.Tensor:
 def _base(storage: Storage, view: View) -> Any:
     memory, storage.memory = storage.memory, storage.memory.detach()
     if view.layout is not storage.layout:
-        with torch.inference_mode(storage.is_inference):
-            memory.as_strided_(view.shape, view.strides, view.offset)
+        memory.as_strided_(view.shape, view.strides, view.offset)
     return memory
 
 

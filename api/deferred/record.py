@@ -157,7 +157,7 @@ class Record:
         )
 
     def view(self, alias: Alias, view: View) -> torch.Tensor:
-        return self.owner.placeholder(alias.storage, view)
+        return alias.viewed(view)
 
     def check_write(self, x: torch.Tensor, *operands: object) -> None:
         """Raises `Eager` unless a write to `x` may be recorded as if it followed all its reads."""

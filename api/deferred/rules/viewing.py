@@ -56,9 +56,11 @@ def _rank(view: View) -> int:
     return len(view.shape)
 
 
-@views(*either("detach"), *getters("data"))
-def whole(view: View) -> View:
-    return view
+@records(*either("detach"), *getters("data"), is_free=True)
+def detach(r: Record, x: torch.Tensor, /) -> torch.Tensor:
+    alias = r.alias(result := r.view(r.alias(x), r.alias(x).view))
+    alias.detached = alias.placeholder
+    return result
 
 
 @views(*functions("permute"))
