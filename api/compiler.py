@@ -1,6 +1,7 @@
 """`compile` and `lower`: from whatever the user has to a program, or to text."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -21,11 +22,12 @@ from torchloom.driver.compilation import (
     source_of,
 )
 from torchloom.driver.examples import flat_examples, made_up_examples
+from torchloom.driver.gradients import check_source, import_gradients
 from torchloom.driver.reproducer import reproducible
 from torchloom.driver.signatures import flat_calling
 from torchloom.driver.tuning import Tuning
 from torchloom.lowering.backends import backend_of
-from torchloom.program import Program
+from torchloom.program import DifferentiableProgram, Program
 from torchloom.runtime.calling import Calling
 from torchloom.runtime.ptx import compile_ptx
 
@@ -39,6 +41,7 @@ def compile(
     backend: str = "native",
     threads: int | None = None,
     tune: float | None = None,
+    gradients: bool = False,
 ) -> Program:
     """Compiles a module, a function, a traced or exported program, or a .mlir, .pt2 or .onnx file.
 
@@ -46,10 +49,14 @@ def compile(
     programs need neither, and examples must fit them. `backend` is "native", "interpreter" or
     "cuda"; examples on a GPU make "native" mean "cuda". `threads` defaults to as many as the
     process and PyTorch may use at the time of each call. `tune` is how many seconds to search for
-    faster plans, by timing them on the examples.
+    faster plans, by timing them on the examples. With `gradients`, the results carry gradients to
+    the tensor arguments.
     Raises `CompileError` if the model cannot be compiled.
     """
-    program = compile_quietly(model, example_inputs, dynamic_shapes, threads, backend, tune)
+    if type(gradients) is not bool:
+        raise CompileError(f"gradients must be True or False, but is {gradients!r}")
+    options = dynamic_shapes, threads, backend, tune, gradients
+    program = compile_quietly(model, example_inputs, *options)
     for advice in program._calling.advice:
         warnings.warn(advice, stacklevel=3)  # past the decorator
     return program
@@ -63,10 +70,13 @@ def compile_quietly(
     threads: int | None,
     backend: str = "native",
     tune: float | None = None,
+    gradients: bool = False,
 ) -> Program:
     """`compile` for a graph that is not the user's own, so without advice on how to write it."""
     check_options(backend, threads)
     check_tune(tune)
+    if gradients:
+        check_source(model)
     with progress() as announce:
         announce("importing")
         module, calling = import_uncompiled(model, example_inputs, dynamic_shapes)
@@ -75,7 +85,19 @@ def compile_quietly(
             tuning = Tuning(tune, made_up_examples(module, calling), threads)
         elif tune:
             tuning = Tuning(tune, flat_examples(module, calling, example_inputs), threads)
-        return Program(*compile_module(module, calling, backend, threads, announce, tuning))
+        if not gradients:
+            return Program(*compile_module(module, calling, backend, threads, announce, tuning))
+        forward = module.clone()  # The model's own faults are reported first.
+        build = compile_module(module, calling, backend, threads, announce, tuning)
+        announce("importing the gradients")
+        backward, likely, advice = import_gradients(
+            model, example_inputs, dynamic_shapes, forward, calling
+        )
+    calling = replace(calling, advice=(*calling.advice, *advice))
+    program = DifferentiableProgram(build._replace(calling=calling), backward, {})
+    if likely.arguments:
+        program._backward_program(likely)
+    return program
 
 
 @collector_paused()

@@ -11,11 +11,12 @@ from torchloom.base.errors import CompileError, InputError, LoadError, Torchloom
 from torchloom.base.options import path_error
 from torchloom.runtime import saved
 from torchloom.runtime.arrays import NUMPY, kind_of, scalar_array, torch_tensors
-from torchloom.runtime.builds import Executable, native_build
+from torchloom.runtime.builds import Build, Executable, native_build
 from torchloom.runtime.calling import Calling
+from torchloom.runtime.dependence import Selection
 from torchloom.runtime.files import atomic_write
 from torchloom.runtime.nesting import fill
-from torchloom.runtime.saved import MachineCode, Saved, Source, obstacle_to_loading
+from torchloom.runtime.saved import Gradients, MachineCode, Saved, Source, obstacle_to_loading
 from torchloom.runtime.signature import describe
 from torchloom.runtime.templates import Classes
 
@@ -104,7 +105,7 @@ class Program:
             self._may_warn = False
             warnings.warn(
                 f"{name} requires a gradient, but a torchloom program's results carry none; "
-                'detach it, or train with torch.compile(model, backend="torchloom")',
+                "detach it, or compile with gradients=True",
                 stacklevel=4,
             )
 
@@ -141,6 +142,63 @@ class Program:
         return f"<torchloom.Program ({inputs}) -> {outputs or None}>"
 
 
+class DifferentiableProgram(Program):
+    """Its results carry gradients to its arguments, by a backward program for each selection."""
+
+    def __init__(self, build: Build, gradients: Gradients, programs: dict[Selection, Program]):
+        super().__init__(*build)
+        self._dependence, self._backward_source, _ = gradients
+        self._backward_programs, self._may_warn = programs, False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "torch" not in sys.modules:
+            return super().__call__(*args, **kwargs)
+        from torchloom.backward import ProgramCall, wanting_gradients
+
+        leaves: Sequence[Any] = args
+        template = None if kwargs else self._templates.get(tuple(map(type, args)))
+        if template is None:
+            leaves, template = self._flatten(args, kwargs)
+        if not (wanted := wanting_gradients(leaves)):
+            return fill(template, self._run(leaves))
+        if lacking := set(wanted).difference(self._dependence.arguments):
+            self._check_and_run(leaves)  # It may be that the argument is no float at all.
+            name, reason = self._inputs[min(lacking)].name, self._dependence.obstacle
+            raise InputError(
+                f"{name} requires a gradient, but the program has none for it: {reason}"
+            )
+        passes = self._dependence, self._run, self._backward_program
+        return fill(template, ProgramCall.apply(passes, wanted, *leaves))
+
+    def _run(self, leaves: Sequence[Any]) -> list[Any]:
+        """The flat results. A plain program has these steps within its call, which saves time."""
+        try:
+            results = self._repeat and self._repeat(leaves)
+        except InputError as error:
+            raise self._with_arguments(error, leaves) from None
+        results = results or self._check_and_run(leaves)
+        for n in self._scalars:
+            results[n] = results[n].item()
+        return results
+
+    def _backward_program(self, selection: Selection) -> Program:
+        if selection not in self._backward_programs:
+            from torchloom.driver.gradients import compile_backward
+
+            source, dependence = self._backward_source, self._dependence
+            build = compile_backward(source, dependence, selection, *self._options)
+            self._backward_programs.setdefault(selection, Program(*build))
+        return self._backward_programs[selection]
+
+    def _saved(self) -> Saved:
+        programs = {key: x._saved() for key, x in list(self._backward_programs.items())}
+        gradients = Gradients(self._dependence, self._backward_source, programs)
+        return super()._saved()._replace(gradients=gradients)
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, with gradients>"
+
+
 def unpickle(data: bytes, classes: Classes, backend: str, threads: int | None) -> Program:
     """Pickles name this function, so it stays as it is."""
     name = "the pickled program"
@@ -148,10 +206,23 @@ def unpickle(data: bytes, classes: Classes, backend: str, threads: int | None) -
 
 
 def revive(stored: Saved, name: str, backend: str, threads: int | None) -> Program:
+    build = _build(stored, name, backend, threads)
+    if (gradients := stored.gradients) is None:
+        return Program(*build)
+    # Backward programs that cannot run here are compiled anew when they are needed.
+    programs = {
+        selection: Program(*_build(program, name, backend, threads))
+        for selection, program in gradients.programs.items()
+        if backend == "native" and obstacle_to_loading(program) is None
+    }
+    return DifferentiableProgram(build, gradients, programs)
+
+
+def _build(stored: Saved, name: str, backend: str, threads: int | None) -> Build:
     obstacle = obstacle_to_loading(stored)
     if backend == "native" and obstacle is None:
         try:
-            return Program(*native_build(stored.code, stored.calling, threads, stored.source))
+            return native_build(stored.code, stored.calling, threads, stored.source)
         except CompileError as error:
             raise LoadError(name, str(error)) from error
     reason = obstacle if backend == "native" else f"the {backend} back end was asked for"
@@ -161,8 +232,8 @@ def revive(stored: Saved, name: str, backend: str, threads: int | None) -> Progr
         advice = f"compiling it anew needs {error.name}, which is not installed"
         raise LoadError(name, f"{reason}; {advice}") from error
     if backend == "native":
-        warnings.warn(f"{name}: {reason}; compiling it anew", stacklevel=3)
+        warnings.warn(f"{name}: {reason}; compiling it anew", stacklevel=4)
     try:
-        return Program(*compile_source(stored.source, stored.calling, backend, threads))
+        return compile_source(stored.source, stored.calling, backend, threads)
     except CompileError as error:
         raise LoadError(name, f"{reason}; compiling it anew failed: {error}") from error

@@ -90,8 +90,9 @@ class TorchOp(Operation):
         if schema:
             for (name, wanted), operand in zip(schema.parameters, self.operands):
                 _expect_type(f"operand '{name}'", operand, wanted)
+            is_masked = any(name == "output_mask" for name, _ in schema.parameters)
             for wanted, result in zip(schema.results, self.results):
-                _expect_type("result", result, wanted)
+                _expect_type("result", result, wanted + "?" * is_masked)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:

@@ -84,7 +84,7 @@ def _import(model: Path, target: str | None) -> tuple[ModuleOp, Calling]:
     """Imports the model for `target`. Without one, a CPU target in the model's text is kept."""
     calling: Calling | None
     if model.suffix.lower() == ".loom":
-        source, calling, _ = read_saved(model)
+        source, calling, *_ = read_saved(model)
         module = compilation.parse_source(source)
     else:
         module, calling = compilation.import_entry(model, None, None)

@@ -2,8 +2,10 @@
 
 import dataclasses
 import hashlib
+import io
 import json
 import os
+import zlib
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from itertools import starmap
@@ -17,6 +19,7 @@ from torchloom.runtime import abi, templates
 from torchloom.runtime.archives import Archive, Data, write_archive
 from torchloom.runtime.calling import Calling
 from torchloom.runtime.check_messages import as_assumption
+from torchloom.runtime.dependence import Dependence, Selection
 from torchloom.runtime.memory import aligned
 from torchloom.runtime.signature import Layout, Signature, TensorSpec
 from torchloom.runtime.threads import PoolCode
@@ -51,6 +54,15 @@ class Saved(NamedTuple):
     source: Source
     calling: Calling
     code: MachineCode
+    gradients: "Gradients | None" = None
+
+
+class Gradients(NamedTuple):
+    """A program's whole backward function, and the parts of it that have been compiled."""
+
+    dependence: Dependence
+    source: Source
+    programs: Mapping[Selection, Saved]
 
 
 def name_of(data: Data) -> str:
@@ -92,7 +104,7 @@ def write(file: IO[bytes], saved: Saved, omitted: Container[str] = ()) -> templa
 
     The members that are `omitted` must be given to `read`.
     """
-    (source, calling, code), layout = saved, saved.code.layout
+    (source, calling, code, gradients), layout = saved, saved.code.layout
     members = _Members(omitted)
     classes: templates.Classes = {}
     interface = {
@@ -118,6 +130,7 @@ def write(file: IO[bytes], saved: Saved, omitted: Container[str] = ()) -> templa
         "kernels": list(map(members.place, code.objects[1:])),
         "interface": interface,
         "seal": _seal(interface, code.objects),
+        **({"gradients": _encode_gradients(gradients, members.place)} if gradients else {}),
     }
     texts = {_MANIFEST: json.dumps(manifest), _TEXT: source.text}
     write_archive(
@@ -194,7 +207,35 @@ def _decode(manifest: Any, member: Callable[[_Place], Data], classes: templates.
         pool = PoolCode(pool["source"], bytes(member(pool["code"])))
     signature = Signature(inputs, outputs)
     code = MachineCode(triple, features, objects, layout, signature, machine["abi"], pool)
-    return Saved(Source(text, weights), calling, code)
+    gradients = (
+        _decode_gradients(manifest["gradients"], member) if "gradients" in manifest else None
+    )
+    return Saved(Source(text, weights), calling, code, gradients)
+
+
+def _encode_gradients(gradients: Gradients, place: Callable[[Data], _Place]) -> Any:
+    """Each backward program is a file of its own within this one, which holds its weights."""
+    weights = {name: place(data) for name, data in gradients.source.weights.items()}
+    programs = []
+    for selection, program in gradients.programs.items():
+        write(file := io.BytesIO(), program, {at for at in weights.values() if isinstance(at, str)})
+        programs.append([selection, place(file.getvalue())])
+    text = place(zlib.compress(gradients.source.text.encode()))
+    return {"dependence": gradients.dependence, "text": text, "weights": weights, "code": programs}
+
+
+def _decode_gradients(entry: Any, member: Callable[[_Place], Data]) -> Gradients:
+    def frozen(x: Any) -> Any:
+        return tuple(map(frozen, x)) if isinstance(x, list) else x
+
+    shared = {at: member(at) for at in entry["weights"].values() if isinstance(at, str)}
+    programs = {
+        Selection(*frozen(selection)): read(io.BytesIO(member(at)), "its gradients", None, shared)
+        for selection, at in entry["code"]
+    }
+    weights = {name: member(at) for name, at in entry["weights"].items()}
+    source = Source(zlib.decompress(member(entry["text"])).decode(), weights)
+    return Gradients(Dependence(*frozen(entry["dependence"])), source, programs)
 
 
 def _decode_frame(frame: Any, member: Callable[[_Place], Data]) -> abi.FrameLayout:

@@ -44,7 +44,7 @@ def open_module(model: str) -> tuple["ModuleOp", Calling]:
 
     calling: Calling | None
     if is_saved(model):
-        source, calling, _ = read_saved(model)
+        source, calling, *_ = read_saved(model)
         module = parse_source(source)
     else:
         module, calling = import_entry(model, None, None)

@@ -57,7 +57,7 @@ def arguments_of(model: Any, example_inputs: Any, dynamic_shapes: Any) -> Argume
     args = pytree.tree_map(_as_example, args)
     names = keywords or _parameter_names(model, len(args))
     if isinstance(dynamic_shapes, dict):
-        dynamic_shapes = _by_position(dynamic_shapes, names)
+        dynamic_shapes = by_position(dynamic_shapes, names)
     leaves, spec = pytree.tree_flatten(args)
     floats: dict[int, tuple[Any, Any]] = {}
 
@@ -145,7 +145,7 @@ def _as_example(x: Any) -> Any:
     return x.detach() if isinstance(x, torch.Tensor) else x
 
 
-def _by_position(dynamic_shapes: dict[str, Any], names: list[str]) -> list[Any]:
+def by_position(dynamic_shapes: dict[str, Any], names: list[str]) -> list[Any]:
     if unknown := [name for name in dynamic_shapes if name not in names]:
         if len(unknown) > 1 or not isinstance(starred := dynamic_shapes[unknown[0]], tuple):
             message = f"dynamic_shapes names {unknown}, but the parameters are {names}"

@@ -40,6 +40,7 @@ from torchloom.frontend.pytorch.whole_ops import kernels_that_keep_ops_whole
 
 _ACCUMULATING = {torch.autograd.backward, Tensor.backward}
 _NEEDING_AUTOGRAD = {*_ACCUMULATING, torch.autograd.grad, Tensor.retain_grad, Tensor.register_hook}
+_GRAD: Any = Tensor.grad
 _UNREAD = (
     "the model calls backward(), but returns nothing that it computes from the gradients; "
     'a program leaves no .grad behind, so train with torch.compile(model, backend="torchloom")'
@@ -50,28 +51,50 @@ class NeedsAutograd(BaseException):
     """Ends a trace that has no autograd. It is no `Exception`, so that no model catches it."""
 
 
-class WithoutAutograd(TorchFunctionMode):
+class _SparingGradients(TorchFunctionMode):
+    """Puts back the `.grad` of real tensors, such as the parameters of a module in a closure."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._earlier: dict[int, tuple[Tensor, Tensor | None]] = {}
+
+    def _set_aside(self, x: Tensor) -> None:
+        """Each call starts without gradients."""
+        if not is_fake(x) and x.is_leaf and id(x) not in self._earlier:
+            self._earlier[id(x)], x.grad = (x, x.grad), None
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        for x, gradient in self._earlier.values():
+            x.grad = gradient
+
+
+class WithoutAutograd(_SparingGradients):
+    has_raised = False  # What cleans up afterwards must be left to run.
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _NEEDING_AUTOGRAD or is_in_derivative():
+        if (func in _NEEDING_AUTOGRAD or is_in_derivative()) and not self.has_raised:
+            self.has_raised = True
             raise NeedsAutograd
+        if func == _GRAD.__set__:
+            self._set_aside(args[0])
         return func(*args, **kwargs or {})
 
     def detached(self, result: Any) -> Any:
         return result
 
 
-class Autograd(TorchFunctionMode):
+class Autograd(_SparingGradients):
     """Records whole the calls that autograd has no part in, as a trace without it does."""
 
     def __init__(self, whole: Callable[[], AbstractContextManager[Any]]) -> None:
         super().__init__()
         self._whole = whole
         self._accumulated: set[fx.Node] = set()  # what `backward()` added to the graph
-        self._earlier: dict[Tensor, Tensor | None] = {}  # the `.grad` of real tensors
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in (Tensor.grad.__get__, Tensor.grad.__set__):  # type: ignore[union-attr]
+        if func in (_GRAD.__get__, _GRAD.__set__):
             self._set_aside(args[0])
         if func in _ACCUMULATING:
             return self._backward(func, args, kwargs)
@@ -98,15 +121,6 @@ class Autograd(TorchFunctionMode):
         func(*args, **kwargs)
         self._accumulated.update(list(graph.nodes)[count:])
 
-    def _set_aside(self, x: Tensor) -> None:
-        """Each call starts without gradients, and the trace must leave no fake one behind."""
-        if not is_fake(x) and x.is_leaf and x not in self._earlier:
-            self._earlier[x], x.grad = x.grad, None
-
-    def restore(self) -> None:
-        for x, gradient in self._earlier.items():
-            x.grad = gradient
-
     def detached(self, result: Any) -> Any:
         """The model's result, as a program gives it."""
         result = pytree.tree_map_only(
@@ -128,13 +142,9 @@ def running_autograd() -> Iterator[Autograd]:
         python_kernels(kernels_that_keep_ops_whole()),
         recording_below_autograd(_SUBSTITUTES, _laid_out) as whole,
         torch.enable_grad(),
+        Autograd(whole) as mode,
     ):
-        mode = Autograd(whole)
-        try:
-            with mode:
-                yield mode
-        finally:
-            mode.restore()
+        yield mode
 
 
 def _new_empty_strided(like: Tensor, sizes: Any, strides: Any, **options: Any) -> Tensor:
@@ -160,3 +170,6 @@ def drop_unused_gradients(graph: fx.Graph) -> None:
             used = {user.args[1] for user in node.users if user.users}
             mask = node.args[position := names.index("output_mask")]
             node.update_arg(position, [is_on and n in used for n, is_on in enumerate(mask)])
+            node.meta["val"] = tuple(
+                y if n in used else None for n, y in enumerate(node.meta["val"])
+            )

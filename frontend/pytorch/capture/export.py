@@ -127,6 +127,7 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
                 export = partial(_export, scripted_as_it_runs(model, arguments.examples))
                 with suppress(NeedsAutograd):
                     return with_other_sides(export, arguments, trace)
+                warnings.filterwarnings("ignore", "The tensor attribute")  # that a hook has set
                 trace = Trace(arguments.names)
                 return with_other_sides(export, arguments._replace(has_autograd=True), trace)
             return _in_known_ops(model if Findings.are_on(model) else _examined(model))
