@@ -52,7 +52,7 @@ ROUNDED = "torchloom.rounded"
 """On a torch op whose result goes into a float that is rounded to an integer.
 It is on a function's result if the caller may round that."""
 UNFUSED = "torchloom.unfused"
-"""On a resize or a quantile, from a build of PyTorch that rounds once more to find a position."""
+"""On a resize, a quantile or an affine grid, from a PyTorch that rounds a position once more."""
 ONE_THREAD = "torchloom.one_thread"
 """On a resize that eager would run with one thread, for which it may pick another kernel."""
 NAME = "torchloom.name"

@@ -29,6 +29,20 @@ def _has_wide_ranks() -> bool:
         return bool(ramp.quantile(0.1, interpolation="higher") == 2)
 
 
+@cache
+def _fuses_affine_grids() -> bool:
+    """Whether the matrix product behind `affine_grid` fuses. That is up to the processor too."""
+    with outside_of_the_trace(), torch.autocast("cpu", enabled=False):
+        identity = torch.eye(2, 3, dtype=torch.float32, device="cpu")[None]
+        centres, grid = (
+            torch.affine_grid_generator(theta, [1, 1, 32, 32], False)
+            for theta in (identity, identity.new_tensor([[[0.7, 0.3, 0]] * 2]))
+        )
+        return not torch.equal(grid[..., 0], centres[..., 0] * 0.7 + centres[..., 1] * 0.3)
+
+
 def is_unfused(target: str) -> bool:
     """For an op that `depends_on_build`, whether this build has the extra rounding."""
+    if target == "affine_grid_generator":
+        return not _fuses_affine_grids()
     return not (_has_wide_ranks() if "quantile" in target else fuses_linear_coordinates())

@@ -11,6 +11,7 @@ from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg.eager_order import weighted_sum
+from torchloom.lowering.linalg.factories import linspace
 from torchloom.lowering.linalg.resample import mixing_type, saturated
 from torchloom.lowering.linalg.tap_tables import cubic
 from torchloom.shape_lib.dtypes import BOOL, INT32, DType, promote
@@ -246,14 +247,26 @@ lowers("torchloom.grid_sample", has_exact_form=True)(partial(grid_sample, True))
 
 
 def pixel_centres(b: TensorBuilder, size: Dim, align_corners: bool, dtype: DType) -> Tensor:
-    """The coordinate, from -1 to 1, of each pixel along an axis."""
-    span = maximum(size - 1, 1) if align_corners else size
-    return b.tabulate(Ranked((size,), dtype), lambda i: b.value(2 * i + 1 - size, dtype) / span)
+    """The coordinate, from -1 to 1, of each pixel along an axis.
+
+    It rounds as in eager. On a pixel, the last bit decides which neighbour a warp's gradient takes.
+    """
+    corners = linspace(b, Ranked((size,), dtype), -1, 1, size)
+    return corners.map(
+        lambda at: b.select(size > 1, at if align_corners else at * (size - 1) / size, 0)
+    )
 
 
-@lowers("affine_grid_generator")
+@lowers("affine_grid_generator", depends_on_build=True)
 def affine_grid(
-    b: TensorBuilder, result: Ranked, theta: Tensor, size: Sequence[Dim], align_corners: bool
+    b: TensorBuilder,
+    result: Ranked,
+    theta: Tensor,
+    size: Sequence[Dim],
+    align_corners: bool,
+    *,
+    is_unfused: bool,
+    has_one_thread: bool,
 ) -> Tensor:
     dtype = theta.dtype.widened
     centres = [pixel_centres(b, extent, align_corners, dtype) for extent in size[2:]]
@@ -261,6 +274,7 @@ def affine_grid(
     def element(n: Dim, *index: Dim) -> Value:
         *point, row = index
         *scales, shift = (theta[n, row, k].to(dtype) for k in range(len(point) + 1))
-        return weighted_sum([centre[i] for centre, i in zip(centres, point)][::-1], scales) + shift
+        at = [centre[i] for centre, i in zip(centres, point)][::-1]
+        return weighted_sum(at, scales, fused=0 if is_unfused else None) + shift
 
     return b.tabulate(result, element)

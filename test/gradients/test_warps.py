@@ -117,6 +117,7 @@ GRIDS = {
     "twice": case(
         torch.enable_grad()(lambda theta: penalty(theta.detach().requires_grad_())), randn(2, 2, 3)
     ),
+    "identity": gradient_case(warp, randn(2, 2, 37, 50), torch.eye(2, 3).repeat(2, 1, 1)),
     "warp_any_size": gradient_case(
         warp,
         SMALL[1],
