@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import sym_max
 
 from torchloom.base.torch_autograd import has_symbolic_fake_kernel
 from torchloom.base.torch_internals import schema_of, statically_known_true
@@ -44,6 +45,7 @@ def kernels_that_keep_ops_whole() -> Kernels:
     for rank in (2, 3):
         pool = getattr(_ATEN, f"adaptive_avg_pool{rank}d").default
         overloads[pool, "CompositeImplicitAutograd"] = _adaptive_average_pool
+    overloads[_ATEN._pad_circular.default, "CompositeImplicitAutograd"] = _circular_pad
     warps = {
         (_ATEN.affine_grid_generator_backward.default, "AutogradCPU"): whole_affine_grid_backward,
         (_ATEN.affine_grid_generator_backward.default, "AutogradCUDA"): whole_affine_grid_backward,
@@ -77,6 +79,16 @@ def _adaptive_average_pool(x: torch.Tensor, sizes: Any) -> Any:
         return getattr(_ATEN, f"_adaptive_avg_pool{len(sizes)}d")(x, sizes)
     mean = x.mean([*range(-len(sizes), 0)], keepdim=True)
     return in_eager_layout(F.adaptive_avg_pool2d, mean, (x, sizes), {})
+
+
+def _circular_pad(x: torch.Tensor, pad: Any) -> torch.Tensor:
+    """Eager writes slices of its result, whose gradient cannot be traced with dynamic sizes."""
+    inferred_sizes("_pad_circular", x, pad)  # It checks the arguments.
+    for axis, before, after in zip(itertools.count(-1, -1), pad[::2], pad[1::2]):
+        (left, start), (right, end) = ((sym_max(n, 0), sym_max(-n, 0)) for n in (before, after))
+        x = x.narrow(axis, start, size := x.shape[axis] - start - end)
+        x = torch.cat([x.narrow(axis, size - left, left), x, x.narrow(axis, 0, right)], axis)
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _resize(op: Any, x: torch.Tensor, sizes: Any, *options: Any) -> Any:

@@ -103,7 +103,7 @@ test_pads_and_patches = checked(
             lambda x: F.pad(x, (9, -25), "reflect"), IMAGE[0]
         ),
         "a volume": gradient_case(lambda x: F.pad(x, (1, 2, 3, 4, 0, 2), "reflect"), VOLUME),
-        "circular": gradient_case(lambda x: F.pad(x, (2, 3, 1, 1), "circular"), IMAGE),
+        "circular": any_size(lambda x: F.pad(x, (2, 3, -1, 1), "circular")),
         "unfold": any_size(lambda x: F.unfold(x, 3, 1, 1, 2)),
         "fold": gradient_case(lambda x: F.fold(x, (4, 8), 2), randn(2, 12, 21)),
         "Tensor.unfold": gradient_case(lambda x: x.unfold(2, 4, 3).unfold(3, 11, 1), IMAGE),

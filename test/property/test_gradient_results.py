@@ -17,10 +17,10 @@ from trials import FLOATS, Call, lists, seeded, trials
 
 @st.composite
 def pads(draw, rank):
-    options = {
-        "pad": draw(lists(st.sampled_from([1, 0, 2, 3, 7, 20, -1, -2]), 2 * rank)),
-        "mode": draw(st.sampled_from(["reflect", "replicate", "circular", "constant"])),
-    }
+    mode = draw(st.sampled_from(["reflect", "replicate", "circular", "constant"]))
+    crops = [] if mode == "circular" else [-1, -2]  # Eager would wrap around what is gone.
+    widths = draw(lists(st.sampled_from([1, 0, 2, 3, 7, 20, *crops]), 2 * rank))
+    options = {"pad": widths, "mode": mode}
     return draw(trials(Call("pad", options), rank, FLOATS))
 
 
