@@ -244,7 +244,8 @@ def _straightened(b: Builder, address: Dim, lanes: int) -> tuple[Dim | None, Tru
     """An address whose lanes lie in a fixed pattern, and when it is equal to `address`.
 
     Most vectors of a reshaped or padded row cross no border: all lanes have the same quotient in
-    a division, and take the same side of a minimum. None if the lanes depend on data.
+    a division, and take the same side of a minimum. Most also start on a multiple of a divisor that
+    is shorter than they are. None if the lanes depend on data.
     """
     lane = b.lane(lanes)
     if any(b.lanes_in(symbol) > 1 for symbol in symbols_of(address) - {lane}):
@@ -270,9 +271,13 @@ def _straightened(b: Builder, address: Dim, lanes: int) -> tuple[Dim | None, Tru
         if x.op in ("floordiv", "min", "max"):
             left, right = map(straighten, x.args)
             if x.op == "floordiv" and b.lanes_in(right) == 1 and (ends := extremes(left)):
-                may_fit = (ends[1] - ends[0] < right) is not False
-                conditions.append(may_fit and equal(ends[0] // right, ends[1] // right))
-                return ends[0] // right
+                if (ends[1] - ends[0] < right) is not False:
+                    conditions.append(equal(ends[0] // right, ends[1] // right))
+                    return ends[0] // right
+                if isinstance(right, int):
+                    start = (first := _per_lane(b, left, lanes)[0]) - terms(first).get((), 0)
+                    conditions.append(equal(start % right, 0))
+                    return start // right + (left - start) // right
             if x.op != "floordiv" and (ends := extremes(left - right)):
                 # Expect the side that moves with the lanes, or rises: the other is the border.
                 is_left = pace(left) >= pace(right)
