@@ -25,6 +25,9 @@ _FREE = {
 }
 _SHIFT_AND_SCALE = ["arith.subf", "arith.mulf"]
 
+LONG_REDUCTION = 512
+"""Beside this many terms, it costs nothing to store their result."""
+
 
 def functions_on_tensors(module: ModuleOp) -> list[FuncOp]:
     """The functions that have kernels. Those on memrefs are loops already."""

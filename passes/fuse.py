@@ -1,9 +1,10 @@
 """Groups linalg ops into kernels, so that fewer tensors ever reach memory.
 
 Working back from the results, an op joins its reader's kernel if that computes no element twice.
-Views and casts join every reader. A resize or a pool joins the one kernel that reads a box of it,
-and then computes just that box. On a GPU, arithmetic costs less than a launch and a trip through
-memory, so an elementwise op joins its one kernel even if that computes elements again.
+Views and casts join every reader. So does a cheap function of broadcast tensors. A resize or a pool
+joins the one kernel that reads a box of it, and then computes just that box. On a GPU, arithmetic
+costs less than a launch and a trip through memory, so an elementwise op joins its one kernel even
+if that computes elements again.
 
 A CPU's kernel can compute a pixel's channels together. An op that they share then joins it too.
 """
@@ -26,7 +27,15 @@ from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.dataflow import captured, is_tensor, producer
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing, Read, as_crop, reduced_loops
-from torchloom.dialects.kernels import blocks_outside_kernels, is_anchor, is_cheap, is_dequantizing
+from torchloom.dialects.kernels import (
+    LONG_REDUCTION,
+    blocks_outside_kernels,
+    computes_data,
+    is_anchor,
+    is_cheap,
+    is_dequantizing,
+    is_uniform,
+)
 from torchloom.dialects.loom import AnchorOp, SeparableOp
 from torchloom.dialects.unrolling import (
     LONGEST_SHORT_AXIS,
@@ -51,6 +60,7 @@ from torchloom.shape_lib.symbolic import (
 
 # Generating a kernel recurses through its ops. A branch or a loop counts as two of those.
 _DEEPEST_KERNEL = 64
+_MOST_REPEATED_STEPS = 4
 
 
 @dataclass(eq=False)
@@ -185,14 +195,38 @@ class _Fusion:
                 return False
         if reduced_loops(op) and any(demand.kernel.has_anchor for demand in demands):
             return False
+        if any(self._would_lose_threads(op, demand.kernel) for demand in demands):
+            return False
         if _has_loop(op) and not all(map(self._takes_a_box, demands)):
             return False
         places = {demand.place for demand in demands}
         if self.most_recomputed and self._is_elementwise(op):
             return len(places) <= self.most_recomputed and len({d.kernel for d in demands}) <= 1
-        if len(places) <= 1 and all(demand.once for demand in demands):
+        if all(demand.once for demand in demands) and (len(places) <= 1 or self._spreads(op)):
             return True
         return self._joins_unrolled(op, {demand.kernel for demand in demands})
+
+    def _would_lose_threads(self, op: Operation, kernel: _Kernel) -> bool:
+        """Whether `op` is a long reduction, and `kernel` has fewer results to share out."""
+        if not isinstance(op, GenericOp) or not reduced_loops(op):
+            return False
+        count = product(self.indexing.extents(op)[loop] for loop in reduced_loops(op))
+        own, theirs = (product(self.indexing.shape(x.results[0])) for x in (op, kernel.roots[0]))
+        return surely(count >= LONG_REDUCTION, theirs < own)
+
+    def _spreads(self, op: Operation | None, steps: int = _MOST_REPEATED_STEPS) -> bool:
+        """Whether `op` is a few steps from much smaller tensors, and so cheaper than a load."""
+        if not isinstance(op, GenericOp) or not self._is_elementwise(op):
+            return is_uniform(op)
+        work = [inner.name for inner in op.body.walk() if computes_data(inner)]
+        if (steps := steps - max(len(work), 1)) < 0 or any(x.startswith("math.") for x in work):
+            return False
+        size = product(self.indexing.shape(op.results[0]))
+        return all(
+            surely(4 * product(self.indexing.shape(read.tensor)) <= size)
+            or self._spreads(producer(read.tensor), steps)
+            for read in self.indexing.reads(op, self._own_index(op))
+        )
 
     def _takes_a_box(self, demand: _Demand) -> bool:
         """Whether the kernel's vectors can run along the axes of what it reads."""

@@ -4,11 +4,13 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import UnitAttr
 
+from torchloom.dialects.kernels import LONG_REDUCTION
 from torchloom.dialects.precision import AT_MOST_ZERO
 from torchloom.lowering.builder.arithmetic import (
     LONGEST_FLOAT32_SUM,
@@ -33,6 +35,7 @@ Term = Callable[[Shape], Value]
 # Terms in a block of a running total, and blocks in a block of those. Each level is a few kernels.
 _SCAN_BLOCKS = (16, 256)
 _LONGEST_ORDERED = 64  # terms of a sum in eager's order, which is unrolled
+_FEW_RESULTS, _FEWEST_SHARED_TERMS, _USUAL_PARTS, _MOST_PARTS = 256, 2**17, 8, 512
 
 
 class Combiner(NamedTuple):
@@ -53,8 +56,12 @@ class Reduction:
     def __init__(self, x: Tensor, dims: Dims) -> None:
         self.b, self.axes = x.builder, axes_of(dims, x.rank)
         self.extents = [x.shape[axis] for axis in self.axes]
-        self.count = product(self.extents)
+        self.starts: dict[int, Dim] = {}  # for an axis in parts: how far each is from the last
         self.shape = tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape))
+
+    @property
+    def count(self) -> Dim:
+        return product(self.extents)
 
     def over(self, initial: Sequence[Tensor], step: Callable[..., list[Value]]) -> list[Tensor]:
         """Updates `initial` by `step(index, *states)` for each index in row-major order."""
@@ -62,15 +69,41 @@ class Reduction:
             return self.b.reduce(initial, [1], lambda index, _, *states: step(index, *states))
 
         def merged(kept: Shape, reduced: Shape) -> Shape:
-            return tuple(dict(zip(self.axes, reduced)).get(axis, i) for axis, i in enumerate(kept))
+            own = {a: kept[a] * self.starts.get(a, 0) + k for a, k in zip(self.axes, reduced)}
+            return tuple(own.get(axis, i) for axis, i in enumerate(kept))
 
         return self.b.reduce(initial, self.extents, lambda i, k, *old: step(merged(i, k), *old))
 
     def combined(self, combiner: Combiner, dtype: DType, term: Term) -> Tensor:
+        if combiner is SUM:
+            return self.sums(dtype, term)[0]
         return self._in_one_pass(combiner, dtype, [term])[0]
 
     def sums(self, dtype: DType, *terms: Term) -> list[Tensor]:
-        return self._in_one_pass(SUM, dtype, terms)
+        """Threads share out results. So a few long sums are made of parts, fixed by the sizes."""
+        if (parts := self._parts()) == 1:
+            return self._in_one_pass(SUM, dtype, terms)
+        axis, stage = self.axes[-2:][0], copy(self)
+        length = self.extents[-2:][0] // parts
+        stage.extents = list(replaced(self.extents, self.axes.index(axis), length))
+        stage.shape, stage.starts = replaced(self.shape, axis, parts), {axis: length}
+        sums = stage._in_one_pass(SUM, dtype, terms)
+        wide = FLOAT64 if dtype.is_float else dtype
+        return Reduction(sums[0], axis)._in_one_pass(SUM, wide, [x.__getitem__ for x in sums])
+
+    def _parts(self) -> int:
+        """Of the last axis but one. An image's runs then stay long, with channels first or last."""
+        results = product(self.shape)
+        if not surely(results <= _FEW_RESULTS, results * self.count >= _FEWEST_SHARED_TERMS):
+            return 1
+        if not self.axes or not isinstance(length := self.extents[-2:][0], int):
+            return 1
+        counts = [
+            n
+            for n in range(1, _MOST_PARTS + 1)
+            if length % n == 0 and surely(self.count >= n * LONG_REDUCTION)
+        ]
+        return next((n for n in counts if n >= _USUAL_PARTS), max(counts, default=1))
 
     def _in_one_pass(self, combiner: Combiner, dtype: DType, terms: Sequence[Term]) -> list[Tensor]:
         def step(index: Shape, *totals: Value) -> list[Value]:
@@ -234,16 +267,10 @@ def vector_norm(
 # Softmax
 
 
-def _exponentials(
-    x: Tensor, shift: Tensor, reduction: Reduction, is_largest: bool = True
-) -> tuple[Tensor, Tensor]:
-    """`exp(x - shift)`, and its sum. Where the shift `is_largest`, no element exceeds it."""
-    b, marks = x.builder, {AT_MOST_ZERO: UnitAttr()} if is_largest else {}
-    powers = b.tabulate(
-        Ranked(x.shape, shift.dtype),
-        lambda *index: b.apply("math.exp", deviation(x, shift, index), attributes=marks),
-    )
-    return powers, reduction.combined(SUM, powers.dtype, powers.__getitem__)
+def _exponential(x: Tensor, shift: Tensor, is_largest: bool = True) -> Term:
+    """`exp(x - shift)`. Where the shift `is_largest`, no element exceeds it."""
+    marks = {AT_MOST_ZERO: UnitAttr()} if is_largest else {}
+    return lambda index: x.builder.apply("math.exp", deviation(x, shift, index), attributes=marks)
 
 
 def _softmax(
@@ -253,7 +280,8 @@ def _softmax(
     x, reduction = x.to(result.dtype), Reduction(x, dim)
     largest = reduction.combined(MAX, x.dtype, x.__getitem__)
     shift = largest.map(lambda top: select(top.eq(-math.inf), 0, top)) if is_safe else largest
-    powers, total = _exponentials(x, shift, reduction)
+    powers = b.tabulate(Ranked(x.shape, shift.dtype), lambda *i: _exponential(x, shift)(i))
+    total = reduction.combined(SUM, powers.dtype, powers.__getitem__)
     scale = total.map(lambda sum_: select(sum_.eq(0), 0, 1 / sum_), powers.dtype)
     return pointwise(operator.mul, b, result, powers, scale, dtype=powers.dtype)
 
@@ -262,7 +290,7 @@ def _softmax(
 def log_softmax(b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, dtype: object) -> Tensor:
     x, reduction = x.to(result.dtype), Reduction(x, dim)
     largest = reduction.combined(MAX, x.dtype, x.__getitem__)
-    logarithm = _exponentials(x, largest, reduction)[1].to(largest.dtype)
+    logarithm = reduction.combined(SUM, x.dtype, _exponential(x, largest)).to(largest.dtype)
     logarithm = logarithm.map(lambda sum_: sum_.math("log"))
     return b.tabulate(result, lambda *i: deviation(x, largest, i) - logarithm.broadcast_at(i))
 
@@ -272,7 +300,7 @@ def log_sum_exp(b: TensorBuilder, result: Ranked, x: Tensor, dims: Dims, keepdim
     reduction = Reduction(x, dims)
     largest = reduction.combined(MAX, result.dtype, x.__getitem__)
     shift = largest.map(lambda top: select(abs(top).eq(math.inf), 0, top))
-    total = _exponentials(x, shift, reduction, is_largest=False)[1]
+    total = reduction.combined(SUM, shift.dtype, _exponential(x, shift, is_largest=False))
     return finished(
         result, pointwise(lambda sum_, top: sum_.math("log") + top, b, shift, total, shift)
     )

@@ -4,7 +4,7 @@ import math
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from xdsl.dialects import scf, tensor
 from xdsl.dialects.builtin import FloatAttr, StringAttr
@@ -15,7 +15,7 @@ from torchloom.base.errors import CompileError
 from torchloom.dialects.builtin_types import INDEX, array_of, dtype_of
 from torchloom.dialects.dataflow import is_tensor, producer
 from torchloom.dialects.indexing import Indexing, apply_map, evaluate_symbolically, reduced_loops
-from torchloom.dialects.kernels import is_anchor
+from torchloom.dialects.kernels import LONG_REDUCTION, is_anchor
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.unrolling import selected_axis, unrolled_indices, unrolled_loops
 from torchloom.dialects.upstream import integer_property
@@ -47,8 +47,13 @@ Scalars = MutableMapping[Any, Any]
 Stage = Callable[[Shape], list[Value]]
 """The elements of one or more tensors at an index."""
 
-SharedFold = Callable[[GenericOp, Dim, Sequence[Value], Step], list[Value]]
-"""Runs a reduction whose terms are shared out among a vector's lanes or a team's threads."""
+
+class SharedFold(NamedTuple):
+    """Runs a reduction whose terms are shared out among a vector's lanes or a team's threads."""
+
+    run: Callable[[GenericOp, Dim, Sequence[Value], Step], list[Value]]
+    streams: bool = False  # whether it reads long runs one after the other, and not all at once
+
 
 _LOOPS = "loops"  # the key, among the scalars, of the enclosing generic's index
 _DIVISIONS = ("arith.divui", "arith.floordivsi")
@@ -124,13 +129,23 @@ class Elements:
         sizes, others = [extents[n] for n in along], [n for n in reduced if n not in along]
         # Each lane or thread is at another term, so they cannot share a reduction within a term.
         alone = replace(self, fold=None)
+        fold, is_short = self.fold, surely(product(sizes) < LONG_REDUCTION)
+        outer, inner = (others, []) if fold.streams and not is_short else ([], others)
 
-        def step(position: Dim, state: Sequence[Value]) -> list[Value]:
-            at = dict(zip(along, unravel(position, sizes)))
-            here = tuple(at.get(n, own) for n, own in enumerate(loops))
-            return alone._iterate(op, here, others, state)
+        def run(loops: Shape, outer: Sequence[int], initial: Sequence[Value]) -> list[Value]:
+            def step(position: Dim, state: Sequence[Value]) -> list[Value]:
+                at = dict(zip(along, unravel(position, sizes)))
+                here = tuple(at.get(n, own) for n, own in enumerate(loops))
+                return alone._iterate(op, here, inner, state)
 
-        return self.fold(op, product(sizes), initial, step)
+            if not outer:
+                return fold.run(op, product(sizes), initial, step)
+            loop, *rest = outer
+            return b.fold(
+                extents[loop], initial, lambda k, *state: run(replaced(loops, loop, k), rest, state)
+            )
+
+        return run(loops, outer, initial)
 
     def _iterate(
         self, op: GenericOp, loops: Shape, reduced: Sequence[int], state: Sequence[Value]

@@ -17,6 +17,7 @@ from torchloom.dialects.loom import BLOCK, TEAM, AtomicOp, ScatterOp, SeparableO
 from torchloom.dialects.plans import Grid
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
+from torchloom.lowering.loops.elements import SharedFold
 from torchloom.lowering.loops.grid_taps import NestedTaps
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.pointwise import loop_tiler
@@ -49,7 +50,7 @@ class GridSchedule(Schedule[Grid]):
         if isinstance(kernel.anchor, ScatterOp):
             return self._scatter(body, kernel.anchor)
         taps = NestedTaps(body, kernel.anchor) if isinstance(kernel.anchor, SeparableOp) else None
-        fold = partial(self._fold_in_team, b) if plan.team > 1 else None
+        fold = SharedFold(partial(self._fold_in_team, b)) if plan.team > 1 else None
 
         def write(*counters: Shape) -> None:
             indices = [kernel.index_from(plan.loops, own) for own in counters]

@@ -96,8 +96,9 @@ class PointwiseSchedule(TiledSchedule[Pointwise]):
 
     def _fold(self, body: KernelBody) -> SharedFold:
         if self.plan.vectorize == "few_terms":
-            return partial(fold_few_terms, body.b, self.plan.lanes)
-        return partial(fold_in_lanes, body.b, self.plan.lanes, self.plan.registers)
+            return SharedFold(partial(fold_few_terms, body.b, self.plan.lanes))
+        run = partial(fold_in_lanes, body.b, self.plan.lanes, self.plan.registers)
+        return SharedFold(run, streams=True)
 
 
 class TransposedSchedule(TiledSchedule[Transposed]):

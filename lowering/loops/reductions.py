@@ -90,7 +90,7 @@ def fold_few_terms(
     ops: Any = combiners(op)
     fold = partial(_fold_rest, b, ops, lanes, 0, count)
     if _sums_float32(ops, initial):
-        return _add_in_float32(b, fold, initial[0], step)
+        return _add_in_float32(b, fold, initial, step)
     return fold(initial, step)
 
 
@@ -108,31 +108,31 @@ def fold_in_lanes(
     if not _sums_float32(ops, initial):
         return _fold_vectors(b, ops, lanes, registers, count, initial, step)
 
-    def add_block(start: Dim, size: Dim, total: Value) -> list[Value]:
+    def add_block(start: Dim, size: Dim, totals: Sequence[Value]) -> list[Value]:
         fold = partial(_fold_vectors, b, ops, lanes, registers, size)
-        return _add_in_float32(b, fold, total, lambda at, state: step(start + at, state))
+        return _add_in_float32(b, fold, totals, lambda at, state: step(start + at, state))
 
     block = LONGEST_FLOAT32_SUM
     whole = (count - 1) // block
-    [total] = b.fold(whole, initial, lambda n, total: add_block(n * block, block, total))
+    totals = b.fold(whole, initial, lambda n, *sums: add_block(n * block, block, sums))
     done = maximum(whole, 0) * block
-    return add_block(done, count - done, total)
+    return add_block(done, count - done, totals)
 
 
 def _sums_float32(ops: Sequence[Operation], initial: Sequence[Value]) -> bool:
-    return len(ops) == 1 and adds_float32_term(ops[0]) and initial[0].dtype is FLOAT64
+    return all(map(adds_float32_term, ops)) and all(x.dtype is FLOAT64 for x in initial)
 
 
 def _add_in_float32(
-    b: Builder, fold: Callable[[Sequence[Value], Step], list[Value]], total: Value, step: Step
+    b: Builder, fold: Callable[..., list[Value]], totals: Sequence[Value], step: Step
 ) -> list[Value]:
-    def add_term(position: Dim, part: Sequence[Value]) -> list[Value]:
+    def add_term(position: Dim, parts: Sequence[Value]) -> list[Value]:
         # Added to nothing and narrowed again, the term is left as it was loaded.
-        [term] = step(position, [b.broadcast(b.constant(-0.0, FLOAT64), part[0].lanes)])
-        return [part[0] + term.to(FLOAT32)]
+        terms = step(position, [b.broadcast(b.constant(-0.0, FLOAT64), x.lanes) for x in parts])
+        return [part + term.to(FLOAT32) for part, term in zip(parts, terms)]
 
-    [part] = fold([b.constant(0, FLOAT32)], add_term)
-    return [total + part.to(FLOAT64)]
+    parts = fold([b.constant(0, FLOAT32)] * len(totals), add_term)
+    return [total + part.to(FLOAT64) for total, part in zip(totals, parts)]
 
 
 def _fold_vectors(
