@@ -8,7 +8,6 @@ from torchloom.dialects import torch_types as types
 from torchloom.dialects.torch_types import ListType, TensorInfo, ValueTensorType
 from torchloom.shape_lib.meta import TensorMeta, require, same_size
 from torchloom.shape_lib.numbers import number
-from torchloom.shape_lib.ops import OPS
 from torchloom.shape_lib.symbolic import Cond, Real, Sym, Symbol, equal, negate
 
 UNKNOWN: Any = type("Unknown", (), {})()
@@ -87,13 +86,4 @@ def results_of(op: Operation, inferred: Any) -> list[Any]:
     count = len(op.results)
     values = inferred if isinstance(inferred, tuple) else [inferred] * count
     require(len(values) == count, f"gives {len(values)} results, but is declared with {count}")
-    declared = list(op.result_types)
-    if OPS[getattr(op, "target", "")].gives_statistics:
-        declared[1:] = map(_of_any_dtype, declared[1:])
-    return list(map(meet, values, declared))
-
-
-def _of_any_dtype(type_: Attribute) -> Attribute:
-    if not isinstance(type_, ValueTensorType):
-        return type_
-    return ValueTensorType(type_.data._replace(dtype=None))
+    return [meet(value, result.type) for value, result in zip(values, op.results)]

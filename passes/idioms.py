@@ -38,6 +38,7 @@ from torchloom.shape_lib.rules.indexing import is_mask, masked_axes
 from torchloom.shape_lib.symbolic import all_of, equal
 
 rewrites = Registry()
+_SAME_TENSOR = ("detach", "alias")  # as autograd saves one
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,18 @@ def _scales_of_tokens(b: TorchBuilder, op: TorchOp) -> None:
     for x in _tensors(op.operand_types):
         for result in op.results:
             _correct_dtype(result, FLOAT32 if x.dtype is FLOAT16 else known_dtype(x))
+
+
+@rewrites(*(name for name, record in OPS.items() if record.gives_statistics))
+def _statistics(b: TorchBuilder, op: TorchOp) -> None:
+    """For a 16-bit input with float32 parameters, PyTorch declares other dtypes than it gives."""
+    waiting: list[SSAValue] = list(op.results)
+    while waiting:
+        if isinstance((x := waiting.pop()).type, types.ValueTensorType):
+            users = (use.operation for use in x.uses)
+            waiting += (u.results[0] for u in users if getattr(u, "target", "") in _SAME_TENSOR)
+            unknown = types.ValueTensorType(x.type.data._replace(dtype=None))
+            Rewriter.replace_value_with_new_type(x, unknown)
 
 
 @rewrites("_unique", "_unique2", "unique_dim", "unique_dim_consecutive", "unique_consecutive")

@@ -104,7 +104,7 @@ class Op:
     gpu_lacks: bool = False
     """It ends up as a `loom.convolution` or a `loom.suppress`, which the GPU back end lacks."""
     gives_statistics: bool = False
-    """Its results after the first are sums over a batch. Fake tensors misstate their dtypes."""
+    """A norm, or its backward op. With mixed dtypes, fake tensors misstate those of its results."""
     for_backward: tuple[int, ...] = ()
     """These results serve only eager's backward pass. Ours differ, so nothing may read them."""
     addresses_storage: bool = False

@@ -82,7 +82,7 @@ register(
         "logit_backward": _logit,
         "silu_backward": _silu,
         "hardsigmoid_backward": lambda g, x: select(abs(x) < 3, g * (1 / 6), 0),
-        "hardswish_backward": lambda g, x: select(x <= -3, 0, select(x < 3, g * (x / 3 + 0.5), g)),
+        "hardswish_backward": lambda g, x: select(x <= -3, 0, select(x >= 3, g, g * (x / 3 + 0.5))),
         "gelu_backward": _gelu,
         "mish_backward": _mish,
         "elu_backward": _elu,

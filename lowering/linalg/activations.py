@@ -25,6 +25,10 @@ def logistic(x: Value) -> Value:
     return _over_logistic_denominator(1, x)
 
 
+def log_sigmoid(x: Value) -> Value:
+    return x.minimum(0) - (-abs(x)).math("exp").math("log1p")
+
+
 def normal_distribution(x: Value) -> Value:
     return 0.5 * _one_plus("erf", x * math.sqrt(0.5))
 
@@ -64,7 +68,7 @@ register(
         "_prelu_kernel": _leaky,
         "sigmoid": logistic,
         "silu": lambda x: _over_logistic_denominator(x, x),
-        "log_sigmoid": lambda x: x.minimum(0) - (-abs(x)).math("exp").math("log1p"),
+        "log_sigmoid": log_sigmoid,
         "hardsigmoid": lambda x: (x + 3).clamp(0, 6) / 6,
         "hardswish": lambda x: x * (x + 3).clamp(0, 6) / 6,
         "gelu": _gelu,

@@ -1,4 +1,4 @@
-"""What the backward passes of `glu` and `log_sigmoid` need."""
+"""What the backward passes of `glu`, `rrelu` and `log_sigmoid` need."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from torchloom.dialects.shorthands import Ops, converted
 from torchloom.passes.decompositions import decomposes
 from torchloom.passes.decompositions.elementwise import halves
 from torchloom.shape_lib.meta import TensorMeta, require_shape
-from torchloom.shape_lib.symbolic import Dim
+from torchloom.shape_lib.symbolic import Dim, real
 
 
 @decomposes("glu_backward")
@@ -16,6 +16,17 @@ def gated_linear_unit(ops: Ops, gradient: TensorMeta, x: TensorMeta, dim: Dim) -
     gradient, share = converted(ops, gradient, value.dtype), ops("sigmoid", gate)
     of_gate = ops("sigmoid_backward", ops("mul.Tensor", gradient, value), share)
     return converted(ops, ops("cat", [ops("mul.Tensor", gradient, share), of_gate], dim), x.dtype)
+
+
+@decomposes("rrelu_with_noise_backward")
+def random_relu(
+    ops: Ops, gradient: TensorMeta, x: TensorMeta, noise: TensorMeta, *options: Any
+) -> Any:
+    lower, upper, training, is_result = options
+    if training:
+        return ops("mul.Tensor", gradient, noise)
+    slope = real("div", real("add", lower, upper), 2)
+    return ops("leaky_relu_backward", gradient, x, slope, is_result)
 
 
 @decomposes("log_sigmoid_forward")

@@ -2,12 +2,14 @@
 
 from enum import IntEnum
 from functools import partial
+from typing import Any
 
 from torchloom.shape_lib.dtypes import FLOATS, INT64, UINT8
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.meta import TensorMeta, require, require_shape, rule
-from torchloom.shape_lib.operands import require_same_dtype
-from torchloom.shape_lib.symbolic import Dim, constant, equal, product
+from torchloom.shape_lib.operands import broadcast, require_same_dtype
+from torchloom.shape_lib.rules.elementwise import of_floats, promoted
+from torchloom.shape_lib.symbolic import Dim, Float, constant, equal, product
 
 
 class Reduce(IntEnum):
@@ -72,4 +74,73 @@ def _likelihood_backward(
 
 for _name, _ranks in {"nll_loss": (1, 2), "nll_loss2d": (4,)}.items():
     rule(f"{_name}_forward")(partial(_likelihood, _ranks))
-    rule(f"{_name}_backward")(partial(_likelihood_backward, _ranks))
+    rule(f"{_name}_backward", reads_sizes_of=(1,))(partial(_likelihood_backward, _ranks))
+
+
+# Losses of each element
+
+
+def _reduced(losses: TensorMeta, reduction: Dim) -> TensorMeta:
+    losses.require_dtype(*FLOATS)
+    return TensorMeta(losses.shape if reduce_of(reduction) is Reduce.NONE else (), losses.dtype)
+
+
+@rule("mse_loss")
+def squared_error(x: TensorMeta, target: TensorMeta, reduction: Dim) -> TensorMeta:
+    return _reduced(promoted(x, target), reduction)
+
+
+@rule("smooth_l1_loss")
+def smooth_error(x: TensorMeta, target: TensorMeta, reduction: Dim, beta: Float) -> TensorMeta:
+    require(not isinstance(beta, float) or beta >= 0, f"beta must not be negative, but is {beta}")
+    return squared_error(x, target, reduction)
+
+
+@rule("soft_margin_loss")
+def soft_margin(x: TensorMeta, target: TensorMeta, reduction: Dim) -> TensorMeta:
+    return _reduced(TensorMeta(broadcast(x, target), x.dtype), reduction)
+
+
+@rule("huber_loss")
+def huber(x: TensorMeta, target: TensorMeta, reduction: Dim, delta: Float) -> TensorMeta:
+    require(not isinstance(delta, float) or delta > 0, f"delta must be positive, but is {delta}")
+    return soft_margin(x, target, reduction)
+
+
+def _check_weights(x: TensorMeta, target: TensorMeta, *weights: TensorMeta | None) -> None:
+    require_shape(target.dims, x.dims, "target")
+    require_shape(broadcast(x, *weights) or (), x.dims, "the weighted loss")
+
+
+@rule("binary_cross_entropy")
+def binary_entropy(
+    x: TensorMeta, target: TensorMeta, weight: TensorMeta | None, reduction: Dim
+) -> TensorMeta:
+    _check_weights(x, target, weight)
+    require_same_dtype(x, target, "target")
+    return _reduced(x, reduction)
+
+
+@rule("binary_cross_entropy_with_logits")
+def binary_entropy_of_logits(x: TensorMeta, target: TensorMeta, *options: Any) -> TensorMeta:
+    *weights, reduction = options
+    x.require_dtype(*FLOATS)
+    _check_weights(x, target, *weights)
+    return _reduced(target, reduction)
+
+
+@rule("mse_loss_backward", "smooth_l1_loss_backward")
+@rule("huber_loss_backward", "soft_margin_loss_backward")
+def of_each_element(
+    gradient: TensorMeta, x: TensorMeta, target: TensorMeta, reduction: Dim, *options: Float
+) -> TensorMeta:
+    reduce_of(reduction)
+    return of_floats(promoted(gradient, x, target))
+
+
+@rule("binary_cross_entropy_backward")
+def binary_entropy_backward(
+    gradient: TensorMeta, x: TensorMeta, target: TensorMeta, weight: TensorMeta | None, how: Dim
+) -> TensorMeta:
+    binary_entropy(x, target, weight, how)
+    return of_each_element(gradient, x, target, how)
