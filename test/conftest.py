@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import warnings
 
 import pytest
 
@@ -110,3 +111,25 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Otherwise every full collection walks all that the test modules imported.
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The programs that a fresh `torch.compile` calls. An unexpected fall back to eager fails."""
+    import torch
+
+    from torchloom.program import Program
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    called, call = [], Program.__call__
+
+    def counted(self, *args):
+        result = call(self, *args)
+        called.append(self)
+        return result
+
+    monkeypatch.setattr(Program, "__call__", counted)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "torchloom")
+        yield called

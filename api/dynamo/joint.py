@@ -8,7 +8,9 @@ import torch
 from torch import fx
 
 from torchloom.base import torch_dynamo
+from torchloom.base.torch_internals import statically_known_true
 from torchloom.dynamo.borders import is_dense
+from torchloom.dynamo.nodes import origin_of
 from torchloom.dynamo.products import (
     images_to_interleave,
     is_depthwise,
@@ -38,7 +40,7 @@ _MAX_POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices")
 
 
 def rewrite(graph: fx.Graph) -> None:
-    for rewrites in _FIRST, _SECOND:
+    for rewrites in _FIRST, _SECOND, _THIRD:
         for node in list(graph.nodes):
             name = function_name_of(node.target) if node.op == "call_function" else ""
             if name in rewrites and node.users and not torch_dynamo.is_checkpointed(node):
@@ -179,15 +181,72 @@ def _narrow_indices(node: Any, build: _Builder) -> None:
             )
 
 
+def _log_softmax(node: Any, build: _Builder) -> None:
+    """Keeps the sums apart, so that the backward pass can repeat the rest from them."""
+    x, axis = node.args[:2]
+    example, dtype = x.meta["val"], node.meta["val"].dtype
+    if not example.is_cpu or not example.dim() or not statically_known_true(example.size(axis) > 0):
+        return
+    wide = build.cast(x, torch.promote_types(dtype, torch.float32))
+    shifted = build(_ATEN.sub.Tensor, wide, build(_ATEN.amax.default, wide, [axis], True))
+    total = build(_ATEN.sum.dim_IntList, build(_ATEN.exp.default, shifted), [axis], True)
+    y = build.cast(build(_ATEN.sub.Tensor, shifted, build(_ATEN.log.default, total)), dtype)
+    if memory_order(y.meta["val"]) != memory_order(node.meta["val"]):
+        y = build(_ATEN.clone.default, y, memory_format=torch.contiguous_format)
+    node.replace_all_uses_with(y)
+
+
+def _threshold_backward(node: Any, build: _Builder) -> None:
+    """Compares in the forward pass, so that a mask may be saved in place of the activation."""
+    gradient, activation, threshold = node.args
+    while activation.target is _ATEN.detach.default:
+        activation = activation.args[0]
+    if activation.op == "placeholder" or not _is_plainly_forward(activation):
+        return
+    if len(gradient.users) == 1 and (pooled := _pooled_for(gradient, activation)):
+        # Only a window's greatest element gets a gradient, and the pool's result is that element.
+        with node.graph.inserting_before(gradient):
+            masked = _masked(gradient.args[0], pooled, threshold, _Builder(gradient))
+        gradient.update_arg(0, masked)
+        node.replace_all_uses_with(gradient)
+    else:
+        masked = _masked(gradient, activation, threshold, build)
+        if memory_order(masked.meta["val"]) == memory_order(node.meta["val"]):
+            node.replace_all_uses_with(masked)
+
+
+def _is_plainly_forward(node: fx.Node) -> bool:
+    return torch_dynamo.is_forward(node) and not torch_dynamo.is_checkpointed(node)
+
+
+def _pooled_for(gradient: Any, x: fx.Node) -> fx.Node | None:
+    """If `gradient` is the backward op of a max pool of `x`, that pool's result."""
+    if function_name_of(gradient.target).removesuffix("_backward") not in _MAX_POOLS:
+        return None
+    pool = origin_of(gradient.args[-1])
+    is_of_x = function_name_of(pool.target) in _MAX_POOLS and pool.args[0] is x
+    return next(_results(pool, 0), None) if is_of_x and _is_plainly_forward(pool) else None
+
+
+def _masked(gradient: fx.Node, activation: fx.Node, threshold: Any, build: _Builder) -> Any:
+    with activation.graph.inserting_after(activation):
+        is_off = _Builder(activation)(_ATEN.le.Scalar, activation, threshold)
+    example = gradient.meta["val"]
+    zero = build(_ATEN.scalar_tensor.default, 0, dtype=example.dtype, device=example.device)
+    return build(_ATEN.where.self, is_off, zero, gradient)
+
+
 _Rewrites = dict[str, Callable[[Any, _Builder], None]]
 _FIRST: _Rewrites = {
     "native_dropout": _dropout,
+    "_log_softmax": _log_softmax,
     "_native_batch_norm_legit": _batch_norm,
     "_native_batch_norm_legit_functional": _batch_norm,
     "native_batch_norm_backward": _batch_norm_backward,
     "convolution_backward": _convolution_backward,
 }
-_SECOND: _Rewrites = {
+_SECOND: _Rewrites = {"threshold_backward": _threshold_backward}
+_THIRD: _Rewrites = {
     **dict.fromkeys(_SHAPED_LIKE_INPUT, _forget_input),
     **dict.fromkeys(_MAX_POOLS, _narrow_indices),
     "convolution_backward": _forget_input_of_convolution,

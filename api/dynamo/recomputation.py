@@ -26,6 +26,7 @@ _COPIES = {
 }
 _AVERAGES = {"avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"}
 # What it costs to compute a value again, as a share of the bytes that are read or written
+
 _ELEMENTWISE_SHARE, _FILTER_SHARE = 1 / 32, 1 / 4
 # A value is computed again from at most so many large tensors, by at most so many large ops.
 # Without a limit, each block of a residual network would repeat all the sums before it.
@@ -123,12 +124,14 @@ def _cheapest_to_repeat(
     """Each node is a call and a value. Cutting the edge from one to the other saves the value."""
     network = networkx.DiGraph()
     network.add_nodes_from(["forward", "backward"])
+    kept = {x for x in map(base_of, needed) if x.op == "placeholder"}  # by the caller, mostly
     numbers = {node: n for n, node in enumerate(forward) if bytes_of(node) or is_tensor(node)}
     for node, n in numbers.items():
         call, value = 2 * n, 2 * n + 1
         network.add_edge("forward", call, **({"capacity": costs[node]} if node in costs else {}))
         is_savable = is_tensor(node) and not (node in costs and is_view(node))
-        network.add_edge(call, value, **({"capacity": _cost_of_saving(node)} if is_savable else {}))
+        cost = 0 if node in kept else bytes_of(base_of(node))
+        network.add_edge(call, value, **({"capacity": cost} if is_savable else {}))
         for x in node.all_input_nodes if node in costs else ():
             if x in numbers:
                 network.add_edge(2 * numbers[x] + 1, call)
@@ -136,7 +139,3 @@ def _cheapest_to_repeat(
             network.add_edge(value, "backward")
     _, (_, in_backward) = networkx.minimum_cut(network, "forward", "backward")
     return {node for node, n in numbers.items() if 2 * n in in_backward}
-
-
-def _cost_of_saving(node: fx.Node) -> int:
-    return bytes_of(base_of(node))

@@ -1,0 +1,287 @@
+"""A training step under `torch.compile`: what is saved, what runs where, and what it all gives."""
+
+import itertools
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from gradient_workloads import UNet, segmentation_loss
+from harness import assert_same, randn
+from timing import peak_torch_bytes
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+pytestmark = pytest.mark.usefixtures("calls")
+compiled = partial(torch.compile, backend="torchloom")
+
+
+def leaf(*shape):
+    return randn(*shape).requires_grad_()
+
+
+def block(channels=4, groups=1):
+    convolution = nn.Conv2d(channels, channels, 3, padding=1, groups=groups, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(channels), nn.ReLU(inplace=True))
+
+
+def step(model, *inputs, wrap=lambda model: model):
+    """The result, the gradients, the state and the generator's, after a step of a copy."""
+    torch.manual_seed(1)
+    model = deepcopy(model) if isinstance(model, nn.Module) else model
+    parameters = list(model.parameters()) if isinstance(model, nn.Module) else []
+    y = wrap(model)(*inputs)
+    wanted = [x for x in (*inputs, *parameters) if x.requires_grad]
+    gradients = torch.autograd.grad(y, wanted, torch.rand(y.shape).to(y))
+    return y, gradients, list(model.buffers()) if parameters else [], torch.get_rng_state()
+
+
+def assert_trains_as_eager(model, *inputs, **options):
+    assert_same(step(model, *inputs, wrap=compiled), step(model, *inputs), **options)
+
+
+def saved_by(function, *inputs):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        function(*inputs)
+    return saved
+
+
+GRADIENTS = {
+    "dense": lambda: randn(2, 8, 40, 48),
+    "channels last": lambda: randn(2, 40, 48, 8).permute(0, 3, 1, 2),
+    "transposed": lambda: randn(2, 8, 48, 40).mT,
+    "sliced": lambda: randn(2, 11, 40, 48)[:, 2:10],
+    "of a sum": lambda: randn(1).expand(2, 8, 40, 48),
+    "of a mean over pixels": lambda: randn(2, 8, 1, 1).expand(2, 8, 40, 48),
+}
+
+
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_an_incoming_gradient_is_read_in_place(calls, name):
+    def pool(x):
+        return F.interpolate(x, scale_factor=4.0).tanh()
+
+    x, gradient, ours = leaf(2, 8, 10, 12), GRADIENTS[name](), compiled(pool)
+    actual, expected = (torch.autograd.grad(f(x), x, gradient) for f in (ours, pool))
+    assert_same(actual, expected, layout=False)
+    scaled = compiled(lambda x: F.interpolate(x, scale_factor=4.0))
+    torch.autograd.grad(scaled(x), x, gradient)
+    y = scaled(x)
+    assert peak_torch_bytes(lambda: torch.autograd.grad(y, x, gradient)) < y.nbytes / 2
+    assert len(set(calls)) == 4
+
+
+def test_small_gradients_of_any_strides_share_a_program(calls):
+    x, ours = leaf(6, 6), compiled(lambda x: x.sin())
+    for gradient in randn(1).expand(6, 6), randn(6, 6), randn(6, 6).mT, randn(6, 12)[:, ::2]:
+        assert_same(torch.autograd.grad(ours(x), x, gradient)[0], (x.cos() * gradient).detach())
+    assert len(set(calls)) == 2
+
+
+def test_an_expanded_gradient_of_any_size(calls):
+    ours = compiled(lambda x: F.avg_pool2d(x, 2).sin(), dynamic=True)
+    for x in leaf(2, 3, 120, 130), leaf(3, 3, 140, 102):
+        expected = torch.autograd.grad(F.avg_pool2d(x, 2).sin().sum(), x)
+        assert_same(torch.autograd.grad(ours(x).sum(), x), expected)
+    assert len(set(calls)) == 2
+
+
+def test_an_op_of_pytorchs_gets_a_gradient_as_it_was_traced():
+    def windows(x):
+        return x.as_strided((3, 4), (2, 1)).sin().view(2, 6)
+
+    x, ours = leaf(8), compiled(windows)
+    for gradient in randn(6, 2).mT, randn(1).expand(2, 6):
+        assert_same(*(torch.autograd.grad(f(x), x, gradient) for f in (ours, windows)))
+
+
+def test_a_loss_saves_no_resized_scores():
+    inputs = leaf(2, 19, 8, 8), torch.randint(19, (2, 32, 32))
+    assert_trains_as_eager(segmentation_loss, *inputs)
+    assert max(x.numel() for x in saved_by(compiled(segmentation_loss), *inputs)) < 2 * 2 * 32 * 32
+
+
+def test_a_max_pool_saves_only_small_indices_and_a_mask():
+    def pool(x):
+        return F.max_pool2d(x.relu(), 3, 2, 1)
+
+    x = randn(2, 3, 16, 16).round()  # with ties, and zeros
+    x[0, 0, 3, 3], x[1, 1, :8] = torch.nan, -1
+    assert_trains_as_eager(pool, x.requires_grad_())
+    saved = {(x.dtype, x.shape[-1]) for x in saved_by(compiled(pool), x)}
+    assert saved == {(torch.bool, 8), (torch.int16, 8)}
+
+
+def test_a_layer_saves_one_image_and_equal_layers_share_programs(calls):
+    model, x = nn.Sequential(*(block() for _ in range(5))), randn(2, 4, 9, 8)
+    assert_trains_as_eager(model, x, tolerance=1e-4)
+    assert (len(calls), len(set(calls))) == (10, 6)
+    # The last ReLU's result is the caller's, and the input is the first convolution's.
+    assert sum(y.shape == x.shape for y in saved_by(compiled(model), x)) == 5 + 1
+
+
+@pytest.mark.parametrize("function", [lambda x: (x * 2).exp() + 1, lambda x: (x + 1).sin() * 2])
+def test_what_eager_does_not_save_may_be_modified(function):
+    def gradient(function):
+        y = function(inner := x * 3)
+        inner.zero_(), y.mul_(2)
+        return torch.autograd.grad(y.sum(), x)
+
+    x = leaf(5)
+    assert_same(gradient(compiled(function)), gradient(function))
+
+
+def test_a_value_that_is_compared_with_its_maximum_is_saved():
+    def peak(x):
+        return F.interpolate(x, scale_factor=3, mode="bicubic").amax((2, 3))
+
+    assert_trains_as_eager(peak, x := leaf(2, 3, 5, 6))
+    assert (2, 3, 15, 18) in [y.shape for y in saved_by(compiled(peak), x)]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_dropout_draws_eagers_masks_and_ends_no_program(calls, layout):
+    def function(x):
+        return F.dropout(F.dropout(x.sin(), 0.3).tanh() + torch.rand(5), 0.6).exp()
+
+    assert_trains_as_eager(function, randn(2, 3, 4, 5).to(memory_format=layout).requires_grad_())
+    assert len(calls) == 2
+
+
+def test_weight_gradients_do_not_cut_a_run_of_depthwise_layers(calls):
+    model = nn.Sequential(block(groups=4), block(groups=4))
+    assert_trains_as_eager(model, leaf(2, 4, 9, 8), tolerance=1e-4)
+    assert len(calls) <= 3
+
+
+def test_images_around_convolutions_leave_in_eagers_layout():
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = block(), nn.ConvTranspose2d(4, 4, 2, 2)
+
+        def forward(self, x):
+            y = self.second(features := self.first(x))
+            return y + torch.rand_like(y) * F.interpolate(features, scale_factor=2).view(y.shape)
+
+    assert_trains_as_eager(Branches(), leaf(2, 4, 9, 8), tolerance=1e-4)
+
+
+def test_a_graph_can_be_retained():
+    model, x = nn.Sequential(block(), nn.Dropout(), nn.MaxPool2d(2)), leaf(2, 4, 8, 8)
+    loss = compiled(model)(x).square().sum()
+    first = torch.autograd.grad(loss, x, retain_graph=True)
+    assert_same(torch.autograd.grad(loss, x), first, exact=True)
+    with pytest.raises(RuntimeError, match="a second time"):
+        torch.autograd.grad(loss, x)
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, x):
+        return checkpoint(self.layers, x, use_reentrant=False).sin()
+
+
+def test_a_checkpoint_saves_nothing_within_it():
+    model = Checkpointed(nn.Conv2d(4, 6, 3), nn.GELU(), nn.Dropout(), nn.Conv2d(6, 4, 3))
+    assert_trains_as_eager(model, x := leaf(2, 4, 9, 8))
+    assert (2, 6, 7, 6) not in [y.shape for y in saved_by(compiled(model), x)]
+
+
+def test_a_checkpoint_with_batch_norm():
+    model, x = Checkpointed(block(), block()), leaf(2, 4, 9, 8)
+    ours, eagers = step(model, x, wrap=compiled), step(model, x)
+    assert_same(ours[:2], eagers[:2], tolerance=1e-4)
+    # Eager's second run of the layers updates their statistics again. A compiled one does not.
+    assert_same(ours[2], step(model.layers, x)[2])
+
+
+def test_a_network_of_any_size(calls):
+    model, compiled_once = UNet((4, 8), classes=3), partial(compiled, dynamic=True)
+    for batch, height, width in (2, 12, 16), (5, 20, 14):
+        inputs = randn(batch, 3, height, width), torch.randint(3, (batch, height, width))
+        assert_same(step(model, *inputs, wrap=compiled_once), step(model, *inputs), tolerance=1e-4)
+    assert calls[: len(calls) // 2] == calls[len(calls) // 2 :]
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.LayerNorm(6), nn.InstanceNorm2d(4)], ids=repr
+)
+def test_autocast_with_a_norm(norm):
+    def under_autocast(model):
+        return torch.autocast("cpu")(model.__call__)
+
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), norm, nn.SiLU()), leaf(2, 3, 9, 8)
+    ours = step(model, x, wrap=lambda model: under_autocast(compiled(model)))
+    assert_same(ours, step(model, x, wrap=under_autocast), tolerance=2**-6)
+
+
+@contextmanager
+def deterministic_on(threads):
+    before = torch.get_num_threads()
+    torch.use_deterministic_algorithms(True), torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False), torch.set_num_threads(before)
+
+
+def test_the_same_bits_for_any_number_of_threads():
+    inputs, outcomes = (leaf(2, 5, 40, 40), torch.randint(5, (2, 150, 150))), []
+    for threads in 1, 2, 3:
+        with deterministic_on(threads):
+            outcomes.append(step(segmentation_loss, *inputs, wrap=compiled))
+    assert_same(outcomes[0], step(segmentation_loss, *inputs))
+    assert_same(outcomes[1:], outcomes[:1] * 2, exact=True)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return (x + super().forward(x)).relu()
+
+
+DEEP = {
+    "residual": lambda: nn.Sequential(*(Residual(block(8), block(8)) for _ in range(6))),
+    "depthwise": lambda: nn.Sequential(*(block(8, groups=8) for _ in range(8))),
+    "linear": lambda: nn.Sequential(*(Residual(nn.Linear(64, 64), nn.GELU()) for _ in range(12))),
+}
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_a_deep_network_needs_no_more_memory_than_in_eager(name):
+    def peak(function):
+        function(x).sum().backward()
+        model.zero_grad()
+        return peak_torch_bytes(lambda: function(x).sum().backward())
+
+    model, x = DEEP[name](), randn(4, 8, 64, 64)
+    assert peak(compiled(model)) < peak(model)
+
+
+def test_programs_keep_no_memory_between_steps(calls):
+    compiled(segmentation_loss)(leaf(1, 19, 64, 64), torch.randint(19, (1, 256, 256))).backward()
+    executables = [program._executable for program in calls]
+    assert [x.memory for executable in executables for x in executable._idle] == [{}, {}]
+
+
+def test_a_unet_follows_eagers_loss_curve():
+    def losses(model, function):
+        optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9)
+        for images in itertools.islice(itertools.cycle(batches), 50):
+            (loss := function(images, F.avg_pool2d(images, 3, 1, 1).argmax(1))).backward()
+            optimizer.step(), optimizer.zero_grad()
+            yield loss.item()
+
+    batches = torch.randn(5, 4, 3, 16, 16).unbind()
+    theirs = deepcopy(ours := UNet((8, 16, 32), classes=3))
+    actual, expected = list(losses(ours, compiled(ours))), list(losses(theirs, theirs))
+    # Rounding errors grow from step to step, as a ReLU or a pool decides otherwise.
+    assert actual[:3] == pytest.approx(expected[:3], rel=1e-5)
+    assert actual == pytest.approx(expected, rel=2e-2)
+    assert actual[-1] < actual[0] / 2
