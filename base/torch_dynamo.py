@@ -101,6 +101,15 @@ def is_checkpointed(node: fx.Node) -> bool:
     return "recompute" in node.meta
 
 
+def checkpoint_like(node: fx.Node, other: fx.Node) -> None:
+    node.meta |= {key: other.meta[key] for key in other.meta.keys() & {"recompute", "ac_graph_id"}}
+
+
+def repeats_a_draw(node: fx.Node) -> bool:
+    """Whether it is a random op in a checkpoint, which draws the same in both passes."""
+    return getattr(node.target, "__name__", "") in ("run_and_save_rng_state", "run_with_rng_state")
+
+
 def add_call(like: fx.Node, target: Any, args: Any, kwargs: Any) -> fx.Node:
     """Inserts a node with its fake result. It has the pass and the source line of `like`."""
     node = like.graph.call_function(target, args, kwargs)

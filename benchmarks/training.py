@@ -67,8 +67,7 @@ def measure(name: str, contenders: list[str]) -> float:
     expected, start = steps["eager"](), time.perf_counter()
     result = steps["torchloom"]()
     compile_time = time.perf_counter() - start
-    # A warp multiplies the last bit of its grid by the image's size.
-    require_eagers_answer(name, result, expected, is_network=name in ("unet", "warp"))
+    require_eagers_answer(name, result, expected, is_network=name not in STEPS)
     if "inductor" in steps and not is_near(steps["inductor"](), expected):
         del steps["inductor"]
     del result, expected

@@ -12,6 +12,12 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Eager would spin on the o
 # What `make test` leaves to `make test-slow`: files, or the starts of tests' names.
 SLOW = (
     "neighbours/",
+    "gradients/test_training.py::test_a_deep",
+    "gradients/test_training.py::test_a_network",
+    "gradients/test_training.py::test_a_unet",
+    "gradients/test_training.py::test_an_expanded",
+    "gradients/test_training.py::test_autocast",
+    "gradients/test_training.py::test_the_same_bits",
     "accelerate/test_data_loaders.py",
     "accelerate/test_pil_images.py",
     "accelerate/test_pipelines_of_libraries.py",

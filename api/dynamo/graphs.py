@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from torchloom.base.errors import CompileError
+from torchloom.base.torch_dynamo import repeats_a_draw
 from torchloom.dynamo.nodes import base_of, is_free, is_tensor, origin_of, tensors_of
 from torchloom.dynamo.parts import Boxed, split
 from torchloom.dynamo.products import is_faster_in_pytorch
@@ -78,7 +79,8 @@ def _is_left_by_choice(node: fx.Node) -> bool:
     node = origin_of(node)
     is_copy_of_input = node.target is _CLONE and node.all_input_nodes[0].op == "placeholder"
     is_only_saved = is_copy_of_input and all(user.op == "output" for user in node.users)
-    return is_only_saved or is_faster_in_pytorch(node) or is_random(node.target)
+    is_draw = is_random(node.target) or repeats_a_draw(node)
+    return is_only_saved or is_draw or is_faster_in_pytorch(node)
 
 
 def _structure_of(graph: fx.Graph) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from torch import fx
 from torchloom.base import torch_dynamo
 from torchloom.base.torch_internals import statically_known_true
 from torchloom.dynamo.borders import is_dense
-from torchloom.dynamo.nodes import origin_of
+from torchloom.dynamo.nodes import is_tensor, origin_of
 from torchloom.dynamo.products import (
     images_to_interleave,
     is_depthwise,
@@ -18,8 +18,9 @@ from torchloom.dynamo.products import (
     output_mask,
 )
 from torchloom.frontend.pytorch.capture.symbolic_pools import TWINS
+from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.frontend.pytorch.layouts import memory_order
-from torchloom.frontend.pytorch.operators import function_name_of
+from torchloom.frontend.pytorch.operators import function_name_of, op_name_of
 
 _ATEN = torch.ops.aten
 # Backward ops whose second argument only gives the result's shape and layout
@@ -40,6 +41,10 @@ _MAX_POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices")
 
 
 def rewrite(graph: fx.Graph) -> None:
+    for node in [x for x in graph.nodes if OPS[op_name_of(x.target)].gives_statistics]:
+        with graph.inserting_before(node.next):
+            _widen_norm(node, _Builder(node))
+    graph.eliminate_dead_code()
     for rewrites in _FIRST, _SECOND, _THIRD:
         for node in list(graph.nodes):
             name = function_name_of(node.target) if node.op == "call_function" else ""
@@ -57,7 +62,9 @@ class _Builder:
         self.like = like
 
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Any:
-        return torch_dynamo.add_call(self.like, target, args, kwargs)
+        node = torch_dynamo.add_call(self.like, target, args, kwargs)
+        torch_dynamo.checkpoint_like(node, self.like)
+        return node
 
     def sizes(self, x: fx.Node) -> list[Any]:
         return [
@@ -117,6 +124,21 @@ def _dropout(node: Any, build: _Builder) -> None:
         _replace(node, 1, mask)
         for unused in [*node.users, node]:
             node.graph.erase_node(unused)
+
+
+def _widen_norm(node: Any, build: _Builder) -> None:
+    """Does in float32 what eager does, for a 16-bit input with float32 parameters.
+
+    The trace has 16-bit statistics there, unlike eager.
+    """
+    tensors = [x for x in node.all_input_nodes if is_tensor(x)]
+    if len({x.meta["val"].dtype for x in tensors}) > 1 and tensors[0].meta["val"].is_cpu:
+        wide = {x: build.cast(x, torch.float32) for x in tensors}
+        results = build(node.target, *fx.map_arg(node.args, lambda x: wide.get(x, x)))
+        for old in list(node.users):
+            if (example := old.meta.get("val")) is not None:
+                new = build(operator.getitem, results, position := old.args[1])
+                old.replace_all_uses_with(new if position else build.cast(new, example.dtype))
 
 
 def _batch_norm(node: Any, build: _Builder) -> None:

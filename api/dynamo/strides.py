@@ -8,14 +8,20 @@ from typing import Any
 import torch
 from torch.export import Dim
 
+from torchloom.base.torch_internals import statically_known_true
 from torchloom.frontend.pytorch.layouts import has_gaps, memory_order
 
 _COPIED_BYTES = 1 << 16  # Up to this size, a copy in each call is better than another program.
 
 
+def is_worth_a_program(example: torch.Tensor) -> bool:
+    """Whether a tensor of this fake one's size should be read in place, whatever its strides."""
+    return not statically_known_true(example.numel() * example.itemsize <= _COPIED_BYTES)
+
+
 def loose_layout(x: torch.Tensor) -> Any:
     """Tensors for which this is equal share a program."""
-    return _layout_for(x.shape, x.stride()) if x.nbytes > _COPIED_BYTES else None
+    return _layout_for(x.shape, x.stride())
 
 
 @lru_cache(1024)
@@ -47,8 +53,7 @@ class Expanded:
     def among(
         cls, inputs: Sequence[Any], positions: Sequence[int], dynamic_shapes: Sequence[Any]
     ) -> "Expanded | None":
-        large = (n for n in positions if inputs[n].nbytes > _COPIED_BYTES)
-        axes = {n: found for n in large if (found := _expanded_axes(inputs[n]))}
+        axes = {n: found for n in positions if (found := _expanded_axes(inputs[n]))}
         return cls(axes, dynamic_shapes) if axes else None
 
     def compile(

@@ -12,7 +12,7 @@ from torch.export import Dim
 from torchloom.base.errors import CompileError, InputError
 from torchloom.base.torch_dynamo import openmp_team_starter, python_kernels, without_dispatch_modes
 from torchloom.compiler import compile_quietly
-from torchloom.dynamo.strides import Expanded, loose_layout
+from torchloom.dynamo.strides import Expanded, is_worth_a_program, loose_layout
 from torchloom.frontend.pytorch.layouts import dense_order, memory_order
 from torchloom.frontend.pytorch.terms import Place
 from torchloom.frontend.pytorch.whole_ops import kernels_for_recorded_ops
@@ -60,7 +60,7 @@ class Variants:
         is_guest: bool = False,
     ) -> None:
         self.graph, self.examples, self.settings, self.instead = graph, examples, settings, instead
-        self.loose, self.is_guest = loose, is_guest
+        self.loose, self.is_guest = [n for n in loose if is_worth_a_program(examples[n])], is_guest
         self.dynamic_shapes = tuple(map(_dynamic_axes, examples)) or None
         self.free_layouts = [n for n, x in enumerate(examples) if _has_free_layout(x)]
         self.programs: defaultdict[Any, list[Graph]] = defaultdict(list)

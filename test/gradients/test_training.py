@@ -34,7 +34,7 @@ def step(model, *inputs, wrap=lambda model: model):
     parameters = list(model.parameters()) if isinstance(model, nn.Module) else []
     y = wrap(model)(*inputs)
     wanted = [x for x in (*inputs, *parameters) if x.requires_grad]
-    gradients = torch.autograd.grad(y, wanted, torch.rand(y.shape).to(y))
+    gradients = torch.autograd.grad(y, wanted, torch.rand_like(y))
     return y, gradients, list(model.buffers()) if parameters else [], torch.get_rng_state()
 
 
@@ -94,8 +94,9 @@ def test_an_op_of_pytorchs_gets_a_gradient_as_it_was_traced():
         return x.as_strided((3, 4), (2, 1)).sin().view(2, 6)
 
     x, ours = leaf(8), compiled(windows)
-    for gradient in randn(6, 2).mT, randn(1).expand(2, 6):
-        assert_same(*(torch.autograd.grad(f(x), x, gradient) for f in (ours, windows)))
+    with pytest.warns(UserWarning, match="lies in its storage"):
+        for gradient in randn(6, 2).mT, randn(1).expand(2, 6):
+            assert_same(*(torch.autograd.grad(f(x), x, gradient) for f in (ours, windows)))
 
 
 def test_a_loss_saves_no_resized_scores():
@@ -118,7 +119,7 @@ def test_a_max_pool_saves_only_small_indices_and_a_mask():
 def test_a_layer_saves_one_image_and_equal_layers_share_programs(calls):
     model, x = nn.Sequential(*(block() for _ in range(5))), randn(2, 4, 9, 8)
     assert_trains_as_eager(model, x, tolerance=1e-4)
-    assert (len(calls), len(set(calls))) == (10, 6)
+    assert (len(calls), len(set(calls))) == (10, 4)
     # The last ReLU's result is the caller's, and the input is the first convolution's.
     assert sum(y.shape == x.shape for y in saved_by(compiled(model), x)) == 5 + 1
 
@@ -152,9 +153,9 @@ def test_dropout_draws_eagers_masks_and_ends_no_program(calls, layout):
 
 
 def test_weight_gradients_do_not_cut_a_run_of_depthwise_layers(calls):
-    model = nn.Sequential(block(groups=4), block(groups=4))
-    assert_trains_as_eager(model, leaf(2, 4, 9, 8), tolerance=1e-4)
-    assert len(calls) <= 3
+    first, second = (nn.Conv2d(4, 4, 3, groups=4) for _ in range(2))
+    assert_trains_as_eager(nn.Sequential(first, nn.Tanh(), second), leaf(2, 4, 9, 8))
+    assert len(calls) == 2
 
 
 def test_images_around_convolutions_leave_in_eagers_layout():
@@ -203,16 +204,17 @@ def test_a_checkpoint_with_batch_norm():
 
 
 def test_a_network_of_any_size(calls):
-    model, compiled_once = UNet((4, 8), classes=3), partial(compiled, dynamic=True)
-    for batch, height, width in (2, 12, 16), (5, 20, 14):
-        inputs = randn(batch, 3, height, width), torch.randint(3, (batch, height, width))
-        assert_same(step(model, *inputs, wrap=compiled_once), step(model, *inputs), tolerance=1e-4)
+    model = nn.Sequential(block(), nn.MaxPool2d(2), nn.Dropout(), nn.Conv2d(4, 3, 1))
+    for x in leaf(2, 4, 12, 16), leaf(5, 4, 70, 50):
+        ours = step(model, x, wrap=partial(compiled, dynamic=True))
+        assert_same(ours, step(model, x), tolerance=1e-4)
     assert calls[: len(calls) // 2] == calls[len(calls) // 2 :]
 
 
-@pytest.mark.parametrize(
-    "norm", [nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.LayerNorm(6), nn.InstanceNorm2d(4)], ids=repr
-)
+NORMS = nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.LayerNorm(6), nn.InstanceNorm2d(4)
+
+
+@pytest.mark.parametrize("norm", NORMS, ids=lambda norm: type(norm).__name__)
 def test_autocast_with_a_norm(norm):
     def under_autocast(model):
         return torch.autocast("cpu")(model.__call__)
