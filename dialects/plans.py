@@ -175,6 +175,8 @@ class Direct(ConvolutionPlan):
     """How many lines of the next weights are asked for with each channel."""
     transposes: Literal["nothing", "sums", "results"] = "nothing"
     """What is transposed in the cache, for a result whose channels are not innermost."""
+    splits_pairs: bool = False
+    """Whether large pairs of unsigned bytes are split, so that their products fit 16 bits."""
     starts_chain: bool = False
     """Whether each tile of pixels goes through the following kernels, up to the next product."""
 

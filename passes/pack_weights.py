@@ -13,21 +13,22 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from torchloom.base.target import Target
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.formulas import round_up
 from torchloom.dialects.functions import functions
 from torchloom.dialects.loom import ConvolutionOp
+from torchloom.dialects.loom_vectors import RECTIFIED
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.builder.tensors import Tensor
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.expand import Expansion
 from torchloom.lowering.planning.costs import Costs
 from torchloom.passes.constants import Constants
+from torchloom.passes.winograd import pays_in_halfwords
 from torchloom.shape_lib.dtypes import INT8
 from torchloom.shape_lib.indices import ravel, replaced, unravel
 from torchloom.shape_lib.meta import Ranked
-from torchloom.shape_lib.symbolic import Dim, all_of, ceil_div, minimum
+from torchloom.shape_lib.symbolic import Dim, all_of, ceil_div, constant, minimum
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class PackWeights(ModulePass):
         outer = (*leading, ceil_div(filters, block), *taps)
         like = Ranked((*outer, channels, block), dtype_of(op.result.type))
         if op.multiplies_bytes:
-            depth = _choose_depth(op, constants, costs.target)
+            depth = _choose_depth(op, channels, constants, costs)
             like = Ranked((*outer, ceil_div(channels, depth), block, depth), INT8)
             _fill_up_channels(op, Expansion(indexing, op), leading[-1], channels, depth)
         packed = _packed(weights, axis, like)
@@ -70,14 +71,22 @@ class PackWeights(ModulePass):
         del op.properties["unpacked"]
 
 
-def _choose_depth(op: ConvolutionOp, constants: Constants, target: Target) -> int:
-    """Four channels, if the target multiplies the input's bytes exactly. Else two, widened."""
+def _choose_depth(op: ConvolutionOp, channels: Dim, constants: Constants, costs: Costs) -> int:
+    """Four channels, if the target can multiply the input's bytes exactly. Else two, widened."""
+    target = costs.target
     if target.has_byte_dot and bool(op.unsigned) == target.prefers_unsigned:
         return 4
-    if op.unsigned and target.multiplies_byte_pairs and _pairs_fit(constants.array(op.weights)):
+    if not (op.unsigned and target.multiplies_byte_pairs):
+        return 2
+    is_static = isinstance(channels, int)
+    if is_static and op.weights in constants and pays_in_halfwords(op, constant(channels), costs):
+        return 2
+    if _pairs_fit(constants.array(op.weights)):
         op.pairs_fit = UnitAttr()
         return 4
-    return 2
+    # The plan then splits the input's large pairs, which costs little only if they are few.
+    splits = RECTIFIED in op.attributes and is_static and channels >= costs.fewest_split_channels
+    return 4 if splits else 2
 
 
 def _pairs_fit(weights: Any) -> bool:

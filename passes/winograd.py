@@ -40,7 +40,9 @@ class PrepareWinograd(ModulePass):
         for function in functions(module):
             ops = (op for op in nested_ops(function) if isinstance(op, ConvolutionOp))
             chosen = {
-                op: sides for op in ops if _qualifies(op) and (sides := _best_sides(op, costs))
+                op: sides
+                for op in filter(_qualifies, ops)
+                if (sides := _best_sides(op, sizes_of(op.weights.type)[5] or 0, op.depth, costs))
             }
             if not chosen:
                 continue
@@ -53,32 +55,43 @@ class PrepareWinograd(ModulePass):
                 op.operands = [op.input, op.weights, transformed.ssa, op.output]
 
 
-def _qualifies(op: ConvolutionOp) -> bool:
-    """Whether it is a plain 2-D convolution with one group, and in no kernel yet.
+def pays_in_halfwords(op: ConvolutionOp, channels: int, costs: Costs) -> bool:
+    """Whether a convolution of bytes would get Winograd's method, if packed in runs of 2."""
+    return _is_plain(op) and bool(_best_sides(op, -(-channels // 2), 2, costs))
 
-    It must be of float32, or of bytes that are multiplied in 16 bits anyway.
-    """
+
+def _qualifies(op: ConvolutionOp) -> bool:
+    """It must be of float32, or of bytes that are multiplied in 16 bits anyway."""
+    return (
+        not (op.unpacked or op.winograd)
+        and (dtype_of(op.weights.type) is dtype_of(op.result.type) is FLOAT32 or op.depth == 2)
+        and _is_plain(op)
+    )
+
+
+def _is_plain(op: ConvolutionOp) -> bool:
+    """Whether it is a 2-D convolution with one group and no gaps, and in no kernel yet."""
     return (
         [(axis.stride, axis.dilation) for axis in op.windows] == [(1, 1)] * 2
-        and not (op.depthwise or op.unpacked or op.winograd)
+        and not op.depthwise
         and op.channel_dim == 1
         and sizes_of(op.weights.type)[:2] == (1, 1)
-        and (dtype_of(op.weights.type) is dtype_of(op.result.type) is FLOAT32 or op.depth == 2)
         and not isinstance(op.parent_op(), scf.ExecuteRegionOp)
     )
 
 
-def _best_sides(op: ConvolutionOp, costs: Costs) -> tuple[int, ...] | None:
-    """The sides of the patch that saves most, if any saves anything."""
-    channels = sizes_of(op.weights.type)[5] or 0  # or pairs of them
+def _best_sides(
+    op: ConvolutionOp, channels: int, depth: int, costs: Costs
+) -> tuple[int, ...] | None:
+    """The sides of the patch that saves most, if any does. A run of `depth` is one channel."""
     _, filters, *sizes = sizes_of(op.output.type)
     height, width = (USUAL_SIZE if size is None else size for size in sizes)
     if not (height and width and filters) or channels < costs.fewest_winograd_channels:
         return None
     taps = [axis.taps for axis in op.windows]
-    if op.depth > 1 and 4 * channels * op.depth * math.prod(taps) * 255 * 128 > INT32.highest:
+    if depth > 1 and 4 * channels * depth * math.prod(taps) * 255 * 128 > INT32.highest:
         return None  # The sums come out up to four times too large, and must still fit.
-    allowed = POINTS if op.depth == 1 else [EXACT_SIDE]
+    allowed = POINTS if depth == 1 else [EXACT_SIDE]
     choices = ([side for side in allowed if side > n] if n > 1 else [1] for n in taps)
     savings = {
         sides: costs.winograd_saving(sides, taps, (height, width), channels, filters)

@@ -9,6 +9,11 @@ A step may wrap around, and the result is right all the same.
 
 from collections.abc import Sequence
 
+from xdsl.dialects.builtin import UnitAttr
+
+from torchloom.dialects.dataflow import captured, producer
+from torchloom.dialects.loom import ConvolutionOp
+from torchloom.dialects.loom_vectors import RECTIFIED
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
@@ -19,6 +24,8 @@ from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.rules.contraction import convolution_windows
 from torchloom.shape_lib.symbolic import Dim, product
+
+_LOW_ZERO = 32  # A SiLU's or a hard swish's zero point is lower.
 
 
 def _offset(weights: Tensor) -> int:
@@ -39,6 +46,28 @@ def _totals(x: Tensor, axes: Sequence[int]) -> Tensor:
         return x[[along.get(axis, at) for axis, at in enumerate(index)]].to(INT32)
 
     return b.sum(Ranked(shape, INT32), [x.shape[axis] for axis in axes], term)
+
+
+def _follows_a_product(x: Tensor) -> bool:
+    pending, seen = [x.ssa], {x.ssa}
+    while pending:
+        if isinstance(op := producer(pending.pop()), ConvolutionOp):
+            return True
+        pending += (new := [y for y in (captured(op) if op else ()) if y not in seen])
+        seen.update(new)
+    return False
+
+
+def _mark_if_rectified(sums: Tensor, x: Tensor, x_zero: Tensor) -> None:
+    """Marks the convolution that gives `sums`, if `x` is an activation that is hardly negative.
+
+    The bytes of a model's own input, such as pixels, may be of any size.
+    """
+    is_low = x_zero.elements is not None and (x_zero.elements <= _LOW_ZERO).all()
+    if x.dtype.is_unsigned and is_low and _follows_a_product(x) and (op := producer(sums.ssa)):
+        for source in (op, *map(producer, captured(op))):  # A matrix product is a view of one.
+            if isinstance(source, ConvolutionOp) and not source.depthwise:
+                source.attributes[RECTIFIED] = UnitAttr()
 
 
 def _input_zero_term(x_zero: Value, weight_total: Value, weight_zero: Value, terms: Dim) -> Value:
@@ -87,6 +116,7 @@ def integer_convolution(
             ),
         )
     sums = convolved(_signed(weight))
+    _mark_if_rectified(sums, x, x_zero)
 
     def element(n: Dim, f: Dim, *at: Dim) -> Value:
         value = sums[n, f, *at]
@@ -105,6 +135,7 @@ def integer_matmul(
     rows = None if y_zero.is_all(_offset(y)) else _totals(x, [x.rank - 1])
     columns = None if x_zero.is_all(0) else _totals(y, [max(y.rank - 2, 0)])
     sums = matmul(b, result, x, _signed(y))
+    _mark_if_rectified(sums, x, x_zero)
 
     def element(*index: Dim) -> Value:
         value = sums[index]

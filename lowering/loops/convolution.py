@@ -91,14 +91,19 @@ class ConvolutionSchedule(TiledSchedule[C]):
     def weight(self, body: KernelBody, index: Shape) -> Value:
         return body.elements.at(self.op.weights, index).to(self.dtype)
 
-    def packed_input(self, body: KernelBody, outputs: Box, channels: Span) -> Buffer:
-        """The input that `outputs` need, indexed as the input is. Its padding holds zeros."""
-        b, window = body.b, list(outputs)
-        window[self.channel], overhanging = channels, []
+    def input_box(self, outputs: Box, channels: Span) -> list[Span]:
+        """What `outputs` need of the input and its padding."""
+        box = list(replaced(outputs, self.channel, channels))
         for axis in self.op.windows:
             start, *counts = outputs[axis.dim]
             reach = [(count - 1) * axis.stride + axis.extent for count in counts]
-            window[axis.dim] = Span(axis.position(start), *reach)
+            box[axis.dim] = Span(axis.position(start), *reach)
+        return box
+
+    def packed_input(self, body: KernelBody, outputs: Box, channels: Span) -> Buffer:
+        """The input that `outputs` need, indexed as the input is. Its padding holds zeros."""
+        b, window, overhanging = body.b, self.input_box(outputs, channels), []
+        for axis in self.op.windows:
             last = axis.position(
                 self.after[axis.dim] + self.units.get(axis.dim, 1) - 2, axis.taps - 1
             )

@@ -14,6 +14,7 @@ from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.convolution import ConvolutionSchedule, packed_shape
 from torchloom.lowering.loops.kernel import Kernel
+from torchloom.lowering.loops.large_pairs import split_large_pairs
 from torchloom.lowering.loops.memory import Buffer, Layout, allocate, allocate_dense
 from torchloom.lowering.loops.pixels import pixel_table
 from torchloom.lowering.loops.products import Panel, Rows, StoredSums, Sums, multiply
@@ -60,6 +61,11 @@ def may_finish_in_registers(kernel: Kernel, op: ConvolutionOp, lanes: int) -> bo
     return is_whole and isinstance(channels, int) and channels // weights[split] % vector == 0
 
 
+def may_split_pairs(kernel: Kernel, op: ConvolutionOp) -> bool:
+    runs = packed_shape(kernel, op)[-2]
+    return op.depth == 4 and bool(op.unsigned) and isinstance(runs, int) and runs > 0
+
+
 class DirectSchedule(ConvolutionSchedule[D]):
     def __init__(self, kernel: Kernel, plan: D) -> None:
         super().__init__(kernel, plan)
@@ -76,6 +82,10 @@ class DirectSchedule(ConvolutionSchedule[D]):
             plan.stores_sums
             or (not plan.channels and may_finish_in_registers(kernel, self.op, plan.lanes)),
             "stores_sums, unless all channels are one slice and all filters fill whole vectors",
+        )
+        self.require(
+            not plan.splits_pairs or may_split_pairs(kernel, self.op),
+            "unsigned bytes in a static number of runs of 4, to split pairs",
         )
         self.block = constant(self.weights[-1])
         self.vector = math.gcd(self.block, self.lanes)  # of filters
@@ -107,10 +117,13 @@ class DirectSchedule(ConvolutionSchedule[D]):
         )
         return [x._replace(start=x.start + cut.start) for x, cut in zip(spans, self.kernel.crop)]
 
+    def _channels_of(self, group: Dim) -> Span:
+        channels = self.weights[-2] * self.op.depth
+        return Span.of(channels, group * channels)
+
     def _emit_tile(self, body: KernelBody, box: Box, group: Dim) -> None:
-        b, split, channels = body.b, self.channel, self.weights[-2] * self.op.depth
-        computed = self.computed(box)
-        x = self.packed_input(body, computed, Span.of(channels, group * channels))
+        b, split, computed = body.b, self.channel, self.computed(box)
+        x = self.packed_input(body, computed, self._channels_of(group))
         if not self.plan.stores_sums:
             return self._finish_in_registers(body, x, box, group)
         sum_blocks = self.summing(body, x, computed, group)
@@ -162,11 +175,14 @@ class DirectSchedule(ConvolutionSchedule[D]):
         self, body: KernelBody, x: Buffer, box: Box, group: Dim
     ) -> Callable[[Dim, Sums], None]:
         """A function that multiplies the tile's pixels with one block of filters."""
-        b, split, windows = body.b, self.channel, self.op.windows
+        b, split, windows, excess = body.b, self.channel, self.op.windows, None
+        if self.plan.splits_pairs:
+            inputs = self.input_box(box, self._channels_of(group))
+            x, excess = split_large_pairs(b, x, inputs, self.order, 4 * self.lanes)
         batch = [0 if size == 1 else span.start for span, size in zip(box, self.weights[:split])]
 
         def window_start(index: Shape) -> Shape:
-            index = replaced(index, split, group * self.weights[-2] * self.op.depth)
+            index = replaced(index, split, self._channels_of(group).start)
             return (x.address(self.source_index(index, (0,) * len(windows))),)
 
         starts = pixel_table(b, box, self.order[:-1], self.plan.pixels, window_start)
@@ -179,6 +195,7 @@ class DirectSchedule(ConvolutionSchedule[D]):
                 lambda pixel: starts(pixel)[0],
                 sums,
                 tuple(axis.dilation * x.strides[axis.dim] for axis in windows),
+                excess,
             )
             following = (*batch, group, (block + 1) % self.weights[split + 1])
             panel = Panel(self.op.weights, (*batch, group, block), following)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import SSAValue
 
 from torchloom.base.target import CACHE_LINE_BYTES
@@ -13,7 +14,7 @@ from torchloom.dialects.loom_vectors import DotOp
 from torchloom.dialects.plans import Direct
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
-from torchloom.lowering.loops.memory import load, prefetch, store
+from torchloom.lowering.loops.memory import allocate, load, prefetch, reload, store
 from torchloom.lowering.loops.schedule import KernelBody
 from torchloom.shape_lib.indices import Shape, unravel
 from torchloom.shape_lib.symbolic import (
@@ -49,6 +50,15 @@ class StoredSums:
 
 
 @dataclass(frozen=True)
+class Excess:
+    """Further inputs, which are laid out as the others. Only `count` runs have any."""
+
+    inputs: Value
+    count: Dim
+    run: Callable[[Dim], Dim]
+
+
+@dataclass(frozen=True)
 class Rows:
     """The rows of a matrix in memory: pixels, or Winograd's patches.
 
@@ -62,6 +72,7 @@ class Rows:
     input_address: Callable[[Dim], Dim]
     sums: Sums
     tap_strides: Shape = ()
+    excess: Excess | None = None
 
 
 @dataclass(frozen=True)
@@ -105,9 +116,49 @@ def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: in
     def accumulated(weights: Value, x: Value, sums: Value) -> Value:
         if run == 1:
             return b.multiply_add(weights, x, sums)
-        names = op.properties.keys() & {"unsigned", "pairs_fit"} if run == 4 else ()
-        marks: dict[str, Any] = {name: op.properties[name] for name in sorted(names)}
+        are_set = {"pairs_fit": op.pairs_fit or rows.excess, "unsigned": op.unsigned}
+        marks: dict[str, Any] = {name: UnitAttr() for name in are_set if are_set[name] and run == 4}
         return b.emit(DotOp.name, [sums, x, weights], dtype, sums.lanes, **marks)
+
+    def add_products(
+        at: Shape, storage: Value, addresses: Sequence[Dim], sums: Sequence[Value]
+    ) -> list[Value]:
+        """For the tap and the channel `at`, whose inputs are at an address for each row."""
+        weights = [weights_at((*panel.index, *at), column) for column in columns]
+        inputs = (load(b, storage, address + b.lane(run)) for address in addresses)
+        pairs = ((weight, x) for x in inputs for weight in weights)
+        return [accumulated(*pair, old) for pair, old in zip(pairs, sums)]
+
+    def shift_of(tap: Shape) -> Dim:
+        return total(k * stride for k, stride in zip(tap, rows.tap_strides))
+
+    def zeros(count: int) -> list[Value]:
+        return [b.broadcast(b.constant(0, dtype), b.lanes_in(c)) for c in columns] * count
+
+    def excess_sums(excess: Excess, own: Shape) -> list[Value]:
+        """One row at a time. With a second loop over all rows' sums, LLVM would spill them."""
+        storage = allocate(b, [len(own) * width], dtype)
+        for k in b.each(len(own)):
+            origin = rows.input_address(own[0] + k)
+
+            def add_run(n: Dim, *initial: Value) -> list[Value]:
+                channel = excess.run(n)
+
+                def add_tap(tap: Shape, sums: Sequence[Value]) -> list[Value]:
+                    address = origin + shift_of(tap) + channel * run
+                    return add_products((*tap, channel), excess.inputs, [address], sums)
+
+                return over_taps(b, (*taps, *inner), initial, add_tap)
+
+            for column, value in zip(columns, b.fold(excess.count, zeros(1), add_run)):
+                store(b, storage, k * width + column, value)
+        addresses = (k * width + column for k in range(len(own)) for column in columns)
+        return [reload(b, storage, address) for address in addresses]
+
+    def first_sums(own: Shape) -> list[Value]:
+        if (excess := rows.excess) is None:
+            return zeros(len(own))
+        return b.branch(excess.count > 0, lambda: excess_sums(excess, own), lambda: zeros(len(own)))
 
     def add_slice(n: Dim) -> list[Value]:
         first, is_last = n * depth, equal(n, slices - 1)
@@ -131,16 +182,11 @@ def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: in
             places = [(row, column) for row in own for column in columns]
 
             def add_tap(tap: Shape, initial: Sequence[Value]) -> list[Value]:
-                shift = total(k * stride for k, stride in zip(tap, rows.tap_strides))
-
                 def add_channel(c: Dim, *sums: Value) -> list[Value]:
                     fetch_ahead(tap, step * length + c)
-                    at = (*panel.index, *tap, *unravel(first + c, (*inner, channels)))
-                    weights = [weights_at(at, column) for column in columns]
-                    place = shift + c * run + b.lane(run)
-                    inputs = (load(b, rows.inputs, origin + place) for origin in origins)
-                    pairs = ((weight, x) for x in inputs for weight in weights)
-                    return [accumulated(*pair, old) for pair, old in zip(pairs, sums)]
+                    at = (*tap, *unravel(first + c, (*inner, channels)))
+                    addresses = [origin + shift_of(tap) + c * run for origin in origins]
+                    return add_products(at, rows.inputs, addresses, sums)
 
                 return b.fold(length, initial, add_channel)
 
@@ -148,11 +194,7 @@ def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: in
                 assert isinstance(rows.sums, StoredSums)
                 return [rows.sums.load(*at) for at in places]
 
-            initial = b.branch(
-                equal(n, 0),
-                lambda: [b.broadcast(b.constant(0, dtype), b.lanes_in(c)) for _, c in places],
-                resumed,
-            )
+            initial = b.branch(equal(n, 0), lambda: first_sums(own), resumed)
             for at, value in zip(places, over_taps(b, taps, initial, add_tap)):
                 rows.sums(*at, value)
         return []

@@ -18,7 +18,11 @@ from torchloom.dialects.formulas import (
 from torchloom.dialects.kernels import computes_data
 from torchloom.dialects.loom import ConvolutionOp
 from torchloom.lowering.loops.convolution import channels_last, convolution_tiler, packed_shape
-from torchloom.lowering.loops.direct import may_finish_in_registers, may_transpose_results
+from torchloom.lowering.loops.direct import (
+    may_finish_in_registers,
+    may_split_pairs,
+    may_transpose_results,
+)
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.sweeps import vector_axes
 from torchloom.lowering.loops.tiling import Tiler
@@ -88,6 +92,9 @@ class ProductPlanner:
             and _finishes_in_registers(self.kernel, self.op, costs)
             and may_finish_in_registers(self.kernel, self.op, costs.lanes)
         )
+        might_saturate = costs.target.multiplies_byte_pairs and not costs.target.has_byte_dot
+        if might_saturate and not self.op.pairs_fit and may_split_pairs(self.kernel, self.op):
+            fields["splits_pairs"] = True
         return plans.Direct(**fields, pixels=at_once, stores_sums=not in_registers)
 
     def _choose_tile(self) -> dict[int, Formula]:

@@ -209,6 +209,8 @@ class Costs:
     depthwise_pixels: ClassVar = 8
     """In registers."""
     longest_unrolled_row: ClassVar = 16
+    fewest_split_channels: ClassVar = 16
+    """For large pairs of bytes to be split. With fewer, the vectors for that are mostly empty."""
 
     def finishing_in_registers_pays(self, ops: Sequence[str]) -> bool:
         """Whether the scalar `ops` after a convolution had better take each sum as it is ready.

@@ -105,27 +105,97 @@ def test_the_saturating_multiply_is_used_only_where_it_cannot_saturate(pair, fit
     np.testing.assert_array_equal(*run(lowered.program, [x]), expected)
 
 
-# For a target and the largest weight: the multiply, and how many the innermost loop has.
+def as_activation(g, *shape):
+    """A parameter that has been through a product, which leaves it as it is."""
+    ones = np.ones((shape[1], 1, *[1] * (len(shape) - 2)), np.int8)
+    return g("Cast", g("ConvInteger", g.parameter(*shape), ones, group=shape[1]), to=2)
+
+
+def with_large_pairs(shape, share):
+    """Small bytes, as after a ReLU. In a `share` of the channels, some pairs are not."""
+    x, rng = bytes_(*shape) // 2, np.random.default_rng(0)
+    pairs = [(255, 255), (255, 2), (2, 255), (128, 129), (128, 128), (255, 1), (200, 100)]
+    for first in 2 * np.flatnonzero(rng.random(shape[1] // 2) < share):
+        for pair in pairs:
+            n, *pixel = rng.integers([shape[0], *shape[2:]])
+            x[n, first : first + 2, *pixel] = pair
+    return x
+
+
+@pytest.mark.parametrize(
+    ("target", "backend", "shape", "filters", "options"),
+    [
+        ("x86-64-v3", None, (2, 70, 9, 11), (40, 70, 1, 1), {}),
+        ("x86-64-v3", "interpreter", (1, 20, 3, 4), (20, 20, 1, 2), {}),
+        ("x86-64-v3", None, (1, 16, 1, 1), (3, 16, 1, 1), {}),
+        ("x86-64-v3", None, (1, 1000, 5, 5), (16, 1000, 3, 3), {"stride": 2}),  # in slices
+        ("x86-64-v2", None, (1, 36, 40, 30), (32, 18, 3, 2), {"groups": 2, "padding": 1}),
+        ("x86-64-v4", None, (1, 200, 9, 8), (70, 200, 1, 3), {"dilation": 2, "padding": 2}),
+    ],
+)
+def test_large_pairs_of_the_input_are_split_off(target, backend, shape, filters, options):
+    g, weight = Graph(), bytes_(*filters, dtype=np.int8)
+    x = as_activation(g, "N", shape[1], *(shape[2:] if shape[0] == 1 else "HW"))
+    y = g(
+        *("ConvInteger", x, weight),
+        strides=[options.get("stride", 1)] * 2,
+        dilations=[options.get("dilation", 1)] * 2,
+        pads=[options.get("padding", 0)] * 4,
+        group=options.get("groups", 1),
+    )
+    lowered = Lowered(g.model(y), target, backend)
+    assert "splits_pairs = true" in lowered.kernels
+    assert "pairs_fit" in lowered.loops
+    for x in (*(with_large_pairs(shape, n) for n in (1, 0.1, 0)), np.full(shape, 255, np.uint8)):
+        expected = F.conv2d(*(torch.from_numpy(a).double() for a in (x, weight)), **options)
+        np.testing.assert_array_equal(*run(lowered.program, [x]), expected.numpy())
+
+
+@pytest.mark.parametrize(
+    ("source", "zero", "is_split"),
+    [(as_activation, 9, True), (as_activation, 128, False), (Graph.parameter, 0, False)],
+)
+def test_pairs_are_split_only_if_most_are_likely_to_be_small(source, zero, is_split):
+    g, weight = Graph(), bytes_(64, 24, dtype=np.int8)
+    y = g("MatMulInteger", source(g, 1, 30, 64), weight, np.uint8(zero))
+    lowered, x = Lowered(g.model(y), "x86-64-v3"), bytes_(1, 30, 64)
+    assert ("splits_pairs = true" in lowered.kernels) == is_split
+    np.testing.assert_array_equal(*run(lowered.program, [x]), (x.astype(int) - zero) @ weight)
+
+
+def test_winograd_is_preferred_to_the_fast_multiply():
+    model, x, expected = sums_of(bytes_(64, 64, 3, 3, dtype=np.int8, most=64), (1, 64, 16, 16))
+    lowered = Lowered(model, "x86-64-v3")
+    assert "winograd<" in lowered.kernels
+    np.testing.assert_array_equal(*run(lowered.program, [x]), expected)
+
+
+# For a target, the largest weight and the zero point: the multiply, and how many a loop has.
 INSTRUCTIONS = {
-    ("x86-64-v3", 127): (r"vpmaddwd.*%ymm", 12),
-    ("x86-64-v3", 64): (r"vpmaddubsw.*%ymm", 12),
-    ("x86-64-v3-vnni", 127): (r"\{vex\}\s*vpdpbusd.*%ymm", 12),
-    ("x86-64-v4", 127): (r"vpmaddwd.*%zmm", 24),
-    ("x86-64-v4", 64): (r"vpmaddubsw.*%zmm", 24),
-    ("x86-64-v4-vnni", 127): (r"vpdpbusd.*%zmm", 24),
-    ("aarch64-dotprod", 127): (r"sdot\sv\d+\.4s", 24),
+    ("x86-64-v3", 127, 99): (r"vpmaddwd.*%ymm", 12),
+    ("x86-64-v3", 127, 0): (r"vpmaddubsw.*%ymm", 12),
+    ("x86-64-v3", 64, 0): (r"vpmaddubsw.*%ymm", 12),
+    ("x86-64-v3-vnni", 127, 0): (r"\{vex\}\s*vpdpbusd.*%ymm", 12),
+    ("x86-64-v4", 127, 99): (r"vpmaddwd.*%zmm", 24),
+    ("x86-64-v4", 127, 0): (r"vpmaddubsw.*%zmm", 24),
+    ("x86-64-v4", 64, 0): (r"vpmaddubsw.*%zmm", 24),
+    ("x86-64-v4-vnni", 127, 0): (r"vpdpbusd.*%zmm", 24),
+    ("aarch64-dotprod", 127, 0): (r"sdot\sv\d+\.4s", 24),
 }
 
 
-@pytest.mark.parametrize(("target", "most"), INSTRUCTIONS)
-def test_the_sums_stay_in_registers(target, most):
-    model, *_ = sums_of(bytes_(192, 256, 1, 1, dtype=np.int8, most=most), (1, 256, 10, 10), zero=0)
+@pytest.mark.parametrize(("target", "most", "zero"), INSTRUCTIONS)
+def test_the_sums_stay_in_registers(target, most, zero):
+    g, weight = Graph(), bytes_(192, 256, 1, 1, dtype=np.int8, most=most)
+    x = g.floats(as_activation(g, 1, 256, 12, 12), zero=zero)
+    model = g.model(g("Conv", x, g("DequantizeLinear", weight, ONE)))
     text, _ = emit_llvm(Lowered(model, target, "interpreter").module)
     machine, code = target_machine(TARGETS[target]), llvm.parse_assembly(text)
     optimize(code, TARGETS[target], machine, ["main"], is_brief=True)
-    multiply, count = INSTRUCTIONS[target, most]
+    multiply, count = INSTRUCTIONS[target, most, zero]
     loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?\t.*\1\n)", machine.emit_assembly(code), re.M)
-    body = min((body for _, body in loops if re.search(multiply, body)), key=len)
+    # A loop of at most four is for the excess of one pixel's large pairs.
+    body = min((body for _, body in loops if len(re.findall(multiply, body)) > 4), key=len)
     assert len(re.findall(multiply, body)) == count, body
     assert len(re.findall(r"%rsp|\[sp", body)) <= 2 * ("ubsw" in multiply), body  # It needs ones.
 

@@ -139,6 +139,7 @@ def random_plan(rng, plan):
         **dict.fromkeys(("stores_input", "stores_sums", "unrolls_row"), (False, True)),
         **dict.fromkeys(("pixels", "patches", "results"), (1, 1, 2, 5, 7)),
         **dict.fromkeys(("merges_input", "merges_channels"), (False, True)),
+        "splits_pairs": (False, False, True),
         "margins": ((), (), (0, 3), (5, 9)),
         "tiles_per_task": (1, 3, "size0"),
         "channels": (0, 1, 5, 16),
