@@ -152,7 +152,10 @@ def sampled_axes(x: Tensor, mode: Dim, pad: Dim, corners: bool, as_onnx: bool) -
 
 
 class _Taps(NamedTuple):
-    """Tables by batch, tap and point. A single tap has no weights, and a pair has one pixel."""
+    """Tables by batch, tap and point. A single tap has no weights.
+
+    A pair has only its left pixel, and the weight of its second place.
+    """
 
     axis: SampledAxis
     pixels: Tensor
@@ -162,26 +165,30 @@ class _Taps(NamedTuple):
         row = 0 if self.axis.mode == "bilinear" else tap
         return self.axis.place(self.pixels[n, row, *point], tap)
 
+    def weight(self, n: Dim, tap: int, point: Sequence[Dim]) -> Value:
+        assert self.weights is not None
+        if self.axis.mode != "bilinear":
+            return self.weights[n, tap, *point]
+        return self.weights[n, 0, *point] if tap else 1 - self.weights[n, 0, *point]
+
 
 def _tabulate_taps(axis: SampledAxis, grid: Tensor, coordinate: int, dtype: DType) -> _Taps:
     b, (batch, *points, _) = axis.b, grid.shape
     at = b.tabulate(
         Ranked((batch, *points), dtype), lambda *i: axis.position(grid[*i, coordinate].to(dtype))
     )
-    shape = (batch, axis.tap_count, *points)
-    if axis.mode == "bilinear":
-        like = Ranked((batch, 1, *points), INT32)
-        pixels = b.tabulate(like, lambda n, _, *i: axis.left_pixel(at[n, *i]))
-    else:
-        pixels = b.tabulate(Ranked(shape, INT32), lambda n, tap, *i: axis.pixel(at[n, *i], tap))
-    if axis.mode == "nearest":
-        return _Taps(axis, pixels, None)
+    is_pair = axis.mode == "bilinear"
+    shape = (batch, 1 if is_pair else axis.tap_count, *points)
+
+    def pixel(n: Dim, tap: Dim, *point: Dim) -> Value:
+        return axis.left_pixel(at[n, *point]) if is_pair else axis.pixel(at[n, *point], tap)
 
     def weight(n: Dim, tap: Dim, *point: Dim) -> Value:
-        own = at[n, *point]
-        return axis.weight(own, axis.tap_in_pair(own, tap) if axis.mode == "bilinear" else tap)
+        return axis.weight(own := at[n, *point], axis.tap_in_pair(own, 1) if is_pair else tap)
 
-    return _Taps(axis, pixels, b.tabulate(Ranked(shape, dtype), weight))
+    pixels = b.tabulate(Ranked(shape, INT32), pixel)
+    weights = None if axis.mode == "nearest" else b.tabulate(Ranked(shape, dtype), weight)
+    return _Taps(axis, pixels, weights)
 
 
 def grid_sample(
@@ -215,13 +222,13 @@ def grid_sample(
             """The sample along the axes for which no tap is chosen yet."""
             if len(chosen) == len(axes):
                 return read(chosen)
-            weights = tables[len(chosen)].weights
+            own = tables[len(chosen)]
             taps = [blend(*chosen, k) for k in range(_TAP_COUNTS[name])]
-            if weights is None:
+            if own.weights is None:
                 return taps[0]
             terms = (
                 [tap.to(dtype) for tap in taps],
-                [weights[n, k, *point] for k in range(len(taps))],
+                [own.weight(n, k, point) for k in range(len(taps))],
             )
             is_eagers_row = as_eager and len(chosen) == 1
             return weighted_sum(*terms, (1, 0, 2, 3), 1) if is_eagers_row else weighted_sum(*terms)
@@ -232,7 +239,7 @@ def grid_sample(
             for corner in product((0, 1), repeat=len(axes)):
                 taps = list(zip(tables, corner))
                 values.append(read(corner).to(dtype))
-                factors = [own.weights[n, k, *point] for own, k in taps[::-1] if own.weights]
+                factors = [own.weight(n, k, point) for own, k in taps[::-1]]
                 weights.append(reduce(mul, factors))
             return weighted_sum(values, weights, fused=0 if in_volume else None)
 

@@ -10,17 +10,18 @@ from itertools import product
 from operator import and_, mul
 from typing import Any, NamedTuple
 
+from torchloom.dialects.loom import Axis, AxisKind
 from torchloom.lowering.builder.arithmetic import integer_type_for
-from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
+from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg.eager_order import weighted_sum
 from torchloom.lowering.linalg.sampling import SampledAxis, pixel_centres, sampled_axes
 from torchloom.shape_lib import symbolic
-from torchloom.shape_lib.dtypes import BOOL, INT32
+from torchloom.shape_lib.dtypes import BOOL, INT32, INT64
 from torchloom.shape_lib.indices import Shape, unravel
 from torchloom.shape_lib.meta import Ranked
-from torchloom.shape_lib.symbolic import Dim, equal
+from torchloom.shape_lib.symbolic import Dim, choose, equal
 
 
 def _coordinates(grid: Tensor, n: Dim, point: Sequence[Dim]) -> list[Value]:
@@ -152,25 +153,21 @@ def grid_sample_backward(
 def affine_grid_backward(
     b: TensorBuilder, result: Ranked, grad: Tensor, size: Sequence[Dim], align_corners: bool
 ) -> Tensor:
-    """Sums over the rows first, with and without their coordinates, and then along a row."""
-    dtype, (batch, *rows, width, count) = grad.dtype.widened, grad.shape
-    *down, across = (pixel_centres(b, extent, align_corners, dtype) for extent in size[2:])
+    """A separable sum with two outputs on each axis: plain, and weighted by the pixels' centres."""
+    dtype, axes = grad.dtype.widened, range(1, grad.rank - 1)
+    if 0 in grad.shape:
+        return b.full(result, 0)
 
-    def add_row(index: Shape, row: Shape, *sums: Value) -> list[Value]:
-        n, column, k = index
-        term = grad[n, *row, column, k].to(dtype)
-        terms = [*(term * centres[i] for centres, i in zip(down, row)), term]
-        return [total + own for total, own in zip(sums, terms)]
+    def taps(axis: int) -> Taps:
+        centres = pixel_centres(b, extent := grad.shape[axis], align_corners, dtype)
+        first, last = (b.tabulate(Ranked((2,), INT64), lambda _: n) for n in (0, extent - 1))
+        like = Ranked((2, extent), dtype)
+        weights = b.tabulate(like, lambda output, k: b.select(output > 0, centres[k], 1))
+        return Taps(2, Axis(axis, kind=AxisKind.WEIGHTED), extent, [first, last, weights])
 
-    zeros = b.full(Ranked((batch, width, count), dtype), 0)
-    *weighted, plain = b.reduce([zeros] * count, rows, add_row)
+    [sums] = b.separable("sum", [grad], list(map(taps, axes)), dtype)
 
-    def term(index: Shape, column: Shape) -> Value:
-        n, k, wanted = index
-        at = (n, *column, k)
-        chosen = plain[at]
-        for m, other in enumerate([chosen * across[column], *(y[at] for y in weighted[::-1])]):
-            chosen = b.select(equal(wanted, m), other, chosen)
-        return chosen
+    def element(n: Dim, row: Dim, column: Dim) -> Value:
+        return sums[n, *(choose(equal(column, len(axes) - axis), 1, 0) for axis in axes), row]
 
-    return b.sum(Ranked(result.shape, dtype), [width], term).to(result.dtype)
+    return b.tabulate(result, element)
