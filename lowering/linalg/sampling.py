@@ -90,9 +90,9 @@ class SampledAxis:
         b, size = self.b, self.size
         if self.mode != "bilinear":
             return b.index(pixel.maximum(0), 0, size - 1), pixel >= 0
-        start = self.pair_start(pixel)
-        is_tap = (start + tap).eq(pixel) | (start + tap).eq(pixel + 1)
-        index = b.index(start, 0, maximum(size - 2, 0)) + minimum(tap, size - 1)
+        last_start = maximum(size - 2, 0)
+        is_tap = (pixel >= tap - 1) & (pixel <= last_start + tap)
+        index = b.index(self.pair_start(pixel), 0, last_start) + minimum(tap, size - 1)
         return index, is_tap & b.value(tap < size, BOOL)
 
     def weight(self, at: Value, tap: Dim | Value) -> Value:
