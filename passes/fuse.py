@@ -202,7 +202,9 @@ class _Fusion:
         places = {demand.place for demand in demands}
         if self.most_recomputed and self._is_elementwise(op):
             return len(places) <= self.most_recomputed and len({d.kernel for d in demands}) <= 1
-        if all(demand.once for demand in demands) and (len(places) <= 1 or self._spreads(op)):
+        if len(places) <= 1 and all(demand.once for demand in demands):
+            return True
+        if all(d.once or not self._gathers(d.read) for d in demands) and self._spreads(op):
             return True
         return self._joins_unrolled(op, {demand.kernel for demand in demands})
 
@@ -219,7 +221,8 @@ class _Fusion:
         if not isinstance(op, GenericOp) or not self._is_elementwise(op):
             return is_uniform(op)
         work = [inner.name for inner in op.body.walk() if computes_data(inner)]
-        if (steps := steps - max(len(work), 1)) < 0 or any(x.startswith("math.") for x in work):
+        is_costly = any(name.startswith("math.") and name != "math.fma" for name in work)
+        if (steps := steps - max(len(work), 1)) < 0 or is_costly:
             return False
         size = product(self.indexing.shape(op.results[0]))
         return all(
@@ -227,6 +230,10 @@ class _Fusion:
             or self._spreads(producer(read.tensor), steps)
             for read in self.indexing.reads(op, self._own_index(op))
         )
+
+    def _gathers(self, read: Read) -> bool:
+        used = symbols_of(*read.index) & self.indexing.origins.keys()
+        return not all(map(self.indexing.is_size, used))
 
     def _takes_a_box(self, demand: _Demand) -> bool:
         """Whether the kernel's vectors can run along the axes of what it reads."""

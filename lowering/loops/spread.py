@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 
+from torchloom.base.target import CACHE_LINE_BYTES
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.formulas import round_up
 from torchloom.dialects.loom import SpreadOp
@@ -35,6 +36,7 @@ from torchloom.shape_lib.symbolic import Dim, bounds, ceil_div, constant, produc
 MOST_CHANNELS = 16
 """Of a tile. They are the lanes of one vector."""
 _CHUNK = 64  # points, whose taps are computed together
+_AHEAD = 4 * _CHUNK  # The processor does not prefetch for so many planes by itself.
 _MOST_SHUFFLED = 4  # channels, which plain loads and shuffles can pick apart
 
 
@@ -161,6 +163,9 @@ class _Tile:
             sweep(b, box, (0, 1), fill, self.plan.lanes, excluded=[0])
             return filled
         for channel in b.each(channels.size):
+            for n in range(0, _CHUNK, CACHE_LINE_BYTES // self.dtype.size):
+                ahead = self._index(channels.start + channel, chunk.start + _AHEAD + n)
+                self.body.prefetch(self.op.updates, ahead)
             self._any_point(chunk, lambda n: fill((n, channel)))
         if width == 1:
             return filled

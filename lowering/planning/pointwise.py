@@ -78,19 +78,33 @@ def plan_pointwise(kernel: Kernel, costs: Costs) -> list[Plan]:
 def _registers(kernel: Kernel, row: Sequence[int], unrolled: Sequence[int], costs: Costs) -> int:
     if row and not unrolled and kernel.shares_loops(row):
         return costs.looping_registers
-    if kernel.reductions and not unrolled:
+    gathers = _gathers(kernel)
+    if kernel.reductions and not unrolled and not (gathers and len(kernel.results) > 1):
         return costs.registers
-    if any(kernel.depends_on_data(*read.index) for read in kernel.stored_reads(kernel.index)):
+    if gathers:
         return costs.gathering_registers
     return costs.elementwise_registers(kernel.shape, dtype_of(kernel.results[0].type))
+
+
+def _gathers(kernel: Kernel) -> bool:
+    return any(kernel.depends_on_data(*read.index) for read in kernel.stored_reads(kernel.index))
+
+
+def _has_own_lookup_loops(kernel: Kernel, axis: int) -> bool:
+    """Whether each element along `axis` runs a loop over other places, which data choose."""
+    if kernel.shares_loops(()):
+        return not kernel.shares_loops([axis])
+    sums = [read for read in kernel.all_reads if producer(read.tensor) in kernel.reductions]
+    are_own = all(kernel.index[axis] in symbols_of(*read.index) for read in sums)
+    return bool(sums) and are_own and _gathers(kernel)
 
 
 def _axes_worth_unrolling(kernel: Kernel) -> tuple[int, ...]:
     """The short axis, if its elements share work that differs from one result to the next."""
     if (axis := short_axis(kernel.shape)) is None:
         return ()
-    if kernel.shares_loops(()) and not kernel.shares_loops([axis]):
-        return ()  # Each of its elements runs a loop of its own.
+    if _has_own_lookup_loops(kernel, axis):
+        return ()
     others = [loop[0] for loop in separate_loops(kernel) if loop != (axis,)]
     own, moving = kernel.index[axis], symbols_of(*(kernel.index[n] for n in others[-1:]))
     for read in kernel.all_reads:

@@ -1,8 +1,9 @@
 import pytest
 import torch
-import torchvision  # noqa: F401
+from gradient_cases import gradient_case
 from harness import case, channels_last, checked, randn, with_holes
 from torch.export import Dim
+from torchvision import ops
 
 import torchloom
 
@@ -89,7 +90,25 @@ POOLS = {
     ),
 }
 
+
+def forward(x, boxes):
+    return [
+        ops.roi_align(x, boxes, (3, 2), 0.7),
+        ops.roi_pool(x, boxes, (3, 2), 0.7),
+        ops.ps_roi_align(x, boxes, (3, 2), 0.7, 2),
+        ops.ps_roi_pool(x, boxes, (3, 2), 0.7),
+    ]
+
+
 test_pools = checked(POOLS)
+test_through_autograd = checked({"all": gradient_case(forward, MAP, BOXES, wrt=[0])})
+
+
+def test_gradcheck():
+    """The boxes miss the last row and column, which `ps_roi_pool` reads only on its way back."""
+    x, boxes = randn(2, 6, 7, 8, dtype=torch.float64).requires_grad_(), BOXES[[0, 3, 4]].double()
+    program = torchloom.compile(lambda x: forward(x, boxes), (x,), gradients=True)
+    assert torch.autograd.gradcheck(program, (x,), fast_mode=True)
 
 
 def test_float16_sums_in_float32():

@@ -1,10 +1,11 @@
 import itertools
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from gradient_cases import gradient_case
-from harness import ANY_SIZE, case, channels_last, checked, randn, with_holes
+from gradient_cases import gradient_case, vector_jacobian_product
+from harness import ANY_SIZE, case, channels_last, checked, randn, tensors_of, with_holes
 from torch.export import Dim
 
 import torchloom
@@ -90,8 +91,8 @@ SAMPLES = {
 }
 
 
-def affine(*size):
-    return lambda theta: [F.affine_grid(theta, size, corners) for corners in (False, True)]
+def affine(*size, corners=(False, True)):
+    return lambda theta: [F.affine_grid(theta, size, c) for c in corners]
 
 
 def warp(x, theta):
@@ -108,7 +109,9 @@ def penalty(theta):
 
 GRIDS = {
     "plane": gradient_case(affine(2, 3, 5, 11), randn(2, 2, 3)),
-    "volume": gradient_case(affine(2, 1, 3, 1, 9), randn(2, 3, 4, dtype=torch.float64)),
+    "volume": gradient_case(
+        affine(2, 1, 3, 1, 9, corners=[False]), randn(2, 3, 4, dtype=torch.float64)
+    ),
     "bfloat16": gradient_case(
         affine(1, 3, 5, 11),
         randn(1, 2, 3, dtype=torch.bfloat16),
@@ -139,3 +142,38 @@ def test_a_nan_that_a_padding_moves_to_the_first_pixel_has_that_pixels_gradient(
     gradients = backward(padding=padding)
     program = torchloom.compile(gradients, (grad, x, grid))
     torch.testing.assert_close(program(grad, x, nowhere), gradients(grad, x, moved))
+
+
+@pytest.mark.parametrize("tile", ["1, 1, 5", "1, 2, 2", "1, 3, 1", "1, 8, 3"])
+def test_no_tile_changes_a_bit(tile, tmp_path):
+    gradient = backward(mask=(True, False))
+    text = torchloom.lower(gradient, tuple(WIDE), to="plans")
+    edited, count = re.subn(r"spread<tile = \[.*?\]", f"spread<tile = [{tile}, 18]", text)
+    (path := tmp_path / "edited.mlir").write_text(edited)
+    [expected] = torchloom.compile(gradient, tuple(WIDE))(*WIDE)
+    for backend in ("native", "interpreter"):
+        [actual] = tensors_of(torchloom.compile(path, backend=backend)(*WIDE))
+        assert count == 1 and torch.equal(actual, expected)
+
+
+def test_the_backward_pass_of_an_affine_warp_stores_no_grid():
+    def gradients(grad, x, theta):
+        return vector_jacobian_product(warp)(x, theta, [grad])
+
+    x = randn(3, 5, 40, 48)
+    text = torchloom.lower(gradients, (x.clone(), x, randn(3, 2, 3)), to="plans")
+    stored = re.findall(r"scf.execute_region -> (.*) {", text)
+    assert stored and not any("40x48x2x" in types for types in stored)
+
+
+@pytest.mark.parametrize(
+    "mode, padding, rank",
+    [("bilinear", "reflection", 2), ("bicubic", "border", 2), ("bilinear", "zeros", 3)],
+)
+def test_gradcheck(mode, padding, rank):
+    def function(x, theta):
+        return F.grid_sample(x, F.affine_grid(theta, x.shape, True), mode, padding, True)
+
+    shapes = (2, 2, *[3, 4, 2][:rank]), (2, rank, rank + 1)
+    leaves = tuple(randn(*shape, dtype=torch.float64).requires_grad_() for shape in shapes)
+    assert torch.autograd.gradcheck(torchloom.compile(function, leaves, gradients=True), leaves)

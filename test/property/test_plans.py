@@ -37,6 +37,11 @@ def resize(size, mode="bilinear", **options):
     return lambda x: F.interpolate(x, size, mode=mode, **options)
 
 
+def warp_gradient(x):
+    grid = x[:, :2].permute(0, 2, 3, 1)
+    return torch.ops.aten.grid_sampler_2d_backward(x, x, grid, 0, 0, False, [True, False])[0]
+
+
 # The function and its inputs. With several, the height and the width are dynamic.
 PROGRAMS = {
     "padded_pool": (lambda x: F.avg_pool2d(x.exp(), 3, 2, 1), IMAGE),
@@ -62,6 +67,8 @@ PROGRAMS = {
     "softmax_any_size": (lambda x: x.softmax(-1), IMAGE, randn(2, 3, 2, 3), randn(2, 3, 2, 300)),
     "sum_of_columns": (lambda x: x.sum(2), IMAGE),
     "scatter": (lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), EVEN),
+    "spread": (warp_gradient, DEEP),
+    "spread_any_size": (warp_gradient, *map(channels_last, (DEEP, randn(1, 24, 2, 3)))),
     "strided_convolution": (lambda x: F.conv2d(x, WEIGHT[:, :12], None, 2, 1, 1, 2), DEEP),
     "winograd": (lambda x: F.conv2d(x, WEIGHT, padding=1).relu(), DEEP),
     "winograd_any_size": (lambda x: F.conv2d(x, WEIGHT, padding=1), DEEP, randn(1, 24, 2, 7)),
