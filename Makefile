@@ -9,6 +9,7 @@ FOLDERS := base dialects driver frontend interpreter lowering passes runtime sha
 CAPTURE_TESTS := test/capture --ignore test/capture/test_networks_of_any_size.py \
     test/api/test_torch_compile*.py test/api/test_messages.py \
     test/api/test_garbage.py test/property/test_capture_programs.py test/runtime/test_storages.py \
+    $(foreach name,accelerated_gradients captured_gradients gradients_within_models,test/gradients/test_$(name).py) \
     $(foreach name,callables escapes rules,test/accelerate/test_$(name).py) \
     $(foreach name,capture guards layouts torchvision,test/e2e/test_$(name).py)
 

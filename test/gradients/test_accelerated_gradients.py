@@ -77,6 +77,7 @@ WRITES = [
         "x.detach().mul_(GAIN)",
         "x.data.mul_(GAIN)",
         "Scaling.apply(x, GAIN)",
+"Scaling.apply(x[1], GAIN)",
         "x = Passing.apply(x, GAIN)",
     ),
     "with torch.no_grad(): x.mul_(GAIN)",
