@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, integers, randn, tensors_of
+from harness import assert_same, integers, randn, since, tensors_of
 from torch.autograd import forward_ad
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -77,7 +77,6 @@ WRITES = [
         "x.detach().mul_(GAIN)",
         "x.data.mul_(GAIN)",
         "Scaling.apply(x, GAIN)",
-"Scaling.apply(x[1], GAIN)",
         "x = Passing.apply(x, GAIN)",
     ),
     "with torch.no_grad(): x.mul_(GAIN)",
@@ -112,6 +111,12 @@ def outcome(results, sources):
 def test_gradients(name):
     functions = torchloom.accelerate(CASES[name]), CASES[name]
     assert_same(*(outcome(f(IMAGE), SOURCES) for f in functions))
+
+
+@since("2.14", "PyTorch refuses to mark a placeholder's view as dirty")
+def test_a_function_that_writes_to_a_view():
+    function = of("Scaling.apply(x[1], GAIN)", "x")
+    assert_same(*(outcome(f(IMAGE), SOURCES) for f in (torchloom.accelerate(function), function)))
 
 
 @pytest.mark.parametrize(

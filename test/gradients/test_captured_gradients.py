@@ -6,6 +6,7 @@ from gradient_cases import gradient_case
 from harness import ANY_SIZE, channels_last, checked, randn
 
 DYNAMIC = torch.export.Dim.DYNAMIC
+SAMPLES = randn(2, 3, 2).sigmoid()
 
 
 def any_size(function, **options):
@@ -49,6 +50,27 @@ CASES = {
     "resize by a factor": any_size(lambda x: F.interpolate(x, scale_factor=1.7, mode="bicubic")),
     "antialiased resize": any_size(
         lambda x: F.interpolate(x, half(x), mode="bilinear", antialias=True)
+    ),
+    "resize by a dynamic factor": gradient_case(
+        lambda x, factor: F.interpolate(x * factor, scale_factor=factor, mode="bilinear"),
+        *(randn(2, 3, 10, 13), 1.7),
+        dynamic=(ANY_SIZE, DYNAMIC),
+        also=[(randn(2, 3, 7, 18), 0.6)],
+    ),
+    "fractional pool": any_size(
+        lambda x: F.fractional_max_pool2d(x, 2, half(x), _random_samples=SAMPLES)
+    ),
+    "empty batch": gradient_case(
+        lambda x: F.max_pool2d(x.relu(), 2).sum(1) * x.mean(1)[:, :2, :2],
+        randn(3, 2, 4, 5),
+        dynamic=({0: DYNAMIC},),
+        also=[(randn(0, 2, 4, 5),), (randn(1, 2, 4, 5),)],
+    ),
+    "sizes of 1": gradient_case(
+        lambda x, y: (x * y).softmax(0) @ y[:, None].expand(-1, 2),
+        *(randn(3, 4), randn(4)),
+        dynamic=({0: DYNAMIC, 1: DYNAMIC}, {0: DYNAMIC}),
+        also=[(randn(2, 1), randn(1)), (randn(1, 5), randn(5))],
     ),
     "channels last": gradient_case(
         lambda x: F.interpolate(x, scale_factor=2), channels_last(randn(2, 3, 4, 5))

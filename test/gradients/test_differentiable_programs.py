@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from emulator import emulated
 from harness import ANY_SIZE, assert_same, channels_last, integers, randn, tensors_of
 from torch.autograd import forward_ad
 from torchvision import tv_tensors
@@ -183,6 +184,12 @@ def test_bfloat16():
     x = leaf(1, 2, 6, 8, dtype=torch.bfloat16)
     # Eager would round each partial sum.
     assert_like_eager(differentiable(resize, x), lambda x: resize(x.float()).bfloat16(), x)
+
+
+def test_the_cuda_back_end():
+    x, target = leaf(1, 2, 4, 5), leaf(1, 2, 7, 9)
+    with emulated():
+        assert_like_eager(differentiable(loss, x, target, backend="cuda"), loss, x, target.detach())
 
 
 def test_autocast():

@@ -65,7 +65,8 @@ def call_twin(twin: Any, *args: Any, **kwargs: Any) -> Any:
     first = named.pop("input" if kwargs else next(iter(named)))
 
     def backward(gradient: torch.Tensor, inputs: Any, others: Any) -> Any:
-        given = named | {"self": inputs[0]} | dict(zip(["indices"], others))
+        given = named | {"self": inputs[0], "input_size": inputs[0].shape}
+        given |= zip(["indices"], others)
         backward = _backward_twin(f"{name}_backward")
         operands = [gradient, *(given[p.name] for p in schema_of(backward).arguments[1:])]
         return without_gradient(f"{name}_backward", partial(backward, *operands), [gradient])
@@ -102,13 +103,16 @@ def _as_one_row(name: str, arguments: dict[str, Any]) -> Any:
 @cache
 def _backward_twin(name: str) -> Any:
     op = getattr(_ATEN, name).default
-    TWINS.define(str(schema_of(op)).removeprefix("aten::").replace(", int", ", SymInt"))
+    schema = str(schema_of(op)).removeprefix("aten::")
+    TWINS.define(schema.replace(", int", ", SymInt").replace("float?", "Scalar?"))
     TWINS.impl(name, op, "CompositeExplicitAutograd")
     TWINS.impl(name, partial(_fake_gradient, name), "Meta")
     return getattr(_TWINS, name).default
 
 
-def _fake_gradient(name: str, gradient: torch.Tensor, x: Any, *_: Any) -> torch.Tensor:
+def _fake_gradient(name: str, gradient: torch.Tensor, x: Any, *others: Any) -> torch.Tensor:
+    if OPS[name.removesuffix("_backward")].is_resize:
+        return empty_in_order(gradient, others[0], eager_order(name, gradient))
     if not isinstance(x, torch.Tensor):  # the size of an affine grid
         return gradient.new_empty((x[0], len(x) - 1, len(x) - 2)).mT
     return empty_in_order(gradient, x.shape, eager_order(name.removesuffix("_backward"), x))
