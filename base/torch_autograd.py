@@ -59,6 +59,21 @@ def recording_below_autograd(
         yield lambda: above
 
 
+def is_below_autograd() -> bool:
+    """Whether a trace records so now. False while a recorded op computes its fake result."""
+    return not getattr(get_proxy_mode(), "pre_dispatch", True)
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes as it makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
 def is_in_transform() -> bool:
     """Whether a function of `torch.func`, such as `vmap` or `grad`, is running."""
     return bool(get_interpreter_stack())

@@ -32,6 +32,14 @@ def line_in(stack_trace: str | None) -> Place | None:
     return own[-1] if own else None
 
 
+def mark_new_nodes(graph: fx.Graph, place: Place) -> None:
+    """Gives that line to the nodes at the end of the graph that have none from us."""
+    for node in reversed(graph.nodes):
+        if node.op == "placeholder" or node.meta.get("is_placed"):
+            break
+        node.meta |= {"is_placed": True, "stack_trace": as_stack_trace(place)}
+
+
 def source_line(node: fx.Node) -> Place | None:
     return line_in(node.meta.get("stack_trace"))
 

@@ -1,17 +1,23 @@
 """Autograd within a trace: ops stay whole, and sizes stay dynamic."""
 
+from functools import partial
+
+import gradient_cases
 import torch
 import torch.nn.functional as F
-from gradient_cases import gradient_case
 from harness import ANY_SIZE, channels_last, checked, randn
 
 DYNAMIC = torch.export.Dim.DYNAMIC
+GRID = randn(2, 4, 5, 2)
 SAMPLES = randn(2, 3, 2).sigmoid()
 
 
-def any_size(function, **options):
+gradient_case = partial(gradient_cases.gradient_case, backends=("linalg",))
+
+
+def any_size(function):
     others = [(randn(2, 3, 7, 18),), (randn(2, 3, 16, 9),)]
-    return gradient_case(function, randn(2, 3, 10, 13), dynamic=(ANY_SIZE,), also=others, **options)
+    return gradient_case(function, randn(2, 3, 10, 13), dynamic=(ANY_SIZE,), also=others)
 
 
 def any_length(function):
@@ -56,12 +62,13 @@ CASES = {
         *(randn(2, 3, 10, 13), 1.7),
         dynamic=(ANY_SIZE, DYNAMIC),
         also=[(randn(2, 3, 7, 18), 0.6)],
+        backends=("interpreter",),
     ),
     "fractional pool": any_size(
         lambda x: F.fractional_max_pool2d(x, 2, half(x), _random_samples=SAMPLES)
     ),
     "empty batch": gradient_case(
-        lambda x: F.max_pool2d(x.relu(), 2).sum(1) * x.mean(1)[:, :2, :2],
+        lambda x: F.max_pool2d(F.batch_norm(x, *[torch.ones(2)] * 2).relu(), 2) * x[..., :2, :2],
         randn(3, 2, 4, 5),
         dynamic=({0: DYNAMIC},),
         also=[(randn(0, 2, 4, 5),), (randn(1, 2, 4, 5),)],
@@ -85,6 +92,7 @@ CASES = {
     "adaptive pool of rows": any_length(lambda x: F.adaptive_avg_pool1d(x, half(x))),
     "adaptive max pool of rows": any_length(lambda x: F.adaptive_max_pool1d(x, half(x))),
     "pad": any_size(lambda x: F.pad(x, (1, 2, 3, 0), mode="reflect")),
+    "warp by a constant grid": any_size(lambda x: F.grid_sample(x, GRID, align_corners=False)),
     "mean": any_size(lambda x: (x * x).mean((2, 3))),
     "reshape": any_size(lambda x: x.transpose(2, 3).flatten(2).sin()),
 }

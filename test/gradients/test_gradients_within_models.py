@@ -8,6 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchloom
+from torchloom.frontend.pytorch.capture.export import capture
+from torchloom.frontend.pytorch.terms import source_line
 
 IMAGE = randn(2, 3, 10, 12)
 
@@ -181,6 +183,16 @@ def test_compiling_leaves_the_gradients_as_they_were(is_module):
     torchloom.lower(model if is_module else lambda x: model(x), IMAGE, to="torch")
     assert (weight.grad is earlier, bias.grad, model.seen) == (True, None, {})
     assert_same(earlier, torch.ones_like(weight))
+
+
+def test_a_backward_op_has_the_line_of_its_forward_op():
+    def model(x):
+        y = x.requires_grad_().tanh()
+        return torch.autograd.grad((y * 2).sum(), x)
+
+    graph = capture(model, IMAGE, None).graph
+    [node] = graph.find_nodes(op="call_function", target=torch.ops.aten.tanh_backward.default)
+    assert source_line(node) == (__file__, model.__code__.co_firstlineno + 1)
 
 
 def test_a_training_step_is_refused():

@@ -3,8 +3,10 @@
 A trace starts without it. A model that turns out to take a gradient is then traced again.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -18,7 +20,9 @@ from torchloom.base.torch_autograd import (
     is_in_derivative,
     is_in_transform,
     leaves_behind,
+    next_node_number,
     recording_below_autograd,
+    running_node_number,
 )
 from torchloom.base.torch_dynamo import python_kernels
 from torchloom.base.torch_internals import (
@@ -34,8 +38,10 @@ from torchloom.frontend.pytorch.aliases import written_by
 from torchloom.frontend.pytorch.capture.eager_layouts import in_eager_layout
 from torchloom.frontend.pytorch.capture.symbolic_pools import empty_in_order
 from torchloom.frontend.pytorch.capture.twin_gradients import call_twin
+from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.frontend.pytorch.layouts import hint
-from torchloom.frontend.pytorch.operators import VIEW_OR_COPY, function_name_of
+from torchloom.frontend.pytorch.operators import VIEW_OR_COPY, function_name_of, op_name_of
+from torchloom.frontend.pytorch.terms import Place, mark_new_nodes
 from torchloom.frontend.pytorch.whole_ops import kernels_that_keep_ops_whole
 
 _ACCUMULATING = {torch.autograd.backward, Tensor.backward}
@@ -87,9 +93,12 @@ class WithoutAutograd(_SparingGradients):
 class Autograd(_SparingGradients):
     """Records whole the calls that autograd has no part in, as a trace without it does."""
 
-    def __init__(self, whole: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(
+        self, whole: Callable[[], AbstractContextManager[Any]], line: Callable[[], Place | None]
+    ) -> None:
         super().__init__()
-        self._whole = whole
+        self._whole, self._line = whole, line
+        self._places: list[tuple[int, Place | None]] = []  # by the first node that a call makes
         self._accumulated: set[fx.Node] = set()  # what `backward()` added to the graph
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -102,6 +111,8 @@ class Autograd(_SparingGradients):
             return func(*args, **kwargs)
         tensors = (x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor))
         is_seen = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if is_seen:
+            self._places.append((next_node_number(), self._line()))
         # A reshape saves nothing, and `views.py` looks for it.
         if not is_in_transform() and (not is_seen or function_name_of(func) in VIEW_OR_COPY):
             with self._whole():
@@ -112,6 +123,12 @@ class Autograd(_SparingGradients):
             with sdpa_kernel(SDPBackend.MATH):
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
+
+    def place_new_nodes(self, number: int) -> None:
+        """A backward op gets the line of its forward op, which made that node of autograd."""
+        count = bisect_right(self._places, number, key=itemgetter(0))
+        if count and (place := self._places[count - 1][1]):
+            mark_new_nodes(current_tracer().graph, place)
 
     def _backward(self, func: Any, args: Any, kwargs: Any) -> None:
         for leaf in leaves_behind(x for x in pytree.tree_leaves(args[0]) if isinstance(x, Tensor)):
@@ -137,12 +154,22 @@ class Autograd(_SparingGradients):
 
 
 @contextmanager
-def running_autograd() -> Iterator[Autograd]:
+def running_autograd(line: Callable[[], Place | None]) -> Iterator[Autograd]:
+    """`line` tells where the model is."""
+
+    def amend(op: Any, result: Any, *args: Any, **kwargs: Any) -> Any:
+        """No torch function mode sees the ops of a backward pass."""
+        if "_backward" in op.__name__:
+            result = in_eager_layout(op, result, args, kwargs)
+        if (number := running_node_number()) is not None:
+            mode.place_new_nodes(number)
+        return result
+
     with (
         python_kernels(kernels_that_keep_ops_whole()),
-        recording_below_autograd(_SUBSTITUTES, _laid_out) as whole,
+        recording_below_autograd(_SUBSTITUTES, amend) as whole,
         torch.enable_grad(),
-        Autograd(whole) as mode,
+        Autograd(whole, line) as mode,
     ):
         yield mode
 
@@ -156,12 +183,6 @@ def _new_empty_strided(like: Tensor, sizes: Any, strides: Any, **options: Any) -
 _SUBSTITUTES = {torch.ops.aten.new_empty_strided.default: _new_empty_strided}
 
 
-def _laid_out(op: Any, result: Any, *args: Any, **kwargs: Any) -> Any:
-    """No torch function mode sees a backward op."""
-    is_backward = "_backward" in op.__name__
-    return in_eager_layout(op, result, args, kwargs) if is_backward else result
-
-
 def drop_unused_gradients(graph: fx.Graph) -> None:
     """`backward()` asks an op such as a convolution for its weights' gradients too."""
     for node in graph.nodes:
@@ -170,6 +191,6 @@ def drop_unused_gradients(graph: fx.Graph) -> None:
             used = {user.args[1] for user in node.users if user.users}
             mask = node.args[position := names.index("output_mask")]
             node.update_arg(position, [is_on and n in used for n, is_on in enumerate(mask)])
-            node.meta["val"] = tuple(
-                y if n in used else None for n, y in enumerate(node.meta["val"])
-            )
+            if OPS[op_name_of(node.target)].gives_statistics:  # Only its rule gives those a dtype.
+                examples = enumerate(node.meta["val"])
+                node.meta["val"] = tuple(y if n in used else None for n, y in examples)

@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from torchloom.base.torch_internals import native_layers, patched, pytree, schema_of
-from torchloom.dialects.schemas import SCHEMAS
 from torchloom.frontend.pytorch.capture.float_formulas import Formula
 from torchloom.frontend.pytorch.capture.symbolic_pools import TWINS, define_on_numbers
 from torchloom.frontend.pytorch.capture.traced_floats import (
@@ -27,7 +26,7 @@ from torchloom.frontend.pytorch.capture.traced_floats import (
     Floats,
     TracedFloat,
 )
-from torchloom.frontend.pytorch.operators import RUN_TIME_FLOAT
+from torchloom.frontend.pytorch.operators import RUN_TIME_FLOAT, functions_where
 
 define_on_numbers(RUN_TIME_FLOAT, "str name", torch.float64)
 
@@ -49,8 +48,8 @@ _CONVERTING = _functions(
 )
 _RESIZES = [
     name
-    for name in SCHEMAS
-    if "upsample_" in name and "." not in name and hasattr(torch.ops.aten, name)
+    for name in sorted(functions_where(lambda op: op.is_resize))
+    if hasattr(native_layers, name)
 ]
 
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import sympy
 from torch.overrides import TorchFunctionMode
 
+from torchloom.base.torch_autograd import is_below_autograd
 from torchloom.base.torch_internals import FakeTensor, current_tracer, patched
 from torchloom.base.torch_number_hooks import Asking, answering_questions, noticing_arithmetic
 from torchloom.base.torch_numbers import examples_of_symbols, is_about_strides
@@ -104,7 +105,11 @@ def recording_guards(
         is_required = asking is not Asking.BRANCH
         is_in_op = current_tracer() is None or calls.only_lays_out
         is_kept = not is_in_op or (is_required and _settles_a_symbol(fact))
-        is_branch = is_models_turn() and not is_required
+        # Autograd's own code treats empty tensors and single elements apart, where our ops do not.
+        is_shortcut = (
+            isinstance(fact, sympy.Ne) and fact.rhs in (0, 1) and is_model and is_below_autograd()
+        )
+        is_branch = (is_models_turn() or is_shortcut) and not is_required
         if not is_kept:
             guards_of_ops.add(recording.conditional(fact))
         else:

@@ -59,7 +59,7 @@ from torchloom.frontend.pytorch.capture.views import (
 )
 from torchloom.frontend.pytorch.capture.watcher import Watcher
 from torchloom.frontend.pytorch.operators import function_name_of
-from torchloom.frontend.pytorch.terms import Place, as_stack_trace
+from torchloom.frontend.pytorch.terms import Place, mark_new_nodes
 
 _OURS = tuple(
     f"{x}{os.sep}" for x in (Path(__file__).parents[1], Path(torch_internals.__file__).parent)
@@ -158,10 +158,7 @@ class _SourceLines(TorchFunctionMode):
             return func(*args, **kwargs or {})
         with replaced(tracer, "record_stack_traces", False):  # They take a tenth of the time.
             result = func(*args, **kwargs or {})
-        for node in reversed(tracer.graph.nodes):
-            if node.op == "placeholder" or node.meta.get("is_placed"):
-                break
-            node.meta |= {"is_placed": True, "stack_trace": as_stack_trace(place)}
+        mark_new_nodes(tracer.graph, place)
         return result
 
 
@@ -259,7 +256,9 @@ class TracedModel(torch.nn.Module):
             GpuResizesInFloat32(),
         )
         with (
-            running_autograd() if arguments.has_autograd else WithoutAutograd() as autograd,
+            running_autograd(_current_line)
+            if arguments.has_autograd
+            else WithoutAutograd() as autograd,
             recording_guards(
                 findings.guards,
                 findings.guards_of_ops,
