@@ -1,10 +1,12 @@
 """The values of a function that need none of its arguments, and their elements."""
 
 import math
+from collections import Counter
 from collections.abc import Container, Iterable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from xdsl.dialects import arith, scf, tensor
 from xdsl.dialects.builtin import FloatAttr, IntegerAttr, ModuleOp, VectorType
@@ -31,6 +33,7 @@ from torchloom.shape_lib.symbolic import (
 )
 
 MOST_SMALL_ELEMENTS = 256  # A second copy of so few takes less room than the code to make it.
+_WIDENING_SUMS = ["arith.extsi", "arith.addi"], ["arith.extui", "arith.addi"]
 _FOLDABLE = ("arith.", "math.", "linalg.", "tensor.")
 
 
@@ -125,25 +128,24 @@ class Constants:
 
         The interpreter would take a step for each of a filter's weights.
         """
-        *elements, carried = op.body.block.args
-        match list(op.body.block.ops):
-            case [arith.ExtSIOp() | arith.ExtUIOp() as widened, arith.AddiOp() as added, end] if (
-                list(widened.operands) == elements
-                and set(added.operands) == {carried, widened.result}
-                and list(end.operands) == [added.result]
-            ):
-                loops, initial = self.indexing.loop_index(op), self.known[op.outputs[0]]
-                own, kept = (apply_map(x.data.results, loops) for x in op.indexing_maps)
-            case _:
-                return None
-        terms = self.known[op.inputs[0]]
-        axes = tuple(axis for axis, at in enumerate(own) if at not in kept)
-        others = [at for at in own if at != 0 and at in kept]
-        is_plain = len(set(own) - {0}) == len(own) - own.count(0) and all(at in loops for at in own)
-        if not is_plain or others != [at for at in kept if at != 0]:
+        ops = list(op.body.block.ops)
+        if not op.inputs or [inner.name for inner in ops[:-1]] not in _WIDENING_SUMS:
             return None
-        terms = terms.view(f"u{terms.itemsize}") if isinstance(widened, arith.ExtUIOp) else terms
-        return initial + terms.sum(axes, initial.dtype).reshape(initial.shape)
+        (widened, added, _), (element, *_, carried) = ops, op.body.block.args
+        operands = [set(inner.operands) for inner in ops]
+        if operands != [{element}, {carried, *widened.results}, {*added.results}]:
+            return None
+        loops, initial = self.indexing.loop_index(op), self.known[op.outputs[0]]
+        own, *_, kept = (apply_map(x.data.results, loops) for x in op.indexing_maps)
+        terms = self.known[op.inputs[0]]
+        moving = [at for at, size in zip(own, terms.shape) if size != 1]
+        are_whole_axes = Counter(moving) == Counter(at for at in loops if at != 0)
+        is_in_order = [at for at in moving if at in kept] == [at for at in kept if at != 0]
+        if not (are_whole_axes and is_in_order):
+            return None
+        terms = terms.view(f"u{terms.itemsize}") if widened.name == "arith.extui" else terms
+        axes = tuple(axis for axis, at in enumerate(moving) if at not in kept)
+        return np.asarray(initial + terms.squeeze().sum(axes, initial.dtype).reshape(initial.shape))
 
 
 def _is_foldable(op: Operation) -> bool:

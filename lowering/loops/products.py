@@ -135,7 +135,7 @@ def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: in
     def zeros(count: int) -> list[Value]:
         return [b.broadcast(b.constant(0, dtype), b.lanes_in(c)) for c in columns] * count
 
-    def excess_sums(excess: Excess, own: Shape) -> list[Value]:
+    def excess_sums(excess: Excess, own: Sequence[Dim]) -> list[Value]:
         """One row at a time. With a second loop over all rows' sums, LLVM would spill them."""
         storage = allocate(b, [len(own) * width], dtype)
         for k in b.each(len(own)):
@@ -155,7 +155,7 @@ def multiply(body: KernelBody, plan: Direct, rows: Rows, panel: Panel, width: in
         addresses = (k * width + column for k in range(len(own)) for column in columns)
         return [reload(b, storage, address) for address in addresses]
 
-    def first_sums(own: Shape) -> list[Value]:
+    def first_sums(own: Sequence[Dim]) -> list[Value]:
         if (excess := rows.excess) is None:
             return zeros(len(own))
         return b.branch(excess.count > 0, lambda: excess_sums(excess, own), lambda: zeros(len(own)))

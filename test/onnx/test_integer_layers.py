@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 from integer_layers import Graph, Lowered, bytes_
 from onnx_harness import assert_close, compiled, onnx, onnx_runtime, run
+from xdsl.dialects.linalg.ops import GenericOp
 
 import torchloom
+from torchloom.dialects.indexing import reduced_loops
+from torchloom.interpreter import Interpreter
 from torchloom.runtime import saved
 from torchloom.tools.cli import main
 
@@ -225,6 +228,30 @@ def test_what_each_filter_or_tensor_adds_to_a_file_is_little(tmp_path, layers):
     inputs = inputs_of(model, np.uint8)
     assert_within_steps(Lowered(model), model, inputs)
     np.testing.assert_array_equal(run(torchloom.load(path), inputs), run(program, inputs))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_the_sums_of_weights_are_folded_without_the_interpreter(monkeypatch, dtype):
+    """It would take a step for each weight of a filter."""
+    evaluate = Interpreter.evaluate
+
+    def checked(self, op, *arguments):
+        assert not (isinstance(op, GenericOp) and reduced_loops(op))
+        return evaluate(self, op, *arguments)
+
+    monkeypatch.setattr(Interpreter, "evaluate", checked)
+    g = Graph()
+    filters, columns = bytes_(8, 12, 3, 1, dtype=dtype), bytes_(50, 9, dtype=dtype)
+    model = g.model(
+        g("ConvInteger", g.parameter(1, 12, 5, 5), filters, np.uint8(99)),
+        g("MatMulInteger", g.parameter(3, 50), columns, np.uint8(99)),
+    )
+    inputs = inputs_of(model, np.uint8)
+    convolved, multiplied = run(Lowered(model).program, inputs)
+    image, rows = (x.astype(int) - 99 for x in inputs)
+    windows = np.lib.stride_tricks.sliding_window_view(image, (3, 1), (2, 3))
+    np.testing.assert_array_equal(convolved, np.einsum("nchwij,fcij->nfhw", windows, filters))
+    np.testing.assert_array_equal(multiplied, rows @ columns)
 
 
 def bytes_beside_code(path):
