@@ -77,7 +77,7 @@ class Fault(NamedTuple):
 FAULTS = [
     Fault(
         "eager has no 16-bit kernel: float32, rounded once",
-        (*ANTIALIASED, "avg_pool3d"),
+        tuple(x + end for x in (*ANTIALIASED, "avg_pool3d") for end in ("", "_backward")),
         is_half,
         in_float32,
     ),

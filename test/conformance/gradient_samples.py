@@ -18,7 +18,7 @@ LAYERS = re.compile(
 FUNCTIONS = re.compile(
     r"sigmoid|tanh|logit|(log_)?softmax|logsumexp|sum|mean|am(ax|in)|(max|min)\.reduction_.*"
     r"|var|std|var_mean|linalg\.vector_norm|cumsum|abs|clamp|maximum|minimum|pow|sqrt|rsqrt|erf"
-    r"|atan2|lerp|where|masked_fill|div\.no_rounding_mode|matmul|addmm|topk|sort"
+    r"|atan2|lerp|where|masked_fill|div\.no_rounding_mode|matmul|addmm|sort"
     r"|gather|index_select|index_add|scatter|scatter_add|take_along_dim|__getitem__|select|narrow"
     r"|diagonal|unfold|cat|stack|split|unbind|expand|repeat|flip|roll|tril"
 )

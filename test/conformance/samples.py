@@ -85,6 +85,7 @@ OPS = {
 OTHERS = re.compile(
     r"nn.functional.fractional_max_pool\dd|(nan)?(median|quantile)|kthvalue|unique(_consecutive)?"
     r"|bincount|histc|hypot|round.decimals.*|logcumsumexp|addbmm|tri[lu]_indices|logdet"
+    r"|nn.functional.((mse|smooth_l1|huber|soft_margin|nll)_loss|binary_cross_entropy.*)"
     r"|linalg.((inv|solve|lu_factor)(_ex)?|lu_solve|solve_triangular|(slog)?det|lstsq)"
 )
 

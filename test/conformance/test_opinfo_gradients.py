@@ -5,10 +5,13 @@ import random
 import devices
 import pytest
 import torch
+import torch.nn.functional as F
 from eager_faults import converted, run_corrected
 from gradient_samples import GRADIENTS, dtypes_of
 from harness import assert_same, compile_on, randn, tensors_of
 from test_opinfo import batches, call, dtype_name, tensors
+
+import torchloom
 
 
 def pytest_generate_tests(metafunc):
@@ -99,3 +102,23 @@ def test_gradients_agree_with_eager(name, dtype, pytestconfig, request):
         compare(op.function, [group[0] for group in groups], dtype)
         count += len(groups)
     request.node.user_properties.append(("agreed", (name, f"{dtype_name(dtype)} gradients", count)))
+
+
+LABELS = torch.arange(48).view(2, 4, 6) % 3
+SMOOTH = {
+    "bicubic": lambda x: F.interpolate(x, (3, 7), mode="bicubic", antialias=True),
+    "pools": lambda x: F.adaptive_avg_pool2d(F.max_pool2d(x, 3, 1, 1), (3, 4)),
+    "patches": lambda x: F.unfold(F.pad(x, (1, 2, 2, 0), "reflect"), 2, stride=2),
+    "warp": lambda x: F.grid_sample(x, x[:, :2].movedim(1, -1) / 2, align_corners=False),
+    "convolution": lambda x: F.conv2d(x, x[..., :2, :3], stride=2, padding=1),
+    "norms": lambda x: F.group_norm(F.gelu(F.batch_norm(x, None, None, training=True)), 1),
+    "segmentation": lambda x: F.cross_entropy(
+        F.interpolate(x, (4, 6), mode="bilinear"), LABELS, label_smoothing=0.1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SMOOTH)
+def test_gradients_agree_with_finite_differences(name):
+    x = randn(2, 3, 4, 5, dtype=torch.float64).requires_grad_()
+    assert torch.autograd.gradcheck(torchloom.compile(SMOOTH[name], (x,), gradients=True), (x,))
