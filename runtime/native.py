@@ -1,6 +1,7 @@
 """Calls generated machine code. ctypes releases the GIL for the call."""
 
 import ctypes
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -116,7 +117,7 @@ class NativeExecutable:
 def _traits(x: Any) -> tuple[Any, ...] | None:
     """All that decides how a torch tensor is passed. None for any other argument."""
     try:
-        if x.requires_grad or x.is_neg():
+        if x.is_neg() or (x.requires_grad and sys.modules["torch"].is_grad_enabled()):
             return None
         return type(x), x.dtype, x.is_cpu, x.layout, x.shape, x.stride()
     except (AttributeError, RuntimeError):

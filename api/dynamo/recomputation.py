@@ -48,7 +48,7 @@ def recompute(graph: fx.Graph, forward_outputs: Collection[Any], is_ours: IsOurs
     # The caller may write to these after the forward pass, unless eager would have saved them.
     outputs = (base_of(x) for x in forward_outputs if isinstance(x, fx.Node))
     exposed = {*graph.find_nodes(op="placeholder"), *outputs} - set(map(base_of, needed))
-    last = next(x for x in reversed(forward) if not x.is_impure(impure_random=False) or x.users)
+    last_input = max(graph.find_nodes(op="placeholder"))
     private: dict[fx.Node, fx.Node] = {}
     copies: dict[fx.Node, fx.Node] = {}
 
@@ -59,8 +59,8 @@ def recompute(graph: fx.Graph, forward_outputs: Collection[Any], is_ours: IsOurs
             return copies[node]
         if is_tensor(node) and node in forward and base_of(node) in exposed:
             if node not in private:
-                with graph.inserting_after(last):
-                    private[node] = torch_dynamo.add_call(last, _ATEN.clone.default, (node,), {})
+                with graph.inserting_after(max(node, last_input)):
+                    private[node] = torch_dynamo.add_call(node, _ATEN.clone.default, (node,), {})
             return private[node]
         return node
 

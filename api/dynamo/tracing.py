@@ -75,7 +75,7 @@ def functionalize(
         ]
         known = _in_known_ops(functional, fakes, has_gradients)
         if has_gradients:
-            if all(map(is_always_dense, facts.traced_tangents)):
+            if all(is_always_dense(x) for x in facts.traced_tangents if torch.is_tensor(x)):
                 torch_dynamo.take_gradients_as_they_lie(facts)
             role = Role(is_training=True, saved=len(_outputs_of(known.graph)) - visible)
         else:
