@@ -26,6 +26,7 @@ SLOW = (
     "gradients/test_warps.py::test_samples[one_",
     "gradients/test_warps.py::test_samples[volume",
     "gradients/test_training.py::test_a_deep",
+    "gradients/test_training.py::test_a_library",
     "gradients/test_training.py::test_a_network",
     "gradients/test_training.py::test_a_unet",
     "gradients/test_training.py::test_an_expanded",

@@ -13,8 +13,8 @@ from torchloom.dynamo.borders import is_dense
 from torchloom.dynamo.nodes import is_tensor, origin_of
 from torchloom.dynamo.products import (
     images_to_interleave,
-    is_depthwise,
     is_faster_in_pytorch,
+    is_our_kind_of_convolution,
     output_mask,
 )
 from torchloom.frontend.pytorch.capture.symbolic_pools import TWINS
@@ -170,7 +170,7 @@ def _batch_norm_backward(node: Any, build: _Builder) -> None:
 def _convolution_backward(node: Any, build: _Builder) -> None:
     """Takes the input's gradient from us, where only the weight's must come from PyTorch."""
     for_input, for_weight, for_bias = output_mask(node)
-    if for_input and for_weight and is_depthwise(node):
+    if for_input and for_weight and is_our_kind_of_convolution(node):
         own = build(node.target, *node.args[:-1], [True, False, False])
         _replace(node, 0, build(operator.getitem, own, 0))
         node.update_arg(len(node.args) - 1, [False, True, for_bias])

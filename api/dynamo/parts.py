@@ -13,6 +13,7 @@ from torch import fx
 
 from torchloom.dynamo.borders import Borders, is_dense, laid_out
 from torchloom.dynamo.nodes import is_free, tensors_of
+from torchloom.dynamo.products import is_product
 from torchloom.dynamo.roles import Role
 from torchloom.dynamo.scheduling import scheduled
 from torchloom.dynamo.variants import Graph
@@ -32,7 +33,9 @@ def split(
     """Replaces each run of nodes in `ours` by a call of what `compiled` makes of it."""
     nodes, ours = list(graph.graph.nodes), set(ours)
     repeated = {x for x in nodes if x.op == "get_attr" or (x in ours and is_free(x))}
-    turns = scheduled(nodes, ours, repeated)
+    turns = scheduled(
+        nodes, ours, repeated, set(filter(is_product, ours if role.is_training else ()))
+    )
     placed = [x for turn in turns for x in turn]
     runs = [run for run in turns[1::2] if any(map(tensors_of, run))]  # Others only check sizes.
     inner = {x for run in runs for x in run}

@@ -1,7 +1,7 @@
 """Which convolutions and matrix products a training step leaves to PyTorch.
 
-Its weights change in every step, so we would pack them in every call. And their gradients come from
-PyTorch, so a program would end at each layer anyway. Wide products are then no faster with us.
+Weights change in every step, so we pack them in every call. We are still faster for depthwise
+convolutions, and for what is a plain matrix product in float32. Elsewhere oneDNN is as fast.
 """
 
 from typing import Any
@@ -10,19 +10,29 @@ import torch
 from torch import fx
 
 from torchloom.frontend.pytorch.layouts import hint
+from torchloom.frontend.pytorch.operators import function_name_of
 
 _ATEN = torch.ops.aten
 _CONVOLUTION, _BACKWARD = _ATEN.convolution.default, _ATEN.convolution_backward.default
 _MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot"}
 
 
+def is_product(node: fx.Node) -> bool:
+    if node.op != "call_function":
+        return False
+    return function_name_of(node.target) in _MATRIX_PRODUCTS or node.target in (
+        _CONVOLUTION,
+        _BACKWARD,
+    )
+
+
 def is_faster_in_pytorch(node: fx.Node) -> bool:
-    if node.target is _BACKWARD:
-        return bool(output_mask(node)[1]) or not is_depthwise(node)
-    if node.target is _CONVOLUTION:
-        return not is_depthwise(node)
-    name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
-    return name in _MATRIX_PRODUCTS or name.startswith("_scaled_dot_product_")
+    if node.target in (_CONVOLUTION, _BACKWARD):
+        is_for_weight = node.target is _BACKWARD and output_mask(node)[1]
+        return is_for_weight or not is_our_kind_of_convolution(node)
+    if is_product(node):
+        return not _is_float32_on_cpu(node.meta["val"])
+    return function_name_of(node.target).startswith("_scaled_dot_product_")
 
 
 def output_mask(backward: fx.Node) -> Any:
@@ -30,12 +40,14 @@ def output_mask(backward: fx.Node) -> Any:
     return backward.args[-1]
 
 
-def is_depthwise(node: fx.Node) -> bool:
-    """Whether a convolution, or its backward op, filters each channel by itself."""
+def is_our_kind_of_convolution(node: fx.Node) -> bool:
+    """Whether it, or the one whose backward op it is, mixes either no channels or no pixels."""
     x, weight = _input_and_weight(node)
-    return bool(
-        x.is_cpu and hint(weight.shape[1]) == 1 and hint(weight.shape[0]) == hint(x.size(1))
-    )
+    if not x.is_cpu or not all(isinstance(size, int) for size in weight.shape):
+        return False
+    outputs, inputs, *taps = weight.shape
+    is_depthwise = inputs == 1 and outputs == hint(x.size(1))
+    return is_depthwise or (set(taps) == {1} and _is_float32_on_cpu(x))
 
 
 def images_to_interleave(node: fx.Node) -> tuple[Any, ...]:
@@ -46,9 +58,14 @@ def images_to_interleave(node: fx.Node) -> tuple[Any, ...]:
     if node.target not in (_CONVOLUTION, _BACKWARD) or not is_faster_in_pytorch(node):
         return ()
     x, weight = _input_and_weight(node)
-    if x.is_cpu and x.dim() == 4 and hint(x.numel()) >= hint(weight.numel()):
+    is_ours_too = is_our_kind_of_convolution(node)  # Its images then have channels last anyway.
+    if x.is_cpu and x.dim() == 4 and (is_ours_too or hint(x.numel()) >= hint(weight.numel())):
         return node.args[: 1 + (node.target is _BACKWARD)]
     return ()
+
+
+def _is_float32_on_cpu(x: torch.Tensor) -> bool:
+    return x.is_cpu and x.dtype is torch.float32
 
 
 def _input_and_weight(node: fx.Node) -> tuple[torch.Tensor, torch.Tensor]:

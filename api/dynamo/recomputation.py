@@ -14,6 +14,7 @@ from torch import fx
 
 from torchloom.base import torch_dynamo
 from torchloom.dynamo.nodes import base_of, bytes_of, is_size, is_tensor, is_view, origin_of
+from torchloom.dynamo.products import is_product
 from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.frontend.pytorch.operators import function_name_of, is_random, op_name_of
 
@@ -67,8 +68,8 @@ def recompute(graph: fx.Graph, forward_outputs: Collection[Any], is_ours: IsOurs
     for node in readers:
         with graph.inserting_before(node):
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), value_of)
-        if not is_ours(node) and not is_view(node):
-            copies.clear()  # The next program computes its own, so that none stays in memory.
+        if is_product(node) or not (is_ours(node) or is_view(node)):
+            copies.clear()  # A program may end here. The next computes its own, so none is kept.
 
 
 def _compared_values(readers: Iterable[fx.Node], forward: Collection[fx.Node]) -> set[fx.Node]:

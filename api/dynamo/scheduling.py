@@ -8,10 +8,17 @@ from torchloom.dynamo.nodes import bytes_of, origin_of
 
 
 def scheduled(
-    nodes: Sequence[fx.Node], ours: Collection[fx.Node], repeated: Collection[fx.Node]
+    nodes: Sequence[fx.Node],
+    ours: Collection[fx.Node],
+    repeated: Collection[fx.Node],
+    layers: Collection[fx.Node],
 ) -> list[list[fx.Node]]:
-    """Lists of PyTorch's nodes and runs of ours, in turns. `repeated` nodes are in none."""
-    schedule = _Schedule(ours, repeated, budget=max(map(bytes_of, nodes)))
+    """Lists of PyTorch's nodes and runs of ours, in turns. `repeated` nodes are in none.
+
+    A run has only a few large `layers`. A program frees none of its inputs until it ends, and only
+    short runs are equal, so that they can share a program.
+    """
+    schedule = _Schedule(ours, repeated, layers, budget=max(map(bytes_of, nodes)))
     for node in nodes:
         schedule.add(node)
     return schedule.turns
@@ -25,14 +32,18 @@ class _Schedule:
     """
 
     def __init__(
-        self, ours: Collection[fx.Node], repeated: Collection[fx.Node], budget: int
+        self,
+        ours: Collection[fx.Node],
+        repeated: Collection[fx.Node],
+        layers: Collection[fx.Node],
+        budget: int,
     ) -> None:
-        self.ours, self.repeated, self.budget = ours, repeated, budget
+        self.ours, self.repeated, self.layers, self.budget = ours, repeated, layers, budget
         self.turns: list[list[fx.Node]] = [[], [], []]  # ends: before the run, the run, after it
         self.turn_of: dict[fx.Node, int] = {}  # in which its value comes to exist
         self.floating: set[fx.Node] = set()
         self.given: set[fx.Node] = set()  # the graph's inputs, and views of them
-        self.held, self.is_closed = 0, False
+        self.held, self.in_layers, self.is_closed = 0, 0, False
 
     @property
     def run(self) -> int:
@@ -42,7 +53,7 @@ class _Schedule:
         sources = set(node.all_input_nodes)
         if node.op == "placeholder" or (node in self.repeated and sources <= self.given):
             self.given.add(node)
-        elif node in self.ours and sources - self.given <= self.floating and not _has_effect(node):
+        elif self._may_float(node) and sources - self.given <= self.floating:
             self.floating.add(node)
             return
         is_barrier = node not in self.ours and node not in self.given and _has_effect(node)
@@ -52,6 +63,9 @@ class _Schedule:
         self.floating -= needed
         for x in [*sorted(needed), node]:
             self._place(x)
+
+    def _may_float(self, node: fx.Node) -> bool:
+        return node in self.ours and node not in self.layers and not _has_effect(node)
 
     def _floating_around(self, node: fx.Node) -> set[fx.Node]:
         """The floating nodes that it needs, and those that would keep their results in memory."""
@@ -67,9 +81,12 @@ class _Schedule:
         return max((self.turn_of.get(x, 0) for x in node.all_input_nodes), default=0)
 
     def _make_room_for(self, node: fx.Node) -> None:
-        if self._ready(node) > self.run or self.held > self.budget or self.is_closed:
+        is_full = self.held > self.budget or (node in self.layers and self.in_layers > self.budget)
+        if self._ready(node) > self.run or is_full or self.is_closed:
             self.turns += [[], []]
-            self.held, self.is_closed = 0, False
+            self.held, self.in_layers, self.is_closed = 0, 0, False
+        if node in self.layers:
+            self.in_layers += max(map(bytes_of, [node, *node.all_input_nodes]))
 
     def _place(self, node: fx.Node) -> None:
         turn = self._ready(node)

@@ -6,8 +6,10 @@ from copy import deepcopy
 from functools import partial
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
+import torchvision
 from gradient_workloads import UNet, segmentation_loss
 from harness import assert_same, randn
 from timing import peak_torch_bytes
@@ -270,6 +272,24 @@ def test_programs_keep_no_memory_between_steps(calls):
     compiled(segmentation_loss)(leaf(1, 19, 64, 64), torch.randint(19, (1, 256, 256))).backward()
     executables = [program._executable for program in calls]
     assert [x.memory for executable in executables for x in executable._idle] == [{}, {}]
+
+
+OTHERS_MODELS = {
+    "mobilenet": lambda: torchvision.models.mobilenet_v3_small().features[:3],
+    "vit": lambda: timm.create_model(
+        "vit_tiny_patch16_224", img_size=32, depth=2, drop_rate=0.1, drop_path_rate=0.5
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS_MODELS)
+def test_a_library_model_trains_as_in_eager(name):
+    def flat(y, gradients, *others):
+        """A bias before a batch norm has only rounding errors for a gradient."""
+        return y, torch.cat([x.flatten() for x in gradients]), others
+
+    model, x = OTHERS_MODELS[name](), randn(4, 3, 32, 32)
+    assert_same(flat(*step(model, x, wrap=compiled)), flat(*step(model, x)), tolerance=1e-4)
 
 
 def test_a_unet_follows_eagers_loss_curve():
