@@ -1,6 +1,6 @@
 """PyTorch's private API for running autograd within a trace."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch._C._functorch import TransformType, get_interpreter_stack
 from torch._decomp import decomposition_table, meta_table
 from torch._subclasses.fake_impls import op_implementations_dict
+from torch.autograd.grad_mode import _force_original_view_tracking
 from torch.fx.experimental.proxy_tensor import (
     PreDispatchTorchFunctionMode,
     ProxyTorchDispatchMode,
@@ -21,12 +22,13 @@ _AUTOCAST = (torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._e
 
 @contextmanager
 def recording_below_autograd(
-    substitutes: Mapping[Any, Callable[..., Any]], amend: Callable[..., Any]
+    before: Callable[..., Any], after: Callable[..., Any]
 ) -> Iterator[Callable[[], AbstractContextManager[Any]]]:
     """Has the trace record the ops that autograd sees, and not the calls that they are part of.
 
-    Otherwise the graph lacks what those ops save, such as a max pool's indices. Some ops have
-    `substitutes`. `amend` gets each other op, its result and its arguments, and gives the result.
+    Otherwise the graph lacks what those ops save, such as a max pool's indices. `before` gets each
+    op and its arguments, and may give a result in its place. `after` gets the op, its result and
+    its arguments, and gives the result.
     The context that this yields goes back to recording whole calls.
     """
     above: Any = get_proxy_mode()
@@ -36,12 +38,13 @@ def recording_below_autograd(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             with torch._C.DisableTorchFunction():
-                if func in substitutes:
-                    with self:
-                        return substitutes[func](*args, **kwargs or {})
+                with self:
+                    result = before(func, *args, **kwargs or {})
+                if result is not None:
+                    return result
                 result = super().__torch_dispatch__(func, types, args, kwargs)
                 with self:
-                    return amend(func, result, *args, **kwargs or {})
+                    return after(func, result, *args, **kwargs or {})
 
     def note(original: Any, mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None):  # type: ignore[no-untyped-def]
         """Export has nodes for grad mode and `torch.func`, but their work is done in the trace."""
@@ -53,7 +56,7 @@ def recording_below_autograd(
     with (
         patched(PreDispatchTorchFunctionMode, "__torch_function__", note),
         torch.autograd.set_multithreading_enabled(False),  # Our hooks are for one thread.
-        torch.autograd._force_original_view_tracking(True),  # and not `as_strided`
+        _force_original_view_tracking(True),  # and not `as_strided`
         below,
     ):
         yield lambda: above
@@ -66,7 +69,7 @@ def is_below_autograd() -> bool:
 
 def next_node_number() -> int:
     """Autograd numbers its nodes as it makes them."""
-    return torch.autograd._get_sequence_nr()
+    return torch._C._autograd._get_sequence_nr()
 
 
 def running_node_number() -> int | None:

@@ -62,12 +62,13 @@ def arguments_read(module: ModuleOp) -> list[frozenset[int]]:
     Raises `CompileError` if the program cannot be lowered.
     """
 
+    pipelines.run(lowered := module.clone(), pipelines.TO_LOOM)
+    function = entry_function(lowered)
+
     def reading(op: Operation) -> Sequence[SSAValue]:
         is_size = isinstance(op, tensor.DimOp) and op.source in function.args
         return () if is_size else op.operands
 
-    pipelines.run(lowered := module.clone(), pipelines.TO_LOOM)
-    function = entry_function(lowered)
     origins = _Origins(function, reading)
     # A check, or a branch or a loop around one, stays whatever is returned.
     checking = (op for op in nested_ops(function) if any(x.name == "cf.assert" for x in op.walk()))

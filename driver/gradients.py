@@ -38,7 +38,7 @@ def check_source(model: Any) -> None:
 
 def _float_tensors(types: Sequence[Any]) -> dict[int, Any]:
     tensors = ((n, x.data) for n, x in enumerate(types) if isinstance(x, ValueTensorType))
-    return {n: x for n, x in tensors if x.dtype.is_float}
+    return {n: x for n, x in tensors if x.dtype and x.dtype.is_float}
 
 
 def import_gradients(

@@ -41,7 +41,9 @@ def kernels_for_recorded_ops() -> Kernels:
 @cache
 def kernels_that_keep_ops_whole() -> Kernels:
     """Those, and kernels for the overloads that Python calls."""
-    overloads = {(resize.vec, key): partial(_resize, resize.default) for resize, key in _resizes()}
+    overloads: Kernels = {
+        (resize.vec, key): partial(_resize, resize.default) for resize, key in _resizes()
+    }
     for rank in (2, 3):
         pool = getattr(_ATEN, f"adaptive_avg_pool{rank}d").default
         overloads[pool, "CompositeImplicitAutograd"] = _adaptive_average_pool

@@ -257,9 +257,25 @@ def test_exported_programs(tmp_path):
         assert_like_eager(program, lambda x, y: model(x, shift=y), leaf(1, 3, 4, 10), leaf(1))
 
 
-def test_traced_modules():
-    model, x = torch.nn.Sequential(torch.nn.AvgPool2d(2), torch.nn.Tanh()), leaf(1, 2, 4, 6)
-    assert_like_eager(differentiable(torch.jit.trace(model, x), x, backend="interpreter"), model, x)
+def test_torchscript():
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Tanh()), leaf(2, 4)
+    for source in (torch.jit.trace(model.requires_grad_(False), x), torch.jit.script(model)):
+        assert_like_eager(differentiable(source, x, backend="interpreter"), model, x)
+
+
+def test_compiling_in_inference_mode():
+    with torch.inference_mode():
+        program = differentiable(torch.sin, randn(3), backend="interpreter")
+    assert_like_eager(program, torch.sin, leaf(3))
+
+
+def test_attention_within_a_layer():
+    layer = torch.nn.MultiheadAttention(4, 2).eval().requires_grad_(False)
+
+    def model(x):
+        return layer(x, x, x, need_weights=False)[0]
+
+    assert_like_eager(differentiable(model, leaf(3, 2, 4)), model, leaf(3, 2, 4))
 
 
 def test_what_cannot_have_gradients(tmp_path):

@@ -195,6 +195,18 @@ def test_a_backward_op_has_the_line_of_its_forward_op():
     assert source_line(node) == (__file__, model.__code__.co_firstlineno + 1)
 
 
+def test_a_hook_cannot_write_to_other_tensors():
+    count = torch.zeros(())
+
+    def model(x):
+        (y := x.requires_grad_().sin()).register_hook(lambda gradient: gradient * count.add_(1))
+        return torch.autograd.grad(y.sum(), x)
+
+    with pytest.raises(torchloom.CompileError, match="modifies a tensor that it refers to"):
+        torchloom.compile(model, IMAGE)
+    assert count == 0
+
+
 def test_a_training_step_is_refused():
     def step(x):
         (loss := best(NET(x))).backward()

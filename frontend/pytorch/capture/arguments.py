@@ -42,6 +42,13 @@ class Arguments(NamedTuple):
         leaves, spec = pytree.tree_flatten(self.examples)
         return self._replace(examples=pytree.tree_unflatten(change(leaves), spec))
 
+    def for_autograd(self) -> "Arguments":
+        """Call it outside inference mode, whose tensors autograd does not track."""
+        examples = pytree.tree_map_only(
+            torch.Tensor, lambda x: x.clone() if x.is_inference() else x, self.examples
+        )
+        return self._replace(examples=examples, has_autograd=True)
+
     def for_the_model(self, leaves: list[Any]) -> tuple[Any, ...]:
         return tuple(fill(self.template, leaves))
 

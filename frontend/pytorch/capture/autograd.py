@@ -10,7 +10,6 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
@@ -119,9 +118,6 @@ class Autograd(_SparingGradients):
                 return func(*args, **kwargs)
         if isinstance(func, OpOverload | OpOverloadPacket) and str(func).startswith("torchloom."):
             return call_twin(func, *args, **kwargs)
-        if func is F.scaled_dot_product_attention:
-            with sdpa_kernel(SDPBackend.MATH):
-                return func(*args, **kwargs)
         return func(*args, **kwargs)
 
     def place_new_nodes(self, number: int) -> None:
@@ -167,8 +163,9 @@ def running_autograd(line: Callable[[], Place | None]) -> Iterator[Autograd]:
 
     with (
         python_kernels(kernels_that_keep_ops_whole()),
-        recording_below_autograd(_SUBSTITUTES, amend) as whole,
+        recording_below_autograd(_in_place_of, amend) as whole,
         torch.enable_grad(),
+        sdpa_kernel(SDPBackend.MATH),  # A fused kernel has a backward op of its own.
         Autograd(whole, line) as mode,
     ):
         yield mode
@@ -180,7 +177,13 @@ def _new_empty_strided(like: Tensor, sizes: Any, strides: Any, **options: Any) -
     return empty_in_order(like.new_empty((), **options), sizes, order)
 
 
-_SUBSTITUTES = {torch.ops.aten.new_empty_strided.default: _new_empty_strided}
+def _in_place_of(op: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    given = dict(zip((p.name for p in schema_of(op).arguments), args)) | kwargs
+    written = pytree.tree_leaves([given.get(p.name) for p in schema_of(op).arguments if p.is_write])
+    if any(isinstance(x, Tensor) and not is_fake(x) for x in written):  # Export would do it.
+        raise CompileError("a hook or a backward function modifies a tensor that it refers to")
+    is_strided = op is torch.ops.aten.new_empty_strided.default
+    return _new_empty_strided(*args, **kwargs) if is_strided else None
 
 
 def drop_unused_gradients(graph: fx.Graph) -> None:

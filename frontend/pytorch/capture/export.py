@@ -129,7 +129,8 @@ def capture(model: Any, example_inputs: Any, dynamic_shapes: Any) -> ExportedPro
                     return with_other_sides(export, arguments, trace)
                 warnings.filterwarnings("ignore", "The tensor attribute")  # that a hook has set
                 trace = Trace(arguments.names)
-                return with_other_sides(export, arguments._replace(has_autograd=True), trace)
+                with torch.inference_mode(False):
+                    return with_other_sides(export, arguments.for_autograd(), trace)
             return _in_known_ops(model if Findings.are_on(model) else _examined(model))
     except TorchloomError:
         raise

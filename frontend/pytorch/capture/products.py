@@ -11,7 +11,7 @@ from torch.export import Dim, ExportedProgram
 
 from torchloom.base.errors import CompileError
 from torchloom.base.torch_autograd import leaves_behind
-from torchloom.base.torch_internals import is_fake, pytree
+from torchloom.base.torch_internals import compiled_forward, is_fake, pytree
 from torchloom.frontend.pytorch.capture.arguments import SHAPES_ADVICE, arguments_of, by_position
 from torchloom.frontend.pytorch.capture.autograd import NeedsAutograd
 from torchloom.frontend.pytorch.capture.findings import user_inputs
@@ -64,15 +64,17 @@ class Product(torch.nn.Module):
         results: Sequence[int],
     ) -> None:
         super().__init__()
-        self.model, links = model, Links()
+        is_scripted = isinstance(model, torch.jit.ScriptModule)
+        self.model, links = compiled_forward(model) if is_scripted else model, Links()
         given = calling, keywords, arguments, results
         # A trace restores whatever it finds on a module, but does not look in closures.
-        self.given, self.links = lambda: given, lambda: links
+        self.given: Callable[[], Any] = lambda: given
+        self.links: Callable[[], Links] = lambda: links
 
     def forward(self, *args: Any) -> list[Tensor]:
         if not torch.is_grad_enabled():
             raise NeedsAutograd
-        calling, keywords, arguments, results = self.given()  # type: ignore[no-untyped-call]
+        calling, keywords, arguments, results = self.given()
         *inputs, gradients = args
         leaves = _tensors(list(calling.parameters.values()), inputs)
         sources = [leaves[n].as_subclass(Tensor).requires_grad_() for n in arguments]
@@ -90,7 +92,7 @@ class Product(torch.nn.Module):
         )
 
     def _note_links(self, sources: dict[int, int], outputs: dict[int, Tensor]) -> None:
-        links = self.links()  # type: ignore[no-untyped-call]
+        links = self.links()
         for n, y in outputs.items():
             for x in leaves_behind([y]):
                 if id(x) in sources:
