@@ -235,9 +235,9 @@ def roi_pool_backward(
     b: TensorBuilder, result: Ranked, grad: Tensor, rois: Tensor, argmax: Tensor, *_: object
 ) -> Tensor:
     """Each channel has places of its own, and so is spread as a batch of one channel."""
-    (images, channels, height, width), (boxes, _, *bins) = result.shape, grad.shape
+    (images, channels, height, width), bins = result.shape, grad.shape[2:]
     image, plane, dtype = image_numbers(result, rois), height * width, grad.dtype.widened
-    shape, index_type = (channels, 1, boxes, *bins), integer_type_for(images * plane)
+    shape, index_type = (channels, 1, grad.shape[0], *bins), integer_type_for(images * plane)
 
     def position(channel: Dim, _: Dim, box: Dim, *bin_: Dim) -> Value:
         at = argmax[box, channel, *bin_].to(index_type)

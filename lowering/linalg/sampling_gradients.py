@@ -69,6 +69,7 @@ def _taps(axis: SampledAxis, coordinate: Value) -> list[_Tap]:
     at = axis.position(coordinate)
 
     def tap(k: int) -> _Tap:
+        own: Value | int
         if axis.mode == "bilinear":
             pixel, own = axis.left_pixel(at), axis.tap_in_pair(at, k)
         else:

@@ -259,3 +259,19 @@ func.func @main(%boxes: tensor<5x4xf32>, %groups: tensor<4xi32>, %threshold: f64
   %0 = loom.suppress above %threshold limit %limit ins(%boxes, %groups : tensor<5x4xf32>, tensor<4xi32>) outs(%out : tensor<5xi1>) -> tensor<5xi1>
   return
 }
+
+// -----
+
+func.func @main(%x: tensor<1x3x7xf32>, %at: tensor<1x2x6xi32>, %weights: tensor<1x2x6xf32>) {
+  // expected-error @below {{needs a position and a weight for each tap of each point}}
+  %0 = loom.spread ins(%x, %at, %weights : tensor<1x3x7xf32>, tensor<1x2x6xi32>, tensor<1x2x6xf32>) outs(%x : tensor<1x3x7xf32>) -> tensor<1x3x7xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: f32, %buffer: memref<4xf32>, %i: index) {
+  // expected-error @below {{and i32 or i64}}
+  loom.atomic "sum" %x, %buffer[%i] : f32, memref<4xf32>
+  return
+}

@@ -28,3 +28,17 @@ func.func @suppress(%boxes: tensor<?x4xf32>, %groups: tensor<?xi64>, %threshold:
   %y = loom.suppress above %threshold limit %limit ins(%boxes, %groups : tensor<?x4xf32>, tensor<?xi64>) outs(%out : tensor<?xi1>) -> tensor<?xi1>
   return %y : tensor<?xi1>
 }
+
+// CHECK-LABEL: func.func @spread
+func.func @spread(%x: tensor<1x3x?xf32>, %at: tensor<1x2x?xi32>, %weights: tensor<1x2x?xf32>, %out: tensor<1x3x4x5xf32>) -> tensor<1x3x4x5xf32> {
+  // CHECK: %y = loom.spread ins(%x, %at, %weights : tensor<1x3x?xf32>, tensor<1x2x?xi32>, tensor<1x2x?xf32>) outs(%out : tensor<1x3x4x5xf32>) -> tensor<1x3x4x5xf32>
+  %y = loom.spread ins(%x, %at, %weights : tensor<1x3x?xf32>, tensor<1x2x?xi32>, tensor<1x2x?xf32>) outs(%out : tensor<1x3x4x5xf32>) -> tensor<1x3x4x5xf32>
+  return %y : tensor<1x3x4x5xf32>
+}
+
+// CHECK-LABEL: func.func @atomic
+func.func @atomic(%x: i32, %buffer: memref<?xi32>, %i: index) {
+  // CHECK: loom.atomic "max" %x, %buffer[%i] : i32, memref<?xi32>
+  loom.atomic "max" %x, %buffer[%i] : i32, memref<?xi32>
+  return
+}
