@@ -79,11 +79,10 @@ def _images_around(images: set[fx.Node], inner: Collection[fx.Node]) -> set[fx.N
 
 
 def _keeps_axes(node: fx.Node, inner: Collection[fx.Node]) -> bool:
-    if is_view(node):
-        return len(memory_order(node.meta.get("val"))) == 4 == len(
-            memory_order(node.all_input_nodes[0].meta.get("val"))
-        ) and node.target not in (torch.ops.aten.permute.default, torch.ops.aten.transpose.int)
-    return node in inner
+    if not is_view(node):
+        return node in inner
+    reorders = node.target in (torch.ops.aten.permute.default, torch.ops.aten.transpose.int)
+    return not reorders and _holds_an_image(node) and _holds_an_image(node.all_input_nodes[0])
 
 
 def _holds_an_image(node: fx.Node) -> bool:

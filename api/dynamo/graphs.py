@@ -85,19 +85,19 @@ def _is_left_by_choice(node: fx.Node) -> bool:
 
 def _structure_of(graph: fx.Graph) -> tuple[Any, ...]:
     """Equal for graphs that differ only in their names, as the layers of a network do."""
-    numbers = {node: n for n, node in enumerate(graph.nodes)}
+    names = {node: f"%{n}" for n, node in enumerate(graph.nodes)}
 
     def describe(node: fx.Node) -> Any:
         if node.op != "placeholder":
-            return node.target, repr(fx.map_arg((node.args, node.kwargs), lambda x: {numbers[x]}))
-        x = node.meta.get("val")
+            return node.target, repr(fx.map_arg((node.args, node.kwargs), names.__getitem__))
+        x: Any = node.meta.get("val")
         return repr((x.shape, x.stride(), x.dtype, x.device) if is_tensor(node) else (type(x), x))
 
     return tuple(map(describe, graph.nodes))
 
 
 def _names(nodes: Iterable[fx.Node]) -> str:
-    return ", ".join(sorted({op_name_of(node.target) for node in nodes} - {"getitem"}))
+    return ", ".join(sorted({op_name_of(node.target) for node in nodes} - {"getitem", "laid_out"}))
 
 
 def _addresses_storage(node: fx.Node) -> bool:

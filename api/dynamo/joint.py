@@ -259,6 +259,7 @@ def _masked(gradient: fx.Node, activation: fx.Node, threshold: Any, build: _Buil
 
 
 _Rewrites = dict[str, Callable[[Any, _Builder], None]]
+# Each round needs the one before it to have removed its dead nodes.
 _FIRST: _Rewrites = {
     "native_dropout": _dropout,
     "_log_softmax": _log_softmax,
