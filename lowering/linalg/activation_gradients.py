@@ -6,6 +6,8 @@ Each comparison is written as in eager's vector code, which decides what a kink 
 import math
 from typing import Any
 
+import numpy as np
+
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers
@@ -20,6 +22,8 @@ from torchloom.lowering.linalg.elementwise import pointwise, register, select
 from torchloom.lowering.linalg.reductions import SUM, Reduction
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.symbolic import Dim
+
+_SIXTH = float(np.float32(1 / 6))  # Eager rounds it so for float64 too.
 
 
 def _gelu(g: Value, x: Value, approximate: str) -> Value:
@@ -81,7 +85,7 @@ register(
         "tanh_backward": lambda g, y: g * (1 - y * y),
         "logit_backward": _logit,
         "silu_backward": _silu,
-        "hardsigmoid_backward": lambda g, x: select(abs(x) < 3, g * (1 / 6), 0),
+        "hardsigmoid_backward": lambda g, x: select(abs(x) < 3, g * _SIXTH, 0),
         "hardswish_backward": lambda g, x: select(x <= -3, 0, select(x >= 3, g, g * (x / 3 + 0.5))),
         "gelu_backward": _gelu,
         "mish_backward": _mish,

@@ -1,7 +1,10 @@
 """Backward ops that are called by name, as text holds them, with arguments that autograd varies."""
 
+import pytest
 import torch
-from harness import case, checked, integers, randn
+from harness import assert_same, case, checked, integers, randn, tensors_of
+
+import torchloom
 
 aten = torch.ops.aten
 ALL = [True] * 3
@@ -72,3 +75,11 @@ test_backward_ops = checked(
         ),
     }
 )
+
+
+@pytest.mark.parametrize("name", ["nll_mean", "batch_norm_mixed", "only_the_bias"])
+def test_text_holds_them(name, tmp_path):
+    own, path = test_backward_ops.cases[name], tmp_path / "backward.mlir"
+    path.write_text(torchloom.lower(own.function, own.inputs, to="torch"))
+    actual = torchloom.compile(path)(*own.inputs)
+    assert_same(tensors_of(actual), tensors_of(own.function(*own.inputs)))

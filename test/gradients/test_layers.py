@@ -209,3 +209,21 @@ def test_long_sums_are_accurate_and_the_same_for_any_threads(function, inputs, l
     first, other = (torchloom.compile(exported, threads=n)(*inputs) for n in (1, 3))
     assert_same(first, converted(true, torch.float64, torch.float32), layout=False)
     assert_same(other, first, exact=True)
+
+
+test_sums_in_parts = checked(
+    {
+        "dtypes": case(
+            lambda x: [y.sum() for y in (x, x > 9, x.int() << 20, x.half() / 4096, x.double())],
+            integers(1031, 128),
+            backends=("native",),  # The interpreter would take minutes.
+        ),
+        "dynamic_batch": case(
+            lambda x: (x.var((0, 2, 3)), x.logsumexp((0, 2, 3)), x.norm(dim=(2, 3))),
+            channels_last(randn(2, 3, 250, 180)),
+            dynamic=({0: torch.export.Dim.DYNAMIC},),
+            also=[(channels_last(randn(3, 3, 250, 180)),)],
+            backends=("native",),
+        ),
+    }
+)
