@@ -9,7 +9,6 @@ from functools import reduce
 from operator import add
 
 from torchloom.dialects.loom import Axis, AxisKind
-from torchloom.dialects.unrolling import LONGEST_SHORT_AXIS
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import INT32, INT64
@@ -30,8 +29,7 @@ from torchloom.shape_lib.symbolic import (
 )
 from torchloom.shape_lib.windows import Window
 
-# Numbers of windows over an element. A kernel unrolls a sum of fewer terms by itself.
-_UNROLLED = range(LONGEST_SHORT_AXIS + 1, 10)
+_MOST_UNROLLED = 9  # windows over one element
 
 
 def transposed_window(b: TensorBuilder, dim: int, window: Window, before: Dim, after: Dim) -> Taps:
@@ -133,7 +131,7 @@ def sum_over_windows(
         )
 
     extents = overlaps(windows)
-    if isinstance(count := product(extents), int) and count in _UNROLLED:
+    if isinstance(count := product(extents), int) and count <= _MOST_UNROLLED:
         places = [unravel(n, extents) for n in range(count)]
         return b.tabulate(like, lambda *index: reduce(add, (term(index, nth) for nth in places)))
     return b.sum(Ranked(like.shape, dtype), extents, term).to(like.dtype)
