@@ -143,7 +143,8 @@ def _without_logged_tracebacks() -> Iterator[None]:
     """Torch logs these failures before it raises them, and our error says the same."""
 
     def is_shown(record: logging.LogRecord) -> bool:
-        return not record.exc_info and "Unable to find user code" not in str(record.msg)
+        texts = ("Unable to find user code", "failed during evaluate_expr")
+        return not record.exc_info and not any(text in str(record.msg) for text in texts)
 
     names = ("_subclasses.fake_tensor", "fx.experimental.symbolic_shapes")
     loggers = [logging.getLogger(f"torch.{name}") for name in names]

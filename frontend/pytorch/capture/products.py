@@ -64,8 +64,8 @@ class Product(torch.nn.Module):
         results: Sequence[int],
     ) -> None:
         super().__init__()
-        is_scripted = isinstance(model, torch.jit.ScriptModule)
-        self.model, links = compiled_forward(model) if is_scripted else model, Links()
+        self.model = compiled_forward(model) if isinstance(model, torch.jit.ScriptModule) else model
+        links = Links()
         given = calling, keywords, arguments, results
         # A trace restores whatever it finds on a module, but does not look in closures.
         self.given: Callable[[], Any] = lambda: given
