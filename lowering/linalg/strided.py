@@ -43,7 +43,8 @@ def unfold_backward(
     def share(index: Shape, window: Shape, tap: Shape) -> Value:
         return gradient[*replaced(index, axis, *window), *tap]
 
-    return sum_over_windows(b, result, [axis], [Window(size, step)], (gradient.shape[axis],), share)
+    windows, counts = [Window(size, step)], (gradient.shape[axis],)
+    return sum_over_windows(b, result, [axis], windows, counts, share, has_share_per_tap=True)
 
 
 @lowers("as_strided")

@@ -101,37 +101,44 @@ def _covering(window: Window, count: Dim, position: Dim, nth: Dim) -> tuple[Dim,
     return output, offset // window.dilation, all_of(within(output, count), is_tap)
 
 
+Share = Callable[[Shape, Shape, Shape], Value]
+"""What an element gets from a window: from its index, the window's index, and its tap there."""
+
+
 def sum_over_windows(
     b: TensorBuilder,
     like: Ranked,
     dims: Sequence[int],
     windows: Sequence[Window],
     counts: Shape,
-    share: Callable[[Shape, Shape, Shape], Value],
+    share: Share,
+    has_share_per_tap: bool = False,
 ) -> Tensor:
-    """Adds `share(index, outputs, taps)` for each window that has a tap on the element at `index`.
+    """Each element adds its shares of the windows that have a tap on it.
 
     There are `counts` windows along `dims`.
     """
-    dtype = like.dtype.widened
     if 0 in counts:
         return b.full(like, 0)
+    dtype, extents = like.dtype.widened, overlaps(windows)
+    # Behind a branch no share is read twice, so the op that computes them can join this kernel.
+    # Strided taps are slow to store, which makes that the larger gain.
+    branches = has_share_per_tap and windows[-1].stride != 1
 
     def term(index: Shape, nth: Sequence[Dim]) -> Value:
         positions = [index[dim] for dim in dims]
         outputs, taps, exists = zip(*map(_covering, windows, counts, positions, nth))
-        # A branch saves work for a whole row. Within one, a clamp keeps the loads plain.
-        outputs = (*outputs[:-1], clamp(outputs[-1], 0, counts[-1] - 1))
-        taps = (*taps[:-1], clamp(taps[-1], 0, windows[-1].size - 1))
-        zero = b.value(0, dtype)
+        guards, keeps = (exists, True) if branches else (exists[:-1], exists[-1])
+        if not branches:  # Along a row, a clamp keeps the loads plain.
+            outputs = (*outputs[:-1], clamp(outputs[-1], 0, counts[-1] - 1))
+            taps = (*taps[:-1], clamp(taps[-1], 0, windows[-1].size - 1))
         return b.when(
-            all_of(*exists[:-1]),
-            lambda: b.select(exists[-1], share(index, outputs, taps).to(dtype), 0),
-            lambda: zero,
+            all_of(*guards),
+            lambda: b.select(keeps, share(index, outputs, taps).to(dtype), 0),
+            lambda: b.value(0, dtype),
         )
 
-    extents = overlaps(windows)
-    if isinstance(count := product(extents), int) and count <= _MOST_UNROLLED:
+    if not branches and isinstance(count := product(extents), int) and count <= _MOST_UNROLLED:
         places = [unravel(n, extents) for n in range(count)]
         return b.tabulate(like, lambda *index: reduce(add, (term(index, nth) for nth in places)))
     return b.sum(Ranked(like.shape, dtype), extents, term).to(like.dtype)

@@ -56,16 +56,16 @@ def test_nothing_in_between_reaches_memory(name):
 
 
 @pytest.mark.parametrize(
-    ("step", "kernels"),
+    "step",
     [
-        (lambda x: torch.cat([x[..., :8].sin(), x[..., 8:].cos()], -1) * x, 1),
-        (lambda x: F.pad(x[..., 1:-1], (1, 1)) + x, 1),
-        (lambda x: F.fold(F.unfold(x, 3, 1, 1, 2), 16, 3, 1, 1, 2), 2),
+        lambda x: torch.cat([x[..., :8].sin(), x[..., 8:].cos()], -1) * x,
+        lambda x: F.pad(x[..., 1:-1], (1, 1)) + x,
+        lambda x: F.fold(F.unfold(x, 3, 1, 1, 2), 16, 3, 1, 1, 2),
     ],
 )
-def test_a_chain_is_cut_where_each_step_would_multiply_the_work(step, kernels):
+def test_a_chain_is_cut_where_each_step_would_multiply_the_work(step):
     text = torchloom.lower(lambda x: step(step(step(x))), randn(1, 2, 16, 16), to="loops")
-    assert text.count("func.call") == 3 * kernels
+    assert text.count("func.call") == 3
 
 
 def test_an_activation_is_applied_by_the_layer_before_it():
