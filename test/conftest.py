@@ -88,6 +88,7 @@ SLOW = (
     "gradients/test_differentiable_programs.py::test_the_cuda",
     "gradients/test_gradients_within_models.py::test_models[func",
     "gradients/test_gradients_within_models.py::test_models[attention",
+    "gradients/test_gradients_within_models.py::test_models[create_graph",
     "property/test_gradient_results.py",
     "gradients/test_layers.py",
     "onnx/test_edge_cases_onnx.py::test_unique",
