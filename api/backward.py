@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torchloom.base.errors import InputError, TorchloomError
 from torchloom.runtime.dependence import Dependence, Selection
 
-Passes = tuple[Dependence, Callable[[Sequence[Any]], list[Any]], Callable[[Selection], Any]]
+Passes = tuple[Dependence, Callable[[Sequence[Any]], Sequence[Any]], Callable[[Selection], Any]]
 """Also what runs the forward program on flat arguments, and what gives a backward program."""
 
 

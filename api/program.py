@@ -58,6 +58,10 @@ class Program:
         template = None if kwargs else self._templates.get(tuple(map(type, args)))
         if template is None:
             leaves, template = self._flatten(args, kwargs)
+        return fill(template, self._run(leaves))
+
+    def _run(self, leaves: Sequence[Any]) -> Sequence[Any]:
+        """From the flat arguments to the flat results."""
         try:
             results = self._repeat and self._repeat(leaves)
         except InputError as error:
@@ -66,7 +70,7 @@ class Program:
             results = self._check_and_run(leaves)
         for n in self._scalars:
             results[n] = results[n].item()
-        return fill(template, results)
+        return results
 
     def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
         """The arguments' leaves, and the template of the result for them."""
@@ -106,7 +110,7 @@ class Program:
             warnings.warn(
                 f"{name} requires a gradient, but a torchloom program's results carry none; "
                 "detach it, or compile with gradients=True",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -150,35 +154,21 @@ class DifferentiableProgram(Program):
         self._dependence, self._backward_source, _ = gradients
         self._backward_programs, self._may_warn = programs, False
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, leaves: Sequence[Any]) -> Sequence[Any]:
         if "torch" not in sys.modules:
-            return super().__call__(*args, **kwargs)
+            return super()._run(leaves)
         from torchloom.backward import ProgramCall, wanting_gradients
 
-        leaves: Sequence[Any] = args
-        template = None if kwargs else self._templates.get(tuple(map(type, args)))
-        if template is None:
-            leaves, template = self._flatten(args, kwargs)
         if not (wanted := wanting_gradients(leaves)):
-            return fill(template, self._run(leaves))
+            return super()._run(leaves)
         if lacking := set(wanted).difference(self._dependence.arguments):
             self._check_and_run(leaves)  # It may be that the argument is no float at all.
             name, reason = self._inputs[min(lacking)].name, self._dependence.obstacle
             raise InputError(
                 f"{name} requires a gradient, but the program has none for it: {reason}"
             )
-        passes = self._dependence, self._run, self._backward_program
-        return fill(template, ProgramCall.apply(passes, wanted, *leaves))
-
-    def _run(self, leaves: Sequence[Any]) -> list[Any]:
-        """The flat results. A plain program has these steps within its call, which saves time."""
-        try:
-            results = self._repeat and self._repeat(leaves)
-        except InputError as error:
-            raise self._with_arguments(error, leaves) from None
-        results = results or self._check_and_run(leaves)
-        for n in self._scalars:
-            results[n] = results[n].item()
+        passes = self._dependence, super()._run, self._backward_program
+        results: Sequence[Any] = ProgramCall.apply(passes, wanted, *leaves)
         return results
 
     def _backward_program(self, selection: Selection) -> Program:
