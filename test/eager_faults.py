@@ -88,6 +88,12 @@ FAULTS = [
         in_float32,
     ),
     Fault(
+        "eager's gradient of a warp in 16 bits may write outside its result: float32, rounded once",
+        ("grid_sampler_2d_backward", "grid_sampler_3d_backward"),
+        is_half,
+        in_float32,
+    ),
+    Fault(
         "for an output one pixel wide, eager repeats the first row: its channels-last kernel",
         ANTIALIASED,
         has_one_column,
