@@ -25,10 +25,6 @@ from xdsl.utils.exceptions import VerifyException
 from torchloom.dialects.builtin_types import dtype_of, lanes_of, sizes_of
 from torchloom.shape_lib.dtypes import INT8, INT16, INT32
 
-RECTIFIED = "torchloom.rectified"
-"""On a convolution of unsigned bytes, most of which are likely to be small, as after a ReLU.
-It bears only on the choice of a plan."""
-
 
 @irdl_op_definition
 class PermuteOp(IRDLOperation):

@@ -16,7 +16,8 @@ from torchloom.dialects.functions import (
     result_attributes,
     returned,
 )
-from torchloom.dialects.loom import ROUNDED, AxisKind, SeparableOp
+from torchloom.dialects.loom import ROUNDED, SeparableOp
+from torchloom.dialects.loom_axes import AxisKind
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.torch_types import ListType, ValueTensorType
 from torchloom.dialects.upstream import ROUNDINGS

@@ -16,8 +16,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.formulas import round_up
 from torchloom.dialects.functions import functions
-from torchloom.dialects.loom import ConvolutionOp
-from torchloom.dialects.loom_vectors import RECTIFIED
+from torchloom.dialects.loom import RECTIFIED, ConvolutionOp
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.builder.tensors import Tensor
 from torchloom.lowering.builder.values import Value

@@ -17,7 +17,8 @@ from torchloom.dialects.dataflow import producer
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing, Read
 from torchloom.dialects.kernels import blocks_outside_kernels, is_uniform, moved_tensor
-from torchloom.dialects.loom import AxisKind, ConvolutionOp
+from torchloom.dialects.loom import ConvolutionOp
+from torchloom.dialects.loom_axes import AxisKind
 from torchloom.dialects.plans import PLAN
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.builder.tensors import Taps, Tensor

@@ -13,7 +13,8 @@ from torchloom.dialects.builtin_types import dtype_of, tensor_type
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import blocks_outside_kernels
-from torchloom.dialects.loom import AxisAttr, SeparableOp
+from torchloom.dialects.loom import SeparableOp
+from torchloom.dialects.loom_axes import AxisAttr
 from torchloom.dialects.plans import PLAN
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.builder.taps import filtered_axes

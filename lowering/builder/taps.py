@@ -8,7 +8,8 @@ from xdsl.ir import SSAValue
 
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.indexing import Indexing
-from torchloom.dialects.loom import Axis, AxisKind, ConvolutionOp, SeparableOp, Tables
+from torchloom.dialects.loom import ConvolutionOp, SeparableOp
+from torchloom.dialects.loom_axes import Axis, AxisKind, Tables
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import UINT8, DType

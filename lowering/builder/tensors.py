@@ -14,15 +14,8 @@ from xdsl.ir.affine import AffineExpr, AffineMap
 
 from torchloom.dialects.builtin_types import INDEX, array_of, dtype_of, scalar_type, tensor_type
 from torchloom.dialects.dataflow import producer
-from torchloom.dialects.loom import (
-    Axis,
-    AxisAttr,
-    ConvolutionOp,
-    ScatterOp,
-    SeparableOp,
-    SortOp,
-    SpreadOp,
-)
+from torchloom.dialects.loom import ConvolutionOp, ScatterOp, SeparableOp, SortOp, SpreadOp
+from torchloom.dialects.loom_axes import Axis, AxisAttr
 from torchloom.lowering.builder.arithmetic import integer_type_for
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.scopes import Scope

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from torchloom.dialects.loom import Axis
+from torchloom.dialects.loom_axes import Axis
 from torchloom.dialects.unrolling import LONGEST_SHORT_AXIS, is_short
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value

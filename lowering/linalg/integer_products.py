@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import UnitAttr
 
 from torchloom.dialects.dataflow import captured, producer
-from torchloom.dialects.loom import ConvolutionOp
-from torchloom.dialects.loom_vectors import RECTIFIED
+from torchloom.dialects.loom import RECTIFIED, ConvolutionOp
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchloom.dialects.loom import Axis, AxisKind
+from torchloom.dialects.loom_axes import Axis, AxisKind
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import tap_tables

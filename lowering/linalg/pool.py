@@ -5,7 +5,7 @@ from functools import partial, reduce
 from operator import mul, truediv
 from typing import Any
 
-from torchloom.dialects.loom import Axis, AxisKind
+from torchloom.dialects.loom_axes import Axis, AxisKind
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg.eager_order import window_sums

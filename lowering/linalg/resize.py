@@ -6,7 +6,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from torchloom.dialects.loom import Axis, AxisKind
+from torchloom.dialects.loom_axes import Axis, AxisKind
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import lowers

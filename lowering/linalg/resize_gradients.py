@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from torchloom.dialects.loom import Axis, AxisKind
+from torchloom.dialects.loom_axes import Axis, AxisKind
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.linalg import lowers
 from torchloom.lowering.linalg import tap_tables as tables

@@ -10,7 +10,7 @@ from itertools import product
 from operator import and_, mul
 from typing import Any, NamedTuple
 
-from torchloom.dialects.loom import Axis, AxisKind
+from torchloom.dialects.loom_axes import Axis, AxisKind
 from torchloom.lowering.builder.arithmetic import integer_type_for
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value

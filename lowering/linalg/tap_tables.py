@@ -11,7 +11,7 @@ from functools import partial, reduce
 from operator import add
 from typing import NamedTuple
 
-from torchloom.dialects.loom import Axis, AxisKind
+from torchloom.dialects.loom_axes import Axis, AxisKind
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64, INT32, DType

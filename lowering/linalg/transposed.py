@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import add
 
-from torchloom.dialects.loom import Axis, AxisKind
+from torchloom.dialects.loom_axes import Axis, AxisKind
 from torchloom.lowering.builder.tensors import Taps, Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
 from torchloom.shape_lib.dtypes import INT32, INT64

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from torchloom.dialects.formulas import Formula
-from torchloom.dialects.loom import AxisKind, SeparableOp
+from torchloom.dialects.loom import SeparableOp
+from torchloom.dialects.loom_axes import AxisKind
 from torchloom.lowering.builder.taps import filtered_axes, goes_forwards
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.sweeps import vector_axes

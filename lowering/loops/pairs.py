@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from torchloom.dialects.formulas import round_up
-from torchloom.dialects.loom import AxisKind
+from torchloom.dialects.loom_axes import AxisKind
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.taps import AxisReduction
 from torchloom.lowering.builder.values import Value
