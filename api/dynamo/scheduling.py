@@ -1,10 +1,13 @@
 """Orders a graph's nodes so that ours form few runs. PyTorch's ops keep their order."""
 
+import statistics
 from collections.abc import Collection, Sequence
 
 from torch import fx
 
 from torchloom.dynamo.nodes import bytes_of, origin_of
+
+_TYPICAL_LAYERS = 4
 
 
 def scheduled(
@@ -18,7 +21,10 @@ def scheduled(
     A run has only a few large `layers`. A program frees none of its inputs until it ends, and only
     short runs are equal, so that they can share a program.
     """
-    schedule = _Schedule(ours, repeated, layers, budget=max(map(bytes_of, nodes)))
+    budget = max(map(bytes_of, nodes))
+    if layers:  # One huge layer, such as a classifier, must not put all the others into one run.
+        budget = min(budget, _TYPICAL_LAYERS * statistics.median_high(map(_size_of_layer, layers)))
+    schedule = _Schedule(ours, repeated, layers, budget)
     for node in nodes:
         schedule.add(node)
     return schedule.turns
@@ -86,7 +92,7 @@ class _Schedule:
             self.turns += [[], []]
             self.held, self.in_layers, self.is_closed = 0, 0, False
         if node in self.layers:
-            self.in_layers += max(map(bytes_of, [node, *node.all_input_nodes]))
+            self.in_layers += _size_of_layer(node)
 
     def _place(self, node: fx.Node) -> None:
         turn = self._ready(node)
@@ -105,6 +111,10 @@ class _Schedule:
         self.held += max(map(bytes_of, node.all_input_nodes), default=0)
         self.is_closed = self.is_closed or _has_effect(node)
         return self.run + 1
+
+
+def _size_of_layer(node: fx.Node) -> int:
+    return max(map(bytes_of, [node, *node.all_input_nodes]))
 
 
 def _has_effect(node: fx.Node) -> bool:

@@ -92,7 +92,7 @@ def test_convolutions_are_named_with_their_lines():
 def test_torch_compile_leaves_them_to_pytorch():
     graph = exported_on_gpu(lambda x: F.max_pool2d(x @ x, 2), 1, 2, 4, 4).graph
     calls = [node for node in graph.nodes if node.op == "call_function"]
-    assert list(map(dynamo_graphs._is_ours, calls)) == [False, True]
+    assert list(map(dynamo_graphs.is_ours, calls)) == [False, True]
 
 
 def test_only_a_size_from_data_waits_for_the_device(driver):
