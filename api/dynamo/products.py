@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchloom.dynamo.nodes import bytes_of
 from torchloom.frontend.pytorch.layouts import hint
 from torchloom.frontend.pytorch.operators import function_name_of
 
 _ATEN = torch.ops.aten
 _CONVOLUTION, _BACKWARD = _ATEN.convolution.default, _ATEN.convolution_backward.default
 _MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot"}
+_NEGLIGIBLE_BYTES = 1 << 20
 
 
 def is_product(node: fx.Node) -> bool:
@@ -31,7 +33,7 @@ def is_faster_in_pytorch(node: fx.Node) -> bool:
         is_for_weight = node.target is _BACKWARD and output_mask(node)[1]
         return is_for_weight or not is_our_kind_of_convolution(node)
     if is_product(node):
-        return not _is_float32_on_cpu(node.meta["val"])
+        return not _is_float32_on_cpu(node.meta["val"]) or _is_mostly_one_matrix(node)
     return function_name_of(node.target).startswith("_scaled_dot_product_")
 
 
@@ -62,6 +64,12 @@ def images_to_interleave(node: fx.Node) -> tuple[Any, ...]:
     if x.is_cpu and x.dim() == 4 and (is_ours_too or hint(x.numel()) >= hint(weight.numel())):
         return node.args[: 1 + (node.target is _BACKWARD)]
     return ()
+
+
+def _is_mostly_one_matrix(node: fx.Node) -> bool:
+    """As a classifier is, for a small batch. A packed copy of that matrix would set the peak."""
+    *others, largest = sorted(map(bytes_of, [node, *node.all_input_nodes]))
+    return largest > max(_NEGLIGIBLE_BYTES, 8 * sum(others))
 
 
 def _is_float32_on_cpu(x: torch.Tensor) -> bool:

@@ -268,6 +268,15 @@ def test_a_deep_network_needs_no_more_memory_than_in_eager(name):
     assert peak(compiled(model)) < peak(model)
 
 
+def test_a_classifiers_weights_are_not_copied():
+    model, x = nn.Sequential(nn.Linear(576, 1024), nn.ReLU(), nn.Linear(1024, 1000)), leaf(4, 576)
+    assert_trains_as_eager(model, x)
+    ours = compiled(model)
+    torch.autograd.grad(ours(x).sum(), x)
+    peak = peak_torch_bytes(lambda: torch.autograd.grad(ours(x).sum(), x))
+    assert peak < 1.1 * sum(weight.nbytes for weight in model.parameters())  # their gradients
+
+
 def test_programs_keep_no_memory_between_steps(calls):
     compiled(segmentation_loss)(leaf(1, 19, 64, 64), torch.randint(19, (1, 256, 256))).backward()
     executables = [program._executable for program in calls]
