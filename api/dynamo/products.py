@@ -60,8 +60,12 @@ def images_to_interleave(node: fx.Node) -> tuple[Any, ...]:
     if node.target not in (_CONVOLUTION, _BACKWARD) or not is_faster_in_pytorch(node):
         return ()
     x, weight = _input_and_weight(node)
-    is_ours_too = is_our_kind_of_convolution(node)  # Its images then have channels last anyway.
-    if x.is_cpu and x.dim() == 4 and (is_ours_too or hint(x.numel()) >= hint(weight.numel())):
+    least_ratio = 1
+    if is_our_kind_of_convolution(node):
+        # Its images have channels last anyway. But for the weights of a depthwise one, oneDNN then
+        # takes about 1 KB of scratch memory each.
+        least_ratio = 64 if weight.shape[1] == 1 else 0
+    if x.is_cpu and x.dim() == 4 and hint(x.numel()) >= least_ratio * hint(weight.numel()):
         return node.args[: 1 + (node.target is _BACKWARD)]
     return ()
 
