@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torchloom.base.errors import InputError, TorchloomError
+from torchloom.base.torch_tensors import in_memory
 from torchloom.runtime.dependence import Dependence, Selection
 
 Passes = tuple[Dependence, Callable[[Sequence[Any]], Sequence[Any]], Callable[[Selection], Any]]
@@ -58,11 +59,13 @@ class ProgramCall(torch.autograd.Function):
         dependence, found = ctx.dependence, dict[int, Tensor]()
         given = [n for n, x in enumerate(gradients) if x is not None]
         if (selection := dependence.selection(ctx.wanted, given)).arguments:
-            read, like = dependence.read_for(selection.arguments), gradients[given[0]]
+            read, device = dependence.read_for(selection.arguments), gradients[given[0]].device
             kept = (y if x is None else x for x, y in zip(ctx.saved_tensors, ctx.others))
             inputs = [_kept(x, n in read) if n in ctx.read else x for n, x in enumerate(kept)]
             inputs += [
-                gradients[n] if n in selection.results else like.new_empty((0, *shape), dtype=dtype)
+                in_memory(gradients[n])
+                if n in selection.results
+                else torch.empty((0, *shape), dtype=dtype, device=device)
                 for n, (shape, dtype) in ctx.results.items()
             ]
             program = ctx.backward_program(selection)

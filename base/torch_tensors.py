@@ -1,4 +1,4 @@
-"""The private API of PyTorch that `accelerate` uses, each with the reason for it.
+"""The private API of PyTorch that is needed while calling, each with the reason for it.
 
 It is apart from `torch_internals.py`, whose imports take over a second.
 """
@@ -137,3 +137,10 @@ def other_modes() -> str:
     if torch._C._len_torch_function_stack() or not torch._C._is_torch_function_enabled():
         return "a mode, such as a default device, is on"
     return unusual_state()
+
+
+def in_memory(gradient: torch.Tensor) -> torch.Tensor:
+    """Autograd may hand on a gradient that is sparse, or zeros that have no memory."""
+    if gradient._is_zerotensor():
+        return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+    return gradient if gradient.layout is torch.strided else gradient.to_dense()

@@ -167,7 +167,8 @@ def _scales_of_tokens(b: TorchBuilder, op: TorchOp) -> None:
 @rewrites(*(name for name, record in OPS.items() if record.gives_statistics))
 def _statistics(b: TorchBuilder, op: TorchOp) -> None:
     """For a 16-bit input with float32 parameters, PyTorch declares other dtypes than it gives."""
-    waiting: list[SSAValue] = list(op.results)
+    is_wide = any_value_of(op.operands[0].type).dtype in (FLOAT32, FLOAT64)
+    waiting: list[SSAValue] = [] if is_wide else list(op.results)
     while waiting:
         if isinstance((x := waiting.pop()).type, types.ValueTensorType):
             users = (use.operation for use in x.uses)

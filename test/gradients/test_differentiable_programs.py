@@ -318,3 +318,44 @@ def test_a_plain_program_names_the_option():
     program = torchloom.compile(torch.sin, randn(2), backend="interpreter")
     with pytest.warns(UserWarning, match="compile with gradients=True"):
         program(leaf(2))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x.sin() if x.requires_grad else x.round(),
+        lambda x: x * (2 if torch.is_grad_enabled() else 3),
+    ],
+)
+def test_a_model_that_computes_otherwise_under_autograd_is_refused(model):
+    with pytest.raises(torchloom.CompileError, match="depends on requires_grad"):
+        differentiable(model, leaf(4, 8))
+
+
+def test_a_model_may_ask_whether_to_register_a_hook():
+    def model(x):
+        y = F.avg_pool2d(x, 2)
+        if y.requires_grad:
+            y.register_hook(lambda gradient: gradient * 3)
+        return y.sin()
+
+    program = differentiable(model, leaf(1, 2, 6, 8), dynamic_shapes=(ANY_SIZE,))
+    assert_like_eager(program, model, leaf(1, 2, 9, 14))
+
+
+@pytest.mark.parametrize(
+    "after", [torch.sgn, lambda y: F.embedding(torch.tensor([2, 0, 2]), y, sparse=True)]
+)
+def test_an_incoming_gradient_may_be_sparse_or_have_no_memory(after):
+    program = differentiable(torch.neg, x := leaf(4, 8))
+    [ours], [theirs] = (torch.autograd.grad(after(f(x)).sum(), x) for f in (program, torch.neg))
+    assert_same(ours, theirs.to_dense() + torch.zeros(4, 8))
+
+
+def test_a_loss_on_spectra():
+    def loss(x, target):
+        return (torch.fft.rfft2(x) - torch.fft.rfft2(target)).abs().mean()
+
+    x, target = leaf(2, 6, 8), randn(2, 6, 8, seed=1)
+    target[1] = x[1].detach()  # A difference of zero has a gradient of zero.
+    assert_like_eager(differentiable(loss, x, target), loss, x, target)

@@ -15,6 +15,7 @@ from torchloom.base.torch_internals import compiled_forward, is_fake, pytree
 from torchloom.frontend.pytorch.capture.arguments import SHAPES_ADVICE, arguments_of, by_position
 from torchloom.frontend.pytorch.capture.autograd import NeedsAutograd
 from torchloom.frontend.pytorch.capture.findings import user_inputs
+from torchloom.frontend.pytorch.capture.grad_modes import run_alike_in_both_modes
 from torchloom.frontend.pytorch.capture.saved_exports import load_export
 from torchloom.frontend.pytorch.capture.symbolic_pools import TWINS, empty_in_order
 from torchloom.frontend.pytorch.layouts import hint, hinted, memory_order
@@ -79,7 +80,9 @@ class Product(torch.nn.Module):
         leaves = _tensors(list(calling.parameters.values()), inputs)
         sources = [leaves[n].as_subclass(Tensor).requires_grad_() for n in arguments]
         count = len(inputs) - len(keywords)
-        result = self.model(*inputs[:count], **dict(zip(keywords, inputs[count:])))
+        result = run_alike_in_both_modes(
+            lambda xs: self.model(*xs[:count], **dict(zip(keywords, xs[count:]))), inputs
+        )
         outputs = {n: y.as_subclass(Tensor) for n, y in _tensors(calling.result, result).items()}
         outputs = {n: y for n, y in outputs.items() if y.requires_grad}
         self._note_links(dict(zip(map(id, sources), arguments)), outputs)

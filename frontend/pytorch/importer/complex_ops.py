@@ -124,6 +124,12 @@ def _quotient(ops: Ops, a: Complex, b: Complex) -> Complex:
     return rotated.map(lambda x: ops("div.Tensor", x, length))
 
 
+@_RULES("sgn")
+def _direction(ops: Ops, z: Complex) -> Complex:
+    is_zero = ops("eq.Scalar", length := _magnitude(ops, z), 0)
+    return z.map(lambda x: replaced_where(ops, ops("div.Tensor", x, length), is_zero, 0))
+
+
 @_RULES("view_as_real")
 def _side_by_side(ops: Ops, z: Complex) -> Any:
     return ops("cat", [ops("unsqueeze", x, -1) for x in (z.real, z.imag)], -1)
