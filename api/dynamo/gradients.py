@@ -1,7 +1,9 @@
-"""Double backward, which AOTAutograd does not support.
+"""Backward passes that AOTAutograd lacks or gets wrong.
 
 The compiled graph's autograd node gets a hook. In a backward pass with `create_graph=True`, the
 hook repeats the forward pass in eager, and replaces the node's gradients with eager's.
+So it does if a result is unused and a gradient has a NaN: eager skips that result, where the
+compiled graph multiplies its slopes by zeros.
 """
 
 from collections.abc import Iterator, Sequence
@@ -36,6 +38,8 @@ class TwiceDifferentiable:
             if node is not None and node not in earlier:
                 if isinstance(node, BackwardCFunction):
                     node.register_hook(replay)
+                    bases = (base_of(y) for y in outputs if isinstance(y, Tensor))
+                    replay.tracked = {y.output_nr for y in bases if y.grad_fn is node}
                     break
                 nodes += [source for source, _ in node.next_functions]
         return outputs
@@ -54,24 +58,37 @@ class _Replay:
         for n in function.traced.mutated:
             self.inputs[n] = inputs[n].clone()
         self.versions = _versions(self.inputs)
+        self.tracked: set[int] = set()  # the node's outputs that the caller may differentiate
         self.grad_mode = torch.is_grad_enabled()
         self.generator_states = _generator_states() if function.traced.is_random else {}
 
     def __call__(self, gradients: Sequence[Any], output_gradients: Sequence[Any]) -> Any:
-        if not torch.is_grad_enabled():
-            if not backward_retains_graph():
-                self.inputs = []
-            return None
-        if _versions(self.inputs) != self.versions:
-            raise RuntimeError(
-                "create_graph=True needs the inputs of the compiled graph, but one has been "
-                "modified by an inplace operation"
-            )
+        if torch.is_grad_enabled():
+            if not self._has_inputs():
+                raise RuntimeError(
+                    "create_graph=True needs the inputs of the compiled graph, but one has been "
+                    "modified by an inplace operation"
+                )
+            return self._in_eager(gradients, output_gradients)
+        has_unused = any(output_gradients[n] is None for n in self.tracked)
+        is_suspect = has_unused and any(x is not None and x.sum().isnan() for x in gradients)
+        repeats = is_suspect and self._has_inputs()
+        eagers = self._in_eager(gradients, output_gradients) if repeats else None
+        if not backward_retains_graph():
+            self.inputs = []
+        return eagers
+
+    def _has_inputs(self) -> bool:
+        return _versions(self.inputs) == self.versions
+
+    def _in_eager(self, gradients: Sequence[Any], output_gradients: Sequence[Any]) -> Any:
         # Views, so that one input that was computed from another is not differentiated twice.
-        inputs = [x.view_as(x) if isinstance(x, Tensor) else x for x in self.inputs]
+        with torch.enable_grad():
+            inputs = [x.view_as(x) if isinstance(x, Tensor) else x for x in self.inputs]
+            results = self._results(inputs)
         pairs = [
             (y, output_gradient)
-            for y, output_gradient in zip(self._results(inputs), output_gradients, strict=True)
+            for y, output_gradient in zip(results, output_gradients, strict=True)
             if output_gradient is not None and y.requires_grad
         ]
         tensors = [x for x in inputs if isinstance(x, Tensor)]
@@ -81,7 +98,7 @@ class _Replay:
                 [y for y, _ in pairs],
                 wanted,
                 [output_gradient for _, output_gradient in pairs],
-                create_graph=True,
+                create_graph=torch.is_grad_enabled(),
                 materialize_grads=True,
             )
             if wanted

@@ -20,23 +20,9 @@ from torchloom.dynamo.products import (
 from torchloom.frontend.pytorch.capture.symbolic_pools import TWINS
 from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.frontend.pytorch.layouts import memory_order
-from torchloom.frontend.pytorch.operators import function_name_of, op_name_of
+from torchloom.frontend.pytorch.operators import function_name_of, functions_where, op_name_of
 
 _ATEN = torch.ops.aten
-# Backward ops whose second argument only gives the result's shape and layout
-_SHAPED_LIKE_INPUT = {
-    *(f"avg_pool{rank}d_backward" for rank in (2, 3)),
-    *(f"_adaptive_avg_pool{rank}d_backward" for rank in (2, 3)),
-    *(f"adaptive_max_pool{rank}d_backward" for rank in (2, 3)),
-    *(f"max_pool{rank}d_with_indices_backward" for rank in (2, 3)),
-    *(
-        f"{kind}_pad{rank}d_backward"
-        for kind in ("reflection", "replication")
-        for rank in (1, 2, 3)
-    ),
-    "nll_loss_backward",
-    "nll_loss2d_backward",
-}
 _MAX_POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices")
 
 
@@ -45,7 +31,7 @@ def rewrite(graph: fx.Graph) -> None:
         with graph.inserting_before(node.next):
             _widen_norm(node, _Builder(node))
     graph.eliminate_dead_code()
-    for rewrites in _FIRST, _SECOND, _THIRD:
+    for rewrites in _SPLITS, _MASKS, _SAVINGS:
         for node in list(graph.nodes):
             name = function_name_of(node.target) if node.op == "call_function" else ""
             if name in rewrites and node.users and not torch_dynamo.is_checkpointed(node):
@@ -177,6 +163,7 @@ def _convolution_backward(node: Any, build: _Builder) -> None:
 
 
 def _forget_input(node: Any, build: _Builder) -> None:
+    """For a backward op whose second argument only gives the result's shape and layout."""
     with node.graph.inserting_before(node):
         node.update_arg(1, build.empty(node.args[1], bool(images_to_interleave(node))))
 
@@ -223,7 +210,8 @@ def _threshold_backward(node: Any, build: _Builder) -> None:
     gradient, activation, threshold = node.args
     while activation.target is _ATEN.detach.default:
         activation = activation.args[0]
-    if activation.op == "placeholder" or not _is_plainly_forward(activation):
+    # A comparison would round another threshold to the activation's dtype.
+    if threshold != 0 or activation.op == "placeholder" or not _is_plainly_forward(activation):
         return
     if len(gradient.users) == 1 and (pooled := _pooled_for(gradient, activation)):
         # Only a window's greatest element gets a gradient, and the pool's result is that element.
@@ -260,7 +248,7 @@ def _masked(gradient: fx.Node, activation: fx.Node, threshold: Any, build: _Buil
 
 _Rewrites = dict[str, Callable[[Any, _Builder], None]]
 # Each round needs the one before it to have removed its dead nodes.
-_FIRST: _Rewrites = {
+_SPLITS: _Rewrites = {
     "native_dropout": _dropout,
     "_log_softmax": _log_softmax,
     "_native_batch_norm_legit": _batch_norm,
@@ -268,9 +256,9 @@ _FIRST: _Rewrites = {
     "native_batch_norm_backward": _batch_norm_backward,
     "convolution_backward": _convolution_backward,
 }
-_SECOND: _Rewrites = {"threshold_backward": _threshold_backward}
-_THIRD: _Rewrites = {
-    **dict.fromkeys(_SHAPED_LIKE_INPUT, _forget_input),
+_MASKS: _Rewrites = {"threshold_backward": _threshold_backward}
+_SAVINGS: _Rewrites = {
+    **dict.fromkeys(functions_where(lambda op: 1 in op.reads_sizes_of), _forget_input),
     **dict.fromkeys(_MAX_POOLS, _narrow_indices),
     "convolution_backward": _forget_input_of_convolution,
 }

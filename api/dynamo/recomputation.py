@@ -25,9 +25,7 @@ _COPIES = {
     *("arange", "linspace", "full", "ones", "zeros", "scalar_tensor", "empty"),
     "_native_batch_norm_legit_no_training",
 }
-_AVERAGES = {"avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"}
 # What it costs to compute a value again, as a share of the bytes that are read or written
-
 _ELEMENTWISE_SHARE, _FILTER_SHARE = 1 / 32, 1 / 4
 # A value is computed again from at most so many large tensors, by at most so many large ops.
 # Without a limit, each block of a residual network would repeat all the sums before it.
@@ -49,6 +47,7 @@ def recompute(graph: fx.Graph, forward_outputs: Collection[Any], is_ours: IsOurs
     # The caller may write to these after the forward pass, unless eager would have saved them.
     outputs = (base_of(x) for x in forward_outputs if isinstance(x, fx.Node))
     exposed = {*graph.find_nodes(op="placeholder"), *outputs} - set(map(base_of, needed))
+    exposed |= _running_statistics(graph)
     last_input = max(graph.find_nodes(op="placeholder"))
     private: dict[fx.Node, fx.Node] = {}
     copies: dict[fx.Node, fx.Node] = {}
@@ -70,6 +69,12 @@ def recompute(graph: fx.Graph, forward_outputs: Collection[Any], is_ours: IsOurs
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), value_of)
         if is_product(node) or not (is_ours(node) or is_view(node)):
             copies.clear()  # A program may end here. The next computes its own, so none is kept.
+
+
+def _running_statistics(graph: fx.Graph) -> set[fx.Node]:
+    """Eager saves these, but autograd does not notice when a later call updates them."""
+    norms = graph.find_nodes(op="call_function", target=_ATEN.native_batch_norm_backward.default)
+    return {base_of(x) for node in norms for x in node.args[3:5] if isinstance(x, fx.Node)}
 
 
 def _compared_values(readers: Iterable[fx.Node], forward: Collection[fx.Node]) -> set[fx.Node]:
@@ -95,7 +100,8 @@ def _share_of(node: fx.Node) -> float | None:
         return None
     if name in _COPIES or torch.Tag.pointwise in getattr(node.target, "tags", ()):
         return _ELEMENTWISE_SHARE
-    return _FILTER_SHARE if name in _AVERAGES or OPS[op_name_of(node.target)].is_resize else None
+    record = OPS[op_name_of(node.target)]
+    return _FILTER_SHARE if record.averages or record.is_resize else None
 
 
 def _costs_of_repeating(nodes: Iterable[fx.Node], is_ours: IsOurs) -> dict[fx.Node, int]:

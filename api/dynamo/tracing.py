@@ -1,5 +1,6 @@
 """Has AOTAutograd turn a graph from `torch.compile` into a functional one, of ops that we know."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -10,10 +11,11 @@ from torch import fx
 
 from torchloom.base import torch_dynamo, torch_internals
 from torchloom.base.errors import CompileError
+from torchloom.base.torch_tensors import in_memory
 from torchloom.dynamo.borders import is_dense, laid_out
 from torchloom.dynamo.graphs import is_ours
 from torchloom.dynamo.joint import rewrite
-from torchloom.dynamo.nodes import origin_of
+from torchloom.dynamo.nodes import base_of, is_view, origin_of
 from torchloom.dynamo.parts import Boxed
 from torchloom.dynamo.products import is_faster_in_pytorch
 from torchloom.dynamo.recomputation import recompute
@@ -91,7 +93,7 @@ def functionalize(
             run = compile_graph(known, Role(is_training=True, is_backward=True))
         except CompileError as error:
             run = partial(_in_eager, functional, str(error), in_eager_because)
-        return torch.compiler.disable(run)  # type: ignore[no-any-return]
+        return torch.compiler.disable(partial(_with_gradients_in_memory, run))  # type: ignore[no-any-return]
 
     if any(map(_draws_in_memory_order, graph.graph.nodes)):
         raise CompileError("a trace would put the draws of bernoulli_ in another order")
@@ -116,6 +118,11 @@ def _outputs_of(graph: fx.Graph) -> Any:
 def _will_be_compiled(node: fx.Node) -> bool:
     is_decomposed = origin_of(node).target in _decompositions(True)
     return (is_ours(node) or is_decomposed) and not is_faster_in_pytorch(origin_of(node))
+
+
+def _with_gradients_in_memory(backward: Boxed, inputs: list[Any]) -> Any:
+    inputs[:] = [in_memory(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+    return backward(inputs)
 
 
 def _in_eager(
@@ -152,7 +159,20 @@ def _prepare_backward(graph: fx.GraphModule) -> None:
     for node in graph.graph.nodes:
         if node.target in (_ATEN.view.default, _ATEN._unsafe_view.default):
             node.target = _ATEN.reshape.default  # A real gradient may have another layout.
+    _separate_gradients(graph.graph)
     graph.recompile()
+
+
+def _separate_gradients(graph: fx.Graph) -> None:
+    """Copies a view of another gradient. Autograd would make each a `.grad`, and add into both."""
+    output = graph.output_node()
+    sharers = Counter(map(base_of, output.all_input_nodes))
+    for x in output.all_input_nodes:
+        if is_view(x) and sharers[base_of(x)] > 1 and is_dense(x):
+            with graph.inserting_before(output):
+                copy = graph.call_function(_ATEN.clone.default, (x,))
+            copy.meta["val"] = torch.empty_like(x.meta["val"])
+            output.replace_input_with(x, copy)
 
 
 def _draws_in_memory_order(node: fx.Node) -> bool:

@@ -183,6 +183,13 @@ for _rank in (1, 2, 3):
 for _rank in (2, 3):
     rule(f"_adaptive_avg_pool{_rank}d", pooled_axes=_rank)(partial(adaptive_average_pool, _rank))
 
+declare("avg_pool1d", "avg_pool2d", "avg_pool3d", "torchloom.avg_pool", averages="windows")
+declare(
+    *(f"adaptive_avg_pool{rank}d" for rank in (1, 2, 3)),
+    *(f"_adaptive_avg_pool{rank}d" for rank in (2, 3)),
+    averages="adaptively",
+)
+
 # Without its twin, a trace also gives this one a different layout than eager does.
 declare("max_pool1d", twin=Twin.ALWAYS)
 declare(

@@ -27,12 +27,6 @@ declare(
     *("torchloom.max_pool", "amax"),
     picks_elements="greatest",
 )
-declare("avg_pool1d", "avg_pool2d", "avg_pool3d", "torchloom.avg_pool", averages="windows")
-declare(
-    *("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"),
-    *("_adaptive_avg_pool2d", "_adaptive_avg_pool3d"),
-    averages="adaptively",
-)
 
 
 def require_scales(scales: ArrayLike, name: str) -> None:

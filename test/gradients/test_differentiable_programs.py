@@ -359,3 +359,10 @@ def test_a_loss_on_spectra():
     x, target = leaf(2, 6, 8), randn(2, 6, 8, seed=1)
     target[1] = x[1].detach()  # A difference of zero has a gradient of zero.
     assert_like_eager(differentiable(loss, x, target), loss, x, target)
+
+
+def test_a_straight_through_estimator_by_data():
+    def rounded(x):
+        return (x.round() - x).data + x
+
+    assert_like_eager(differentiable(rounded, leaf(4, 8)), rounded, leaf(4, 8))

@@ -4,6 +4,7 @@ import itertools
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
+from unittest import mock
 
 import pytest
 import timm
@@ -230,8 +231,9 @@ def test_autocast_with_a_norm(norm):
 def deterministic_on(threads):
     before = torch.get_num_threads()
     torch.use_deterministic_algorithms(True), torch.set_num_threads(threads)
-    try:
-        yield
+    try:  # A program would take no more threads than there are cores.
+        with mock.patch("torchloom.runtime.native.default_threads", return_value=threads):
+            yield
     finally:
         torch.use_deterministic_algorithms(False), torch.set_num_threads(before)
 
@@ -316,3 +318,39 @@ def test_a_unet_follows_eagers_loss_curve():
     assert actual[:3] == pytest.approx(expected[:3], rel=1e-5)
     assert actual == pytest.approx(expected, rel=2e-2)
     assert actual[-1] < actual[0] / 2
+
+
+def test_two_leaves_never_share_the_memory_of_their_gradients():
+    def accumulated(wrap):
+        flat, square = leaf(32), leaf(4, 8)
+        function = wrap(lambda x, y: (x.view(4, 8) + y).tanh())
+        for _ in range(3):
+            function(flat, square).sum().backward()
+        return flat.grad, square.grad
+
+    assert_same(accumulated(compiled), accumulated(lambda function: function))
+
+
+def test_an_unused_result_with_an_infinite_slope_gives_no_nan():
+    x = torch.tensor([0.0, 1, 2], requires_grad=True)
+    used, _ = compiled(lambda x: (x * 2, x.sqrt()))(x)
+    used.sum().backward()
+    assert_same(x.grad, torch.full((3,), 2.0))
+
+
+def test_batch_norm_may_train_between_the_passes_of_an_evaluation():
+    model, x = block().eval(), leaf(2, 4, 6, 6)
+    expected = torch.autograd.grad(model(x).square().sum(), x)
+    evaluated = (ours := compiled(model))(x)
+    ours.train()(x)
+    assert_same(torch.autograd.grad(evaluated.square().sum(), x), expected)
+
+
+@pytest.mark.parametrize(
+    "after", [torch.sgn, lambda y: F.embedding(torch.tensor([2, 0, 2]), y, sparse=True)]
+)
+def test_an_incoming_gradient_may_be_sparse_or_have_no_memory(after):
+    x = leaf(4, 8)
+    [ours] = torch.autograd.grad(after(compiled(lambda x: -x)(x)).sum(), x)
+    [theirs] = torch.autograd.grad(after(-x).sum(), x)
+    assert_same(ours, theirs.to_dense() + torch.zeros(4, 8))

@@ -253,7 +253,8 @@ def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
     program = without_idle_observers(program)
     calls = {node.target for node in all_calls(program.graph_module)} - {COND, WHILE_LOOP}
     if uses_autocast(program.graph_module):
-        spell_out_inner_conversions(program.graph_module)
+        with python_kernels(kernels_for_recorded_ops()):
+            spell_out_inner_conversions(program.graph_module)
     elif all(map(is_importable, calls)):
         return program
     table = torch.export.default_decompositions().materialize()

@@ -192,8 +192,8 @@ class _NoOutsideWrites(TorchFunctionMode):
     """Refuses a write to a global or captured tensor. Export would perform it before refusing."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == torch.Tensor.data.__get__ and not is_fake(args[0]):  # type: ignore[attr-defined]
-            return args[0].detach()  # Export loses track of such a tensor's `.data`.
+        if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()  # Export loses track of a tensor's `.data`.
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         is_in_place = args and _IN_PLACE.fullmatch(name) and name != "requires_grad_"
         written = args[0] if is_in_place else kwargs.get("out")
