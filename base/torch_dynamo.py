@@ -184,6 +184,11 @@ def python_kernels(kernels: dict[tuple[Any, str], Any]) -> Iterator[None]:
             op._dispatch_cache.clear()
 
 
+def without_autocast() -> Any:
+    """For all devices at once, and far cheaper than `torch.autocast`."""
+    return torch._C._DisableAutocast()
+
+
 def without_dispatch_modes() -> Any:
     """AOTAutograd watches a graph's first call through one, under which export fails."""
     return _disable_current_modes()

@@ -45,7 +45,7 @@ def import_gradients(
     model: Any, example_inputs: Any, dynamic_shapes: Any, forward: ModuleOp, calling: Calling
 ) -> tuple[Gradients, Selection, list[str]]:
     """Also gives the selection that calls are likely to need, and warnings."""
-    from torchloom.frontend.pytorch.capture.products import Call
+    from torchloom.frontend.pytorch.capture.vjp import Call
 
     entry = entry_function(forward)
     floats, attributes = (

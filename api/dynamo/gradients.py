@@ -38,7 +38,7 @@ class TwiceDifferentiable:
             if node is not None and node not in earlier:
                 if isinstance(node, BackwardCFunction):
                     node.register_hook(replay)
-                    bases = (base_of(y) for y in outputs if isinstance(y, Tensor))
+                    bases: Iterator[Any] = (base_of(y) for y in outputs if isinstance(y, Tensor))
                     replay.tracked = {y.output_nr for y in bases if y.grad_fn is node}
                     break
                 nodes += [source for source, _ in node.next_functions]

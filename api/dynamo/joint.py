@@ -130,7 +130,8 @@ def _widen_norm(node: Any, build: _Builder) -> None:
 def _batch_norm(node: Any, build: _Builder) -> None:
     """Normalizes with elementwise ops, which the backward pass can repeat without the sums."""
     (x, weight, bias), (y, mean, *_) = node.args[:3], node.meta["val"]
-    if node.args[-3] is not True or not y.is_cpu or mean.dtype.itemsize < 4:
+    *_, is_training, _momentum, _epsilon = node.args
+    if is_training is not True or not y.is_cpu or mean.dtype.itemsize < 4:
         return
     shape = [-1, *[1] * (y.dim() - 2)]
     scale = build(operator.getitem, node, 2)
@@ -148,7 +149,8 @@ def _batch_norm(node: Any, build: _Builder) -> None:
 
 def _batch_norm_backward(node: Any, build: _Builder) -> None:
     """It reads either the running statistics or the batch's, so the others need not be saved."""
-    unread = (3, 4) if node.args[7] else (5, 6)
+    running, of_batch, is_training = (3, 4), (5, 6), node.args[7]
+    unread = running if is_training else of_batch
     for position in unread if node.args[0].meta["val"].is_cpu else ():
         node.update_arg(position, None)
 
@@ -175,10 +177,20 @@ def _forget_input_of_convolution(node: Any, build: _Builder) -> None:
         _forget_input(node, build)
 
 
+def _new_empty_strided(node: Any, build: _Builder) -> None:
+    """Autograd makes a dense tensor so, for the gradient of a write through a view."""
+    example = node.meta["val"]
+    options = {"dtype": example.dtype, "device": example.device}
+    if is_dense(node):
+        order = memory_order(example)
+        empty = build(_ATEN.empty.memory_format, [node.args[1][n] for n in order], **options)
+        places = [order.index(axis) for axis in range(len(order))]
+        node.replace_all_uses_with(build(_ATEN.permute.default, empty, places))
+
+
 def _narrow_indices(node: Any, build: _Builder) -> None:
     """A max pool's indices point into one plane, so they can be saved in fewer bytes."""
-    axes = 2 + (function_name_of(node.target) == _MAX_POOLS[1])
-    plane = node.args[0].meta["val"].shape[-axes:]
+    plane = node.args[0].meta["val"].shape[-OPS[op_name_of(node.target)].pooled_axes :]
     if not all(isinstance(size, int) for size in plane) or plane.numel() > 2**31:
         return
     dtype = torch.int16 if plane.numel() <= 2**15 else torch.int32
@@ -261,4 +273,5 @@ _SAVINGS: _Rewrites = {
     **dict.fromkeys(functions_where(lambda op: 1 in op.reads_sizes_of), _forget_input),
     **dict.fromkeys(_MAX_POOLS, _narrow_indices),
     "convolution_backward": _forget_input_of_convolution,
+    "new_empty_strided": _new_empty_strided,
 }

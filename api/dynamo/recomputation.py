@@ -32,17 +32,17 @@ _ELEMENTWISE_SHARE, _FILTER_SHARE = 1 / 32, 1 / 4
 _MOST_SOURCES, _MOST_OPS = 3, 48
 _LARGE_SHARE = 1 / 8  # of the value's own bytes
 
-IsOurs = Callable[[fx.Node], bool]
+IsCompiled = Callable[[fx.Node], bool]
 
 
-def recompute(graph: fx.Graph, forward_outputs: Collection[Any], is_ours: IsOurs) -> None:
+def recompute(graph: fx.Graph, forward_outputs: Collection[Any], is_compiled: IsCompiled) -> None:
     """Copies ops into the backward pass. What that still reads of the forward pass gets saved."""
     forward = dict.fromkeys(node for node in graph.nodes if torch_dynamo.is_forward(node))
     backward = [x for x in graph.nodes if x not in forward and x.op == "call_function"]
     readers = [x for x in backward if not is_size(x)]
     needed = {x for user in readers for x in user.all_input_nodes if x in forward and is_tensor(x)}
     exact = _compared_values(readers, forward)
-    costs = _costs_of_repeating([x for x in forward if x not in exact], is_ours)
+    costs = _costs_of_repeating([x for x in forward if x not in exact], is_compiled)
     repeated = _cheapest_to_repeat(forward, needed, costs)
     # The caller may write to these after the forward pass, unless eager would have saved them.
     outputs = (base_of(x) for x in forward_outputs if isinstance(x, fx.Node))
@@ -67,7 +67,7 @@ def recompute(graph: fx.Graph, forward_outputs: Collection[Any], is_ours: IsOurs
     for node in readers:
         with graph.inserting_before(node):
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), value_of)
-        if is_product(node) or not (is_ours(node) or is_view(node)):
+        if is_product(node) or not (is_compiled(node) or is_view(node)):
             copies.clear()  # A program may end here. The next computes its own, so none is kept.
 
 
@@ -104,7 +104,7 @@ def _share_of(node: fx.Node) -> float | None:
     return _FILTER_SHARE if record.averages or record.is_resize else None
 
 
-def _costs_of_repeating(nodes: Iterable[fx.Node], is_ours: IsOurs) -> dict[fx.Node, int]:
+def _costs_of_repeating(nodes: Iterable[fx.Node], is_compiled: IsCompiled) -> dict[fx.Node, int]:
     """For each node that may be repeated."""
     costs: dict[fx.Node, int] = {}
     ancestors: dict[fx.Node, set[fx.Node]] = {}
@@ -113,7 +113,7 @@ def _costs_of_repeating(nodes: Iterable[fx.Node], is_ours: IsOurs) -> dict[fx.No
         if node.op != "call_function" or any(map(torch_dynamo.is_checkpointed, [node, *operands])):
             continue
         is_result = origin_of(node) is not node
-        if (share := _share_of(node)) is None or not is_ours(node):
+        if (share := _share_of(node)) is None or not is_compiled(node):
             continue
         if (is_result and origin_of(node) not in costs) or not bytes_of(node):
             continue

@@ -93,7 +93,7 @@ def functionalize(
             run = compile_graph(known, Role(is_training=True, is_backward=True))
         except CompileError as error:
             run = partial(_in_eager, functional, str(error), in_eager_because)
-        return torch.compiler.disable(partial(_with_gradients_in_memory, run))  # type: ignore[no-any-return]
+        return torch.compiler.disable(partial(_run_backward, run))  # type: ignore[no-any-return]
 
     if any(map(_draws_in_memory_order, graph.graph.nodes)):
         raise CompileError("a trace would put the draws of bernoulli_ in another order")
@@ -120,9 +120,11 @@ def _will_be_compiled(node: fx.Node) -> bool:
     return (is_ours(node) or is_decomposed) and not is_faster_in_pytorch(origin_of(node))
 
 
-def _with_gradients_in_memory(backward: Boxed, inputs: list[Any]) -> Any:
+def _run_backward(backward: Boxed, inputs: list[Any]) -> Any:
+    """The graph's dtypes are settled, so the caller's autocast must not reach its programs."""
     inputs[:] = [in_memory(x) if isinstance(x, torch.Tensor) else x for x in inputs]
-    return backward(inputs)
+    with torch_dynamo.without_autocast():
+        return backward(inputs)
 
 
 def _in_eager(

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from emulator import emulated
 from harness import ANY_SIZE, assert_same, channels_last, integers, randn, tensors_of
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from torchvision import tv_tensors
 
 import torchloom
@@ -320,11 +321,16 @@ def test_a_plain_program_names_the_option():
         program(leaf(2))
 
 
+def is_tracking():
+    return torch.is_grad_enabled()
+
+
 @pytest.mark.parametrize(
     "model",
     [
         lambda x: x.sin() if x.requires_grad else x.round(),
-        lambda x: x * (2 if torch.is_grad_enabled() else 3),
+        lambda x: x * (2 if is_tracking() else 3),
+        lambda x: x.sin() if getattr(x, "requires_grad", False) else x.cos(),
     ],
 )
 def test_a_model_that_computes_otherwise_under_autograd_is_refused(model):
@@ -332,12 +338,15 @@ def test_a_model_that_computes_otherwise_under_autograd_is_refused(model):
         differentiable(model, leaf(4, 8))
 
 
-def test_a_model_may_ask_whether_to_register_a_hook():
+def test_a_model_may_ask_whether_it_needs_a_hook_or_a_checkpoint():
+    def wave(y):
+        return y.sin()
+
     def model(x):
         y = F.avg_pool2d(x, 2)
         if y.requires_grad:
             y.register_hook(lambda gradient: gradient * 3)
-        return y.sin()
+        return checkpoint(wave, y, use_reentrant=False) if y.requires_grad else wave(y.detach())
 
     program = differentiable(model, leaf(1, 2, 6, 8), dynamic_shapes=(ANY_SIZE,))
     assert_like_eager(program, model, leaf(1, 2, 9, 14))
@@ -366,3 +375,14 @@ def test_a_straight_through_estimator_by_data():
         return (x.round() - x).data + x
 
     assert_like_eager(differentiable(rounded, leaf(4, 8)), rounded, leaf(4, 8))
+
+
+def test_a_float32_island_under_autocast_has_float32_gradients():
+    def island(x, weight):
+        with torch.autocast("cpu", enabled=False):
+            return x @ weight
+
+    inputs = leaf(8, 16), leaf(16, 16, seed=1)
+    with torch.autocast("cpu"):
+        program = differentiable(island, *inputs)
+    assert_like_eager(program, island, *inputs)

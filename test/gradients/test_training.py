@@ -354,3 +354,26 @@ def test_an_incoming_gradient_may_be_sparse_or_have_no_memory(after):
     [ours] = torch.autograd.grad(after(compiled(lambda x: -x)(x)).sum(), x)
     [theirs] = torch.autograd.grad(after(-x).sum(), x)
     assert_same(ours, theirs.to_dense() + torch.zeros(4, 8))
+
+
+@pytest.mark.filterwarnings("error:torchloom")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_write_through_a_view_is_compiled_in_both_passes(layout):
+    def partly_squashed(x):
+        y = x * 2
+        y[:, :2] = y[:, :2].sigmoid()
+        return y.tanh()
+
+    x = randn(2, 4, 6, 8).contiguous(memory_format=layout).requires_grad_()
+    assert_trains_as_eager(partly_squashed, x)
+
+
+def test_a_first_backward_pass_under_autocast_leaves_no_trace():
+    def layer(x, weight):
+        return (x @ weight * 0.1).sin()
+
+    inputs, ours = (leaf(8, 16), leaf(16, 16)), compiled(layer)
+    loss = ours(*inputs).sum()
+    with torch.autocast("cpu"):
+        torch.autograd.grad(loss, inputs)
+    assert_same(*(torch.autograd.grad(f(*inputs).sum(), inputs) for f in (ours, layer)))

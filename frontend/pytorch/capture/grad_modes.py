@@ -7,15 +7,17 @@ import inspect
 import traceback
 from collections.abc import Callable
 from itertools import takewhile, zip_longest
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 from torchloom.base.errors import CompileError, Diagnostic
-from torchloom.base.torch_internals import pytree
-from torchloom.frontend.pytorch.capture.tracing import is_models_own
+from torchloom.base.torch_internals import patched, pytree
+from torchloom.frontend.pytorch.capture.tracing import asking_frame, is_models_own
 from torchloom.frontend.pytorch.terms import Place
 
 _FLAGS = {"requires_grad", "is_grad_enabled", "grad_fn", "is_leaf"}
@@ -23,6 +25,10 @@ _DEPENDS = (
     "what the model computes depends on requires_grad or on torch.is_grad_enabled(), but a program "
     'has one forward pass; remove that branch, or use torch.compile(model, backend="torchloom")'
 )
+
+
+def _names_a_flag(code: CodeType) -> bool:
+    return not _FLAGS.isdisjoint(x for x in code.co_names + code.co_consts if isinstance(x, str))
 
 
 class _Calls(TorchFunctionMode):
@@ -35,17 +41,27 @@ class _Calls(TorchFunctionMode):
         self.may_read_flags = False
 
     def run(self, model: Callable[[Any], Any], inputs: Any) -> Any:
-        with self:
+        with self, patched(torch, "is_grad_enabled", self._answer):
             return model(inputs)
+
+    def _answer(self, is_grad_enabled: Callable[[], bool]) -> bool:
+        """No torch function mode sees this call."""
+        self.may_read_flags |= asking_frame(__file__) is not None
+        return is_grad_enabled()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         stack = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        within = takewhile(lambda frame: frame.f_code is not _Calls.run.__code__, stack)
+        within = list(takewhile(lambda frame: frame.f_code is not _Calls.run.__code__, stack))
         own = [frame for frame in within if is_models_own(frame.f_code.co_filename)]
-        self.may_read_flags |= any(_FLAGS.intersection(frame.f_code.co_names) for frame in own)
-        if own and pytree.tree_any_only(Tensor, lambda _: True, result):
-            options = pytree.tree_map_only(Tensor, lambda _: "tensor", (args, kwargs))
+        self.may_read_flags |= any(_names_a_flag(frame.f_code) for frame in own)
+        callers = {x.f_code.co_filename for x in takewhile(lambda x: x not in own, within)}
+        # These change what is kept for the backward pass, but no value.
+        is_dummy = checkpoint.__file__ in callers and func is torch.empty
+        is_bookkeeping = func is Tensor.detach or is_dummy
+        if own and not is_bookkeeping and pytree.tree_any_only(Tensor, lambda _: True, result):
+            leaves = pytree.tree_leaves((args, kwargs))
+            options = ["tensor" if isinstance(x, Tensor) else x for x in leaves]
             self.calls.append(f"{getattr(func, '__name__', func)}{options}")
             self.places.append((own[0].f_code.co_filename, own[0].f_lineno))
         return result

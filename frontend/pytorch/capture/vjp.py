@@ -12,6 +12,7 @@ from torch.export import Dim, ExportedProgram
 from torchloom.base.errors import CompileError
 from torchloom.base.torch_autograd import leaves_behind
 from torchloom.base.torch_internals import compiled_forward, is_fake, pytree
+from torchloom.frontend.pytorch.autocast import autocast_only_on
 from torchloom.frontend.pytorch.capture.arguments import SHAPES_ADVICE, arguments_of, by_position
 from torchloom.frontend.pytorch.capture.autograd import NeedsAutograd
 from torchloom.frontend.pytorch.capture.findings import user_inputs
@@ -90,9 +91,9 @@ class Product(torch.nn.Module):
             return list(map(torch.zeros_like, sources))
         given = dict(zip(results, gradients))
         seeds = [torch.ops.torchloom.expand(given[n], y.shape) for n, y in outputs.items()]
-        return list(
-            torch.autograd.grad([*outputs.values()], sources, seeds, materialize_grads=True)
-        )
+        with autocast_only_on([]):  # Each backward op has the dtypes of its forward op.
+            found = torch.autograd.grad([*outputs.values()], sources, seeds, materialize_grads=True)
+        return list(found)
 
     def _note_links(self, sources: dict[int, int], outputs: dict[int, Tensor]) -> None:
         links = self.links()
