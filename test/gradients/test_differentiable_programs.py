@@ -18,6 +18,7 @@ from harness import ANY_SIZE, assert_same, channels_last, integers, randn, tenso
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torchvision import tv_tensors
+from torchvision.models import DenseNet
 
 import torchloom
 
@@ -359,6 +360,11 @@ def test_an_incoming_gradient_may_be_sparse_or_have_no_memory(after):
     program = differentiable(torch.neg, x := leaf(4, 8))
     [ours], [theirs] = (torch.autograd.grad(after(f(x)).sum(), x) for f in (program, torch.neg))
     assert_same(ours, theirs.to_dense() + torch.zeros(4, 8))
+
+
+def test_a_module_with_checkpoints():
+    model = DenseNet(2, (2,), 4, num_classes=3, memory_efficient=True).eval().requires_grad_(False)
+    assert_like_eager(differentiable(model, leaf(1, 3, 16, 16)), model, leaf(1, 3, 16, 16))
 
 
 def test_a_loss_on_spectra():

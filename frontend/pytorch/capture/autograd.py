@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from torchloom.base.errors import CompileError
 from torchloom.base.torch_autograd import (
@@ -166,6 +167,7 @@ def running_autograd(line: Callable[[], Place | None]) -> Iterator[Autograd]:
         recording_below_autograd(_in_place_of, amend) as whole,
         torch.enable_grad(),
         sdpa_kernel(SDPBackend.MATH),  # A fused kernel has a backward op of its own.
+        set_checkpoint_early_stop(False),  # Its exception would upset export's stack of modules.
         Autograd(whole, line) as mode,
     ):
         yield mode

@@ -60,7 +60,7 @@ class _Calls(TorchFunctionMode):
         is_dummy = checkpoint.__file__ in callers and func is torch.empty
         is_bookkeeping = func is Tensor.detach or is_dummy
         if own and not is_bookkeeping and pytree.tree_any_only(Tensor, lambda _: True, result):
-            leaves = pytree.tree_leaves((args, kwargs))
+            leaves = pytree.tree_leaves((args, kwargs or {}))
             options = ["tensor" if isinstance(x, Tensor) else x for x in leaves]
             self.calls.append(f"{getattr(func, '__name__', func)}{options}")
             self.places.append((own[0].f_code.co_filename, own[0].f_lineno))
