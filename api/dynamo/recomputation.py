@@ -26,7 +26,7 @@ _COPIES = {
     "_native_batch_norm_legit_no_training",
 }
 # What it costs to compute a value again, as a share of the bytes that are read or written
-_ELEMENTWISE_SHARE, _FILTER_SHARE = 1 / 32, 1 / 4
+_ELEMENTWISE_SHARE, _RESIZE_SHARE = 1 / 32, 1 / 4
 # A value is computed again from at most so many large tensors, by at most so many large ops.
 # Without a limit, each block of a residual network would repeat all the sums before it.
 _MOST_SOURCES, _MOST_OPS = 3, 48
@@ -100,8 +100,8 @@ def _share_of(node: fx.Node) -> float | None:
         return None
     if name in _COPIES or torch.Tag.pointwise in getattr(node.target, "tags", ()):
         return _ELEMENTWISE_SHARE
-    record = OPS[op_name_of(node.target)]
-    return _FILTER_SHARE if record.averages or record.is_resize else None
+    # A pool's result is no larger than its input, so reading it costs less than repeating it.
+    return _RESIZE_SHARE if OPS[op_name_of(node.target)].is_resize else None
 
 
 def _costs_of_repeating(nodes: Iterable[fx.Node], is_compiled: IsCompiled) -> dict[fx.Node, int]:

@@ -87,7 +87,7 @@ def kernels_made(monkeypatch):
     monkeypatch.setattr(objects, "compile_object", lambda *args: made.append(1) or make(*args))
 
     def run(seed=0, activation=torch.relu):
-        x, weights, before = randn(5, 16), randn(3, 16, 16, seed=seed), len(made)
+        x, weights, before = randn(5, 8), randn(3, 8, 8, seed=seed), len(made)
         first, second, third = (w.clone() for w in weights)
 
         def layers(x):
