@@ -7,7 +7,7 @@ import inspect
 import traceback
 from collections.abc import Callable
 from itertools import takewhile, zip_longest
-from types import CodeType
+from types import CodeType, NoneType
 from typing import Any
 
 import torch
@@ -29,6 +29,13 @@ _DEPENDS = (
 
 def _names_a_flag(code: CodeType) -> bool:
     return not _FLAGS.isdisjoint(x for x in code.co_names + code.co_consts if isinstance(x, str))
+
+
+def _described(x: Any) -> Any:
+    """Only a plain value is spelled out, as text would fix a dynamic size or float."""
+    if isinstance(x, slice):
+        return [_described(end) for end in (x.start, x.stop, x.step)]
+    return x if type(x) in (bool, int, float, str, NoneType, torch.dtype) else "traced"
 
 
 class _Calls(TorchFunctionMode):
@@ -60,8 +67,7 @@ class _Calls(TorchFunctionMode):
         is_dummy = checkpoint.__file__ in callers and func is torch.empty
         is_bookkeeping = func is Tensor.detach or is_dummy
         if own and not is_bookkeeping and pytree.tree_any_only(Tensor, lambda _: True, result):
-            leaves = pytree.tree_leaves((args, kwargs or {}))
-            options = ["tensor" if isinstance(x, Tensor) else x for x in leaves]
+            options = list(map(_described, pytree.tree_leaves((args, kwargs or {}))))
             self.calls.append(f"{getattr(func, '__name__', func)}{options}")
             self.places.append((own[0].f_code.co_filename, own[0].f_lineno))
         return result
