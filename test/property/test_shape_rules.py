@@ -15,7 +15,11 @@ from torchloom.shape_lib.meta import ShapeError, TensorMeta, deferred_requiremen
 from torchloom.shape_lib.rules.resize import OVERLOADS
 from torchloom.shape_lib.symbolic import Symbol, substitute
 
-POOLS = [target for target in SCHEMAS if "_pool" in target and "aten::" in SCHEMAS[target].text]
+POOLS = [
+    target
+    for target, schema in SCHEMAS.items()
+    if "_pool" in target and "aten::" in schema.text and not target.endswith("_backward")
+]
 TARGETS = [*OVERLOADS, *POOLS]
 
 
