@@ -299,7 +299,10 @@ def test_a_library_model_trains_as_in_eager(name):
         """A bias before a batch norm has only rounding errors for a gradient."""
         return y, torch.cat([x.flatten() for x in gradients]), others
 
+    torch.manual_seed(0)
     model, x = OTHERS_MODELS[name](), randn(4, 3, 32, 32)
+    for norm in (layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)):
+        nn.init.normal_(norm.bias)  # With zeros, the next layer's mean is only rounding errors.
     assert_same(flat(*step(model, x, wrap=compiled)), flat(*step(model, x)), tolerance=1e-4)
 
 
