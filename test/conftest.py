@@ -107,7 +107,7 @@ SLOW = (
 def pytest_addoption(parser):
     parser.addoption(
         "--device",
-        choices=("cuda", "grid", "emulated", "guarded", "plain"),
+        choices=("cuda", "grid", "emulated", "simulated", "guarded", "plain"),
         help="see test/devices.py",
     )
     parser.addoption("--all", action="store_true", help="run all samples, not a seeded few")
@@ -118,6 +118,10 @@ def pytest_configure(config):
     import devices
 
     devices.chosen = config.getoption("device")
+    if devices.chosen == "simulated":
+        import simulation
+
+        simulation.start()
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects

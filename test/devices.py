@@ -2,6 +2,7 @@
 
 `cuda` is a real GPU. Without one, `grid` interprets the GPU's loops with bounds checks, and
 `emulated` runs its kernels and the launching code on the CPU (`cuda/emulator.py`).
+`simulated` adds PyTorch's side to that: tensors on "cuda", in host memory (`cuda/simulation.py`).
 `guarded` is native code with its buffers between guard pages (`guard_pages.py`).
 `plain` only interprets linalg, for a test of capture. A case without linalg runs as usual.
 """
@@ -73,6 +74,7 @@ def _plain(model, inputs):
 _COMPILERS = {
     "plain": _plain,
     "cuda": _on_gpu,
+    "simulated": _on_gpu,
     "grid": _interpreted,
     "emulated": _emulated,
     "guarded": compile_guarded,
