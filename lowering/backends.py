@@ -173,7 +173,7 @@ class Cuda(Backend):
 
     def generate(self, module: ModuleOp, cache: ObjectCache = no_cache) -> Code:
         text, layout, kernels = emit_grid(module)
-        code = compile_object(host(), [text], [abi.ENTRY])
+        code = compile_object(host(), [text], [abi.DEVICE_ENTRY])
         return Code((code,), layout, host(), compile_ptx(kernels))
 
 

@@ -12,11 +12,13 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from torchloom.base.target import CUDA
 from torchloom.dialects.builtin_types import dtype_of, memref_type
 from torchloom.dialects.functions import functions, is_public, nested_ops, preparation
+from torchloom.dialects.targets import target_of
+from torchloom.runtime.abi import DEVICE_ALIGNMENT
+from torchloom.runtime.memory import ALIGNMENT
 from torchloom.shape_lib.dtypes import INT8
-
-_ALIGNMENT = 64
 
 
 class _Lifetime(NamedTuple):
@@ -34,12 +36,13 @@ class PlanMemory(ModulePass):
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         once = preparation(module)
+        alignment = DEVICE_ALIGNMENT if target_of(module) == CUDA else ALIGNMENT
         for function in functions(module):
             if is_public(function) or function is once:
-                _plan(function)
+                _plan(function, alignment)
 
 
-def _plan(function: FuncOp) -> None:
+def _plan(function: FuncOp, alignment: int) -> None:
     ops = nested_ops(function)
     positions = {op: n for n, op in enumerate(ops)}
     static = []
@@ -51,7 +54,7 @@ def _plan(function: FuncOp) -> None:
             continue
         last = positions[users[-1]] + len(nested_ops(users[-1]))
         size = alloc.memref.type.element_count() * dtype_of(alloc.memref.type).size
-        padded = -(-size // _ALIGNMENT) * _ALIGNMENT
+        padded = size + -size % alignment
         static.append(_Lifetime(alloc, positions[users[0]], last, padded))
     if static:
         _move_into_arena(function, _place(static))

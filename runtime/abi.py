@@ -11,6 +11,9 @@ fills them once, on the calling thread, and then all frames share them. It sets 
 
 Before the code uses any other slot it requests `GROW` if the capacity is short. It also does if a
 result has other sizes than its slot says, once it has written the right ones.
+
+Code for a GPU is called as `on_device`, and has a longer header. It divides the arena among the
+intermediates by their capacities, which it then fits to what the call has needed.
 """
 
 from dataclasses import dataclass
@@ -22,6 +25,7 @@ from numpy.typing import NDArray
 VERSION = 2  # Saved code of another version is compiled anew.
 ENTRY = "main"
 PREPARE = "prepare"
+DEVICE_ENTRY = "on_device"
 
 # The header
 PARALLEL_FOR = 0  # void (*)(task, void *environment, int64_t count, int64_t threads)
@@ -32,10 +36,23 @@ WATCH = 4  # void (*)(int64_t event), or null: told of each call that `main` is 
 REQUEST = 5  # Its kind, and then its arguments.
 HEADER_WORDS = 10
 
-# The kinds of request. Only code for a GPU, whose addresses are the device's, launches and reads.
+# The rest of the header, for a GPU
+STREAM = 10
+CONTEXT = 11  # It is made current for the call.
+KERNELS = 12  # CUfunction *, by the kernels' numbers
+ARENA = 13
+ARENA_BYTES = 14  # The code sets this, for the next call.
+DRIVER = 15  # the address of each of `DRIVER_FUNCTIONS`
+DRIVER_FUNCTIONS = (
+    *("cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent"),
+    *("cuLaunchKernel", "cuMemcpyDtoHAsync", "cuStreamSynchronize"),
+)
+DEVICE_HEADER_WORDS = DRIVER + len(DRIVER_FUNCTIONS)
+DEVICE_ALIGNMENT = 256  # as cudaMalloc gives it. cuBLAS and cuDNN choose their kernels by it.
+
+# The kinds of request
 GROW = 0  # slot, bytes
-LAUNCH = 1  # kernel, blocks, threads, void **arguments
-READ = 2  # void *copy, void *address, bytes
+FAIL = 1  # an index into `DRIVER_FUNCTIONS`, and the CUresult that it gave
 POLL = 3  # A loop goes on. The callback may end the call, as on Ctrl-C.
 
 MOST_CALLS = 1 << 24  # An event is a call's number, plus a multiple of this that makes it unique.

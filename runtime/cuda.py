@@ -1,6 +1,7 @@
 """Runs a program on a GPU, in torch's memory and on its current stream.
 
-The program's host code computes the sizes, and calls back for memory and for each launch.
+The program's host code computes the sizes and launches the kernels. It calls back only if the
+memory that it was given is short.
 """
 
 import ctypes
@@ -10,9 +11,12 @@ from contextlib import suppress
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import accumulate, groupby
 from typing import Any
 
-from torchloom.base.errors import CompileError, InputError
+import numpy as np
+
+from torchloom.base.errors import CompileError, DeviceError, InputError
 from torchloom.runtime import abi
 from torchloom.runtime import cuda_driver as driver
 from torchloom.runtime.arrays import NumpyArrays, Recyclers, Result, TorchTensors
@@ -20,11 +24,12 @@ from torchloom.runtime.jit import Library
 from torchloom.runtime.memory import too_large
 from torchloom.runtime.ptx import ADVICE
 from torchloom.runtime.signature import Signature
-from torchloom.runtime.workspace import BorrowingWorkspace, Entry, Inputs
+from torchloom.runtime.workspace import Entry, Inputs, Workspace
+from torchloom.shape_lib.dtypes import UINT8
 
-_MAX_BLOCKS = 2**31 - 1
 _MAX_BYTES = 2**62
 _OLDEST_DEVICE = (8, 0)
+_BYTES_PER_UPLOAD = 1 << 25
 
 
 class CudaTensors(TorchTensors):
@@ -48,8 +53,20 @@ class CudaTensors(TorchTensors):
         if result.size >= _MAX_BYTES:
             raise too_large(result.size)
         empty = self.empty if result.spec.is_scalar else self.empty_on_device
-        x = empty[result.spec.dtype].new_empty_strided(result.shape, result.strides)
-        return x, x.data_ptr()
+        return _allocated(empty[result.spec.dtype], result.shape, result.strides)
+
+    def new_bytes(self, size: int) -> tuple[Any, int]:
+        if size >= _MAX_BYTES:
+            raise too_large(size)
+        return _allocated(self.empty_on_device[UINT8], (size,), (1,))
+
+
+def _allocated(like: Any, shape: Any, strides: Any) -> tuple[Any, int]:
+    try:
+        x = like.new_empty_strided(shape, strides)
+    except RuntimeError as error:
+        raise DeviceError(f"torch.empty_strided failed: {error}") from None
+    return x, x.data_ptr()
 
 
 def require_device() -> None:
@@ -67,7 +84,7 @@ class CudaExecutable:
     ) -> None:
         require_device()
         self.ptx, self.layout, self.signature, self.tensors = ptx, layout, signature, CudaTensors()
-        self._library = Library(objects, abi.ENTRY)
+        self._library = Library(objects, abi.DEVICE_ENTRY)
         self._entry = Entry(self._library.address)
         self._positions = [n for n, spec in enumerate(signature.inputs) if not spec.is_scalar]
         self._loaded = {self.tensors.device: _Loaded(ptx, layout, self.tensors)}
@@ -84,11 +101,7 @@ class CudaExecutable:
             workspace = loaded.idle.pop()
         except IndexError:
             workspace = _DeviceWorkspace(self.layout, self.signature, loaded)
-        if loaded.context.is_current():
-            results = workspace.call(self._entry, inputs, loaded.tensors)
-        else:
-            with loaded.context:
-                results = workspace.call(self._entry, inputs, loaded.tensors)
+        results = workspace.call(self._entry, inputs, loaded.tensors)
         loaded.idle.append(workspace)
         return results
 
@@ -104,17 +117,40 @@ class _Loaded:
     def __init__(self, ptx: str, layout: abi.FrameLayout, tensors: CudaTensors) -> None:
         self.tensors, self.context = tensors, driver.primary_context(tensors.index)
         self.idle: list[_DeviceWorkspace] = []
-        constants = {
-            slot: tensors.from_numpy(data.copy()).to(tensors.device)
-            for slot, data in layout.constants
-        }
-        self.words = {slot: data.data_ptr() for slot, data in constants.items()}
         _unload_dropped()
+        self.constants, self.words = _uploaded(layout.constants, tensors)
         with self.context:
             module = driver.call("cuModuleLoadData", f"{ptx}\0".encode())
-            weakref.finalize(self, _dropped.append, (self.context, module, constants))
+            weakref.finalize(self, _dropped.append, (self.context, module, self.constants))
             names = (abi.kernel_name(n).encode() for n in range(ptx.count(".visible .entry ")))
-            self.kernels = [driver.call("cuModuleGetFunction", module, name) for name in names]
+            kernels = [int(driver.call("cuModuleGetFunction", module, name)) for name in names]
+        self._kernels = (ctypes.c_void_p * len(kernels))(*kernels)
+        self.words |= dict(enumerate(map(driver.address_of, abi.DRIVER_FUNCTIONS), abi.DRIVER))
+        self.words[abi.KERNELS] = ctypes.addressof(self._kernels)
+        self.words[abi.CONTEXT] = int(self.context.handle)
+
+
+def _uploaded(
+    constants: Sequence[abi.Constant], tensors: CudaTensors
+) -> tuple[Any, dict[int, int]]:
+    """One tensor with all the constants, and the address for each slot.
+
+    Each copy waits for the device, so any stream may then read them.
+    """
+    sizes = (len(data) + -len(data) % abi.DEVICE_ALIGNMENT for _, data in constants)
+    starts = list(accumulate(sizes, initial=0))
+    block, address = tensors.new_bytes(starts[-1])
+    for _, group in groupby(range(len(constants)), lambda n: starts[n] // _BYTES_PER_UPLOAD):
+        numbers = list(group)
+        first, end = starts[numbers[0]], starts[numbers[-1] + 1]
+        staged = np.zeros(end - first, np.uint8)
+        for n in numbers:
+            staged[starts[n] - first :][: len(constants[n].data)] = constants[n].data
+        try:
+            block[first:end].copy_(tensors.from_numpy(staged))
+        except RuntimeError as error:
+            raise DeviceError(f"Tensor.copy_ of the constants failed: {error}") from None
+    return block, {slot: address + start for (slot, _), start in zip(constants, starts)}
 
 
 # Modules to unload later. Unloading synchronizes the device, which in a finalizer could break a
@@ -131,46 +167,38 @@ def _unload_dropped() -> None:
                 driver.call("cuModuleUnload", module)
 
 
-class _DeviceWorkspace(BorrowingWorkspace):
-    """torch's allocator is stream-ordered, so memory may go back before the kernels have run."""
+class _DeviceWorkspace(Workspace):
+    """Each call borrows one arena, of the size that the last call needed.
+
+    An intermediate that outgrows its part gets memory of its own, in `memory`, for that call.
+    torch's allocator is stream-ordered, so all of it may go back before the kernels have run.
+    """
 
     def __init__(self, layout: abi.FrameLayout, signature: Signature, loaded: _Loaded) -> None:
         super().__init__(layout, signature, [Recyclers()] * len(layout.outputs), loaded.words)
-        self.kernels, self.tensors, self.stream = loaded.kernels, loaded.tensors, 0
-        self.numbers = [s for s, spec in zip(layout.inputs, signature.inputs) if spec.is_scalar]
-        self._bytes = self.tensors.torch.empty(
-            0, dtype=self.tensors.torch.uint8, device=self.tensors.device
-        )
+        self.tensors, self.constants = loaded.tensors, loaded.constants
 
-    def call(
-        self, entry: Callable[[int], object], inputs: Inputs, arrays: NumpyArrays
-    ) -> list[Any]:
-        self.stream = self.tensors.current_stream(self.tensors.index)
-        return super().call(entry, inputs, arrays)
+    def run(self, entry: Callable[[int], object]) -> list[Any]:
+        frame, tensors = self.frame, self.tensors
+        frame[abi.STREAM] = tensors.current_stream(tensors.index)
+        try:
+            if size := frame[abi.ARENA_BYTES]:
+                self._borrow_arena(size)
+            return super().run(entry)
+        finally:
+            self.memory.clear()
+
+    def _borrow_arena(self, size: int) -> None:
+        try:
+            self.memory[abi.ARENA], self.frame[abi.ARENA] = self.tensors.new_bytes(size)
+        except DeviceError:  # This call may need less than the last.
+            for slot in self.layout.buffers:
+                self.frame[slot + abi.CAPACITY] = 0
 
     def _intermediate(self, size: int) -> tuple[Any, int]:
-        if size >= _MAX_BYTES:
-            raise too_large(size)
-        memory = self._bytes.new_empty(size)
-        return memory, memory.data_ptr()
+        return self.tensors.new_bytes(size)
 
     def serve(self, kind: int, first: int, second: int, *others: int) -> None:
-        if kind == abi.LAUNCH:
-            self._launch(first, second, *others)
-        elif kind == abi.READ:
-            self._read(first, second, others[0])
-        else:
-            super().serve(kind, first, second)
-
-    def _launch(self, kernel: int, blocks: int, threads: int, arguments: int) -> None:
-        if blocks > _MAX_BLOCKS:
-            raise InputError(f"the call needs {blocks:,} blocks of threads, more than CUDA allows")
-        shape = (blocks, 1, 1, threads, 1, 1)
-        driver.call("cuLaunchKernel", self.kernels[kernel], *shape, 0, self.stream, arguments, 0)
-
-    def _read(self, copy: int, address: int, size: int) -> None:
-        if any(self.frame[slot] == address for slot in self.numbers):  # Scalars stay on the host.
-            ctypes.memmove(copy, address, size)
-        else:
-            driver.call("cuMemcpyDtoHAsync", copy, address, size, self.stream)
-            driver.call("cuStreamSynchronize", self.stream)
+        if kind == abi.FAIL:
+            raise driver.failure(abi.DRIVER_FUNCTIONS[first], second)
+        super().serve(kind, first, second)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from xdsl.dialects import memref
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, MemRefType, ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
@@ -38,6 +39,8 @@ class Part(NamedTuple):
 class ModuleEmitter:
     """Emits all functions into one `text`, or else each into one of `parts`."""
 
+    header_words = abi.HEADER_WORDS
+
     def __init__(
         self,
         module: ModuleOp,
@@ -51,7 +54,7 @@ class ModuleEmitter:
         self.definitions: list[str] = []
         self.metadata: list[str] = []
         self.messages: list[str] = []
-        self.words = abi.HEADER_WORDS
+        self.words = self.header_words
         self.slots: dict[SSAValue, int] = {x: self.new_slot(x) for x in self.entry.args}
         self.buffers: list[int] = []
         self.scratch = self.new_buffer()
@@ -101,8 +104,11 @@ class ModuleEmitter:
             data = array_of(alike[0].initial_value).reshape(-1).view(np.uint8)
             if is_read_once := self._only_once.issuperset(names):
                 self.read_once.append(slot)
-            self.constants.append(abi.Constant(slot, data if is_read_once else aligned(data)))
+            self.constants.append(abi.Constant(slot, data if is_read_once else self._aligned(data)))
             self.globals |= names
+
+    def _aligned(self, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        return aligned(data)
 
     def _end_function(self, function: FuncOp, name: str) -> None:
         if self.in_parts:

@@ -9,7 +9,7 @@ import re
 import subprocess
 import tempfile
 from contextlib import contextmanager
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 
@@ -24,9 +24,11 @@ from torchloom.runtime.jit import Library, compile_object
 
 CONTEXT, STREAM = 0xC0, 0x57
 INVALID_VALUE, INVALID_CONTEXT, NOT_FOUND, ASSERT = 1, 201, 500, 710
+OLDEST_DRIVER, LEGACY_STREAM = 12000, 1
 OUT = POINTER(c_void_p)
 # As cuda.h declares them.
 PROTOTYPES = {
+    "cuGetProcAddress": [c_char_p, OUT, c_int, c_uint64, POINTER(c_int)],
     "cuInit": [c_uint],
     "cuDeviceGet": [POINTER(c_int), c_int],
     "cuDevicePrimaryCtxRetain": [OUT, c_int],
@@ -92,6 +94,13 @@ class Driver:
             return self.failing.get(name) or getattr(self, name, lambda *_: 0)(*arguments) or 0
 
         return CFUNCTYPE(c_int, *PROTOTYPES[name])(function)
+
+    def cuGetProcAddress(self, name, function, version, flags, found):
+        """Before CUDA 4.0 these had other prototypes, and other flags may mean other streams."""
+        if not 4000 <= version <= OLDEST_DRIVER or flags != LEGACY_STREAM:
+            return INVALID_VALUE
+        function[0] = self.find(name)
+        found[0] = not function[0]
 
     def cuDeviceGet(self, device, ordinal):
         device[0] = ordinal
