@@ -101,6 +101,8 @@ class Op:
     # For torch.compile.
     is_resize: bool = False
     """It has a `.vec` overload, and PyTorch must be kept from decomposing either."""
+    is_cheap_to_repeat: bool = False
+    """It costs about as much as a copy, so a backward pass may repeat it, as a pointwise op."""
     gpu_lacks: bool = False
     """It ends up as a `loom.convolution` or a `loom.suppress`, which the GPU back end lacks."""
     gives_statistics: bool = False

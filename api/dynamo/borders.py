@@ -15,7 +15,7 @@ from torchloom.dynamo.nodes import is_tensor, is_view, origin_of
 from torchloom.dynamo.products import images_to_interleave
 from torchloom.dynamo.roles import Role
 from torchloom.dynamo.variants import is_always_dense
-from torchloom.frontend.pytorch.layouts import channels_last, memory_order
+from torchloom.frontend.pytorch.layouts import channels_last, copy_in_order, memory_order
 from torchloom.shape_lib.indices import Order
 
 _INTERLEAVED = channels_last(4)
@@ -23,9 +23,7 @@ _INTERLEAVED = channels_last(4)
 
 def laid_out(x: torch.Tensor, order: Order) -> Any:
     """`x` if it is dense in this order of axes, and otherwise a copy that is."""
-    if (permuted := x.permute(order)).is_contiguous():
-        return x
-    return permuted.contiguous().movedim(tuple(range(x.dim())), order)
+    return x if x.permute(order).is_contiguous() else copy_in_order(x, order)
 
 
 def is_dense(node: fx.Node) -> bool:

@@ -11,7 +11,7 @@ from torch import fx
 
 from torchloom.base.errors import CompileError
 from torchloom.base.torch_dynamo import repeats_a_draw
-from torchloom.dynamo.nodes import base_of, is_free, is_tensor, origin_of, tensors_of
+from torchloom.dynamo.nodes import is_free, is_tensor, origin_of, owner_of, tensors_of
 from torchloom.dynamo.parts import Boxed, split
 from torchloom.dynamo.products import is_faster_in_pytorch
 from torchloom.dynamo.roles import Role
@@ -110,7 +110,7 @@ def _addresses_storage(node: fx.Node) -> bool:
 
 def _has_gaps(node: fx.Node) -> bool:
     """Whether it is, or is a view of, a tensor that the graph makes and that is not dense."""
-    node = base_of(node)
+    node = owner_of(node)
     return node.op == "call_function" and not is_always_dense(node.meta["val"])
 
 

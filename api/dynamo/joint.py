@@ -177,15 +177,13 @@ def _forget_input_of_convolution(node: Any, build: _Builder) -> None:
         _forget_input(node, build)
 
 
-def _new_empty_strided(node: Any, build: _Builder) -> None:
+def _forget_strides(node: Any, build: _Builder) -> None:
     """Autograd makes a dense tensor so, for the gradient of a write through a view."""
     example = node.meta["val"]
     options = {"dtype": example.dtype, "device": example.device}
     if is_dense(node):
-        order = memory_order(example)
-        empty = build(_ATEN.empty.memory_format, [node.args[1][n] for n in order], **options)
-        places = [order.index(axis) for axis in range(len(order))]
-        node.replace_all_uses_with(build(_ATEN.permute.default, empty, places))
+        sizes, order = node.args[1], list(memory_order(example))
+        node.replace_all_uses_with(build(_ATEN.empty_permuted.default, sizes, order, **options))
 
 
 def _narrow_indices(node: Any, build: _Builder) -> None:
@@ -273,5 +271,5 @@ _SAVINGS: _Rewrites = {
     **dict.fromkeys(functions_where(lambda op: 1 in op.reads_sizes_of), _forget_input),
     **dict.fromkeys(_MAX_POOLS, _narrow_indices),
     "convolution_backward": _forget_input_of_convolution,
-    "new_empty_strided": _new_empty_strided,
+    "new_empty_strided": _forget_strides,
 }

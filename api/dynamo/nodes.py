@@ -11,6 +11,7 @@ from torchloom.frontend.pytorch.layouts import hint
 from torchloom.frontend.pytorch.operators import SIZE_ARITHMETIC, op_name_of
 
 _SIZES = ("sym_size.int", "sym_stride.int", "sym_storage_offset", "sym_numel")
+_EMPTY = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_permuted.default)
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
@@ -43,11 +44,11 @@ def is_view(node: fx.Node) -> bool:
     return getattr(target, "is_view", False) or OPS[op_name_of(target)].is_unmarked_view
 
 
-def base_of(node: fx.Node) -> fx.Node:
+def owner_of(node: fx.Node) -> fx.Node:
     """The node that owns its memory."""
-    return base_of(node.all_input_nodes[0]) if is_view(node) else node
+    return owner_of(node.all_input_nodes[0]) if is_view(node) else node
 
 
 def is_free(node: fx.Node) -> bool:
     """Whether it computes no element of a tensor, and so may be repeated."""
-    return is_size(node) or is_view(node) or node.target is torch.ops.aten.empty.memory_format
+    return is_size(node) or is_view(node) or node.target in _EMPTY

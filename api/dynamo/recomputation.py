@@ -13,18 +13,18 @@ import torch
 from torch import fx
 
 from torchloom.base import torch_dynamo
-from torchloom.dynamo.nodes import base_of, bytes_of, is_size, is_tensor, is_view, origin_of
+from torchloom.dynamo.nodes import bytes_of, is_size, is_tensor, is_view, origin_of, owner_of
 from torchloom.dynamo.products import is_product
 from torchloom.frontend.pytorch.foreign_ops import OPS
-from torchloom.frontend.pytorch.operators import function_name_of, is_random, op_name_of
+from torchloom.frontend.pytorch.operators import (
+    function_name_of,
+    functions_where,
+    is_random,
+    op_name_of,
+)
 
 _ATEN = torch.ops.aten
-_COPIES = {
-    *("_to_copy", "clone", "cat", "stack", "flip", "roll", "pixel_shuffle", "pixel_unshuffle"),
-    *("constant_pad_nd", "reflection_pad2d", "replication_pad2d", "affine_grid_generator"),
-    *("arange", "linspace", "full", "ones", "zeros", "scalar_tensor", "empty"),
-    "_native_batch_norm_legit_no_training",
-}
+_CHEAP = functions_where(lambda op: op.is_cheap_to_repeat)
 # What it costs to compute a value again, as a share of the bytes that are read or written
 _ELEMENTWISE_SHARE, _RESIZE_SHARE = 1 / 32, 1 / 4
 # A value is computed again from at most so many large tensors, by at most so many large ops.
@@ -45,8 +45,8 @@ def recompute(graph: fx.Graph, forward_outputs: Collection[Any], is_compiled: Is
     costs = _costs_of_repeating([x for x in forward if x not in exact], is_compiled)
     repeated = _cheapest_to_repeat(forward, needed, costs)
     # The caller may write to these after the forward pass, unless eager would have saved them.
-    outputs = (base_of(x) for x in forward_outputs if isinstance(x, fx.Node))
-    exposed = {*graph.find_nodes(op="placeholder"), *outputs} - set(map(base_of, needed))
+    outputs = (owner_of(x) for x in forward_outputs if isinstance(x, fx.Node))
+    exposed = {*graph.find_nodes(op="placeholder"), *outputs} - set(map(owner_of, needed))
     exposed |= _running_statistics(graph)
     last_input = max(graph.find_nodes(op="placeholder"))
     private: dict[fx.Node, fx.Node] = {}
@@ -57,7 +57,7 @@ def recompute(graph: fx.Graph, forward_outputs: Collection[Any], is_compiled: Is
             if node not in copies:
                 copies[node] = torch_dynamo.copy_for_backward(node, value_of)
             return copies[node]
-        if is_tensor(node) and node in forward and base_of(node) in exposed:
+        if is_tensor(node) and node in forward and owner_of(node) in exposed:
             if node not in private:
                 with graph.inserting_after(max(node, last_input)):
                     private[node] = torch_dynamo.add_call(node, _ATEN.clone.default, (node,), {})
@@ -74,7 +74,7 @@ def recompute(graph: fx.Graph, forward_outputs: Collection[Any], is_compiled: Is
 def _running_statistics(graph: fx.Graph) -> set[fx.Node]:
     """Eager saves these, but autograd does not notice when a later call updates them."""
     norms = graph.find_nodes(op="call_function", target=_ATEN.native_batch_norm_backward.default)
-    return {base_of(x) for node in norms for x in node.args[3:5] if isinstance(x, fx.Node)}
+    return {owner_of(x) for node in norms for x in node.args[3:5] if isinstance(x, fx.Node)}
 
 
 def _compared_values(readers: Iterable[fx.Node], forward: Collection[fx.Node]) -> set[fx.Node]:
@@ -98,7 +98,7 @@ def _share_of(node: fx.Node) -> float | None:
         return 0
     if is_random(node.target) or node.is_impure():
         return None
-    if name in _COPIES or torch.Tag.pointwise in getattr(node.target, "tags", ()):
+    if name in _CHEAP or torch.Tag.pointwise in getattr(node.target, "tags", ()):
         return _ELEMENTWISE_SHARE
     # A pool's result is no larger than its input, so reading it costs less than repeating it.
     return _RESIZE_SHARE if OPS[op_name_of(node.target)].is_resize else None
@@ -131,13 +131,13 @@ def _cheapest_to_repeat(
     """Each node is a call and a value. Cutting the edge from one to the other saves the value."""
     network = networkx.DiGraph()
     network.add_nodes_from(["forward", "backward"])
-    kept = {x for x in map(base_of, needed) if x.op == "placeholder"}  # by the caller, mostly
+    kept = {x for x in map(owner_of, needed) if x.op == "placeholder"}  # by the caller, mostly
     numbers = {node: n for n, node in enumerate(forward) if bytes_of(node) or is_tensor(node)}
     for node, n in numbers.items():
         call, value = 2 * n, 2 * n + 1
         network.add_edge("forward", call, **({"capacity": costs[node]} if node in costs else {}))
         is_savable = is_tensor(node) and not (node in costs and is_view(node))
-        cost = 0 if node in kept else bytes_of(base_of(node))
+        cost = 0 if node in kept else bytes_of(owner_of(node))
         network.add_edge(call, value, **({"capacity": cost} if is_savable else {}))
         for x in node.all_input_nodes if node in costs else ():
             if x in numbers:

@@ -15,7 +15,7 @@ from torchloom.base.torch_tensors import in_memory
 from torchloom.dynamo.borders import is_dense, laid_out
 from torchloom.dynamo.graphs import is_ours
 from torchloom.dynamo.joint import rewrite
-from torchloom.dynamo.nodes import base_of, is_view, origin_of
+from torchloom.dynamo.nodes import is_view, origin_of, owner_of
 from torchloom.dynamo.parts import Boxed
 from torchloom.dynamo.products import is_faster_in_pytorch
 from torchloom.dynamo.recomputation import recompute
@@ -93,7 +93,9 @@ def functionalize(
             run = compile_graph(known, Role(is_training=True, is_backward=True))
         except CompileError as error:
             run = partial(_in_eager, functional, str(error), in_eager_because)
-        return torch.compiler.disable(partial(_run_backward, run))  # type: ignore[no-any-return]
+        inputs = enumerate(functional.graph.find_nodes(op="placeholder"))
+        run = partial(_run_backward, run, [n for n, x in inputs if not torch_dynamo.is_forward(x)])
+        return torch.compiler.disable(run)  # type: ignore[no-any-return]
 
     if any(map(_draws_in_memory_order, graph.graph.nodes)):
         raise CompileError("a trace would put the draws of bernoulli_ in another order")
@@ -120,9 +122,10 @@ def _will_be_compiled(node: fx.Node) -> bool:
     return (is_ours(node) or is_decomposed) and not is_faster_in_pytorch(origin_of(node))
 
 
-def _run_backward(backward: Boxed, inputs: list[Any]) -> Any:
+def _run_backward(backward: Boxed, gradients: Sequence[int], inputs: list[Any]) -> Any:
     """The graph's dtypes are settled, so the caller's autocast must not reach its programs."""
-    inputs[:] = [in_memory(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+    for n in gradients:
+        inputs[n] = in_memory(inputs[n])
     with torch_dynamo.without_autocast():
         return backward(inputs)
 
@@ -168,9 +171,9 @@ def _prepare_backward(graph: fx.GraphModule) -> None:
 def _separate_gradients(graph: fx.Graph) -> None:
     """Copies a view of another gradient. Autograd would make each a `.grad`, and add into both."""
     output = graph.output_node()
-    sharers = Counter(map(base_of, output.all_input_nodes))
+    sharers = Counter(map(owner_of, output.all_input_nodes))
     for x in output.all_input_nodes:
-        if is_view(x) and sharers[base_of(x)] > 1 and is_dense(x):
+        if is_view(x) and sharers[owner_of(x)] > 1 and is_dense(x):
             with graph.inserting_before(output):
                 copy = graph.call_function(_ATEN.clone.default, (x,))
             copy.meta["val"] = torch.empty_like(x.meta["val"])

@@ -81,6 +81,12 @@ def memory_order(x: Any, only_dense: bool = False) -> Order:
     return (*(axis for axis in plain if axis not in moving), *moving)
 
 
+def copy_in_order(x: torch.Tensor, order: Order) -> torch.Tensor:
+    """A dense copy, with its axes in this order in memory."""
+    dense = x.permute(order).clone(memory_format=torch.contiguous_format)
+    return dense.movedim(tuple(range(x.dim())), order)
+
+
 def has_gaps(x: Any) -> bool:
     """Whether a tensor is a view such as a crop: its elements are adjacent, but not all of them."""
     if not isinstance(x, torch.Tensor):

@@ -34,10 +34,8 @@ def unfold(b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, size: Dim, ste
 def unfold_backward(
     b: TensorBuilder, result: Ranked, gradient: Tensor, _: object, dim: Dim, size: Dim, step: Dim
 ) -> Tensor:
-    if 0 in gradient.shape:
-        return b.full(result, 0)
     if result.rank == 0:
-        return b.tabulate(result, lambda: gradient[0])
+        return b.sum(result, gradient.shape, lambda _, tap: gradient[tap])
     axis = axis_of(dim, result.rank)
 
     def share(index: Shape, window: Shape, tap: Shape) -> Value:

@@ -118,9 +118,9 @@ def sum_over_windows(
 
     There are `counts` windows along `dims`.
     """
-    if 0 in counts:
-        return b.full(like, 0)
     dtype, extents = like.dtype.widened, overlaps(windows)
+    if 0 in (*counts, *extents):
+        return b.full(like, 0)
     # Behind a branch no share is read twice, so the op that computes them can join this kernel.
     # Strided taps are slow to store, which makes that the larger gain.
     branches = has_share_per_tap and windows[-1].stride != 1

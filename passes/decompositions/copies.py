@@ -10,7 +10,8 @@ from torchloom.shape_lib.symbolic import Dim
 
 
 @decomposes("contiguous", may_be_view=True)
-@decomposes("clone", "alias", "detach", "lift_fresh_copy")
+@decomposes("clone", is_cheap_to_repeat=True)
+@decomposes("alias", "detach", "lift_fresh_copy")
 def same(ops: Ops, x: TensorMeta, memory_format: Dim | None = None) -> TensorMeta:
     return x
 

@@ -35,7 +35,7 @@ def _with_value(factory: Callable[..., Any], position: int, value: int) -> Calla
 
 for _name, _value in {"zeros": 0, "ones": 1, "empty": 0}.items():
     _plain = "empty.memory_format" if _name == "empty" else _name
-    decomposes(_plain)(_with_value(partial(_full, FLOAT32), 1, _value))
+    decomposes(_plain, is_cheap_to_repeat=True)(_with_value(partial(_full, FLOAT32), 1, _value))
     decomposes(f"{_name}_like", reads=Reads.SHAPE)(_with_value(full_like, 1, _value))
     decomposes(f"new_{_name}", reads=Reads.DTYPE)(_with_value(new_full, 2, _value))
 
@@ -45,7 +45,7 @@ def empty_in_layout(ops: Ops, size: Sequence[Dim], layout: object, *options: Any
     return _full(FLOAT32, ops, size, 0, *options)
 
 
-@decomposes("scalar_tensor")
+@decomposes("scalar_tensor", is_cheap_to_repeat=True)
 def scalar_tensor(ops: Ops, value: Scalar, *options: Any) -> Any:
     return _full(FLOAT32, ops, [], value, *options)
 

@@ -50,7 +50,7 @@ def batch_norm_returning_state(ops: Ops, x: TensorMeta, *arguments: Any) -> Any:
     return output, *(converted(ops, statistic, old_mean.dtype) for statistic in statistics)
 
 
-@decomposes("_native_batch_norm_legit_no_training", gives_statistics=True)
+@decomposes("_native_batch_norm_legit_no_training", gives_statistics=True, is_cheap_to_repeat=True)
 def batch_norm_in_eval_mode(ops: Ops, *arguments: Any) -> Any:
     *tensors, momentum, eps = arguments
     return ops("native_batch_norm", *tensors, False, momentum, eps)

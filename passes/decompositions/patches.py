@@ -23,7 +23,7 @@ def _regrouped(ops: Ops, x: TensorMeta, parts: Shape, order: Shape, merged: Shap
     return ops("view", ops("permute", ops("view", x, [*batch, *parts]), axes), [*batch, *merged])
 
 
-@decomposes("pixel_shuffle", layout=Layout.LIKE_INPUT)
+@decomposes("pixel_shuffle", layout=Layout.LIKE_INPUT, is_cheap_to_repeat=True)
 def pixel_shuffle(ops: Ops, x: TensorMeta, factor: Dim) -> Any:
     if x.shape is None:
         return x
@@ -35,7 +35,7 @@ def pixel_shuffle(ops: Ops, x: TensorMeta, factor: Dim) -> Any:
     return _regrouped(ops, x, parts, (0, 3, 1, 4, 2), (kept, height * factor, width * factor))
 
 
-@decomposes("pixel_unshuffle", layout=Layout.LIKE_INPUT)
+@decomposes("pixel_unshuffle", layout=Layout.LIKE_INPUT, is_cheap_to_repeat=True)
 def pixel_unshuffle(ops: Ops, x: TensorMeta, factor: Dim) -> Any:
     if x.shape is None:
         return x

@@ -48,7 +48,7 @@ def narrow(ops: Ops, x: TensorMeta, dim: Dim, start: Dim, length: Dim) -> Any:
     return ops("slice.Tensor", x, dim, first, first + length, 1)
 
 
-@decomposes("stack")
+@decomposes("stack", is_cheap_to_repeat=True)
 def stack(ops: Ops, tensors: Sequence[TensorMeta], dim: Dim) -> Any:
     return ops("cat", [ops("unsqueeze", x, dim) for x in tensors], dim)
 

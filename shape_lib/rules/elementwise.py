@@ -177,6 +177,6 @@ def where(condition: TensorMeta, a: Operand, b: Operand) -> TensorMeta:
     return TensorMeta(broadcast(condition, a, b), result_dtype(a, b))
 
 
-@rule("_to_copy", is_cast=True, is_identity=always)
+@rule("_to_copy", is_cast=True, is_identity=always, is_cheap_to_repeat=True)
 def to_copy(x: TensorMeta, dtype: Dim | None, *placement: object) -> TensorMeta:
     return TensorMeta(x.shape, dtype_argument(dtype, x.dtype))

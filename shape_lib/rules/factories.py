@@ -36,14 +36,14 @@ def _made(
     return TensorMeta(tuple(size), dtype_argument(dtype, default))
 
 
-@rule("full")
+@rule("full", is_cheap_to_repeat=True)
 def full(size: Sequence[Dim], value: Scalar, *options: Any) -> TensorMeta:
     result = _made(size, scalar_dtype(value), *options)
     require_fits(value, result.dtype, "fill_value")
     return result
 
 
-@rule("arange.start_step")
+@rule("arange.start_step", is_cheap_to_repeat=True)
 def arange(start: Dim | Float, end: Dim | Float, step: Dim | Float, *options: Any) -> TensorMeta:
     numbers = (start, end, step)
     is_float = any(scalar_dtype(number).is_float for number in numbers)
@@ -61,7 +61,7 @@ def arange(start: Dim | Float, end: Dim | Float, step: Dim | Float, *options: An
     return TensorMeta((maximum(count, 0),), dtype)
 
 
-@rule("linspace")
+@rule("linspace", is_cheap_to_repeat=True)
 def linspace(start: Scalar, end: Scalar, steps: Dim, *options: Any) -> TensorMeta:
     result = _made([steps], FLOAT32, *options)
     require(result.dtype is not BOOL, "dtype must not be bool")

@@ -39,7 +39,12 @@ def _pads_nothing(pad: Sequence[Dim], value: object) -> bool:
     return all(margin == 0 for margin in pad)
 
 
-@shape_rule("constant_pad_nd", layout=Layout.CONSTANT_PAD, is_identity=_pads_nothing)
+@shape_rule(
+    "constant_pad_nd",
+    layout=Layout.CONSTANT_PAD,
+    is_identity=_pads_nothing,
+    is_cheap_to_repeat=True,
+)
 def constant_pad(shape: Shape, pad: Sequence[Dim], value: object) -> Shape:
     for size, margin in zip(shape, margins(len(shape), pad)):
         too_much = f"pad {list(pad)} removes more than all of shape {list(shape)}"
@@ -81,5 +86,11 @@ def reflection_pad(rank: int, x: TensorMeta, padding: Sequence[Dim]) -> TensorMe
 
 
 for _rank in (1, 2, 3):
-    rule(f"replication_pad{_rank}d", layout=Layout.LIKE_INPUT)(partial(replication_pad, _rank))
-    rule(f"reflection_pad{_rank}d", layout=Layout.LIKE_INPUT)(partial(reflection_pad, _rank))
+    rule.each(
+        {
+            f"replication_pad{_rank}d": partial(replication_pad, _rank),
+            f"reflection_pad{_rank}d": partial(reflection_pad, _rank),
+        },
+        layout=Layout.LIKE_INPUT,
+        is_cheap_to_repeat=True,
+    )

@@ -61,7 +61,7 @@ rule("grid_sampler_2d")(partial(grid_sample, [4]))
 rule("grid_sampler_3d")(partial(grid_sample, [5]))
 
 
-@rule("affine_grid_generator")
+@rule("affine_grid_generator", is_cheap_to_repeat=True)
 def affine_grid(theta: TensorMeta, size: Sequence[Dim], align_corners: bool) -> TensorMeta:
     theta.require_dtype(*dtypes.FLOATS, name="theta")
     require(len(size) in (4, 5), f"size must have 4 or 5 entries, but is {list(size)}")

@@ -15,7 +15,7 @@ from torchloom.shape_lib.operands import require_gradient_of
 from torchloom.shape_lib.symbolic import Dim, any_of, equal, product, total
 
 
-@shape_rule("flip")
+@shape_rule("flip", is_cheap_to_repeat=True)
 def flip(shape: Shape, dims: Sequence[Dim]) -> Shape:
     axes = {axis_of(dim, len(shape), "dims") for dim in dims}
     require(len(axes) == len(dims), f"dims must not repeat, but is {list(dims)}")

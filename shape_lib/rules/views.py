@@ -160,7 +160,7 @@ def joined(tensors: Sequence[TensorMeta]) -> list[int]:
     return [n for n, x in enumerate(tensors) if x.shape != (0,)] or [0]
 
 
-@rule("cat", layout=Layout.CAT)
+@rule("cat", layout=Layout.CAT, is_cheap_to_repeat=True)
 def cat(tensors: Sequence[TensorMeta], dim: Dim) -> TensorMeta:
     require(bool(tensors), "tensors must not be empty")
     used = [tensors[n] for n in joined(tensors)]
@@ -177,7 +177,7 @@ def cat(tensors: Sequence[TensorMeta], dim: Dim) -> TensorMeta:
     return TensorMeta(shape, result_dtype(*tensors))
 
 
-@shape_rule("roll", layout=Layout.ROLL)
+@shape_rule("roll", layout=Layout.ROLL, is_cheap_to_repeat=True)
 def roll(shape: Shape, shifts: Sequence[Dim], dims: Sequence[Dim]) -> Shape:
     paired = len(shifts) == max(len(dims), 1)
     require(paired, f"shifts {list(shifts)} must have one entry for each of dims {list(dims)}")

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from harness import assert_same, case, channels_last, checked, randn, with_holes
+from sample_places import BOXES, MAP
 from torch import nn
 from torch.export import Dim
 from torchvision import ops
@@ -13,22 +14,6 @@ import torchloom
 
 RAW = torch.ops.torchvision
 
-MAP = randn(2, 18, 9, 12)
-BOXES = torch.tensor(
-    [
-        [0, 1.3, 2.1, 7.9, 6.6],
-        [1, 0, 0, 12, 9],  # the whole map
-        [1, 2, 2, 8, 8],  # samples on pixels
-        [0, 4.25, 3.5, 4.5, 3.75],  # within a pixel
-        [1.5, 2.5, 0.5, 6.5, 4.5],  # ties
-        [0, -6.5, -4, 5, 3],
-        [1, 7, 5, 31.5, 19],
-        [0, -40, -30, 50, 60],
-        [0, 20, 20, 30, 26],  # outside
-        [1, 3, 3, 3, 3],
-        [1, 11.5, 10.5, -3, -2],  # inverted
-    ]
-)
 ANY = Dim.DYNAMIC
 
 

@@ -1,28 +1,16 @@
-import itertools
-
 import torch
 import torch.nn.functional as F
 from harness import ANY_SIZE, case, channels_last, checked, randn, with_holes
+from sample_places import awkward, in_every_mode
 from torch.export import Dim
-
-MODES, PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
 
 
 def sample(mode="bilinear", padding="zeros", corners=(False,)):
     return lambda x, grid: [F.grid_sample(x, grid, mode, padding, c) for c in corners]
 
 
-def awkward_grid(*shape):
-    """Points inside and outside, on pixels and halfway between them, far away and nowhere."""
-    grid = randn(*shape)
-    grid[-1] = (grid[-1] * 8).round() / 8
-    odd = torch.tensor([torch.nan, torch.inf, -torch.inf, 1234.5, -77.25, 1, -1])
-    grid.view(-1)[: 5 * len(odd) : 5] = odd
-    return grid
-
-
 def every_corner(mode, padding, sizes, points):
-    x, grid = randn(2, 2, *sizes), awkward_grid(2, *points, len(sizes))
+    x, grid = randn(2, 2, *sizes), awkward(randn(2, *points, len(sizes)))
     return case(sample(mode, padding, (False, True)), x, grid, also=[(with_holes(x), grid)])
 
 
@@ -42,15 +30,7 @@ IMAGE, GRID = randn(2, 3, 6, 7), randn(2, 4, 9, 2)
 ANY_GRID = {1: Dim.DYNAMIC, 2: Dim.DYNAMIC}
 
 SAMPLES = {
-    **{
-        f"{mode}_{padding}": every_corner(mode, padding, (5, 8), (4, 11))
-        for mode, padding in itertools.product(MODES, PADDINGS)
-    },
-    **{
-        f"volume_{mode}_{padding}": every_corner(mode, padding, (4, 3, 5), (2, 3, 9))
-        for mode, padding in itertools.product(MODES[:2], PADDINGS)
-    },
-    "one_pixel": every_corner("bilinear", "reflection", (1, 1), (4, 5)),
+    **in_every_mode(every_corner),
     "channels_last": case(sample(), channels_last(randn(2, 9, 6, 7)), GRID),
     "float64": case(sample("bicubic", "reflection"), IMAGE.double(), GRID.double()),
     "float16": in_half(sample(), IMAGE, GRID, dtype=torch.float16),

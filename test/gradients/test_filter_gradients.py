@@ -106,6 +106,9 @@ test_pads_and_patches = checked(
         "circular": any_size(lambda x: F.pad(x, (2, 3, -1, 1), "circular")),
         "unfold": any_size(lambda x: F.unfold(x, 3, 1, 1, 2)),
         "fold": gradient_case(lambda x: F.fold(x, (4, 8), 2), randn(2, 12, 21)),
+        "windows_of_nothing": gradient_case(
+            lambda x: [x.unfold(3, 0, 2), x.sum().unfold(0, 1, 1)], IMAGE
+        ),
         "Tensor.unfold": gradient_case(lambda x: x.unfold(2, 4, 3).unfold(3, 11, 1), IMAGE),
     }
 )

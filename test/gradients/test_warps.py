@@ -1,4 +1,3 @@
-import itertools
 import re
 
 import pytest
@@ -6,12 +5,12 @@ import torch
 import torch.nn.functional as F
 from gradient_cases import gradient_case, vector_jacobian_product
 from harness import ANY_SIZE, case, channels_last, checked, randn, tensors_of, with_holes
+from sample_places import MODES, PADDINGS, awkward, in_every_mode
 from torch.export import Dim
 
 import torchloom
 
 aten = torch.ops.aten
-MODES, PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
 ANY = Dim.DYNAMIC
 
 
@@ -31,14 +30,9 @@ def inputs(channels, sizes, points, batch=2, dtype=torch.float32):
 
 
 def every_corner(mode, padding, sizes, points):
-    """Points inside and outside, on pixels and halfway between them, far away and nowhere."""
     grad, x, grid = inputs(2, sizes, points)
-    grid[-1] = (grid[-1] * 8).round() / 8
-    odd = [1234.5, -77.25, 1, -1]
     # With a padding, eager's linear kernel for planes writes outside its result at a NaN.
-    if padding == "zeros" or mode != "bilinear" or len(sizes) == 3:
-        odd += [torch.nan, torch.inf, -torch.inf]
-    grid.view(-1)[: 5 * len(odd) : 5] = torch.tensor(odd)
+    grid = awkward(grid, is_finite=padding != "zeros" and mode == "bilinear" and len(sizes) == 2)
     holes = [(with_holes(grad), x, grid), (grad, with_holes(x), grid)]
     return case(backward(mode, padding, (False, True)), grad, x, grid, also=holes)
 
@@ -57,15 +51,7 @@ def then(reader):
 SMALL, WIDE = inputs(3, (6, 7), (4, 9)), inputs(19, (5, 18), (9, 11))
 
 SAMPLES = {
-    **{
-        f"{mode}_{padding}": every_corner(mode, padding, (5, 8), (4, 11))
-        for mode, padding in itertools.product(MODES, PADDINGS)
-    },
-    **{
-        f"volume_{mode}_{padding}": every_corner(mode, padding, (4, 3, 5), (2, 3, 9))
-        for mode, padding in itertools.product(MODES[:2], PADDINGS)
-    },
-    "one_pixel": every_corner("bilinear", "reflection", (1, 1), (4, 5)),
+    **in_every_mode(every_corner),
     "one_voxel": every_corner("bilinear", "reflection", (1, 1, 1), (2, 2, 5)),
     "one_channel": case(backward(), *inputs(1, (6, 7), (1, 5), batch=1)),
     "many_channels": case(backward(), *WIDE),

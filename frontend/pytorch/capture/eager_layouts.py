@@ -25,6 +25,7 @@ from torchloom.frontend.pytorch.aliases import storages_in
 from torchloom.frontend.pytorch.foreign_ops import OPS
 from torchloom.frontend.pytorch.layouts import (
     channels_last,
+    copy_in_order,
     hint,
     hinted,
     memory_order,
@@ -128,8 +129,7 @@ def _stored(order: Order, x: torch.Tensor) -> torch.Tensor:
         return x
     if order in _FORMATS or order == _contiguous(x):
         return x.clone(memory_format=_FORMATS.get(order, torch.contiguous_format))
-    dense = x.permute(order).clone(memory_format=torch.contiguous_format)
-    return dense.movedim(_contiguous(x), order)
+    return copy_in_order(x, order)
 
 
 def _viewed(view: torch.Tensor) -> torch.Tensor:
