@@ -144,3 +144,18 @@ def in_memory(gradient: torch.Tensor) -> torch.Tensor:
     if gradient._is_zerotensor():
         return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
     return gradient if gradient.layout is torch.strided else gradient.to_dense()
+
+
+autocast_disabled: Any = torch._C._DisableAutocast  # type: ignore[attr-defined]
+"""A context like `torch.autocast(enabled=False)`, which takes microseconds to enter."""
+
+
+def tensor_at(
+    address: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: Any
+) -> torch.Tensor:
+    """A tensor in memory that it does not own. The public ways take no bfloat16, or are slow."""
+    extent = 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, strides))
+    storage = torch._C._construct_storage_from_data_pointer(
+        address, device, extent * dtype.itemsize
+    )
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)

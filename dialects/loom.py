@@ -34,6 +34,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from torchloom.dialects.builtin_types import dtype_of, sizes_of
 from torchloom.dialects.loom_axes import Axis, AxisAttr, AxisKind, Tables
+from torchloom.dialects.loom_external import ExternalCallOp, ExternalOp
 from torchloom.dialects.loom_vectors import DotOp, GatherRunsOp, PermuteOp
 from torchloom.dialects.plans import PlanAttr
 from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64
@@ -43,6 +44,8 @@ ORDER = "torchloom.order"
 It is on an argument or a result, on a torch op for its input, or on a kernel for its results."""
 STRIDED = "torchloom.strided"
 """On an argument whose rows may lie apart in memory, as those of a crop do."""
+VIEW = "torchloom.view"
+"""On a kernel that need not run: its result is read where its source lies, with other strides."""
 ROUNDED = "torchloom.rounded"
 """On a torch op whose result goes into a float that is rounded to an integer.
 It is on a function's result if the caller may round that."""
@@ -475,6 +478,8 @@ LOOM = Dialect(
         SortOp,
         SuppressOp,
         PreparedOp,
+        ExternalOp,
+        ExternalCallOp,
         DotOp,
         PermuteOp,
         GatherRunsOp,

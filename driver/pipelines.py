@@ -19,6 +19,7 @@ from torchloom.passes.contract import CheckContract
 from torchloom.passes.dead_code import EliminateDeadCode
 from torchloom.passes.decompose import Decompose
 from torchloom.passes.emit_loops import EmitLoops
+from torchloom.passes.expand_unscheduled import ExpandUnscheduled
 from torchloom.passes.fold_batch_norm import FoldBatchNorm
 from torchloom.passes.fold_constants import FoldConstants, FoldSmallConstants
 from torchloom.passes.fuse import Fuse
@@ -67,6 +68,7 @@ PASSES: dict[str, type[ModulePass]] = {
         MarkOpsBeforeRounding,
         ConvertTorchToLinalg,
         ExpandLoomOps,
+        ExpandUnscheduled,
         MakePortable,
         FoldConstants,
         FoldSmallConstants,
@@ -155,7 +157,7 @@ PIPELINES = {
     TO_KERNELS: Pipeline(
         "From linalg, with or without loom ops, to fused kernels that have layouts.",
         [
-            *("loom-tabulate-bytes", "loom-split-rank-one"),
+            *("loom-expand-unscheduled", "loom-tabulate-bytes", "loom-split-rank-one"),
             *("loom-order-scatters", "loom-merge-sorts", "dce"),
             *("loom-pack-weights", "loom-winograd", "loom-prepare-weights"),
             *("loom-split-separable", "loom-nest-concats", "loom-fuse", "loom-assign-layouts"),
@@ -169,6 +171,7 @@ PIPELINES = {
         "From linalg to loops, without fusing: each op that is in no kernel becomes one.",
         [
             *(
+                "loom-expand-unscheduled",
                 "loom-order-scatters",
                 "loom-merge-sorts",
                 "loom-pack-weights",

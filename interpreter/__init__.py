@@ -1,6 +1,6 @@
 """Executes linalg and loops IR with NumPy, checking every access. It shares nothing with LLVM."""
 
-from torchloom.interpreter import arithmetic, loops, tensors
+from torchloom.interpreter import arithmetic, external, loops, tensors
 from torchloom.interpreter.core import Interpreter, InterpreterError
 from torchloom.interpreter.executable import InterpretedExecutable
 
@@ -9,6 +9,7 @@ __all__ = [
     "Interpreter",
     "InterpreterError",
     "arithmetic",
+    "external",
     "loops",
     "tensors",
 ]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 
 from torchloom.base.errors import CompileError
 from torchloom.base.target import CUDA, Target, host
@@ -19,6 +20,7 @@ from torchloom.dialects.loom import (
     SpreadOp,
     SuppressOp,
 )
+from torchloom.dialects.loom_external import ExternalOp
 from torchloom.dialects.targets import required_target, target_of
 from torchloom.lowering.llvm.cpu import emit_llvm, emit_parts
 from torchloom.lowering.llvm.grid import emit_grid
@@ -63,6 +65,8 @@ class Backend(ABC):
     name: ClassVar[str]
     """As `compile` takes it."""
     schedules: ClassVar[Schedules]
+    unscheduled: ClassVar[type[Operation]]
+    """The form of a convolution that is for the other back end."""
 
     target: Target
 
@@ -89,6 +93,7 @@ class Backend(ABC):
 
 class Cpu(Backend):
     name = "native"
+    unscheduled = ExternalOp
     schedules: ClassVar[Schedules] = {
         plans.Pointwise: PointwiseSchedule,
         plans.Transposed: TransposedSchedule,
@@ -148,6 +153,7 @@ class CpuOnce(Cpu):
 
 class Cuda(Backend):
     name = "cuda"
+    unscheduled = ConvolutionOp
     schedules: ClassVar[Schedules] = {plans.Grid: GridSchedule}
 
     @property
@@ -155,7 +161,7 @@ class Cuda(Backend):
         return GpuCosts(self.target)
 
     def require_supported(self, module: ModuleOp) -> None:
-        lacks = {ConvolutionOp: "convolutions or matrix products", SuppressOp: "suppression"}
+        lacks = {SuppressOp: "suppression"}
         advice = 'torch.compile(backend="torchloom") leaves them to PyTorch'
         if errors := dict.fromkeys(
             diagnostic(op, f"the cuda back end has no {lack}; {advice}")

@@ -1,6 +1,6 @@
 """The plain meaning of the loom ops, in upstream linalg: what other compilers can take."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,6 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from torchloom.dialects.builtin_types import dtype_of
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
-from torchloom.dialects.kernels import is_anchor
 from torchloom.dialects.loom import (
     ConvolutionOp,
     ScatterOp,
@@ -23,6 +22,7 @@ from torchloom.dialects.loom import (
     SpreadOp,
     SuppressOp,
 )
+from torchloom.dialects.loom_external import ExternalOp
 from torchloom.lowering.builder.arithmetic import integer_type_for
 from torchloom.lowering.builder.merges import merged_order
 from torchloom.lowering.builder.overlaps import Rectangle
@@ -30,9 +30,11 @@ from torchloom.lowering.builder.regions import repeated
 from torchloom.lowering.builder.taps import COMBINERS, AxisReduction, axis_reductions, goes_forwards
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
 from torchloom.lowering.builder.values import Value
+from torchloom.lowering.expand_external import MEANINGS
+from torchloom.lowering.linalg.external import permuted
 from torchloom.lowering.linalg.reductions import SUM, running
 from torchloom.shape_lib.dtypes import BOOL, FLOAT64, INT64, UINT8
-from torchloom.shape_lib.indices import Shape, ravel, replaced
+from torchloom.shape_lib.indices import Shape, inverse, ravel, replaced
 from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.registry import Registry
 from torchloom.shape_lib.symbolic import Dim, all_of, within
@@ -49,11 +51,13 @@ class ExpandLoomOps(ModulePass):
     """The names of ops to leave as they are."""
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
-        for function in functions(module):
-            while anchors := [  # A sort expands to scatters.
-                op for op in function.walk() if is_anchor(op) and op.name not in self.keep
-            ]:
-                rebuild(function, anchors, lambda context, op: expands[op.name](context, op))
+        expand_all(module, expands.keys() - self.keep)
+
+
+def expand_all(module: ModuleOp, names: Container[str]) -> None:
+    for function in functions(module):
+        while ops := [op for op in function.walk() if op.name in names]:  # A sort gives scatters.
+            rebuild(function, ops, lambda context, op: expands[op.name](context, op))
 
 
 def rebuild(
@@ -160,6 +164,13 @@ def convolution(context: Expansion, op: ConvolutionOp) -> Sequence[Tensor]:
         return [b.multiply_add(pixel, weight, total)]
 
     return b.reduce([b.full(like, 0)], [*(axis.taps for axis in op.windows), channels], step)
+
+
+@expands("loom.external")
+def external(context: Expansion, op: ExternalOp) -> Sequence[Tensor]:
+    *inputs, like = map(permuted, map(context.tensor, op.operands), op.axes)
+    result = MEANINGS[op.function.data](context.b, like, *inputs, **op.keywords)
+    return [permuted(result, inverse(op.axes[-1]))]
 
 
 @expands("loom.scatter")

@@ -13,6 +13,7 @@ from xdsl.ir import Attribute, Block, SSAValue
 from xdsl.passes import ModulePass
 
 from torchloom.base.errors import CompileError
+from torchloom.base.target import CUDA
 from torchloom.dialects.builtin_types import dtype_of, tensor_type
 from torchloom.dialects.dataflow import release_data
 from torchloom.dialects.functions import (
@@ -28,6 +29,7 @@ from torchloom.dialects.functions import (
 )
 from torchloom.dialects.locations import blaming, op_diagnostic
 from torchloom.dialects.loom import ONE_THREAD, ROUNDED, SCALAR, UNFUSED, UNSIGNED
+from torchloom.dialects.targets import target_of
 from torchloom.dialects.torch_control import IfOp, LoopOp
 from torchloom.dialects.torch_ops import LiteralOp, TorchOp
 from torchloom.dialects.torch_types import NUMBERS, ValueTensorType
@@ -53,7 +55,7 @@ class ConvertTorchToLinalg(ModulePass):
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         for function in filter(has_torch, functions(module)):
-            _FunctionLowering(function).run()
+            _FunctionLowering(function, is_for_gpu=target_of(module) == CUDA).run()
 
 
 def _ranked(value: Any, name: str = "a tensor") -> Any:
@@ -92,8 +94,8 @@ def _marks(value: Any) -> Attributes:
 
 
 class _FunctionLowering:
-    def __init__(self, function: func.FuncOp) -> None:
-        self.function, self.block = function, Block()
+    def __init__(self, function: func.FuncOp, is_for_gpu: bool) -> None:
+        self.function, self.block, self.is_for_gpu = function, Block(), is_for_gpu
         self.b = TensorBuilder(self.block)
         self.values: dict[SSAValue, Any] = {}
 
@@ -183,10 +185,11 @@ class _FunctionLowering:
             x if n == 0 or old.first_use else None
             for n, (x, old) in enumerate(zip(results, op.results))
         ]
+        lowering = (self.is_for_gpu and record.gpu_lowering) or record.lowering
         with self._checking(op):
             if len(results) == 1:
-                return [record.lowering(b, results[0], *arguments, **options)]
-            return list(record.lowering(b, tuple(used), *arguments, **options))
+                return [lowering(b, results[0], *arguments, **options)]
+            return list(lowering(b, tuple(used), *arguments, **options))
 
     @contextmanager
     def _checking(self, op: TorchOp) -> Iterator[None]:

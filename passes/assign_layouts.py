@@ -10,7 +10,7 @@ from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects import arith, func, scf, tensor
-from xdsl.dialects.builtin import DenseArrayBase, ModuleOp, i64
+from xdsl.dialects.builtin import DenseArrayBase, ModuleOp, UnitAttr, i64
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -29,8 +29,10 @@ from torchloom.dialects.functions import (
 )
 from torchloom.dialects.kernels import functions_on_tensors, is_uniform
 from torchloom.dialects.locations import blaming
-from torchloom.dialects.loom import ORDER, SCALAR, STRIDED, PreparedOp, SeparableOp
+from torchloom.dialects.loom import ORDER, SCALAR, STRIDED, VIEW, PreparedOp, SeparableOp
+from torchloom.dialects.loom_external import ExternalOp
 from torchloom.lowering.backends import backend_of
+from torchloom.lowering.loops.external import reads_in_place
 from torchloom.lowering.loops.placement import Placement, axes_outside_rows
 from torchloom.lowering.planning.costs import Costs
 from torchloom.lowering.planning.layouts import (
@@ -82,10 +84,9 @@ def _strided_arguments(function: func.FuncOp, costs: Costs) -> list[SSAValue]:
 
 def _enclose_if_bare(op: Operation) -> None:
     """Makes a kernel of an op that `loom-fuse` has not put into one."""
-    has_none = isinstance(
-        op, scf.ExecuteRegionOp | tensor.ConcatOp | arith.ConstantOp | PreparedOp | ControlFlow
-    )
-    if has_none or is_uniform(op) or not any(map(is_tensor, op.results)):
+    has_none = isinstance(op, scf.ExecuteRegionOp | tensor.ConcatOp | ControlFlow | ExternalOp)
+    is_given = isinstance(op, arith.ConstantOp | PreparedOp)
+    if has_none or is_given or is_uniform(op) or not any(map(is_tensor, op.results)):
         return
     kernel = scf.ExecuteRegionOp(op.result_types, Region(block := Block()))
     kernel.location = op.location
@@ -107,6 +108,8 @@ class _Assignment:
             if isinstance(op, scf.ExecuteRegionOp) and op.results:
                 with blaming(op):
                     self._kernel(op)
+            elif isinstance(op, ExternalOp):
+                self._external(op)
             elif isinstance(op, tensor.ConcatOp):
                 first = self.placement.layouts.get(op.operands[0])
                 rank = len(self.placement.indexing.shape(op.result))
@@ -141,6 +144,10 @@ class _Assignment:
 
     def _kernel(self, op: scf.ExecuteRegionOp) -> None:
         placement, kernel = self.placement, self.placement.unplaced(op)
+        if VIEW in op.attributes or self._libraries_can_skip(op):
+            op.attributes[VIEW] = UnitAttr()
+            placement.place_view(op)
+            return
         if ORDER in op.attributes:
             for x in op.results:
                 self._place(x, order_of(op.attributes, len(kernel.shape)))
@@ -148,11 +155,21 @@ class _Assignment:
         if kernel.anchor is None:
             self._copy_sources(op, copies_for_lookups(kernel, self.costs))
         natural = natural_order(placement.unplaced(op))
-        if any(map(is_weights, op.results)):
+        if any(is_weights(x) or _libraries_reading(x) for x in op.results):
             natural = tuple(sorted(natural))
         orders = {self._place(x, natural) for x in op.results}
         _set_order(op, orders.pop() if len(orders) == 1 else natural)
         self._copy_sources(op, copies_for_anchor(placement.kernel(op), self.costs))
+
+    def _libraries_can_skip(self, op: scf.ExecuteRegionOp) -> bool:
+        readers = _libraries_reading(op.results[0])
+        view = self.placement.view(op) if readers and ORDER not in op.attributes else None
+        return view is not None and all(reads_in_place(reader, view[1]) for reader in readers)
+
+    def _external(self, op: ExternalOp) -> None:
+        layouts, shape = self.placement.layouts, self.placement.indexing.shape
+        unfit = (x for x in op.inputs if x not in layouts or not reads_in_place(op, layouts[x]))
+        self._copy_sources(op, {x: tuple(range(len(shape(x)))) for x in unfit})
 
     def _place(self, x: SSAValue, order: Order) -> Order:
         """Gives the order that `x` gets. A concatenation takes it once all its sizes are known."""
@@ -179,6 +196,10 @@ class _Assignment:
         for position, order in orders.items():
             if self.placement.slots.get(x := op.operands[position]) != Slot(op, position):
                 op.operands[position] = _copy_before(op, x, order)
+
+
+def _libraries_reading(x: SSAValue) -> list[ExternalOp]:
+    return [use.operation for use in x.uses if isinstance(use.operation, ExternalOp)]
 
 
 def _copy_before(op: Operation, x: SSAValue, order: Order) -> SSAValue:

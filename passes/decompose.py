@@ -5,12 +5,15 @@ from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
+from torchloom.base.target import CUDA
 from torchloom.dialects.functions import crosses_a_region, functions
 from torchloom.dialects.locations import blaming
+from torchloom.dialects.targets import target_of
 from torchloom.dialects.torch_ops import TorchOp
 from torchloom.dialects.torch_values import results_of, type_of
 from torchloom.passes.decompositions import OPS
@@ -27,10 +30,22 @@ class Decompose(ModulePass):
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         for function in functions(module):
-            _Decomposer(function).run()
+            _Decomposer(function, is_for_gpu=target_of(module) == CUDA).run()
 
 
 class _Decomposer(FoldingTracer):
+    def __init__(self, function: FuncOp, is_for_gpu: bool) -> None:
+        super().__init__(function)
+        self.is_for_gpu = is_for_gpu
+
+    def apply(self, target: str, *arguments: Any) -> Any:
+        if self.is_for_gpu and (decomposition := OPS[target].gpu_decomposition):
+            with self.checking(target):
+                result = decomposition(self.apply, *arguments)
+            if result is not None:
+                return result
+        return super().apply(target, *arguments)
+
     def run(self) -> None:
         replaced = []
         for op in self.walk(self.function.body.block):

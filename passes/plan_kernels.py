@@ -14,7 +14,7 @@ from torchloom.base.errors import CompileError
 from torchloom.dialects.functions import ops_outside_kernels, preparation
 from torchloom.dialects.kernels import functions_on_tensors
 from torchloom.dialects.locations import blaming, diagnostic
-from torchloom.dialects.loom import ConvolutionOp
+from torchloom.dialects.loom import VIEW, ConvolutionOp
 from torchloom.dialects.plans import PLAN, PlanAttr, plans_of
 from torchloom.lowering.backends import Backend, CpuOnce, backend_of
 from torchloom.lowering.loops.chain import ChainSchedule, Link, chain_from, chains_of
@@ -46,7 +46,9 @@ class PlanKernels(ModulePass):
             placement, free = Placement(function), set[Operation]()
             kernels: dict[Operation, Kernel] = {}
             for op in ops_outside_kernels(function):
-                if isinstance(op, scf.ExecuteRegionOp) and op.results:
+                if isinstance(op, scf.ExecuteRegionOp) and VIEW in op.attributes:
+                    placement.place_view(op)
+                elif isinstance(op, scf.ExecuteRegionOp) and op.results:
                     if not any(PLAN in holder.attributes for holder in op.walk()):
                         free.add(op)
                     with blaming(op):

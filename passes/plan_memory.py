@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 from xdsl.context import Context
 from xdsl.dialects import arith, memref
@@ -19,6 +19,11 @@ from torchloom.dialects.targets import target_of
 from torchloom.runtime.abi import DEVICE_ALIGNMENT
 from torchloom.runtime.memory import ALIGNMENT
 from torchloom.shape_lib.dtypes import INT8
+
+from torchloom.dialects.loom_external import ExternalCallOp
+from torchloom.shape_lib.dtypes import INT8
+
+_CALLS = ("func.call", ExternalCallOp.name)
 
 
 class _Lifetime(NamedTuple):
@@ -49,8 +54,8 @@ def _plan(function: FuncOp, alignment: int) -> None:
     for alloc in filter(_is_intermediate, ops):
         # A use within a loop keeps the buffer alive for the whole loop.
         users = sorted(_users_in_own_block(alloc), key=positions.__getitem__)
-        if alloc.operands:
-            Rewriter.insert_op(memref.DeallocOp.get(alloc.memref), InsertPoint.after(users[-1]))
+        if not isinstance(alloc, memref.AllocOp) or alloc.operands:
+            Rewriter.insert_op(memref.DeallocOp.get(alloc.results[0]), InsertPoint.after(users[-1]))
             continue
         last = positions[users[-1]] + len(nested_ops(users[-1]))
         size = alloc.memref.type.element_count() * dtype_of(alloc.memref.type).size
@@ -60,15 +65,15 @@ def _plan(function: FuncOp, alignment: int) -> None:
         _move_into_arena(function, _place(static))
 
 
-def _is_intermediate(op: Operation) -> TypeGuard[memref.AllocOp]:
+def _is_intermediate(op: Operation) -> bool:
     """Whether `op` allocates a buffer that only calls and loads use.
 
     A buffer that is returned, yielded or viewed may be alive after its last use.
     """
-    if not isinstance(op, memref.AllocOp) or _is_in_parallel_loop(op):
+    if not isinstance(op, memref.AllocOp | ExternalCallOp) or _is_in_parallel_loop(op):
         return False
-    users = [use.operation.name for use in op.memref.uses]
-    return bool(users) and all(name == "func.call" or name.endswith(".load") for name in users)
+    users = [use.operation.name for use in op.results[0].uses]
+    return bool(users) and all(name in _CALLS or name.endswith(".load") for name in users)
 
 
 def _is_in_parallel_loop(op: Operation) -> bool:
@@ -77,10 +82,10 @@ def _is_in_parallel_loop(op: Operation) -> bool:
     return parent is not None and (parent.name == "scf.parallel" or _is_in_parallel_loop(parent))
 
 
-def _users_in_own_block(alloc: memref.AllocOp) -> Iterator[Operation]:
+def _users_in_own_block(alloc: Operation) -> Iterator[Operation]:
     """For each use of the buffer, the op in the block of `alloc` that is or contains the user."""
     assert alloc.parent is not None
-    for use in alloc.memref.uses:
+    for use in alloc.results[0].uses:
         user = alloc.parent.find_ancestor_op_in_block(use.operation)
         assert user is not None
         yield user

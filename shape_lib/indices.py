@@ -11,6 +11,11 @@ Order = tuple[int, ...]
 """The axes of a dense tensor from outermost to innermost: channels_last is (0, 2, 3, 1)."""
 
 
+def inverse(order: Sequence[int]) -> Order:
+    """Where each axis is in `order`."""
+    return tuple(map(order.index, range(len(order))))
+
+
 def strides_of(shape: Sequence[Dim], order: Sequence[int] | None = None) -> Shape:
     strides: list[Dim] = [1] * len(shape)
     step: Dim = 1

@@ -55,6 +55,10 @@ class Op:
     """Builds the result in linalg. An op on sizes and numbers needs none."""
     decomposition: Callable[..., Any] | None = None
     """Gives the result in terms of other ops."""
+    gpu_lowering: Callable[..., Any] | None = None
+    """Takes the place of `lowering` on a GPU."""
+    gpu_decomposition: Callable[..., Any] | None = None
+    """Is tried before `decomposition` on a GPU. It may give None."""
 
     # What the lowering takes besides the op's arguments.
     depends_on_layout: bool = False
@@ -104,7 +108,7 @@ class Op:
     is_cheap_to_repeat: bool = False
     """It costs about as much as a copy, so a backward pass may repeat it, as a pointwise op."""
     gpu_lacks: bool = False
-    """It ends up as a `loom.convolution` or a `loom.suppress`, which the GPU back end lacks."""
+    """The GPU back end has no schedule of its own for it, so it is best left to PyTorch there."""
     gives_statistics: bool = False
     """A norm, or its backward op. With mixed dtypes, fake tensors misstate those of its results."""
     for_backward: tuple[int, ...] = ()

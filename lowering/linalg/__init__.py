@@ -8,7 +8,8 @@ from torchloom.shape_lib.ops import Registrar
 from torchloom.shape_lib.registry import import_families
 from torchloom.shape_lib.rules import OPS
 
-__all__ = ["OPS", "lowers"]
+__all__ = ["OPS", "lowers", "lowers_for_gpu"]
 
 lowers = Registrar("lowering")
+lowers_for_gpu = Registrar("gpu_lowering")
 import_families(__name__)

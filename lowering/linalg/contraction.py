@@ -196,6 +196,11 @@ def convolution(
     return b.tabulate(result, lambda *index: sums[index] + bias[index[1]].to(sums.dtype))
 
 
+def is_short_product(left: Shape, right: Shape) -> bool:
+    is_small = is_short(left[-1]) and surely(right[-1] <= LONGEST_SHORT_AXIS)
+    return len(right) > 1 and (left[-1] == 1 or is_small)
+
+
 def _short_product(x: Tensor, y: Tensor, dtype: DType, index: Shape) -> Value:
     """As an elementwise op, a product of points and a small matrix fuses with its readers."""
     *rows, column = index
@@ -211,9 +216,7 @@ def _product(b: TensorBuilder, like: Ranked, x: Tensor, y: Tensor) -> Callable[[
     """The elements of `x @ y`, not yet rounded. The columns of `y` are the filters."""
     has_columns = y.rank > 1
     rows = like.shape[: like.rank - has_columns]
-    if has_columns and (
-        x.shape[-1] == 1 or (is_short(x.shape[-1]) and surely(y.shape[-1] <= LONGEST_SHORT_AXIS))
-    ):
+    if is_short_product(x.shape, y.shape):
         return partial(_short_product, x, y, like.dtype.widened)
     # The axes along which `y` changes are the batch; along the others, rows of `x` are pixels.
     split = like.rank - 1 - (x.rank > 1) if y.rank > 2 else 0
@@ -234,7 +237,7 @@ def _product(b: TensorBuilder, like: Ranked, x: Tensor, y: Tensor) -> Callable[[
     return lambda i: sums[*i[:split], i[-1] if has_columns else 0, *i[split : len(rows)]]
 
 
-@lowers("matmul")
+@lowers("matmul", "torchloom.precise_matmul")
 def matmul(b: TensorBuilder, result: Ranked, x: Tensor, y: Tensor) -> Tensor:
     element = _product(b, result, x, y)
     return b.tabulate(result, lambda *index: element(index))

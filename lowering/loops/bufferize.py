@@ -29,12 +29,14 @@ from torchloom.dialects.functions import (
 )
 from torchloom.dialects.kernels import is_uniform
 from torchloom.dialects.locations import blaming
-from torchloom.dialects.loom import PreparedOp
+from torchloom.dialects.loom import VIEW, PreparedOp
+from torchloom.dialects.loom_external import ExternalOp
 from torchloom.dialects.plans import plans_of
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.loops.bufferize_control import ControlBufferizer
 from torchloom.lowering.loops.chain import Link, chains_of
 from torchloom.lowering.loops.elements import Elements
+from torchloom.lowering.loops.external import call_library, reads_in_place
 from torchloom.lowering.loops.memory import Buffer, Layout, as_storage, store
 from torchloom.lowering.loops.outline import Outliner
 from torchloom.lowering.loops.placement import Placement, unplanned
@@ -114,6 +116,11 @@ class Bufferizer:
             self._read_global(prepared_name(op.position.value.data), op.result)
         elif isinstance(op, tensor.ConcatOp) and all(self.placement.are_in_place(op)):
             self.buffers[op.result] = self.storages.buffer(op.result)
+        elif isinstance(op, ExternalOp):
+            self._external(op)
+        elif isinstance(op, scf.ExecuteRegionOp) and VIEW in op.attributes:
+            storage, [x] = self.buffers[self.placement.place_view(op)].storage, op.results
+            self.buffers[x] = Buffer.within(storage, self.placement.layouts[x])
         elif isinstance(op, scf.ExecuteRegionOp):
             with blaming(op):
                 self._kernel(op)
@@ -145,6 +152,12 @@ class Bufferizer:
         layout, dtype = self.placement.layouts[x], dtype_of(x.type)
         memory = self.b.add(memref.GetGlobalOp(name, memref_type([product(layout.shape)], dtype)))
         self.buffers[x] = Buffer.within(as_storage(self.b, memory.results[0], dtype), layout)
+
+    def _external(self, op: ExternalOp) -> None:
+        if not all(x in self.buffers and reads_in_place(op, self.buffers[x]) for x in op.inputs):
+            raise unplanned(op)
+        inputs, layout = [self.buffers[x] for x in op.inputs], self.placement.layouts[op.result]
+        self.buffers[op.result] = call_library(self.b, op, inputs, layout)
 
     def _kernel(self, op: scf.ExecuteRegionOp) -> None:
         kernel = self.placement.kernel(op)

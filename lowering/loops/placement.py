@@ -24,9 +24,10 @@ from torchloom.dialects.functions import (
     returned,
 )
 from torchloom.dialects.indexing import Indexing
-from torchloom.dialects.kernels import is_uniform
+from torchloom.dialects.kernels import is_uniform, moved_tensor
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.loom import STRIDED, PreparedOp
+from torchloom.dialects.loom_external import ExternalOp
 from torchloom.dialects.upstream import integer_property
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Layout
@@ -69,7 +70,7 @@ class Placement:
         *body, end = ops_outside_kernels(function)
         for op in body:
             if (
-                isinstance(op, arith.ConstantOp | PreparedOp)
+                isinstance(op, arith.ConstantOp | PreparedOp | ExternalOp)
                 and is_tensor(op.result)
                 and not is_uniform(op)
             ):
@@ -148,6 +149,20 @@ class Placement:
         kernel = self.unplaced(op)
         order = order_of(op.attributes, len(kernel.shape))
         return replace(kernel, destinations=[self.place(x, order) for x in op.results])
+
+    def view(self, op: scf.ExecuteRegionOp) -> tuple[SSAValue, Layout] | None:
+        """If the result of `op` can be read where its source lies: that source, and how."""
+        kernel = self.unplaced(op)
+        only_moves = all(map(moved_tensor, kernel.ops)) and len(op.results) == 1
+        is_free = only_moves and op.results[0] not in self.slots
+        return kernel.view(kernel.results[0]) if is_free else None
+
+    def place_view(self, op: scf.ExecuteRegionOp) -> SSAValue:
+        """Places the result of a kernel that is marked as a view, and gives its source."""
+        if (view := self.view(op)) is None:
+            raise CompileError(op_diagnostic(op, "is marked as a view, but is none"))
+        source, self.layouts[op.results[0]] = view
+        return source
 
     def ops_on_sizes(self) -> Iterator[Operation]:
         """The scalar ops that need no kernel's result, and so can run before all kernels."""

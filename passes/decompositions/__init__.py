@@ -8,7 +8,8 @@ from torchloom.shape_lib.ops import Registrar
 from torchloom.shape_lib.registry import import_families
 from torchloom.shape_lib.rules import OPS
 
-__all__ = ["OPS", "decomposes"]
+__all__ = ["OPS", "decomposes", "decomposes_for_gpu"]
 
 decomposes = Registrar("decomposition")
+decomposes_for_gpu = Registrar("gpu_decomposition")
 import_families(__name__)

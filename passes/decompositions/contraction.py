@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from torchloom.dialects.shorthands import Ops, converted, filled
-from torchloom.passes.decompositions import decomposes
+from torchloom.passes.decompositions import decomposes, decomposes_for_gpu
 from torchloom.shape_lib.dtypes import BOOL, INTEGERS
 from torchloom.shape_lib.meta import TensorMeta, per_axis, require, require_shape, same_size
 from torchloom.shape_lib.symbolic import Dim, Float, equal, real, trunc
@@ -145,6 +145,35 @@ def attention(
     # A row that is masked out altogether attends to nothing.
     weights = ops("softmax.int" if mask is None else "_safe_softmax", scores, -1, None)
     return converted(ops, ops("matmul", weights, value), dtype)
+
+
+@decomposes_for_gpu("scaled_dot_product_attention")
+def fused_attention(
+    ops: Ops,
+    query: TensorMeta,
+    key: TensorMeta,
+    value: TensorMeta,
+    mask: TensorMeta | None,
+    dropout_p: Float,
+    is_causal: bool,
+    scale: Float | None,
+    enable_gqa: bool,
+) -> Any:
+    """Keeps whole the forms for which PyTorch may have a fused kernel."""
+    tensors = query, key, value
+    if dropout_p != 0 or not all(x.rank == 4 and 0 not in x.dims for x in tensors):
+        return None
+    scale = real("div", 1, real("sqrt", query.dims[-1])) if scale is None else scale
+    broadcasts = any(
+        len({x.dims[axis] == 1 for x in (tensors[1:] if axis and enable_gqa else tensors)}) > 1
+        for axis in (0, 1)
+    )
+    fits = mask is None or (not is_causal and mask.rank <= 4 and mask.dtype in (BOOL, query.dtype))
+    if broadcasts or not fits or not isinstance(scale, int | float):
+        return None
+    if not enable_gqa:
+        same_size(query.dims[1], key.dims[1], "query and key must have equally many heads")
+    return ops("torchloom.attention", query, key, value, mask, is_causal, float(scale))
 
 
 def _with_heads(ops: Ops, x: TensorMeta, heads: Dim) -> Any:

@@ -9,6 +9,7 @@ from torchloom.shape_lib.meta import (
     per_axis,
     require,
     require_at_least,
+    require_shape,
     rule,
     same_size,
 )
@@ -86,7 +87,7 @@ def convolution(
     return TensorMeta((batch, filters, *grown), _common_dtype(x, weight, bias))
 
 
-@rule("matmul", gpu_lacks=True)
+@rule("matmul", "torchloom.precise_matmul", gpu_lacks=True)
 def matmul(a: TensorMeta, b: TensorMeta) -> TensorMeta:
     dtype = _common_dtype(a, b)
     if a.shape is None or b.shape is None:
@@ -107,3 +108,27 @@ def linear(x: TensorMeta, weight: TensorMeta, bias: TensorMeta | None) -> Tensor
         for size, wanted in zip(bias.shape[::-1], product.shape[::-1]):
             require(size == 1 or equal(size, wanted), misfit)
     return TensorMeta(product.shape, _common_dtype(x, weight, bias))
+
+
+@rule("torchloom.attention", gpu_lacks=True)
+def attention(
+    query: TensorMeta,
+    key: TensorMeta,
+    value: TensorMeta,
+    mask: TensorMeta | None,
+    is_causal: bool,
+    scale: float,
+) -> TensorMeta:
+    """Each tensor's axes are the batch, the heads, the tokens and the features."""
+    (batch, heads, queries, width), dtype = query.with_rank(4), _common_dtype(query, key, value)
+    require(dtype is None or dtype.is_float, f"query must hold floats, but holds {dtype}")
+    _, own_heads, keys, _ = key.with_rank(4, name="key")
+    features = value.with_rank(4, name="value")[3]
+    require_shape(key.dims, (batch, own_heads, keys, width), "key")
+    require_shape(value.dims, (batch, own_heads, keys, features), "value")
+    require(equal(heads % own_heads, 0), f"query's {heads} heads must be a multiple of {own_heads}")
+    if mask is not None:
+        scores = TensorMeta((batch, heads, queries, keys), None)
+        require_shape(broadcast(scores, mask) or scores.dims, scores.dims, "the broadcast mask")
+        require(not is_causal, "attn_mask and is_causal exclude each other")
+    return TensorMeta((batch, heads, queries, features), dtype)

@@ -5,7 +5,7 @@ import math
 import random
 import re
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from itertools import product
 
@@ -109,6 +109,17 @@ def samples(call):
     yield rng.choice(ALL), rng.choice([*LAYOUTS]), rng.random() < 0.6
 
 
+@contextmanager
+def one_thread():
+    """Where a call writes over its own operand, eager's threads race."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_replayed_calls_agree_with_eager(family, request):
     everything = request.config.getoption("all") and [*product(ALL, LAYOUTS, (True, False))]
@@ -116,7 +127,8 @@ def test_replayed_calls_agree_with_eager(family, request):
         for call in FAMILIES[family]:
             for sample in everything or samples(call):
                 try:
-                    check(call, *sample)
+                    with nullcontext() if call.deferred else one_thread():
+                        check(call, *sample)
                 except Exception as error:
                     error.add_note(f"In {call.text}, with {sample}")
                     raise

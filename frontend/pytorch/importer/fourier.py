@@ -46,7 +46,8 @@ def _along_last(ops: Ops, z: Complex, period: Dim, count: Dim, sign: int) -> Com
     *batch, given = z.dims
     roots = partial(_roots, ops, period=period, sign=sign, dtype=z.real.dtype)
     if (rows := _factor(period)) == 1:
-        table, times = roots(given, count), partial(ops, "matmul")
+        # A GPU may round the factors of a plain product to TF32, but never those of an FFT.
+        table, times = roots(given, count), partial(ops, "torchloom.precise_matmul")
         return multiplied(ops, times, z, table) if z.imag else table.map(partial(times, z.real))
     # Cooley-Tukey: view the axis as a matrix, transform its columns, multiply by the twiddle
     # factors, and transform its rows.
