@@ -185,7 +185,10 @@ class _Fusion:
         if op in self.after_anchor and leaves and not self._only_moves(op):
             return False
         if is_cheap(op):
-            return True
+            # On a GPU, the wider source would otherwise be stored for the readers.
+            is_shared = len({demand.kernel for demand in demands}) > 1
+            is_narrowed = op in self.after_anchor and not self._only_moves(op)
+            return not (self.most_recomputed and is_shared and is_narrowed)
         if isinstance(op, tensor.ConcatOp):
             # Pieces that are stored anyway may as well be stored side by side.
             pieces = (
