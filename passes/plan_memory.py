@@ -15,12 +15,10 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from torchloom.base.target import CUDA
 from torchloom.dialects.builtin_types import dtype_of, memref_type
 from torchloom.dialects.functions import functions, is_public, nested_ops, preparation
+from torchloom.dialects.loom_external import ExternalCallOp
 from torchloom.dialects.targets import target_of
 from torchloom.runtime.abi import DEVICE_ALIGNMENT
 from torchloom.runtime.memory import ALIGNMENT
-from torchloom.shape_lib.dtypes import INT8
-
-from torchloom.dialects.loom_external import ExternalCallOp
 from torchloom.shape_lib.dtypes import INT8
 
 _CALLS = ("func.call", ExternalCallOp.name)

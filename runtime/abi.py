@@ -53,6 +53,7 @@ DEVICE_ALIGNMENT = 256  # as cudaMalloc gives it. cuBLAS and cuDNN choose their 
 # The kinds of request
 GROW = 0  # slot, bytes
 FAIL = 1  # an index into `DRIVER_FUNCTIONS`, and the CUresult that it gave
+CALL = 2  # the word for the address of the result, and a table and its bytes (`external.py`)
 POLL = 3  # A loop goes on. The callback may end the call, as on Ctrl-C.
 
 MOST_CALLS = 1 << 24  # An event is a call's number, plus a multiple of this that makes it unique.

@@ -20,6 +20,7 @@ from torchloom.base.errors import CompileError, DeviceError, InputError
 from torchloom.runtime import abi
 from torchloom.runtime import cuda_driver as driver
 from torchloom.runtime.arrays import NumpyArrays, Recyclers, Result, TorchTensors
+from torchloom.runtime.external import Calls
 from torchloom.runtime.jit import Library
 from torchloom.runtime.memory import too_large
 from torchloom.runtime.ptx import ADVICE
@@ -177,6 +178,7 @@ class _DeviceWorkspace(Workspace):
     def __init__(self, layout: abi.FrameLayout, signature: Signature, loaded: _Loaded) -> None:
         super().__init__(layout, signature, [Recyclers()] * len(layout.outputs), loaded.words)
         self.tensors, self.constants = loaded.tensors, loaded.constants
+        self._call_library = Calls(self.tensors.device).make
 
     def run(self, entry: Callable[[int], object]) -> list[Any]:
         frame, tensors = self.frame, self.tensors
@@ -201,4 +203,8 @@ class _DeviceWorkspace(Workspace):
     def serve(self, kind: int, first: int, second: int, *others: int) -> None:
         if kind == abi.FAIL:
             raise driver.failure(abi.DRIVER_FUNCTIONS[first], second)
-        super().serve(kind, first, second)
+        if kind != abi.CALL:
+            return super().serve(kind, first, second)
+        self.memory[first] = None  # The library may have that memory again.
+        self.memory[first] = result = self._call_library(second, others[0])
+        self.frame[first] = result.data_ptr()

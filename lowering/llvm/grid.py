@@ -19,8 +19,8 @@ from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.loom import BLOCK, SCALAR
 from torchloom.lowering.llvm.emitter import (
     FRAME,
-    FunctionEmitter,
 )
+from torchloom.lowering.llvm.external import CallingEmitter
 from torchloom.lowering.llvm.grid_kernels import KernelEmitter, mapped
 from torchloom.lowering.llvm.instructions import element_address, emits, from_memory
 from torchloom.lowering.llvm.module import ModuleEmitter
@@ -72,7 +72,7 @@ class _GridEmitter(ModuleEmitter):
         return self._numbers[kernel]
 
 
-class _HostEmitter(FunctionEmitter):
+class _HostEmitter(CallingEmitter):
     module: _GridEmitter
 
     def device_entry(self) -> None:

@@ -78,18 +78,7 @@ def test_a_result_on_the_cpu_is_refused():
         torchloom.lower(exported_on_gpu(lambda x: (x + 1).cpu(), 3), to="ptx")
 
 
-def test_convolutions_are_named_with_their_lines():
-    def model(x, weight):
-        y = F.conv2d(x, weight)
-        return y @ y
-
-    with pytest.raises(torchloom.CompileError, match="has no convolutions") as refusal:
-        torchloom.lower(model, (randn(1, 2, 8, 8), randn(2, 2, 1, 1)), to="ptx")
-    first = model.__code__.co_firstlineno
-    assert [fault.line - first for fault in refusal.value.diagnostics] == [1, 2]
-
-
-def test_torch_compile_leaves_them_to_pytorch():
+def test_torch_compile_leaves_products_to_pytorch():
     graph = exported_on_gpu(lambda x: F.max_pool2d(x @ x, 2), 1, 2, 4, 4).graph
     calls = [node for node in graph.nodes if node.op == "call_function"]
     assert list(map(dynamo_graphs.is_ours, calls)) == [False, True]
