@@ -129,7 +129,7 @@ class ExternalCallOp(_Call):
     inputs = var_operand_def(MemRefType)
     layouts = var_operand_def(IndexType)
     result = result_def(MemRefType)
-    ranks = prop_def(DenseArrayBase)
+    ranks = prop_def(ArrayAttr[IntegerAttr])
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
     assembly_format = (
         "$function $options `ranks` $ranks `ins` `(` $inputs `:` type($inputs) `)`"
@@ -143,11 +143,11 @@ class ExternalCallOp(_Call):
             "function": self.function.data,
             "options": self.keywords,
             "dtypes": [dtype_of(x.type).name for x in (*self.inputs, self.result)],
-            "ranks": _as_python(self.ranks),
+            "ranks": list(map(_as_python, self.ranks)),
         }
 
     def verify_(self) -> None:
         self._verify_call(len(self.inputs))
-        ranks = _as_python(self.ranks)
+        ranks = list(map(_as_python, self.ranks))
         if len(ranks) != len(self.inputs) + 1 or len(self.layouts) != len(ranks) + 2 * sum(ranks):
             raise VerifyException("needs a rank and a layout for each input, and for the result")

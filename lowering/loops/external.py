@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from xdsl.dialects.builtin import DenseArrayBase, i64
+from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, i64
 
 from torchloom.dialects.builtin_types import INDEX, dtype_of, memref_type
 from torchloom.dialects.loom_external import ExternalCallOp, ExternalOp
@@ -44,7 +44,7 @@ def call_library(b: Builder, op: ExternalOp, inputs: Sequence[Buffer], result: L
         properties={
             "function": op.function,
             "options": op.options,
-            "ranks": DenseArrayBase.from_list(i64, list(map(len, op.axes))),
+            "ranks": ArrayAttr(IntegerAttr(len(axes), i64) for axes in op.axes),
         },
     )
     return Buffer.within(as_storage(b, b.add(call).results[0], dtype), result)

@@ -228,7 +228,8 @@ def test_the_layout_that_a_library_gets(driver, convolutions, dtype, are_channel
     x = randn(2, 3, 20, 24, dtype=dtype)
     torchloom.compile(seeded(Residual).to(dtype), (x,), backend="cuda")(x)
     for tensors, is_last in zip(convolutions, are_channels_last, strict=True):
-        assert [x.stride(1) == 1 for x in tensors] == [is_last] * 3
+        wanted = torch.channels_last if is_last else torch.contiguous_format
+        assert all(x.is_contiguous(memory_format=wanted) for x in tensors)
 
 
 def test_the_callers_autocast_and_gradients_do_not_reach_a_library(driver):
