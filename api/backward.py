@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torchloom.base.errors import InputError, TorchloomError
-from torchloom.base.torch_tensors import in_memory
+from torchloom.base.torch_tensors import in_memory, is_batched, is_in_transform
 from torchloom.runtime.dependence import Dependence, Selection
 
 Passes = tuple[Dependence, Callable[[Sequence[Any]], Sequence[Any]], Callable[[Selection], Any]]
 """Also what runs the forward program on flat arguments, and what gives a backward program."""
+_TORCH_COMPILE = 'torch.compile(model, backend="torchloom")'
 
 
 def wanting_gradients(leaves: Sequence[Any]) -> list[int]:
@@ -21,7 +22,13 @@ def wanting_gradients(leaves: Sequence[Any]) -> list[int]:
     tensors = [(n, x) for n, x in enumerate(leaves) if isinstance(x, Tensor)]
     if any(forward_ad.unpack_dual(x).tangent is not None for _, x in tensors):
         raise InputError("a program has no forward-mode gradients, but an argument is a dual")
-    return [n for n, x in tensors if x.requires_grad] if torch.is_grad_enabled() else []
+    wanted = [n for n, x in tensors if x.requires_grad] if torch.is_grad_enabled() else []
+    if wanted and is_in_transform():
+        raise InputError(
+            "a program has no gradients within torch.vmap or another transform of torch.func; "
+            f"use torch.autograd, or {_TORCH_COMPILE}"
+        )
+    return wanted
 
 
 def _detached(values: Sequence[Any]) -> list[Any]:
@@ -58,6 +65,12 @@ class ProgramCall(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> Any:
         dependence, found = ctx.dependence, dict[int, Tensor]()
         given = [n for n, x in enumerate(gradients) if x is not None]
+        if any(is_batched(gradients[n]) for n in given):
+            raise InputError(
+                "a program's backward pass takes one gradient at a time, not a batch as from "
+                "vectorize=True, is_grads_batched=True or torch.vmap; "
+                f"do without those, or use {_TORCH_COMPILE}"
+            )
         if (selection := dependence.selection(ctx.wanted, given)).arguments:
             read, device = dependence.read_for(selection.arguments), gradients[given[0]].device
             kept = (y if x is None else x for x, y in zip(ctx.saved_tensors, ctx.others))
@@ -90,5 +103,5 @@ class _BackwardCall(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> Any:
         raise TorchloomError(
             "a program has no second derivatives; take the first within the compiled model, "
-            'with create_graph=True, or use torch.compile(model, backend="torchloom")'
+            f"with create_graph=True, or use {_TORCH_COMPILE}"
         )

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch._C._functorch import TransformType, get_interpreter_stack
 from torch._decomp import decomposition_table, meta_table
 from torch._subclasses.fake_impls import op_implementations_dict
 from torch.autograd.grad_mode import _force_original_view_tracking
@@ -75,17 +74,6 @@ def next_node_number() -> int:
 def running_node_number() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
-
-
-def is_in_transform() -> bool:
-    """Whether a function of `torch.func`, such as `vmap` or `grad`, is running."""
-    return bool(get_interpreter_stack())
-
-
-def is_in_derivative() -> bool:
-    """Whether one of those is running that takes a derivative."""
-    kinds = (TransformType.Grad, TransformType.Jvp)
-    return any(level.key() in kinds for level in get_interpreter_stack() or ())
 
 
 def has_symbolic_fake_kernel(op: Any) -> bool:

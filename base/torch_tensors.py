@@ -139,6 +139,17 @@ def other_modes() -> str:
     return unusual_state()
 
 
+def is_in_transform() -> bool:
+    """Whether a function of `torch.func`, such as `vmap` or `grad`, is running."""
+    return bool(torch._C._functorch.get_interpreter_stack())
+
+
+def is_batched(gradient: torch.Tensor) -> bool:
+    """Whether it stands for many. Autograd's `is_grads_batched` has an older `vmap` of its own."""
+    kinds = torch._C._functorch.is_batchedtensor, torch._C._functorch.is_legacy_batchedtensor
+    return any(is_kind(gradient) for is_kind in kinds)
+
+
 def in_memory(gradient: torch.Tensor) -> torch.Tensor:
     """Autograd may hand on a gradient that is sparse, or zeros that have no memory."""
     if gradient._is_zerotensor():

@@ -16,6 +16,10 @@ from torchloom.runtime.storages import StorageRecycler
 from torchloom.shape_lib import dtypes
 
 _SIZES_ADVICE = "; a size may vary only if it was compiled as dynamic"
+_TRANSFORMS_ADVICE = (
+    ", as within torch.vmap or another transform of torch.func; "
+    'compile the transformed function, or use torch.compile(model, backend="torchloom")'
+)
 
 
 def _mismatch(spec: TensorSpec, given: str) -> InputError:
@@ -96,7 +100,8 @@ class TorchTensors(NumpyArrays):
         except RuntimeError:
             address = 0
         if not address and x.numel():
-            raise _mismatch(spec, f"a {type(x).__name__} that holds no data")
+            advice = _TRANSFORMS_ADVICE * (type(x) is self.torch.Tensor)
+            raise _mismatch(spec, f"a {type(x).__name__} that holds no data{advice}")
         return x, address
 
     def new(self, result: Result) -> tuple[Any, int]:

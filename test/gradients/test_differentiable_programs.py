@@ -99,6 +99,44 @@ def test_unused_and_constant_results():
     assert_like_eager(program, several, x.detach(), y)
 
 
+class Stubborn(torch.autograd.Function):
+    """Its gradient has a part that does not depend on the incoming ones."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first + 1
+
+
+class Deaf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.saved_tensors[0] + 5
+
+
+def ignoring_gradients(x):
+    if (hooked := x * 4).requires_grad:
+        hooked.register_hook(torch.ones_like)
+    shared = Deaf.apply(x)
+    return x * 2, Deaf.apply(x), hooked, x.sqrt().round(), *Stubborn.apply(x), shared, shared * 3
+
+
+@pytest.mark.parametrize("dynamic", [None, ({0: DYNAMIC},)], ids=["static", "any_size"])
+def test_a_backward_that_ignores_its_gradient_is_skipped_with_its_result(dynamic):
+    x = torch.tensor([0.0, 1, 4], requires_grad=True)
+    program = differentiable(ignoring_gradients, x, dynamic_shapes=dynamic, backend="interpreter")
+    for used in [0], [1], [2], [4], [5], [7], [0, 1, 6], [3]:
+        assert_like_eager(program, ignoring_gradients, x, used=used)
+
+
 def test_nests_keywords_and_numbers():
     def model(batch, *, gain, mode="mean"):
         logits, labels = batch["logits"][0], batch["labels"]
@@ -213,6 +251,19 @@ def test_other_derivatives_are_errors():
         torch.autograd.grad(gradient.square().sum() + x.sum(), x)
     with forward_ad.dual_level(), pytest.raises(torchloom.InputError, match="forward-mode"):
         loser()(forward_ad.make_dual(x.detach(), x.detach()), target)
+
+
+def test_transforms_around_a_program_are_errors_that_name_them():
+    x, program = leaf(2, 3, 6, 8), resizer()
+    with pytest.raises(torchloom.InputError, match=r"holds no data, as within torch\.vmap"):
+        torch.vmap(program)(randn(4, 2, 3, 6, 8))
+    with pytest.raises(torchloom.InputError, match=r"no gradients within .* torch\.func"):
+        torch.func.jacrev(program)(x)
+    with pytest.raises(torchloom.InputError, match=r"one gradient at a time.*vectorize=True"):
+        torch.autograd.functional.jacobian(program, x, vectorize=True)
+    y = program(x)
+    with pytest.raises(torchloom.InputError, match="one gradient at a time"):
+        torch.vmap(lambda seed: torch.autograd.grad(y, x, seed))(randn(2, *y.shape))
 
 
 def test_parameters_are_constants():

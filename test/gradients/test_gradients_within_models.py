@@ -158,6 +158,7 @@ CASES = {
     "a parameter's gradient": once(weights_gradient),
     "func.grad": once(torch.func.grad(energy), **ANY),
     "func.vjp": once(by_vjp),
+    "func.vmap": once(torch.vmap(torch.vmap(lambda x: x.sin().cumsum(0)), 1, 2)),
     "func.vmap of grad": once(torch.func.vmap(torch.func.grad(energy))),
     "func.jvp": once(lambda x: torch.func.jvp(energy, (x,), (x.cos(),))),
 }

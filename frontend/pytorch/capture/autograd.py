@@ -1,6 +1,7 @@
 """Lets PyTorch's autograd run in a trace, so that the graph holds aten's backward ops.
 
 A trace starts without it. A model that turns out to take a gradient is then traced again.
+So is one that uses `torch.vmap`, whose batched tensors are plain ones below autograd.
 """
 
 from bisect import bisect_right
@@ -17,8 +18,6 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from torchloom.base.errors import CompileError
 from torchloom.base.torch_autograd import (
-    is_in_derivative,
-    is_in_transform,
     leaves_behind,
     next_node_number,
     recording_below_autograd,
@@ -34,6 +33,7 @@ from torchloom.base.torch_internals import (
     pytree,
     schema_of,
 )
+from torchloom.base.torch_tensors import is_in_transform
 from torchloom.frontend.pytorch.aliases import written_by
 from torchloom.frontend.pytorch.capture.eager_layouts import in_eager_layout
 from torchloom.frontend.pytorch.capture.symbolic_pools import empty_in_order
@@ -79,7 +79,7 @@ class WithoutAutograd(_SparingGradients):
     has_raised = False  # What cleans up afterwards must be left to run.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (func in _NEEDING_AUTOGRAD or is_in_derivative()) and not self.has_raised:
+        if (func in _NEEDING_AUTOGRAD or is_in_transform()) and not self.has_raised:
             self.has_raised = True
             raise NeedsAutograd
         if func == _GRAD.__set__:

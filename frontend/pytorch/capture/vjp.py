@@ -16,6 +16,7 @@ from torchloom.frontend.pytorch.autocast import autocast_only_on
 from torchloom.frontend.pytorch.capture.arguments import SHAPES_ADVICE, arguments_of, by_position
 from torchloom.frontend.pytorch.capture.autograd import NeedsAutograd
 from torchloom.frontend.pytorch.capture.findings import user_inputs
+from torchloom.frontend.pytorch.capture.gates import gate_by_results
 from torchloom.frontend.pytorch.capture.grad_modes import run_alike_in_both_modes
 from torchloom.frontend.pytorch.capture.saved_exports import load_export
 from torchloom.frontend.pytorch.capture.symbolic_pools import TWINS, empty_in_order
@@ -91,6 +92,7 @@ class Product(torch.nn.Module):
             return list(map(torch.zeros_like, sources))
         given = dict(zip(results, gradients))
         seeds = [torch.ops.torchloom.expand(given[n], y.shape) for n, y in outputs.items()]
+        gate_by_results(list(outputs.values()), seeds)
         with autocast_only_on([]):  # Each backward op has the dtypes of its forward op.
             found = torch.autograd.grad([*outputs.values()], sources, seeds, materialize_grads=True)
         return list(found)
