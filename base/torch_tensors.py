@@ -42,13 +42,25 @@ NO_ADDRESS = (
 
 
 def hollow(
-    cls: type[torch.Tensor], shape: Sequence[int], strides: Sequence[int], offset: int, dtype: Any
+    cls: type[torch.Tensor],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    dtype: Any,
+    device: torch.device,
 ) -> torch.Tensor:
     """A tensor without memory. Its ops go to a `__torch_dispatch__` that the caller must set."""
-    x: torch.Tensor = _make_hollow(_Hollow, shape, strides, offset, None, dtype)
+    x: torch.Tensor = _make_hollow(
+        _Hollow, shape, strides, offset, None, dtype, torch.strided, device
+    )
     x.__class__ = cls
     _refuse_address(_storage_of(x), NO_ADDRESS)  # An extension gets an error, not a null pointer.
     return x
+
+
+def current_stream() -> Any:
+    """Tells the current GPU and its stream, far sooner than `torch.cuda.current_stream` does."""
+    return torch._C._cuda_getCurrentStream(torch._C._cuda_getDevice())
 
 
 def shares_storage(x: torch.Tensor, other: torch.Tensor) -> bool:
@@ -111,13 +123,13 @@ def ops_unwatched() -> AbstractContextManager[Any]:
 
 
 def oddity(x: torch.Tensor) -> str:
-    """What makes `x` more than an array of numbers in the CPU's memory, or else nothing."""
+    """What makes `x` more than an array of numbers on the CPU or a GPU, or else nothing."""
     if not isinstance(x, torch.Tensor):
         return f"an argument is a {type(x).__name__}"
     if x.requires_grad:
         return "a tensor needs a gradient"
-    if not x.is_cpu or x.layout != torch.strided or x.is_nested or x.is_quantized:
-        return "a tensor is not a dense one on the CPU"
+    if not (x.is_cpu or x.is_cuda) or x.layout != torch.strided or x.is_nested or x.is_quantized:
+        return "a tensor is not a dense one on the CPU or a GPU"
     return "" if is_transparent(type(x)) else f"a tensor is a {type(x).__name__}"
 
 

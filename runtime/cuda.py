@@ -21,6 +21,7 @@ from torchloom.runtime import abi
 from torchloom.runtime import cuda_driver as driver
 from torchloom.runtime.arrays import NumpyArrays, Recyclers, Result, TorchTensors
 from torchloom.runtime.external import Calls
+from torchloom.runtime.filling import Filler
 from torchloom.runtime.jit import Library
 from torchloom.runtime.memory import too_large
 from torchloom.runtime.ptx import ADVICE
@@ -105,6 +106,14 @@ class CudaExecutable:
         results = workspace.call(self._entry, inputs, loaded.tensors)
         loaded.idle.append(workspace)
         return results
+
+    def filler(self) -> Filler:
+        """For the device that was current as it was made."""
+
+        def new_workspace() -> Workspace:
+            return _DeviceWorkspace(self.layout, self.signature, self._loaded[self.tensors.device])
+
+        return Filler(self._entry, new_workspace)
 
     def _load(self, device: Any) -> "_Loaded":
         if isinstance(device, str):  # A tensor on the CPU has been refused already.

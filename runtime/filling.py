@@ -1,7 +1,7 @@
 """Calls a program of one result, which it computes into memory that the caller has."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from torchloom.base.errors import InputError
@@ -25,9 +25,20 @@ class Buffer(Protocol):
 class Filler:
     """It trusts the caller with each tensor's dtype, rank and fixed sizes, and so is quick."""
 
-    def __init__(self, code: MachineCode) -> None:
-        self._code, self._loaded = code, LoadedCode(code.objects, code.layout)
+    def __init__(self, entry: Any, new_workspace: Callable[[], Workspace]) -> None:
+        self._entry, self._new_workspace = entry, new_workspace
         self._idle: list[_Frame] = []
+
+    @classmethod
+    def on_cpu(cls, code: MachineCode) -> "Filler":
+        loaded = LoadedCode(code.objects, code.layout)
+
+        def new_workspace() -> Workspace:
+            start_workers_on(cores_before_binding())
+            words = loaded.words | {abi.PARALLEL_FOR: parallel_for_address()}
+            return Workspace(code.layout, code.signature, [Recyclers()], words)
+
+        return cls(loaded.entry, new_workspace)
 
     def fill(self, arguments: Sequence[Any], result: Buffer, threads: int) -> None:
         """Takes `Buffer`s and numbers. An integer may stand for an unread vector that long.
@@ -37,17 +48,17 @@ class Filler:
         try:
             frame = self._idle.pop()
         except IndexError:
-            frame = _Frame(self._code, self._loaded)
-        frame.fill(self._loaded.entry, arguments, result, threads)
+            frame = _Frame(self._new_workspace())
+        frame.fill(self._entry, arguments, result, threads)
         self._idle.append(frame)
 
 
-class _Frame(Workspace):
-    def __init__(self, code: MachineCode, loaded: LoadedCode) -> None:
-        layout, signature = code.layout, code.signature
-        words = loaded.words | {abi.PARALLEL_FOR: parallel_for_address()}
-        super().__init__(layout, signature, [Recyclers()], words)
-        self.expected.clear()
+class _Frame:
+    def __init__(self, workspace: Workspace) -> None:
+        layout, signature = workspace.layout, workspace.signature
+        self._workspace, self.frame = workspace, workspace.frame
+        self._result = layout.outputs[0], signature.outputs[0]
+        workspace.expected.clear()
         self.frame[layout.outputs[0] + abi.CAPACITY] = UNLIMITED
         self._layouts: dict[int, Any] = {}  # that the slots describe
         self._parameters = []
@@ -55,7 +66,6 @@ class _Frame(Workspace):
             cell = ctypes.c_double() if spec.dtype.is_float else ctypes.c_int64()
             self.frame[slot] = ctypes.addressof(cell)
             self._parameters.append((slot, spec, cell))
-        start_workers_on(cores_before_binding())
 
     def fill(self, entry: Any, arguments: Sequence[Any], result: Any, threads: int) -> None:
         frame, layouts, copies = self.frame, self._layouts, []
@@ -69,13 +79,13 @@ class _Frame(Workspace):
             else:
                 copies.append(copy := self._dense_copy(slot, spec, x.tensor()))
                 frame[slot] = copy.data_ptr()
-        slot = self.layout.outputs[0]
+        slot, spec = self._result
         if layouts.get(slot) is not result.layout:
-            if not (spec := self.signature.outputs[0]).accepts(result.layout.shape):
+            if not spec.accepts(result.layout.shape):
                 raise InputError(f"the result is {spec}")
             self._describe(slot, spec, result.layout)
         frame[slot], frame[abi.THREADS] = result.address, threads
-        self.run(entry)
+        self._workspace.run(entry)
 
     def _describe(self, slot: int, spec: TensorSpec, layout: Any) -> bool:
         """False if such a tensor cannot be read in place."""
@@ -92,8 +102,3 @@ class _Frame(Workspace):
 
     def _set_words(self, slot: int, words: list[Any]) -> None:
         self.frame[slot + abi.SIZES : slot + abi.SIZES + len(words)] = words
-
-    def serve(self, kind: int, slot: int, size: int, *others: int) -> None:
-        if slot in self.layout.outputs:
-            raise InputError("the result has other sizes")
-        super().serve(kind, slot, size)

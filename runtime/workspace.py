@@ -118,6 +118,8 @@ class Workspace:
             shape = [frame[slot + abi.SIZES + axis] for axis in spec.axes]
             self._expect(slot, result := Result(spec, shape, self.recyclers[n]))
             self.results[n], frame[slot] = self.arrays.new(result)
+        elif slot in self.layout.outputs:  # The caller has given its memory.
+            raise InputError("the result has other sizes")
         else:
             self.memory[slot] = None
             self.memory[slot], frame[slot] = self._intermediate(size)

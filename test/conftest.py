@@ -13,6 +13,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Eager would spin on the o
 SLOW = (
     "neighbours/",
     "cuda/test_ordered_scatters.py::test_any_count",
+    "cuda/test_simulated.py",
     "gradients/test_determinism.py",
     "gradients/test_region_gradients.py::test_gradcheck",
     "gradients/test_region_gradients.py::test_pools[any_size",
@@ -142,6 +143,15 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Otherwise every full collection walks all that the test modules imported.
+
+
+@pytest.fixture
+def gpu():
+    """For a test of tensors on "cuda". `test_simulated.py` runs those without a device."""
+    import devices
+
+    if devices.chosen not in ("cuda", "simulated"):
+        pytest.skip("needs --device cuda or --device simulated")
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import torch
 
-from torchloom.deferred.layouts import Layout, dense, layout_of
+from torchloom.deferred.layouts import CPU, Layout, dense, layout_of
 from torchloom.runtime.memory import Recycler
 
 # Between these sizes in bytes, memory is kept for the next call, since faulting in fresh pages
@@ -32,8 +32,8 @@ class Buffer:
     @classmethod
     def new(cls, layout: Layout) -> "Buffer":
         """For a dense layout."""
-        if layout.nbytes not in _RECYCLED:
-            x = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype)
+        if layout.nbytes not in _RECYCLED or layout.gpu != CPU:
+            x = layout.empty()
             return cls(x, x.data_ptr(), layout)
         bits = layout.nbytes.bit_length()
         memory, address = _recyclers[bits].take(1 << bits)
@@ -42,7 +42,7 @@ class Buffer:
     @classmethod
     def copy_of(cls, x: torch.Tensor, layout: Layout) -> "Buffer":
         """With the axes in the same order, and no gaps."""
-        if layout.nbytes not in _RECYCLED:
+        if layout.nbytes not in _RECYCLED or layout.gpu != CPU:
             return cls.of(x.clone(), layout if layout.is_dense else None)
         copy = cls.new(dense(layout.shape, layout.dtype, layout.order))
         copy.tensor().copy_(x)
@@ -56,4 +56,6 @@ class Buffer:
     def has_bytes_of(self, x: torch.Tensor, layout: Layout) -> bool:
         own = self.layout
         is_alike = layout.is_dense and (layout.numel, layout.dtype) == (own.numel, own.dtype)
-        return is_alike and not _compare(self.address, x.data_ptr(), own.nbytes)
+        return (
+            is_alike and layout.gpu == CPU and not _compare(self.address, x.data_ptr(), own.nbytes)
+        )

@@ -13,11 +13,11 @@ import torch
 
 from torchloom.base.errors import TorchloomError
 from torchloom.deferred.buffers import Buffer
-from torchloom.deferred.layouts import LARGE, Layout, dense
+from torchloom.deferred.layouts import CPU, LARGE, Layout, dense
 from torchloom.deferred.ledger import Ledger
 from torchloom.deferred.nodes import INPUT, Node
 from torchloom.deferred.replay import replay
-from torchloom.deferred.rounding import resizes_floats
+from torchloom.deferred.rounding import blends, resizes_floats
 from torchloom.deferred.segments import SMALL, Segment, Structure, is_batch, is_finished
 from torchloom.deferred.steps import Permute, Reshape, slicing
 from torchloom.runtime.cores import default_threads
@@ -49,6 +49,8 @@ class Programs:
         if (found := self._known.get(structure)) is None:
             if len(self._known) >= MOST_PROGRAMS:
                 return f"there are {MOST_PROGRAMS} programs already"
+            if structure.gpu != CPU and torch.cuda.is_current_stream_capturing():
+                return "a CUDA graph is being captured, and no earlier call had this program"
             if len(structure.instructions) > _MOST_INSTRUCTIONS:
                 return f"it has over {_MOST_INSTRUCTIONS} ops"
             found = self._known[structure] = self._compile(structure)
@@ -96,7 +98,7 @@ class Evaluator:
 
     def copy(self, node: Node, readers: int = 0) -> Buffer:
         """The node's value in new memory. It is row-major, which suits most kernels best."""
-        memory = Buffer.new(dense(node.shape, node.op.dtype))
+        memory = Buffer.new(dense(node.shape, node.op.dtype, None, node.gpu))
         self._run_all(self._parts(node, memory, readers))
         return memory
 
@@ -129,7 +131,8 @@ class Evaluator:
 
     def _run_all(self, jobs: list[Job]) -> None:
         """Gives each thread images of its own if there are enough, or else shares each image."""
-        if 1 < self._threads <= len(jobs) and len(images := _by_image(jobs)) >= self._threads:
+        is_shared = 1 < self._threads <= len(jobs) and all(x.gpu == CPU for x, _ in jobs)
+        if is_shared and len(images := _by_image(jobs)) >= self._threads:
             alone = Evaluator(self._programs, self._ledger, 1)
             alone.may_reorder = self.may_reorder
             start, before = perf_counter(), self._ledger.computing()
@@ -156,7 +159,11 @@ class Evaluator:
         if _needs_program(segment, layout):
             instructions = tuple(segment.instructions)
             may_reorder = self.may_reorder and any(resizes_floats(op) for op, _ in instructions)
-            program = self._programs.find(Structure(instructions, layout.order, may_reorder))
+            if node.gpu != CPU and not may_reorder and any(blends(op) for op, _ in instructions):
+                program = "the last bits of a resize may matter, and a GPU has its own"
+            else:
+                structure = Structure(instructions, layout.order, may_reorder, node.gpu)
+                program = self._programs.find(structure)
         start = perf_counter()
         if isinstance(program, Filler):
             try:
@@ -166,7 +173,7 @@ class Evaluator:
             except TorchloomError as error:
                 program = f"its program refused the sizes: {error}"
         with torch.autocast("cpu", enabled=False):
-            _write(memory, replay(segment))
+            _write(memory, replay(segment, node.gpu))
         self._ledger.replayed(segment, program, perf_counter() - start)
 
 

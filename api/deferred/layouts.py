@@ -1,7 +1,8 @@
 """The sizes, strides and dtype that eager gives a tensor, found without computing it.
 
 Eager's choice of a result's dtype and strides has many cases. So it is asked, once for each kind of
-operands, with tiny twins of them. A twin also shows most of the errors that eager would raise.
+operands, with tiny twins of them on their device. A twin also shows most of the errors that eager
+would raise.
 """
 
 import math
@@ -20,11 +21,18 @@ SMALL_AXIS = 4
 """An axis up to this size, such as the channels, is fixed in a program. Others are arguments."""
 LARGE = 2**15
 """With fewer elements than this, an op takes eager no longer than recording it takes us."""
+CPU = -1
+"""In place of a GPU's index, as `Tensor.get_device` has it."""
 REMEMBERED = 4096  # entries in each cache, which changing image sizes would fill without end
 
 
 class Eager(Exception):
     """A call cannot be deferred, and must run now. The message says why."""
+
+
+@lru_cache
+def device_of(gpu: int) -> torch.device:
+    return torch.device("cpu") if gpu == CPU else torch.device("cuda", gpu)
 
 
 class Twin(NamedTuple):
@@ -33,11 +41,12 @@ class Twin(NamedTuple):
     shape: Sizes
     strides: Sizes
     dtype: torch.dtype
+    gpu: int
 
 
 class Layout:
-    def __init__(self, shape: Sizes, strides: Sizes, dtype: torch.dtype) -> None:
-        self.shape, self.strides, self.dtype = shape, strides, dtype
+    def __init__(self, shape: Sizes, strides: Sizes, dtype: torch.dtype, gpu: int) -> None:
+        self.shape, self.strides, self.dtype, self.gpu = shape, strides, dtype, gpu
         self.numel = math.prod(shape)
         self.nbytes = self.numel * dtype.itemsize
 
@@ -49,7 +58,7 @@ class Layout:
             if stride not in tiny:
                 tiny[stride] = max(small for real, small in tiny.items() if real < stride) + 1
             tiny[stride * size] = tiny[stride] * own
-        return Twin(shape, tuple(tiny[stride] for stride in self.strides), self.dtype)
+        return Twin(shape, tuple(tiny[stride] for stride in self.strides), self.dtype, self.gpu)
 
     @cached_property
     def order(self) -> Order:
@@ -70,21 +79,25 @@ class Layout:
             step *= self.shape[axis]
         return True
 
+    def empty(self) -> torch.Tensor:
+        device = device_of(self.gpu)
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
 
 layout = lru_cache(REMEMBERED)(Layout)
 
 
 def layout_of(x: torch.Tensor) -> Layout:
-    return layout(tuple(x.shape), x.stride(), x.dtype)
+    return layout(tuple(x.shape), x.stride(), x.dtype, x.get_device())
 
 
 @lru_cache(REMEMBERED)
-def dense(shape: Sizes, dtype: torch.dtype, order: Order | None = None) -> Layout:
+def dense(shape: Sizes, dtype: torch.dtype, order: Order | None = None, gpu: int = CPU) -> Layout:
     strides, step = [1] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
         strides[axis] = step
         step *= shape[axis]
-    return layout(shape, tuple(strides), dtype)
+    return layout(shape, tuple(strides), dtype, gpu)
 
 
 @lru_cache(REMEMBERED)
@@ -123,12 +136,13 @@ class Outcome(NamedTuple):
     order: Order  # with axes of size 1 where their strides put them
     is_input: bool
     is_like_input: bool  # whether it has the first operand's sizes and strides
+    gpu: int
 
     def at(self, shape: Sizes, first: Layout | None = None) -> Layout:
         """The layout for the real operands, of which `first` is the first."""
         if first and self.is_like_input and first.shape == shape:
-            return layout(shape, first.strides, self.dtype)
-        return dense(shape, self.dtype, self.order)
+            return layout(shape, first.strides, self.dtype, self.gpu)
+        return dense(shape, self.dtype, self.order, self.gpu)
 
 
 def ask_eager(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Outcome:
@@ -145,22 +159,25 @@ def _outcome(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Outc
         result = function(*tensors, **{name: _made(x) for name, x in kwargs.items()})
     except Exception:  # The real call raises it again, with the real sizes in its message.
         return "eager rejects the arguments"
-    if not isinstance(result, torch.Tensor) or not result.is_cpu or result.layout != torch.strided:
-        return "the result is not a dense tensor on the CPU"
-    if result.requires_grad or result.is_pinned():
+    is_dense = isinstance(result, torch.Tensor) and result.layout == torch.strided
+    if not (is_dense and (result.is_cpu or result.is_cuda)):
+        return "the result is not a dense tensor on the CPU or a GPU"
+    if result.requires_grad or (result.is_cpu and result.is_pinned()):
         return "the result needs a gradient or pinned memory"
     shape, strides, first = result.shape, result.stride(), args[0]
     order = sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] == 1))
     is_alike = isinstance(first, Twin) and (first.shape, first.strides) == (shape, strides)
-    return Outcome(result.dtype, tuple(order), result is tensors[0], is_alike)
+    return Outcome(result.dtype, tuple(order), result is tensors[0], is_alike, result.get_device())
 
 
 def _made(x: Any) -> Any:
     if isinstance(x, Twin):
-        return _ones(x.shape, x.strides, x.dtype)
+        return _ones(*x)
     return tuple(map(_made, x)) if isinstance(x, tuple) else x
 
 
-def _ones(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def _ones(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, gpu: int
+) -> torch.Tensor:
     length = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
-    return torch.ones(length, dtype=dtype, device="cpu").as_strided(shape, strides)
+    return torch.ones(length, dtype=dtype, device=device_of(gpu)).as_strided(shape, strides)

@@ -4,7 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 
-from torchloom.deferred.layouts import Layout
+import torch
+
+from torchloom.deferred.layouts import CPU, Layout
 from torchloom.deferred.nodes import LITERAL, Op, execute
 from torchloom.deferred.segments import Segment
 
@@ -12,6 +14,7 @@ from torchloom.deferred.segments import Segment
 _WHOLE_CALL, _WATCHED_CALL, _RECORDED_CALL, _SEGMENT = 500_000, 6_000, 25_000, 50_000
 _BYTE = 0.05  # to copy one
 _EAGER_ELEMENT = 0.25
+_GPU_SHARE = 0.01  # of the CPU's time for a byte or an element
 _TRIAL_CALLS = 8
 _LONGEST_PAUSE = 1024
 _MOST_ENTRIES = 200
@@ -27,7 +30,13 @@ class _Entry:
         self.seconds += seconds
 
 
+def _share(gpu: int) -> float:
+    return 1 if gpu == CPU else _GPU_SHARE
+
+
 class Ledger:
+    uses_gpu = False
+
     def __init__(self) -> None:
         self.calls = _Entry()
         self.unwatched: defaultdict[str, _Entry] = defaultdict(_Entry)  # whole calls, by reason
@@ -46,7 +55,7 @@ class Ledger:
         self._programs[program][1].add(seconds)
         # A segment without ops rearranges memory, at which eager is slow.
         saved = (segment.work or 3 * result.numel) - result.numel
-        self._gain += saved * _EAGER_ELEMENT - _SEGMENT
+        self._gain += saved * _EAGER_ELEMENT * _share(result.gpu) - _SEGMENT
 
     def replayed(self, segment: Segment, reason: str, seconds: float) -> None:
         self._gain -= _SEGMENT
@@ -59,8 +68,8 @@ class Ledger:
         is_known = len(self._in_eager) < _MOST_ENTRIES or (name, reason) in self._in_eager
         self._in_eager[(name, reason) if is_known else ("others", "various reasons")].add(seconds)
 
-    def copied(self, size: int, seconds: float) -> None:
-        self._gain -= size * _BYTE
+    def copied(self, size: int, seconds: float, gpu: int = CPU) -> None:
+        self._gain -= size * _BYTE * _share(gpu)
         self.copying += seconds
 
     def watched(self, calls: int, recorded: int) -> None:
@@ -77,6 +86,8 @@ class Ledger:
 
     def pauses(self) -> bool:
         """Whether the call that is about to begin runs unwatched."""
+        if self.uses_gpu and torch.cuda.is_current_stream_capturing():
+            return False  # A replay costs the host nothing.
         self._pause -= 1
         return self._pause >= 0
 

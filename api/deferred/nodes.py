@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from torchloom.deferred.buffers import Buffer
-from torchloom.deferred.layouts import REMEMBERED, SMALL_AXIS, Sizes
+from torchloom.deferred.gpu import casts_as_corrected
+from torchloom.deferred.layouts import CPU, REMEMBERED, SMALL_AXIS, Eager, Sizes
 from torchloom.shape_lib.indices import Order
 from torchloom.shape_lib.rules.resize import OVERLOADS
 
@@ -18,10 +19,12 @@ LITERAL = "literal"
 """The target of a node whose elements are part of the program. They are its one argument."""
 FUNCTION = "function"
 """The target of a node for a whole function. Its arguments are the function's instructions."""
+FULL = "full"
 RESHAPE = "reshape"
 PICK = "pick"
 """The target of a `select` that keeps its axis."""
 PILLOW_RESIZE = "torchloom.pillow_resize"
+MIXED_DEVICES = "it involves two devices"
 RESIZES = {*OVERLOADS, PILLOW_RESIZE}
 VIEWS = {
     *(RESHAPE, PICK, "permute", "narrow", "slice.Tensor", "expand"),
@@ -93,7 +96,10 @@ class Node:
     def __init__(self, op: Op, operands: Any, numbers: Any, shape: Sizes) -> None:
         self.op, self.operands, self.numbers, self.shape = op, operands, numbers, shape
         self.readers = depth = 0
+        self.gpu: int = operands[0].gpu if operands else CPU
         for operand in operands:
+            if operand.gpu != self.gpu:
+                raise Eager(MIXED_DEVICES)
             operand.readers += 1
             if operand.depth > depth:
                 depth = operand.depth
@@ -115,7 +121,7 @@ class Node:
 def given(value: Buffer) -> Node:
     layout = value.layout
     node = Node(op(INPUT, (), layout.dtype, len(layout.shape)), (), (), layout.shape)
-    node.value = value
+    node.value, node.gpu = value, layout.gpu
     return node
 
 
@@ -189,6 +195,16 @@ def execute(
     return values[-1]
 
 
+def full(shape: Sizes, dtype: torch.dtype, gpu: int, value: Any) -> Node:
+    node = call(shape, dtype, FULL, tuple(map(size, shape)), value, dtype, None, None, None)
+    node.gpu = gpu
+    return node
+
+
+def is_cast_to_integer(source: torch.dtype, dtype: torch.dtype) -> bool:
+    return source.is_floating_point and not dtype.is_floating_point and dtype is not torch.bool
+
+
 @lru_cache(REMEMBERED)
 def _conversion(dtype: torch.dtype, rank: int) -> Op:
     return op("_to_copy", (Node, dtype, None, None, None, False, None), dtype, rank)
@@ -197,6 +213,9 @@ def _conversion(dtype: torch.dtype, rank: int) -> Op:
 def converted(x: Node, dtype: torch.dtype) -> Node:
     if x.op.dtype is dtype:
         return x
+    is_doubtful = x.gpu != CPU and is_cast_to_integer(x.dtype, dtype)
+    if is_doubtful and not casts_as_corrected(x.dtype, dtype, x.gpu):
+        raise Eager("the GPU converts some floats in a way of its own")
     node = Node(_conversion(dtype, len(x.shape)), (x,), (), x.shape)
     if dtype is torch.int64 or dtype is torch.int32:
         node.limit = 256 if x.op.dtype is torch.uint8 else x.limit

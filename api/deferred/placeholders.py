@@ -9,6 +9,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
 from typing import Any
 
@@ -18,8 +19,9 @@ from torchloom.base import torch_tensors
 from torchloom.base.errors import TorchloomError
 from torchloom.base.torch_tensors import hollow
 from torchloom.deferred.buffers import Buffer
-from torchloom.deferred.layouts import Layout, layout_of
+from torchloom.deferred.layouts import CPU, Layout, layout_of
 from torchloom.deferred.nodes import Node
+from torchloom.deferred.streams import Home
 from torchloom.deferred.views import View
 from torchloom.runtime.storages import new_tensor
 
@@ -34,6 +36,7 @@ _NEEDING_MEMORY = (
     *("__dlpack__", "__deepcopy__", "__reduce_ex__"),
 )
 _OUR_ATTRIBUTES = (ALIAS, "__torch_dispatch__", "as_subclass", "requires_grad_", *_NEEDING_MEMORY)
+_ANYWHERE = nullcontext()
 _COPIED_ATTRIBUTES = (
     "the __dict__ of a tensor that accelerate has not computed yet was copied to another; "
     "call the tensor's data_ptr() first, which computes it"
@@ -84,8 +87,7 @@ class Alias:
     def move(self, placeholder: torch.Tensor, view: View) -> None:
         """Changes the placeholder's sizes, as `unsqueeze_` does."""
         self.view, self._whole = view, None
-        moved = hollow(torch.Tensor, view.shape, view.strides, view.offset, view.dtype)
-        torch_tensors.swap(placeholder, moved)
+        torch_tensors.swap(placeholder, hollow(torch.Tensor, *view.facts))
 
     def real(self) -> torch.Tensor:
         """An ordinary view of the same elements."""
@@ -140,6 +142,9 @@ def _dispatch(op: Any, types: Any, args: Any, kwargs: Any) -> Any:
 class Owner:
     """Makes the placeholders of one call, and turns them into tensors."""
 
+    home: Home | None = None
+    """Once the call has met a tensor on a GPU."""
+
     def __init__(self, fill: Fill) -> None:
         self._fill = fill
         self.lock = threading.RLock()  # for threads that the user's code hands a placeholder to
@@ -149,7 +154,7 @@ class Owner:
     def placeholder(
         self, storage: Storage, view: View, cls: type[torch.Tensor] = torch.Tensor
     ) -> torch.Tensor:
-        x = hollow(cls, view.shape, view.strides, view.offset, view.dtype)
+        x = hollow(cls, *view.facts)
         alias = Alias(x, storage, view)
         call, reference = alias.call_realized, alias.placeholder
         own: dict[str, Any] = {name: MethodType(call, name) for name in _NEEDING_MEMORY}
@@ -176,10 +181,16 @@ class Owner:
     def compute(self, storages: Sequence[Storage]) -> None:
         """Gives them their memory."""
         with self.lock:
-            jobs = [(x, _memory_for(x)) for x in storages if x.memory is None]
-            self._fill([(x.node, Buffer.of(memory, x.layout)) for x, memory in jobs])
+            wanted = [x for x in storages if x.memory is None]
+            with self.at_home() if wanted else _ANYWHERE:
+                jobs = [(x, _memory_for(x)) for x in wanted]
+                self._fill([(x.node, Buffer.of(memory, x.layout)) for x, memory in jobs])
             for storage, memory in jobs:
                 storage.memory = memory
+
+    def at_home(self) -> AbstractContextManager[None]:
+        """A context for computing."""
+        return self.home.visited() if self.home else _ANYWHERE
 
     def realize(self, storages: Sequence[Storage]) -> None:
         """Turns all of their placeholders into ordinary tensors."""
@@ -221,6 +232,8 @@ def _detached(alias: Alias, bases: dict[int, torch.Tensor]) -> torch.Tensor:
 def _memory_for(storage: Storage) -> torch.Tensor:
     layout = storage.layout
     if storage.is_inference == torch.is_inference_mode_enabled():
+        if layout.gpu != CPU:
+            return layout.empty()
         return new_tensor(torch, layout.shape, layout.strides, layout.dtype)  # type: ignore[no-any-return]
     with torch.inference_mode(storage.is_inference):
         return _memory_for(storage)

@@ -2,6 +2,8 @@
 
 import threading
 import weakref
+from collections.abc import Callable
+from functools import wraps
 from time import perf_counter
 from typing import Any
 
@@ -10,13 +12,14 @@ import torch
 from torchloom.base import torch_tensors
 from torchloom.deferred.buffers import Buffer
 from torchloom.deferred.evaluation import Evaluator
-from torchloom.deferred.layouts import LARGE, Eager, Layout, layout_of
+from torchloom.deferred.layouts import CPU, LARGE, Eager, Layout, layout_of
 from torchloom.deferred.ledger import Ledger
-from torchloom.deferred.nodes import Node, given
+from torchloom.deferred.nodes import MIXED_DEVICES, Node, given
 from torchloom.deferred.placeholders import ALIAS, Alias, Owner, Storage
 from torchloom.deferred.rounding import allows_any_order
 from torchloom.deferred.segments import is_finished
 from torchloom.deferred.steps import expanded, written
+from torchloom.deferred.streams import Home, wrap_ordering_methods
 from torchloom.deferred.views import View, whole
 
 COMPUTED_DTYPES = {
@@ -40,6 +43,23 @@ class _Current(threading.local):
 
 current = _Current()
 """What this thread is recording."""
+
+
+def flushing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function then begins by queueing all work that is put off on the GPU."""
+
+    @wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (
+            not torch_tensors.is_tracing()
+            and current.record
+            and (owner := current.record.owner).home
+        ):
+            with torch_tensors.functions_unwatched(), torch_tensors.ops_unwatched(), owner.lock:
+                owner.realize([x for x in owner.live_storages() if x.node.gpu != CPU])
+        return function(*args, **kwargs)
+
+    return wrapper
 
 
 class Record:
@@ -77,7 +97,23 @@ class Record:
             raise Eager(reason)
         if not (layout := layout_of(x)).numel:
             raise Eager("a tensor is empty")
+        if layout.gpu != CPU:
+            self.claim(layout.gpu)
         return layout
+
+    def claim(self, gpu: int) -> None:
+        """Raises `Eager` unless the call records for this GPU."""
+        if (owner := self.owner).home is None:
+            wrap_ordering_methods(flushing)
+            owner.home = Home()
+            self.ledger.uses_gpu = True
+        owner.home.check(gpu)
+
+    def obstacle(self) -> str:
+        """Why no op can be recorded just now, or else nothing."""
+        if (home := self.owner.home) and not home.is_current():
+            return "another stream or GPU has become current"
+        return torch_tensors.unusual_state()
 
     def read(self, x: torch.Tensor) -> Node:
         """What `x` holds now. An ordinary tensor is copied, since it may change meanwhile."""
@@ -99,7 +135,7 @@ class Record:
             copy = Buffer(last.owner, last.address, layout)
         else:
             copy = Buffer.copy_of(x, layout)
-        self.ledger.copied(layout.nbytes, perf_counter() - start)
+        self.ledger.copied(layout.nbytes, perf_counter() - start, layout.gpu)
         return self.keep(copy)
 
     def borrow(self, x: torch.Tensor) -> Node:
@@ -140,7 +176,7 @@ class Record:
         return given(value)
 
     def store(self, node: Node) -> Buffer:
-        with self.owner.lock:
+        with self.owner.lock, self.owner.at_home():
             return self.evaluator.store(node)
 
     def bounded(self, node: Node) -> Node:
@@ -152,6 +188,8 @@ class Record:
         self, node: Node, layout: Layout, cls: type[torch.Tensor] = torch.Tensor
     ) -> torch.Tensor:
         """A placeholder with memory of its own."""
+        if node.gpu != layout.gpu:
+            raise Eager(MIXED_DEVICES)
         return self.owner.placeholder(
             Storage(self.owner, self.bounded(node), layout), whole(layout), cls
         )
@@ -177,5 +215,7 @@ class Record:
         if (alias := getattr(x, ALIAS, None)) is None:
             return x.copy_(self.store(node).tensor())
         storage, steps = alias.storage, alias.view.steps
+        if node.gpu != storage.node.gpu:
+            raise Eager(MIXED_DEVICES)
         storage.node = self.bounded(written(storage.node, steps, node) if steps else node)
         return x

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torchloom.base import torch_tensors
 from torchloom.deferred.layouts import LARGE, Eager
 from torchloom.deferred.placeholders import ALIAS, Storage
-from torchloom.deferred.record import current
+from torchloom.deferred.record import Record, current
 from torchloom.deferred.rules import METADATA, RULES, STARTING_SMALL, Rule
 
 _PLAIN = (torch.Tensor,)
@@ -88,14 +88,20 @@ class Recorder(TorchFunctionMode):
         if storages or is_large or function in STARTING_SMALL:
             rule, kwargs = RULES.get(function), kwargs or {}
             if storages or (rule and rule.starts(is_large, args, kwargs)):
-                return self._record(rule, function, args, kwargs, storages)
+                return self._record(record, rule, function, args, kwargs, storages)
             if is_large and not (rule and rule.is_free):
                 reason = "its input is in memory already" if rule else "it has no rule"
                 return self._run(reason, function, args, kwargs, storages)
         return function(*args, **kwargs) if kwargs else function(*args)
 
     def _record(
-        self, rule: Rule | None, function: Any, args: Any, kwargs: Any, storages: list[Storage]
+        self,
+        record: Record,
+        rule: Rule | None,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        storages: list[Storage],
     ) -> Any:
         # An op that we did not see may have computed some.
         if computed := [x for x in storages if x.memory is not None]:
@@ -104,10 +110,10 @@ class Recorder(TorchFunctionMode):
         try:
             if rule is None:
                 raise Eager("it has no rule, or it needs the elements")
-            if reason := torch_tensors.unusual_state():
+            if reason := record.obstacle():
                 raise Eager(reason)
             self.recorded += 1
-            return rule.record(current.record, *args, **kwargs)
+            return rule.record(record, *args, **kwargs)
         except Eager as error:
             reason = str(error)
         except (TypeError, ValueError, IndexError, OverflowError):

@@ -7,21 +7,21 @@ from typing import Any
 import torch
 from PIL import Image
 
-from torchloom.deferred.layouts import dense
-from torchloom.deferred.nodes import LITERAL, PILLOW_RESIZE, Op, concrete, execute
+from torchloom.deferred.layouts import dense, device_of
+from torchloom.deferred.nodes import FULL, LITERAL, PILLOW_RESIZE, Op, concrete, execute
 from torchloom.deferred.segments import Segment
 from torchloom.dialects.schemas import SCHEMAS
 
 
-def replay(segment: Segment) -> torch.Tensor:
+def replay(segment: Segment, gpu: int) -> torch.Tensor:
     """The result may share memory with the segment's inputs."""
     given = iter(segment.arguments)
-    instructions, run = tuple(segment.instructions), partial(_run, given)
+    instructions, run = tuple(segment.instructions), partial(_run, given, gpu)
     result: torch.Tensor = execute(instructions, lambda _: next(given).tensor(), run)
     return result
 
 
-def _run(numbers: Iterator[Any], op: Op, operands: list[Any]) -> Any:
+def _run(numbers: Iterator[Any], gpu: int, op: Op, operands: list[Any]) -> Any:
     if op.target == LITERAL:
         return torch.tensor(op.arguments[0], dtype=op.dtype)
     if op.input_order:
@@ -29,6 +29,8 @@ def _run(numbers: Iterator[Any], op: Op, operands: list[Any]) -> Any:
         strides = dense(tuple(x.shape), x.dtype, op.input_order).strides
         operands[0] = x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
     first, *others = concrete(op.arguments, iter(operands), lambda kind: next(numbers))
+    if op.target == FULL:
+        return torch.full(first, others[0], dtype=op.dtype, device=device_of(gpu))
     if op.target == PILLOW_RESIZE:
         return _pillow_resize(first, *others)
     name, _, overload = op.target.partition(".")

@@ -20,6 +20,13 @@ def resizes_floats(op: Op) -> bool:
     return op.target in RESIZES and op.dtype.is_floating_point
 
 
+def blends(op: Op) -> bool:
+    """Whether it has a resize that sums floats."""
+    if op.target == FUNCTION:
+        return any(blends(own) for own, _ in op.arguments)
+    return resizes_floats(op) and "nearest" not in op.target
+
+
 @lru_cache(REMEMBERED)
 def _is_continuous(op: Op) -> bool:
     if op.target == FUNCTION:

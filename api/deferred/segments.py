@@ -52,6 +52,7 @@ class Structure(NamedTuple):
     instructions: tuple[Instruction, ...]
     order: Order  # in memory, of the last one's result
     may_reorder: bool  # its sums of floats
+    gpu: int
 
 
 def is_batch(node: Node) -> bool:

@@ -60,7 +60,7 @@ class Step:
 @lru_cache(REMEMBERED)
 def _placed(step: Step, x: Layout) -> tuple[Layout | None, int]:
     strides, skipped = step.place(x)
-    view = None if strides is None else layout(step.after, strides, x.dtype)
+    view = None if strides is None else layout(step.after, strides, x.dtype, x.gpu)
     return view, skipped * x.dtype.itemsize
 
 

@@ -13,7 +13,7 @@ import torch
 
 from torchloom.base import torch_tensors
 from torchloom.deferred.buffers import Buffer
-from torchloom.deferred.layouts import LARGE, REMEMBERED, Eager, Layout
+from torchloom.deferred.layouts import CPU, LARGE, REMEMBERED, Eager, Layout
 from torchloom.deferred.nodes import FUNCTION, INPUT, Node, Op, frozen, given, op
 from torchloom.deferred.placeholders import ALIAS
 from torchloom.deferred.record import Record, current
@@ -31,6 +31,8 @@ class _Summary(NamedTuple):
     numbers: list[float]
     layout: Layout | None  # None if it gives its first image
     cls: type[torch.Tensor]
+    stream: Any = None
+    """If it has constants on a GPU. Another stream might read them too early, or too late."""
 
 
 _summaries: dict[Any, _Summary | None] = {}
@@ -46,6 +48,8 @@ def _kind(r: Record, x: Any, images: list[torch.Tensor]) -> Any:
         return x
     layout = r.layout(x)
     if (alias := getattr(x, ALIAS, None)) is None and layout.numel <= _MOST_CONSTANT_ELEMENTS:
+        if layout.gpu != CPU:
+            raise Eager("to read its constants would mean waiting for the GPU")
         return layout, repr(frozen(x.tolist()))
     if alias.storage.memory is not None if alias else layout.numel < LARGE:
         raise Eager("its input is small, or in memory already")
@@ -58,9 +62,18 @@ def _call(function: Callable[..., Any], r: Record, args: Any, kwargs: Any) -> An
     with torch_tensors.functions_unwatched():
         kinds = _kind(r, (*args, *kwargs.values()), images)
     key = function, kinds, torch_tensors.labels_results(), *kwargs
-    if not images or torch_tensors.unusual_state() or torch.is_autocast_enabled("cpu"):
+    home = r.owner.home
+    is_cast = torch.is_autocast_enabled("cpu") or (home and torch.is_autocast_enabled("cuda"))
+    if not images or is_cast or r.obstacle():
         raise Eager("it has no image, or its ops may now do something else")
-    if (summary := _summaries.get(key, ...)) is ...:
+    summary = _summaries.get(key, ...)
+    if home and summary is not None:
+        stream = home.stream if summary is ... else summary.stream
+        if home.is_capturing and stream is not None:
+            raise Eager("a CUDA graph must not depend on constants that we may drop")
+        if stream is not None and stream != home.stream:
+            summary = ...
+    if summary is ...:
         if len(_summaries) >= REMEMBERED:
             _summaries.clear()
         summary = _summaries[key] = _summarize(function, r, args, kwargs, images)
@@ -94,6 +107,7 @@ def _summarize(
 ) -> _Summary | None:
     """Runs the function on placeholders that stand for any images. None if that does not work."""
     r = Record(_NoValues(), outer.ledger)  # type: ignore[arg-type]
+    r.owner.home = home = outer.owner.home
     with torch_tensors.functions_unwatched():
         layouts = list(map(outer.layout, images))
         nodes = [given(Buffer(torch.empty(0), 0, layout)) for layout in layouts]
@@ -135,6 +149,9 @@ def _summarize(
         [x for x in segment.arguments if not isinstance(x, Buffer)],
         layout,
         type(result),
+        home.stream
+        if home and any(x.gpu != CPU and x not in nodes for x in segment.inputs)
+        else None,
     )
 
 

@@ -2,7 +2,15 @@
 
 from functools import lru_cache
 
-from torchloom.deferred.layouts import REMEMBERED, Eager, Layout, Sizes, layout, viewed_strides
+from torchloom.deferred.layouts import (
+    REMEMBERED,
+    Eager,
+    Layout,
+    Sizes,
+    device_of,
+    layout,
+    viewed_strides,
+)
 from torchloom.deferred.steps import (
     Reshape,
     Slice,
@@ -24,9 +32,10 @@ class View:
     def __init__(self, layout: Layout, offset: int = 0, steps: tuple[Step, ...] = ()) -> None:
         self.layout, self.offset, self.steps = layout, offset, steps
         self.shape, self.strides, self.dtype = layout.shape, layout.strides, layout.dtype
+        self.facts = self.shape, self.strides, offset, self.dtype, device_of(layout.gpu)
 
     def _then(self, step: Step, strides: Sizes, skipped: int = 0, moves: bool = False) -> "View":
-        steps, new = self.steps, layout(step.after, strides, self.dtype)
+        steps, new = self.steps, layout(step.after, strides, self.dtype, self.layout.gpu)
         if 0 in step.after or len(steps) > _MOST_STEPS:
             raise Eager("it gives an empty view, or a view of too many others")
         if type(step) is Reshape and steps and type(steps[-1]) is Reshape:

@@ -7,9 +7,14 @@ from typing import Any
 
 from torchloom.base.torch_tensors import DYNAMO_ENTRIES
 from torchloom.deferred import vision
+from torchloom.deferred.record import flushing
 from torchloom.deferred.recorder import stopping
 
-_WRAPPED: list[Any] = [*vision.WRAPPED, *((*entry, stopping) for entry in DYNAMO_ENTRIES)]
+_WRAPPED: list[Any] = [
+    *vision.WRAPPED,
+    *((*entry, stopping) for entry in DYNAMO_ENTRIES),
+    *((module, "synchronize", flushing) for module in ("torch.cuda", "torch.accelerator")),
+]
 # The others are imported with one of these.
 _MODULES = ("torch._dynamo", "torchvision", "torchvision.transforms.v2")
 

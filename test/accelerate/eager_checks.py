@@ -98,6 +98,7 @@ def _assert_close(actual, expected, where, share=None):
 def _tensor_facts(x):
     return {
         "dtype": x.dtype,
+        "device": x.device,
         "shape": tuple(x.shape),
         "strides": x.stride(),
         "offset": x.storage_offset(),
@@ -129,14 +130,21 @@ def _image_facts(image):
 def _generators():
     return {
         "torch": torch.get_rng_state(),
+        "CUDA": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
         "Python": hash(random.getstate()),
         "NumPy": np.random.get_state(),
     }
 
 
+def seed_torch(seed):
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
 def _outcome(fn, sample, seed):
     args = sample() if callable(sample) else copy.deepcopy(sample)
-    torch.default_generator.manual_seed(seed)
+    seed_torch(seed)
     random.seed(seed)
     np.random.seed(seed)
     try:

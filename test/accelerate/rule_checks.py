@@ -7,6 +7,7 @@ from functools import lru_cache
 from unittest import mock
 
 import torch
+from eager_checks import seed_torch
 
 import torchloom
 from torchloom.deferred import evaluation, replay
@@ -19,8 +20,8 @@ def replayed():
     """No segment is compiled. Each op must give the dtype and rank that was recorded for it."""
     run = replay._run
 
-    def checked(numbers, op, operands):
-        result = run(numbers, op, operands)
+    def checked(numbers, gpu, op, operands):
+        result = run(numbers, gpu, op, operands)
         if op.dtype:
             assert (result.dtype, result.ndim) == (op.dtype, op.rank), op.target
         return result
@@ -71,7 +72,7 @@ def accelerated(function):
 
 
 def _outcome(function, inputs):
-    torch.default_generator.manual_seed(0)
+    seed_torch(0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return [function(*inputs), inputs]
@@ -96,6 +97,7 @@ def _places(tensors):
     return [
         (
             x.dtype,
+            x.device,
             x.shape,
             x.stride(),
             x.storage_offset(),

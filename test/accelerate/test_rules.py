@@ -40,12 +40,13 @@ def nchw(x):
 
 def grid(x):
     points = pixels((len(nchw(x)), 90, 101, 2), torch.float32) / 4
-    return points.to(x.dtype) if x.is_floating_point() else points
+    return points.to(x.device, x.dtype if x.is_floating_point() else None)
 
 
 def blur(x, height, width, **options):
     channels = x.shape[-3]
-    return F.conv2d(x, torch.rand(channels, 1, height, width), groups=channels, **options)
+    weights = torch.rand(channels, 1, height, width).to(x.device)
+    return F.conv2d(x, weights, groups=channels, **options)
 
 
 NAMES = {
@@ -67,7 +68,7 @@ def function_of(text):
     return names, scope["call"]
 
 
-def prepared(call, dtype, layout, are_placeholders=True):
+def prepared(call, dtype, layout, are_placeholders=True, device="cpu"):
     """The call as an accelerated function, and a function that makes its inputs."""
     (names, function), (shape, view) = function_of(call.text), LAYOUTS[layout]
     seen = view(torch.empty(shape)).shape
@@ -79,7 +80,7 @@ def prepared(call, dtype, layout, are_placeholders=True):
         x = pixels(own, dtypes.get(name, dtype), seed=ord(name))
         if name == "x" and call.is_exact and dtype.is_floating_point:
             x.view(-1)[1000:1006] = torch.tensor([math.nan, math.inf, -math.inf, -0.0, 0.5, 2.5])
-        return x
+        return x.to(device)
 
     def run(*tensors):
         own = [x.clone() if are_placeholders and n != "c" else x for n, x in zip(names, tensors)]

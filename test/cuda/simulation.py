@@ -26,7 +26,7 @@ from torchloom.runtime import cuda
 aten = torch.ops.aten
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 waits = []
-"""What has made the host wait for the device, or a stream for another."""
+"""What has made the host wait for the device."""
 
 
 def _seen_from(device, x):
@@ -61,8 +61,8 @@ def _mean(x, dim=None, keepdim=False, *, dtype=None):
 
 def _copy(x, source, non_blocking=False):
     """A float that is too large for an integer becomes the largest, and a NaN may become 0."""
-    is_cast = source.is_floating_point() and x.dtype in (torch.uint8, torch.int32, torch.int64)
-    if not (is_cast and x.is_cuda and source.is_cuda):
+    is_cast = x.dtype in (torch.uint8, torch.int32, torch.int64) and torch.is_tensor(source)
+    if not (is_cast and source.is_floating_point() and x.is_cuda and source.is_cuda):
         return NotImplemented
     result, floats = _seen_from(CPU, x), _seen_from(CPU, source)
     largest = 2.0 ** (31 if x.dtype == torch.int32 else 63)
@@ -123,7 +123,10 @@ def _on_the_cpu(op, *args, **kwargs):
     if (out := kwargs.get("out")) is not None and not out.numel():  # It will be resized.
         kwargs["out"] = fresh = torch.empty(0, dtype=out.dtype)
         originals[id(fresh)] = originals[id(out)][0], fresh
-    return tree_map(to_device, op(*args, **kwargs))
+    # A number that was wrapped as a tensor has arrived as a number again.
+    given = zip(op._schema.arguments, args)
+    is_unwrapped = any(str(own.type) == "Tensor" and not torch.is_tensor(x) for own, x in given)
+    return tree_map(to_device, (op.overloadpacket if is_unwrapped else op)(*args, **kwargs))
 
 
 def _take(x, host):
@@ -182,7 +185,6 @@ class Stream:
 
     def wait_stream(self, other):
         other.record_event()
-        waits.append("wait_stream")
 
     def record_event(self):
         (event := Event()).record(self)
@@ -224,6 +226,10 @@ class Graph:
 _DEFAULT_STREAM = Stream()
 
 
+def _current_stream(*_):
+    return _state.stream or _DEFAULT_STREAM
+
+
 @contextmanager
 def _on(stream):
     before = torch.cuda.current_stream()
@@ -259,7 +265,7 @@ _TORCH_CUDA = {
     "get_rng_state": lambda *_: torch.get_rng_state(),
     "get_device_properties": lambda *_: _Properties,
     "synchronize": lambda *_: waits.append("synchronize"),
-    "current_stream": lambda *_: _state.stream or _DEFAULT_STREAM,
+    "current_stream": _current_stream,
     "set_stream": lambda stream: setattr(_state, "stream", stream),
     "is_current_stream_capturing": lambda: _state.is_capturing,
     "stream": _on,
@@ -302,4 +308,5 @@ def start():
     for name, x in _TORCH_CUDA.items():  # Dynamo needs distinct functions.
         setattr(torch.cuda, name, x if isinstance(x, type) else _distinct(x))
     torch._C._cuda_getCurrentRawStream = lambda index: emulator.STREAM
+    torch._C._cuda_getCurrentStream, torch._C._cuda_getDevice = _current_stream, lambda: 0
     return driver

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from torchloom.deferred.layouts import SMALL_AXIS, Eager, Twin, ask_eager, broadcast
-from torchloom.deferred.nodes import Node, Size, call, converted
+from torchloom.deferred.nodes import MIXED_DEVICES, Node, Size, call, converted
 from torchloom.deferred.placeholders import alias_of
 from torchloom.deferred.record import COMPUTED_DTYPES, Record
 from torchloom.deferred.rules.registry import (
@@ -27,7 +27,7 @@ from torchloom.deferred.steps import expanded, reshaped
 
 Callee = Callable[..., Any]
 
-_CONVERSIONS = ("to", "type", "type_as", "cpu", "contiguous", "float", "double", "half", "bfloat16")
+_CONVERSIONS = ("to", "type", "type_as", "cpu", "cuda", "contiguous", "float", "double", "half")
 _WIDEST_FIXED_PAD = 16
 
 
@@ -41,7 +41,7 @@ def twins(
 
 
 @records(
-    *methods(*_CONVERSIONS, "byte", "short", "int", "long", "bool"),
+    *methods(*_CONVERSIONS, "bfloat16", "byte", "short", "int", "long", "bool"),
     *either("clone"),
     *functions("as_tensor"),
     starts=if_large,
@@ -54,6 +54,8 @@ def convert(callee: Callee, r: Record, x: torch.Tensor, /, *args: Any, **kwargs:
     outcome = ask_eager(callee, layout.twin, *others, **named)
     if outcome.is_input:
         return x
+    if outcome.gpu != layout.gpu:
+        raise Eager(MIXED_DEVICES)
     if outcome.dtype not in (*COMPUTED_DTYPES, torch.float16, torch.bfloat16):
         raise Eager(f"it gives {outcome.dtype}")
     return r.new(converted(r.read(x), outcome.dtype), outcome.at(layout.shape, layout))
@@ -73,6 +75,8 @@ def copy_(r: Record, x: torch.Tensor, /, other: Any, non_blocking: bool = False)
     layout = r.alias(x).view.layout
     if broadcast(layout.shape, r.layout(other).shape) != layout.shape:
         raise Eager("the shapes do not broadcast")
+    if r.layout(other).gpu != layout.gpu:
+        raise Eager(MIXED_DEVICES)
     r.check_write(x, other)
     source = converted(r.read(other), layout.dtype)
     if source.shape != layout.shape:  # As an op on `x`, it keeps the very sizes of `x`.

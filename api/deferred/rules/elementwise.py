@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
 
+from torchloom.deferred.gpu import Sampled, agrees_with_the_cpu, reciprocal_for
 from torchloom.deferred.layouts import (
+    CPU,
     REMEMBERED,
     Eager,
     Layout,
@@ -16,10 +19,12 @@ from torchloom.deferred.layouts import (
     ask_eager,
     broadcast,
 )
-from torchloom.deferred.nodes import Node, Op, converted, op
+from torchloom.deferred.nodes import Node, Op, converted, full, op
+from torchloom.deferred.placeholders import alias_of
 from torchloom.deferred.record import COMPUTED_DTYPES, Record
 from torchloom.deferred.rules.registry import (
     either,
+    element,
     functions,
     if_large,
     methods,
@@ -59,6 +64,8 @@ _FIXED = {
 }
 _NOTABLE = {x for numbers in _FIXED.values() for x in numbers}
 _MOST_TAPS = 64
+# The last bits of these depend on the math library, on any device.
+_APPROXIMATE = ("sqrt", "rsqrt", "exp", "log", "log1p", "sigmoid", "tanh", "pow")
 
 
 class _Number:
@@ -110,15 +117,32 @@ def _overload(name: str, callee: Any, keywords: tuple[str, ...], *kinds: Any) ->
     if "decimals" in keywords:
         raise Eager("a program needs the number of decimals as a constant")
     values = [x.kind(1) if isinstance(x, _Number) else x for x in kinds]
-    count = len(kinds) - len(keywords)
-    args, kwargs = values[:count], dict(zip(keywords, values[count:]))
+    first = len(kinds) - len(keywords)
+    args, kwargs = values[:first], dict(zip(keywords, values[first:]))
     outcome = ask_eager(callee, *args, **kwargs)
     if outcome.is_input:  # It works in place, perhaps in a wider dtype.
         outcome = ask_eager(getattr(torch.Tensor, name), *args, **kwargs)
     for schema in (x for x in SCHEMAS.values() if x.name.partition(".")[0] == name):
         if (places := _bind(schema, kinds, keywords)) is not None:
-            return _describe(name, schema, outcome, places, kinds)
+            overload = _describe(name, schema, outcome, places, kinds)
+            if outcome.gpu != CPU and name not in _APPROXIMATE:
+                _check_on_gpu(name, callee, keywords, kinds, overload)
+            return overload
     raise Eager("its rule does not take these arguments")
+
+
+def _check_on_gpu(name: str, callee: Any, keywords: Any, kinds: Any, overload: _Overload) -> None:
+    def sampled(place: int, x: Any) -> Any:
+        if isinstance(x, Twin):
+            return Sampled(x.dtype, not x.shape, x.gpu)
+        return (x.kind if place in overload.numbers else x.value) if isinstance(x, _Number) else x
+
+    is_on_gpu = [isinstance(x, Twin) and x.gpu != CPU for x in kinds]
+    is_rounded = name == "floor_divide" or (name == "div" and any(type(x) is str for x in kinds))
+    # A product with the reciprocal rounds to another whole number too seldom for samples to show.
+    is_doubtful = is_rounded and overload.op.dtype.is_floating_point and sum(is_on_gpu) < 2
+    if is_doubtful or not agrees_with_the_cpu(callee, keywords, *map(sampled, count(), kinds)):
+        raise Eager("its kernel on a GPU rounds in its own way")
 
 
 def _describe(name: str, schema: Schema, outcome: Outcome, places: Any, kinds: Any) -> _Overload:
@@ -188,6 +212,9 @@ def _elementwise(
             values[n] = x = number(x)
             is_notable = x in _NOTABLE and (x != 0 or math.copysign(1, x) > 0)
             kinds.append(_NUMBERS[type(x), x if is_notable else None])
+    if name == "div" and (factor := _factor_on_gpu(values, kinds)):
+        product: Any = torch.Tensor.mul_ if in_place else torch.mul
+        return _elementwise("mul", in_place, product, r, values[0], factor)
     overload, first, result = _plan(name, callee, tuple(kwargs), *kinds)
     numbers = [values[n] for n in overload.numbers]
     for x in numbers:
@@ -197,10 +224,32 @@ def _elementwise(
         if result.shape != first.shape:
             raise Eager("the shapes do not broadcast")
         r.check_write(*values)
-    node = Node(overload.op, [r.read(values[n]) for n in overload.tensors], numbers, result.shape)
+    read = r.read if result.gpu == CPU else partial(_read_on_gpu, r, result.gpu)
+    node = Node(overload.op, [read(values[n]) for n in overload.tensors], numbers, result.shape)
     if overload.limit:
         node.limit = values[overload.limit]
     return r.write(args[0], converted(node, first.dtype)) if in_place else r.new(node, result)
+
+
+def _factor_on_gpu(values: list[Any], kinds: list[Any]) -> float | None:
+    """What eager multiplies by, if this divides a tensor on a GPU by a number."""
+    x = kinds[0]
+    if not (isinstance(x, Layout) and x.gpu != CPU and len(kinds) == 2):
+        return None
+    if not isinstance(kinds[1], _Number):
+        return None
+    if not 1e-30 < abs(values[1]) < 1e30:
+        raise Eager("a number is out of range")
+    reciprocal = reciprocal_for(x.dtype if x.dtype is torch.float64 else torch.float32, x.gpu)
+    return reciprocal(values[1]) if reciprocal else None
+
+
+def _read_on_gpu(r: Record, gpu: int, x: torch.Tensor) -> Node:
+    """Eager takes a CPU's tensor without dimensions as a number."""
+    layout = r.layout(x)
+    if layout.gpu != CPU or alias_of(x) or layout.dtype not in COMPUTED_DTYPES:
+        return r.read(x)
+    return full((), layout.dtype, gpu, element(x.item(), layout.dtype))
 
 
 @records(*methods("__rdiv__", "__rtruediv__"), starts=if_large)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from torchloom.deferred.layouts import LARGE, Eager, Layout, Sizes, ask_eager
-from torchloom.deferred.nodes import call, size
+from torchloom.deferred import nodes
+from torchloom.deferred.layouts import CPU, LARGE, Eager, Layout, Sizes, ask_eager, device_of
 from torchloom.deferred.placeholders import alias_of
 from torchloom.deferred.record import COMPUTED_DTYPES, Record
 from torchloom.deferred.rules.registry import element, functions, listed, methods, records
@@ -32,8 +32,9 @@ def _full(r: Record, layout: Layout, value: Any) -> torch.Tensor:
     shape, dtype = layout.shape, layout.dtype
     if dtype not in COMPUTED_DTYPES:
         raise Eager(f"it gives {dtype}")
-    arguments = tuple(map(size, shape)), element(value, dtype), dtype, None, None, None
-    return r.new(call(shape, dtype, "full", *arguments), layout)
+    if layout.gpu != CPU:
+        r.claim(layout.gpu)
+    return r.new(nodes.full(shape, dtype, layout.gpu, element(value, dtype)), layout)
 
 
 def _tiny(shape: Sizes) -> Sizes:
@@ -77,11 +78,11 @@ def like(callee: Callee, r: Record, x: torch.Tensor, /, *args: Any, **kwargs: An
     """It runs now, as its draws must. But it reads no element, so `x` stays put off."""
     layout = r.alias(x).view.layout
     _check_no_placeholder((*args, *kwargs.values()))
-    unread = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype)
-    return callee(unread, *args, **kwargs)
+    return callee(layout.empty(), *args, **kwargs)
 
 
 @records(*methods(*(f"new_{name}" for name in (*_FILLINGS, "full", "tensor"))), takes_callee=True)
 def new(callee: Callee, r: Record, x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
     _check_no_placeholder((*args, *kwargs.values()))
-    return callee(torch.empty(0, dtype=r.alias(x).view.layout.dtype), *args, **kwargs)
+    layout = r.alias(x).view.layout
+    return callee(torch.empty(0, dtype=layout.dtype, device=device_of(layout.gpu)), *args, **kwargs)

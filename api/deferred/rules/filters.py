@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from torchloom.deferred.layouts import (
+    CPU,
     LARGE,
     REMEMBERED,
     SMALL_AXIS,
@@ -44,9 +45,22 @@ def _image(r: Record, x: torch.Tensor, *ranks: int) -> Layout:
     layout = r.layout(x)
     if len(layout.shape) not in ranks or min(layout.shape[-2:]) <= SMALL_AXIS:
         raise Eager("its input is not an image, or a very narrow one")
-    if torch.is_autocast_enabled("cpu") and layout.dtype == torch.float32:
+    if layout.gpu == CPU and torch.is_autocast_enabled("cpu") and layout.dtype == torch.float32:
         raise Eager("autocast is on")
     return layout
+
+
+def _check_on_cpu(x: Layout) -> None:
+    if x.gpu != CPU:
+        raise Eager("its kernel on a GPU rounds in its own way")
+
+
+def _is_alike_on_gpu(x: Layout, size: Sizes, scales: Any, mode: str, antialias: bool) -> bool:
+    """Whether eager's taps there are the CPU's. The two skip an unchanged axis differently."""
+    if mode == "nearest":
+        return scales is None or all(float(scale).is_integer() for scale in scales)
+    is_changed = all(old != new for old, new in zip(x.shape[2:], size))
+    return is_changed and mode in ("bilinear", "bicubic") and not antialias
 
 
 def _resized(layout: Layout, size: Sizes) -> Sizes:
@@ -93,6 +107,8 @@ def interpolate(
         scales = list(map(float, factors))
         size = [int(n * factor) for n, factor in zip(layout.shape[2:], scales, strict=True)]
     shape = _resized(layout, _pair(size))
+    if layout.gpu != CPU and not _is_alike_on_gpu(layout, shape[2:], scales, mode, antialias):
+        _check_on_cpu(layout)
     outcome = ask_eager(
         F.interpolate, layout.twin, _TINY, None, mode, align_corners, None, antialias
     )
@@ -114,7 +130,10 @@ def interpolate(
         r.borrow(x) if is_uncopied else r.read(x),
         *(new_size[0], *corners, new_size[1]),
         input_order=layout.order if layout.is_dense else (0, 1, 2, 3),
-        has_one_thread=is_float and mode == "bilinear" and torch.get_num_threads() == 1,
+        has_one_thread=is_float
+        and mode == "bilinear"
+        and layout.gpu == CPU
+        and torch.get_num_threads() == 1,
     )
     r.has_float_resize |= is_float
     if is_uncopied:
@@ -124,7 +143,7 @@ def interpolate(
 
 @records(F.adaptive_avg_pool2d, starts=if_large)
 def adaptive_avg_pool2d(r: Record, x: torch.Tensor, /, output_size: Any) -> torch.Tensor:
-    layout = _image(r, x, 3, 4)
+    _check_on_cpu(layout := _image(r, x, 3, 4))
     shape = _resized(layout, _pair(output_size))
     outcome = ask_eager(F.adaptive_avg_pool2d, layout.twin, _TINY)
     node = call(shape, layout.dtype, "adaptive_avg_pool2d", r.read(x), tuple(map(Size, shape[-2:])))
@@ -191,6 +210,7 @@ def grid_sample(
     align_corners: bool | None = None,
 ) -> torch.Tensor:
     layout, points = _image(r, x, 4), r.layout(grid)
+    _check_on_cpu(layout)
     if align_corners is None or points.shape[0] != layout.shape[0]:
         raise Eager("eager warns of its arguments, or rejects them")
     outcome = ask_eager(F.grid_sample, layout.twin, points.twin, mode, padding_mode, align_corners)
@@ -223,6 +243,7 @@ def conv2d(
 ) -> torch.Tensor:
     """Only a filter for each channel of an image. A network's layers are for `compile`."""
     layout, weights, pads = _image(r, x, 3, 4), r.layout(weight), _pair(padding)
+    _check_on_cpu(layout)
     channels, window = layout.shape[-3], weights.shape[2:]
     is_filter = weights.shape[:2] == (channels, 1) and integer(groups) == channels <= SMALL_AXIS
     is_plain = bias is None and _pair(stride) == _pair(dilation) == (1, 1) and min(pads) >= 0

@@ -1,14 +1,14 @@
 """Subscripts, and lookups by tensors of indices.
 
 Eager raises for an index that is out of range, and must do so at once. So a lookup is put off only
-if its indices are known to be in range.
+if its indices are known to be in range. On a GPU eager fails later too, by an assertion.
 """
 
 from typing import Any
 
 import torch
 
-from torchloom.deferred.layouts import LARGE, Eager, Sizes, ask_eager
+from torchloom.deferred.layouts import CPU, LARGE, Eager, Sizes, ask_eager, device_of
 from torchloom.deferred.nodes import Node, call, literal
 from torchloom.deferred.placeholders import alias_of
 from torchloom.deferred.record import Record
@@ -57,6 +57,8 @@ def _indices(r: Record, index: torch.Tensor, limit: int) -> Node:
     if r.layout(index).dtype not in (torch.int32, torch.int64):
         raise Eager("it selects by a mask")
     node = r.read(index)
+    if node.gpu != CPU:
+        return node
     if node.limit is None and alias_of(index) is None and node.numel < LARGE:
         low, high = map(int, torch.aminmax(index))
         node.limit = high + 1 if low >= 0 else None
@@ -68,7 +70,8 @@ def _indices(r: Record, index: torch.Tensor, limit: int) -> Node:
 def _table(r: Record, x: torch.Tensor) -> Node:
     """A few integers that are looked up are usually constants, which simplify the program."""
     layout = r.layout(x)
-    if alias_of(x) or layout.dtype != torch.int64 or layout.numel > _MOST_LITERAL_ELEMENTS:
+    is_few = layout.dtype == torch.int64 and layout.numel <= _MOST_LITERAL_ELEMENTS
+    if alias_of(x) or not is_few or layout.gpu != CPU:
         return r.read(x)
     node, (low, high) = literal(x), map(int, torch.aminmax(x))
     node.limit = high + 1 if low >= 0 else None
@@ -92,7 +95,7 @@ def getitem(r: Record, x: torch.Tensor, index: Any, /) -> torch.Tensor:
     if type(positions) is list:
         if not all(type(n) is int and 0 <= n < own.shape[axis] for n in positions):
             raise Eager("a list has more than integers that are in range")
-        positions = torch.tensor(positions)
+        positions = torch.tensor(positions, device=device_of(own.gpu))
     indices = _indices(r, positions, own.shape[axis])
     outcome = ask_eager(_look_up, own.twin, axis, r.layout(positions).twin)
     table = r.read(r.view(alias, view)) if alias else _table(r, x)

@@ -7,7 +7,16 @@ from typing import Any
 
 import torch
 
-from torchloom.deferred.layouts import REMEMBERED, SMALL_AXIS, Eager, Sizes, Twin, ask_eager
+from torchloom.deferred.layouts import (
+    CPU,
+    REMEMBERED,
+    SMALL_AXIS,
+    Eager,
+    Layout,
+    Sizes,
+    Twin,
+    ask_eager,
+)
 from torchloom.deferred.nodes import RESHAPE, Node, call
 from torchloom.deferred.record import Record
 from torchloom.deferred.rules.elementwise import is_outer_product
@@ -25,11 +34,17 @@ def _starts(is_large: bool, args: Sequence[Any], kwargs: Any) -> bool:
     return len(args) == 2 and is_outer_product(*args)
 
 
+def _check_on_cpu(x: Layout) -> None:
+    if x.gpu != CPU:
+        raise Eager("cuBLAS rounds in its own way")
+
+
 @records(*either("mm", "bmm", "matmul"), starts=_starts, takes_callee=True)
 def product(callee: Callee, r: Record, x: torch.Tensor, y: torch.Tensor, /) -> torch.Tensor:
     if torch.is_autocast_enabled("cpu"):  # Eager's answer for the twins would be remembered.
         raise Eager("autocast is on")
     left, right = r.layout(x), r.layout(y)
+    _check_on_cpu(left)
     outcome, (inner, columns) = ask_eager(callee, left.twin, right.twin), right.shape[-2:]
     is_aligned = right.shape[:-2] in ((), left.shape[:-2]) and left.shape[1:][-1:] == (inner,)
     if not is_aligned or left.dtype != torch.float32:
@@ -62,6 +77,7 @@ def product(callee: Callee, r: Record, x: torch.Tensor, y: torch.Tensor, /) -> t
 def einsum(r: Record, equation: Any, x: Any, y: Any, /) -> torch.Tensor:
     """Only a short sum for each pixel, with which torchvision's v1 picks a hue's sector."""
     left, right = r.layout(x), r.layout(y)
+    _check_on_cpu(left)
     is_plain = left.dtype is right.dtype is torch.float32 and type(equation) is str
     if not is_plain or torch.is_autocast_enabled("cpu"):
         raise Eager("it is not a plain product of floats")

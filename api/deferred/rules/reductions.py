@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
-from torchloom.deferred.layouts import Eager, Sizes, ask_eager
-from torchloom.deferred.nodes import call
+from torchloom.deferred.layouts import CPU, Eager, Sizes, ask_eager
+from torchloom.deferred.nodes import Varying, call
 from torchloom.deferred.record import Record
 from torchloom.deferred.rules.registry import axes_of, axis_of, either, listed, records
 
@@ -26,7 +27,13 @@ def _reduce(name: str, r: Record, x: torch.Tensor, dim: Any, keepdim: bool) -> t
         raise Eager("it names no dimension")
     outcome = ask_eager(getattr(torch, name), layout.twin, axes, keepdim)
     shape, dtype = _reduced(layout.shape, axes, keepdim), [None] * (name in ("mean", "sum"))
-    node = call(shape, outcome.dtype, _TARGETS[name], r.read(x), axes, keepdim, *dtype)
+    is_scaled = name == "mean" and layout.gpu != CPU  # There eager multiplies, and does not divide.
+    target = _TARGETS["sum" if is_scaled else name]
+    node = call(shape, outcome.dtype, target, r.read(x), axes, keepdim, *dtype)
+    if is_scaled:
+        kind = np.float32 if node.dtype is torch.float32 else np.float64
+        factor = float(kind(node.numel) / kind(layout.numel))
+        node = call(shape, node.dtype, "mul.Scalar", node, Varying(factor))
     return r.new(node, outcome.at(shape))
 
 

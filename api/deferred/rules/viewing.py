@@ -130,7 +130,7 @@ def reshape(r: Record, x: torch.Tensor, /, shape: Any) -> torch.Tensor:
     layout = alias.view.layout
     shape = _completed(integers(shape), layout.numel)
     if viewed_strides(layout, shape) is None:
-        return r.new(reshaped(alias.node(), shape), dense(shape, layout.dtype))
+        return r.new(reshaped(alias.node(), shape), dense(shape, layout.dtype, None, layout.gpu))
     return r.view(alias, alias.view.reshape(shape))
 
 
