@@ -4,8 +4,10 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from torchloom.base.errors import CompileError, InputError, LoadError, TorchloomError
 from torchloom.base.options import path_error
@@ -15,10 +17,12 @@ from torchloom.runtime.builds import Build, Executable, native_build
 from torchloom.runtime.calling import Calling
 from torchloom.runtime.dependence import Selection
 from torchloom.runtime.files import atomic_write
-from torchloom.runtime.nesting import fill
+from torchloom.runtime.nesting import filler
 from torchloom.runtime.saved import Gradients, MachineCode, Saved, Source, obstacle_to_loading
-from torchloom.runtime.signature import describe
+from torchloom.runtime.signature import TensorSpec, describe
 from torchloom.runtime.templates import Classes
+
+_Filler = Callable[[Sequence[Any]], Any]
 
 
 class Program:
@@ -39,8 +43,10 @@ class Program:
         self._executable, self._calling, self._signature = executable, calling, executable.signature
         self._source, self._code, self._options = source, code, (backend, threads)
         self._inputs, outputs = executable.signature.inputs, executable.signature.outputs
-        # The result's template, for each list of types that flat arguments have had
-        self._templates: dict[tuple[type, ...], Any] = {}
+        # What makes the result of the flat results, for each list of types of flat arguments
+        self._fillers: dict[tuple[type, ...], _Filler] = {}
+        self._plain_count = len(self._inputs) if calling.is_plain else None
+        self._fill = filler(calling.result)
         self._tensors: Any = getattr(executable, "tensors", None)  # on a device
         # `repeat` skips all checks, so it is not for a program that requires layouts.
         self._repeat = None if calling.laid_out else getattr(executable, "repeat", None)
@@ -54,11 +60,13 @@ class Program:
         return self._calling.assumptions
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == self._plain_count and not kwargs:
+            return self._fill(self._run(args))
         leaves: Sequence[Any] = args
-        template = None if kwargs else self._templates.get(tuple(map(type, args)))
-        if template is None:
-            leaves, template = self._flatten(args, kwargs)
-        return fill(template, self._run(leaves))
+        fill = None if kwargs else self._fillers.get(tuple(map(type, args)))
+        if fill is None:
+            leaves, fill = self._flatten(args, kwargs)
+        return fill(self._run(leaves))
 
     def _run(self, leaves: Sequence[Any]) -> Sequence[Any]:
         """From the flat arguments to the flat results."""
@@ -72,13 +80,12 @@ class Program:
             results[n] = results[n].item()
         return results
 
-    def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
-        """The arguments' leaves, and the template of the result for them."""
+    def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], _Filler]:
         leaves = self._calling.flatten(args, kwargs, len(self._inputs))
-        template = self._calling.result_for(leaves)
+        fill = filler(self._calling.result_for(leaves))
         if self._calling.is_flat and not kwargs:
-            self._templates[tuple(map(type, args))] = template
-        return leaves, template
+            self._fillers[tuple(map(type, args))] = fill
+        return leaves, fill
 
     def _check_and_run(self, leaves: Sequence[Any]) -> list[Any]:
         arrays = NUMPY if self._takes_tensors or "torch" not in sys.modules else torch_tensors()
@@ -98,10 +105,10 @@ class Program:
             raise self._with_arguments(error, [x for x, _ in inputs]) from None
 
     def _with_arguments(self, error: InputError, inputs: Sequence[Any]) -> InputError:
-        given = (
-            f"{spec.name} = {x.item() if spec.is_scalar else describe(spec.dtype, x.shape)}"
-            for x, spec in zip(inputs, self._inputs)
-        )
+        def shown(x: Any, spec: TensorSpec) -> object:
+            return np.asarray(x).item() if spec.is_scalar else describe(spec.dtype, x.shape)
+
+        given = (f"{spec.name} = {shown(x, spec)}" for x, spec in zip(inputs, self._inputs))
         return InputError(f"{error} (called with {', '.join(given)})")
 
     def _warn_of_gradient(self, name: str) -> None:

@@ -191,11 +191,6 @@ def python_behind(model: Any) -> Any:
     return getattr(model, "_torchdynamo_inline", None) if is_scripted else None
 
 
-def raw_stream_getter() -> Any:
-    """`torch.cuda.current_stream` takes longer than a launch. This is what Triton calls."""
-    return torch._C._cuda_getCurrentRawStream
-
-
 # Traces
 
 

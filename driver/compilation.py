@@ -11,7 +11,7 @@ from torchloom.base.collector import collector_paused
 from torchloom.base.errors import CompileError
 from torchloom.base.options import path_error
 from torchloom.base.progress import Announce, progress
-from torchloom.base.target import CUDA
+from torchloom.base.target import CUDA, host
 from torchloom.dialects.functions import (
     entry_function,
     functions,
@@ -34,12 +34,15 @@ from torchloom.interpreter import InterpretedExecutable
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.llvm.objects import ObjectCache, no_cache
 from torchloom.runtime import cuda
-from torchloom.runtime.builds import Build, Executable, native_build
+from torchloom.runtime.builds import Build, native_build
 from torchloom.runtime.calling import Calling
+from torchloom.runtime.ptx import math_library_digest
 from torchloom.runtime.saved import MachineCode, Source
 from torchloom.runtime.threads import pool_code
 
 LEVELS = ("torch", "linalg", "plans", "loops", "llvm", "ptx")
+
+_BUILDERS = {"native": native_build, "cuda": cuda.cuda_build}
 
 Tuner = Callable[[ModuleOp], None]
 
@@ -128,9 +131,9 @@ def compile_module(
         cuda.require_device()  # Without a device, say so at once.
         set_target(module, CUDA.name)
     source, calling = source_of(module), calling or flat_calling(module)
-    if backend == "native":
+    if backend in _BUILDERS:
         code = compile_code(module, source, calling, announce, tuning)
-        return native_build(code, calling, threads, source)
+        return _BUILDERS[backend](code, calling, threads, source)
     with reproducible(source, announce) as announce:
         lower_module(module, "loops", announce)
         return build_lowered(module, calling, backend, threads, source)
@@ -162,6 +165,7 @@ def compile_code(
     target = target_of(module)
     locations = list(map(short_place, module.walk()))  # Error messages contain them.
     settings = repr((target.name, target.triple, target.tuning, tensor_names(calling), locations))
+    settings += repr((host().name, host().triple, math_library_digest())) if target == CUDA else ""
     settings += tuning.key if tuning else ""
     return cached([settings.encode(), source.text.encode()], source.weights.values(), make)
 
@@ -175,21 +179,14 @@ def build_lowered(
 ) -> Build:
     """Builds a module of loops. The interpreter also takes upstream linalg."""
     calling = calling or flat_calling(module)
-    if backend == "native":
-        return native_build(_machine_code(module, calling), calling, threads, source)
-    signature = signature_of(module, calling)
-    executable: Executable
-    if backend == "cuda":
-        code = backend_of(module).generate(module)
-        executable = cuda.CudaExecutable(code.objects, code.ptx, code.layout, signature)
-    else:
-        executable = InterpretedExecutable(module, signature)
+    if backend in _BUILDERS:
+        return _BUILDERS[backend](_machine_code(module, calling), calling, threads, source)
+    executable = InterpretedExecutable(module, signature_of(module, calling))
     return Build(executable, calling, source, None, backend, threads)
 
 
 def _machine_code(module: ModuleOp, calling: Calling, cache: ObjectCache = no_cache) -> MachineCode:
     code = backend_of(module).generate(module, cache)
     signature, target = signature_of(module, calling), code.processor
-    return MachineCode(
-        target.triple, target.features, code.objects, code.layout, signature, pool=pool_code(target)
-    )
+    parts = target.triple, target.features, code.objects, code.layout, signature
+    return MachineCode(*parts, pool=None if code.ptx else pool_code(target), ptx=code.ptx)

@@ -50,7 +50,7 @@ from torchloom.lowering.planning.separable import plan_separable
 from torchloom.lowering.planning.spread import plan_spread
 from torchloom.runtime import abi
 from torchloom.runtime.jit import compile_object
-from torchloom.runtime.ptx import compile_ptx
+from torchloom.runtime.ptx import compile_ptx, math_library_digest
 
 
 class Code(NamedTuple):
@@ -180,7 +180,10 @@ class Cuda(Backend):
     def generate(self, module: ModuleOp, cache: ObjectCache = no_cache) -> Code:
         text, layout, kernels = emit_grid(module)
         code = compile_object(host(), [text], [abi.DEVICE_ENTRY])
-        return Code((code,), layout, host(), compile_ptx(kernels))
+        # Programs that differ only in their weights share this.
+        key = [math_library_digest().encode(), kernels.encode()]
+        ptx = cache(key, lambda: compile_ptx(kernels).encode()).decode()
+        return Code((code,), layout, host(), ptx)
 
 
 def backend_of(module: ModuleOp) -> Backend:

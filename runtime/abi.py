@@ -88,4 +88,4 @@ class FrameLayout:
     constants: tuple[Constant, ...]
     messages: tuple[str, ...]
     prepared: tuple[Prepared, ...] = ()
-    read_once: tuple[int, ...] = ()  # Only `prepare` reads these constants. They may be unaligned.
+    read_once: tuple[int, ...] = ()  # Only loading reads these constants. They may be unaligned.

@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -42,12 +43,14 @@ class Result:
     """How to make one of a program's results at one shape."""
 
     def __init__(self, spec: TensorSpec, shape: Sequence[Any], recyclers: Recyclers) -> None:
-        self.spec, self.shape, self.recyclers = spec, shape, recyclers
+        self.spec, self.shape, self.recyclers = spec, tuple(shape), recyclers
         self.size: int = math.prod(shape) * spec.dtype.size
         self.strides = spec.strides(shape)
 
 
 class NumpyArrays:
+    address_of: Callable[[Any], int] = attrgetter("ctypes.data")
+
     def laid_out(self, x: Any, spec: TensorSpec) -> tuple[Any, int]:
         """`x`, checked and if need be copied into the layout of `spec`; and its address."""
         dtype = x.dtype if x.dtype.isnative else x.dtype.newbyteorder()
@@ -58,11 +61,11 @@ class NumpyArrays:
             x = x.transpose(spec.order).copy().transpose(spec.axes)
         return x, x.ctypes.data
 
-    def new(self, result: Result) -> tuple[Any, int]:
-        spec, shape = result.spec, result.shape
-        memory, address = result.recyclers.arrays.take(result.size)
-        laid_out = memory.view(spec.dtype.numpy).reshape([shape[axis] for axis in spec.order])
-        return laid_out.transpose(spec.axes), address
+    def maker(self, result: Result) -> Callable[[], Any]:
+        """A function that allocates such a result."""
+        take, size, dtype = result.recyclers.arrays.take, result.size, result.spec.dtype.numpy
+        sizes, axes = [result.shape[axis] for axis in result.spec.order], result.spec.axes
+        return lambda: take(size)[0].view(dtype).reshape(sizes).transpose(axes)
 
     def to_numpy(self, x: Any) -> NDArray[Any]:
         return np.asarray(x)
@@ -75,14 +78,12 @@ class TorchTensors(NumpyArrays):
     PLACE = "is_cpu", "the CPU"  # the attribute that tells, and the words for it
 
     def __init__(self) -> None:
-        self.torch: Any = sys.modules["torch"]
-        self.strided = self.torch.strided
-        self.dtypes = {dtype: getattr(self.torch, dtype.name) for dtype in dtypes.ALL}
-        self.empty = self.empty_tensors("cpu")
+        from torchloom.base.torch_calls import tensor_maker
 
-    def empty_tensors(self, device: Any) -> dict[dtypes.DType, Any]:
-        """A tensor is made fastest after one of its dtype and device."""
-        return {k: self.torch.empty(0, dtype=v, device=device) for k, v in self.dtypes.items()}
+        self.torch: Any = sys.modules["torch"]
+        self.strided, self.cpu = self.torch.strided, self.torch.device("cpu")
+        self.dtypes = {dtype: getattr(self.torch, dtype.name) for dtype in dtypes.ALL}
+        self.address_of, self.tensor_maker = self.torch.Tensor.data_ptr, tensor_maker
 
     def laid_out(self, x: Any, spec: TensorSpec) -> tuple[Any, int]:
         if not getattr(x, self.PLACE[0]) or x.layout is not self.strided or x.is_nested:
@@ -94,7 +95,7 @@ class TorchTensors(NumpyArrays):
         if x.dtype is not self.dtypes[spec.dtype] or not spec.accepts(shape):
             raise _other_tensor(spec, x.dtype, shape)
         if x.is_neg() or spec.gaps(shape, x.stride()) is None:
-            x = x.detach().resolve_neg().permute(spec.order).contiguous().permute(spec.axes)
+            x = self._copy(x, spec)
         try:
             address = x.data_ptr()
         except RuntimeError:
@@ -104,13 +105,20 @@ class TorchTensors(NumpyArrays):
             raise _mismatch(spec, f"a {type(x).__name__} that holds no data{advice}")
         return x, address
 
-    def new(self, result: Result) -> tuple[Any, int]:
-        empty = self.empty[result.spec.dtype]
-        if result.size >= RECYCLED_BYTES:
-            x, recycler = empty.new_empty(0), result.recyclers.tensors
-            return x, recycler.fill(self.torch, x, result.size, result.shape, result.strides)
-        x = empty.new_empty_strided(result.shape, result.strides)
-        return x, x.data_ptr()
+    def _copy(self, x: Any, spec: TensorSpec) -> Any:
+        return x.detach().resolve_neg().permute(spec.order).contiguous().permute(spec.axes)
+
+    def maker(self, result: Result) -> Callable[[], Any]:
+        dtype, recycler = self.dtypes[result.spec.dtype], result.recyclers.tensors
+        if result.size < RECYCLED_BYTES:
+            return self.tensor_maker(result.shape, result.strides, dtype, self.cpu)
+        make_empty = self.tensor_maker((0,), (1,), dtype, self.cpu)
+
+        def recycled() -> Any:
+            recycler.fill(self.torch, x := make_empty(), result.size, result.shape, result.strides)
+            return x
+
+        return recycled
 
     def to_numpy(self, x: Any) -> NDArray[Any]:
         if x.dtype is self.torch.bfloat16:

@@ -46,6 +46,11 @@ class Calling:
         )
 
     @cached_property
+    def is_plain(self) -> bool:
+        """Whether the arguments are the leaves, and their classes need no check here."""
+        return not self.floats and all(x == Leaf(n) for n, x in enumerate(self.parameters.values()))
+
+    @cached_property
     def _argument_with_two_classes(self) -> Typed | None:
         nodes = named_nodes(self.parameters)
         return next((x for _, x in nodes if isinstance(x, Typed) and len(x.classes) > 1), None)

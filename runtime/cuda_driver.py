@@ -29,6 +29,10 @@ def failure(name: str, status: int) -> DeviceError:
     return DeviceError(f"{name} failed with {known.name}: {reason}")
 
 
+def torch_failure(name: str, error: RuntimeError) -> DeviceError:
+    return DeviceError(f"{name} failed: {error}")
+
+
 def address_of(name: str) -> int:
     """Of the driver's function `name`, for native code to call."""
     find = _function("cuGetProcAddress")

@@ -1,7 +1,6 @@
 """Calls generated machine code. ctypes releases the GIL for the call."""
 
 import ctypes
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -72,28 +71,19 @@ class NativeExecutable:
         if self._torch_threads() != workspace.torch_threads:
             self._choose_threads(workspace)
         results = workspace.call(self._entry, inputs, arrays)
-        workspace.traits = [] if arrays is NUMPY else [_traits(x) for x, _ in inputs]
+        workspace.remember(inputs)
         self._idle.append(workspace)
         return results
 
-    def repeat(self, tensors: Sequence[Any]) -> list[Any] | None:
-        """Runs on torch tensors that are just like the last call's. For any others, gives None.
-
-        They need no checks. That matters because a kernel that streams through memory evicts
-        Python's code from the cache, so each line costs several times what it would alone.
-        """
+    def repeat(self, arguments: Sequence[Any]) -> list[Any] | None:
+        """Runs on arguments that are just like an earlier call's. For any others, gives None."""
         try:
             workspace = self._idle.pop()
         except IndexError:
             return None
-        is_alike = bool(workspace.traits) and self._torch_threads() == workspace.torch_threads
-        for x, traits, slot in zip(tensors, workspace.traits, self.layout.inputs):
-            try:
-                address = x.data_ptr() if traits and _traits(x) == traits else 0
-            except RuntimeError:  # It holds no data.
-                address = 0
-            workspace.frame[slot], is_alike = address, is_alike and address != 0
-        results = workspace.run(self._entry) if is_alike else None
+        if self._torch_threads() != workspace.torch_threads:
+            self._choose_threads(workspace)
+        results = workspace.repeat(self._entry, arguments)
         self._idle.append(workspace)
         return results
 
@@ -112,13 +102,3 @@ class NativeExecutable:
             for (event, start), (_, end) in pairwise(starts.items()):
                 seconds[event % abi.MOST_CALLS] += end - start
             yield seconds
-
-
-def _traits(x: Any) -> tuple[Any, ...] | None:
-    """All that decides how a torch tensor is passed. None for any other argument."""
-    try:
-        if x.is_neg() or (x.requires_grad and sys.modules["torch"].is_grad_enabled()):
-            return None
-        return type(x), x.dtype, x.is_cpu, x.layout, x.shape, x.stride()
-    except (AttributeError, RuntimeError):
-        return None

@@ -4,9 +4,10 @@ import copy
 import dataclasses
 import sys
 from collections import UserDict
-from collections.abc import Container, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
 from enum import Enum
-from functools import reduce
+from functools import partial, reduce
+from operator import itemgetter
 from typing import Any
 
 from torchloom.base.errors import InputError
@@ -124,6 +125,15 @@ def fill(template: Any, leaves: Sequence[Any]) -> Any:
     if (children := children_of(template)) is None:
         return template
     return rebuilt(template, {key: fill(child, leaves) for key, child in children.items()})
+
+
+def filler(template: Any) -> Callable[[Sequence[Any]], Any]:
+    """`fill` for one template. It is quick for the most common ones."""
+    if isinstance(template, Leaf):
+        return itemgetter(template.position)
+    if type(template) is tuple and template[1:] and all(isinstance(x, Leaf) for x in template):
+        return itemgetter(*(x.position for x in template))
+    return partial(fill, template)
 
 
 def rebuilt(container: Any, children: dict[Any, Any]) -> Any:

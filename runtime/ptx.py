@@ -1,5 +1,7 @@
 """LLVM IR to PTX, which the driver compiles for the device at hand."""
 
+from functools import cache
+from hashlib import sha256
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -24,6 +26,15 @@ def compile_ptx(text: str) -> str:
         optimize(module, CUDA, machine, own)
         ptx: str = machine.emit_assembly(module)
     return ptx
+
+
+@cache
+def math_library_digest() -> str:
+    """PTX depends on the release of libdevice, and on nothing else of NVIDIA's."""
+    try:
+        return sha256(_math_library()).hexdigest()
+    except CompileError:
+        return ""
 
 
 def _math_library() -> bytes:

@@ -48,6 +48,7 @@ class MachineCode(NamedTuple):
     signature: Signature
     abi_version: int = abi.VERSION
     pool: PoolCode | None = None
+    ptx: str = ""  # the kernels, if the objects launch them on a GPU. Only the cache stores this.
 
 
 class Saved(NamedTuple):
@@ -115,6 +116,8 @@ def write(file: IO[bytes], saved: Saved, omitted: Container[str] = ()) -> templa
     }
     if code.pool:
         interface["pool"] = {"source": code.pool.source, "code": members.place(code.pool.code)}
+    if code.ptx:
+        interface["ptx"] = members.place(code.ptx.encode())
     manifest = {
         "format": "torchloom",
         "version": VERSION,
@@ -206,7 +209,8 @@ def _decode(manifest: Any, member: Callable[[_Place], Data], classes: templates.
     if pool := interface.get("pool"):
         pool = PoolCode(pool["source"], bytes(member(pool["code"])))
     signature = Signature(inputs, outputs)
-    code = MachineCode(triple, features, objects, layout, signature, machine["abi"], pool)
+    ptx = str(member(interface["ptx"]), "utf-8") if "ptx" in interface else ""
+    code = MachineCode(triple, features, objects, layout, signature, machine["abi"], pool, ptx)
     gradients = (
         _decode_gradients(manifest["gradients"], member) if "gradients" in manifest else None
     )
@@ -299,4 +303,6 @@ def read_saved(path: str | os.PathLike[str]) -> Saved:
 def obstacle_to_loading(stored: Saved) -> str | None:
     if stored.code.abi_version != abi.VERSION:
         return "its code is from another release of torchloom"
+    if stored.code.ptx:
+        return "its code is for a GPU"
     return obstacle_to_running(stored.code.triple, stored.code.features)

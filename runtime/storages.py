@@ -42,8 +42,8 @@ class StorageRecycler:
         self._spare: deque[_Block] = deque(maxlen=spares)
         self._lent: dict[int, weakref.ref[Any]] = {}
 
-    def fill(self, torch: Any, x: Any, size: int, shape: Any, strides: Any) -> int:
-        """Gives the empty tensor `x` a storage of `size` bytes, and returns its address."""
+    def fill(self, torch: Any, x: Any, size: int, shape: Any, strides: Any) -> None:
+        """Gives the empty tensor `x` a storage of `size` bytes."""
         block, key = self._take(size) or _Block(torch, size), id(x)
         x.set_(block.storage, 0, shape, strides)
         owner = weakref.ref(self)  # A reference cycle would delay freeing the memory.
@@ -57,7 +57,6 @@ class StorageRecycler:
         # Reuse is safe only if the storage's reference count shows the tensors that use it.
         if block.is_in_use():
             self._lent[key] = weakref.ref(x, give_back)
-        return block.address
 
     def _take(self, size: int) -> _Block | None:
         """A spare block of exactly this size: `torch.save` would write any stale bytes too."""

@@ -3,13 +3,16 @@
 import ctypes
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from torchloom.base.errors import InputError
 from torchloom.runtime import abi
 from torchloom.runtime.arrays import NUMPY, NumpyArrays, Recyclers, Result
 from torchloom.runtime.memory import aligned_bytes
+from torchloom.runtime.precedents import Matcher, address_getter, matcher
 from torchloom.runtime.signature import Signature, TensorSpec, element_strides
 from torchloom.runtime.storages import new_storage
 
@@ -17,14 +20,26 @@ Inputs = Sequence[tuple[Any, int]]  # laid-out tensors, with their addresses
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _Callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
 UNLIMITED = 2**63 - 1
+_MOST_PRECEDENTS = 8  # They are tried in turn.
+_Maker = Callable[[], Any] | None
+
+
+class _Precedent(NamedTuple):
+    """What a workspace needs to repeat a call, with other arguments of the same kind."""
+
+    matches: Matcher
+    arguments: list[tuple[int, int, Callable[[Any], int]]]  # position, slot, and its address
+    arrays: NumpyArrays
+    shapes: dict[int, Any]
+    expected: dict[int, _Maker]
+    words: list[tuple[slice, memoryview]]
 
 
 class Workspace:
     """The frame and the memory for one call at a time.
 
     Calling back for a result is slow. So each result is allocated beforehand, with its shape from
-    the last call, unless the inputs' shapes have changed. The code calls back if that guess is
-    wrong.
+    the last call with such inputs. The code calls back if there is none, or if that guess is wrong.
     """
 
     def __init__(
@@ -44,30 +59,32 @@ class Workspace:
             for n, (slot, spec) in enumerate(zip(layout.inputs, signature.inputs))
             if spec.free_strides
         ]
-        self.expected: dict[int, Result | None] = {}  # by slot
+        self.expected: dict[int, _Maker] = {}  # for the slot of each result
         self.memory: dict[int, Any] = {}
         self.arrays = NUMPY
         self.torch_threads: int | None = 0  # torch's thread count when the frame's was last set
-        self.traits: list[Any] = []  # of the last call's inputs, if they were torch tensors
+        self.precedents: deque[_Precedent] = deque(maxlen=_MOST_PRECEDENTS)
+        self.current: _Precedent | None = None  # the one that the frame describes
         self.results: list[Any] = []
         self.failure: BaseException | None = None
         self.frame = (ctypes.c_int64 * layout.words)()
         self.address = ctypes.addressof(self.frame)
+        self._words = memoryview(self.frame).cast("B").cast("q")
         # A reference cycle would delay freeing the memory.
         next(server := _serve(weakref.proxy(self)))
         self._callback = _Callback(server.send)
         for word, value in {abi.CALL_BACK: address_of(self._callback), **words}.items():
             self.frame[word] = value
-        for slot, spec, recycler in zip(layout.outputs, signature.outputs, recyclers):
-            self._expect(slot, Result(spec, spec.sizes, recycler) if spec.is_static else None)
-            if spec.is_static:
-                self._set_sizes(slot, spec, spec.sizes)
+        self._expect_static_results()
 
     def call(
         self, entry: Callable[[int], object], inputs: Inputs, arrays: NumpyArrays
     ) -> list[Any]:
         """Returns new tensors of the kind of `arrays`. After an error, discard the workspace."""
-        frame, self.arrays = self.frame, arrays
+        frame, self.current = self.frame, None
+        if arrays is not self.arrays:
+            self.arrays = arrays
+            self._expect_static_results()
         for slot, (_, data) in zip(self.layout.inputs, inputs):
             frame[slot] = data
         for n, shape in self.dynamic_shapes.items():
@@ -80,21 +97,94 @@ class Workspace:
             frame[start : start + spec.free_strides] = [*gaps]
         return self.run(entry)
 
+    def remember(self, inputs: Inputs) -> None:
+        """Lets `repeat` take arguments like those that `call` has just had."""
+        specs, slots = self.signature.inputs, self.layout.inputs
+        given = [x.item() if spec.is_scalar else x for (x, _), spec in zip(inputs, specs)]
+        if all(spec.is_scalar for spec in specs):  # They do not tell the kind of the results.
+            return
+        # An argument that must be copied is checked each time, and its copy is known.
+        if self.precedents and self.precedents[0].matches(*given):
+            return
+        if matches := matcher(given):
+            arguments = list(zip(range(len(slots)), slots, map(address_getter, given, specs)))
+            words = [(at, memoryview(bytes(self._words[at])).cast("q")) for at in self._varying]
+            state = self.arrays, self.dynamic_shapes.copy(), self.expected.copy(), words
+            self.current = _Precedent(matches, arguments, *state)
+            self.precedents.appendleft(self.current)
+
+    @cached_property
+    def _varying(self) -> list[slice]:
+        """The words that depend on the arguments' sizes and strides."""
+        layout, signature = self.layout, self.signature
+        groups = (layout.inputs, signature.inputs), (layout.outputs, signature.outputs)
+        return [
+            slice(slots[0], slots[-1] + abi.SIZES + len(specs[-1].sizes) + specs[-1].free_strides)
+            for slots, specs in groups
+            if slots
+        ]
+
+    def repeat(self, entry: Callable[[int], object], arguments: Sequence[Any]) -> list[Any] | None:
+        """As `call`, for unchecked arguments that have a precedent. For any others, gives None."""
+        precedent = self.current
+        if precedent is None or not precedent.matches(*arguments):
+            precedent = self._recall(arguments)
+            if precedent is None:
+                return None
+        frame = self.frame
+        for n, slot, address_of in precedent.arguments:
+            try:
+                frame[slot] = address = address_of(arguments[n])
+            except RuntimeError:
+                return None
+            if not address:  # It holds no data.
+                return None
+        return self.run(entry)
+
+    def _recall(self, arguments: Sequence[Any]) -> _Precedent | None:
+        for precedent in self.precedents:
+            if precedent is not self.current and precedent.matches(*arguments):
+                _, _, self.arrays, shapes, expected, words = self.current = precedent
+                self.dynamic_shapes, self.expected = shapes.copy(), expected.copy()
+                for at, saved in words:
+                    self._words[at] = saved
+                return precedent
+        return None
+
     def run(self, entry: Callable[[int], object]) -> list[Any]:
         """As `call`, for the inputs that the frame already describes."""
-        frame, results = self.frame, self.results
-        for slot, expected in self.expected.items():
-            x, frame[slot] = self.arrays.new(expected) if expected else (None, 0)
-            results.append(x)
-        entry(self.address)
+        frame, results, address_of = self.frame, self.results, self.arrays.address_of
+        try:
+            for slot, make in self.expected.items():
+                if make:
+                    results.append(x := make())
+                    frame[slot] = address_of(x)
+                else:
+                    results.append(None)
+            entry(self.address)
+            if frame[abi.STATUS]:
+                raise self._error()
+        except BaseException:  # The traceback must not keep their memory.
+            x = None
+            results.clear()
+            raise
         self.results = []
-        if status := frame[abi.STATUS]:
-            raise self.failure or InputError(self.layout.messages[status - 1])
         return results
 
+    def _error(self) -> BaseException:
+        failure, self.failure = self.failure, None
+        return failure or InputError(self.layout.messages[self.frame[abi.STATUS] - 1])
+
     def _expect(self, slot: int, result: Result | None) -> None:
-        self.expected[slot] = result
+        self.expected[slot] = result and self.arrays.maker(result)
         self.frame[slot + abi.CAPACITY] = UNLIMITED if result else -1
+
+    def _expect_static_results(self) -> None:
+        outputs = zip(self.layout.outputs, self.signature.outputs, self.recyclers)
+        for slot, spec, recycler in outputs:
+            self._expect(slot, Result(spec, spec.sizes, recycler) if spec.is_static else None)
+            if spec.is_static:
+                self._set_sizes(slot, spec, spec.sizes)
 
     def _set_sizes(self, slot: int, spec: TensorSpec, shape: Sequence[Any]) -> None:
         start = slot + abi.SIZES
@@ -116,8 +206,10 @@ class Workspace:
         if slot in self.expected:
             spec = self.signature.outputs[n := self.layout.outputs.index(slot)]
             shape = [frame[slot + abi.SIZES + axis] for axis in spec.axes]
-            self._expect(slot, result := Result(spec, shape, self.recyclers[n]))
-            self.results[n], frame[slot] = self.arrays.new(result)
+            self.results[n] = None
+            self._expect(slot, Result(spec, shape, self.recyclers[n]))
+            self.results[n] = x = self.expected[slot]()  # type: ignore[misc]
+            frame[slot] = self.arrays.address_of(x)
         elif slot in self.layout.outputs:  # The caller has given its memory.
             raise InputError("the result has other sizes")
         else:

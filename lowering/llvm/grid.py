@@ -4,10 +4,8 @@ Each loop over blocks becomes a kernel. The host code calls the driver through i
 (`runtime/abi.py`).
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
@@ -17,9 +15,7 @@ from torchloom.dialects.dataflow import captured, producer
 from torchloom.dialects.functions import argument_attributes, result_attributes, returned
 from torchloom.dialects.locations import op_diagnostic
 from torchloom.dialects.loom import BLOCK, SCALAR
-from torchloom.lowering.llvm.emitter import (
-    FRAME,
-)
+from torchloom.lowering.llvm.emitter import FRAME
 from torchloom.lowering.llvm.external import CallingEmitter
 from torchloom.lowering.llvm.grid_kernels import KernelEmitter, mapped
 from torchloom.lowering.llvm.instructions import element_address, emits, from_memory
@@ -61,8 +57,8 @@ class _GridEmitter(ModuleEmitter):
         _HostEmitter(self).launcher()
         _HostEmitter(self).device_entry()
 
-    def _aligned(self, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        return data  # It is only copied to the device.
+    def _are_read_once(self, names: Iterable[str]) -> bool:
+        return True  # as they are copied to the device
 
     def number_of(self, kernel: str) -> int:
         """Kernels with equal text share their code."""

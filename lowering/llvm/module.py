@@ -1,11 +1,10 @@
 """What the functions of a module share: the frame's slots, the messages and the declarations."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from xdsl.dialects import memref
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, MemRefType, ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
@@ -102,13 +101,13 @@ class ModuleEmitter:
         for alike in sharing.values():
             names = dict.fromkeys((op.sym_name.data for op in alike), slot := self.new_slot())
             data = array_of(alike[0].initial_value).reshape(-1).view(np.uint8)
-            if is_read_once := self._only_once.issuperset(names):
+            if is_read_once := self._are_read_once(names):
                 self.read_once.append(slot)
-            self.constants.append(abi.Constant(slot, data if is_read_once else self._aligned(data)))
+            self.constants.append(abi.Constant(slot, data if is_read_once else aligned(data)))
             self.globals |= names
 
-    def _aligned(self, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        return aligned(data)
+    def _are_read_once(self, names: Iterable[str]) -> bool:
+        return self._only_once.issuperset(names)
 
     def _end_function(self, function: FuncOp, name: str) -> None:
         if self.in_parts:

@@ -8,6 +8,7 @@ import ctypes
 import re
 import subprocess
 import tempfile
+from base64 import b64decode, b64encode
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
@@ -25,6 +26,7 @@ from torchloom.runtime.jit import Library, compile_object
 CONTEXT, STREAM = 0xC0, 0x57
 INVALID_VALUE, INVALID_CONTEXT, NOT_FOUND, ASSERT = 1, 201, 500, 710
 OLDEST_DRIVER, LEGACY_STREAM = 12000, 1
+SOURCE = "// LLVM IR: "  # It goes with the PTX, also into the cache.
 OUT = POINTER(c_void_p)
 # As cuda.h declares them.
 PROTOTYPES = {
@@ -70,7 +72,7 @@ def for_the_cpu(text):
 
 class Driver:
     def __init__(self):
-        self.calls, self.sources, self.modules, self.kernels = [], {}, {}, [None]
+        self.calls, self.modules, self.kernels = [], {}, [None]
         self.contexts, self.failing = [], {}
         with tempfile.TemporaryDirectory() as folder:
             source, path = Path(__file__).with_name("device.c"), Path(folder, "libcuda.so.1")
@@ -121,7 +123,8 @@ class Driver:
         text[0] = b"the stand-in's reason"
 
     def cuModuleLoadData(self, module, image):
-        text = self.sources[image.decode()]
+        image, _, encoded = image.partition(SOURCE.encode())
+        text = b64decode(encoded).decode()
         library = Library([compile_object(host(), [for_the_cpu(text)], [])], "kernels")
         module[0] = id(library)
         self.modules[id(library)] = library, image.decode().split(".visible .entry ")[1:]
@@ -176,8 +179,7 @@ def emulated():
     driver, compile_ptx = _driver(), backends.compile_ptx
 
     def recorded(text):
-        driver.sources[ptx := compile_ptx(text)] = text
-        return ptx
+        return f"{compile_ptx(text)}{SOURCE}{b64encode(text.encode()).decode()}"
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(backends, "compile_ptx", recorded)

@@ -292,6 +292,10 @@ def _claim_a_context():
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(copy))
 
 
+def _empty_strided(shape, strides, dtype):
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+
 @cache
 def start():
     """Gives the emulated driver."""
@@ -309,4 +313,5 @@ def start():
         setattr(torch.cuda, name, x if isinstance(x, type) else _distinct(x))
     torch._C._cuda_getCurrentRawStream = lambda index: emulator.STREAM
     torch._C._cuda_getCurrentStream, torch._C._cuda_getDevice = _current_stream, lambda: 0
+    torch._C._dynamo.guards._empty_strided_cuda = _empty_strided
     return driver
