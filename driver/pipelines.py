@@ -43,6 +43,7 @@ from torchloom.passes.rank_one import SplitRankOne
 from torchloom.passes.refine_shapes import RefineShapes
 from torchloom.passes.reroll import Reroll
 from torchloom.passes.split_separable import SplitSeparable
+from torchloom.passes.suppress_in_rounds import SuppressInRounds
 from torchloom.passes.symbolic_shapes import CheckSymbolicShapes
 from torchloom.passes.winograd import PrepareWinograd
 
@@ -77,6 +78,7 @@ PASSES: dict[str, type[ModulePass]] = {
         SplitRankOne,
         OrderScatters,
         MergeSorts,
+        SuppressInRounds,
         PackWeights,
         PrepareWinograd,
         PrepareWeights,
@@ -158,7 +160,7 @@ PIPELINES = {
         "From linalg, with or without loom ops, to fused kernels that have layouts.",
         [
             *("loom-expand-unscheduled", "loom-tabulate-bytes", "loom-split-rank-one"),
-            *("loom-order-scatters", "loom-merge-sorts", "dce"),
+            *("loom-order-scatters", "loom-merge-sorts", "loom-suppress-in-rounds", "dce"),
             *("loom-pack-weights", "loom-winograd", "loom-prepare-weights"),
             *("loom-split-separable", "loom-nest-concats", "loom-fuse", "loom-assign-layouts"),
         ],
@@ -174,6 +176,7 @@ PIPELINES = {
                 "loom-expand-unscheduled",
                 "loom-order-scatters",
                 "loom-merge-sorts",
+                "loom-suppress-in-rounds",
                 "loom-pack-weights",
                 "loom-prepare-weights",
             ),

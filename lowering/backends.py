@@ -7,11 +7,9 @@ from typing import ClassVar, NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
-from torchloom.base.errors import CompileError
 from torchloom.base.target import CUDA, Target, host
 from torchloom.dialects import plans
 from torchloom.dialects.functions import functions
-from torchloom.dialects.locations import diagnostic
 from torchloom.dialects.loom import (
     ConvolutionOp,
     ScatterOp,
@@ -75,10 +73,6 @@ class Backend(ABC):
     def costs(self) -> Costs: ...
 
     @abstractmethod
-    def require_supported(self, module: ModuleOp) -> None:
-        """Raises a `CompileError` for each loom op that this back end lacks."""
-
-    @abstractmethod
     def plan(self, kernel: Kernel) -> list[plans.Plan]:
         """The alternatives for a kernel, in the order in which their conditions are tried."""
 
@@ -110,9 +104,6 @@ class Cpu(Backend):
     @property
     def costs(self) -> Costs:
         return Costs(self.target)
-
-    def require_supported(self, module: ModuleOp) -> None:
-        """It has them all."""
 
     def plan(self, kernel: Kernel) -> list[plans.Plan]:
         match kernel.anchor:
@@ -159,17 +150,6 @@ class Cuda(Backend):
     @property
     def costs(self) -> GpuCosts:
         return GpuCosts(self.target)
-
-    def require_supported(self, module: ModuleOp) -> None:
-        lacks = {SuppressOp: "suppression"}
-        advice = 'torch.compile(backend="torchloom") leaves them to PyTorch'
-        if errors := dict.fromkeys(
-            diagnostic(op, f"the cuda back end has no {lack}; {advice}")
-            for op in module.walk()
-            for kind, lack in lacks.items()
-            if isinstance(op, kind)
-        ):
-            raise CompileError(*errors)
 
     def plan(self, kernel: Kernel) -> list[plans.Plan]:
         return plan_grid(kernel, self.costs)

@@ -52,7 +52,6 @@ class AssignLayouts(ModulePass):
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
         backend = backend_of(module)
-        backend.require_supported(module)
         for function in functions_on_tensors(module):
             with blaming(function):
                 if not all(map(is_tensor, (*function.args, *returned(function)))):

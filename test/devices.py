@@ -9,7 +9,6 @@
 
 from unittest import mock
 
-import pytest
 import torch
 from guard_pages import compile_guarded
 from torch.utils._pytree import tree_map_only
@@ -24,12 +23,7 @@ chosen = None
 
 def compile_for(device, model, inputs=None):
     """A program that takes and gives CPU tensors, whatever runs it."""
-    try:
-        return _COMPILERS[device](model, inputs)
-    except torchloom.CompileError as error:
-        if "the cuda back end has no" in str(error):
-            pytest.skip(str(error).partition("error: ")[2].partition(";")[0])
-        raise
+    return _COMPILERS[device](model, inputs)
 
 
 def _on_gpu(model, inputs):

@@ -8,8 +8,6 @@ from harness import assert_same, case, checked, integers, memory_cap, randn
 from torchvision.ops import batched_nms, nms
 
 import torchloom
-from torchloom.dialects.targets import set_target
-from torchloom.driver.compilation import import_entry, lower_module
 
 ANY = {0: torch.export.Dim.DYNAMIC}
 
@@ -170,10 +168,3 @@ def test_an_exported_file(tmp_path):
 def test_what_torchvision_refuses(boxes, scores, message):
     with pytest.raises(torchloom.CompileError, match=re.escape(message)):
         torchloom.compile(at_thresholds(0.5), (boxes, scores))
-
-
-def test_a_gpu_refuses_it():
-    module, _ = import_entry(at_thresholds(0.5), scattered(50), None)
-    set_target(module, "cuda")
-    with pytest.raises(torchloom.CompileError, match="the cuda back end has no suppression"):
-        lower_module(module, "loops", lambda step: None)

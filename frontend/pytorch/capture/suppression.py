@@ -1,20 +1,19 @@
 """Captures torchvision's `batched_nms` as one op, whatever the number of boxes.
 
 Its Python takes one of two ways by that number, and they can keep different boxes. The op takes the
-number at which the installed torchvision changes from one to the other.
+number at which the installed torchvision changes from one to the other, on that device.
 """
 
 import sys
 from bisect import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchloom.base.torch_internals import outside_of_the_trace
 from torchloom.frontend.pytorch.capture.symbolic_pools import TWINS
 from torchloom.frontend.pytorch.capture.vision import diverted
 
@@ -22,14 +21,16 @@ _MODULE = "torchvision.ops.boxes"
 _COUNTS = range(1, 1 << 31)
 
 
-def _most_shifted(original: FunctionType) -> int:
+def _most_shifted(original: FunctionType, device: torch.device) -> int:
     """Found by asking a copy of the function, in which each way only gives its name."""
     ways = {"_batched_nms_coordinate_trick": lambda *_: 0, "_batched_nms_vanilla": lambda *_: 1}
     quiet = {"_log_api_usage_once": lambda _: None}
     way_of = FunctionType(original.__code__, original.__globals__ | ways | quiet)
-    with outside_of_the_trace():
-        box = torch.empty(4, device="cpu")
-        return bisect(_COUNTS, 0, key=lambda n: way_of(box.expand(n, 4), None, None, None))
+
+    def way_for(count: int) -> Any:
+        return way_of(SimpleNamespace(numel=lambda: 4 * count, device=device), None, None, None)
+
+    return bisect(_COUNTS, 0, key=way_for)
 
 
 def _as_one_op(
@@ -38,7 +39,7 @@ def _as_one_op(
     if torch.is_autocast_enabled(scores.device.type):  # As `nms` does. The op widens the boxes.
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     return torch.ops.torchloom.batched_nms(
-        boxes, scores, idxs, iou_threshold, _most_shifted(original)
+        boxes, scores, idxs, iou_threshold, _most_shifted(original, boxes.device)
     )
 
 
@@ -56,7 +57,8 @@ TWINS.define(
     "batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold, int most_shifted)"
     " -> Tensor"
 )
-TWINS.impl("batched_nms", _eager, "CPU")
+for _key in ("CPU", "CUDA"):
+    TWINS.impl("batched_nms", _eager, _key)
 torch.library.register_fake("torchloom::batched_nms", _fake, lib=TWINS)
 
 
