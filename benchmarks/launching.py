@@ -70,14 +70,14 @@ def use_idle_driver(stack):
 def workloads(backend, device):
     """For each row, a function and the arguments that its calls take in turn."""
 
-    def image(height=8):
-        return torch.randn(1, 2, height, 8, device=device)
+    def image(height=8, width=8):
+        return torch.randn(1, 2, height, width, device=device)
 
     def compiled(model, *inputs, sizes=None):
         return torchloom.compile(model, inputs, dynamic_shapes=sizes, backend=backend)
 
     x, three = image(), (image(), image(), image())
-    few, many = ([(image(8 + 2 * n),) for n in range(count)] for count in (4, 20))
+    few, many = ([(image(8 + n % 30, 8 + n // 30),) for n in range(count)] for count in (4, 900))
     any_pool, any_chain = (compiled(model, x, sizes=(ANY_SIZE,)) for model in (pool, chain))
     return {
         "eager add": (torch.add, [(x, x)]),
@@ -86,7 +86,7 @@ def workloads(backend, device):
         "one kernel": (compiled(pool, x), [(x,)]),
         "one kernel, dynamic": (any_pool, [(x,)]),
         "one kernel, 4 sizes in turn": (any_pool, few),
-        "one kernel, always a new size": (any_pool, many),
+        "one kernel, always a new size": (compiled(pool, x, sizes=(ANY_SIZE,)), many),
         "a tensor and a number": (
             compiled(scale, x, 2, sizes=(None, torch.export.Dim.DYNAMIC)),
             [(x, 3), (x, 4)],
@@ -101,8 +101,9 @@ def workloads(backend, device):
 def least_times(rows, rounds, wait):
     """Seconds of this thread's time for a call. The rows take turns."""
     least = dict.fromkeys(rows, float("inf"))
-    for _, (name, (function, inputs)) in itertools.product(range(rounds), rows.items()):
-        calls = list(itertools.islice(itertools.cycle(inputs), CALLS))
+    turns = [(name, function, itertools.cycle(inputs)) for name, (function, inputs) in rows.items()]
+    for name, function, inputs in turns * rounds:
+        calls = list(itertools.islice(inputs, CALLS))
         wait()
         start = time.thread_time()
         for arguments in calls:

@@ -5,7 +5,7 @@ the cache, so each line costs several times what it would alone.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import methodcaller
 from typing import Any
 
@@ -15,6 +15,14 @@ from torchloom.runtime.arrays import NUMPY
 from torchloom.runtime.signature import TensorSpec
 
 Matcher = Callable[..., bool]
+
+
+def sizes_key(arguments: Sequence[Any]) -> Hashable:
+    """Equal for arguments that match. It takes any objects."""
+    try:
+        return hash(tuple([(type(x), getattr(x, "shape", None)) for x in arguments]))
+    except (RuntimeError, TypeError):
+        return None
 
 
 def matcher(arguments: Sequence[Any]) -> Matcher | None:

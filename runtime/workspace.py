@@ -3,16 +3,17 @@
 import ctypes
 import sys
 import weakref
-from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import count
+from typing import Any
 
 from torchloom.base.errors import InputError
 from torchloom.runtime import abi
 from torchloom.runtime.arrays import NUMPY, NumpyArrays, Recyclers, Result
 from torchloom.runtime.memory import aligned_bytes
-from torchloom.runtime.precedents import Matcher, address_getter, matcher
+from torchloom.runtime.precedents import Matcher, address_getter, matcher, sizes_key
 from torchloom.runtime.signature import Signature, TensorSpec, element_strides
 from torchloom.runtime.storages import new_storage
 
@@ -20,11 +21,12 @@ Inputs = Sequence[tuple[Any, int]]  # laid-out tensors, with their addresses
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _Callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)
 UNLIMITED = 2**63 - 1
-_MOST_PRECEDENTS = 8  # They are tried in turn.
+_MOST_PRECEDENTS = 256
 _Maker = Callable[[], Any] | None
 
 
-class _Precedent(NamedTuple):
+@dataclass(slots=True)
+class _Precedent:
     """What a workspace needs to repeat a call, with other arguments of the same kind."""
 
     matches: Matcher
@@ -63,7 +65,7 @@ class Workspace:
         self.memory: dict[int, Any] = {}
         self.arrays = NUMPY
         self.torch_threads: int | None = 0  # torch's thread count when the frame's was last set
-        self.precedents: deque[_Precedent] = deque(maxlen=_MOST_PRECEDENTS)
+        self.precedents: dict[Hashable, _Precedent | None] = {}  # None for sizes seen only once
         self.current: _Precedent | None = None  # the one that the frame describes
         self.results: list[Any] = []
         self.failure: BaseException | None = None
@@ -98,20 +100,26 @@ class Workspace:
         return self.run(entry)
 
     def remember(self, inputs: Inputs) -> None:
-        """Lets `repeat` take arguments like those that `call` has just had."""
-        specs, slots = self.signature.inputs, self.layout.inputs
+        """Lets `repeat` take arguments like those that `call` has just had.
+
+        That takes half as long as a call, so new sizes must first come up a second time.
+        """
+        specs, precedents = self.signature.inputs, self.precedents
         given = [x.item() if spec.is_scalar else x for (x, _), spec in zip(inputs, specs)]
-        if all(spec.is_scalar for spec in specs):  # They do not tell the kind of the results.
+        if (key := sizes_key(given)) not in precedents and precedents:
+            if len(precedents) >= _MOST_PRECEDENTS:
+                precedents.clear()
+            precedents[key] = None
             return
         # An argument that must be copied is checked each time, and its copy is known.
-        if self.precedents and self.precedents[0].matches(*given):
+        if (known := precedents.get(key)) and known.matches(*given):
             return
-        if matches := matcher(given):
-            arguments = list(zip(range(len(slots)), slots, map(address_getter, given, specs)))
+        # Numbers alone do not tell the kind of the results.
+        if not all(spec.is_scalar for spec in specs) and (matches := matcher(given)):
+            arguments = list(zip(count(), self.layout.inputs, map(address_getter, given, specs)))
             words = [(at, memoryview(bytes(self._words[at])).cast("q")) for at in self._varying]
             state = self.arrays, self.dynamic_shapes.copy(), self.expected.copy(), words
-            self.current = _Precedent(matches, arguments, *state)
-            self.precedents.appendleft(self.current)
+            self.current = precedents[key] = _Precedent(matches, arguments, *state)
 
     @cached_property
     def _varying(self) -> list[slice]:
@@ -142,14 +150,14 @@ class Workspace:
         return self.run(entry)
 
     def _recall(self, arguments: Sequence[Any]) -> _Precedent | None:
-        for precedent in self.precedents:
-            if precedent is not self.current and precedent.matches(*arguments):
-                _, _, self.arrays, shapes, expected, words = self.current = precedent
-                self.dynamic_shapes, self.expected = shapes.copy(), expected.copy()
-                for at, saved in words:
-                    self._words[at] = saved
-                return precedent
-        return None
+        precedent = self.precedents.get(sizes_key(arguments))
+        if precedent is None or not precedent.matches(*arguments):
+            return None
+        self.current, self.arrays = precedent, precedent.arrays
+        self.dynamic_shapes, self.expected = precedent.shapes.copy(), precedent.expected.copy()
+        for at, saved in precedent.words:
+            self._words[at] = saved
+        return precedent
 
     def run(self, entry: Callable[[int], object]) -> list[Any]:
         """As `call`, for the inputs that the frame already describes."""

@@ -12,6 +12,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Eager would spin on the o
 # What `make test` leaves to `make test-slow`: files, or the starts of tests' names.
 SLOW = (
     "neighbours/",
+    "cuda/test_memory_and_failures.py::test_the_benchmark",
     "cuda/test_ordered_scatters.py::test_any_count",
     "cuda/test_simulated.py",
     "gradients/test_determinism.py",

@@ -1,6 +1,7 @@
 """Calling a program: what it takes, what it gives, and what it refuses."""
 
 import gc
+import random
 from collections import namedtuple
 
 import ml_dtypes
@@ -211,6 +212,68 @@ def test_a_call_is_checked_though_the_one_before_was_nearly_the_same():
     with pytest.warns(UserWarning, match="x requires a gradient") as caught:
         program(x.clone().requires_grad_(), index)
     assert caught[0].filename == __file__
+
+
+class Redirected(torch.Tensor):
+    """It tells the sizes and the address of another tensor."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        return function(args[0].inner, *args[1:], **(kwargs or {}))
+
+
+def redirected(x):
+    outer = torch.empty(0).as_subclass(Redirected)
+    outer.inner = x
+    return outer
+
+
+@pytest.mark.parametrize("has_guards", [True, False], ids=["private API", "public API"])
+def test_calls_may_follow_each_other_in_any_order(has_guards, monkeypatch):
+    def function(x, y, n):
+        return (x - y).repeat(n, 1), x.nonzero()
+
+    if not has_guards:
+        monkeypatch.setattr("torchloom.base.torch_calls._guards", None)
+    sizes, x = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC), randn(4, 4)
+    shapes = sizes, sizes, torch.export.Dim.DYNAMIC
+    program = torchloom.compile(function, (x, -x, 2), dynamic_shapes=shapes)
+    wide, negated = randn(4, 9).relu(), torch.complex(x, x).conj().imag
+    firsts = x, x.relu(), x.T, negated, wide, wide[:, :4], wide[:, 3:7], wide[:2], wide[:0]
+    kinds = lambda x: x, torch.nn.Parameter, redirected, lambda x: x.resolve_neg().numpy()
+    draw = random.Random(0).choice
+    with torch.no_grad():
+        for _ in range(800):
+            first, kind, n = draw(firsts), draw(kinds), draw((2, 2, 3))
+            second = draw((first, first + 1))
+            given = kind(first)
+            results = program(given, given if second is first else kind(second), n)
+            assert isinstance(results[0], np.ndarray) == isinstance(given, np.ndarray)
+            for result, expected in zip(results, function(first, second, n), strict=True):
+                assert torch.equal(torch.as_tensor(result), expected)
+    for n in (2**64 + 2, 2.0, True, "2"):
+        program(x, -x, 2), program(x, -x, 2)
+        with pytest.raises(InputError, match="expected a Python int for n"):
+            program(x, -x, n)
+
+
+def test_a_call_without_gradients_is_no_precedent_for_one_with_them():
+    program, x = torchloom.compile(torch.neg, (randn(3),)), randn(3).requires_grad_()
+    with torch.no_grad():
+        program(x), program(x)
+    with pytest.warns(UserWarning, match="requires a gradient"):
+        program(x)
+
+
+def test_a_repeated_call_skips_the_checks(monkeypatch):
+    sizes = {0: torch.export.Dim.DYNAMIC}, torch.export.Dim.DYNAMIC
+    program = torchloom.compile(lambda x, n: x * n, (randn(3), 2), dynamic_shapes=sizes)
+    inputs = randn(3), randn(5), randn(5).numpy()
+    for x in inputs * 2:
+        program(x, 2)
+    monkeypatch.delattr(torchloom.Program, "_check_and_run")
+    for n, x in enumerate(inputs * 2, 3):
+        assert program(x + 1, n).tolist() == ((x + 1) * n).tolist()
 
 
 def test_repr_shows_the_signature(program):
