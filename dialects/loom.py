@@ -35,7 +35,7 @@ from xdsl.utils.exceptions import VerifyException
 from torchloom.dialects.builtin_types import dtype_of, sizes_of
 from torchloom.dialects.loom_axes import Axis, AxisAttr, AxisKind, Tables
 from torchloom.dialects.loom_external import ExternalCallOp, ExternalOp
-from torchloom.dialects.loom_vectors import DotOp, GatherRunsOp, PermuteOp
+from torchloom.dialects.loom_vectors import DotOp, ExchangeOp, GatherRunsOp, PermuteOp
 from torchloom.dialects.plans import PlanAttr
 from torchloom.shape_lib.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64
 
@@ -66,9 +66,9 @@ TARGET = "torchloom.target"
 """On a module: the name of the processor that it is lowered for, if not this one."""
 BLOCK = "torchloom.block"
 """On a threaded loop for a GPU: each iteration is a block of this many threads."""
-TEAM = "torchloom.team"
-"""On an `scf.parallel` in a block: each iteration is run alike by this many of its threads.
-On an `scf.for` in that: they share its iterations, and then combine what it carries."""
+THREAD = "torchloom.thread"
+"""On an `scf.parallel` in a block: each iteration is one of its threads. They wait for each other
+between two such loops. What the block allocates is in shared memory."""
 THREADED = "torchloom.threaded"
 """On an `scf.parallel` whose iterations are shared among threads."""
 PREPARE = "torchloom.prepare"
@@ -483,6 +483,7 @@ LOOM = Dialect(
         DotOp,
         PermuteOp,
         GatherRunsOp,
+        ExchangeOp,
     ],
     [AxisAttr, PlanAttr],
 )

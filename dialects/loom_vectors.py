@@ -1,4 +1,4 @@
-"""The loom ops on vectors. They appear in loops, where the vector dialect lacks them."""
+"""The loom ops on vectors and threads. They appear in loops, where upstream dialects lack them."""
 
 from typing import ClassVar
 
@@ -7,10 +7,12 @@ from xdsl.dialects.builtin import (
     IndexType,
     IntegerAttr,
     MemRefType,
+    TensorType,
     UnitAttr,
     VectorType,
 )
 from xdsl.irdl import (
+    AnyAttr,
     IRDLOperation,
     VarConstraint,
     base,
@@ -119,3 +121,24 @@ class GatherRunsOp(IRDLOperation):
             raise VerifyException("needs a flat memref of the result's elements, and integers")
         if rest or run * dtype.bits not in (16, 32, 64) or dtype.bits < 8:
             raise VerifyException("needs a run of 2, 4 or 8 bytes for each offset")
+
+
+@irdl_op_definition
+class ExchangeOp(IRDLOperation):
+    """On a GPU: the `value` of the thread whose number differs in the one bit of `distance`.
+
+    All threads of the block must take part.
+    """
+
+    name = "loom.exchange"
+    T: ClassVar = VarConstraint("T", AnyAttr())
+    value = operand_def(T)
+    result = result_def(T)
+    distance = prop_def(IntegerAttr[I64])
+    assembly_format = "$value `distance` $distance attr-dict `:` type($result)"
+
+    def verify_(self) -> None:
+        if self.distance.value.data not in [1 << n for n in range(10)]:
+            raise VerifyException("needs a distance that is a power of two up to 512")
+        if isinstance(self.value.type, MemRefType | TensorType):
+            raise VerifyException("needs a number or a vector")

@@ -210,13 +210,35 @@ class Grid(Plan):
     along: int = 0
     alignment: int = 1
     """What the distance between a thread's results is a multiple of."""
+    lanes: int = 1
+    vectorize: Literal["results", "terms"] = "results"
+    """Whether the lanes are adjacent results along the last loop, or adjacent terms."""
+    spacing: int = 1
+    """How far apart a team's threads are. Those between them belong to neighbouring results."""
+    parts: Size = 1
+    """How many teams share the terms of one result."""
+    row: tuple[int, ...] = ()
+    """Axes in no loop. A team computes all results along them, from the same reductions."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Staged(Plan):
+    """For a GPU: a block reads a tile in one order of its loops, and writes it in another."""
+
+    loops: Loops
+    threads: int
+    tile: tuple[int, ...]
+    reading: tuple[int, ...]
+    """The loops as the tile is read, from the outermost."""
+    sources: tuple[int, ...] = ()
+    """Which of the kernel's reads go through shared memory. With none, its results do."""
 
 
 _RECORDS: dict[str, Any] = {
     kind.__name__.lower(): kind
     for kind in (
         *(Pointwise, Transposed, Separable, Scatter, Spread, Sort, Suppress),
-        *(Direct, Winograd, Depthwise, Grid),
+        *(Direct, Winograd, Depthwise, Grid, Staged),
         *(Even, Rows, Sliding, Bands, Pairs, Diagonals),
     )
 }

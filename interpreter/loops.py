@@ -10,6 +10,7 @@ from xdsl.ir import Operation
 from torchloom.base.errors import InputError
 from torchloom.dialects.builtin_types import array_of, dtype_of, lanes_of, sizes_of
 from torchloom.dialects.locations import assertion_message
+from torchloom.dialects.loom import BLOCK, THREAD
 from torchloom.interpreter.core import (
     Array,
     Frame,
@@ -244,6 +245,16 @@ def atomic(frame: Frame, op: Any, x: Array, buffer: Shaped, index: Array) -> lis
     )
     combine.at(buffer.data.reshape(-1), positions, x)
     return []
+
+
+@executes("loom.exchange")
+def exchange(frame: Frame, op: Any, x: Array) -> Array:
+    """The rows are whole blocks of threads, unless some have gone another way."""
+    loop, around = op.parent_op(), op.parent_op().parent_op()
+    size = getattr(getattr(around.attributes.get(BLOCK), "value", None), "data", 0)
+    if THREAD not in loop.attributes or size <= op.distance.value.data or frame.rows % size:
+        raise InterpreterError(op, "must be run by all threads of a block")
+    return x if len(x) == 1 else x[np.arange(len(x)) ^ op.distance.value.data]
 
 
 @executes("memref.prefetch")

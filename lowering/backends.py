@@ -26,6 +26,7 @@ from torchloom.lowering.llvm.objects import ObjectCache, compile_parts, no_cache
 from torchloom.lowering.loops.depthwise import DepthwiseSchedule
 from torchloom.lowering.loops.direct import DirectSchedule
 from torchloom.lowering.loops.grid import GridSchedule
+from torchloom.lowering.loops.grid_tiles import StagedSchedule
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.pointwise import PointwiseSchedule, TransposedSchedule
 from torchloom.lowering.loops.scatter import ScatterSchedule
@@ -145,7 +146,7 @@ class CpuOnce(Cpu):
 class Cuda(Backend):
     name = "cuda"
     unscheduled = ConvolutionOp
-    schedules: ClassVar[Schedules] = {plans.Grid: GridSchedule}
+    schedules: ClassVar[Schedules] = {plans.Grid: GridSchedule, plans.Staged: StagedSchedule}
 
     @property
     def costs(self) -> GpuCosts:

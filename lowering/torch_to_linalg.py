@@ -97,6 +97,7 @@ class _FunctionLowering:
     def __init__(self, function: func.FuncOp, is_for_gpu: bool) -> None:
         self.function, self.block, self.is_for_gpu = function, Block(), is_for_gpu
         self.b = TensorBuilder(self.block)
+        self.b.has_teams = is_for_gpu
         self.values: dict[SSAValue, Any] = {}
 
     def run(self) -> None:

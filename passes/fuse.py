@@ -4,7 +4,7 @@ Working back from the results, an op joins its reader's kernel if that computes 
 Views and casts join every reader. So does a cheap function of broadcast tensors. A resize or a pool
 joins the one kernel that reads a box of it, and then computes just that box. On a GPU, arithmetic
 costs less than a launch and a trip through memory, so an elementwise op joins its one kernel even
-if that computes elements again.
+if that computes elements again. A reduction there also joins a kernel that spreads it over a row.
 
 A CPU's kernel can compute a pixel's channels together. An op that they share then joins it too.
 """
@@ -46,7 +46,8 @@ from torchloom.dialects.unrolling import (
 )
 from torchloom.dialects.upstream import integer_property
 from torchloom.lowering.backends import backend_of
-from torchloom.lowering.planning.costs import Costs
+from torchloom.lowering.loops.grid_merges import merger_of
+from torchloom.lowering.planning.costs import Costs, GpuCosts
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.symbolic import (
     Dim,
@@ -70,6 +71,7 @@ class _Kernel:
     ops: list[Operation] = field(default_factory=list)  # last first
     has_anchor: bool = False
     is_unrolled: bool = False  # whether an op has joined only because the short axis is unrolled
+    row: tuple[int, ...] | None = None  # on a GPU, the axes that its reductions are spread over
     unrolled_places: dict[Operation, "_Places"] = field(default_factory=dict)
 
 
@@ -112,7 +114,7 @@ class _Fusion:
 
     def __init__(self, block: Block, indexing: Indexing, costs: Costs) -> None:
         self.indexing, self.most_recomputed = indexing, costs.most_recomputed
-        self.unrolls = costs.unrolls
+        self.unrolls, self.costs = costs.unrolls, costs
         self.ops = list(block.ops)
         self.position = {op: n for n, op in enumerate(self.ops)}
         self.demands: dict[SSAValue, list[_Demand]] = defaultdict(list)
@@ -154,19 +156,24 @@ class _Fusion:
 
     def _new_kernel(self, root: Operation) -> _Demand:
         self.kernels.append(kernel := _Kernel([root], self._own_index(root)))
+        kernel.row = () if reduced_loops(root) else None
         return _Demand(kernel, root, Read(root.results[0], kernel.index), True, 0)
 
     def _passes_on(self, op: Operation) -> bool:
         """Whether every reader takes a box of what `op` gives, so that it need not be stored."""
         reducible, is_size = getattr(op, "reducible", ()), self.indexing.is_size
+        starts = set()
         for reader in self._readers(op):
             if not isinstance(reader, GenericOp) or not reader.results:
                 return False
             index = self._own_index(reader)
             reads = (r for r in self.indexing.reads(reader, index) if r.tensor.owner is op)
-            if any(as_crop(read, index, is_size, reducible) is None for read in reads):
-                return False
-        return True
+            for crop in (as_crop(read, index, is_size, reducible) for read in reads):
+                if crop is None:
+                    return False
+                starts.add(tuple(cut.start for cut in crop))
+        # Several boxes are stored after all. On a GPU, what follows each need not be stored again.
+        return not self.most_recomputed or len(starts) <= 1
 
     def _readers(self, op: Operation) -> set[Operation]:
         block: Any = op.parent
@@ -198,6 +205,8 @@ class _Fusion:
                 return False
         if reduced_loops(op) and any(demand.kernel.has_anchor for demand in demands):
             return False
+        if self.costs.fuses_rows and (joins := self._joins_teams(op, demands)) is not None:
+            return joins
         if any(self._would_lose_threads(op, demand.kernel) for demand in demands):
             return False
         if _has_loop(op) and not all(map(self._takes_a_box, demands)):
@@ -210,6 +219,29 @@ class _Fusion:
         if all(d.once or not self._gathers(d.read) for d in demands) and self._spreads(op):
             return True
         return self._joins_unrolled(op, {demand.kernel for demand in demands})
+
+    def _joins_teams(self, op: Operation, demands: list[_Demand]) -> bool | None:
+        """Whether the teams of a GPU's kernel can take a reduction. None if it needs no team."""
+        if not isinstance(op, GenericOp) or not reduced_loops(op):
+            return None
+        if len({demand.place for demand in demands}) != 1 or not merger_of(op, self.indexing):
+            return None
+        kernel, read = demands[0].kernel, demands[0].read
+        count = product(self.indexing.extents(op)[loop] for loop in reduced_loops(op))
+        used, shape = symbols_of(*read.index), self.indexing.shape(kernel.roots[0].results[0])
+        is_regular = all(map(self.indexing.is_size, used - symbols_of(*kernel.index)))
+        if read.is_conditional or read.is_repeated or not is_regular:
+            return None if surely(count < GpuCosts.fewest_shared_terms) else False
+        row = tuple(n for n, own in enumerate(kernel.index) if own != 0 and own not in used)
+        if kernel.row not in (None, row) or (row and _has_loop(op)):
+            return False
+        if row:
+            rows = product(size for axis, size in enumerate(shape) if axis not in row)
+            is_once = surely(rows <= product(self.indexing.shape(op.results[0])))
+            if not is_once or product(shape[axis] for axis in row) != count:
+                return False
+        kernel.row = row
+        return True if row else None
 
     def _would_lose_threads(self, op: Operation, kernel: _Kernel) -> bool:
         """Whether `op` is a long reduction, and `kernel` has fewer results to share out."""
@@ -366,7 +398,7 @@ class _Fusion:
             return None
         if not self.stored.isdisjoint(anchor.results):
             return None
-        if any(kernel.has_anchor or kernel.is_unrolled for kernel in readers):
+        if any(kernel.has_anchor or kernel.is_unrolled or kernel.row for kernel in readers):
             return None
         crops = [
             as_crop(d.read, d.kernel.index, self.indexing.is_size, anchor.reducible)

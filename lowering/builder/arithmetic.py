@@ -21,7 +21,7 @@ from torchloom.dialects.builtin_types import (
     scalar_type,
     value_type,
 )
-from torchloom.dialects.loom_vectors import DotOp, GatherRunsOp, PermuteOp
+from torchloom.dialects.loom_vectors import DotOp, ExchangeOp, GatherRunsOp, PermuteOp
 from torchloom.dialects.precision import FLOAT32_TERMS, MAY_UNFUSE
 from torchloom.dialects.upstream import OPS
 from torchloom.lowering.builder.scopes import Scopes
@@ -44,7 +44,7 @@ from torchloom.shape_lib.symbolic import (
 # In terms. A longer float32 sum would have larger rounding errors than eager's pairwise sum.
 LONGEST_FLOAT32_SUM = 2048
 
-_OPS = OPS | {op.name: op for op in (DotOp, PermuteOp, GatherRunsOp)}
+_OPS = OPS | {op.name: op for op in (DotOp, ExchangeOp, PermuteOp, GatherRunsOp)}
 _NO_SIGNED_ZEROS = FastMathFlagsAttr([FastMathFlag.NO_SIGNED_ZEROS])
 
 
@@ -74,8 +74,8 @@ class Arithmetic(Scopes):
     contains a lane's number becomes vector code.
     """
 
-    narrows_scalars = False
-    """Whether scalar indices too are computed in 32 bits where they fit, as suits a GPU."""
+    is_for_gpu = False
+    """Scalar indices too are then computed in 32 bits where they fit."""
 
     def __init__(self, block: Block) -> None:
         super().__init__(block)
@@ -297,14 +297,14 @@ class Arithmetic(Scopes):
             return self.constant(x, dtype)
         if not isinstance(x, Sym):
             return self._computed(x, BOOL if isinstance(x, Cond) else FLOAT64).to(dtype)
-        if self.narrows_scalars and dtype is INDEX and (offset := terms(x).get(())):
+        if self.is_for_gpu and dtype is INDEX and (offset := terms(x).get(())):
             return self.value(x - offset, INDEX) + offset  # It can be part of a load or a store.
         return self._computed(x, self._type_for(x)).to(dtype)
 
     def _type_for(self, *values: Dim) -> DType:
         if self.lanes_in(*values) > 1:
             return integer_type_for(*values)
-        return INT32 if self.narrows_scalars and integer_type_for(*values) is INT32 else INDEX
+        return INT32 if self.is_for_gpu and integer_type_for(*values) is INT32 else INDEX
 
     def _computed(self, node: Node, dtype: DType) -> Value:
         def make() -> Value:

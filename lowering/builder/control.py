@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import IndexType, IntegerAttr, UnitAttr, i64
 from xdsl.ir import Attribute, Block, Region
 
 from torchloom.dialects.builtin_types import INDEX, value_type
-from torchloom.dialects.loom import BLOCK, THREADED
+from torchloom.dialects.loom import BLOCK, THREAD, THREADED
 from torchloom.dialects.upstream import ParallelOp
 from torchloom.lowering.builder.arithmetic import Arithmetic
 from torchloom.lowering.builder.scopes import Scope
@@ -40,14 +40,17 @@ class Builder(Arithmetic):
             return
         yield from self._parallel(count, {THREADED: UnitAttr()} if threaded else {})
 
-    def each_mapped(self, count: Dim, mapping: str, threads: int) -> Iterator[Dim]:
-        """A loop over the blocks of a GPU's grid (`BLOCK`), or over the teams of one (`TEAM`)."""
-        marks: dict[str, Attribute] = {mapping: IntegerAttr(threads, i64)}
-        return self._parallel(count, marks | ({THREADED: UnitAttr()} if mapping == BLOCK else {}))
+    def each_mapped(self, count: Dim, mapping: str, threads: int = 0) -> Iterator[Dim]:
+        """A loop over blocks of `threads` (`BLOCK`), or over the threads of one (`THREAD`)."""
+        marks: dict[str, Attribute] = {BLOCK: IntegerAttr(threads, i64), THREADED: UnitAttr()}
+        return self._parallel(count, marks if mapping == BLOCK else {mapping: UnitAttr()})
 
     def _parallel(self, count: Dim, marks: dict[str, Attribute]) -> Iterator[Dim]:
         scope, index, limits = self._loop_scope(count)
-        scope.is_task, scope.is_remote = THREADED in marks, BLOCK in marks
+        scope.is_task, scope.is_remote = (
+            THREADED in marks,
+            not marks.keys().isdisjoint((BLOCK, THREAD)),
+        )
         with self.entered(scope):
             yield 0 if count == 1 else index
             self.add(scf.ReduceOp())

@@ -81,6 +81,8 @@ class _Generic:
 class TensorBuilder(Builder):
     """Tensors are made at the top level only: the function that defines one makes no other."""
 
+    has_teams = False
+    """Whether the target's plans share out the terms of a long sum by themselves."""
     _generic: _Generic | None = None
 
     def _tensor(self, ssa: SSAValue, like: Ranked) -> Tensor:

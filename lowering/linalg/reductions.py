@@ -96,7 +96,7 @@ class Reduction:
         results = product(self.shape)
         if not surely(results <= _FEW_RESULTS, results * self.count >= _FEWEST_SHARED_TERMS):
             return 1
-        if not self.axes or not isinstance(length := self.extents[-2:][0], int):
+        if self.b.has_teams or not self.axes or not isinstance(length := self.extents[-2:][0], int):
             return 1
         counts = [
             n

@@ -1,31 +1,36 @@
 """Emits a loop over blocks as a kernel for a GPU."""
 
+from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
-from xdsl.dialects import memref
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from torchloom.base.errors import CompileError
 from torchloom.base.target import CUDA
-from torchloom.dialects.builtin_types import dtype_of
+from torchloom.dialects.builtin_types import dtype_of, lanes_of
 from torchloom.dialects.locations import assertion_message, op_diagnostic
-from torchloom.dialects.loom import BLOCK, TEAM
+from torchloom.dialects.loom import BLOCK, THREAD
+from torchloom.dialects.loom_vectors import ExchangeOp
+from torchloom.lowering.llvm.alignment import WIDEST_ACCESS, alignment_of, vector_buffers
 from torchloom.lowering.llvm.emitter import (
     FunctionEmitter,
     parameter_list,
 )
-from torchloom.lowering.llvm.instructions import Writer, emits
+from torchloom.lowering.llvm.instructions import Writer, element_address, from_memory
 from torchloom.lowering.llvm.module import ModuleEmitter
 from torchloom.lowering.llvm.unrolling import constant_of
 from torchloom.lowering.llvm.writer import (
     I32,
     I64,
+    LIKELY,
     POINTER,
     VOID,
     Operand,
     Type,
     bytes_constant,
     literal,
+    llvm_type,
 )
 from torchloom.lowering.loops.grid import WARP
 
@@ -34,8 +39,8 @@ _ALL_LANES = literal(I32, -1)
 
 def mapped(op: Operation, name: str) -> int:
     size = getattr(getattr(op.attributes.get(name), "value", None), "data", None)
-    if size not in (1, 32, 64, 128, 256, 512, 1024):
-        raise CompileError(op_diagnostic(op, f"needs {name} of 1, or a power of 2 from 32 to 1024"))
+    if size not in (32, 64, 128, 256, 512, 1024):
+        raise CompileError(op_diagnostic(op, f"needs {name} to be a power of 2 from 32 to 1024"))
     return int(size)
 
 
@@ -47,19 +52,67 @@ class KernelEmitter(FunctionEmitter):
 
     def define(self, name: str, op: Operation, parameters: list[Operand]) -> str:
         w, body, self.threads = self.w, op.regions[0].block, mapped(op, BLOCK)
-        if any(
-            isinstance(inner, memref.AllocOp) or inner.name == "func.call" for inner in op.walk()
-        ):
-            raise CompileError(op_diagnostic(op, "can neither allocate nor call on a GPU"))
+        if any(inner.name == "func.call" for inner in op.walk()):
+            raise CompileError(op_diagnostic(op, "cannot call on a GPU"))
         # With their ranges, LLVM narrows most index arithmetic to 32 bits.
         self.thread = self._register("tid.x", self.threads)
         self.values[body.args[0]] = self._register("ctaid.x", constant_of(op.operands[1]))
+        self.body, self.aligned = body, set[SSAValue]()
+        if buffers := [x for x in vector_buffers(op) if x in self.values]:
+            self._block_if_aligned(buffers)
         self._block(body)
         w.do("ret void")
         # Without a least number of blocks, ptxas spills registers to fit more of them.
         attributes = f'nounwind convergent "nvvm.maxntid"="{self.threads}" "nvvm.minctasm"="2"'
         header = f"ptx_kernel void @{name}({parameter_list(parameters)}) {attributes}"
         return w.definition(header)
+
+    def _block_if_aligned(self, buffers: Sequence[SSAValue]) -> None:
+        """A copy of the code with wide loads and stores. A view of a tensor may start anywhere."""
+        w, given = self.w, dict(self.values)
+        addresses = (w.let(I64, f"ptrtoint {self.values[x]} to i64") for x in buffers)
+        low_bits = w.binary("and", reduce(partial(w.binary, "or"), addresses), WIDEST_ACCESS - 1)
+        with w.only_if(w.binary("icmp eq", low_bits, 0), f", !prof {LIKELY}"):
+            # LLVM would merge the two copies where they are alike, with the lesser alignment.
+            fence = 'call void asm sideeffect "", ""() memory(inaccessiblemem: readwrite)'
+            self.aligned = set(buffers)
+            w.do(fence)
+            self._block(self.body)
+            w.do(fence)
+            w.do("ret void")
+        self.values, self.aligned = given, set()
+
+    def _vector_load(self, op: Operation, *place: Operand) -> list[Operand]:
+        pointer, element, _ = element_address(self.w, op, 0, *place)
+        type_ = llvm_type(op.results[0].type).of(element.element)
+        loaded = self.w.let(type_, f"load {type_}, {pointer}, align {self._alignment(op)}")
+        return [from_memory(self.w, op, loaded)]
+
+    def _vector_store(self, op: Operation, x: Operand, *place: Operand) -> None:
+        pointer = element_address(self.w, op, 1, *place)[0]
+        stored = self.w.cast("zext", x, "i8") if x.type.element == "i1" else x
+        self.w.do(f"store {stored}, {pointer}, align {self._alignment(op)}")
+
+    def _alignment(self, op: Operation) -> int:
+        buffer = op.operands[-2] if op.name == "vector.store" else op.operands[0]
+        return alignment_of(op) if buffer in self.aligned else dtype_of(buffer.type).size
+
+    def _memref_alloc(self, op: Operation, *sizes: Operand) -> list[Operand]:
+        if sizes or op.parent is not self.body:
+            raise CompileError(
+                op_diagnostic(op, "needs constant sizes, and a whole block, on a GPU")
+            )
+        type_: Any = op.results[0].type
+        size = type_.element_count() * dtype_of(type_).size
+        return [self._shared_memory(f"tile_{self.body.get_operation_index(op)}", size)]
+
+    def _shared_memory(self, name: str, size: int) -> Operand:
+        """Kernels may have the same variable. Each block has its own copy."""
+        name = f"@{name}_{size}"
+        self.externals[name] = (
+            f"{name} = internal addrspace(3) global [{size} x i8] poison, align 16"
+        )
+        return self.w.let(POINTER, f"addrspacecast ptr addrspace(3) {name} to ptr")
 
     def _llvm_unrolls(self, loop: Operation) -> bool:
         """Not a loop with several sums: it has enough loads in flight, and few spare registers."""
@@ -72,47 +125,38 @@ class KernelEmitter(FunctionEmitter):
         return self.w.cast("zext", value, "i64")
 
     def _scf_parallel(self, op: Operation, *bounds: Operand) -> None:
-        if TEAM not in op.attributes:
+        if THREAD not in op.attributes:
             self._scf_for(op, *bounds)
             return
+        if op.parent is not self.body:
+            raise CompileError(op_diagnostic(op, "must be right within a loop over blocks"))
         w, body = self.w, op.regions[0].block
-        self.values[body.args[0]] = member = w.binary("udiv", self.thread, mapped(op, TEAM))
-        with w.only_if(w.binary("icmp slt", member, bounds[1])):
+        if op is not next(x for x in self.body.ops if THREAD in x.attributes):
+            self._wait_for_block()
+        self.values[body.args[0]] = self.thread
+        with w.only_if(w.binary("icmp slt", self.thread, bounds[1])):
             self._block(body)
 
-    def _scf_for(
-        self, op: Operation, low: Operand, high: Operand, step: Operand, *initial: Operand
-    ) -> list[Operand]:
-        if TEAM not in op.attributes:
-            return super()._scf_for(op, low, high, step, *initial)
-        team, terminator = mapped(op, TEAM), op.regions[0].block.last_op
-        assert terminator is not None
-        first = self.w.binary("urem", self.thread, team)
-        parts = super()._scf_for(op, first, high, literal(I64, team), *initial)
-        return [self._across(team, x.owner, part) for x, part in zip(terminator.operands, parts)]
-
-    def _across(self, team: int, combiner: Any, x: Operand) -> Operand:
-        """Combines the values of a team, in the same order for every member."""
-        w, combine = self.w, emits[combiner.name]
-        for distance in (16, 8, 4, 2, 1):
-            x = combine(
-                w, combiner, x, self._from_lane(x, dtype_of(combiner.result.type).bits, distance)
-            )
-        if team == WARP:
-            return x
-        # Such a team is a whole block. Each warp leaves its value in shared memory.
-        self.externals["shared"] = f"@warps = internal addrspace(3) global [{WARP} x i64] poison"
-        warps = w.let(POINTER, "addrspacecast ptr addrspace(3) @warps to ptr")
-        w.do(f"store {x}, {w.offset(warps, 'i64', w.binary('udiv', self.thread, WARP))}")
+    def _loom_exchange(self, op: ExchangeOp, x: Operand) -> list[Operand]:
+        w, dtype, distance = self.w, dtype_of(op.result.type), op.distance.value.data
+        if distance < WARP:
+            lanes = (w.extract(x, lane) for lane in range(x.type.lanes))
+            return [w.assemble([self._from_lane(own, dtype.bits, distance) for own in lanes])]
+        # One variable for all of a kernel's exchanges, as only one is under way at a time.
+        types = (inner.result.type for inner in self.body.walk() if isinstance(inner, ExchangeOp))
+        size = max(lanes_of(type_) * dtype_of(type_).size for type_ in types)
+        memory = self._shared_memory("exchanged", self.threads * size)
+        own, other = (
+            w.offset(memory, f"[{size} x i8]", thread)
+            for thread in (self.thread, w.binary("xor", self.thread, distance))
+        )
+        alignment = min(size & -size, WIDEST_ACCESS)
+        stored = w.cast("zext", x, "i8") if x.type.element == "i1" else x
+        w.do(f"store {stored}, {own}, align {alignment}")
         self._wait_for_block()
-        x, *others = [
-            w.let(x.type, f"load {x.type}, {w.offset(warps, 'i64', n)}")
-            for n in range(team // WARP)
-        ]
+        loaded = w.let(stored.type, f"load {stored.type}, {other}, align {alignment}")
         self._wait_for_block()
-        for other in others:
-            x = combine(w, combiner, x, other)
-        return x
+        return [from_memory(w, op, loaded)]
 
     def _wait_for_block(self) -> None:
         self.w.external(VOID, "llvm.nvvm.barrier.cta.sync.aligned.all", literal(I32, 0))

@@ -2,8 +2,8 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, MutableMapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from xdsl.dialects import scf, tensor
@@ -49,7 +49,7 @@ Stage = Callable[[Shape], list[Value]]
 
 
 class SharedFold(NamedTuple):
-    """Runs a reduction whose terms are shared out among a vector's lanes or a team's threads."""
+    """Runs a reduction whose terms are shared out among a vector's lanes."""
 
     run: Callable[[GenericOp, Dim, Sequence[Value], Step], list[Value]]
     streams: bool = False  # whether it reads long runs one after the other, and not all at once
@@ -66,6 +66,7 @@ class Elements:
 
     `anchor` gives the results of the kernel's primitive. `fold`, if given, runs the reductions
     that read along memory. `inside` has positions that are within an axis, each with its size.
+    `given` has elements that the schedule has at hand.
     """
 
     b: Builder
@@ -76,11 +77,14 @@ class Elements:
     anchor: Stage | None = None
     fold: SharedFold | None = None
     inside: Sequence[tuple[Dim, Dim]] = ()
+    given: Mapping[tuple[SSAValue, Shape], Value] = field(default_factory=dict)
 
     def at(self, x: SSAValue, index: Shape) -> Value:
         b, op = self.b, producer(x)
         if 0 in self.indexing.shape(x) or isinstance(op, tensor.EmptyOp):
             return b.constant(0, dtype_of(x.type))
+        if self.given and (x, index) in self.given:
+            return self.given[x, index]
         if x in self.buffers:
             buffer = self.buffers[x]
             key = (buffer.storage.ssa, buffer.address(index))
@@ -162,6 +166,10 @@ class Elements:
                 state,
                 lambda k, *carried: self._iterate(op, replaced(loops, loop, k), inner, carried),
             )
+        return self.step(op, loops, state)
+
+    def step(self, op: GenericOp, loops: Shape, state: Sequence[Value]) -> list[Value]:
+        """Runs the body of `op` once."""
         block = op.body.block
         outputs = dict(zip(block.args[len(op.inputs) :], state))
         scalars = ChainMap({_LOOPS: loops, **outputs}, self.scalars)

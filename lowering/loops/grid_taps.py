@@ -71,5 +71,6 @@ class NestedTaps:
             exists = reduction.tables is not None or reduction.exists(output, k)
             return b.branch(exists, lambda: with_tap(k, old), lambda: list(old))
 
-        sums = b.fold(reduction.count(output), reduction.identity() * len(indices), step)
+        identity = [b.broadcast(x, b.lanes_in(*indices[0])) for x in reduction.identity()]
+        sums = b.fold(reduction.count(output), identity * len(indices), step)
         return [reduction.finish(state) for state in states(sums)]

@@ -18,7 +18,15 @@ from torchloom.lowering.loops.reductions import contiguous_loops
 from torchloom.lowering.loops.tiling import Span
 from torchloom.shape_lib.dtypes import INT32, INT64
 from torchloom.shape_lib.indices import Order, Shape, unravel
-from torchloom.shape_lib.symbolic import Dim, index_below, product, split_multiple, symbols_of
+from torchloom.shape_lib.symbolic import (
+    Dim,
+    Symbol,
+    index_below,
+    product,
+    split_multiple,
+    substitute,
+    symbols_of,
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,11 @@ class Kernel:
     @cached_property
     def index(self) -> Shape:
         return tuple(map(index_below, self.shape))
+
+    def moved(self, place: Shape, index: Shape) -> Shape:
+        """What the results at `index` have for a `place` of those at `self.index`."""
+        own = {symbol: at for symbol, at in zip(self.index, index) if isinstance(symbol, Symbol)}
+        return tuple(substitute(at, own) for at in place)
 
     def sources(self, x: SSAValue, index: Shape) -> list[Read]:
         """What `x[index]` reads from memory, or from the anchor."""

@@ -137,6 +137,8 @@ def load(b: Builder, storage: Value, address: Dim, tensor: Layout | None = None)
     start = _start_of_run(b, address, lanes)
     if start is not None and (lanes == 1 or b.mask is None):
         return _load_run(b, storage, start, lanes)
+    if b.is_for_gpu:  # Each lane's load is an instruction anyway.
+        return gather(b, storage, address)
     straight, holds = _straightened(b, address, lanes)
     if straight is None:
         return gather(b, storage, address, tensor.ends if tensor else None)

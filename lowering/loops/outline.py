@@ -9,7 +9,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, FusedLoc, IndexType
 from xdsl.ir import Block, Operation, SSAValue
 
-from torchloom.dialects.builtin_types import INDEX, tensor_type
+from torchloom.dialects.builtin_types import INDEX, memref_type, tensor_type
 from torchloom.dialects.dataflow import captured, is_tensor, producer
 from torchloom.dialects.functions import create_function
 from torchloom.dialects.kernels import is_uniform
@@ -18,8 +18,14 @@ from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.chain import ChainSchedule, Link
 from torchloom.lowering.loops.elements import Elements
-from torchloom.lowering.loops.memory import Buffer, as_storage
-from torchloom.lowering.loops.schedule import KernelBody, Schedules, emit_alternatives, schedules_of
+from torchloom.lowering.loops.memory import Buffer, allocate, as_storage
+from torchloom.lowering.loops.schedule import (
+    KernelBody,
+    Schedules,
+    Scratch,
+    emit_alternatives,
+    schedules_of,
+)
 from torchloom.shape_lib.symbolic import Symbol, all_of, symbols_of
 
 
@@ -93,6 +99,7 @@ class Outliner:
     def __init__(self, schedules: Schedules) -> None:
         self.schedules = schedules
         self.functions: dict[Hashable, Operation] = {}
+        self._scratch: dict[Operation, list[Scratch]] = {}
 
     def call(self, links: Sequence[Link], caller: Elements, destinations: Sequence[Buffer]) -> None:
         """`links` is one kernel, or a chain. `destinations` are for the last one's results."""
@@ -101,7 +108,12 @@ class Outliner:
             self.functions[key] = self._build(links, interface, destinations, caller.b)
         sizes = [caller.b.value(symbol, INDEX) for symbol in interface.symbols]
         name: Any = self.functions[key].properties["sym_name"]
-        call = func.CallOp(name.data, [value.ssa for value in interface.values + sizes], [])
+        scratch = [
+            allocate(caller.b, [n], dtype) for n, dtype in self._scratch[self.functions[key]]
+        ]
+        call = func.CallOp(
+            name.data, [value.ssa for value in interface.values + sizes + scratch], []
+        )
         # The call says where each of the kernel's ops came from, and what they compute.
         origins = ArrayAttr(dict.fromkeys(op.location for op in interface.ops))
         computed = tensor_type(kernel.shape, destinations[0].storage.dtype)
@@ -118,6 +130,8 @@ class Outliner:
         types = [value.ssa.type for value in interface.values] + [IndexType()] * len(
             interface.symbols
         )
+        schedules = schedules_of(kernel, plans, self.schedules) if len(links) == 1 else []
+        scratch = [x for schedule in schedules for x in schedule.scratch]
         b = Builder(block := Block(arg_types=types))
         b.location = caller.location
         inside = {v: as_storage(b, x, v.dtype) for v, x in zip(interface.values, block.args)}
@@ -136,14 +150,19 @@ class Outliner:
         buffers = {x: moved(buffer) for x, buffer in interface.buffers.items()}
         scalars = {x: scalar(value) for x, value in interface.scalars.items()}
         elements = Elements(b, kernel.indexing, buffers, scalars, kernel.ops)
-        body = KernelBody(kernel, b, elements, list(map(moved, destinations)))
+        memory = [
+            as_storage(b, block.insert_arg(memref_type([size], dtype), len(block.args)), dtype)
+            for size, dtype in scratch
+        ]
+        body = KernelBody(kernel, b, elements, list(map(moved, destinations)), memory)
         if len(links) > 1:
             emit = partial(ChainSchedule(links, self.schedules).emit, body)
         else:
-            emit = partial(emit_alternatives, body, schedules_of(kernel, plans, self.schedules))
+            emit = partial(emit_alternatives, body, schedules)
         b.branch(all_of(*(size > 0 for size in kernel.shape)), emit)
         b.add(func.ReturnOp())
         kind = kernel.anchor.name.removeprefix("loom.") if kernel.anchor else "pointwise"
         function = create_function(f"{kind}_{len(self.functions)}", block, visibility="private")
         function.attributes[PLAN] = PlanAttr(plans)
+        self._scratch[function] = scratch
         return function

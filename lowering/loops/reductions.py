@@ -62,10 +62,20 @@ def contiguous_loops(
     inlined: Sequence[Operation],
     layouts: Mapping[SSAValue, Layout],
 ) -> list[int]:
+    """As `adjacent_loops`, if lanes can share them."""
+    return [] if combiners(op) is None else adjacent_loops(op, indexing, inlined, layouts)
+
+
+def adjacent_loops(
+    op: GenericOp,
+    indexing: Indexing,
+    inlined: Sequence[Operation],
+    layouts: Mapping[SSAValue, Layout],
+) -> list[int]:
     """The reduced loops that together walk through adjacent elements, outermost first."""
     loops, extents = indexing.loop_index(op), indexing.extents(op)
     reduced = [loop for loop in reduced_loops(op) if loops[loop] != 0]
-    if not reduced or combiners(op) is None:
+    if not reduced:
         return []
     own = indexing.reads(op, tuple(map(index_below, indexing.shape(op.results[0]))))
     reads = [source for read in own for source in indexing.sources(read, inlined)]
@@ -89,8 +99,8 @@ def fold_few_terms(
     """As `fold_in_lanes` with no branches, for a `count` from `lanes` to `LONGEST_FLOAT32_SUM`."""
     ops: Any = combiners(op)
     fold = partial(_fold_rest, b, ops, lanes, 0, count)
-    if _sums_float32(ops, initial):
-        return _add_in_float32(b, fold, initial, step)
+    if sums_float32(ops, initial):
+        return add_in_float32(b, fold, initial, step)
     return fold(initial, step)
 
 
@@ -105,12 +115,12 @@ def fold_in_lanes(
 ) -> list[Value]:
     """As `b.fold`, for steps that may be reordered."""
     ops: Any = combiners(op)
-    if not _sums_float32(ops, initial):
+    if not sums_float32(ops, initial):
         return _fold_vectors(b, ops, lanes, registers, count, initial, step)
 
     def add_block(start: Dim, size: Dim, totals: Sequence[Value]) -> list[Value]:
         fold = partial(_fold_vectors, b, ops, lanes, registers, size)
-        return _add_in_float32(b, fold, totals, lambda at, state: step(start + at, state))
+        return add_in_float32(b, fold, totals, lambda at, state: step(start + at, state))
 
     block = LONGEST_FLOAT32_SUM
     whole = (count - 1) // block
@@ -119,11 +129,11 @@ def fold_in_lanes(
     return add_block(done, count - done, totals)
 
 
-def _sums_float32(ops: Sequence[Operation], initial: Sequence[Value]) -> bool:
+def sums_float32(ops: Sequence[Operation], initial: Sequence[Value]) -> bool:
     return all(map(adds_float32_term, ops)) and all(x.dtype is FLOAT64 for x in initial)
 
 
-def _add_in_float32(
+def add_in_float32(
     b: Builder, fold: Callable[..., list[Value]], totals: Sequence[Value], step: Step
 ) -> list[Value]:
     def add_term(position: Dim, parts: Sequence[Value]) -> list[Value]:

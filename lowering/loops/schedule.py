@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from xdsl.ir import SSAValue
 
@@ -12,11 +12,13 @@ from torchloom.base.errors import CompileError
 from torchloom.dialects.formulas import evaluate, evaluate_condition, implies
 from torchloom.dialects.plans import Plan, TiledPlan
 from torchloom.lowering.builder.control import Builder
+from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.elements import Elements, SharedFold, Stage
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.memory import Buffer, prefetch, store_all
 from torchloom.lowering.loops.sweeps import sweep
 from torchloom.lowering.loops.tiling import Box, Span, Tiler, Tiling, tiles
+from torchloom.shape_lib.dtypes import DType
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.symbolic import Dim, Truth, maximum, surely, symbols_of
 
@@ -24,6 +26,13 @@ P = TypeVar("P", bound=Plan)
 T = TypeVar("T", bound=TiledPlan)
 
 _LANES, _REGISTERS = (4, 8, 16), (1, 2, 4, 8)
+
+
+class Scratch(NamedTuple):
+    """Memory that a schedule needs from one launch to the next. Its caller allocates it."""
+
+    size: Dim
+    dtype: DType
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class KernelBody:
     b: Builder
     elements: Elements
     destinations: Sequence[Buffer]
+    scratch: Sequence[Value] = ()
 
     def write(
         self, *indices: Shape, anchor: Stage | None = None, fold: SharedFold | None = None
@@ -73,6 +83,8 @@ class KernelBody:
 
 class Schedule(ABC, Generic[P]):
     """Making one raises a `CompileError` if the plan does not suit the kernel."""
+
+    scratch: Sequence[Scratch] = ()
 
     def __init__(self, kernel: Kernel, plan: P, sizes: Mapping[str, Dim]) -> None:
         self.kernel, self.plan = kernel, plan
@@ -131,8 +143,9 @@ def schedules_of(kernel: Kernel, plans: Sequence[Plan], known: Schedules) -> lis
 
 def emit_alternatives(body: KernelBody, schedules: Sequence[Schedule[Any]]) -> None:
     first, *others = schedules
+    rest = replace(body, scratch=body.scratch[len(first.scratch) :])
     body.b.branch(
-        first.condition, lambda: first.emit(body), lambda: emit_alternatives(body, others)
+        first.condition, lambda: first.emit(body), lambda: emit_alternatives(rest, others)
     )
 
 

@@ -70,6 +70,8 @@ class Costs:
 
     most_recomputed: ClassVar = 0
     """How many elements of an elementwise op a kernel may compute again for one of its results."""
+    fuses_rows: ClassVar = False
+    """Whether a kernel may reduce a row and then compute that row's results, as a softmax does."""
     few_terms: ClassVar = 32
     """Vectors. Choosing among loops for each result would cost as much as so short a reduction."""
     transposed_lines: ClassVar = 64
@@ -376,12 +378,25 @@ class GpuCosts(Costs):
     unrolls: ClassVar = False
     reads_strided: ClassVar = False
     block_threads: ClassVar = 128
-    wide_team: ClassVar = 512
-    most_terms_for_a_warp: ClassVar = 2048
-    enough_warps: ClassVar = 4096
+    wide_team: ClassVar = 256
+    enough_threads: ClassVar = 2**17
     """To fill a large device."""
+    most_steps: ClassVar = 32
+    """Beyond this many loads in a row, a thread of a few teams costs more than another launch."""
+    fewest_shared_terms: ClassVar = 32
+    usual_length: ClassVar = 1024
+    """What a dynamic size is taken to be, where a team or a tile runs along it."""
+    vector_bytes: ClassVar = 16
+    least_run_bytes: ClassVar = 64
+    """What neighbouring threads should read of one row."""
+    broadcast_factor: ClassVar = 16
+    staged_elements: ClassVar = 1024
+    fuses_rows: ClassVar = True
     results_per_thread: ClassVar = 4
     """Memory is kept busy only if each thread has several loads under way."""
+
+    def is_costly(self, op: str) -> bool:
+        return _instructions([op]) > 1
 
     def table_pays(self, ops: Sequence[str], count: Dim) -> bool:
         return False

@@ -21,6 +21,10 @@ int emulated_read_ptx_sreg_tid_x(void) { return thread; }
 int emulated_read_ptx_sreg_ctaid_x(void) { return block; }
 void emulated_assertfail(const char *message) { failed_assertion = message; }
 
+void emulated_alignment(uintptr_t address, uint64_t alignment) {
+    if (address % alignment) failed_assertion = "misaligned address";
+}
+
 /* Every thread of the block takes one turn before this one goes on. */
 void emulated_barrier_cta_sync_aligned_all(void) { swapcontext(&contexts[thread], &scheduler); }
 

@@ -54,6 +54,10 @@ def for_the_cpu(text):
     text = re.sub(r"@llvm\.nvvm\.([\w.]+)", lambda m: f"@emulated_{m[1].replace('.', '_')}", text)
     text = text.replace("@__assertfail", "@emulated_assertfail").replace("@__nv_", "@")
     text = text.replace("addrspacecast ptr addrspace(3)", "bitcast ptr").replace("addrspace(3)", "")
+    # The CPU would forgive a wide access that is not aligned, and a GPU would not.
+    check = r"  call void @emulated_alignment(ptr \1, i64 \2)\n\g<0>"
+    text = re.sub(r"(?m)^.*(?:load|store) <.*, ptr (%\w+), align (\d+)$", check, text)
+    text += "declare void @emulated_alignment(ptr, i64)\n"
     cases = []
     for name, parameters in re.findall(r"ptx_kernel void @(\w+)\((.*?)\)", text):
         types = [parameter.split()[0] for parameter in parameters.split(", ")]
@@ -148,7 +152,9 @@ class Driver:
         if not is_legal or (*ys, y, z, shared, stream, extra) != (1, 1, 1, 1, 0, STREAM, None):
             return INVALID_VALUE
         pointers = map(c_void_p, (address, arguments))
-        self.library.run_grid(*pointers, blocks, threads, "shfl.sync" in ptx)
+        self.library.run_grid(
+            *pointers, blocks, threads, bool(re.search("shfl.sync|bar.sync", ptx))
+        )
 
     def cuMemcpyDtoHAsync(self, destination, source, size, stream):
         self.pending = destination, source, size

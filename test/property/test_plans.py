@@ -100,7 +100,17 @@ CHAINS = {
         DEEP,
     ),
 }
-ON_A_GPU = ["padded_pool", "bicubic", "elementwise", "softmax_any_size", "scatter"]
+GPU_PROGRAMS = {
+    "first_maximum": (lambda x: x.round().flatten(2).max(2), with_holes(IMAGE)),
+    "whole_argmin": (lambda x: x.round().argmin(), channels_last(IMAGE), randn(2, 3, 2, 3)),
+    "instance_norm": (F.instance_norm, channels_last(DEEP)),
+    "variance": (lambda x: x.var((0, 2, 3)), channels_last(DEEP), randn(1, 24, 2, 3)),
+    "added_transpose": (lambda x: x[..., :37] + x[..., 8:].mT, IMAGE),
+}
+ON_A_GPU = [
+    *("padded_pool", "interleaved_pool", "bicubic", "elementwise", "softmax_any_size", "scatter"),
+    *("transposed", "sum_of_columns", "padded_channels", "interleaved_bytes", *GPU_PROGRAMS),
+]
 
 
 def random_tile_size(rng, axis, old):
@@ -129,8 +139,35 @@ def random_loops(rng, old):
     return tuple(loops)
 
 
+def random_gpu_plan(rng, plan):
+    pick, row = rng.choice, getattr(plan, "row", ())
+    row, loops = pick([(row, plan.loops)] * 3 + [((), (*plan.loops, row))])
+    loops = random_loops(rng, loops)
+    shared = {"when": plan.when, "loops": loops, "threads": pick((32, 64, 256))}
+    tile = tuple(pick((1, 2, 5, 16, 32)) for _ in loops)
+    reading, sources = tuple(rng.sample(range(len(loops)), len(loops))), pick([(), (0,), (1,)])
+    several = {
+        "results": pick((1, 1, 2, 5)),
+        "along": pick(range(3)),
+        "alignment": pick((1, 3, 32)),
+    }
+    teams = plans.Grid(
+        **shared,
+        row=row,
+        team=pick((1, 4, 32, 64)),
+        spacing=pick((1, 1, 4)),
+        parts=pick((1, 3, "terms0 // 50")),
+        lanes=pick((1, 2, 4, 8)),
+        vectorize=pick(("results", "terms")),
+    )
+    staged = plans.Staged(**shared, tile=tile, reading=reading, sources=sources)
+    return pick([*[teams] * 6, staged, plans.Grid(**shared, **several, lanes=pick((1, 1, 2, 8)))])
+
+
 def random_plan(rng, plan):
     """For the same kernel as `plan`, but not always valid."""
+    if isinstance(plan, plans.Grid | plans.Staged):
+        return random_gpu_plan(rng, plan)
     unrolled, loops = getattr(plan, "unrolled", ()), getattr(plan, "loops", ())
     if unrolled and rng.random() < 0.5:
         unrolled, loops = (), (unrolled, *loops)
@@ -144,7 +181,7 @@ def random_plan(rng, plan):
     choices = {
         **dict.fromkeys(("registers", "input_registers", "blocks"), (1, 2, 4)),
         **dict.fromkeys(("stores_input", "stores_sums", "unrolls_row"), (False, True)),
-        **dict.fromkeys(("pixels", "patches", "results"), (1, 1, 2, 5, 7)),
+        **dict.fromkeys(("pixels", "patches"), (1, 1, 2, 5, 7)),
         **dict.fromkeys(("merges_input", "merges_channels"), (False, True)),
         "splits_pairs": (False, False, True),
         "margins": ((), (), (0, 3), (5, 9)),
@@ -155,9 +192,6 @@ def random_plan(rng, plan):
         "lanes": (4, 8, 16),
         "vectorize": ("channels", "pixels") if is_depthwise else ("results", "terms", "few_terms"),
         "along": range(3),
-        "threads": (32, 64, 256),
-        "team": (1, 32, 64),
-        "alignment": (1, 3, 32),
     }
     new = {x.name: rng.choice(choices[x.name]) for x in fields(plan) if x.name in choices}
     if hasattr(plan, "passes"):
@@ -205,7 +239,7 @@ def replan_as_chain(rng, module):
 
 
 def try_plans(name, target, backends, replan=replan):
-    function, *inputs = (PROGRAMS | CHAINS)[name]
+    function, *inputs = (PROGRAMS | CHAINS | GPU_PROGRAMS)[name]
     module, calling = import_entry(function, (inputs[0],), (ANY_SIZE,) if inputs[1:] else None)
     set_target(module, target)
     pipelines.run(module, pipelines.TO_LOOM, pipelines.TO_PLANS)
