@@ -13,10 +13,7 @@ from torchloom.dialects.locations import assertion_message, op_diagnostic
 from torchloom.dialects.loom import BLOCK, THREAD
 from torchloom.dialects.loom_vectors import ExchangeOp
 from torchloom.lowering.llvm.alignment import WIDEST_ACCESS, alignment_of, vector_buffers
-from torchloom.lowering.llvm.emitter import (
-    FunctionEmitter,
-    parameter_list,
-)
+from torchloom.lowering.llvm.emitter import FunctionEmitter
 from torchloom.lowering.llvm.instructions import Writer, element_address, from_memory
 from torchloom.lowering.llvm.module import ModuleEmitter
 from torchloom.lowering.llvm.unrolling import constant_of
@@ -35,6 +32,7 @@ from torchloom.lowering.llvm.writer import (
 from torchloom.lowering.loops.grid import WARP
 
 _ALL_LANES = literal(I32, -1)
+_READS = ("memref.load", "vector.load", "vector.gather")
 
 
 def mapped(op: Operation, name: str) -> int:
@@ -64,8 +62,19 @@ class KernelEmitter(FunctionEmitter):
         w.do("ret void")
         # Without a least number of blocks, ptxas spills registers to fit more of them.
         attributes = f'nounwind convergent "nvvm.maxntid"="{self.threads}" "nvvm.minctasm"="2"'
-        header = f"ptx_kernel void @{name}({parameter_list(parameters)}) {attributes}"
+        header = f"ptx_kernel void @{name}({self._declared(op, parameters)}) {attributes}"
         return w.definition(header)
+
+    def _declared(self, op: Operation, parameters: list[Operand]) -> str:
+        """LLVM cannot tell that a buffer is only read, once its alignment has been tested."""
+        users = (inner for inner in op.walk() if inner.name not in _READS)
+        written = {self.values.get(x) for inner in users for x in inner.operands}
+        return ", ".join(
+            f"ptr noalias {'readonly ' * (x not in written)}{x.text}"
+            if x.type == POINTER
+            else str(x)
+            for x in parameters
+        )
 
     def _block_if_aligned(self, buffers: Sequence[SSAValue]) -> None:
         """A copy of the code with wide loads and stores. A view of a tensor may start anywhere."""

@@ -13,7 +13,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
 enum { MOST_THREADS = 1024 };
 static ucontext_t scheduler, contexts[MOST_THREADS];
 static char stacks[MOST_THREADS][32768], is_done[MOST_THREADS];
-static int block, thread, exchanged[MOST_THREADS];
+static int block, thread, is_misaligned, exchanged[MOST_THREADS];
 static void (*kernel)(void *), *arguments;
 const char *failed_assertion;
 
@@ -22,7 +22,7 @@ int emulated_read_ptx_sreg_ctaid_x(void) { return block; }
 void emulated_assertfail(const char *message) { failed_assertion = message; }
 
 void emulated_alignment(uintptr_t address, uint64_t alignment) {
-    if (address % alignment) failed_assertion = "misaligned address";
+    if (address % alignment) is_misaligned = 1;
 }
 
 /* Every thread of the block takes one turn before this one goes on. */
@@ -53,9 +53,11 @@ static void run_block_in_turns(int threads) {
             if (!is_done[thread]) running = !swapcontext(&scheduler, &contexts[thread]);
 }
 
-void run_grid(void (*function)(void *), void *table, int blocks, int threads, int cooperate) {
-    kernel = function, arguments = table;
+/* Gives whether an access was misaligned. */
+int run_grid(void (*function)(void *), void *table, int blocks, int threads, int cooperate) {
+    kernel = function, arguments = table, is_misaligned = 0;
     for (block = blocks - 1; block >= 0; block--)
         if (cooperate) run_block_in_turns(threads);
         else for (thread = threads - 1; thread >= 0; thread--) kernel(arguments);
+    return is_misaligned;
 }

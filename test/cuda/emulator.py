@@ -27,6 +27,7 @@ CONTEXT, STREAM = 0xC0, 0x57
 INVALID_VALUE, INVALID_CONTEXT, NOT_FOUND, ASSERT = 1, 201, 500, 710
 OLDEST_DRIVER, LEGACY_STREAM = 12000, 1
 SOURCE = "// LLVM IR: "  # It goes with the PTX, also into the cache.
+MISALIGNED_ADDRESS = 716
 OUT = POINTER(c_void_p)
 # As cuda.h declares them.
 PROTOTYPES = {
@@ -152,9 +153,10 @@ class Driver:
         if not is_legal or (*ys, y, z, shared, stream, extra) != (1, 1, 1, 1, 0, STREAM, None):
             return INVALID_VALUE
         pointers = map(c_void_p, (address, arguments))
-        self.library.run_grid(
+        if self.library.run_grid(
             *pointers, blocks, threads, bool(re.search("shfl.sync|bar.sync", ptx))
-        )
+        ):
+            return MISALIGNED_ADDRESS
 
     def cuMemcpyDtoHAsync(self, destination, source, size, stream):
         self.pending = destination, source, size
