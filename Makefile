@@ -17,7 +17,7 @@ QUICK_TESTS := test/api/test_structure.py test/api/test_calls.py test/shape_lib 
     $(foreach name,shape_rules convolution pool_results,test/property/test_$(name).py) \
     test/e2e/test_resize.py::test_filtered test/e2e/test_fusion.py test/e2e/test_guards.py
 
-.PHONY: demo quick test test-slow test-capture lint benchmark
+.PHONY: demo quick test test-slow test-capture lint benchmark device
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -47,6 +47,10 @@ lint: $(INSTALLED)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/compare.py
+
+# The tests and the benchmark on an NVIDIA GPU, within ten minutes.
+device: $(INSTALLED)
+	$(BIN)/python benchmarks/device.py
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

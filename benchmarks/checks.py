@@ -14,10 +14,12 @@ from harness import assert_same
 _NETWORK_TOLERANCE = 1e-4
 
 
-def require_eagers_answer(name: str, result: Any, expected: Any, is_network: bool = False) -> None:
+def require_eagers_answer(
+    name: str, result: Any, expected: Any, is_network: bool = False, layout: bool = True
+) -> None:
     tolerance = _NETWORK_TOLERANCE if is_network or name in MODELS else None
     try:
-        assert_same(result, expected, tolerance=tolerance)
+        assert_same(result, expected, tolerance=tolerance, layout=layout)
     except AssertionError as error:
         raise SystemExit(f"torchloom is wrong on {name}: {error}") from error
 

@@ -5,13 +5,10 @@ import statistics
 import time
 import tracemalloc
 from collections.abc import Callable, Mapping
-from functools import partial
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-_QUEUED_CALLS = 50
-_REPLAYS = 9
 _ROUNDS = 3
 _TURN_SECONDS = 0.12
 _PAUSE_SECONDS = 0.15  # for the last contender's spinning threads to go idle
@@ -34,34 +31,6 @@ def median_times(
                 call()
                 samples[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in samples.items()}
-
-
-def median_gpu_times(contenders: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """Seconds for one of many queued calls of each: the device's time, or the host's if more."""
-
-    def batch(call: Callable[[], object]) -> None:
-        for _ in range(_QUEUED_CALLS):
-            call()
-        torch.cuda.synchronize()
-
-    times = median_times({name: partial(batch, call) for name, call in contenders.items()})
-    return {name: seconds / _QUEUED_CALLS for name, seconds in times.items()}
-
-
-def replayed_time(call: Callable[[], object]) -> float:
-    """Seconds that a call keeps the GPU busy: many are replayed from a graph, without the host."""
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for _ in range(_QUEUED_CALLS):
-            call()
-    samples = []
-    for _ in range(_REPLAYS):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        samples.append(start.elapsed_time(end) / 1e3 / _QUEUED_CALLS)
-    return statistics.median(samples)
 
 
 def with_peak_bytes(first_call: Callable[[], object]) -> tuple[object, int]:

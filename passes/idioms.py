@@ -15,6 +15,7 @@ from torchloom.dialects import torch_types as types
 from torchloom.dialects.dataflow import producer
 from torchloom.dialects.functions import nested_ops
 from torchloom.dialects.locations import blaming
+from torchloom.dialects.schemas import SCHEMAS
 from torchloom.dialects.torch_builder import TorchBuilder
 from torchloom.dialects.torch_ops import ConstantOp, ListConstructOp, TorchOp
 from torchloom.dialects.torch_values import any_value_of, type_of
@@ -167,6 +168,8 @@ def _scales_of_tokens(b: TorchBuilder, op: TorchOp) -> None:
 @rewrites(*(name for name, record in OPS.items() if record.gives_statistics))
 def _statistics(b: TorchBuilder, op: TorchOp) -> None:
     """For a 16-bit input with float32 parameters, PyTorch declares other dtypes than it gives."""
+    if "batch_norm" in op.target and "backward" not in op.target:
+        _statistics_in_eval_mode(b, op)
     is_wide = any_value_of(op.operands[0].type).dtype in (FLOAT32, FLOAT64)
     waiting: list[SSAValue] = [] if is_wide else list(op.results)
     while waiting:
@@ -175,6 +178,35 @@ def _statistics(b: TorchBuilder, op: TorchOp) -> None:
             waiting += (u.results[0] for u in users if getattr(u, "target", "") in _SAME_TENSOR)
             unknown = types.ValueTensorType(x.type.data._replace(dtype=None))
             Rewriter.replace_value_with_new_type(x, unknown)
+
+
+def _statistics_in_eval_mode(b: TorchBuilder, op: TorchOp) -> None:
+    """They are empty on the CPU. On a GPU they are the running mean and reciprocal deviation."""
+    given = dict(zip((x.name for x in SCHEMAS[op.target].parameters), op.operands))
+    if "training" in given:
+        flag = producer(given["training"])
+        if not isinstance(flag, ConstantOp) or any(flag.attribute_arguments()):
+            return
+    for result, name in zip(op.results[1:], ("running_mean", "running_var")):
+        own, like = any_value_of(result.type), [result.type]
+        if name in given and isinstance(own, TensorMeta) and own.shape not in (None, (0,)):
+            [x] = b.call("_to_copy", given[name], own.dtype, *[None] * 3, False, None, results=like)
+            if name == "running_var":
+                [x] = b.call("add.Scalar", x, given["eps"], 1, results=like)
+                [x] = b.call("rsqrt", x, results=like)
+            _stand_in_for(result, x)
+
+
+@rewrites("log_sigmoid_forward")
+def _buffer_on_a_gpu(b: TorchBuilder, op: TorchOp) -> None:
+    """There it is empty."""
+    if isinstance(x := any_value_of(op.results[1].type), TensorMeta) and x.shape == (0,):
+        _stand_in_for(op.results[1], b.empty(1, known_dtype(x)))
+
+
+def _stand_in_for(result: SSAValue, x: SSAValue) -> None:
+    result.replace_all_uses_with(x)
+    Rewriter.replace_value_with_new_type(result, types.ANY_TENSOR)
 
 
 @rewrites("_unique", "_unique2", "unique_dim", "unique_dim_consecutive", "unique_consecutive")

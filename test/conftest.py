@@ -14,6 +14,8 @@ SLOW = (
     "neighbours/",
     "cuda/test_memory_and_failures.py::test_the_benchmark",
     "cuda/test_ordered_scatters.py::test_any_count",
+    "cuda/test_device_command.py",
+    "cuda/test_regions_and_gradients.py",
     "cuda/test_simulated.py",
     "gradients/test_determinism.py",
     "gradients/test_region_gradients.py::test_gradcheck",
@@ -138,6 +140,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.removeprefix("test/").startswith(SLOW):
             item.add_marker(pytest.mark.slow)
+        is_table = hasattr(getattr(item, "function", None), "cases")
+        if is_table or "gpu" in item.fixturenames or "test_opinfo.py" in item.nodeid:
+            item.add_marker(pytest.mark.device)
         if any(lacks and re.search(words, item.nodeid) for words, lacks in lacking.items()):
             item.add_marker(pytest.mark.skip(reason=f"not in PyTorch {torch.__version__}"))
 
@@ -153,6 +158,15 @@ def gpu():
 
     if devices.chosen not in ("cuda", "simulated"):
         pytest.skip("needs --device cuda or --device simulated")
+
+
+@pytest.fixture
+def cudnn(gpu):
+    """Traces choose cuDNN's ops, as on any device. It must not round to TF32."""
+    import torch
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
 
 
 @pytest.fixture

@@ -53,12 +53,22 @@ def kernels_that_keep_ops_whole() -> Kernels:
         (_ATEN.affine_grid_generator_backward.default, "AutogradCUDA"): whole_affine_grid_backward,
         (_ATEN.grid_sampler.default, "AutogradCUDA"): _grid_sample,
     }
+    overloads[_ATEN._fused_rms_norm.default, "AutogradCUDA"] = _rms_norm
     return kernels_for_recorded_ops() | overloads | warps
 
 
 def _grid_sample(x: torch.Tensor, *args: Any) -> Any:
     """PyTorch may pick cuDNN's op, whose gradient differs from run to run."""
     return (_ATEN.grid_sampler_3d if x.dim() == 5 else _ATEN.grid_sampler_2d).default(x, *args)
+
+
+def _rms_norm(x: torch.Tensor, shape: Any, weight: Any, eps: float | None) -> Any:
+    """In plain ops, as on the CPU. CUDA's kernel has a backward op of its own."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean = wide.square().mean([*range(-len(shape), 0)], keepdim=True)
+    reciprocal = torch.rsqrt(mean + (torch.finfo(wide.dtype).eps if eps is None else eps))
+    y = wide * reciprocal
+    return (y if weight is None else y * weight).to(x.dtype).contiguous(), reciprocal
 
 
 def _resizes() -> list[tuple[Any, str]]:

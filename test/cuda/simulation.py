@@ -72,6 +72,19 @@ def _copy(x, source, non_blocking=False):
     return x
 
 
+def _widening(op, x, dim, half_to_float):
+    return op(x.float(), dim, False) if half_to_float else NotImplemented
+
+
+def _narrowing(op, gradient, y, dim, dtype):
+    return NotImplemented if dtype == y.dtype else op(gradient, y, dim, y.dtype).to(dtype)
+
+
+def _grid_sample(x, *args):
+    """PyTorch's would ask the driver whether to use cuDNN."""
+    return (aten.grid_sampler_3d if x.dim() == 5 else aten.grid_sampler_2d)(x, *args)
+
+
 def _floats_only(x, *args, **kwargs):
     if not x.is_floating_point():
         raise NotImplementedError(f"not implemented for {x.dtype}")
@@ -83,6 +96,11 @@ _UNLIKE_THE_CPU = {
     aten.div_.Tensor: lambda x, y: z if (z := _divide(x, y)) is NotImplemented else x.copy_(z),
     aten.mean.dim: _mean,
     aten.copy_.default: _copy,
+    **{x.default: partial(_widening, x) for x in (aten._softmax, aten._log_softmax)},
+    **{
+        x.default: partial(_narrowing, x)
+        for x in (aten._softmax_backward_data, aten._log_softmax_backward_data)
+    },
     aten.upsample_bilinear2d.default: _floats_only,
     aten.upsample_bicubic2d.default: _floats_only,
     aten._upsample_bilinear2d_aa.default: _floats_only,
@@ -160,6 +178,7 @@ def _replace_kernels(stack):
     names |= {"aten::convolution_backward"}
     libraries = {x: torch.library.Library(x, "IMPL") for x in ("aten", "torchvision")}
     stack.callback(libraries.clear)  # It keeps them alive.
+    libraries["aten"].impl("grid_sampler", _grid_sample, "AutogradCUDA")
     for full in names:
         space, _, name = full.partition("::")
         packet, _, overload = name.partition(".")
