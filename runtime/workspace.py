@@ -184,7 +184,7 @@ class Workspace:
         return failure or InputError(self.layout.messages[self.frame[abi.STATUS] - 1])
 
     def _expect(self, slot: int, result: Result | None) -> None:
-        self.expected[slot] = result and self.arrays.maker(result)
+        self.expected[slot] = self.arrays.maker(result) if result else None
         self.frame[slot + abi.CAPACITY] = UNLIMITED if result else -1
 
     def _expect_static_results(self) -> None:
