@@ -3,6 +3,7 @@
 import gc
 import shutil
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -187,3 +188,27 @@ def test_torch_compile_on_a_gpu():
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert_same(torch.compile(model, backend="torchloom")(x), model(x))
     assert any("these ops run in eager: convolution" in str(warning.message) for warning in caught)
+
+
+@with_gpu
+def test_intermediates_on_several_threads_and_streams_and_in_a_graph():
+    def pools(x):
+        for _ in range(4):
+            x = F.max_pool2d(x, 3, 1, 1) - 1
+        return x
+
+    def work(height):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x = randn(2, 8, height, 200).cuda()
+            results = [program(x + n) for n in range(20)]
+            return all(torch.equal(y, pools(x + n)) for n, y in enumerate(results))
+
+    x = randn(2, 8, 100, 200).cuda()
+    program = torchloom.compile(pools, (x,), dynamic_shapes=(ANY_SIZE,))
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(work, (150, 200, 250, 300)))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = program(program(x))
+    program(x.neg_())
+    graph.replay()
+    assert torch.equal(result, pools(pools(x)))
