@@ -45,6 +45,7 @@ from torchloom.passes.reroll import Reroll
 from torchloom.passes.split_separable import SplitSeparable
 from torchloom.passes.suppress_in_rounds import SuppressInRounds
 from torchloom.passes.symbolic_shapes import CheckSymbolicShapes
+from torchloom.passes.transpose_taps import TransposeTaps
 from torchloom.passes.winograd import PrepareWinograd
 
 GENERATE_CODE = GenerateCode.name
@@ -83,6 +84,7 @@ PASSES: dict[str, type[ModulePass]] = {
         PrepareWinograd,
         PrepareWeights,
         SplitSeparable,
+        TransposeTaps,
         NestConcats,
         Fuse,
         AssignLayouts,
@@ -162,7 +164,8 @@ PIPELINES = {
             *("loom-expand-unscheduled", "loom-tabulate-bytes", "loom-split-rank-one"),
             *("loom-order-scatters", "loom-merge-sorts", "loom-suppress-in-rounds", "dce"),
             *("loom-pack-weights", "loom-winograd", "loom-prepare-weights"),
-            *("loom-split-separable", "loom-nest-concats", "loom-fuse", "loom-assign-layouts"),
+            *("loom-split-separable", "loom-transpose-taps"),
+            *("loom-nest-concats", "loom-fuse", "loom-assign-layouts"),
         ],
     ),
     TO_PLANS: Pipeline(

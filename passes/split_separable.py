@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects import arith, tensor
-from xdsl.dialects.builtin import ArrayAttr, IndexType, ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.dialects.builtin import AffineMapAttr, ArrayAttr, IndexType, ModuleOp, UnitAttr, i8
+from xdsl.dialects.linalg.attrs import IteratorTypeAttr
+from xdsl.dialects.linalg.ops import GenericOp, YieldOp
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir.affine import AffineMap
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from torchloom.dialects.builtin_types import dtype_of, tensor_type
+from torchloom.dialects.builtin_types import dtype_of, scalar_type, tensor_type
 from torchloom.dialects.functions import functions
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.kernels import blocks_outside_kernels
@@ -19,6 +22,7 @@ from torchloom.dialects.plans import PLAN
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.builder.taps import filtered_axes
 from torchloom.lowering.planning.costs import Costs
+from torchloom.shape_lib.dtypes import INT8
 from torchloom.shape_lib.indices import replaced
 from torchloom.shape_lib.symbolic import product
 
@@ -71,7 +75,7 @@ def _split(op: SeparableOp, first: int, indexing: Indexing) -> None:
     added.append(empty := tensor.EmptyOp(sizes, tensor_type(shape, dtype_of(output.type))))
     start = sum(len(axis.data.operands) for axis in axes[:first])
     own = slice(start, start + len(axes[first].data.operands))
-    tables = list(op.tables)
+    tables, is_bytes = list(op.tables), axes[first].data.is_fixed_point
 
     def part(
         source: SSAValue, tables: list[SSAValue], to: SSAValue, axes: list[AxisAttr]
@@ -80,7 +84,7 @@ def _split(op: SeparableOp, first: int, indexing: Indexing) -> None:
             "combiner": op.combiner,
             "ordered": op.ordered,
             "axes": ArrayAttr(axes),
-            "unsigned": op.unsigned if source is x else None,
+            "unsigned": op.unsigned if source is x else UnitAttr() if is_bytes else None,
         }
         added.append(
             new := SeparableOp(
@@ -90,8 +94,22 @@ def _split(op: SeparableOp, first: int, indexing: Indexing) -> None:
         return new.res[0]
 
     between = part(x, tables[own], empty.tensor, [axes.pop(first)])
+    if is_bytes:  # The sums are clamped to bytes, which are a quarter as many to store and read.
+        added.append(narrow := tensor.EmptyOp(sizes, tensor_type(shape, INT8)))
+        added.append(truncation := _truncated(between, narrow.tensor, len(shape)))
+        between = truncation.results[0]
     del tables[own]
     part(between, tables, output, axes)
     for new in added:
         new.location = op.location
     Rewriter.replace_op(op, added)
+
+
+def _truncated(x: SSAValue, output: SSAValue, rank: int) -> GenericOp:
+    block = Block(arg_types=[scalar_type(dtype_of(y.type)) for y in (x, output)])
+    block.add_ops([byte := arith.TruncIOp(block.args[0], i8), YieldOp(byte)])
+    maps, loops = (
+        [AffineMapAttr(AffineMap.identity(rank))] * 2,
+        [IteratorTypeAttr.parallel()] * rank,
+    )
+    return GenericOp([x], [output], Region(block), maps, loops, [output.type])

@@ -34,7 +34,11 @@ def plan_grid(kernel: Kernel, costs: GpuCosts) -> list[Plan]:
 
 def _plan_several(kernel: Kernel, loops: Loops, costs: GpuCosts) -> Grid:
     sizes, count = kernel.loop_sizes(loops), costs.results_per_thread
-    preferred = (*_sharing_taps(kernel, loops), *range(len(loops)))
+    sharing = _sharing_taps(kernel, loops)
+    is_large = surely(product(kernel.shape) >= 4 * costs.enough_threads)
+    if _looks_taps_up(kernel) and is_large and any(surely(sizes[n] >= 4 * count) for n in sharing):
+        count *= 2
+    preferred = (*sharing, *range(len(loops)))
     along = next((n for n in preferred if not surely(sizes[n] < count - 1)), 0)
     # Along a long row, each warp should start on a cache line.
     is_long_row = along == len(loops) - 1 and not surely(sizes[along] < 2 * WARP)
@@ -45,6 +49,12 @@ def _plan_several(kernel: Kernel, loops: Loops, costs: GpuCosts) -> Grid:
         along=along,
         alignment=WARP if is_long_row else 1,
     )
+
+
+def _looks_taps_up(kernel: Kernel) -> bool:
+    """Whether its one loop over taps has no constant length, and so loads a weight in each step."""
+    axes = [axis.data for axis in op.axes] if isinstance(op := kernel.anchor, SeparableOp) else []
+    return len(axes) == 1 and not axes[0].taps
 
 
 def _sharing_taps(kernel: Kernel, loops: Loops) -> list[int]:
