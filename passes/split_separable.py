@@ -24,7 +24,7 @@ from torchloom.lowering.builder.taps import filtered_axes
 from torchloom.lowering.planning.costs import Costs
 from torchloom.shape_lib.dtypes import INT8
 from torchloom.shape_lib.indices import replaced
-from torchloom.shape_lib.symbolic import product
+from torchloom.shape_lib.symbolic import maximum, product
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,9 @@ def _pays(op: SeparableOp, first: int, indexing: Indexing, costs: Costs) -> bool
     taps = [axis.limit for axis in axes]
     stored = product(replaced(indexing.shape(op.inputs[0]), axes[first].dim, axes[first].after))
     others = product(indexing.shape(op.outputs[0])) * product(replaced(taps, first, 1))
+    if axes[-1].weights and axes[-1].tables and not op.is_ordered:
+        # As a row shrinks, a warp's taps along it lie in more cache lines.
+        others *= maximum(axes[-1].before // axes[-1].after, 1)
     is_bounded = all(isinstance(count, int) for count in taps)
     return costs.splitting_pays(
         others * taps[first], stored * taps[first] + others, stored, is_bounded
