@@ -19,7 +19,8 @@ from torchloom.lowering.loops.schedule import KernelBody, Schedule, anchor_of
 from torchloom.shape_lib.indices import Shape, unravel
 from torchloom.shape_lib.symbolic import Dim, ceil_div, constant, minimum, product, symbols_of
 
-SHARED_BYTES = 48 * 1024
+_SHARED_BYTES = 48 * 1024
+_BANK_BYTES = 4
 
 
 class StagedSchedule(Schedule[Staged]):
@@ -39,9 +40,10 @@ class StagedSchedule(Schedule[Staged]):
             is_plain &= all(map(kernel.indexing.is_size, others))
             self.require(is_plain, "sources that each result reads at one place")
         self.staged = [reads[n].tensor for n in plan.sources] or list(kernel.results)
-        self.layout = _padded(plan.tile, plan.reading[-1])
-        size = (self.layout.ends[1] + 1) * sum(dtype_of(x.type).size for x in self.staged)
-        self.require(size <= SHARED_BYTES, f"tiles of at most {SHARED_BYTES} bytes")
+        widths = [dtype_of(x.type).size for x in self.staged]
+        self.layout = _padded(plan.tile, plan.reading[-1], max(_BANK_BYTES // min(widths), 1))
+        size = (self.layout.ends[1] + 1) * sum(widths)
+        self.require(size <= _SHARED_BYTES, f"tiles of at most {_SHARED_BYTES} bytes")
 
     def emit(self, body: KernelBody) -> None:
         b, kernel, plan = body.b, self.kernel, self.plan
@@ -95,10 +97,12 @@ class StagedSchedule(Schedule[Staged]):
             b.fold(ceil_div(count, threads), [], step)
 
 
-def _padded(tile: Sequence[int], fastest: int) -> Layout:
-    """An odd stride along the loop that is read `fastest` keeps a warp's stores in other banks."""
+def _padded(tile: Sequence[int], fastest: int, word: int) -> Layout:
+    """A step of the loop that is read `fastest` is an odd number of words, to meet every bank."""
     strides, extent = [], 1
     for loop in reversed(range(len(tile))):
-        strides.append(extent | 1 if loop == fastest else extent)
+        strides.append(
+            (-(-extent // word) | 1) * word if loop == fastest and extent > 1 else extent
+        )
         extent = strides[-1] * tile[loop]
     return Layout(tuple(tile), tuple(strides[::-1]), tuple(range(len(tile))), 0)

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torchloom.dialects.builtin_types import dtype_of
+from torchloom.base.errors import CompileError
 from torchloom.dialects.loom import ScatterOp, SeparableOp
 from torchloom.dialects.plans import Grid, Loops, Plan, Staged
 from torchloom.lowering.loops.grid import WARP
 from torchloom.lowering.loops.grid_teams import shared_reductions
-from torchloom.lowering.loops.grid_tiles import SHARED_BYTES
+from torchloom.lowering.loops.grid_tiles import StagedSchedule
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.planning.costs import GpuCosts
 from torchloom.lowering.planning.grid_accesses import is_broadcast, result_lanes, steps_of, usual
@@ -109,19 +109,18 @@ def _plan_staged(kernel: Kernel, costs: GpuCosts) -> Staged | None:
     if _is_scattered(steps, sizes, reading):
         return None
     sources = () if len(scattered) == len(large) else tuple(scattered)
-    if any(reads[n].is_conditional or reads[n].is_repeated for n in sources):
-        return None
-    staged = [reads[n].tensor for n in sources] or kernel.results
     tile = _tile(sizes, (writing, reading), costs)
-    if 2 * math.prod(tile) * sum(dtype_of(x.type).size for x in staged) > SHARED_BYTES:
-        return None
-    return Staged(
+    plan = Staged(
         loops=loops,
         threads=2 * costs.block_threads,
         tile=tile,
         reading=tuple(reading[::-1]),
         sources=sources,
     )
+    try:
+        return StagedSchedule(kernel, plan).plan
+    except CompileError:  # Its sources are read under a condition, or overflow shared memory.
+        return None
 
 
 def _is_scattered(steps: Sequence[int], sizes: Sequence[int], order: Sequence[int]) -> bool:

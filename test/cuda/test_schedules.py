@@ -56,7 +56,7 @@ CASES = {
     "pooled_channels": case(
         lambda x: F.max_pool2d(x, 3, 1, 1), channels_last(with_holes(ACTIVATIONS.contiguous()))
     ),
-    "joined_channels": case(lambda x: torch.cat([x, x.relu()[:, 8:]], 1), ACTIVATIONS),
+    "joined_channels": case(lambda x: torch.cat([x, x.relu().flip(3)], 1), ACTIVATIONS),
     "planes": case(lambda x: x.contiguous(), ACTIVATIONS),
     "added_transpose": case(lambda x: x + x.t(), randn(370, 370)),
     "any_sum": any_size(
@@ -107,7 +107,7 @@ def test_few_results_take_many_blocks_and_two_launches(function, x):
 def test_dynamic_sizes_choose_between_one_launch_and_two():
     program = compile_on("grid", capture(torch.sum, (randn(1, 1, 9, 9),), (ANY_SIZE,)), None)
     assert traffic_of(program, randn(1, 1, 9, 9))[1].blocks == [1]
-    assert traffic_of(program, randn(1, 1, 512, 512))[1].blocks == [256, 1]
+    assert traffic_of(program, randn(1, 1, 512, 512))[1].blocks == [64, 1]
 
 
 @pytest.mark.parametrize("function", [layer_norm, lambda x: x.softmax(1), lambda x: x.argmax(1)])
@@ -144,8 +144,8 @@ def test_a_tensor_that_starts_anywhere_gives_the_same_bits(name):
 
 
 def test_a_summing_scatter_has_few_launches_however_many_updates():
-    x, index = randn(50_000), integers(50_000, high=3, dtype=torch.int64)
-    assert len(traffic(lambda x, i: x[:9].index_add(0, i, x.round()), x, index).blocks) <= 6
+    x, index = ties(50_000), integers(50_000, high=3, dtype=torch.int64)
+    assert len(traffic(lambda x, i: x[:9].index_add(0, i, x), x, index).blocks) <= 6
 
 
 def test_what_follows_the_crops_of_a_resize_is_one_kernel():
