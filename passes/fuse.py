@@ -1,10 +1,11 @@
 """Groups linalg ops into kernels, so that fewer tensors ever reach memory.
 
 Working back from the results, an op joins its reader's kernel if that computes no element twice.
-Views and casts join every reader. So does a cheap function of broadcast tensors. A resize or a pool
-joins the one kernel that reads a box of it, and then computes just that box. On a GPU, arithmetic
-costs less than a launch and a trip through memory, so an elementwise op joins its one kernel even
-if that computes elements again. A reduction there also joins a kernel that spreads it over a row.
+Views and casts join every reader. So does a cheap function of broadcast tensors, and one that adds
+nothing to what its few readers load. A resize or a pool joins the one kernel that reads a box of
+it, and then computes just that box. On a GPU, arithmetic costs less than a launch and a trip
+through memory, so an elementwise op joins its one kernel even if that computes elements again.
+A reduction there also joins a kernel that spreads it over a row.
 
 A CPU's kernel can compute a pixel's channels together. An op that they share then joins it too.
 """
@@ -62,6 +63,8 @@ from torchloom.shape_lib.symbolic import (
 # Generating a kernel recurses through its ops. A branch or a loop counts as two of those.
 _DEEPEST_KERNEL = 64
 _MOST_REPEATED_STEPS = 4
+# This many kernels may each take this many steps, and still be faster than storing the value.
+_MOST_REPEATS, _STEPS_OF_A_STORE = 3, 8
 
 
 @dataclass(eq=False)
@@ -218,7 +221,49 @@ class _Fusion:
             return True
         if all(d.once or not self._gathers(d.read) for d in demands) and self._spreads(op):
             return True
-        return self._joins_unrolled(op, {demand.kernel for demand in demands})
+        kernels = {demand.kernel for demand in demands}
+        is_once_in_each = len(places) == len(kernels) and all(demand.once for demand in demands)
+        if is_once_in_each and len(kernels) <= _MOST_REPEATS and self._adds_no_loads(op, kernels):
+            return True
+        if self._joins_unrolled(op, kernels):
+            return True
+        return self._are_few(op, demands) and self._spreads(op, ratio=2)
+
+    def _are_few(self, op: Operation, demands: list[_Demand]) -> bool:
+        """Whether one kernel reads at most twice as many elements as `op` has.
+
+        So does a `fold`, whose reads are clamped, and so may each seem to repeat elements.
+        """
+        kernel, root = demands[0].kernel, demands[0].kernel.roots[0]
+        if any(d.kernel is not kernel or self._gathers(d.read) for d in demands):
+            return False
+        if kernel.has_anchor or not isinstance(root, GenericOp):
+            return False
+        count = len({demand.place for demand in demands}) * product(self.indexing.extents(root))
+        return surely(count <= 2 * product(self.indexing.shape(op.results[0])))
+
+    def _adds_no_loads(self, op: Operation, kernels: set[_Kernel]) -> bool:
+        """Whether `op` is a few steps from one large tensor, and from what all `kernels` read."""
+        if not self._is_elementwise(op) or any(kernel.has_anchor for kernel in kernels):
+            return False
+        size, steps = product(self.indexing.shape(op.results[0])), 0
+        pending, unread = [op], set[SSAValue]()
+        while pending:
+            work = _arithmetic(inner := pending.pop())
+            steps += len(work)
+            if steps > _STEPS_OF_A_STORE or any(_is_function(x) or _divides(x) for x in work):
+                return False
+            for x in {read.tensor for read in self.indexing.reads(inner, self._own_index(inner))}:
+                source, count = producer(x), product(self.indexing.shape(x))
+                if is_uniform(source) or surely(4 * count <= size):
+                    continue
+                if count != size:  # A slice or a padding is slower to read than a dense copy.
+                    return False
+                if source and self._is_elementwise(source) and self._readers(source) == {inner}:
+                    pending.append(source)
+                elif not kernels <= {demand.kernel for demand in self.demands[x]}:
+                    unread.add(x)
+        return sum(dtype_of(x.type).size for x in unread) <= dtype_of(op.results[0].type).size
 
     def _joins_teams(self, op: Operation, demands: list[_Demand]) -> bool | None:
         """Whether the teams of a GPU's kernel can take a reduction. None if it needs no team."""
@@ -251,18 +296,19 @@ class _Fusion:
         own, theirs = (product(self.indexing.shape(x.results[0])) for x in (op, kernel.roots[0]))
         return surely(count >= LONG_REDUCTION, theirs < own)
 
-    def _spreads(self, op: Operation | None, steps: int = _MOST_REPEATED_STEPS) -> bool:
-        """Whether `op` is a few steps from much smaller tensors, and so cheaper than a load."""
+    def _spreads(
+        self, op: Operation | None, steps: int = _MOST_REPEATED_STEPS, ratio: int = 4
+    ) -> bool:
+        """Whether `op` is a few steps from tensors that are `ratio` times smaller, and so cheap."""
         if not isinstance(op, GenericOp) or not self._is_elementwise(op):
             return is_uniform(op)
-        work = [inner.name for inner in op.body.walk() if computes_data(inner)]
-        is_costly = any(name.startswith("math.") and name != "math.fma" for name in work)
-        if (steps := steps - max(len(work), 1)) < 0 or is_costly:
+        work = _arithmetic(op)
+        if (steps := steps - max(len(work), 1)) < 0 or any(map(_is_function, work)):
             return False
         size = product(self.indexing.shape(op.results[0]))
         return all(
-            surely(4 * product(self.indexing.shape(read.tensor)) <= size)
-            or self._spreads(producer(read.tensor), steps)
+            surely(ratio * product(self.indexing.shape(read.tensor)) <= size)
+            or self._spreads(producer(read.tensor), steps, ratio)
             for read in self.indexing.reads(op, self._own_index(op))
         )
 
@@ -441,6 +487,18 @@ class _Fusion:
             if is_fusible and op.results and all(r.first_use is None for r in op.results):
                 op.detach()
                 op.erase()
+
+
+def _arithmetic(op: Operation) -> list[str]:
+    return [inner.name for inner in op.regions[0].walk() if computes_data(inner)]
+
+
+def _is_function(name: str) -> bool:
+    return name.startswith("math.") and name != "math.fma"
+
+
+def _divides(name: str) -> bool:
+    return "div" in name or "rem" in name
 
 
 def _has_loop(op: Operation) -> bool:

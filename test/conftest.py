@@ -35,6 +35,7 @@ SLOW = (
     "gradients/test_training.py::test_a_deep",
     "gradients/test_training.py::test_a_library",
     "gradients/test_training.py::test_a_network",
+    "gradients/test_training.py::test_a_norm",
     "gradients/test_training.py::test_a_unet",
     "gradients/test_training.py::test_an_expanded",
     "gradients/test_training.py::test_autocast",

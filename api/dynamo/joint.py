@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,6 +81,12 @@ def _replace(node: fx.Node, position: int, new: fx.Node) -> None:
         old.replace_all_uses_with(new)
 
 
+def _result(node: fx.Node, position: int, build: _Builder) -> Any:
+    """The one node that picks this result from now on. Two would each be saved."""
+    _replace(node, position, new := build(operator.getitem, node, position))
+    return new
+
+
 def _draw_mask(sizes: Any, order: Any, probability: float) -> torch.Tensor:
     return _empty_mask(sizes, order, probability).bernoulli_(probability)
 
@@ -127,24 +134,56 @@ def _widen_norm(node: Any, build: _Builder) -> None:
                 old.replace_all_uses_with(new if position else build.cast(new, example.dtype))
 
 
-def _batch_norm(node: Any, build: _Builder) -> None:
+def _norm(normalized: Callable[..., fx.Node | None], node: Any, build: _Builder) -> None:
     """Normalizes with elementwise ops, which the backward pass can repeat without the sums."""
-    (x, weight, bias), (y, mean, *_) = node.args[:3], node.meta["val"]
-    *_, is_training, _momentum, _epsilon = node.args
-    if is_training is not True or not y.is_cpu or mean.dtype.itemsize < 4:
+    y, mean, *_ = node.meta["val"]
+    if not y.is_cpu or mean.dtype.itemsize < 4:
         return
-    shape = [-1, *[1] * (y.dim() - 2)]
-    scale = build(operator.getitem, node, 2)
+    statistics = (_result(node, n, build) for n in (1, 2))
+    if new := normalized(build, build.cast(node.args[0], mean.dtype), *statistics, *node.args[1:]):
+        new = build.cast(new, y.dtype)
+        if memory_order(new.meta["val"]) != memory_order(y):
+            new = build(_ATEN.clone.default, new, memory_format=torch.contiguous_format)
+        if memory_order(new.meta["val"]) == memory_order(y):
+            _replace(node, 0, new)
+
+
+def _by_channel(build: _Builder, x: Any, mean: Any, scale: Any, weight: Any, bias: Any) -> Any:
+    """The statistics have the shape [C] or [N, C]."""
     scale = scale if weight is None else build(_ATEN.mul.Tensor, scale, weight)
-    shift = build(_ATEN.mul.Tensor, build(operator.getitem, node, 1), scale)
+    shift = build(_ATEN.mul.Tensor, mean, scale)
     shift = (
         build(_ATEN.neg.default, shift) if bias is None else build(_ATEN.sub.Tensor, bias, shift)
     )
+    shape = [*build.sizes(scale), *[1] * (x.meta["val"].dim() - 2)]
     scale, shift = (build(_ATEN.view.default, vector, shape) for vector in (scale, shift))
-    scaled = build(_ATEN.mul.Tensor, build.cast(x, mean.dtype), scale)
-    normalized = build.cast(build(_ATEN.add.Tensor, scaled, shift), y.dtype)
-    if memory_order(normalized.meta["val"]) == memory_order(y):
-        _replace(node, 0, normalized)
+    return build(_ATEN.add.Tensor, build(_ATEN.mul.Tensor, x, scale), shift)
+
+
+def _batch_norm(build: _Builder, x: Any, mean: Any, reciprocal: Any, *args: Any) -> Any:
+    weight, bias, *_, is_training, _momentum, _epsilon = args
+    return _by_channel(build, x, mean, reciprocal, weight, bias) if is_training is True else None
+
+
+def _group_norm(build: _Builder, x: Any, mean: Any, reciprocal: Any, *args: Any) -> Any:
+    weight, bias, batch, channels, _plane, groups, _epsilon = args
+    if not isinstance(channels, int):
+        return None
+
+    def by_channel(statistic: fx.Node) -> Any:
+        column = build(_ATEN.unsqueeze.default, statistic, 2)
+        repeated = build(_ATEN.expand.default, column, [batch, groups, channels // groups])
+        dense = build(_ATEN.clone.default, repeated, memory_format=torch.contiguous_format)
+        return build(_ATEN.view.default, dense, [batch, channels])
+
+    return _by_channel(build, x, by_channel(mean), by_channel(reciprocal), weight, bias)
+
+
+def _layer_norm(build: _Builder, x: Any, mean: Any, reciprocal: Any, *args: Any) -> Any:
+    _shape, weight, bias, _epsilon = args
+    y = build(_ATEN.mul.Tensor, build(_ATEN.sub.Tensor, x, mean), reciprocal)
+    y = y if weight is None else build(_ATEN.mul.Tensor, y, weight)
+    return y if bias is None else build(_ATEN.add.Tensor, y, bias)
 
 
 def _batch_norm_backward(node: Any, build: _Builder) -> None:
@@ -261,8 +300,10 @@ _Rewrites = dict[str, Callable[[Any, _Builder], None]]
 _SPLITS: _Rewrites = {
     "native_dropout": _dropout,
     "_log_softmax": _log_softmax,
-    "_native_batch_norm_legit": _batch_norm,
-    "_native_batch_norm_legit_functional": _batch_norm,
+    "_native_batch_norm_legit": partial(_norm, _batch_norm),
+    "_native_batch_norm_legit_functional": partial(_norm, _batch_norm),
+    "native_group_norm": partial(_norm, _group_norm),
+    "native_layer_norm": partial(_norm, _layer_norm),
     "native_batch_norm_backward": _batch_norm_backward,
     "convolution_backward": _convolution_backward,
 }

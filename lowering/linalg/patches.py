@@ -40,4 +40,4 @@ def col2im(
         row = ravel((index[-3], *tap), (result.shape[-3], *kernel))
         return x[*index[:-3], row, ravel(patch, grid)]
 
-    return sum_over_windows(b, result, (-2, -1), windows, grid, share, has_share_per_tap=True)
+    return sum_over_windows(b, result, (-2, -1), windows, grid, share)

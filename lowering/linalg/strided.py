@@ -42,7 +42,7 @@ def unfold_backward(
         return gradient[*replaced(index, axis, *window), *tap]
 
     windows, counts = [Window(size, step)], (gradient.shape[axis],)
-    return sum_over_windows(b, result, [axis], windows, counts, share, has_share_per_tap=True)
+    return sum_over_windows(b, result, [axis], windows, counts, share)
 
 
 @lowers("as_strided")

@@ -112,7 +112,6 @@ def sum_over_windows(
     windows: Sequence[Window],
     counts: Shape,
     share: Share,
-    has_share_per_tap: bool = False,
 ) -> Tensor:
     """Each element adds its shares of the windows that have a tap on it.
 
@@ -121,24 +120,20 @@ def sum_over_windows(
     dtype, extents = like.dtype.widened, overlaps(windows)
     if 0 in (*counts, *extents):
         return b.full(like, 0)
-    # Behind a branch no share is read twice, so the op that computes them can join this kernel.
-    # Strided taps are slow to store, which makes that the larger gain.
-    branches = has_share_per_tap and windows[-1].stride != 1
 
     def term(index: Shape, nth: Sequence[Dim]) -> Value:
         positions = [index[dim] for dim in dims]
         outputs, taps, exists = zip(*map(_covering, windows, counts, positions, nth))
-        guards, keeps = (exists, True) if branches else (exists[:-1], exists[-1])
-        if not branches:  # Along a row, a clamp keeps the loads plain.
-            outputs = (*outputs[:-1], clamp(outputs[-1], 0, counts[-1] - 1))
-            taps = (*taps[:-1], clamp(taps[-1], 0, windows[-1].size - 1))
+        # A branch saves work for a whole row. Within one, a clamp keeps the loads plain.
+        outputs = (*outputs[:-1], clamp(outputs[-1], 0, counts[-1] - 1))
+        taps = (*taps[:-1], clamp(taps[-1], 0, windows[-1].size - 1))
         return b.when(
-            all_of(*guards),
-            lambda: b.select(keeps, share(index, outputs, taps).to(dtype), 0),
+            all_of(*exists[:-1]),
+            lambda: b.select(exists[-1], share(index, outputs, taps).to(dtype), 0),
             lambda: b.value(0, dtype),
         )
 
-    if not branches and isinstance(count := product(extents), int) and count <= _MOST_UNROLLED:
+    if isinstance(count := product(extents), int) and count <= _MOST_UNROLLED:
         places = [unravel(n, extents) for n in range(count)]
         return b.tabulate(like, lambda *index: reduce(add, (term(index, nth) for nth in places)))
     return b.sum(Ranked(like.shape, dtype), extents, term).to(like.dtype)

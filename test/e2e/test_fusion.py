@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import ANY_SIZE, case, channels_last, checked, integers, randn, with_holes
+from harness import ANY_SIZE, assert_same, case, channels_last, checked, integers, randn, with_holes
 
 import torchloom
 
@@ -26,6 +26,11 @@ ONE_KERNEL = {
         lambda x: (up(x.permute(2, 0, 1)[None].float())[..., 2:9, 5:] - 9) / 3, integers(30, 50, 3)
     ),
     "add": case(lambda x, y: up(x) + y, randn(1, 2, 6, 11), randn(1, 2, 21, 45)),
+    "weighted_patches": case(
+        lambda x, w: F.fold(F.unfold(x, 3, 1, 1, 2) * w, 16, 3, 1, 1, 2),
+        randn(1, 4, 16, 16),
+        randn(64),
+    ),
     "elementwise_diamond": case(lambda x: (x * x.sigmoid()).t() + 1, randn(9, 20)),
 }
 
@@ -66,6 +71,26 @@ def test_nothing_in_between_reaches_memory(name):
 def test_a_chain_is_cut_where_each_step_would_multiply_the_work(step):
     text = torchloom.lower(lambda x: step(step(step(x))), randn(1, 2, 16, 16), to="loops")
     assert text.count("func.call") == 3
+
+
+def standardized(x):
+    return x - x.mean(1, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    ("shared", "kernels"),
+    [
+        (lambda x, y: (x * 2 + 1).relu(), 2),
+        (lambda x, y: x.exp(), 3),
+        (lambda x, y: 1 / x, 3),
+        (lambda x, y: x + y, 3),
+        (lambda x, y: x[:, ::2] + 1, 3),
+    ],
+)
+def test_a_value_of_two_kernels_is_repeated_if_it_is_cheap_and_adds_no_loads(shared, kernels):
+    function, inputs = lambda x, y: standardized(shared(x, y)), (randn(9, 40), randn(9, 40) + 1)
+    assert torchloom.lower(function, inputs, to="loops").count("func.call") == kernels
+    assert_same(torchloom.compile(function, inputs)(*inputs), function(*inputs))
 
 
 def test_an_activation_is_applied_by_the_layer_before_it():

@@ -127,6 +127,18 @@ def test_a_layer_saves_one_image_and_equal_layers_share_programs(calls):
     assert sum(y.shape == x.shape for y in saved_by(compiled(model), x)) == 5 + 1
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("has_weights", [True, False])
+@pytest.mark.parametrize("norm", [partial(nn.GroupNorm, 2, 8), partial(nn.LayerNorm, 12)])
+def test_a_norm_with_an_activation_saves_only_its_input(norm, has_weights, layout):
+    model = nn.Sequential(norm(1e-3, has_weights), nn.SiLU())
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    x = randn(3, 8, 5, 12).to(memory_format=layout).requires_grad_()
+    assert_trains_as_eager(model, x)
+    assert sum(y.numel() == x.numel() for y in saved_by(compiled(model), x)) == 1
+
+
 @pytest.mark.parametrize("function", [lambda x: (x * 2).exp() + 1, lambda x: (x + 1).sin() * 2])
 def test_what_eager_does_not_save_may_be_modified(function):
     def gradient(function):
