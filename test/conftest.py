@@ -22,6 +22,7 @@ SLOW = (
     "cuda/test_simulated.py",
     "gradients/test_determinism.py",
     "gradients/test_region_gradients.py::test_gradcheck",
+    "gradients/test_region_gradients.py::test_pools[align_few_samples_any",
     "gradients/test_region_gradients.py::test_pools[any_size",
     "gradients/test_region_gradients.py::test_pools[bfloat16",
     "gradients/test_region_gradients.py::test_pools[float64",

@@ -23,7 +23,11 @@ from torchloom.lowering.linalg.regions import own_channel
 from torchloom.shape_lib.dtypes import INT32, INT64
 from torchloom.shape_lib.indices import Shape, unravel
 from torchloom.shape_lib.meta import Ranked
-from torchloom.shape_lib.symbolic import Dim, Float, maximum
+from torchloom.shape_lib.symbolic import Dim, Float, choose, maximum, surely
+
+# With more, a pixel's vectors of channels pay for its search through the boxes.
+_MOST_SPREAD_CHANNELS = 16
+_MOST_PIXELS_PER_SAMPLE = 256  # A spread clears and copies all pixels, so it is not for empty maps.
 
 
 class _Share(NamedTuple):
@@ -114,6 +118,54 @@ def _with_term(total: Value, grad: Value, down: _Share, across: _Share) -> Value
     return b.select(weight.is_nan(), total, more)
 
 
+def _tables_of_taps(samples: Samples) -> tuple[Tensor, Tensor]:
+    """The pixel, or -1, and the weight: for each of two taps, each box, and each sample in it."""
+    b, axis, ratio = samples.b, samples.axis, samples.ratio
+    shape = (2, axis.rois.shape[0], axis.bins * ratio)
+
+    def tap(side: Dim, box: Dim, sample: Dim) -> tuple[Value, Value]:
+        bin_, n = sample // ratio, b.value(sample % ratio, INT32)
+        n -= samples.inside.first[box, bin_]
+        low, high = samples.taps(box, bin_, b.index(n))
+        weight = b.select(side < 1, low.weight, high.weight)
+        exists = (n >= 0) & (n < samples.inside.length[box, bin_]) & ~weight.is_nan()
+        pixel = b.value(choose(side < 1, low.pixel, high.pixel), INT32)
+        return b.select(exists, pixel, -1), weight / ratio
+
+    pixels = b.tabulate(Ranked(shape, INT32), lambda *i: tap(*i)[0])
+    return pixels, b.tabulate(Ranked(shape, axis.dtype.widened), lambda *i: tap(*i)[1])
+
+
+def _spread_samples(
+    result: Ranked, grad: Tensor, rois: Tensor, samples: Sequence[Samples]
+) -> Tensor:
+    """With a fixed number of samples, each is a point with four taps, as in a warp."""
+    b, (images, channels, height, width), ratio = grad.builder, result.shape, samples[0].ratio
+    (rows, down), (columns, across) = map(_tables_of_taps, samples)
+    image, points = image_numbers(result, rois), (rois.shape[0], rows.shape[2], columns.shape[2])
+    dtype, index_type = result.dtype.widened, integer_type_for(images * height * width)
+
+    def update(_: Dim, channel: Dim, box: Dim, i: Dim, j: Dim) -> Value:
+        return grad[box, channel, i // ratio, j // ratio]
+
+    def position(_: Dim, tap: Dim, box: Dim, i: Dim, j: Dim) -> Value:
+        y, x = rows[tap // 2, box, i].to(index_type), columns[tap % 2, box, j].to(index_type)
+        return b.select((y >= 0) & (x >= 0), (y + image(box) * height) * width + x, -1)
+
+    def weight(_: Dim, tap: Dim, box: Dim, i: Dim, j: Dim) -> Value:
+        return down[tap // 2, box, i] * across[tap % 2, box, j]
+
+    # A tile takes a band of the first of these axes, so one image is cut by its rows.
+    places = (images, height, width)[images == 1 :]
+    sums = b.spread(
+        Ranked((1, channels, *places), dtype),
+        b.tabulate(Ranked((1, channels, *points), dtype), update),
+        b.tabulate(Ranked((1, 4, *points), index_type), position),
+        b.tabulate(Ranked((1, 4, *points), dtype), weight),
+    )
+    return b.tabulate(result, lambda n, c, *pixel: sums[0, c, *(n, *pixel)[-len(places) :]])
+
+
 @lowers("torchvision._roi_align_backward")
 def roi_align_backward(
     b: TensorBuilder,
@@ -133,7 +185,12 @@ def roi_align_backward(
     if 0 in grad.shape:
         return b.full(result, 0)
     axes = box_axes(result, rois, scale, rows, columns)
-    down, across = (_shares_of_samples(Samples(axis, ratio, aligned)) for axis in axes)
+    samples = [Samples(axis, ratio, aligned) for axis in axes]
+    count = rois.shape[0] * rows * columns * samples[0].ratio ** 2
+    is_sparse = surely(count * _MOST_PIXELS_PER_SAMPLE < result.shape[0] * height * width)
+    if count != 0 and surely(result.shape[1] <= _MOST_SPREAD_CHANNELS) and not is_sparse:
+        return _spread_samples(result, grad, rois, samples)
+    down, across = map(_shares_of_samples, samples)
     runs = _covering_bins(down), _covering_bins(across)
     boxes = _boxes_by_image(result, rois, height, lambda box, y: runs[0].length[box, y] > 0)
 
