@@ -210,6 +210,8 @@ class Grid(Plan):
     along: int = 0
     alignment: int = 1
     """What the distance between a thread's results is a multiple of."""
+    adjacent: bool = False
+    """Whether they are neighbours along that loop instead, so that their windows overlap."""
     lanes: int = 1
     vectorize: Literal["results", "terms"] = "results"
     """Whether the lanes are adjacent results along the last loop, or adjacent terms."""

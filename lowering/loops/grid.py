@@ -13,12 +13,14 @@ from torchloom.dialects.formulas import evaluate, round_up
 from torchloom.dialects.loom import BLOCK, THREAD, AtomicOp, ScatterOp, SeparableOp, SpreadOp
 from torchloom.dialects.plans import Grid
 from torchloom.lowering.builder.control import Builder
+from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.grid_taps import NestedTaps
 from torchloom.lowering.loops.grid_teams import Teams, row_axes, shared_reductions
 from torchloom.lowering.loops.kernel import Kernel
 from torchloom.lowering.loops.pointwise import loop_tiler
 from torchloom.lowering.loops.scatter import apply_update
 from torchloom.lowering.loops.schedule import KernelBody, Schedule
+from torchloom.lowering.loops.tiling import overlapping_start
 from torchloom.shape_lib.indices import Shape, replaced, unravel
 from torchloom.shape_lib.symbolic import (
     Dim,
@@ -55,6 +57,10 @@ class GridSchedule(Schedule[Grid]):
         if plan.lanes > 1 and isinstance(op := kernel.anchor, SeparableOp):
             filtered = {kernel.crop[axis.data.dim].follower for axis in op.axes}
             self.require(filtered.isdisjoint(plan.loops[-1]), "lanes along no filtered axis")
+        if plan.adjacent:
+            size = kernel.loop_sizes(plan.loops)[plan.along] if plan.loops else 1
+            is_last = plan.along == len(plan.loops) - 1
+            self.require(not is_last and size >= plan.results, "an outer loop of 'results' or more")
         if has_teams:
             self._check_teams()
             self.teams = Teams(kernel, plan, maximum(evaluate(plan.parts, sizes), 1))
@@ -104,16 +110,18 @@ class GridSchedule(Schedule[Grid]):
         """The last loop has `size` results. Its last vector may be short, and goes one by one."""
         lanes = self.plan.lanes
 
-        def write_lane(lane: Dim, *counters: Shape) -> None:
+        def write_lane(lane: Dim, *counters: Shape) -> list[Value]:
             write(*((*outer, last * lanes + lane) for *outer, last in counters))
+            return []
 
         if size % lanes == 0:
-            return write_lane(b.lane(lanes), *counters)
+            write_lane(b.lane(lanes), *counters)
+            return
         for own in counters:
             b.branch(
                 (left := size - own[-1] * lanes) >= lanes,
                 lambda: write_lane(b.lane(lanes), own),
-                lambda: b.fold(left, [], lambda lane: write_lane(lane, own) or []),
+                lambda: b.fold(left, [], lambda lane: write_lane(lane, own)),
             )
 
     def _launch(self, b: Builder, sizes: Sequence[Dim], run: Callable[[Shape], Any]) -> None:
@@ -128,6 +136,13 @@ class GridSchedule(Schedule[Grid]):
         """Calls `run` with several indices at once. Past the loop's end it repeats the last."""
         loop, results = self.plan.along, self.plan.results
         size = sizes[loop]
+        if self.plan.adjacent:
+
+            def each_run(index: Shape) -> None:
+                first = overlapping_start(index[loop], results, size)
+                run(*(replaced(index, loop, first + n) for n in range(results)))
+
+            return self._launch(b, replaced(sizes, loop, ceil_div(size, results)), each_run)
         distance = round_up(ceil_div(size, results), self.plan.alignment)
         if isinstance(size, int):
             results = constant(ceil_div(size, distance))

@@ -41,7 +41,7 @@ class Combination:
 class Selection:
     """An extreme and its position. The first tie or NaN wins."""
 
-    is_no_better: Operation
+    is_no_better: Any  # the op that compares a value with the best
 
     def neutral(self, b: Builder, initial: State) -> list[Value]:
         return list(initial)

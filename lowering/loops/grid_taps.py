@@ -2,11 +2,13 @@
 
 Any op allows that order, unless it goes forwards. Results that differ in no reduced axis go through
 the loops together, so their taps are looked up once and their loads are under way at the same time.
+Neighbours along a pool's first axis share the rows that their windows have in common.
 """
 
 from collections.abc import Sequence
 
 from torchloom.dialects.loom import SeparableOp
+from torchloom.dialects.loom_axes import AxisKind
 from torchloom.lowering.builder.taps import (
     AxisReduction,
     axis_reductions,
@@ -18,6 +20,17 @@ from torchloom.lowering.loops.elements import Stage
 from torchloom.lowering.loops.schedule import KernelBody
 from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.symbolic import Dim
+
+_MOST_UNROLLED_TAPS = 16
+
+
+def slides(op: SeparableOp) -> bool:
+    """Whether it is a pool whose neighbours along the first axis share most of their windows."""
+    first = next(iter(op.axes)).data
+    is_plain = first.kind is AxisKind.WINDOW and op.combiner.data in ("sum", "max")
+    return (
+        is_plain and first.dilation == 1 and 4 * first.stride <= first.taps <= _MOST_UNROLLED_TAPS
+    )
 
 
 class NestedTaps:
@@ -35,7 +48,24 @@ class NestedTaps:
         windows = {tuple(index[reduction.dim] for reduction in self.reductions) for index in needed}
         is_shared = len(needed) > len(windows) == 1
         known = dict(zip(needed, self._in_order(needed))) if is_shared else {}
+        if not is_shared and len(needed) > 1 and slides(self.op):
+            known = {index: self._from_shared_rows(index) for index in needed}
         return lambda index: known.get(index) or self._in_order([index])[0]
+
+    def _from_shared_rows(self, index: Shape) -> list[Value]:
+        b, (reduction, *inner) = self.body.b, self.reductions
+        output = index[reduction.dim]
+        state = identity = [b.broadcast(x, b.lanes_in(*index)) for x in reduction.identity()]
+        for k in range(reduction.axis.taps):
+            at = replaced(index, reduction.dim, reduction.position(output, k))
+
+            def row() -> list[Value]:
+                exists = reduction.exists(output, k)
+                return b.branch(exists, lambda: self._reduced(inner, [at])[0], lambda: identity)
+
+            tap = b.shared(("row", self.op, at), row, lambda _: b.depth)
+            state = reduction.combine(output, k, state, tap)
+        return state
 
     def _in_order(self, indices: Sequence[Shape]) -> list[list[Value]]:
         def flat(reductions: Sequence[AxisReduction]) -> list[Value]:

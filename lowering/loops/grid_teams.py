@@ -43,7 +43,7 @@ class Shared(NamedTuple):
     """A reduction that every result needs at one place, so that no team's members diverge."""
 
     op: GenericOp
-    index: Shape  # for the results at `Kernel.index`
+    place: Shape  # for the results at `Kernel.index`
     merger: Merger
     loops: Sequence[int]  # the reduced ones, with those along memory last
     extents: Shape
@@ -70,7 +70,7 @@ def shared_reductions(kernel: Kernel) -> list[Shared]:
 
 def row_axes(kernel: Kernel, reductions: Sequence[Shared]) -> tuple[int, ...]:
     """The axes of the results along which all have the same reductions, in memory's order."""
-    used = symbols_of(*(at for reduction in reductions for at in reduction.index))
+    used = symbols_of(*(at for reduction in reductions for at in reduction.place))
     axes = (axis for axis in kernel.destinations[0].order if kernel.shape[axis] != 1)
     return tuple(axis for axis in axes if reductions and kernel.index[axis] not in used)
 
@@ -136,7 +136,7 @@ class Teams:
 
     def _index_of(self, reduction: Shared, member: _Member) -> Shape:
         index = self.kernel.index_from(self.plan.loops, member.counters)
-        return self.kernel.moved(reduction.index, index)
+        return self.kernel.moved(reduction.place, index)
 
     def _with_reductions(
         self, body: KernelBody, member: _Member, scratch: Sequence[Sequence[Value]]
@@ -159,8 +159,9 @@ class Teams:
             else:
                 state = self._reduced_terms(elements, member, reduction)
             values = zip(reduction.op.results, merger.merged(b, initial, state))
-            given = {(x, index): value for x, value in values}
-            elements = replace(elements, given={**elements.given, **given})
+            given = dict(elements.given)
+            given.update(((x, index), value) for x, value in values)
+            elements = replace(elements, given=given)
         return elements
 
     def _initial(self, elements: Elements, reduction: Shared, index: Shape) -> list[Value]:

@@ -8,6 +8,7 @@ from torchloom.base.errors import CompileError
 from torchloom.dialects.loom import ScatterOp, SeparableOp
 from torchloom.dialects.plans import Grid, Loops, Plan, Staged
 from torchloom.lowering.loops.grid import WARP
+from torchloom.lowering.loops.grid_taps import slides
 from torchloom.lowering.loops.grid_teams import shared_reductions
 from torchloom.lowering.loops.grid_tiles import StagedSchedule
 from torchloom.lowering.loops.kernel import Kernel
@@ -34,6 +35,11 @@ def plan_grid(kernel: Kernel, costs: GpuCosts) -> list[Plan]:
 
 def _plan_several(kernel: Kernel, loops: Loops, costs: GpuCosts) -> Grid:
     sizes, count = kernel.loop_sizes(loops), costs.results_per_thread
+    if isinstance(op := kernel.anchor, SeparableOp) and slides(op):
+        rows = (kernel.crop[next(iter(op.axes)).data.dim].follower,)
+        if rows in loops[:-1] and surely(sizes[along := loops.index(rows)] >= 2 * count):
+            threads = costs.block_threads
+            return Grid(loops=loops, threads=threads, results=count, along=along, adjacent=True)
     sharing = _sharing_taps(kernel, loops)
     is_large = surely(product(kernel.shape) >= 4 * costs.enough_threads)
     if _looks_taps_up(kernel) and is_large and any(surely(sizes[n] >= 4 * count) for n in sharing):

@@ -57,6 +57,10 @@ CASES = {
         lambda x: F.max_pool2d(x, 3, 1, 1), channels_last(with_holes(ACTIVATIONS.contiguous()))
     ),
     "joined_channels": case(lambda x: torch.cat([x, x.relu().flip(3)], 1), ACTIVATIONS),
+    "sliding_windows": case(
+        lambda x: (F.max_pool2d(x, 5, 1, 2), F.avg_pool2d(x, (4, 2), 1, (2, 0), True, False)),
+        with_holes(randn(2, 170, 21, 20)),
+    ),
     "planes": case(lambda x: x.contiguous(), ACTIVATIONS),
     "added_transpose": case(lambda x: x + x.t(), randn(370, 370)),
     "any_sum": any_size(
@@ -155,3 +159,8 @@ def test_what_follows_the_crops_of_a_resize_is_one_kernel():
 def test_a_resize_of_bytes_reads_few_lines_at_a_time():
     counts = traffic(resize((100, 128), antialias=True), integers(1, 3, 300, 384))
     assert counts.lines < 2 * counts.requests
+
+
+def test_overlapping_windows_share_their_loads():
+    x = randn(2, 200, 20, 20)
+    assert traffic(lambda x: F.max_pool2d(x, 5, 1, 2), x).requests < 12 * x.numel() / 32

@@ -23,6 +23,8 @@ func.func @loops(%x: memref<?xf32>, %zero: index, %four: index, %n: index, %flag
     %less = arith.cmpi slt, %ints, %ints : vector<4xi32>
     // CHECK: %g = vector.gather %x[%i] [%offsets], %mask, %v : memref<?xf32>, vector<4xi64>, vector<4xi1>, vector<4xf32> into vector<4xf32>
     %g = vector.gather %x[%i] [%offsets], %mask, %v : memref<?xf32>, vector<4xi64>, vector<4xi1>, vector<4xf32> into vector<4xf32>
+    // CHECK: %theirs = loom.exchange %ints distance 32 : vector<4xi32>
+    %theirs = loom.exchange %ints distance 32 : vector<4xi32>
     // CHECK: %runs = loom.gather_runs %x[%i] [%ints] : memref<?xf32>, vector<4xi32> into vector<8xf32>
     %runs = loom.gather_runs %x[%i] [%ints] : memref<?xf32>, vector<4xi32> into vector<8xf32>
     // CHECK: %picked = loom.permute %v[%ints] group 4 : vector<4xf32>, vector<4xi32>

@@ -105,6 +105,7 @@ GPU_PROGRAMS = {
     "whole_argmin": (lambda x: x.round().argmin(), channels_last(IMAGE), randn(2, 3, 2, 3)),
     "instance_norm": (F.instance_norm, channels_last(DEEP)),
     "variance": (lambda x: x.var((0, 2, 3)), channels_last(DEEP), randn(1, 24, 2, 3)),
+    "sliding_pool": (lambda x: F.avg_pool2d(x, 5, 1, 2), IMAGE),
     "added_transpose": (lambda x: x[..., :37] + x[..., 8:].mT, IMAGE),
 }
 ON_A_GPU = [
@@ -151,6 +152,7 @@ def random_gpu_plan(rng, plan):
         "along": pick(range(3)),
         "alignment": pick((1, 3, 32)),
     }
+    several["adjacent"] = pick((False, True))
     teams = plans.Grid(
         **shared,
         row=row,
