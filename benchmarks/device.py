@@ -44,7 +44,7 @@ def jobs_for(rows: list[str], files: list[str]) -> list[Job]:
     def batches(names: list[str], size: int, is_test: bool = False) -> list[Job]:
         return [Job(names[n : n + size], is_test) for n in range(0, len(names), size)]
 
-    own = [x for x in files if x.endswith("on_gpu.py") or x.startswith("test/cuda")]
+    own = [x for x in files if _is_first(x)]
     return [
         *batches(own, 1, True),
         *batches([x for x in rows if group_of(x) not in _NETWORKS], _ROWS_PER_PROCESS),
@@ -53,10 +53,15 @@ def jobs_for(rows: list[str], files: list[str]) -> list[Job]:
     ]
 
 
+def _is_first(file: str) -> bool:
+    """These need a device most, or take longest."""
+    return file.endswith(("on_gpu.py", "launching.py", "opinfo.py", "opinfo_gradients.py"))
+
+
 def test_files() -> list[str]:
     paths = sorted((ROOT / "test").glob("*/test_*.py"))
     tables = [x for x in paths if "checked(" in x.read_text() and x.parent.name != "onnx"]
-    own = [x for x in paths if x.match("*on_gpu.py") or x.name == "test_opinfo.py"]
+    own = [x for x in paths if _is_first(x.name) or "@with_gpu" in x.read_text()]
     return [str(x.relative_to(ROOT)) for x in dict.fromkeys([*own, *tables])]
 
 

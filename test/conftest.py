@@ -131,6 +131,10 @@ def pytest_configure(config):
         import simulation
 
         simulation.start()
+    if devices.chosen == "cuda":
+        import torch
+
+        torch.backends.cudnn.allow_tf32 = False  # The reference is float32 on the CPU.
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
@@ -146,7 +150,13 @@ def pytest_collection_modifyitems(items):
         if item.nodeid.removeprefix("test/").startswith(SLOW):
             item.add_marker(pytest.mark.slow)
         is_table = hasattr(getattr(item, "function", None), "cases")
-        if is_table or "gpu" in item.fixturenames or "test_opinfo.py" in item.nodeid:
+        is_sampled = re.search(
+            "test_opinfo.*::test_(samples|gradients)_agree_with_eager", item.nodeid
+        )
+        needs_one = any(
+            x.kwargs.get("reason") == "needs a GPU" for x in item.iter_markers("skipif")
+        )
+        if is_table or is_sampled or needs_one or "gpu" in item.fixturenames:
             item.add_marker(pytest.mark.device)
         if any(lacks and re.search(words, item.nodeid) for words, lacks in lacking.items()):
             item.add_marker(pytest.mark.skip(reason=f"not in PyTorch {torch.__version__}"))

@@ -45,6 +45,7 @@ def in_parts(graph: fx.GraphModule, role: Role, settings: Settings) -> Boxed:
     def around_unsupported_ops(graph: fx.GraphModule, role: Role) -> Boxed:
         ours, others = _partition(graph, is_chosen)
         lacking = (x for x in others if not (role.is_training and _is_left_by_choice(x)))
+        lacking = (x for x in lacking if not _is_for_a_gpus_library(origin_of(x)))
         # AOTAutograd has moved all writes to inputs to the end, as copies.
         if names := _names(node for node in lacking if op_name_of(node.target) != "copy_"):
             settings.warn(f"these ops run in eager: {names}")
@@ -81,6 +82,12 @@ def _is_left_by_choice(node: fx.Node) -> bool:
     is_only_saved = is_copy_of_input and all(user.op == "output" for user in node.users)
     is_draw = is_random(node.target) or repeats_a_draw(node)
     return is_only_saved or is_draw or is_faster_in_pytorch(node)
+
+
+def _is_for_a_gpus_library(node: fx.Node) -> bool:
+    """PyTorch calls it as well as a program would, so it needs no warning."""
+    is_left = OPS[op_name_of(node.target)].gpu_lacks or is_faster_in_pytorch(node)
+    return is_left and any(x.is_cuda for x in tensors_of(node))
 
 
 def _structure_of(graph: fx.Graph) -> tuple[Any, ...]:

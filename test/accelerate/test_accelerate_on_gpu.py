@@ -2,7 +2,6 @@
 
 import math
 import threading
-from contextlib import contextmanager
 from functools import partial
 
 import devices
@@ -147,8 +146,9 @@ def test_autocast(is_on):
     assert_as_eager(function, on_gpu(FLOATS), compiles=True)
 
 
-@contextmanager
-def noting_streams(monkeypatch):
+@pytest.fixture
+def streams(monkeypatch):
+    """The current one, for each segment that is computed."""
     streams, run = [], evaluation.Evaluator._run
 
     def noted(*args):
@@ -156,10 +156,10 @@ def noting_streams(monkeypatch):
         run(*args)
 
     monkeypatch.setattr(evaluation.Evaluator, "_run", noted)
-    yield streams
+    return streams
 
 
-def test_work_is_queued_before_another_stream_waits_for_it(monkeypatch):
+def test_work_is_queued_before_another_stream_waits_for_it(streams):
     x, home, side = FLOATS.cuda(), torch.cuda.current_stream(), torch.cuda.Stream()
 
     def function(x):
@@ -171,13 +171,12 @@ def test_work_is_queued_before_another_stream_waits_for_it(monkeypatch):
         home.wait_stream(side)
         return z, queued
 
-    with noting_streams(monkeypatch) as streams:
-        result, queued = torchloom.accelerate(function)(x)
+    result, queued = torchloom.accelerate(function)(x)
     assert (queued, streams) == (1, [home])
     assert torch.equal(result, shifted(shifted(x)))
 
 
-def test_work_stays_on_the_stream_of_its_call(monkeypatch):
+def test_work_stays_on_the_stream_of_its_call(streams):
     x, side, found = FLOATS.cuda(), torch.cuda.Stream(), []
 
     def function(x):
@@ -189,8 +188,8 @@ def test_work_stays_on_the_stream_of_its_call(monkeypatch):
         return z
 
     torch.cuda.synchronize()
-    with noting_streams(monkeypatch) as streams:
-        result = torchloom.accelerate(function)(x)
+    result = torchloom.accelerate(function)(x)
+    torch.cuda.synchronize()
     assert streams == [side, side]
     assert found[0] == result.tolist() == shifted(x).tolist()
 

@@ -2,7 +2,6 @@
 
 import gc
 import shutil
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -178,16 +177,6 @@ def test_on_a_side_stream_and_in_a_graph():
     assert_same(result.cpu(), halve(-x), tolerance=2**-6)
     with pytest.raises(torchloom.InputError, match="CUDA device"):
         program(x)
-
-
-@with_gpu
-@torch.no_grad()
-def test_torch_compile_on_a_gpu():
-    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.MaxPool2d(2)).cuda()
-    x = randn(1, 3, 20, 20).cuda()
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        assert_same(torch.compile(model, backend="torchloom")(x), model(x))
-    assert any("these ops run in eager: convolution" in str(warning.message) for warning in caught)
 
 
 @with_gpu

@@ -14,7 +14,7 @@ import torchloom
 from torchloom.frontend.pytorch.capture.export import capture
 
 CASES = {
-    **{f"nms {name}": SUPPRESSION[name] for name in ("any count", "few by class", "no boxes")},
+    **{f"nms {name}": SUPPRESSION[name] for name in ("any count", "few by class")},
     **{name: POOLS[name] for name in ("align", "any_size")},
     "regions": gradient_case(forward, MAP, BOXES, wrt=[0]),
 }

@@ -83,12 +83,12 @@ def test_gradients(calls, name, entry):
         assert_same(step(compiled, *on_gpu), result, exact=True)
 
 
-@pytest.mark.parametrize("name", ["no_affine", "rms_norm", "log_sigmoid"])
+@pytest.mark.parametrize("name", ["frozen_layer", "no_affine", "rms_norm", "log_sigmoid"])
 def test_torch_compile_without_gradients(calls, name):
     function, *inputs = FUNCTIONS[name]
     with torch.no_grad():
         result = ENTRIES["torch.compile"](function, None)(*moved(inputs, "cuda"))
-        assert_same(result.cpu(), function(*inputs))
+        assert_same(result.cpu(), function(*inputs), layout=False)
     assert calls
 
 

@@ -57,10 +57,11 @@ def _check_on_cpu(x: Layout) -> None:
 
 def _is_alike_on_gpu(x: Layout, size: Sizes, scales: Any, mode: str, antialias: bool) -> bool:
     """Whether eager's taps there are the CPU's. The two skip an unchanged axis differently."""
-    if mode == "nearest":
-        return scales is None or all(float(scale).is_integer() for scale in scales)
+    if mode == "nearest":  # The GPU's scale is always a float32.
+        return x.dtype is not torch.float64 and all(map(float.is_integer, scales or ()))
     is_changed = all(old != new for old, new in zip(x.shape[2:], size))
-    return is_changed and mode in ("bilinear", "bicubic") and not antialias
+    is_plain = mode in ("bilinear", "bicubic") and not antialias
+    return is_changed and is_plain and x.dtype.is_floating_point
 
 
 def _resized(layout: Layout, size: Sizes) -> Sizes:
