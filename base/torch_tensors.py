@@ -47,12 +47,11 @@ def hollow(
     strides: Sequence[int],
     offset: int,
     dtype: Any,
-    device: torch.device,
+    gpu: int,
 ) -> torch.Tensor:
     """A tensor without memory. Its ops go to a `__torch_dispatch__` that the caller must set."""
-    x: torch.Tensor = _make_hollow(
-        _Hollow, shape, strides, offset, None, dtype, torch.strided, device
-    )
+    place = () if gpu < 0 else (torch.strided, torch.device("cuda", gpu))
+    x: torch.Tensor = _make_hollow(_Hollow, shape, strides, offset, None, dtype, *place)
     x.__class__ = cls
     _refuse_address(_storage_of(x), NO_ADDRESS)  # An extension gets an error, not a null pointer.
     return x

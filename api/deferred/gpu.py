@@ -63,7 +63,7 @@ def agrees_with_the_cpu(callee: Callable[..., Any], keywords: tuple[str, ...], *
     """For an elementwise function. A class among the `kinds` stands for any such number."""
 
     def result(trial: int, is_moved: bool) -> Any:
-        values = []
+        values = list[Any]()
         for n, x in enumerate(kinds):
             if isinstance(x, Sampled):
                 own = _samples(x.dtype, n)[-1 - trial if x.is_scalar else ...]

@@ -7,7 +7,6 @@ from torchloom.deferred.layouts import (
     Eager,
     Layout,
     Sizes,
-    device_of,
     layout,
     viewed_strides,
 )
@@ -32,7 +31,7 @@ class View:
     def __init__(self, layout: Layout, offset: int = 0, steps: tuple[Step, ...] = ()) -> None:
         self.layout, self.offset, self.steps = layout, offset, steps
         self.shape, self.strides, self.dtype = layout.shape, layout.strides, layout.dtype
-        self.facts = self.shape, self.strides, offset, self.dtype, device_of(layout.gpu)
+        self.facts = self.shape, self.strides, offset, self.dtype, layout.gpu
 
     def _then(self, step: Step, strides: Sizes, skipped: int = 0, moves: bool = False) -> "View":
         steps, new = self.steps, layout(step.after, strides, self.dtype, self.layout.gpu)
