@@ -87,8 +87,12 @@ def _plan_vectors(kernel: Kernel, loops: Loops, costs: GpuCosts) -> Grid | None:
     small = (op for op, shape in shapes if is_broadcast(kernel, shape, costs))
     is_costly = any(costs.is_costly(inner.name) for op in small for inner in op.walk())
     plan = Grid(loops=loops, threads=costs.block_threads, lanes=lanes)
+    *sizes, size = kernel.loop_sizes(loops)
     if is_costly and len(loops) > 1 and not kernel.anchor:
         return replace(plan, results=costs.results_per_thread, along=len(loops) - 2)
+    if (count := costs.results_per_thread // lanes) > 1 and size % lanes == 0:
+        outer = (n for n, own in enumerate(sizes) if not surely(own < count))
+        return replace(plan, results=count, along=next(outer, len(sizes)))
     return plan
 
 

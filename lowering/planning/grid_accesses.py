@@ -69,12 +69,15 @@ def widest_lanes(
     def fits(lanes: int) -> bool:
         lane, moves = Symbol("lane", 0, lanes - 1), False
         for read, layout in accesses(lanes, lane):
+            is_large = not is_broadcast(kernel, layout.shape, costs)
             if lane not in symbols_of(*read.index):
+                if is_large and kernel.depends_on_data(*read.index):
+                    return False  # Each lane may have looked up a place of its own.
                 continue
             moving = [pair for pair in zip(read.index, layout.shape) if lane in symbols_of(pair[0])]
             if read.is_conditional and not surely(*(within(*pair) for pair in moving)):
                 return False
-            if not is_broadcast(kernel, layout.shape, costs):
+            if is_large:
                 start, size = layout.address(read.index) - lane, dtype_of(read.tensor.type).size
                 if start % lanes != 0 or lanes * size > costs.vector_bytes:
                     return False

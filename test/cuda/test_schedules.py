@@ -61,6 +61,9 @@ CASES = {
         lambda x: (F.max_pool2d(x, 5, 1, 2), F.avg_pool2d(x, (4, 2), 1, (2, 0), True, False)),
         with_holes(randn(2, 170, 21, 20)),
     ),
+    "enlarged_and_added": case(
+        lambda x: x + resize((50, 74), "nearest")(x[..., :25, :37]), randn(1, 41, 50, 74)
+    ),
     "planes": case(lambda x: x.contiguous(), ACTIVATIONS),
     "added_transpose": case(lambda x: x + x.t(), randn(370, 370)),
     "any_sum": any_size(
