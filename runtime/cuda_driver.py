@@ -30,7 +30,12 @@ def failure(name: str, status: int) -> DeviceError:
 
 
 def torch_failure(name: str, error: RuntimeError) -> DeviceError:
-    return DeviceError(f"{name} failed: {error}")
+    from torchloom.base.torch_errors import DeviceMemoryError
+
+    if isinstance(error, DeviceError):  # It names its call already.
+        return error
+    is_of_memory = isinstance(error, import_module("torch").OutOfMemoryError)
+    return (DeviceMemoryError if is_of_memory else DeviceError)(f"{name} failed: {error}")
 
 
 def address_of(name: str) -> int:

@@ -13,6 +13,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torchloom.base.errors import DeviceError
+from torchloom.runtime.cuda_driver import torch_failure
 
 _MOST_REMEMBERED = 1 << 13
 
@@ -23,6 +24,7 @@ class Function(NamedTuple):
     options: tuple[str, ...] = ()
     strided_axes: tuple[int, ...] = ()
     """It reads a view in place if one of these axes is contiguous. Others must be dense."""
+    alignment: int = 1  # Its kernels fault unless each tensor starts on a multiple of these bytes.
 
 
 FUNCTIONS = {
@@ -38,6 +40,7 @@ FUNCTIONS = {
         (3, 4),
         ("is_causal", "scale", "enable_gqa"),
         strided_axes=(-1,),
+        alignment=16,
     ),
 }
 
@@ -76,6 +79,8 @@ class Call:
         self._run: Callable[[], Any] = partial(callee, *inputs, **options)
         if callee is torch.convolution:  # Its bias is not optional, and keywords are slower.
             self._run = partial(callee, *inputs, None, *map(options.get, function.options))
+        if any(x.data_ptr() % function.alignment for x in inputs):  # An argument may be a view.
+            self._run = lambda: callee(*(x.clone() for x in inputs), **options)
         given = ", ".join(f"{x.dtype}{list(x.shape)}".removeprefix("torch.") for x in inputs)
         self._name = f"torch.{function.path}({given})"
 
@@ -89,7 +94,7 @@ class Call:
                 return result
             return self._laid_out(result)
         except RuntimeError as error:
-            raise DeviceError(f"{self._name} failed: {error}") from error
+            raise torch_failure(self._name, error) from error
 
     def _laid_out(self, result: Any) -> Any:
         """The layout of a result is up to the algorithm that PyTorch picks."""

@@ -169,6 +169,7 @@ def fused_attention(
         for axis in (0, 1)
     )
     fits = mask is None or (not is_causal and mask.rank <= 4 and mask.dtype in (BOOL, query.dtype))
+    fits &= not enable_gqa or key.dims[1] == value.dims[1]
     if broadcasts or not fits or not isinstance(scale, int | float):
         return None
     if not enable_gqa:

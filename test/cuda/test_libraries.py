@@ -1,5 +1,6 @@
 """Convolutions, products and attention on a GPU, which are calls of PyTorch's libraries."""
 
+import pickle
 import re
 import shutil
 import weakref
@@ -138,6 +139,9 @@ CASES = {
     "grouped attention": case(
         lambda *qkv: attention(*qkv, enable_gqa=True), heads(4, 5), heads(2, 7), heads(2, 7, seed=1)
     ),
+    "grouped attention that broadcasts values": case(
+        lambda *qkv: attention(*qkv, enable_gqa=True), heads(4, 9), heads(4, 9), heads(2, 9, seed=1)
+    ),
     "attention that broadcasts": case(attention, heads(4, 9), heads(1, 9), heads(1, 9, seed=1)),
 }
 
@@ -261,6 +265,29 @@ def test_a_failure_names_the_call_and_leaves_the_program_usable(driver, monkeypa
     with pytest.raises(torchloom.TorchloomError, match=f"{call} failed: CUDNN_STATUS_INTERNAL"):
         program(x, FILTERS)
     assert_same(program(x, FILTERS), F.conv2d(x, FILTERS))
+
+
+def test_a_librarys_lack_of_memory_is_pytorchs_error_too(driver, monkeypatch):
+    def failing(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    program = torchloom.compile(torch.mm, (x := randn(9, 9), randn(9, 9)), backend="cuda")
+    monkeypatch.setattr(torch, "matmul", failing)
+    with pytest.raises(torch.OutOfMemoryError, match=r"^torch\.matmul\(.*\) failed: CUDA") as kept:
+        program(x, x)
+    assert isinstance(pickle.loads(pickle.dumps(kept.value)), torchloom.TorchloomError)
+
+
+def test_attention_gets_no_argument_that_starts_at_an_odd_address(driver, monkeypatch):
+    def watched(*tensors, **options):
+        assert not any(x.data_ptr() % 16 for x in tensors)
+        return attention(*tensors, **options)
+
+    x = randn(73)[1:].view(1, 1, 9, 8)
+    program = torchloom.compile(lambda x: attention(*[x.clone()] * 3), (x,), backend="cuda")
+    monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
+    for _ in range(2):
+        assert_same(program(x.neg_()), attention(x, x, x))
 
 
 def test_results_are_freed_as_the_call_goes_on(driver, monkeypatch):

@@ -242,7 +242,7 @@ def test_a_lack_of_memory_for_constants_or_a_copy(allocator, monkeypatch):
     with pytest.raises(torchloom.TorchloomError, match="empty_strided failed: CUDA out of memory"):
         compiled(lambda x: x + X, None)
     monkeypatch.setattr(torch.Tensor, "contiguous", lambda x: allocator.maker((), (), None, None)())
-    with pytest.raises(torchloom.TorchloomError, match="contiguous failed: CUDA out of memory"):
+    with pytest.raises(torch.OutOfMemoryError, match="contiguous failed: CUDA out of memory"):
         program(other)
 
 
