@@ -53,6 +53,10 @@ class Program:
         self._scalars = [n for n, spec in enumerate(outputs) if spec.is_scalar]
         self._takes_tensors = not all(spec.is_scalar for spec in self._inputs)
         self._may_warn = any(spec.dtype.is_float for spec in outputs)  # of a lost gradient
+        if sys.modules.get("torch"):  # Dynamo would trace the checks and the callback, and fail.
+            from torchloom.base.torch_calls import hide_from_dynamo
+
+            hide_from_dynamo(Program.__call__)
 
     @property
     def assumptions(self) -> tuple[str, ...]:

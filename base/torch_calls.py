@@ -1,10 +1,10 @@
 """The private API of PyTorch that makes a call of a program cheap. Inductor's code uses the same.
 
-A saved program may run with any release of PyTorch, so each use has a public way too.
+A saved program may run with any release of PyTorch, so each use can do without.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -38,6 +38,15 @@ def tensor_maker(
         return make
     index, current = device.index, torch._C._cuda_getDevice  # It allocates on the current device.
     return lambda: make() if current() == index else public()
+
+
+@cache
+def hide_from_dynamo(function: Any) -> None:
+    """As `torch.compiler.disable`, but with no wrapper to call and no import of Dynamo."""
+    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    if hasattr(frames, "set_code_exec_strategy"):
+        function._torchdynamo_disable, skip = True, frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def raw_stream_getter() -> Any:

@@ -168,7 +168,7 @@ def in_memory(gradient: torch.Tensor) -> torch.Tensor:
     return gradient if gradient.layout is torch.strided else gradient.to_dense()
 
 
-autocast_disabled: Any = torch._C._DisableAutocast  # type: ignore[attr-defined]
+autocast_disabled: Any = torch._C._DisableAutocast
 """A context like `torch.autocast(enabled=False)`, which takes microseconds to enter."""
 
 

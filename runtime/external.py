@@ -24,6 +24,7 @@ class Function(NamedTuple):
     options: tuple[str, ...] = ()
     strided_axes: tuple[int, ...] = ()
     """It reads a view in place if one of these axes is contiguous. Others must be dense."""
+    takes_expanded: bool = True
     alignment: int = 1  # Its kernels fault unless each tensor starts on a multiple of these bytes.
 
 
@@ -40,6 +41,7 @@ FUNCTIONS = {
         (3, 4),
         ("is_causal", "scale", "enable_gqa"),
         strided_axes=(-1,),
+        takes_expanded=False,  # A fused kernel has been wrong for keys with a stride of 0.
         alignment=16,
     ),
 }

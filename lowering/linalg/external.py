@@ -118,7 +118,7 @@ def attention(
     is_causal: bool,
     scale: float,
 ) -> Tensor:
-    inputs, orders = [query, key, value], [_TOKENS_FIRST] * 4
+    inputs, orders = [query, key, value], list[Order]([_TOKENS_FIRST] * 4)
     if mask is not None:
         # The fused kernels take a mask of four axes, and broadcast along none of its last two.
         batch: tuple[Dim, ...] = (1, 1, *mask.shape[:-2])[-2:]

@@ -8,9 +8,9 @@ from torchloom.dialects.builtin_types import INDEX, dtype_of, memref_type
 from torchloom.dialects.loom_external import ExternalCallOp, ExternalOp
 from torchloom.lowering.builder.control import Builder
 from torchloom.lowering.loops.memory import Buffer, Layout, as_storage
-from torchloom.runtime.external import FUNCTIONS
+from torchloom.runtime.external import FUNCTIONS, Function
 from torchloom.shape_lib.indices import Shape, strides_of
-from torchloom.shape_lib.symbolic import product, surely
+from torchloom.shape_lib.symbolic import Dim, product, surely
 
 _ALIGNMENT = 8  # Elements. The fused kernels of attention refuse rows that start elsewhere.
 
@@ -22,14 +22,19 @@ def _tidy_strides(layout: Layout) -> Shape:
 
 
 def reads_in_place(op: ExternalOp, layout: Layout) -> bool:
-    strides, axes = _tidy_strides(layout), FUNCTIONS[op.function.data].strided_axes
+    strides, function = _tidy_strides(layout), FUNCTIONS[op.function.data]
     if layout.offset % _ALIGNMENT != 0:
         return False
     if strides == strides_of(layout.shape):
         return True
     steps = [stride for stride, size in zip(strides, layout.shape) if size != 1 and stride != 1]
-    are_aligned = all(surely(step >= 0) and step % _ALIGNMENT == 0 for step in steps)
-    return len(strides) > 1 and are_aligned and any(strides[axis] == 1 for axis in axes)
+    are_fit = all(_is_fit(step, function) for step in steps)
+    return len(strides) > 1 and are_fit and any(strides[n] == 1 for n in function.strided_axes)
+
+
+def _is_fit(stride: Dim, function: Function) -> bool:
+    is_allowed = function.takes_expanded or stride != 0
+    return is_allowed and surely(stride >= 0) and stride % _ALIGNMENT == 0
 
 
 def call_library(b: Builder, op: ExternalOp, inputs: Sequence[Buffer], result: Layout) -> Buffer:

@@ -278,3 +278,12 @@ def test_a_repeated_call_skips_the_checks(monkeypatch):
 
 def test_repr_shows_the_signature(program):
     assert "(image: float32[2, 3, 64, 48]) -> float32[2, 3, 64, 48]" in repr(program)
+
+
+def test_torch_compile_does_not_trace_a_program():
+    sizes = None, torch.export.Dim.DYNAMIC
+    program = torchloom.compile(lambda x, n: x * n, (x := randn(3), 2), dynamic_shapes=sizes)
+    outer = torch.compile(lambda x, n: program(x + 1, n) - 1, backend="eager")
+    for n in (2, 3, 4):
+        assert_same(outer(x, n), (x + 1) * n - 1)
+        assert_same(torch.compile(program, backend="eager")(x, n), x * n)

@@ -194,6 +194,13 @@ def test_attention_reads_and_writes_its_heads_in_place():
     ]
 
 
+def test_attention_gets_no_expanded_keys():
+    def shared(query, key):
+        return attention(query, *[key.repeat(1, 4, 1, 1)] * 2)
+
+    assert steps(shared, heads(4, 9), heads(1, 9))[:2] == ["pointwise", "attention"]
+
+
 def test_an_fft_takes_no_product_that_may_round_to_tf32():
     assert "matmul" not in steps(lambda x: torch.fft.rfft(x).abs(), randn(4, 16))
 
