@@ -55,13 +55,14 @@ def jobs_for(rows: list[str], files: list[str]) -> list[Job]:
 
 def _is_first(file: str) -> bool:
     """These need a device most, or take longest."""
-    return file.endswith(("on_gpu.py", "launching.py", "opinfo.py", "opinfo_gradients.py"))
+    endings = "on_gpu.py", "launching.py", "opinfo.py", "opinfo_gradients.py"
+    return file.endswith(endings) or "checked_on_gpu(" in (ROOT / file).read_text()
 
 
 def test_files() -> list[str]:
     paths = sorted((ROOT / "test").glob("*/test_*.py"))
     tables = [x for x in paths if "checked(" in x.read_text() and x.parent.name != "onnx"]
-    own = [x for x in paths if _is_first(x.name) or "@with_gpu" in x.read_text()]
+    own = [x for x in paths if _is_first(str(x)) or "@with_gpu" in x.read_text()]
     return [str(x.relative_to(ROOT)) for x in dict.fromkeys([*own, *tables])]
 
 

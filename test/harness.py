@@ -164,3 +164,13 @@ def checked(cases):
 
     test.cases = cases
     return test
+
+
+def checked_on_gpu(cases):
+    """For cases that other tests emulate. Only a device can show a race, or what cuDNN does."""
+
+    @pytest.mark.parametrize("name", cases)
+    def test(name, gpu):
+        cases[name].check()
+
+    return test

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import workloads
-from harness import ANY_SIZE, case, channels_last, integers, randn, with_holes
+from harness import ANY_SIZE, case, channels_last, checked_on_gpu, integers, randn, with_holes
 
 import torchloom
 from torchloom.frontend.pytorch.capture.export import capture
@@ -73,6 +73,7 @@ CASES = {
     ),
     "size_from_data": case(lambda x: x[x > 0].fmod(0.3).sin(), randn(20)),
 }
+test_on_a_device = checked_on_gpu(CASES)
 
 
 @pytest.mark.parametrize("name", CASES)

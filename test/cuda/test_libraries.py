@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from emulator import emulated
-from harness import ANY_SIZE, assert_same, case, channels_last, integers, randn
+from harness import ANY_SIZE, assert_same, case, channels_last, checked_on_gpu, integers, randn
 from torch import nn
 from torch.export import Dim
 
@@ -144,6 +144,7 @@ CASES = {
     ),
     "attention that broadcasts": case(attention, heads(4, 9), heads(1, 9), heads(1, 9, seed=1)),
 }
+test_on_a_device = checked_on_gpu(CASES)
 
 
 def at_level(level, model, inputs=None):

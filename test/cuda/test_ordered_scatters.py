@@ -6,7 +6,16 @@ from dataclasses import replace
 import pytest
 import torch
 import torchvision  # noqa: F401
-from harness import ANY_SIZE, assert_same, case, compile_on, integers, randn, with_holes
+from harness import (
+    ANY_SIZE,
+    assert_same,
+    case,
+    checked_on_gpu,
+    compile_on,
+    integers,
+    randn,
+    with_holes,
+)
 from test_kernels import assemble, needs_cc
 from torch.export import Dim
 
@@ -66,6 +75,7 @@ CASES = {
     "warp": case(warp_backward, *WARP),
     "regions": case(regions_backward, randn(3, 3, 2, 2), BOXES, indices(3, 3, 2, 2).int() - 1),
 }
+test_on_a_device = checked_on_gpu(CASES)
 ANY_COUNT = {
     "sum": replace(
         CASES["sum"],

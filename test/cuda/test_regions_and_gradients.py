@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from gradient_cases import gradient_case
 from gradient_workloads import STEPS
+from harness import checked_on_gpu
 from sample_places import BOXES, MAP
 from test_kernels import assemble, needs_cc
 from test_region_gradients import POOLS, forward
@@ -18,6 +19,7 @@ CASES = {
     **{name: POOLS[name] for name in ("align", "any_size")},
     "regions": gradient_case(forward, MAP, BOXES, wrt=[0]),
 }
+test_on_a_device = checked_on_gpu(CASES)
 
 
 def built(case):

@@ -12,6 +12,7 @@ from harness import (
     assert_same,
     case,
     channels_last,
+    checked_on_gpu,
     compile_on,
     integers,
     randn,
@@ -74,6 +75,7 @@ CASES = {
     "any_instance_norm": any_size(F.instance_norm, randn(1, 2, 100, 130), randn(1, 2, 3, 2)),
     "any_transpose": any_size(lambda x: x.mT.contiguous(), randn(1, 2, 40, 70), randn(1, 2, 3, 2)),
 }
+test_on_a_device = checked_on_gpu(CASES)
 
 
 @pytest.mark.parametrize("backend", ["grid", pytest.param("emulated", marks=needs_cc)])
