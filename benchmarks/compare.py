@@ -8,6 +8,7 @@ import warnings
 from typing import Any
 
 import contenders
+import device
 import torch
 from checks import is_near, require_eagers_answer
 from timing import median_times, with_peak_bytes
@@ -50,6 +51,17 @@ def measure(name: str, workload: Any, peers: list[str], is_dynamic: bool) -> flo
     return ratio
 
 
+def rows_on_gpu(names: list[str]) -> list[str]:
+    """The names that `device.py` has for them."""
+    wanted = set(names or ["kernels", "variations"])
+    return [
+        f"{'float32' if group == 'models' else group}/{name}"
+        for group, rows in GROUPS.items()
+        for name in rows
+        if {name, group} & wanted
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -57,9 +69,12 @@ def main() -> None:
     )
     parser.add_argument("--peers", nargs="*", choices=contenders.PEERS, help="without names: all")
     parser.add_argument("--dynamic", action="store_true", help="for any image size; not the peers")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="see device.py")
     options = parser.parse_args()
     if unknown := set(options.names).difference(GROUPS, *GROUPS.values()):
         parser.error(f"no such rows: {', '.join(unknown)}")
+    if options.device == "cuda":
+        return device.main(rows_on_gpu(options.names))
     peers = [] if options.peers is None else options.peers or list(contenders.PEERS)
     os.environ["TORCHLOOM_CACHE_BYTES"] = "0"  # Compile times are of real compiles.
     warnings.simplefilter("ignore")

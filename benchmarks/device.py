@@ -201,7 +201,7 @@ def _send(processes: Any, request: signal.Signals) -> None:
                 os.killpg(process.pid, request)
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     start = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="groups, group/row, test or files; default: all")
@@ -210,7 +210,7 @@ def main() -> None:
     parser.add_argument(
         "--device", choices=["cuda", "simulated"], default="cuda", help="simulated: a rehearsal"
     )
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     import torch
     from gpu_rows import ROWS
 

@@ -69,6 +69,8 @@ BLOCK = "torchloom.block"
 THREAD = "torchloom.thread"
 """On an `scf.parallel` in a block: each iteration is one of its threads. They wait for each other
 between two such loops. What the block allocates is in shared memory."""
+TEAM = "torchloom.team"
+"""In stored text, on an `scf.parallel` in a block: it means `THREAD`, whatever its value."""
 THREADED = "torchloom.threaded"
 """On an `scf.parallel` whose iterations are shared among threads."""
 PREPARE = "torchloom.prepare"

@@ -171,7 +171,7 @@ class Evaluator:
                 self._ledger.ran_program(program, segment, layout, perf_counter() - start)
                 return
             except TorchloomError as error:
-                program = f"its program refused the sizes: {error}"
+                program = f"its program failed: {error}"
         with torch.autocast("cpu", enabled=False):
             _write(memory, replay(segment, node.gpu))
         self._ledger.replayed(segment, program, perf_counter() - start)

@@ -10,7 +10,7 @@ from torchloom.base.errors import CompileError
 from torchloom.base.target import CUDA
 from torchloom.dialects.builtin_types import dtype_of, lanes_of
 from torchloom.dialects.locations import assertion_message, op_diagnostic
-from torchloom.dialects.loom import BLOCK, THREAD
+from torchloom.dialects.loom import BLOCK, TEAM, THREAD
 from torchloom.dialects.loom_vectors import ExchangeOp
 from torchloom.lowering.llvm.alignment import WIDEST_ACCESS, alignment_of, vector_buffers
 from torchloom.lowering.llvm.emitter import FunctionEmitter
@@ -40,6 +40,10 @@ def mapped(op: Operation, name: str) -> int:
     if size not in (32, 64, 128, 256, 512, 1024):
         raise CompileError(op_diagnostic(op, f"needs {name} to be a power of 2 from 32 to 1024"))
     return int(size)
+
+
+def _is_over_threads(op: Operation) -> bool:
+    return THREAD in op.attributes or TEAM in op.attributes
 
 
 class KernelEmitter(FunctionEmitter):
@@ -134,13 +138,13 @@ class KernelEmitter(FunctionEmitter):
         return self.w.cast("zext", value, "i64")
 
     def _scf_parallel(self, op: Operation, *bounds: Operand) -> None:
-        if THREAD not in op.attributes:
+        if not _is_over_threads(op):
             self._scf_for(op, *bounds)
             return
         if op.parent is not self.body:
             raise CompileError(op_diagnostic(op, "must be right within a loop over blocks"))
         w, body = self.w, op.regions[0].block
-        if op is not next(x for x in self.body.ops if THREAD in x.attributes):
+        if op is not next(filter(_is_over_threads, self.body.ops)):
             self._wait_for_block()
         self.values[body.args[0]] = self.thread
         with w.only_if(w.binary("icmp slt", self.thread, bounds[1])):

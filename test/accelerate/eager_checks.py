@@ -17,7 +17,7 @@ import torchloom
 PHOTOS = ("astronaut", "chelsea", "coffee", "rocket")
 # Where a program was wanted, but eager ran instead.
 _FAILURES = re.compile(
-    "it does not compile|its program refused|programs already|it has over|the whole call"
+    "it does not compile|its program failed|programs already|it has over|the whole call"
 )
 
 

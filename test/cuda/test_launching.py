@@ -3,13 +3,14 @@
 import gc
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from emulator import emulated
-from harness import ANY_SIZE, assert_same, randn
+from harness import ANY_SIZE, assert_same, integers, randn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim
 
@@ -201,3 +202,10 @@ def test_intermediates_on_several_threads_and_streams_and_in_a_graph():
     program(x.neg_())
     graph.replay()
     assert torch.equal(result, pools(pools(x)))
+
+
+def test_stored_loops_with_teams_still_run(driver):
+    x, positions = randn(3, 70), integers(3, 70, high=4, dtype=torch.int64)
+    program = torchloom.compile(Path(__file__).with_name("inputs") / "loops_with_teams.mlir")
+    expected = x.softmax(-1), torch.zeros(3, 4).scatter_add(1, positions, x)
+    assert_same(program(x, positions), expected)
