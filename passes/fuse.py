@@ -11,7 +11,6 @@ A CPU's kernel can compute a pixel's channels together. An op that they share th
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import combinations
@@ -31,7 +30,6 @@ from torchloom.dialects.indexing import Indexing, Read, as_crop, reduced_loops
 from torchloom.dialects.kernels import (
     LONG_REDUCTION,
     blocks_outside_kernels,
-    computes_data,
     is_anchor,
     is_cheap,
     is_dequantizing,
@@ -42,27 +40,33 @@ from torchloom.dialects.unrolling import (
     LONGEST_SHORT_AXIS,
     short_axis,
     unrolled_indices,
-    unrolled_loops,
     unrolled_reads,
 )
 from torchloom.dialects.upstream import integer_property
 from torchloom.lowering.backends import backend_of
 from torchloom.lowering.loops.grid_merges import merger_of
 from torchloom.lowering.planning.costs import Costs, GpuCosts
+from torchloom.passes.repeats import (
+    arithmetic_of,
+    gathers,
+    is_elementwise,
+    is_function,
+    only_moves,
+    own_index,
+    reads_once,
+    reads_once_at,
+    spreads,
+)
 from torchloom.shape_lib.indices import Shape
 from torchloom.shape_lib.symbolic import (
-    Dim,
-    Symbol,
     index_below,
     product,
     surely,
     symbols_of,
-    terms,
 )
 
 # Generating a kernel recurses through its ops. A branch or a loop counts as two of those.
 _DEEPEST_KERNEL = 64
-_MOST_REPEATED_STEPS = 4
 # This many kernels may each take this many steps, and still be faster than storing the value.
 _MOST_REPEATS, _STEPS_OF_A_STORE = 3, 8
 
@@ -154,11 +158,8 @@ class _Fusion:
         are_new = all(isinstance(x, GenericOp) and x not in self.after_anchor for x in pieces)
         return self.unrolls and is_short and are_new
 
-    def _own_index(self, op: Operation) -> Shape:
-        return tuple(map(index_below, self.indexing.shape(op.results[0])))
-
     def _new_kernel(self, root: Operation) -> _Demand:
-        self.kernels.append(kernel := _Kernel([root], self._own_index(root)))
+        self.kernels.append(kernel := _Kernel([root], own_index(self.indexing, root)))
         kernel.row = () if reduced_loops(root) else None
         return _Demand(kernel, root, Read(root.results[0], kernel.index), True, 0)
 
@@ -169,7 +170,7 @@ class _Fusion:
         for reader in self._readers(op):
             if not isinstance(reader, GenericOp) or not reader.results:
                 return False
-            index = self._own_index(reader)
+            index = own_index(self.indexing, reader)
             reads = (r for r in self.indexing.reads(reader, index) if r.tensor.owner is op)
             for crop in (as_crop(read, index, is_size, reducible) for read in reads):
                 if crop is None:
@@ -192,12 +193,12 @@ class _Fusion:
         )
         if is_dequantizing(op):
             return True  # Its bytes are a quarter as many to store and to read.
-        if op in self.after_anchor and leaves and not self._only_moves(op):
+        if op in self.after_anchor and leaves and not only_moves(op):
             return False
         if is_cheap(op):
             # On a GPU, the wider source would otherwise be stored for the readers.
             is_shared = len({demand.kernel for demand in demands}) > 1
-            is_narrowed = op in self.after_anchor and not self._only_moves(op)
+            is_narrowed = op in self.after_anchor and not only_moves(op)
             return not (self.most_recomputed and is_shared and is_narrowed)
         if isinstance(op, tensor.ConcatOp):
             # Pieces that are stored anyway may as well be stored side by side.
@@ -215,11 +216,12 @@ class _Fusion:
         if _has_loop(op) and not all(map(self._takes_a_box, demands)):
             return False
         places = {demand.place for demand in demands}
-        if self.most_recomputed and self._is_elementwise(op):
+        if self.most_recomputed and is_elementwise(self.indexing, op):
             return len(places) <= self.most_recomputed and len({d.kernel for d in demands}) <= 1
         if len(places) <= 1 and all(demand.once for demand in demands):
             return True
-        if all(d.once or not self._gathers(d.read) for d in demands) and self._spreads(op):
+        are_plain = all(d.once or not gathers(self.indexing, d.read) for d in demands)
+        if are_plain and spreads(self.indexing, op):
             return True
         kernels = {demand.kernel for demand in demands}
         is_once_in_each = len(places) == len(kernels) and all(demand.once for demand in demands)
@@ -227,7 +229,7 @@ class _Fusion:
             return True
         if self._joins_unrolled(op, kernels):
             return True
-        return self._are_few(op, demands) and self._spreads(op, ratio=2)
+        return self._are_few(op, demands) and spreads(self.indexing, op, ratio=2)
 
     def _are_few(self, op: Operation, demands: list[_Demand]) -> bool:
         """Whether one kernel reads at most twice as many elements as `op` has.
@@ -235,7 +237,7 @@ class _Fusion:
         So does a `fold`, whose reads are clamped, and so may each seem to repeat elements.
         """
         kernel, root = demands[0].kernel, demands[0].kernel.roots[0]
-        if any(d.kernel is not kernel or self._gathers(d.read) for d in demands):
+        if any(d.kernel is not kernel or gathers(self.indexing, d.read) for d in demands):
             return False
         if kernel.has_anchor or not isinstance(root, GenericOp):
             return False
@@ -244,22 +246,28 @@ class _Fusion:
 
     def _adds_no_loads(self, op: Operation, kernels: set[_Kernel]) -> bool:
         """Whether `op` is a few steps from one large tensor, and from what all `kernels` read."""
-        if not self._is_elementwise(op) or any(kernel.has_anchor for kernel in kernels):
+        if not is_elementwise(self.indexing, op) or any(kernel.has_anchor for kernel in kernels):
             return False
         size, steps = product(self.indexing.shape(op.results[0])), 0
         pending, unread = [op], set[SSAValue]()
         while pending:
-            work = _arithmetic(inner := pending.pop())
+            work = arithmetic_of(inner := pending.pop())
             steps += len(work)
-            if steps > _STEPS_OF_A_STORE or any(_is_function(x) or _divides(x) for x in work):
+            if steps > _STEPS_OF_A_STORE or any(is_function(x) or _divides(x) for x in work):
                 return False
-            for x in {read.tensor for read in self.indexing.reads(inner, self._own_index(inner))}:
+            for x in {
+                read.tensor for read in self.indexing.reads(inner, own_index(self.indexing, inner))
+            }:
                 source, count = producer(x), product(self.indexing.shape(x))
                 if is_uniform(source) or surely(4 * count <= size):
                     continue
                 if count != size:  # A slice or a padding is slower to read than a dense copy.
                     return False
-                if source and self._is_elementwise(source) and self._readers(source) == {inner}:
+                if (
+                    source
+                    and is_elementwise(self.indexing, source)
+                    and self._readers(source) == {inner}
+                ):
                     pending.append(source)
                 elif not kernels <= {demand.kernel for demand in self.demands[x]}:
                     unread.add(x)
@@ -295,26 +303,6 @@ class _Fusion:
         count = product(self.indexing.extents(op)[loop] for loop in reduced_loops(op))
         own, theirs = (product(self.indexing.shape(x.results[0])) for x in (op, kernel.roots[0]))
         return surely(count >= LONG_REDUCTION, theirs < own)
-
-    def _spreads(
-        self, op: Operation | None, steps: int = _MOST_REPEATED_STEPS, ratio: int = 4
-    ) -> bool:
-        """Whether `op` is a few steps from tensors that are `ratio` times smaller, and so cheap."""
-        if not isinstance(op, GenericOp) or not self._is_elementwise(op):
-            return is_uniform(op)
-        work = _arithmetic(op)
-        if (steps := steps - max(len(work), 1)) < 0 or any(map(_is_function, work)):
-            return False
-        size = product(self.indexing.shape(op.results[0]))
-        return all(
-            surely(ratio * product(self.indexing.shape(read.tensor)) <= size)
-            or self._spreads(producer(read.tensor), steps, ratio)
-            for read in self.indexing.reads(op, self._own_index(op))
-        )
-
-    def _gathers(self, read: Read) -> bool:
-        used = symbols_of(*read.index) & self.indexing.origins.keys()
-        return not all(map(self.indexing.is_size, used))
 
     def _takes_a_box(self, demand: _Demand) -> bool:
         """Whether the kernel's vectors can run along the axes of what it reads."""
@@ -357,72 +345,23 @@ class _Fusion:
                     for read in unrolled_reads(self.indexing, reader, index):
                         if read.tensor.owner is op:
                             inner = (reader, index, read.tensor) if read.is_conditional else branch
-                            is_once = once and self._reads_once_at(reader, index, read)
+                            is_once = once and reads_once_at(self.indexing, reader, index, read)
                             places[read.index, inner] = (
                                 places.get((read.index, inner), True) and is_once
                             )
         return kernel.unrolled_places[op]
 
-    def _is_elementwise(self, op: Operation) -> bool:
-        """Whether `op` reads in no loop and at no loaded index, where repeats cannot be counted."""
-        if not isinstance(op, GenericOp) or reduced_loops(op):
-            return False
-        index = self._own_index(op)
-        used = symbols_of(*(at for read in self.indexing.reads(op, index) for at in read.index))
-        return all(map(self.indexing.is_size, used - symbols_of(*index)))
-
-    def _only_moves(self, op: Operation) -> bool:
-        size = dtype_of(op.results[0].type).size
-        sources = filter(is_tensor, captured(op))
-        return is_cheap(op) and all(dtype_of(x.type).size <= size for x in sources)
-
     def _join(self, op: Operation, demand: _Demand) -> None:
         kernel = demand.kernel
         if op not in kernel.ops:
             kernel.ops.append(op)
-        own_reads = self.indexing.reads(op, self._own_index(op))
+        own_reads = self.indexing.reads(op, own_index(self.indexing, op))
         for read, own in zip(self.indexing.reads(op, demand.read.index), own_reads):
             branch = (op, read.tensor) if read.is_conditional else demand.branch
             read = replace(read, is_conditional=read.is_conditional or demand.read.is_conditional)
-            once = demand.once and self._reads_once(op, own)
+            once = demand.once and reads_once(self.indexing, op, own)
             depth = demand.depth + 1 + bool(own.is_conditional or reduced_loops(op))
             self.demands[read.tensor].append(_Demand(kernel, op, read, once, depth, branch))
-
-    def _reads_once(self, op: Operation, read: Read) -> bool:
-        if not isinstance(op, GenericOp):
-            return True
-        return self._is_one_to_one(
-            self.indexing.extents(op), self.indexing.shape(read.tensor), read
-        )
-
-    def _reads_once_at(self, op: Operation, index: Shape, read: Read) -> bool:
-        """As `_reads_once`, but leaving out the loops and axes at which the index is a constant."""
-        if not isinstance(op, GenericOp):
-            return True
-        unrolled = unrolled_loops(self.indexing, op)
-        loops = enumerate(zip(self.indexing.extents(op), self.indexing.loops_at(op, index)))
-        extents = [size for n, (size, at) in loops if n not in unrolled and not isinstance(at, int)]
-        axes = zip(self.indexing.shape(read.tensor), read.index)
-        return self._is_one_to_one(extents, [n for n, at in axes if not isinstance(at, int)], read)
-
-    def _is_one_to_one(self, extents: Sequence[Dim], sizes: Sequence[Dim], read: Read) -> bool:
-        if read.is_repeated:
-            return False
-        count, available = product(extents), product(sizes)
-        if surely(count <= available):
-            return True
-        # Sizes do not tell, so ask whether every loop moves the read by whole steps.
-        steps = [
-            {f for term in terms(i) for f in term if isinstance(f, Symbol)}
-            - self.indexing.origins.keys()
-            for i in read.index
-        ]
-        if len(set().union(*steps)) < sum(extent != 1 for extent in extents):
-            return False
-        if not read.is_conditional:
-            return not surely(count > available)
-        # Padding has more results than reads. But two loops along one axis may overlap.
-        return all(len(own) <= 1 for own in steps) or not surely(count >= 2 * available)
 
     def _place_anchor(self, op: AnchorOp, demands: list[_Demand]) -> None:
         taken = self._take_readers(op, demands) if op.TAKES_READERS else None
@@ -487,14 +426,6 @@ class _Fusion:
             if is_fusible and op.results and all(r.first_use is None for r in op.results):
                 op.detach()
                 op.erase()
-
-
-def _arithmetic(op: Operation) -> list[str]:
-    return [inner.name for inner in op.regions[0].walk() if computes_data(inner)]
-
-
-def _is_function(name: str) -> bool:
-    return name.startswith("math.") and name != "math.fma"
 
 
 def _divides(name: str) -> bool:
