@@ -49,6 +49,12 @@ def chain(x):
     return x
 
 
+def layers(count, device):
+    """Each is a call of a library, and a kernel."""
+    pairs = ((torch.nn.Linear(8, 8), torch.nn.ReLU()) for _ in range(count))
+    return torch.nn.Sequential(*itertools.chain(*pairs)).requires_grad_(False).to(device)
+
+
 class HostMemory(cuda.CudaTensors):
     PLACE = TorchTensors.PLACE
 
@@ -95,6 +101,8 @@ def workloads(backend, device):
         "chain": (compiled(chain, x), [(x,)]),
         "chain, dynamic": (any_chain, [(x,)]),
         "chain, 4 sizes in turn": (any_chain, few),
+        "eager 8 layers": (network := layers(8, device), [(x,)]),
+        "8 layers": (compiled(network, x), [(x,)]),
     }
 
 
