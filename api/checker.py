@@ -21,12 +21,14 @@ from torchloom.base.errors import (
     TorchloomError,
 )
 from torchloom.base.progress import progress
+from torchloom.base.target import CUDA
 from torchloom.base.torch_internals import pytree
 from torchloom.compiler import build_program, import_uncompiled
 from torchloom.dialects.context import LoomContext
 from torchloom.dialects.functions import entry_function, returned
 from torchloom.dialects.locations import diagnostic, title_of
 from torchloom.dialects.printer import to_text
+from torchloom.dialects.targets import target_of
 from torchloom.dialects.torch_types import ValueTensorType
 from torchloom.dialects.verifier import verify
 from torchloom.driver import pipelines
@@ -65,6 +67,8 @@ def check(model: Any, inputs: Any, *, dynamic_shapes: Any = None) -> str:
     args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
     args = pytree.tree_map_only(np.ndarray, lambda x: torch_tensors().from_numpy(x.copy()), args)
     module, calling = import_uncompiled(model, args if is_traced(model) else None, dynamic_shapes)
+    if target_of(module) == CUDA:
+        raise CompileError("check runs only on the CPU; move the model and its inputs there")
     nesting = calling or flat_calling(module)
     leaves = nesting.flatten(args, {}, len(entry_function(module).args))
     check_arguments(module, nesting, leaves)

@@ -86,11 +86,11 @@ class TorchTensors(NumpyArrays):
         self.address_of, self.tensor_maker = self.torch.Tensor.data_ptr, tensor_maker
 
     def laid_out(self, x: Any, spec: TensorSpec) -> tuple[Any, int]:
-        if not getattr(x, self.PLACE[0]) or x.layout is not self.strided or x.is_nested:
+        if not getattr(x, self.PLACE[0]):
+            raise _mismatch(spec, f"a tensor on {x.device}; pass one on {self.PLACE[1]}")
+        if x.layout is not self.strided or x.is_nested:
             kind = "nested" if x.is_nested else str(x.layout).removeprefix("torch.")
-            raise _mismatch(
-                spec, f"a {kind} tensor on {x.device}; pass a dense one on {self.PLACE[1]}"
-            )
+            raise _mismatch(spec, f"a {kind} tensor; pass a dense one")
         shape = x.shape
         if x.dtype is not self.dtypes[spec.dtype] or not spec.accepts(shape):
             raise _other_tensor(spec, x.dtype, shape)

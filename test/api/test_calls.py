@@ -95,7 +95,7 @@ def test_bfloat16_arrays_and_mixed_kinds(backend):
         ((np.array(["x"], np.dtypes.StringDType()),), "but got StringDType"),
         (([1.0],), "but got list, which is neither"),
         ((None,), "but got NoneType"),
-        ((X.to("meta"),), "on meta"),
+        ((X.to("meta"),), "a tensor on meta; pass one on the CPU"),
         ((X.to_sparse(),), "sparse"),
     ],
 )

@@ -62,6 +62,11 @@ def test_examples_on_a_gpu_choose_the_back_end(driver):
         program(x.numpy())
 
 
+def test_check_refuses_a_model_on_a_gpu():
+    with pytest.raises(torchloom.CompileError, match="check runs only on the CPU"):
+        torchloom.check(exported_on_gpu(halve, 1, 2, 8, 8), randn(1, 2, 8, 8))
+
+
 @pytest.mark.parametrize(("mode", "dtype"), [("bilinear", "f32"), ("area", "f16")])
 def test_autocast_on_a_gpu_widens_a_resize(mode, dtype, monkeypatch):
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
