@@ -17,7 +17,7 @@ from torchloom.passes.onnx import converts, elementwise
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-# These need something first, so each has a test of its own. That for the GPU would need one.
+# These need something first, so each has a test of its own. See also `test_examples_on_gpu.py`.
 APART = {"adding-an-op.md", "neighbours.md", "onnx.md", "gpu.md"}
 
 
