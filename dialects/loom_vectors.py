@@ -6,10 +6,12 @@ from xdsl.dialects.builtin import (
     I64,
     IndexType,
     IntegerAttr,
+    IntegerType,
     MemRefType,
     TensorType,
     UnitAttr,
     VectorType,
+    i32,
 )
 from xdsl.irdl import (
     AnyAttr,
@@ -66,10 +68,12 @@ class DotOp(IRDLOperation):
     The inputs are four of `i8`, or two of `i16`. They are signed unless marked `unsigned`.
     The weights are signed, and no wider. Nothing saturates. The mark `pairs_fit` promises that
     the first two products add up to a number of 16 bits, and so do the last two.
+
+    A single sum is a scalar. It takes four unsigned bytes, and weights of `i16`.
     """
 
     name = "loom.dot"
-    T: ClassVar = VarConstraint("T", base(VectorType))
+    T: ClassVar = VarConstraint("T", base(VectorType) | base(IntegerType))
     sums = operand_def(T)
     inputs = operand_def(VectorType)
     weights = operand_def(VectorType)
@@ -87,6 +91,11 @@ class DotOp(IRDLOperation):
 
     def verify_(self) -> None:
         count, inputs = lanes_of(self.sums.type), (self.depth, dtype_of(self.inputs.type))
+        if self.sums.type == i32:
+            weights = lanes_of(self.weights.type), dtype_of(self.weights.type)
+            if (inputs, weights) != ((4, INT8), (4, INT16)) or not self.unsigned:
+                raise VerifyException("needs four unsigned bytes and four of i16, for a single sum")
+            return
         if dtype_of(self.sums.type) is not INT32 or count < 2 or count.bit_count() > 1:
             raise VerifyException("needs sums of i32, whose number is a power of two above 1")
         if inputs not in ((4, INT8), (2, INT16)):

@@ -220,7 +220,7 @@ class Grid(Plan):
     parts: Size = 1
     """How many teams share the terms of one result."""
     row: tuple[int, ...] = ()
-    """Axes in no loop. A team computes all results along them, from the same reductions."""
+    """Axes in no loop. A team or a filter's thread computes all results along them."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
+from torchloom.base.target import CUDA
 from torchloom.dialects.loom_vectors import DotOp
 from torchloom.lowering.llvm.instructions import Writer, emits, splat
-from torchloom.lowering.llvm.writer import I32, Operand, Type, literal
+from torchloom.lowering.llvm.writer import I1, I32, Operand, Type, literal
 
 _FEWEST_LANES = 4  # of the sums in an instruction
 _X86_NAMES = {
@@ -20,6 +21,8 @@ Dot = Callable[[Writer, Operand, Operand, Operand], Operand]
 
 @emits(DotOp.name)
 def dot(w: Writer, op: DotOp, sums: Operand, inputs: Operand, weights: Operand) -> Operand:
+    if sums.type == I32:
+        return _single(w, sums, inputs, weights)
     lanes, depth = min(sums.type.lanes, w.target.lanes(4)), op.depth
     repeated = splat(w, w.bitcast(inputs, I32), lanes)
     repeated = w.bitcast(repeated, Type(inputs.type.element, lanes * depth))
@@ -27,6 +30,17 @@ def dot(w: Writer, op: DotOp, sums: Operand, inputs: Operand, weights: Operand) 
 
     parts = zip(w.split(sums, lanes), w.split(weights, lanes * depth))
     return w.joined([method(w, own, repeated, its_weights) for own, its_weights in parts])
+
+
+def _single(w: Writer, total: Operand, inputs: Operand, weights: Operand) -> Operand:
+    if w.target != CUDA:
+        products = w.binary("mul", w.cast("zext", inputs, "i32"), w.cast("sext", weights, "i32"))
+        return w.binary("add", total, w.external(I32, "llvm.vector.reduce.add.v4i32", products))
+    word, pairs = w.bitcast(inputs, I32), w.bitcast(weights, Type("i32", 2))
+    for half in range(2):
+        operands = w.extract(pairs, half), word, literal(I1, half), total
+        total = w.external(I32, "llvm.nvvm.idp2a.s.u", *operands)
+    return total
 
 
 def _method(w: Writer, op: DotOp, lanes: int) -> Dot:

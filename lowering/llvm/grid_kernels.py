@@ -10,7 +10,7 @@ from torchloom.base.errors import CompileError
 from torchloom.base.target import CUDA
 from torchloom.dialects.builtin_types import dtype_of, lanes_of
 from torchloom.dialects.locations import assertion_message, op_diagnostic
-from torchloom.dialects.loom import BLOCK, TEAM, THREAD
+from torchloom.dialects.loom import BLOCK, TEAM, THREAD, WIDE
 from torchloom.dialects.loom_vectors import ExchangeOp
 from torchloom.lowering.llvm.alignment import WIDEST_ACCESS, alignment_of, vector_buffers
 from torchloom.lowering.llvm.emitter import FunctionEmitter
@@ -18,6 +18,7 @@ from torchloom.lowering.llvm.instructions import Writer, element_address, from_m
 from torchloom.lowering.llvm.module import ModuleEmitter
 from torchloom.lowering.llvm.unrolling import constant_of
 from torchloom.lowering.llvm.writer import (
+    I1,
     I32,
     I64,
     LIKELY,
@@ -109,6 +110,11 @@ class KernelEmitter(FunctionEmitter):
     def _alignment(self, op: Operation) -> int:
         buffer = op.operands[-2] if op.name == "vector.store" else op.operands[0]
         return alignment_of(op) if buffer in self.aligned else dtype_of(buffer.type).size
+
+    def _scf_if(self, op: Operation, condition: Operand) -> list[Operand]:
+        """Wide loads that go byte by byte would take the registers of the aligned copy too."""
+        is_useless = WIDE in op.attributes and not self.aligned
+        return super()._scf_if(op, literal(I1, 0) if is_useless else condition)
 
     def _memref_alloc(self, op: Operation, *sizes: Operand) -> list[Operand]:
         if sizes or op.parent is not self.body:

@@ -36,6 +36,7 @@ from torchloom.shape_lib.symbolic import (
 WARP = 32
 BLOCK_SIZES = tuple(WARP << n for n in range(6))
 _LANES = (1, 2, 4, 8)
+_LONGEST_FILTERED_ROW = 4
 _MOST_EXCHANGED = 4096  # elements at once, of up to 8 bytes of shared memory each
 
 
@@ -48,7 +49,12 @@ class GridSchedule(Schedule[Grid]):
         self.require_among("along", plan.along, range(len(plan.loops) or 1))
         self.require_among("alignment", plan.alignment, range(1, 1025))
         self.teams: Teams | None = None
-        has_teams = plan.team != 1 or plan.parts != 1 or bool(plan.row)
+        has_teams = plan.team != 1 or plan.parts != 1 or bool(plan.row and not kernel.anchor)
+        if plan.row and kernel.anchor:
+            count = product(kernel.shape[axis] for axis in plan.row)
+            is_short = isinstance(count, int) and count <= _LONGEST_FILTERED_ROW
+            self.require(isinstance(kernel.anchor, SeparableOp), "a filter or a team, for 'row'")
+            self.require(is_short, f"a row of at most {_LONGEST_FILTERED_ROW} results")
         may_spread = bool(plan.loops) and not isinstance(kernel.anchor, ScatterOp)
         counts = range(1, 17) if may_spread and not has_teams else [1]
         self.require_among("results", plan.results, counts)
@@ -93,7 +99,8 @@ class GridSchedule(Schedule[Grid]):
         taps = NestedTaps(body, kernel.anchor) if isinstance(kernel.anchor, SeparableOp) else None
 
         def write(*counters: Shape) -> None:
-            indices = [kernel.index_from(plan.loops, own) for own in counters]
+            loops, row = (*plan.loops, plan.row), range(constant(*kernel.loop_sizes((plan.row,))))
+            indices = [kernel.index_from(loops, (*own, n)) for own in counters for n in row]
             anchor = taps.stage_for(indices) if taps else None
             for index in indices:
                 body.write(index, anchor=anchor)

@@ -17,6 +17,7 @@ from torchloom.lowering.builder.taps import (
 )
 from torchloom.lowering.builder.values import Value
 from torchloom.lowering.loops.elements import Stage
+from torchloom.lowering.loops.grid_bytes import ByteRows
 from torchloom.lowering.loops.schedule import KernelBody
 from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.symbolic import Dim
@@ -102,5 +103,11 @@ class NestedTaps:
             return b.branch(exists, lambda: with_tap(k, old), lambda: list(old))
 
         identity = [b.broadcast(x, b.lanes_in(*indices[0])) for x in reduction.identity()]
-        sums = b.fold(reduction.count(output), identity * len(indices), step)
+
+        def tap_by_tap() -> list[Value]:
+            return b.fold(reduction.count(output), identity * len(indices), step)
+
+        is_scalar_pass = not inner and b.lanes_in(*indices[0]) == 1
+        rows = ByteRows.of(self.body.kernel, self.op, reduction) if is_scalar_pass else None
+        sums = rows.sums(self.body, reduction, indices, tap_by_tap) if rows else tap_by_tap()
         return [reduction.finish(state) for state in states(sums)]

@@ -7,7 +7,9 @@ from dataclasses import replace
 from torchloom.base.errors import CompileError
 from torchloom.dialects.loom import ScatterOp, SeparableOp
 from torchloom.dialects.plans import Grid, Loops, Plan, Staged
+from torchloom.lowering.builder.taps import filtered_axes
 from torchloom.lowering.loops.grid import WARP
+from torchloom.lowering.loops.grid_bytes import ByteRows
 from torchloom.lowering.loops.grid_taps import slides
 from torchloom.lowering.loops.grid_teams import shared_reductions
 from torchloom.lowering.loops.grid_tiles import StagedSchedule
@@ -27,10 +29,27 @@ def plan_grid(kernel: Kernel, costs: GpuCosts) -> list[Plan]:
     if isinstance(kernel.anchor, ScatterOp) or kernel.reductions or is_small:
         return [Grid(loops=loops, threads=costs.block_threads)]
     return [
-        _plan_vectors(kernel, loops, costs)
+        _plan_pixels(kernel, loops, costs)
+        or _plan_vectors(kernel, loops, costs)
         or _plan_staged(kernel, costs)
         or _plan_several(kernel, loops, costs)
     ]
+
+
+def _plan_pixels(kernel: Kernel, loops: Loops, costs: GpuCosts) -> Grid | None:
+    """Along a row of interleaved bytes, a thread takes all channels: they share their words."""
+    if not isinstance(op := kernel.anchor, SeparableOp):
+        return None
+    *_, last = filtered_axes(op, kernel.indexing)
+    if (rows := ByteRows.of(kernel, op, last)) is None:
+        return None
+    strides = {cut.follower: stride for cut, stride in zip(kernel.crop, rows.layout.strides)}
+    for [axis] in (loops[n] for n in _sharing_taps(kernel, loops)):
+        size = kernel.shape[axis]
+        if strides.get(axis) == 1 and isinstance(size, int) and size <= rows.pixel:
+            plan = _plan_several(kernel, tuple(x for x in loops if x != (axis,)), costs)
+            return replace(plan, row=(axis,), results=costs.results_per_thread)
+    return None
 
 
 def _plan_several(kernel: Kernel, loops: Loops, costs: GpuCosts) -> Grid:

@@ -36,6 +36,12 @@ int emulated_shfl_sync_bfly_i32(int mask, int value, int distance) {
     return value;
 }
 
+/* PTX's dp2a.s32.u32: two signed halfwords, times the lower or the upper two unsigned bytes. */
+int emulated_idp2a_s_u(uint32_t halfwords, uint32_t bytes, int is_upper, uint32_t sum) {
+    bytes >>= 16 * (is_upper & 1);
+    return sum + (int16_t)halfwords * (bytes & 255) + (int16_t)(halfwords >> 16) * (bytes >> 8 & 255);
+}
+
 static void run_thread(void) {
     kernel(arguments);
     is_done[thread] = 1;
