@@ -297,6 +297,8 @@ class Arithmetic(Scopes):
             return self.constant(x, dtype)
         if not isinstance(x, Sym):
             return self._computed(x, BOOL if isinstance(x, Cond) else FLOAT64).to(dtype)
+        if self.is_for_gpu and isinstance(x, Symbol) and dtype is INDEX:
+            return self._computed(x, INDEX)  # By way of 32 bits, LLVM would not see a loop's steps.
         if self.is_for_gpu and dtype is INDEX and (offset := terms(x).get(())):
             return self.value(x - offset, INDEX) + offset  # It can be part of a load or a store.
         return self._computed(x, self._type_for(x)).to(dtype)
