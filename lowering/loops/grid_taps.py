@@ -23,6 +23,7 @@ from torchloom.shape_lib.indices import Shape, replaced
 from torchloom.shape_lib.symbolic import Dim
 
 _MOST_UNROLLED_TAPS = 16
+_LONGEST_UNROLLED_RANGE = 8
 
 
 def slides(op: SeparableOp) -> bool:
@@ -90,6 +91,8 @@ class NestedTaps:
             return [read_inputs(self.op, self.body.elements.at, index) for index in indices]
         b, (reduction, *inner), states = self.body.b, reductions, self._states
         output = indices[0][reduction.dim]
+        for later in inner:  # Its tables are read here once, and not under each tap's condition.
+            later.count(indices[0][later.dim])
 
         def with_tap(k: Dim, old: Sequence[Value]) -> list[Value]:
             at = reduction.position(output, k)
@@ -98,16 +101,21 @@ class NestedTaps:
                 x for pair in zip(states(old), taps) for x in reduction.combine(output, k, *pair)
             ]
 
+        is_scalar_pass = not inner and b.lanes_in(*indices[0]) == 1
+        rows = ByteRows.of(self.body.kernel, self.op, reduction) if is_scalar_pass else None
+        # A loop of constant length is unrolled, and then has its addresses as constant offsets.
+        is_short = isinstance(reduction.limit, int) and reduction.limit <= _LONGEST_UNROLLED_RANGE
+        count = reduction.count(output)
+        steps = reduction.limit if is_short and not (rows or reduction.axis.taps) else count
+
         def step(k: Dim, *old: Value) -> list[Value]:
-            exists = reduction.tables is not None or reduction.exists(output, k)
+            exists = (bool(reduction.tables) and steps == count) or reduction.exists(output, k)
             return b.branch(exists, lambda: with_tap(k, old), lambda: list(old))
 
         identity = [b.broadcast(x, b.lanes_in(*indices[0])) for x in reduction.identity()]
 
         def tap_by_tap() -> list[Value]:
-            return b.fold(reduction.count(output), identity * len(indices), step)
+            return b.fold(steps, identity * len(indices), step)
 
-        is_scalar_pass = not inner and b.lanes_in(*indices[0]) == 1
-        rows = ByteRows.of(self.body.kernel, self.op, reduction) if is_scalar_pass else None
         sums = rows.sums(self.body, reduction, indices, tap_by_tap) if rows else tap_by_tap()
         return [reduction.finish(state) for state in states(sums)]

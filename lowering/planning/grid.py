@@ -29,27 +29,31 @@ def plan_grid(kernel: Kernel, costs: GpuCosts) -> list[Plan]:
     if isinstance(kernel.anchor, ScatterOp) or kernel.reductions or is_small:
         return [Grid(loops=loops, threads=costs.block_threads)]
     return [
-        _plan_pixels(kernel, loops, costs)
+        _plan_byte_rows(kernel, loops, costs)
         or _plan_vectors(kernel, loops, costs)
         or _plan_staged(kernel, costs)
         or _plan_several(kernel, loops, costs)
     ]
 
 
-def _plan_pixels(kernel: Kernel, loops: Loops, costs: GpuCosts) -> Grid | None:
-    """Along a row of interleaved bytes, a thread takes all channels: they share their words."""
+def _plan_byte_rows(kernel: Kernel, loops: Loops, costs: GpuCosts) -> Grid | None:
+    """A thread's rows share their weights, and interleaved channels share their words too."""
     if not isinstance(op := kernel.anchor, SeparableOp):
         return None
     *_, last = filtered_axes(op, kernel.indexing)
     if (rows := ByteRows.of(kernel, op, last)) is None:
         return None
     strides = {cut.follower: stride for cut, stride in zip(kernel.crop, rows.layout.strides)}
-    for [axis] in (loops[n] for n in _sharing_taps(kernel, loops)):
-        size = kernel.shape[axis]
-        if strides.get(axis) == 1 and isinstance(size, int) and size <= rows.pixel:
-            plan = _plan_several(kernel, tuple(x for x in loops if x != (axis,)), costs)
-            return replace(plan, row=(axis,), results=costs.results_per_thread)
-    return None
+    axes = (loops[n][0] for n in _sharing_taps(kernel, loops))
+    short = (x for x in axes if isinstance(size := kernel.shape[x], int) and size <= rows.pixel)
+    row = tuple(axis for axis in short if strides.get(axis) == 1)[:1]
+    loops = tuple(loop for loop in loops if loop != row)
+    sizes = [usual(kernel, size, costs.usual_length) for size in kernel.loop_sizes(loops)]
+    plan = Grid(loops=loops, threads=costs.block_threads, row=row)
+    if not (sharing := _sharing_taps(kernel, loops)):
+        return plan
+    count = costs.results_per_thread * (1 if row else 2)
+    return replace(plan, results=count, along=max(sharing, key=sizes.__getitem__))
 
 
 def _plan_several(kernel: Kernel, loops: Loops, costs: GpuCosts) -> Grid:

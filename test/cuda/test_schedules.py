@@ -37,6 +37,10 @@ def any_size(function, x, *others):
     return case(function, x, dynamic=(ANY_SIZE,), also=[(other,) for other in others])
 
 
+def shrink(size):
+    return resize(size, "bicubic", antialias=True)
+
+
 ACTIVATIONS = channels_last(randn(2, 32, 48, 48).half())
 CASES = {
     "whole_sum": case(lambda x: (x.sum(), (x > 4).any(), x.long().amax()), randn(70_003)),
@@ -66,6 +70,15 @@ CASES = {
         lambda x: x + resize((50, 74), "nearest")(x[..., :25, :37]), randn(1, 41, 50, 74)
     ),
     "planes": case(lambda x: x.contiguous(), ACTIVATIONS),
+    "shrunk_pixels": case(shrink((203, 221)), channels_last(integers(1, 3, 203, 701))),
+    "shrunk_planes": case(shrink((211, 209)), integers(1, 3, 211, 467)),
+    "shrunk_channels": case(
+        lambda x: shrink((300, 230))(x[:, 1:, 1:, 3:].flip(2))[:, 1:],
+        channels_last(integers(1, 4, 301, 500)),
+    ),
+    "any_pixels": any_size(
+        shrink((9, 7)), *(channels_last(integers(1, 3, *x)) for x in [(21, 61), (2, 3), (5, 19)])
+    ),
     "added_transpose": case(lambda x: x + x.t(), randn(370, 370)),
     "any_sum": any_size(
         lambda x: (x.sum(), x.argmax(), x.mean((2, 3))),
@@ -144,7 +157,7 @@ def test_activations_move_16_bytes_at_a_time(name):
 
 
 @needs_cc
-@pytest.mark.parametrize("name", ["whole_sum", "layer_norm", "squeeze_excite"])
+@pytest.mark.parametrize("name", ["whole_sum", "layer_norm", "squeeze_excite", "shrunk_pixels"])
 def test_a_tensor_that_starts_anywhere_gives_the_same_bits(name):
     function, [x] = CASES[name].function, CASES[name].inputs
     shifted = x.new_empty(x.numel() + 1).as_strided(x.shape, x.stride(), 1).copy_(x)
@@ -164,6 +177,14 @@ def test_what_follows_the_crops_of_a_resize_is_one_kernel():
 def test_a_resize_of_bytes_reads_few_lines_at_a_time():
     counts = traffic(resize((100, 128), antialias=True), integers(1, 3, 300, 384))
     assert counts.lines < 2 * counts.requests
+
+
+@pytest.mark.parametrize("name", ["shrunk_pixels", "shrunk_planes"])
+def test_a_resize_of_bytes_loads_several_taps_at_once(name):
+    function, [x] = CASES[name].function, CASES[name].inputs
+    taps = 4 * x.numel()  # Each byte is in four windows.
+    assert traffic(function, x).requests < taps / 32
+    assert "dp2a" in torchloom.lower(function, (x,), to="ptx")
 
 
 def test_overlapping_windows_share_their_loads():

@@ -151,6 +151,13 @@ def test_dynamic(filter_):
     check(program, filter_, channels, [*RESIZES, *random_resizes(40, 150)], layouts[0])
 
 
+@pytest.mark.parametrize("filter_", ["lanczos", "hamming"])
+def test_the_loops_of_a_gpu(filter_):
+    channels, *layouts = FORMS[filter_]
+    program = compiled(text(filter_, any_size(channels), layouts), "interpreter", "cuda")
+    check(program, filter_, channels, [RESIZES[n] for n in (0, 1, 7, 8, 10, 16)], layouts[0])
+
+
 def test_nearest_adds_up_its_steps():
     """Many of these coordinates would be whole but for the roundings."""
     sizes = [(n, m) for n in (2, 6, 10, 36, 1000) for m in (*range(1, 130), 3003, 70_001)]
