@@ -6,6 +6,7 @@ channels share those words, and all results of the thread share the weights.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.dialects.scf import IfOp
@@ -64,9 +65,7 @@ class ByteRows:
         starts = list(dict.fromkeys(start for start, _ in places))
 
         def step(n: Dim, *sums: Value) -> list[Value]:
-            runs = {
-                start: _shifted(b, buffer.storage, start, n * pixel, pixel) for start in starts
-            }
+            runs = {start: _shifted(b, buffer.storage, start, n * pixel, pixel) for start in starts}
             taps = [b.picked(runs[x], range(at, _RUN * pixel, pixel)) for x, at in places]
             for k in range(0, _RUN, _DOT):
                 weights = [_weight(reduction, output, n * _RUN + k + own) for own in range(_DOT)]
@@ -100,7 +99,7 @@ def _shifted(b: Builder, storage: Value, start: Dim, skipped: Dim, count: int) -
     words = [b.reinterpreted(load(b, storage, address), INT32) for address in addresses]
     offset = b.value(start % _RUN, INT32)
     bits, vectors = ((offset & 3) * 8).to(INT64), []
-    for pair in zip(words, words[1:]):
+    for pair in pairwise(words):
         sides = b.shuffle(*pair, [0, 1, 1, 2]), b.shuffle(*pair, [1, 2, 2, 3])
         wide = b.reinterpreted(b.select(offset < 4, *sides), INT64)
         vectors.append(b.reinterpreted((wide >> bits).to(INT32), INT8))
