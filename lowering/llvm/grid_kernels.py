@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
+from xdsl.dialects.scf import IfOp
 from xdsl.ir import Operation, SSAValue
 
 from torchloom.base.errors import CompileError
@@ -111,7 +112,7 @@ class KernelEmitter(FunctionEmitter):
         buffer = op.operands[-2] if op.name == "vector.store" else op.operands[0]
         return alignment_of(op) if buffer in self.aligned else dtype_of(buffer.type).size
 
-    def _scf_if(self, op: Operation, condition: Operand) -> list[Operand]:
+    def _scf_if(self, op: IfOp, condition: Operand) -> list[Operand]:
         """Wide loads that go byte by byte would take the registers of the aligned copy too."""
         is_useless = WIDE in op.attributes and not self.aligned
         return super()._scf_if(op, literal(I1, 0) if is_useless else condition)
