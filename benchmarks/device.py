@@ -6,6 +6,7 @@ is printed as it comes, and the tables at the end.
 
 import argparse
 import json
+import math
 import os
 import signal
 import statistics
@@ -90,8 +91,8 @@ def header(title: str) -> str:
 
 
 class Session:
-    def __init__(self, device: str) -> None:
-        self.device, self.is_over = device, False
+    def __init__(self, device: str, deadline: float = math.inf) -> None:
+        self.device, self.deadline, self.is_over = device, deadline, False
         self.rows: dict[str, dict[str, Any]] = {}
         self.passed: list[str] = []
         self.failed: list[str] = []
@@ -103,7 +104,7 @@ class Session:
         pytest = ["-m", "pytest", *options, "-m", "device", "-p", "no:cacheprovider", "--device"]
         command = [*(pytest if job.is_test else ["benchmarks/gpu_worker.py"]), self.device]
         with self._turn:
-            if self.is_over:
+            if self.is_over or time.monotonic() >= self.deadline:
                 return
             process = subprocess.Popen(
                 [sys.executable, *command, *job.names],
@@ -225,13 +226,13 @@ def main(arguments: list[str] | None = None) -> None:
     name = torch.cuda.get_device_name() if is_real else "a simulated GPU, whose times mean nothing"
     print(f"torch {torch.__version__} on {name}\n\n{header('as they come')}", flush=True)
 
-    session = Session(options.device)
+    session = Session(options.device, start + options.seconds)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ThreadPoolExecutor(options.processes) as pool:
         futures = [pool.submit(session.run, job) for job in jobs_for(rows, files)]
         try:
             with suppress(KeyboardInterrupt):
-                wait(futures, start + options.seconds - time.monotonic())
+                wait(futures, session.deadline - time.monotonic())
                 session.end(signal.SIGINT)  # pytest then tells how far it got.
                 wait(futures, _GRACE)
         finally:

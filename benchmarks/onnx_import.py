@@ -39,9 +39,10 @@ def row(name: str, times: dict[str, float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
+    names = parser.parse_args().names
     print(f"| Network | From PyTorch, ms | {' | '.join(EXPORTERS)} |")
     print("|---" * (2 + len(EXPORTERS)) + "|")
-    for name in parser.parse_args().names or MODELS:
+    for name in names or MODELS:
         print(row(name, median_times(contenders(*MODELS[name]()))), flush=True)
 
 
