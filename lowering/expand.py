@@ -12,7 +12,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from torchloom.dialects.builtin_types import dtype_of
-from torchloom.dialects.functions import functions
+from torchloom.dialects.functions import functions, ops_outside_kernels
 from torchloom.dialects.indexing import Indexing
 from torchloom.dialects.loom import (
     ConvolutionOp,
@@ -39,6 +39,8 @@ from torchloom.shape_lib.meta import Ranked
 from torchloom.shape_lib.registry import Registry
 from torchloom.shape_lib.symbolic import Dim, all_of, within
 
+_Build = Callable[["Expansion", Any], Sequence[Any] | None]
+
 expands = Registry()
 
 
@@ -60,11 +62,13 @@ def expand_all(module: ModuleOp, names: Container[str]) -> None:
             rebuild(function, ops, lambda context, op: expands[op.name](context, op))
 
 
-def rebuild(
-    function: FuncOp,
-    ops: Sequence[Operation],
-    build: Callable[["Expansion", Any], Sequence[Any] | None],
-) -> None:
+def rebuild_where(module: ModuleOp, is_chosen: Callable[[Operation], bool], build: _Build) -> None:
+    for function in functions(module):
+        if ops := list(filter(is_chosen, ops_outside_kernels(function))):
+            rebuild(function, ops, build)
+
+
+def rebuild(function: FuncOp, ops: Sequence[Operation], build: _Build) -> None:
     """Replaces each of `ops` by the tensors or values that `build` makes for it, if any."""
     indexing = Indexing(function)
     # Shapes are looked up by the old values, so these stay until all is built.

@@ -120,8 +120,7 @@ class _Fusion:
     """Fuses within one block. What a branch or a loop reads from outside is stored."""
 
     def __init__(self, block: Block, indexing: Indexing, costs: Costs) -> None:
-        self.indexing, self.most_recomputed = indexing, costs.most_recomputed
-        self.unrolls, self.costs = costs.unrolls, costs
+        self.indexing, self.costs = indexing, costs
         self.ops = list(block.ops)
         self.position = {op: n for n, op in enumerate(self.ops)}
         self.demands: dict[SSAValue, list[_Demand]] = defaultdict(list)
@@ -156,7 +155,7 @@ class _Fusion:
         is_short = short_axis(self.indexing.shape(op.result)) == integer_property(op, "dim")
         pieces = [producer(x) for x in op.operands]
         are_new = all(isinstance(x, GenericOp) and x not in self.after_anchor for x in pieces)
-        return self.unrolls and is_short and are_new
+        return self.costs.unrolls and is_short and are_new
 
     def _new_kernel(self, root: Operation) -> _Demand:
         self.kernels.append(kernel := _Kernel([root], own_index(self.indexing, root)))
@@ -177,7 +176,7 @@ class _Fusion:
                     return False
                 starts.add(tuple(cut.start for cut in crop))
         # Several boxes are stored after all. On a GPU, what follows each need not be stored again.
-        return not self.most_recomputed or len(starts) <= 1
+        return not self.costs.saves_launches or len(starts) <= 1
 
     def _readers(self, op: Operation) -> set[Operation]:
         block: Any = op.parent
@@ -199,7 +198,7 @@ class _Fusion:
             # On a GPU, the wider source would otherwise be stored for the readers.
             is_shared = len({demand.kernel for demand in demands}) > 1
             is_narrowed = op in self.after_anchor and not only_moves(op)
-            return not (self.most_recomputed and is_shared and is_narrowed)
+            return not (self.costs.saves_launches and is_shared and is_narrowed)
         if isinstance(op, tensor.ConcatOp):
             # Pieces that are stored anyway may as well be stored side by side.
             pieces = (
@@ -216,14 +215,14 @@ class _Fusion:
         if _has_loop(op) and not all(map(self._takes_a_box, demands)):
             return False
         places = {demand.place for demand in demands}
-        if self.most_recomputed and is_elementwise(self.indexing, op):
-            return len(places) <= self.most_recomputed and len({d.kernel for d in demands}) <= 1
+        kernels = {demand.kernel for demand in demands}
+        if self.costs.saves_launches and is_elementwise(self.indexing, op):
+            return len(places) <= GpuCosts.most_recomputed and len(kernels) <= 1
         if len(places) <= 1 and all(demand.once for demand in demands):
             return True
         are_plain = all(d.once or not gathers(self.indexing, d.read) for d in demands)
         if are_plain and spreads(self.indexing, op):
             return True
-        kernels = {demand.kernel for demand in demands}
         is_once_in_each = len(places) == len(kernels) and all(demand.once for demand in demands)
         if is_once_in_each and len(kernels) <= _MOST_REPEATS and self._adds_no_loads(op, kernels):
             return True
@@ -311,7 +310,7 @@ class _Fusion:
 
     def _joins_unrolled(self, op: Operation, kernels: set[_Kernel]) -> bool:
         """Whether no element of `op` is computed twice if its readers unroll their short axes."""
-        if not self.unrolls or any(
+        if not self.costs.unrolls or any(
             k.has_anchor or k.roots[0] in self.after_anchor for k in kernels
         ):
             return False
@@ -368,7 +367,7 @@ class _Fusion:
         kernel = taken or self._new_kernel(op).kernel
         kernel.ops.append(op)
         kernel.has_anchor = True
-        tables = op.tables if self.most_recomputed and isinstance(op, SeparableOp) else ()
+        tables = op.tables if self.costs.saves_launches and isinstance(op, SeparableOp) else ()
         computed = [*op.streamed, *filter(is_tensor, tables)]
         self.stored.update(operand for operand in op.operands if operand not in computed)
         for operand in computed:

@@ -6,7 +6,6 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from torchloom.dialects.functions import functions
 from torchloom.dialects.loom import SortOp
 from torchloom.dialects.plans import Sort
 from torchloom.lowering import expand
@@ -20,8 +19,5 @@ class MergeSorts(ModulePass):
     name = "loom-merge-sorts"
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
-        if Sort in backend_of(module).schedules:
-            return
-        for function in functions(module):
-            if sorts := [op for op in function.walk() if isinstance(op, SortOp)]:
-                expand.rebuild(function, sorts, expand.sort)
+        if Sort not in backend_of(module).schedules:
+            expand.rebuild_where(module, lambda op: isinstance(op, SortOp), expand.sort)

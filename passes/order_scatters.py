@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from torchloom.dialects.builtin_types import dtype_of
-from torchloom.dialects.functions import functions, ops_outside_kernels
 from torchloom.dialects.loom import ScatterOp, SpreadOp
 from torchloom.dialects.plans import PLAN, Scatter
 from torchloom.lowering import expand
@@ -38,12 +38,12 @@ class OrderScatters(ModulePass):
     name = "loom-order-scatters"
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
-        if Scatter in backend_of(module).schedules:
-            return
-        for function in functions(module):
-            ops = (x for x in ops_outside_kernels(function) if isinstance(x, ScatterOp | SpreadOp))
-            if unplanned := [op for op in ops if PLAN not in op.attributes]:
-                expand.rebuild(function, unplanned, _ordered)
+        if Scatter not in backend_of(module).schedules:
+            expand.rebuild_where(module, _is_unplanned_scatter, _ordered)
+
+
+def _is_unplanned_scatter(op: Operation) -> bool:
+    return isinstance(op, ScatterOp | SpreadOp) and PLAN not in op.attributes
 
 
 def _ordered(context: expand.Expansion, op: ScatterOp | SpreadOp) -> Sequence[Tensor] | None:

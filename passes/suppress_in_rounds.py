@@ -11,7 +11,6 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from torchloom.dialects.functions import functions
 from torchloom.dialects.loom import SuppressOp
 from torchloom.dialects.plans import Suppress
 from torchloom.lowering import expand
@@ -34,11 +33,12 @@ class SuppressInRounds(ModulePass):
     name = "loom-suppress-in-rounds"
 
     def apply(self, ctx: Context, module: ModuleOp) -> None:
-        if Suppress in backend_of(module).schedules:
-            return
-        for function in functions(module):
-            if ops := [op for op in function.walk() if isinstance(op, SuppressOp)]:
-                expand.rebuild(function, ops, lambda context, op: _Rounds(context, op).results())
+        if Suppress not in backend_of(module).schedules:
+            expand.rebuild_where(module, lambda op: isinstance(op, SuppressOp), _in_rounds)
+
+
+def _in_rounds(context: expand.Expansion, op: SuppressOp) -> Sequence[Tensor]:
+    return _Rounds(context, op).results()
 
 
 class _Rounds:

@@ -26,6 +26,8 @@ class Function(NamedTuple):
     """It reads a view in place if one of these axes is contiguous. Others must be dense."""
     takes_expanded: bool = True
     alignment: int = 1  # Its kernels fault unless each tensor starts on a multiple of these bytes.
+    requires_bias: bool = False
+    """It gets None for that, and then its options by position, which is quicker."""
 
 
 FUNCTIONS = {
@@ -33,6 +35,7 @@ FUNCTIONS = {
         "convolution",
         (2,),
         ("stride", "padding", "dilation", "transposed", "output_padding", "groups"),
+        requires_bias=True,
     ),
     "matmul": Function("matmul", (2,), strided_axes=(-1, -2)),
     "linear": Function("nn.functional.linear", (2, 3)),
@@ -79,7 +82,7 @@ class Call:
         options = description["options"]
         callee = attrgetter(function.path)(torch)
         self._run: Callable[[], Any] = partial(callee, *inputs, **options)
-        if callee is torch.convolution:  # Its bias is not optional, and keywords are slower.
+        if function.requires_bias:
             self._run = partial(callee, *inputs, None, *map(options.get, function.options))
         if any(x.data_ptr() % function.alignment for x in inputs):  # An argument may be a view.
             self._run = lambda: callee(*(x.clone() for x in inputs), **options)

@@ -3,14 +3,15 @@
 The changes of layout around it are ordinary ops. So they fuse, or cancel, or fold into weights.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torchloom.dialects.loom_external import ExternalOp
 from torchloom.lowering.builder.tensors import Tensor, TensorBuilder
+from torchloom.lowering.builder.values import Value
 from torchloom.lowering.linalg import contraction, lowers, lowers_for_gpu
 from torchloom.shape_lib.dtypes import FLOAT32, FLOAT64
-from torchloom.shape_lib.indices import Order, inverse
+from torchloom.shape_lib.indices import Order, Shape, inverse
 from torchloom.shape_lib.meta import Ranked, per_axis
 from torchloom.shape_lib.rules.contraction import convolution_windows
 from torchloom.shape_lib.symbolic import Dim, constant
@@ -48,6 +49,11 @@ def _call(
     return permuted(b.adopt(op.results[0], output.shape), inverse(orders[-1]))
 
 
+def _with_bias(sums: Tensor, bias_at: Callable[[Shape], Value]) -> Tensor:
+    wide = sums.dtype.widened
+    return sums.builder.tabulate(sums, lambda *at: sums[at].to(wide) + bias_at(at).to(wide))
+
+
 def _suits_a_library(*inputs: Tensor) -> bool:
     return all(x.dtype.is_float and 0 not in x.shape for x in inputs)
 
@@ -82,10 +88,8 @@ def convolution(
     is_last = _likes_channels_last(x, constant(groups))
     order = (0, *range(2, x.rank), 1) if is_last else _row_major(x)
     sums = _call("convolution", result, [x, weight], [order] * 3, keywords)
-    if bias is None:
-        return sums
-    wide = result.dtype.widened  # PyTorch adds it in a kernel of its own. Ours can do more.
-    return b.tabulate(result, lambda *index: sums[index].to(wide) + bias[index[1]].to(wide))
+    # PyTorch adds a bias in a kernel of its own. Ours can do more.
+    return sums if bias is None else _with_bias(sums, lambda index: bias[index[1]])
 
 
 @lowers_for_gpu("matmul")
@@ -103,8 +107,7 @@ def linear(
         return contraction.linear(b, result, x, weight, bias)
     if bias is None or (weight.rank == 2 and bias.shape == weight.shape[:1]):
         return _call("linear", result, [x, weight] if bias is None else [x, weight, bias])
-    sums, wide = _call("linear", result, [x, weight]), result.dtype.widened
-    return b.tabulate(result, lambda *i: sums[i].to(wide) + bias.broadcast_at(i).to(wide))
+    return _with_bias(_call("linear", result, [x, weight]), bias.broadcast_at)
 
 
 @lowers("torchloom.attention")

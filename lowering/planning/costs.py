@@ -68,8 +68,8 @@ class Costs:
 
     # Kernels without a primitive
 
-    most_recomputed: ClassVar = 0
-    """How many elements of an elementwise op a kernel may compute again for one of its results."""
+    saves_launches: ClassVar = False
+    """Whether to compute elements again wherever that saves a kernel."""
     fuses_rows: ClassVar = False
     """Whether a kernel may reduce a row and then compute that row's results, as a softmax does."""
     few_terms: ClassVar = 32
@@ -374,7 +374,9 @@ class OnceCosts(Costs):
 class GpuCosts(Costs):
     """Arithmetic costs less than a launch or a trip through memory. No layout is worth a copy."""
 
+    saves_launches: ClassVar = True
     most_recomputed: ClassVar = 8
+    """How many elements of an elementwise op a kernel may compute again for one of its results."""
     unrolls: ClassVar = False
     reads_strided: ClassVar = False
     block_threads: ClassVar = 128

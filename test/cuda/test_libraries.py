@@ -315,12 +315,15 @@ def test_results_are_freed_as_the_call_goes_on(driver, monkeypatch):
 
 
 def test_few_calls_are_remembered(driver, monkeypatch):
+    made, call = weakref.WeakSet(), external.Call
+    monkeypatch.setattr(external, "Call", lambda *given: made.add(new := call(*given)) or new)
     monkeypatch.setattr(external, "_MOST_REMEMBERED", 2)
     program = torchloom.compile(
         lambda x: x @ x.T, (randn(9, 12),), dynamic_shapes=({1: Dim.DYNAMIC},), backend="cuda"
     )
     for x in (randn(9, width) for width in (3, 4, 5, 6, 3)):
         assert_same(program(x), x @ x.T)
+    assert 0 < len(made) <= 2
 
 
 @pytest.mark.parametrize(
