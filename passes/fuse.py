@@ -5,7 +5,8 @@ Views and casts join every reader. So does a cheap function of broadcast tensors
 nothing to what its few readers load. A resize or a pool joins the one kernel that reads a box of
 it, and then computes just that box. On a GPU, arithmetic costs less than a launch and a trip
 through memory, so an elementwise op joins its one kernel even if that computes elements again.
-A reduction there also joins a kernel that spreads it over a row.
+A reduction there also joins a kernel that spreads it over a row. And a value that must be stored
+becomes a further result of the first kernel that reads it.
 
 A CPU's kernel can compute a pixel's channels together. An op that they share then joins it too.
 """
@@ -146,6 +147,11 @@ class _Fusion:
                     self._join(op, demand)
             elif isinstance(op, tensor.ConcatOp) and not self._joins_channels(op):
                 self.stored.update(op.operands)  # Each piece is written straight into place.
+            elif own := self._as_further_result(op, demands):
+                own.kernel.roots.append(op)
+                inside = (demand for demand in demands if demand.kernel is own.kernel)
+                for demand in {d.place: d for d in (*inside, own)}.values():
+                    self._join(op, demand)
             else:
                 self._join(op, self._new_kernel(op))
         self._rewrite()
@@ -161,6 +167,26 @@ class _Fusion:
         self.kernels.append(kernel := _Kernel([root], own_index(self.indexing, root)))
         kernel.row = () if reduced_loops(root) else None
         return _Demand(kernel, root, Read(root.results[0], kernel.index), True, 0)
+
+    def _as_further_result(self, op: Operation, demands: list[_Demand]) -> _Demand | None:
+        """The demand with which the first kernel that reads `op` can also store it."""
+        if not (self.costs.saves_launches and demands and isinstance(op, GenericOp)):
+            return None
+        kernel = min((d.kernel for d in demands), key=lambda kernel: self.position[kernel.roots[0]])
+        root, shape = kernel.roots[0], self.indexing.shape(op.results[0])
+        if kernel.has_anchor or {op, root} & self.after_anchor or only_moves(op):
+            return None
+        own = _Demand(kernel, op, Read(op.results[0], kernel.index), True, 0)
+        inside = [demand for demand in demands if demand.kernel is kernel]
+        places = {demand.place for demand in inside}
+        most = GpuCosts.most_recomputed if is_elementwise(self.indexing, op) else 1
+        is_alike = shape == self.indexing.shape(root.results[0]) and own.place in places
+        if not is_alike or len(places) > most or any(d.depth >= _DEEPEST_KERNEL for d in inside):
+            return None
+        others = self._users(op) - {demand.reader for demand in demands}
+        if any(self.position[other] < self.position[root] for other in others):
+            return None
+        return None if self._joins_teams(op, [own]) is False else own
 
     def _passes_on(self, op: Operation) -> bool:
         """Whether every reader takes a box of what `op` gives, so that it need not be stored."""
@@ -179,9 +205,12 @@ class _Fusion:
         return not self.costs.saves_launches or len(starts) <= 1
 
     def _readers(self, op: Operation) -> set[Operation]:
+        return self._users(op, ignored="tensor.dim")
+
+    def _users(self, op: Operation, ignored: str = "") -> set[Operation]:
         block: Any = op.parent
         uses = (use.operation for result in op.results for use in result.uses)
-        return {block.find_ancestor_op_in_block(user) for user in uses if user.name != "tensor.dim"}
+        return {block.find_ancestor_op_in_block(user) for user in uses if user.name != ignored}
 
     def _may_inline(self, op: Operation, demands: list[_Demand]) -> bool:
         if any(demand.depth >= _DEEPEST_KERNEL for demand in demands):
@@ -414,12 +443,12 @@ class _Fusion:
             region.location = kernel.roots[0].location
             assert kernel.roots[0].parent is not None
             kernel.roots[0].parent.insert_op_after(region, kernel.roots[0])
-            for old, new in zip(results, region.results):
-                old.replace_all_uses_with(new)
             copies: dict[SSAValue, SSAValue] = {}
             for op in sorted(kernel.ops, key=self.position.__getitem__):
                 block.add_op(_moved(op, copies) if sharers[op] == 1 else op.clone(copies))
             block.add_op(scf.YieldOp(*results))
+            for old, new in zip(results, region.results):
+                old.replace_uses_with_if(new, lambda use: not region.is_ancestor(use.operation))
         for op in reversed(self.ops):
             is_fusible = isinstance(op, GenericOp | tensor.ConcatOp) and sharers[op] != 1
             if is_fusible and op.results and all(r.first_use is None for r in op.results):

@@ -54,6 +54,12 @@ class Kernel:
     def index(self) -> Shape:
         return tuple(map(index_below, self.shape))
 
+    @cached_property
+    def results_in_order(self) -> list[SSAValue]:
+        """Each comes after those that it reads."""
+        positions = {x: n for n, op in enumerate(self.ops) for x in op.results}
+        return sorted(self.results, key=lambda x: positions.get(x, -1))
+
     def moved(self, place: Shape, index: Shape) -> Shape:
         """What the results at `index` have for a `place` of those at `self.index`."""
         own = {symbol: at for symbol, at in zip(self.index, index) if isinstance(symbol, Symbol)}

@@ -51,9 +51,10 @@ class KernelBody:
         """Computes and stores the results at `indices`. See `Elements` for `anchor` and `fold`."""
         inside = list(zip(indices[0], self.kernel.shape))
         elements = replace(self.elements, anchor=anchor, fold=fold, inside=inside)
-        results = [[elements.at(x, index) for index in indices] for x in self.kernel.results]
-        for destination, values in zip(self.destinations, results):
-            store_all(self.b, destination.storage, list(map(destination.address, indices)), values)
+        # A result may be read in a later one's loop, which must not compute it at every step.
+        values = {x: [elements.at(x, at) for at in indices] for x in self.kernel.results_in_order}
+        for x, to in zip(self.kernel.results, self.destinations):
+            store_all(self.b, to.storage, list(map(to.address, indices)), values[x])
 
     def prefetch(self, x: SSAValue, index: Shape) -> None:
         """Starts to fetch what `x[index]` reads, where that is known without reading anything."""

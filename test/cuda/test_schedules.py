@@ -33,6 +33,15 @@ def layer_norm(x):
     return F.layer_norm(x, x.shape[-1:], x[0], x[1])
 
 
+def residual_and_norm(x):
+    return (y := x + x.flip(0)), layer_norm(y)
+
+
+def moments_of_columns(x):
+    mean = x.mean(0, keepdim=True)
+    return mean, (x - mean).square().mean(0, keepdim=True)
+
+
 def any_size(function, x, *others):
     return case(function, x, dynamic=(ANY_SIZE,), also=[(other,) for other in others])
 
@@ -55,6 +64,10 @@ CASES = {
     "long_softmax": case(lambda x: x.softmax(-1), randn(2, 40_000)),
     "softmax_of_channels": case(lambda x: x.log_softmax(1), randn(1, 40, 6, 8)),
     "layer_norm": case(layer_norm, randn(9, 96).half()),
+    "residual_and_norm": case(residual_and_norm, randn(9, 96).half()),
+    "read_before_its_kernel": case(
+        lambda x: ((y := x.sin()).cumsum(1), y @ y.T, y * 2), randn(9, 40)
+    ),
     "padded_means": case(lambda x: F.pad(x.mean(-1), (1, 2)), randn(5, 100)),
     "group_norm": case(lambda x: F.silu(F.group_norm(x, 8)), ACTIVATIONS),
     "squeeze_excite": case(lambda x: x * x.mean((2, 3), True).sigmoid(), ACTIVATIONS.bfloat16()),
@@ -137,6 +150,24 @@ def test_a_row_is_one_launch_that_reads_whole_sectors(function):
     counts = traffic(function, randn(64, 768).half())
     assert len(counts.blocks) == 1
     assert counts.efficiency > 0.95
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "launches"),
+    [
+        (residual_and_norm, randn(64, 768).half(), 1),
+        (lambda x: F.group_norm(x, 8), randn(2, 32, 24, 24), 3),
+        (lambda x: ((y := x.exp()), y + 1), randn(300), 1),
+    ],
+)
+def test_a_stored_value_is_a_further_result_of_its_first_reader(function, x, launches):
+    assert len(traffic(function, x).blocks) == launches
+
+
+def test_a_further_result_is_not_computed_again_for_each_term():
+    counts = traffic(moments_of_columns, x := randn(24, 640))
+    assert len(counts.blocks) == 1
+    assert counts.bytes < 2.5 * x.nbytes
 
 
 @pytest.mark.parametrize("name", ["planes", "added_transpose"])
