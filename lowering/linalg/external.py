@@ -4,6 +4,7 @@ The changes of layout around it are ordinary ops. So they fuse, or cancel, or fo
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import add
 from typing import Any
 
 from torchloom.dialects.loom_external import ExternalOp
@@ -77,17 +78,26 @@ def convolution(
     stride, padding, dilation, transposed, output_padding, groups = options
     windows = convolution_windows(weight, stride, padding, dilation)
     extras = per_axis(output_padding if transposed else [0], len(windows), "output_padding")
+    # A call's options are constants. So a transposed one may give too much, which is then cropped.
+    pads = [w.before if isinstance(w.before, int) or not transposed else 0 for w in windows]
+    most = (max(constant(window.stride), constant(window.dilation)) - 1 for window in windows)
+    added = [own if isinstance(own, int) else limit for own, limit in zip(extras, most)]
+    starts = (0, 0, *(window.before - pad for window, pad in zip(windows, pads)))
+    spares = (0, 0, *(more - own for more, own in zip(added, extras)))
+    shape = tuple(n + 2 * start + spare for n, start, spare in zip(result.shape, starts, spares))
     keywords = {
         "stride": [constant(window.stride) for window in windows],
-        "padding": [constant(window.before) for window in windows],
+        "padding": list(map(constant, pads)),
         "dilation": [constant(window.dilation) for window in windows],
         "transposed": bool(transposed),
-        "output_padding": list(map(constant, extras)),
+        "output_padding": added,
         "groups": constant(groups),
     }
     is_last = _likes_channels_last(x, constant(groups))
     order = (0, *range(2, x.rank), 1) if is_last else _row_major(x)
-    sums = _call("convolution", result, [x, weight], [order] * 3, keywords)
+    sums = whole = _call("convolution", Ranked(shape, x.dtype), [x, weight], [order] * 3, keywords)
+    if shape != result.shape:
+        sums = b.tabulate(result, lambda *index: whole[list(map(add, index, starts))])
     # PyTorch adds a bias in a kernel of its own. Ours can do more.
     return sums if bias is None else _with_bias(sums, lambda index: bias[index[1]])
 

@@ -109,6 +109,14 @@ CASES = {
         lambda x, w, b: F.conv_transpose2d(x, w, b, 2, 1, (1, 0)),
         *(randn(2, 4, 5, 6), randn(4, 3, 3, 3), randn(3)),
     ),
+    "transposed, with paddings from its sizes": case(
+        lambda x, w: F.conv_transpose2d(
+            x, w, None, (3, 1), (1, x.shape[3] // 4), (x.shape[2] % 3, 0)
+        ),
+        *(randn(2, 4, 5, 6), randn(4, 3, 3, 3)),
+        dynamic=(ANY_SIZE, None),
+        also=[(randn(2, 4, *size), randn(4, 3, 3, 3)) for size in ((3, 9), (7, 3))],
+    ),
     "one pixel, one channel": case(F.conv2d, randn(1, 1, 1, 1), randn(1, 1, 1, 1)),
     "uniform operands": case(lambda x: F.conv2d(x, torch.ones(2, 4, 3, 3)), randn(1, 4, 5, 5)),
     "pieces of a concatenation": case(dense_block, randn(2, 4, 6, 5), FILTERS),
