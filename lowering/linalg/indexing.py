@@ -19,12 +19,13 @@ Place = Callable[[Shape], Shape]
 """From an index among the selected elements to that element's index in the whole tensor."""
 
 _SHORTEST_ROW = 8  # A shorter one fills no vector, and is scattered element by element.
+_OUT_OF_RANGE = "an index is out of range for a size of {}"
 
 
 def checked_position(b: TensorBuilder, value: Value, size: Dim, wraps: bool = False) -> Dim:
     value = value.to(INT64)
     value = select(value < 0, value + size, value) if wraps else value
-    b.check((value >= 0) & (value < size), f"an index is out of range for a size of {size}")
+    b.check((value >= 0) & (value < size), _OUT_OF_RANGE.format(size))
     return b.index(value.minimum(size - 1).maximum(0), 0, size - 1)
 
 
@@ -93,6 +94,26 @@ class _Scatter:
         return shaped(self.b.scatter(combiner, *operands), x.shape)
 
 
+def _with_one_update_each(
+    x: Tensor, dim: Dim, index: Tensor, updated: Callable[[Value, Shape], Value]
+) -> Tensor | None:
+    """A scatter as an elementwise op, which fuses, if each row along `dim` has just one update.
+
+    So it is for a one-hot code, and for the gradient of `max` or of picking a class's score.
+    """
+    axis = axis_of(dim, x.rank)
+    if index.shape != replaced(x.shape, axis, 1) or not surely(x.shape[axis] > 0):
+        return None
+
+    def element(*i: Dim) -> Value:
+        row = replaced(i, axis, 0)
+        place, size = index[row].to(INT64), x.shape[axis]
+        x.builder.check((place >= 0) & (place < size), _OUT_OF_RANGE.format(size))
+        return select(place.eq(i[axis]), updated(x[i], row), x[i])
+
+    return x.builder.tabulate(x, element)
+
+
 def scatter_along(x: Tensor, dim: Dim, index: Tensor) -> _Scatter:
     axis = axis_of(dim, x.rank)
     batch = next(n for n in range(axis + 1) if n == axis or index.shape[n] != x.shape[n])
@@ -104,7 +125,8 @@ def scatter(
     b: TensorBuilder, result: Ranked, x: Tensor, dim: Dim, index: Tensor, source: Tensor
 ) -> Tensor:
     x, index, source = with_axis(x, index, source)
-    updated = scatter_along(x, dim, index).apply("replace", x, source.__getitem__)
+    updated = _with_one_update_each(x, dim, index, lambda _, row: source[row])
+    updated = updated or scatter_along(x, dim, index).apply("replace", x, source.__getitem__)
     return shaped(updated, result.shape)
 
 
@@ -129,6 +151,9 @@ def scatter_reduce(
     include_self: bool,
 ) -> Tensor:
     x, index, source = with_axis(x, index, source)
+    adds = how == "sum" and include_self and x.dtype.is_float
+    if adds and (sums := _with_one_update_each(x, dim, index, lambda old, i: old + source[i])):
+        return shaped(sums, result.shape)
     updates, (name, combiner) = scatter_along(x, dim, index), _COMBINERS[how]
     if not include_self:
         x = updates.apply("replace", x, lambda _: combiner.identity(result.dtype))

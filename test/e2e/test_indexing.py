@@ -34,6 +34,15 @@ def rows_apart(x, i):
     return y
 
 
+def one_update_each(x, i):
+    return (
+        x.scatter(0, i[:1], -x),
+        x.scatter(-1, i[..., :1], 2.5),
+        x.scatter_add(1, i[:, :1], x.flip(1)),
+        (x > 0).scatter(1, i[:, :1], True),
+    )
+
+
 def reductions(x, i):
     kinds = [("sum", True), ("prod", True), ("mean", False), ("amax", False), ("amin", True)]
     return [x.scatter_reduce(1, i, x + 1, how, include_self=own) for how, own in kinds]
@@ -88,6 +97,8 @@ INDEXING = {
         X,
         positions(4, 3, 9),
     ),
+    "one update in each row": case(one_update_each, X, positions(4, 5, 9)),
+    "one update in each row of halves": case(one_update_each, X.half(), positions(4, 5, 9).int()),
     "scatter_reduce": case(reductions, X[0], positions(5, 9)),
     "scatter_reduce_integers": case(reductions, positions(5, 9, low=-9).int(), positions(3, 9)),
     "masked_scatter": case(lambda x: x.masked_scatter(x[0] > 0, x[1:] * 2), X),
@@ -107,6 +118,7 @@ test_indexing = checked(INDEXING)
         (lambda x, i: x.index_put((i,), x[0]), [4, -5]),
         (lambda x, i: x.index_select(1, i), [5, -1]),
         (lambda x, i: x[0].scatter(0, i[None], 1.0), [5, -1, -(2**63)]),
+        (lambda x, i: x.new_zeros(11, 5).scatter(1, i[:, None], 1.0), [5, -1, 2**32]),
     ],
 )
 def test_an_index_out_of_range_is_an_input_error(function, outside, backend):
