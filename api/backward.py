@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torchloom.base.errors import InputError, TorchloomError
+from torchloom.base.torch_calls import hide_from_dynamo
 from torchloom.base.torch_tensors import in_memory, is_batched, is_in_transform
 from torchloom.runtime.dependence import Dependence, Selection
 
@@ -85,6 +86,9 @@ class ProgramCall(torch.autograd.Function):
             run = _BackwardCall.apply if torch.is_grad_enabled() else _run
             found = dict(zip(selection.arguments, run(program, *inputs)))
         return None, None, *(found.get(n) for n in range(len(ctx.others)))
+
+
+hide_from_dynamo(ProgramCall.backward)  # A compiled function may run the backward pass.
 
 
 def _run(program: Callable[..., Any], *inputs: Any) -> tuple[Tensor, ...]:

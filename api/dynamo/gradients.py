@@ -62,6 +62,8 @@ class _Replay:
         self.grad_mode = torch.is_grad_enabled()
         self.generator_states = _generator_states() if function.traced.is_random else {}
 
+    # A compiled function may run the backward pass. Dynamo would then trace this hook.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, gradients: Sequence[Any], output_gradients: Sequence[Any]) -> Any:
         if torch.is_grad_enabled():
             if not self._has_inputs():

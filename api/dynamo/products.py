@@ -1,7 +1,9 @@
 """Which convolutions and matrix products a training step leaves to PyTorch.
 
 Weights change in every step, so we pack them in every call. We are still faster for depthwise
-convolutions, and for what is a plain matrix product in float32. Elsewhere oneDNN is as fast.
+convolutions. In float32 we also are for a plain matrix product, for a few filters, which oneDNN
+pads to a whole vector, and for a single volume, whose patches PyTorch often stores first.
+Elsewhere oneDNN is as fast.
 """
 
 from typing import Any
@@ -17,6 +19,7 @@ _ATEN = torch.ops.aten
 _CONVOLUTION, _BACKWARD = _ATEN.convolution.default, _ATEN.convolution_backward.default
 _MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot"}
 _NEGLIGIBLE_BYTES = 1 << 20
+_FEW_FILTERS = 3
 
 
 def is_product(node: fx.Node) -> bool:
@@ -43,13 +46,16 @@ def output_mask(backward: fx.Node) -> Any:
 
 
 def is_our_kind_of_convolution(node: fx.Node) -> bool:
-    """Whether it, or the one whose backward op it is, mixes either no channels or no pixels."""
+    """Whether it, or the one whose backward op it is, is of a kind that we run faster."""
     x, weight = _input_and_weight(node)
     if not x.is_cpu or not all(isinstance(size, int) for size in weight.shape):
         return False
     outputs, inputs, *taps = weight.shape
     is_depthwise = inputs == 1 and outputs == hint(x.size(1))
-    return is_depthwise or (set(taps) == {1} and _is_float32_on_cpu(x))
+    is_transposed, _, groups = node.args[-4:-1] if node.target is _BACKWARD else node.args[6:]
+    is_one_volume = x.dim() == 5 and hint(x.size(0)) == 1
+    is_wasteful = groups == 1 and not is_transposed and (outputs <= _FEW_FILTERS or is_one_volume)
+    return is_depthwise or ((set(taps) == {1} or is_wasteful) and _is_float32_on_cpu(x))
 
 
 def images_to_interleave(node: fx.Node) -> tuple[Any, ...]:

@@ -102,8 +102,9 @@ def functionalize(
     try:
         with torch_dynamo.python_kernels(kernels_that_keep_ops_whole()):
             module = _InEagerLayouts(graph)
+            # A compiled function may call `backward()`. Dynamo would then trace our compiler.
             traced.run = torch_dynamo.aot_autograd(
-                module, examples, prepare_joint, forward, backward
+                module, examples, prepare_joint, forward, torch.compiler.disable(backward)
             )
     except Exception as error:
         if isinstance(error, CompileError) or torch_dynamo.asks_dynamo_to_restart(error):
@@ -215,8 +216,8 @@ def _in_known_ops(graph: fx.GraphModule, fakes: Any, has_gradients: bool) -> fx.
 def _decompositions(has_gradients: bool) -> dict[Any, Any]:
     """PyTorch's decompositions of the ops that we lack.
 
-    With gradients, ops with several results are left out: some decompositions give dummy values for
-    the results that the backward pass needs.
+    With gradients, most ops with several results are left out: some decompositions give dummy
+    values for the results that the backward pass needs.
     """
     table: dict[Any, Any] = torch.export.default_decompositions().materialize()
     return {
@@ -224,7 +225,7 @@ def _decompositions(has_gradients: bool) -> dict[Any, Any]:
         for op, decomposition in table.items()
         if not (is_importable(op) or is_random(op) or op.is_view)
         and not (schema := torch_internals.schema_of(op)).is_mutable
-        and not (has_gradients and len(schema.returns) > 1)
+        and not (has_gradients and len(schema.returns) > 1 and op is not _ATEN.aminmax.default)
     }
 
 

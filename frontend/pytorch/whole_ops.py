@@ -54,6 +54,7 @@ def kernels_that_keep_ops_whole() -> Kernels:
         (_ATEN.grid_sampler.default, "AutogradCUDA"): _grid_sample,
     }
     overloads[_ATEN._fused_rms_norm.default, "AutogradCUDA"] = _rms_norm
+    overloads[_ATEN._weight_norm.default, "CompositeImplicitAutograd"] = _weight_norm
     return kernels_for_recorded_ops() | overloads | warps
 
 
@@ -69,6 +70,15 @@ def _rms_norm(x: torch.Tensor, shape: Any, weight: Any, eps: float | None) -> An
     reciprocal = torch.rsqrt(mean + (torch.finfo(wide.dtype).eps if eps is None else eps))
     y = wide * reciprocal
     return (y if weight is None else y * weight).to(x.dtype).contiguous(), reciprocal
+
+
+def _weight_norm(direction: torch.Tensor, length: torch.Tensor, axis: int = 0) -> Any:
+    """In plain ops. Eager's kernel for the first or last axis has a backward op of its own."""
+    if axis not in (0, direction.dim() - 1) or direction.dtype is not length.dtype:
+        return direction * (length / torch.norm_except_dim(direction, 2, axis))
+    wide = direction.to(torch.promote_types(direction.dtype, torch.float32))
+    norms = torch.norm_except_dim(wide, 2, axis)
+    return (wide * (length.reshape(norms.shape) / norms)).to(direction.dtype).contiguous()
 
 
 def _resizes() -> list[tuple[Any, str]]:

@@ -8,6 +8,7 @@ import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from emulator import emulated
 from harness import ANY_SIZE, assert_same, channels_last, integers, randn, tensors_of
+from torch._dynamo import convert_frame
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torchvision import tv_tensors
@@ -388,6 +390,32 @@ def is_tracking():
 def test_a_model_that_computes_otherwise_under_autograd_is_refused(model):
     with pytest.raises(torchloom.CompileError, match="depends on requires_grad"):
         differentiable(model, leaf(4, 8))
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+def test_a_model_may_fill_a_cache_and_name_requires_grad():
+    class Shifted(torch.nn.Module):
+        ramp = None
+
+        def forward(self, x):
+            if self.ramp is None:
+                self.ramp = torch.linspace(0, 1, 8)
+                self.ramp.requires_grad = False
+            return (x + self.ramp).sin()
+
+    assert_like_eager(differentiable(Shifted(), leaf(4, 8)), Shifted(), leaf(4, 8))
+
+
+def test_dynamo_does_not_trace_a_backward_pass_that_a_compiled_step_runs():
+    def step(x):
+        program(x).backward(x.detach())
+
+    x = leaf(4, 8)
+    program = differentiable(torch.sin, x)
+    with mock.patch("torch._dynamo.convert_frame._compile", wraps=convert_frame._compile) as traces:
+        torch.compile(step, backend="eager")(x)
+    assert {call.args[0].co_filename for call in traces.call_args_list} == {__file__}
+    assert_same(x.grad, (x.cos() * x).detach())
 
 
 def test_a_model_may_ask_whether_it_needs_a_hook_or_a_checkpoint():

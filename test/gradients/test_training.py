@@ -392,3 +392,50 @@ def test_a_first_backward_pass_under_autocast_leaves_no_trace():
     with torch.autocast("cpu"):
         torch.autograd.grad(loss, inputs)
     assert_same(*(torch.autograd.grad(f(*inputs).sum(), inputs) for f in (ours, layer)))
+
+
+@pytest.mark.filterwarnings("error:Dynamo detected")
+def test_a_gradient_penalty_within_a_compiled_function_repeats_the_graph_in_eager(calls):
+    def penalty(x):
+        [slopes] = torch.autograd.grad(x.sin().square().sum(), x, create_graph=True)
+        return slopes.square().sum()
+
+    assert_trains_as_eager(penalty, leaf(4, 8))
+    assert len(set(calls)) == 4  # the two passes of the code before the gradient, and after it
+
+
+@pytest.mark.filterwarnings("error:torchloom")
+@pytest.mark.parametrize("dim", [0, 1, 3, None])
+def test_weight_norm_is_compiled(dim):
+    model = nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 4, 3), dim=dim)
+    assert_trains_as_eager(model, leaf(2, 3, 6, 7))
+
+
+@pytest.mark.filterwarnings("error:torchloom")
+def test_the_range_of_labels_is_compiled():
+    def scaled(x, labels):
+        least, most = labels.aminmax()
+        return x.sin() * (most - least)
+
+    assert_trains_as_eager(scaled, leaf(4, 8), torch.arange(3, 9))
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [(nn.Conv2d(1, 2, 3), (6, 1, 40, 48)), (nn.Conv3d(4, 6, 3, (1, 2, 1), 1), (1, 4, 8, 12, 16))],
+    ids=["few filters", "one volume"],
+)
+def test_a_convolution_that_pytorch_runs_wastefully_is_compiled(calls, layer, shape):
+    assert_trains_as_eager(layer, leaf(*shape))
+    assert len(calls) == 2
+
+
+def test_the_gradient_of_a_maximum_is_not_stored():
+    def brightest(x):
+        return (x * torch.arange(16.0)[:, None, None]).max(0).values
+
+    x, ours = leaf(128, 128), compiled(brightest)
+    assert_trains_as_eager(brightest, x)
+    y = ours(x)
+    torch.autograd.grad(y, x, y, retain_graph=True)
+    assert peak_torch_bytes(lambda: torch.autograd.grad(y, x, y)) < 8 * x.nbytes

@@ -17,6 +17,7 @@ from torch.utils import checkpoint
 
 from torchloom.base.errors import CompileError, Diagnostic
 from torchloom.base.torch_internals import patched, pytree
+from torchloom.frontend.pytorch.capture.python_state import Snapshot
 from torchloom.frontend.pytorch.capture.tracing import asking_frame, is_models_own
 from torchloom.frontend.pytorch.terms import Place
 
@@ -73,12 +74,14 @@ class _Calls(TorchFunctionMode):
         return result
 
 
-def run_alike_in_both_modes(model: Callable[[Any], Any], inputs: Any) -> Any:
-    """The model's result under autograd, unless it would make other calls without."""
-    result = (tracked := _Calls()).run(model, inputs)
+def run_alike_in_both_modes(model: Any, call: Callable[[Any], Any], inputs: Any) -> Any:
+    """What `call` gets from the model under autograd, unless that makes other calls without."""
+    before = Snapshot(model, lambda _: None)
+    result = (tracked := _Calls()).run(call, inputs)
     if tracked.may_read_flags:
+        before.restore()  # A model that found its cache filled would make fewer calls.
         with torch.no_grad():
-            (plain := _Calls()).run(model, pytree.tree_map_only(Tensor, Tensor.detach, inputs))
+            (plain := _Calls()).run(call, pytree.tree_map_only(Tensor, Tensor.detach, inputs))
         for n, (one, other) in enumerate(zip_longest(tracked.calls, plain.calls)):
             if one != other:
                 raise CompileError(Diagnostic(_DEPENDS, *(tracked if one else plain).places[n]))

@@ -83,7 +83,9 @@ class Product(torch.nn.Module):
         sources = [leaves[n].as_subclass(Tensor).requires_grad_() for n in arguments]
         count = len(inputs) - len(keywords)
         result = run_alike_in_both_modes(
-            lambda xs: self.model(*xs[:count], **dict(zip(keywords, xs[count:]))), inputs
+            self.model,
+            lambda xs: self.model(*xs[:count], **dict(zip(keywords, xs[count:]))),
+            inputs,
         )
         outputs = {n: y.as_subclass(Tensor) for n, y in _tensors(calling.result, result).items()}
         outputs = {n: y for n, y in outputs.items() if y.requires_grad}
