@@ -1,6 +1,6 @@
 """The rows of the benchmark on a GPU. Making one compiles and checks its contenders."""
 
-import contextlib
+import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ Peer = Callable[[Function], Function]  # `torch.compile`, with its options
 
 _NETWORK_TOLERANCE = 1e-4
 _ERROR_RATIO = 3  # Ours may err this many times as much as eager does on the GPU.
+_LONGEST_REASON = 300  # characters
 _DRAWS = 12  # enough for a random transform to have met all of its programs
 
 
@@ -45,9 +46,14 @@ def moved(nest: Any, device: str) -> Any:
 def _with_peers(ours: Function, eager: Function, peer: Function, accepts: Function) -> Any:
     contenders = {"torchloom": ours}
     for name, function in {"eager": eager, "inductor": peer}.items():
-        with contextlib.suppress(Exception):  # such as a dtype that its kernel lacks
-            if accepts(function):
-                contenders[name] = function
+        try:
+            reason = "" if accepts(function) else "its answer is wrong"
+        except Exception as error:  # such as a dtype that its kernel lacks
+            reason = f"{type(error).__name__}: {' '.join(str(error).split())[:_LONGEST_REASON]}"
+        if reason:  # A peer that never runs would flatter us.
+            warnings.warn(f"torchloom is not compared with {name}: {reason}", stacklevel=1)
+        else:
+            contenders[name] = function
     return contenders
 
 
