@@ -35,6 +35,9 @@ def in_parts(graph: fx.GraphModule, role: Role, settings: Settings) -> Boxed:
         part: fx.GraphModule, loose: tuple[int, ...], instead: Graph | None = None
     ) -> Graph:
         examples = [node.meta.get("val") for node in part.graph.find_nodes(op="placeholder")]
+        on_gpu = any(x.is_cuda for node in part.graph.nodes for x in tensors_of(node))
+        if on_gpu and not any(map(torch.is_tensor, examples)):
+            return part  # Only an argument could tell a program which GPU to use.
         variants = Variants(part, examples, settings, instead, loose, role.is_training)
         variants = shared.setdefault((_structure_of(part.graph), loose), variants)
         return Frozen(variants) if role.has_fixed_weights else variants

@@ -122,16 +122,21 @@ def _dropout(node: Any, build: _Builder) -> None:
 def _widen_norm(node: Any, build: _Builder) -> None:
     """Does in float32 what eager does, for a 16-bit input with float32 parameters.
 
-    The trace has 16-bit statistics there, unlike eager.
+    The trace has 16-bit statistics there, unlike eager. On a GPU it is right, but may have float32
+    statistics for 16-bit parameters, unlike our op.
     """
     tensors = [x for x in node.all_input_nodes if is_tensor(x)]
-    if len({x.meta["val"].dtype for x in tensors}) > 1 and tensors[0].meta["val"].is_cpu:
+    dtypes, is_cpu = {x.meta["val"].dtype for x in tensors}, tensors[0].meta["val"].is_cpu
+    has_wider_result = any(y is not None and y.dtype not in dtypes for y in node.meta["val"])
+    if len(dtypes) > 1 if is_cpu else has_wider_result:
         wide = {x: build.cast(x, torch.float32) for x in tensors}
         results = build(node.target, *fx.map_arg(node.args, lambda x: wide.get(x, x)))
         for old in list(node.users):
             if (example := old.meta.get("val")) is not None:
                 new = build(operator.getitem, results, position := old.args[1])
-                old.replace_all_uses_with(new if position else build.cast(new, example.dtype))
+                old.replace_all_uses_with(
+                    new if position and is_cpu else build.cast(new, example.dtype)
+                )
 
 
 def _norm(normalized: Callable[..., fx.Node | None], node: Any, build: _Builder) -> None:
