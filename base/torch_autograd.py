@@ -81,6 +81,18 @@ def has_symbolic_fake_kernel(op: Any) -> bool:
     return op in meta_table or op in decomposition_table or op in op_implementations_dict
 
 
+@contextmanager
+def faked_by_meta_kernels(ops: Iterable[Any]) -> Iterator[None]:
+    """Export fakes an op that it keeps whole by its composite kernel, unless the op has a rule."""
+    rules = {op: lambda *_, **__: NotImplemented for op in ops if op not in op_implementations_dict}
+    op_implementations_dict.update(rules)
+    try:
+        yield
+    finally:
+        for op in rules:
+            op_implementations_dict.pop(op, None)
+
+
 def leaves_behind(results: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """The tensors whose `.grad` a backward pass from `results` adds to."""
     results = list(results)

@@ -165,9 +165,10 @@ def schema_of(callee: Any) -> Any:
     return getattr(callee, "_schema", None)
 
 
-def has_autocast_rule(op: OpOverload[Any, Any]) -> bool:
-    """Only the dispatcher knows which ops the CPU's autocast converts the arguments of."""
-    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.AutocastCPU)
+def has_autocast_rule(op: OpOverload[Any, Any], on_gpu: bool) -> bool:
+    """Only the dispatcher knows which ops a device's autocast converts the arguments of."""
+    keys = torch._C.DispatchKey
+    return op.has_kernel_for_dispatch_key(keys.AutocastCUDA if on_gpu else keys.AutocastCPU)
 
 
 def compiled_forward(module: torch.jit.ScriptModule) -> Any:

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
-from torchloom.base.torch_internals import OpOverload, call_on_fakes, has_autocast_rule
+from torchloom.base.torch_internals import OpOverload, call_on_fakes, has_autocast_rule, pytree
+from torchloom.base.torch_tensors import autocast_disabled
 from torchloom.frontend.pytorch.operators import op_name_of
 from torchloom.shape_lib.rules import OPS
 from torchloom.shape_lib.rules.resize import RESIZES
@@ -77,6 +78,18 @@ def spell_out_inner_conversions(module: fx.GraphModule) -> None:
         node.graph.owning_module.recompile()  # type: ignore[union-attr]
 
 
+def shield_settled_ops(module: fx.GraphModule) -> None:
+    """Keeps autocast from the parts of an op, such as the float32 products within attention.
+
+    A trace below autograd has those parts. Eager's autocast has converted for the whole op only.
+    """
+    for node in filter(_has_rule, all_calls(module)):
+        if len({x.dtype for x in _floats_of(node)}) == 1:
+            node.target, node.args = _without_autocast, (node.target, *node.args)  # type: ignore[assignment]
+    for part in graph_modules(module):
+        part.recompile()
+
+
 def graph_modules(module: fx.GraphModule) -> list[fx.GraphModule]:
     """`module`, and those for its blocks, branches and loops."""
     return [part for part in module.modules() if isinstance(part, fx.GraphModule)]
@@ -89,8 +102,25 @@ def all_calls(module: fx.GraphModule) -> list[fx.Node]:
 
 def _converts_inside(node: fx.Node) -> bool:
     op: Any = node.target
-    return (
-        isinstance(op, OpOverload)
-        and not has_autocast_rule(op)
-        and not gives_recorded_dtype(op, node)
-    )
+    if not isinstance(op, OpOverload) or _has_rule(node):
+        return False
+    # The CPU's rule shows that the op needs one dtype, as a convolution with "same" padding does.
+    is_mixed = has_autocast_rule(op, False) and len({x.dtype for x in _floats_of(node)}) > 1
+    is_single = isinstance(y := node.meta.get("val"), torch.Tensor) and y.is_floating_point()
+    return (is_mixed and is_single) or not gives_recorded_dtype(op, node)
+
+
+def _has_rule(node: fx.Node) -> bool:
+    on_gpu = any(x.is_cuda for x in _floats_of(node))
+    return isinstance(node.target, OpOverload) and has_autocast_rule(node.target, on_gpu)
+
+
+def _floats_of(node: fx.Node) -> list[torch.Tensor]:
+    """Among its arguments and its results."""
+    examples = pytree.tree_leaves([x.meta.get("val") for x in (*node.all_input_nodes, node)])
+    return [x for x in examples if isinstance(x, torch.Tensor) and x.is_floating_point()]
+
+
+def _without_autocast(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with autocast_disabled():
+        return op(*args, **kwargs)

@@ -25,6 +25,12 @@ _ATEN = torch.ops.aten
 Kernels = dict[tuple[Any, str], Any]  # by op and dispatch key; None removes PyTorch's own
 
 
+def kernels_for_cells() -> Kernels:
+    """On a GPU, a recurrent cell calls a fused op, which may not even take fake tensors."""
+    cells = {_ATEN._thnn_fused_lstm_cell: _lstm_cell, _ATEN._thnn_fused_gru_cell: _gru_cell}
+    return {(op.default, key): cells[op] for op in cells for key in ("AutogradCUDA", "Meta")}
+
+
 @cache
 def kernels_for_recorded_ops() -> Kernels:
     """PyTorch's turn a resize into indexing that picks other pixels, or fix a gradient's sizes."""
@@ -35,7 +41,7 @@ def kernels_for_recorded_ops() -> Kernels:
         is_gradient = op and "_backward" in name and schema.results == ("Tensor",)
         if is_gradient and not has_symbolic_fake_kernel(op):
             kernels[op, "Meta"] = partial(_fake_gradient, op)
-    return kernels
+    return kernels | kernels_for_cells()
 
 
 @cache
@@ -65,7 +71,7 @@ def _grid_sample(x: torch.Tensor, *args: Any) -> Any:
 
 def _rms_norm(x: torch.Tensor, shape: Any, weight: Any, eps: float | None) -> Any:
     """In plain ops, as on the CPU. CUDA's kernel has a backward op of its own."""
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = _widened(x)
     mean = wide.square().mean([*range(-len(shape), 0)], keepdim=True)
     reciprocal = torch.rsqrt(mean + (torch.finfo(wide.dtype).eps if eps is None else eps))
     y = wide * reciprocal
@@ -76,9 +82,37 @@ def _weight_norm(direction: torch.Tensor, length: torch.Tensor, axis: int = 0) -
     """In plain ops. Eager's kernel for the first or last axis has a backward op of its own."""
     if axis not in (0, direction.dim() - 1) or direction.dtype is not length.dtype:
         return direction * (length / torch.norm_except_dim(direction, 2, axis))
-    wide = direction.to(torch.promote_types(direction.dtype, torch.float32))
+    wide = _widened(direction)
     norms = torch.norm_except_dim(wide, 2, axis)
     return (wide * (length.reshape(norms.shape) / norms)).to(direction.dtype).contiguous()
+
+
+def _lstm_cell(x: Any, hidden: Any, cell: Any, x_bias: Any = None, bias: Any = None) -> Any:
+    """In plain ops, as on the CPU. Only CUDA's own backward op would read the last result."""
+    gates = _biased(x, x_bias) + _biased(hidden, bias)
+    keep, forget, new, output = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + keep.sigmoid() * new.tanh()
+    return (output.sigmoid() * cell.tanh()).to(x.dtype), cell.to(x.dtype), gates
+
+
+def _gru_cell(x: Any, hidden: Any, state: Any, x_bias: Any = None, bias: Any = None) -> Any:
+    """Likewise."""
+    reset, update, new = zip(_biased(x, x_bias).chunk(3, 1), _biased(hidden, bias).chunk(3, 1))
+    candidate = (new[0] + torch.add(*reset).sigmoid() * new[1]).tanh()
+    return (candidate + torch.add(*update).sigmoid() * (state - candidate)).to(x.dtype), candidate
+
+
+def _biased(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return _widened(x) if bias is None else _widened(x) + bias
+
+
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def plain_resizes() -> set[Any]:
+    """The overloads that `kernels_for_recorded_ops` leaves without a composite kernel."""
+    return {resize.default for resize, _ in _resizes()}
 
 
 def _resizes() -> list[tuple[Any, str]]:

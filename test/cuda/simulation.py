@@ -138,9 +138,10 @@ def _on_the_cpu(op, *args, **kwargs):
         return original if original.shape == x.shape else _take(original, x)
 
     args, kwargs = tree_map(to_host, (args, kwargs))
-    if (out := kwargs.get("out")) is not None and not out.numel():  # It will be resized.
-        kwargs["out"] = fresh = torch.empty(0, dtype=out.dtype)
-        originals[id(fresh)] = originals[id(out)][0], fresh
+    for key in (own.name for own in op._schema.arguments if own.is_out):
+        if torch.is_tensor(out := kwargs[key]) and not out.numel():  # It will be resized.
+            kwargs[key] = fresh = torch.empty(0, dtype=out.dtype)
+            originals[id(fresh)] = originals[id(out)][0], fresh
     # A number that was wrapped as a tensor has arrived as a number again.
     given = zip(op._schema.arguments, args)
     is_unwrapped = any(str(own.type) == "Tensor" and not torch.is_tensor(x) for own, x in given)

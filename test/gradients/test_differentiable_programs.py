@@ -245,6 +245,20 @@ def test_autocast():
     assert_same(ours, theirs, tolerance=2**-6)
 
 
+def test_a_nearest_resize_of_any_size_under_autocast():
+    model = torch.autocast("cpu")(lambda x: F.interpolate(x, (5, 7)))
+    program = differentiable(model, leaf(2, 3, 4, 8), dynamic_shapes=(ANY_SIZE,))
+    assert_like_eager(program, model, leaf(2, 3, 9, 3))
+
+
+def test_weight_norm():
+    def model(v, first, last):
+        return torch._weight_norm(v, first, 0), torch._weight_norm(v, last, 2)
+
+    inputs = leaf(3, 4, 2, seed=5), leaf(3, 1, 1), leaf(1, 1, 2)
+    assert_like_eager(differentiable(model, *inputs), model, *inputs)
+
+
 def test_other_derivatives_are_errors():
     x, target = leaf(1, 2, 4, 5), randn(1, 2, 7, 9)
     [gradient] = torch.autograd.grad(loser()(x, target), x, create_graph=True)

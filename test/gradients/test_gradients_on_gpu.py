@@ -31,6 +31,11 @@ def layer(x, weight, scale, mean, variance):
     return F.silu(F.batch_norm(F.conv2d(x, weight, padding=1), mean, variance, scale, scale))
 
 
+def cell_inputs(gates):
+    weights = (leaf(3 * gates, 3, seed=n) for n in (1, 2))
+    return leaf(2, 3), *weights, *(leaf(3 * gates, seed=n) for n in (1, 2))
+
+
 IMAGE, SCALE, FEATURES = leaf(2, 4, 9, 12), leaf(4), MAP.clone().requires_grad_()
 FUNCTIONS = {
     "resize_and_pool": (resize_and_pool, IMAGE),
@@ -46,6 +51,8 @@ FUNCTIONS = {
     "no_affine": (F.batch_norm, IMAGE, randn(4), randn(4).exp()),
     "rms_norm": (lambda x, weight: F.rms_norm(x, [12], weight), IMAGE, leaf(12)),
     "log_sigmoid": (F.logsigmoid, IMAGE),
+    "weight_norm": (torch._weight_norm, IMAGE, leaf(2, 1, 1, 1)),
+    "lstm_cell": (lambda x, *rest: torch.lstm_cell(x, [x, -x], *rest), *cell_inputs(4)),
 }
 
 
@@ -112,6 +119,54 @@ def test_autocast(calls, dtype):
     inputs = moved((IMAGE, leaf(4, 4, 3, 3)), "cuda")
     result = step(ENTRIES["torch.compile"](function, None), *inputs)
     assert_same(result, step(function, *inputs), tolerance=4 * torch.finfo(dtype).eps, layout=False)
+
+
+def attention(x, weight):
+    y = F.layer_norm(F.linear(x, weight), [12], weight[0], weight[1])
+    return F.scaled_dot_product_attention(y, y, y)
+
+
+def enlarged(x, weight):
+    y = F.conv2d(x.half(), weight, padding="same")
+    return F.interpolate(y, (11, 13)), torch.einsum("nchw->nc", y)
+
+
+UNDER_AUTOCAST = {attention: leaf(12, 12), enlarged: leaf(4, 4, 3, 3)}
+
+
+@pytest.mark.parametrize("function", UNDER_AUTOCAST)
+def test_a_program_follows_the_autocast_of_a_gpu(function):
+    inputs = moved((IMAGE, UNDER_AUTOCAST[function]), "cuda")
+    function = torch.autocast("cuda")(function)
+    result = step(ENTRIES["compile"](function, inputs), *inputs)
+    assert_same(result, step(function, *inputs), tolerance=2**-7, layout=False)
+
+
+def test_norms_of_halves_have_float32_statistics(calls):
+    def function(x, scale):
+        return F.batch_norm(F.layer_norm(x, [12]), None, None, scale, scale, True)
+
+    halves = IMAGE.half(), SCALE.half()
+    result = step(ENTRIES["torch.compile"](function, None), *moved(halves, "cuda"))
+    exact = step(function, *(x.float() for x in halves))
+    assert_same(result, tree_map_only(torch.Tensor, torch.Tensor.half, exact), tolerance=2**-7)
+
+
+def test_gru_cell():
+    def function(x, *rest):
+        return torch.gru_cell(x, -x, *rest)
+
+    inputs = moved(cell_inputs(3), "cuda")
+    result = step(ENTRIES["compile"](function, inputs), *inputs)
+    assert_same(result, step(function, *cell_inputs(3)), layout=False)
+
+
+def test_torch_compile_makes_a_constant_without_a_warning(calls):
+    def function(x):
+        return (x @ torch.ones(12, 12, device=x.device).tril()).relu()
+
+    result = step(ENTRIES["torch.compile"](function, None), moved(IMAGE, "cuda"))
+    assert_same(result, step(function, IMAGE), layout=False)
 
 
 def test_a_networks_step(calls):

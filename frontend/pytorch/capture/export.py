@@ -15,6 +15,7 @@ import torch
 from torch.export import ExportedProgram
 
 from torchloom.base.errors import CompileError, TorchloomError
+from torchloom.base.torch_autograd import faked_by_meta_kernels
 from torchloom.base.torch_control import COND, WHILE_LOOP
 from torchloom.base.torch_dynamo import python_kernels
 from torchloom.base.torch_exports import (
@@ -40,6 +41,7 @@ from torchloom.frontend.pytorch.autocast import (
     all_calls,
     autocast_only_on,
     graph_modules,
+    shield_settled_ops,
     spell_out_inner_conversions,
     uses_autocast,
 )
@@ -84,7 +86,11 @@ from torchloom.frontend.pytorch.capture.waivers import waive_for_small_sizes
 from torchloom.frontend.pytorch.capture.watcher import Watcher
 from torchloom.frontend.pytorch.operators import is_importable, op_name_of
 from torchloom.frontend.pytorch.terms import Place, line_in
-from torchloom.frontend.pytorch.whole_ops import kernels_for_recorded_ops
+from torchloom.frontend.pytorch.whole_ops import (
+    kernels_for_cells,
+    kernels_for_recorded_ops,
+    plain_resizes,
+)
 from torchloom.runtime.nesting import Typed, named_nodes
 
 
@@ -188,7 +194,7 @@ def _export(model: Any, arguments: Arguments, trace: Trace) -> ExportedProgram:
     else:
         template = without_classes(arguments.template, watcher.names)
     findings.arguments = dict(zip(arguments.names, template))
-    return _in_known_ops(program)
+    return _in_known_ops(program, arguments.has_autograd)
 
 
 def _trace(
@@ -214,6 +220,7 @@ def _trace(
             traced_control_flow(),
             whole_batched_nms(),
             traceable_detectors(),
+            python_kernels(kernels_for_cells()),
         ):
             program = torch.export.export(
                 TracedModel(model, arguments, trace, watcher, floats),
@@ -248,16 +255,19 @@ def _examined(theirs: ExportedProgram) -> ExportedProgram:
     return findings.attach_to(copy.copy(theirs))
 
 
-def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
+def _in_known_ops(program: ExportedProgram, has_autograd: bool = False) -> ExportedProgram:
     """Has PyTorch remove mutation, and decompose the ops that we lack; ours stay whole."""
     program = without_idle_observers(program)
     calls = {node.target for node in all_calls(program.graph_module)} - {COND, WHILE_LOOP}
     if uses_autocast(program.graph_module):
         with python_kernels(kernels_for_recorded_ops()):
             spell_out_inner_conversions(program.graph_module)
+        if has_autograd:
+            shield_settled_ops(program.graph_module)
     elif all(map(is_importable, calls)):
         return program
     table = torch.export.default_decompositions().materialize()
+    table |= {op: kernel for (op, _), kernel in kernels_for_cells().items()}
     findings, shapes = Findings.of(program), shapes_of(program)
     findings = replace(findings, guards=list(findings.guards))
     unguarded = copy.copy(program)
@@ -271,6 +281,7 @@ def _in_known_ops(program: ExportedProgram) -> ExportedProgram:
         passing_shortcuts(),
         without_recorded_formats(),
         python_kernels(kernels_for_recorded_ops()),
+        faked_by_meta_kernels(plain_resizes()),
         recording_guards(findings.guards, set(), shapes, line, is_model=False),
         EagerViews(),
         UnbindAsSelects(),
