@@ -16,6 +16,7 @@ from torchloom.shape_lib.indices import Order, Shape, inverse
 from torchloom.shape_lib.meta import Ranked, per_axis
 from torchloom.shape_lib.rules.contraction import convolution_windows
 from torchloom.shape_lib.symbolic import Dim, constant
+from torchloom.shape_lib.windows import Window
 
 _TOKENS_FIRST = (0, 2, 1, 3)  # The fused kernels of attention have the heads within each token.
 _CHANNELS_IN_A_VECTOR = 8
@@ -77,29 +78,40 @@ def convolution(
         return contraction.convolution(b, result, x, weight, bias, *options)
     stride, padding, dilation, transposed, output_padding, groups = options
     windows = convolution_windows(weight, stride, padding, dilation)
+    if transposed and not all(isinstance(n, int) for n in (*padding, *output_padding)):
+        return _cropped_from_the_largest(result, x, weight, bias, windows, groups)
     extras = per_axis(output_padding if transposed else [0], len(windows), "output_padding")
-    # A call's options are constants. So a transposed one may give too much, which is then cropped.
-    pads = [w.before if isinstance(w.before, int) or not transposed else 0 for w in windows]
-    most = (max(constant(window.stride), constant(window.dilation)) - 1 for window in windows)
-    added = [own if isinstance(own, int) else limit for own, limit in zip(extras, most)]
-    starts = (0, 0, *(window.before - pad for window, pad in zip(windows, pads)))
-    spares = (0, 0, *(more - own for more, own in zip(added, extras)))
-    shape = tuple(n + 2 * start + spare for n, start, spare in zip(result.shape, starts, spares))
     keywords = {
         "stride": [constant(window.stride) for window in windows],
-        "padding": list(map(constant, pads)),
+        "padding": [constant(window.before) for window in windows],
         "dilation": [constant(window.dilation) for window in windows],
         "transposed": bool(transposed),
-        "output_padding": added,
+        "output_padding": list(map(constant, extras)),
         "groups": constant(groups),
     }
     is_last = _likes_channels_last(x, constant(groups))
     order = (0, *range(2, x.rank), 1) if is_last else _row_major(x)
-    sums = whole = _call("convolution", Ranked(shape, x.dtype), [x, weight], [order] * 3, keywords)
-    if shape != result.shape:
-        sums = b.tabulate(result, lambda *index: whole[list(map(add, index, starts))])
+    sums = _call("convolution", result, [x, weight], [order] * 3, keywords)
     # PyTorch adds a bias in a kernel of its own. Ours can do more.
     return sums if bias is None else _with_bias(sums, lambda index: bias[index[1]])
+
+
+def _cropped_from_the_largest(
+    result: Ranked,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    windows: Sequence[Window],
+    groups: Dim,
+) -> Tensor:
+    """A transposed convolution with dynamic paddings. A call's options must be constants."""
+    b, strides, dilations = x.builder, [w.stride for w in windows], [w.dilation for w in windows]
+    extras = [max(constant(w.stride), constant(w.dilation)) - 1 for w in windows]
+    sizes = ((n - 1) * w.stride + w.extent + e for n, w, e in zip(x.shape[2:], windows, extras))
+    like, options = Ranked((*result.shape[:2], *sizes), x.dtype), (dilations, True, extras, groups)
+    largest = convolution(b, like, x, weight, bias, strides, [0], *options)
+    starts = (0, 0, *(w.before for w in windows))
+    return b.tabulate(result, lambda *index: largest[list(map(add, index, starts))])
 
 
 @lowers_for_gpu("matmul")
