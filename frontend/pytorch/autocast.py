@@ -85,7 +85,8 @@ def shield_settled_ops(module: fx.GraphModule) -> None:
     """
     for node in filter(_has_rule, all_calls(module)):
         if len({x.dtype for x in _floats_of(node)}) == 1:
-            node.target, node.args = _without_autocast, (node.target, *node.args)  # type: ignore[assignment]
+            op: Any = node.target
+            node.target, node.args = _without_autocast, (op, *node.args)
     for part in graph_modules(module):
         part.recompile()
 
