@@ -57,7 +57,7 @@ class Kernel:
     @cached_property
     def results_in_order(self) -> list[SSAValue]:
         """Each comes after those that it reads."""
-        positions = {x: n for n, op in enumerate(self.ops) for x in op.results}
+        positions: dict[SSAValue, int] = {x: n for n, op in enumerate(self.ops) for x in op.results}
         return sorted(self.results, key=lambda x: positions.get(x, -1))
 
     def moved(self, place: Shape, index: Shape) -> Shape:
