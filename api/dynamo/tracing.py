@@ -65,6 +65,8 @@ def functionalize(
 
     def forward(functional: fx.GraphModule, fakes: Any, facts: Any, has_gradients: bool) -> Boxed:
         if len(facts.input_info) != len(examples):
+            if [*graph.parameters(), *graph.buffers()]:
+                raise CompileError("it holds tensors of its own, as an optimizer's step does")
             raise CompileError("it modifies inputs that share memory, or its inputs wrap tensors")
         traced.has_gradients = has_gradients
         traced.is_random = any(is_random(node.target) for node in functional.graph.nodes)

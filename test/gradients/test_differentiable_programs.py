@@ -420,6 +420,15 @@ def test_a_model_may_fill_a_cache_and_name_requires_grad():
     assert_like_eager(differentiable(Shifted(), leaf(4, 8)), Shifted(), leaf(4, 8))
 
 
+def test_a_model_may_take_an_idle_view_only_for_autograd():
+    def model(x):
+        return (x.expand(4, -1) if x.requires_grad else x).sin()
+
+    assert_like_eager(differentiable(model, leaf(4, 8)), model, leaf(4, 8))
+    with pytest.raises(torchloom.CompileError, match="depends on requires_grad"):
+        differentiable(model, leaf(1, 8))
+
+
 def test_dynamo_does_not_trace_a_backward_pass_that_a_compiled_step_runs():
     def step(x):
         program(x).backward(x.detach())

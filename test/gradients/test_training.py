@@ -439,3 +439,19 @@ def test_the_gradient_of_a_maximum_is_not_stored():
     y = ours(x)
     torch.autograd.grad(y, x, y, retain_graph=True)
     assert peak_torch_bytes(lambda: torch.autograd.grad(y, x, y)) < 8 * x.nbytes
+
+
+def test_a_step_may_be_compiled_with_its_backward_pass_and_its_optimizer():
+    def trained(wrap):
+        def whole_step():
+            optimizer.zero_grad()
+            weight.sin().sum().backward()
+            optimizer.step()
+
+        optimizer = torch.optim.Adam([weight := nn.Parameter(torch.linspace(-1, 1, 8))], 0.1)
+        for _ in range(2):
+            wrap(whole_step)()
+        return weight.detach()
+
+    with pytest.warns(UserWarning, match="as an optimizer's step does"):
+        assert_same(trained(compiled), trained(lambda function: function))

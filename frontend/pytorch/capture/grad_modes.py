@@ -16,12 +16,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from torchloom.base.errors import CompileError, Diagnostic
-from torchloom.base.torch_internals import patched, pytree
+from torchloom.base.torch_internals import patched, pytree, statically_known_true
 from torchloom.frontend.pytorch.capture.python_state import Snapshot
 from torchloom.frontend.pytorch.capture.tracing import asking_frame, is_models_own
 from torchloom.frontend.pytorch.terms import Place
 
 _FLAGS = {"requires_grad", "is_grad_enabled", "grad_fn", "is_leaf"}
+_VIEWS = Tensor.expand, Tensor.expand_as, Tensor.view, Tensor.view_as
 _DEPENDS = (
     "what the model computes depends on requires_grad or on torch.is_grad_enabled(), but a program "
     'has one forward pass; remove that branch, or use torch.compile(model, backend="torchloom")'
@@ -37,6 +38,13 @@ def _described(x: Any) -> Any:
     if isinstance(x, slice):
         return [_described(end) for end in (x.start, x.stop, x.step)]
     return x if type(x) in (bool, int, float, str, NoneType, torch.dtype) else "traced"
+
+
+def _is_idle_view(func: Any, args: Any, result: Any) -> bool:
+    """Whether the call gives the same elements, in the same memory and shape."""
+    if func not in _VIEWS or (result.dtype, result.dim()) != (args[0].dtype, args[0].dim()):
+        return False
+    return all(statically_known_true(a == b) for a, b in zip(result.shape, args[0].shape))
 
 
 class _Calls(TorchFunctionMode):
@@ -66,7 +74,7 @@ class _Calls(TorchFunctionMode):
         callers = {x.f_code.co_filename for x in takewhile(lambda x: x not in own, within)}
         # These change what is kept for the backward pass, but no value.
         is_dummy = checkpoint.__file__ in callers and func is torch.empty
-        is_bookkeeping = func is Tensor.detach or is_dummy
+        is_bookkeeping = func is Tensor.detach or is_dummy or _is_idle_view(func, args, result)
         if own and not is_bookkeeping and pytree.tree_any_only(Tensor, lambda _: True, result):
             options = list(map(_described, pytree.tree_leaves((args, kwargs or {}))))
             self.calls.append(f"{getattr(func, '__name__', func)}{options}")
