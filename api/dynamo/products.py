@@ -50,9 +50,10 @@ def is_our_kind_of_convolution(node: fx.Node) -> bool:
     x, weight = _input_and_weight(node)
     if not x.is_cpu or not all(isinstance(size, int) for size in weight.shape):
         return False
-    outputs, inputs, *taps = weight.shape
+    outputs, inputs, *taps = map(hint, weight.shape)
     is_depthwise = inputs == 1 and outputs == hint(x.size(1))
-    is_transposed, _, groups = node.args[-4:-1] if node.target is _BACKWARD else node.args[6:]
+    options: Any = node.args[:-1] if node.target is _BACKWARD else node.args
+    *_, is_transposed, _output_padding, groups = options
     is_one_volume = x.dim() == 5 and hint(x.size(0)) == 1
     is_wasteful = groups == 1 and not is_transposed and (outputs <= _FEW_FILTERS or is_one_volume)
     return is_depthwise or ((set(taps) == {1} or is_wasteful) and _is_float32_on_cpu(x))
