@@ -143,15 +143,12 @@ class _Fusion:
             if isinstance(op, AnchorOp):
                 self._place_anchor(op, demands)
             elif self.stored.isdisjoint(op.results) and self._may_inline(op, demands):
-                for demand in {d.place: d for d in demands}.values():
-                    self._join(op, demand)
+                self._join_at_each_place(op, demands)
             elif isinstance(op, tensor.ConcatOp) and not self._joins_channels(op):
                 self.stored.update(op.operands)  # Each piece is written straight into place.
-            elif own := self._as_further_result(op, demands):
-                own.kernel.roots.append(op)
-                inside = (demand for demand in demands if demand.kernel is own.kernel)
-                for demand in {d.place: d for d in (*inside, own)}.values():
-                    self._join(op, demand)
+            elif inside := self._as_further_result(op, demands):
+                inside[0].kernel.roots.append(op)
+                self._join_at_each_place(op, inside)
             else:
                 self._join(op, self._new_kernel(op))
         self._rewrite()
@@ -168,8 +165,8 @@ class _Fusion:
         kernel.row = () if reduced_loops(root) else None
         return _Demand(kernel, root, Read(root.results[0], kernel.index), True, 0)
 
-    def _as_further_result(self, op: Operation, demands: list[_Demand]) -> _Demand | None:
-        """The demand with which the first kernel that reads `op` can also store it."""
+    def _as_further_result(self, op: Operation, demands: list[_Demand]) -> list[_Demand] | None:
+        """All demands of the first kernel that reads `op`, if that can also store it."""
         if not (self.costs.saves_launches and demands and isinstance(op, GenericOp)):
             return None
         kernel = min((d.kernel for d in demands), key=lambda kernel: self.position[kernel.roots[0]])
@@ -186,7 +183,7 @@ class _Fusion:
         others = self._users(op) - {demand.reader for demand in demands}
         if any(self.position[other] < self.position[root] for other in others):
             return None
-        return None if self._joins_teams(op, [own]) is False else own
+        return None if self._joins_teams(op, [own]) is False else [*inside, own]
 
     def _passes_on(self, op: Operation) -> bool:
         """Whether every reader takes a box of what `op` gives, so that it need not be stored."""
@@ -378,6 +375,10 @@ class _Fusion:
                                 places.get((read.index, inner), True) and is_once
                             )
         return kernel.unrolled_places[op]
+
+    def _join_at_each_place(self, op: Operation, demands: list[_Demand]) -> None:
+        for demand in {d.place: d for d in demands}.values():
+            self._join(op, demand)
 
     def _join(self, op: Operation, demand: _Demand) -> None:
         kernel = demand.kernel

@@ -19,13 +19,16 @@ Place = Callable[[Shape], Shape]
 """From an index among the selected elements to that element's index in the whole tensor."""
 
 _SHORTEST_ROW = 8  # A shorter one fills no vector, and is scattered element by element.
-_OUT_OF_RANGE = "an index is out of range for a size of {}"
+
+
+def _check_in_range(b: TensorBuilder, value: Value, size: Dim) -> None:
+    b.check((value >= 0) & (value < size), f"an index is out of range for a size of {size}")
 
 
 def checked_position(b: TensorBuilder, value: Value, size: Dim, wraps: bool = False) -> Dim:
     value = value.to(INT64)
     value = select(value < 0, value + size, value) if wraps else value
-    b.check((value >= 0) & (value < size), _OUT_OF_RANGE.format(size))
+    _check_in_range(b, value, size)
     return b.index(value.minimum(size - 1).maximum(0), 0, size - 1)
 
 
@@ -107,8 +110,7 @@ def _with_one_update_each(
 
     def element(*i: Dim) -> Value:
         row = replaced(i, axis, 0)
-        place, size = index[row].to(INT64), x.shape[axis]
-        x.builder.check((place >= 0) & (place < size), _OUT_OF_RANGE.format(size))
+        _check_in_range(x.builder, place := index[row].to(INT64), x.shape[axis])
         return select(place.eq(i[axis]), updated(x[i], row), x[i])
 
     return x.builder.tabulate(x, element)
